@@ -1,0 +1,99 @@
+"""An adapter as a value: checked, immutable, and independent of any model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from lora import flat
+from lora.formats import live, reading, state_dict, writing
+from lora.layout import Layout
+
+
+class Adapter:
+    """LoRA tensors with their names and scales, held in one buffer on the host. Make one with a class method."""
+
+    def __init__(self, layout: Layout, buffer: torch.Tensor, dialect: str, *, _digest: str | None = None) -> None:
+        self._layout = layout
+        self._buffer = buffer
+        self._dialect = dialect
+        if _digest is None:
+            _digest, finite = flat.examine(layout, buffer)
+            if not finite:
+                raise flat.non_finite_error(layout, buffer)
+        self._digest = _digest
+
+    @classmethod
+    def from_peft(
+        cls,
+        model: Any,
+        adapter_name: str = "default",
+        *,
+        component: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Snapshot a live PEFT model, or every component of a pipeline that has the adapter.
+
+        Under FSDP2 this gathers shards, so every rank must call it. `dtype` casts the factors: give the
+        trainer's mixed-precision dtype, where it has one.
+        """
+        return cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype)), "peft")
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        tensors: Mapping[str, torch.Tensor],
+        config: Mapping[str, Any] | None = None,
+        *,
+        adapter_name: str | None = None,
+        component: str | None = None,
+    ) -> Self:
+        """Read tensors in any known dialect. `config` is the dict in PEFT's adapter_config.json."""
+        layers, dialect = state_dict.parse(tensors, config, adapter_name, component)
+        return cls(*flat.gather(layers), dialect)
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        weight_name: str | None = None,
+        adapter_name: str | None = None,
+        component: str | None = None,
+    ) -> Self:
+        """Read a folder, a .safetensors file or a hub id. `weight_name` picks one file of several."""
+        layers, dialect = reading.read(source, weight_name, adapter_name, component)
+        return cls(*flat.gather(layers), dialect)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that PEFT loads; with several components, one such folder for each inside it."""
+        writing.write_peft(self._layout, self._buffer, folder)
+
+    def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
+        """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder."""
+        writing.write_diffusers(self._layout, self._buffer, path, component)
+
+    @property
+    def digest(self) -> str:
+        """A hash of names, values and scales. It detects accidents; it is not a signature."""
+        return self._digest
+
+    @property
+    def dialect(self) -> str:
+        return self._dialect
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {layer.path: layer.rank for layer in self._layout.layers}
+
+    @property
+    def scales(self) -> dict[str, float]:
+        return {layer.path: layer.scale for layer in self._layout.layers}
+
+    def __repr__(self) -> str:
+        return f"Adapter({len(self._layout.layers)} layers, {self.nbytes:,} bytes, digest {self.digest[:12]})"

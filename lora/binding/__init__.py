@@ -1,0 +1,1 @@
+"""Deciding where every tensor of an adapter goes, before any is touched."""

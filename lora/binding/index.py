@@ -1,0 +1,119 @@
+"""Every place in one component that an adapter's layer could name."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from lora.errors import AdapterError
+from lora.kinds import kind_of, known_kinds
+from lora.kinds.kind import LayerKind, Share
+from lora.names import joined, unwrapped
+from lora.packing import DIFFUSERS, Packing, Span, spans
+
+
+class Slot(NamedTuple):
+    path: str
+    module: nn.Module
+    kind: LayerKind
+    share: Share
+
+
+class Fused(NamedTuple):
+    members: tuple[tuple[str, Span], ...]
+    outputs: int
+
+
+class Index:
+    """A logical layer can have several slots: after fusing, both its own module and its rows of the fused one.
+
+    Filling them all makes the adapter take effect whichever the attention processor calls.
+    """
+
+    def __init__(self, root: nn.Module, packing: Sequence[Packing]) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        for path, module in root.named_modules(remove_duplicate=False):
+            self.modules[unwrapped(path)] = module  # a wrapper comes first, and gives way to what it wraps
+        self.root = self.modules[""]
+        self.slots: dict[str, list[Slot]] = defaultdict(list)
+        self.fused: dict[str, Fused] = {}
+        kinds = known_kinds()
+        declared = _declared_by_vllm(self.root)
+        for path, module in self.modules.items():
+            if kind := kind_of(module, kinds):
+                self._add_layer(path, module, kind, declared)
+        for path, module in self.modules.items():
+            if module._modules:
+                for description in (*getattr(module, "lora_packing", ()), *packing, *DIFFUSERS):
+                    self._add_packing(path, description)
+
+    def _add_layer(self, path: str, module: nn.Module, kind: LayerKind, declared: dict[str, list[str]]) -> None:
+        parent, _, name = path.rpartition(".")
+        shares = kind._shares(module, name, declared)
+        for share in shares:
+            self.slots[joined(parent, share.name)].append(Slot(path, module, kind, share))
+        if len(shares) > 1:
+            self._record(path, [joined(parent, share.name) for share in shares], [s.shape[0] for s in shares], 1)
+
+    def _add_packing(self, parent: str, packing: Packing) -> None:
+        path = joined(parent, packing.fused)
+        if path in self.fused:
+            return
+        members = [joined(parent, member) for member in packing.members]
+        whole = self.slots.get(path)
+        separate = all(member in self.slots for member in members)
+        if not separate and not (whole and packing.sizes):
+            return
+        sizes = packing.sizes or [self.slots[member][0].share.shape[0] for member in members]
+        if whole:
+            slot = whole[0]
+            outputs, *rest = slot.share.shape
+            if outputs != sum(sizes):
+                if packing in DIFFUSERS:
+                    return  # a namesake with another meaning
+                raise AdapterError(f"the packing of {path} has {sum(sizes)} outputs, but the layer has {outputs}")
+            for member, size, span in zip(members, sizes, spans(sizes, packing.groups), strict=True):
+                self.slots[member].append(slot._replace(share=Share(member, (size, *rest), span)))
+        self._record(path, members, sizes, packing.groups)
+
+    def _record(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
+        self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
+
+    def find(self, name: str, flattened: bool) -> list[str]:
+        """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
+        if flattened:
+            return next((self._flattened[spelt] for spelt in _spellings(name, "_") if spelt in self._flattened), [])
+        known = [spelt for spelt in _spellings(name, ".") if spelt in self.slots or spelt in self.fused]
+        return known[:1] or [spelt for spelt in _spellings(name, ".") if spelt in self.modules][:1]
+
+    @functools.cached_property
+    def _flattened(self) -> dict[str, list[str]]:
+        table = defaultdict(list)
+        weighted = (path for path, module in self.modules.items() if any(True for _ in module.parameters(False)))
+        for path in dict.fromkeys([*self.slots, *self.fused, *weighted]):
+            table[path.replace(".", "_")].append(path)
+        return table
+
+
+def _spellings(name: str, dot: str) -> Iterator[str]:
+    # transformers dropped CLIP's `text_model` level from some classes, and files exist from before and after.
+    for stem in (name, name.removeprefix(f"text_model{dot}"), f"text_model{dot}{name}"):
+        yield stem
+        if stem.endswith(f"to_out{dot}0"):
+            yield stem[:-2]
+        elif stem.endswith("to_out"):
+            yield f"{stem}{dot}0"
+
+
+def _declared_by_vllm(root: nn.Module) -> dict[str, list[str]]:
+    """Fused layers' member names, from either of the tables that vLLM models carry."""
+    declared: dict[str, list[str]] = defaultdict(list)
+    order = {"q": 0, "k": 1, "v": 2}
+    stacked = getattr(root, "stacked_params_mapping", None) or ()
+    for fused, member, _ in sorted(stacked, key=lambda row: order.get(row[2], row[2])):
+        members = declared[fused.strip(".").rpartition(".")[2]]
+        if (name := member.strip(".").rpartition(".")[2]) not in members:
+            members.append(name)
+    return {**declared, **(getattr(root, "packed_modules_mapping", None) or {})}

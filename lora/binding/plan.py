@@ -1,0 +1,168 @@
+"""Which module each layer of an adapter goes to. It yields a whole plan or raises, and changes nothing."""
+
+import difflib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from lora.binding import original_names
+from lora.binding.index import Index
+from lora.binding.steps import Destination, Miss, Step, steps_for
+from lora.errors import AdapterError, listing
+from lora.layout import Layer, Layout
+from lora.names import DENOISERS, joined
+from lora.packing import Packing, spans
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    steps: tuple[Step, ...]
+
+    @functools.cached_property
+    def components(self) -> frozenset[str]:
+        return frozenset(step.component for step in self.steps)
+
+
+class Planner:
+    def __init__(
+        self, roots: Mapping[str, nn.Module], packing: Sequence[Packing], allowed: str | Sequence[str] | None
+    ) -> None:
+        self._roots = roots
+        self._packing = packing
+        self._allowed = allowed
+        self._indexes: dict[str, Index] = {}
+
+    def plan(self, layout: Layout) -> Plan:
+        groups: dict[str, list[int]] = defaultdict(list)
+        for number, layer in enumerate(layout.layers):
+            groups[layer.component].append(number)
+        steps: list[Step] = []
+        misses: list[str] = []
+        claimed: dict[tuple[str, str], Layer] = {}
+        for stated, numbers in groups.items():
+            component, prefix = self._choose(stated, [layout.layers[number] for number in numbers], len(groups) == 1)
+            index = self._index(component)
+            for number in numbers:
+                layer = layout.layers[number]
+                try:
+                    destinations = _locate(index, layer, prefix)
+                    if not destinations:
+                        raise Miss(_no_such_layer(index, layer))
+                    self._claim(claimed, component, index, layer, destinations)
+                    steps += steps_for(index, component, number, layer, destinations)
+                except Miss as miss:
+                    misses.append(f"{layer.path}: {miss}")
+        if misses:
+            raise AdapterError(
+                f"{len(misses)} of the adapter's {len(layout.layers)} layers do not bind:{listing(misses)}"
+            )
+        return Plan(layout, tuple(steps))
+
+    def _index(self, component: str) -> Index:
+        if component not in self._indexes:
+            self._indexes[component] = Index(self._roots[component], self._packing)
+        return self._indexes[component]
+
+    def _choose(self, stated: str, layers: list[Layer], alone: bool) -> tuple[str, str]:
+        """The component for these layers, and what their names lack inside it."""
+        if stated in self._roots and stated:
+            return stated, ""
+        candidates = list(self._candidates(stated, alone))
+        if not candidates:
+            raise AdapterError(
+                f"the adapter has layers for {stated}, such as {layers[0].path}, but the model has no such component"
+            )
+        if len(candidates) == 1:
+            return candidates[0]
+        found = {
+            (component, prefix): sum(bool(_locate(self._index(component), layer, prefix)) for layer in layers)
+            for component, prefix in candidates
+        }
+        whole = [candidate for candidate, count in found.items() if count == len(layers)]
+        if len(whole) > 1 and whole[0] != ("", ""):
+            raise AdapterError(
+                f"the adapter's layers fit {' and '.join(joined(*candidate) for candidate in whole)} alike; "
+                "say which with component= when you make the Adapter"
+            )
+        return max(found, key=found.__getitem__)
+
+    def _candidates(self, stated: str, alone: bool) -> Iterator[tuple[str, str]]:
+        if "" in self._roots:  # a lone module is whichever component the adapter is for, or contains it
+            children = self._index("").root._modules
+            if stated in children:
+                yield "", stated
+            elif alone or stated in ("", *DENOISERS):
+                yield "", ""
+                yield from (("", name) for name in children if name.removesuffix("_2") in DENOISERS)
+        elif not stated:
+            yield from ((name, "") for name in self._roots)
+        elif stated in DENOISERS:
+            yield from ((name, "") for name in self._roots if name in DENOISERS)
+        elif stated == "text_encoder_3" and "text_encoder_2" in self._roots:  # kohya counts Flux's T5 as the third
+            yield "text_encoder_2", ""
+
+    def _claim(
+        self,
+        claimed: dict[tuple[str, str], Layer],
+        component: str,
+        index: Index,
+        layer: Layer,
+        destinations: list[Destination],
+    ) -> None:
+        for name, *_ in destinations:
+            if not self._is_allowed(name):
+                raise Miss(f"{name} is outside this manager's target_modules")
+            members = [member for member, _ in index.fused[name].members] if name in index.fused else [name]
+            for member in () if layer.targets else members:
+                if (other := claimed.setdefault((component, member), layer)) is not layer:
+                    raise Miss(f"it adapts {member}, and so does {other.path}")
+
+    def _is_allowed(self, name: str) -> bool:
+        if isinstance(self._allowed, str):
+            return re.fullmatch(self._allowed, name) is not None
+        return self._allowed is None or any(f".{name}".endswith(f".{end}") for end in self._allowed)
+
+
+def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
+    name = layer.name.replace(".base_layer", "") if layer.targets else layer.name
+    if prefix:
+        name = f"{prefix}{'_' if layer.flattened else '.'}{name}"
+    found = index.find(name, layer.flattened)
+    if len(found) > 1:
+        return [Destination(found[0], rivals=tuple(found))]
+    # A name that exists but holds no weights can be another code base's name for something else.
+    if found and (found[0] in index.slots or found[0] in index.fused or _has_weights(index.modules[found[0]])):
+        return [Destination(found[0])]
+    translation = original_names.translate(index.modules[prefix], layer.name)
+    if translation is None:
+        return [Destination(name) for name in found]
+    dot = "_" if translation.flattened else "."
+    names = [
+        index.find(f"{prefix}{dot}{name}" if prefix else name, translation.flattened) for name in translation.names
+    ]
+    if any(len(matches) != 1 for matches in names):
+        return []
+    if len(names) == 1:
+        return [Destination(names[0][0], halves_swapped=translation.halves_swapped)]
+    if not all(name in index.slots for (name,) in names):
+        return []
+    sizes = [index.slots[name][0].share.shape[0] for (name,) in names]
+    return [Destination(name, span, sum(sizes)) for (name,), span in zip(names, spans(sizes), strict=True)]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
+
+
+def _no_such_layer(index: Index, layer: Layer) -> str:
+    parent = layer.name.rpartition(".")[0]
+    siblings = [name for name in index.slots if name.startswith(parent)][:200]
+    close = difflib.get_close_matches(layer.name, siblings, n=1, cutoff=0.8)
+    if close and "qkv" in close[0].rpartition(".")[2] and close[0] not in index.fused:
+        return f"the model has no such layer (if it is part of {close[0]}, declare that with lora.Packing)"
+    return "the model has no such layer" + (f" (the nearest is {close[0]})" if close else "")

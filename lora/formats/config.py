@@ -1,0 +1,113 @@
+"""PEFT's LoraConfig, as far as it bears on arithmetic."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from lora.errors import AdapterError
+from lora.layout import Target
+
+_REWRITES_BASE = {
+    "pissa": "PiSSA",
+    "olora": "OLoRA",
+    "loftq": "LoftQ",
+    "corda": "CorDA",
+    "astra": "Astra",
+    "lora_ga": "LoRA-GA",
+}
+_CHANGES_ARITHMETIC = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "modules_to_save",
+    "monteclora_config",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+)
+_UNDERSTOOD = {"use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config"} | {
+    f"{name}_config" for name in _REWRITES_BASE
+}
+
+
+def refuse_unsupported(config: Mapping[str, Any]) -> None:
+    kind = config.get("peft_type") or "LORA"
+    if str(getattr(kind, "value", kind)).upper() != "LORA":
+        raise AdapterError(f"peft_type is {getattr(kind, 'value', kind)}; only LORA adapters are supported")
+    start = str(config.get("init_lora_weights")).lower()
+    for prefix, name in _REWRITES_BASE.items():
+        if start.startswith(prefix):
+            raise AdapterError(
+                f"init_lora_weights={start!r}: {name} rewrites the trainer's base weights, so the adapter does not "
+                "fit the original model. Train from a plain initialisation, or convert the adapter to plain LoRA "
+                "(PEFT's path_initial_model_for_weight_conversion)"
+            )
+    if config.get("bias") not in (None, "none"):
+        raise AdapterError(f"bias={config['bias']!r} trains the base model's biases, which an adapter cannot carry")
+    for key, value in config.items():
+        if value and key in _CHANGES_ARITHMETIC:
+            raise AdapterError(f"the config sets {key}={value!r}, which changes the arithmetic and is not supported")
+        if value and key not in _UNDERSTOOD and (key.startswith("use_") or key.endswith("_config")):
+            warnings.warn(f"the config sets {key}, which is unknown here; loading as plain LoRA", stacklevel=2)
+
+
+class Config:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        refuse_unsupported(config)
+        self.use_dora = bool(config.get("use_dora"))
+        self.lora_bias = bool(config.get("lora_bias"))
+        self._rslora = bool(config.get("use_rslora"))
+        self._rank = _Patterned(config, "r", "rank_pattern")
+        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern")
+        self._parameters = [str(name) for name in config.get("target_parameters") or ()]
+
+    def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
+        """PEFT's scale for a layer. An `alpha` stored with the tensors stands in for the config's."""
+        stated = self._rank.at(path)
+        if stated is not None and stated != rank:
+            raise AdapterError(f"{path} has rank {rank}, but the config gives it rank {stated}; is it the right one?")
+        if alpha is None:
+            alpha = self._alpha.at(path)
+        return (rank if alpha is None else alpha) / (math.sqrt(rank) if self._rslora else rank)
+
+    def plain_scale(self, name: str) -> float:
+        """The scale at the config's own rank, for factors whose rank cannot be read from their shape."""
+        path = name.replace(".base_layer", "")
+        return self.scale(path, int(self._rank.at(path) or 1))
+
+    def targets(self, name: str) -> tuple[Target, ...]:
+        """The parameters of the module behind the key `name` that `target_parameters` selects."""
+        module = name.replace(".base_layer", "")
+        found = set()
+        for entry in self._parameters:
+            owner, _, parameter = entry.rpartition(".")
+            if not owner or module == owner or module.endswith(f".{owner}"):
+                path = f"{module}.{parameter}"
+                rank = int(self._rank.at(path) or 0)
+                if rank < 1:
+                    raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
+                found.add(Target(parameter, rank, self.scale(path, rank)))
+        return tuple(sorted(found))
+
+
+class _Patterned:
+    """A number with exceptions: each key is a regex on the end of a module path, and the first match wins."""
+
+    def __init__(self, config: Mapping[str, Any], field: str, pattern_field: str) -> None:
+        self._default = config.get(field)
+        exceptions = config.get(pattern_field) or {}
+        if not isinstance(exceptions, Mapping):
+            raise AdapterError(f"the config's {pattern_field} must be a mapping, not {exceptions!r}")
+        for value in (self._default, *exceptions.values()):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
+                raise AdapterError(f"the config's {field} and {pattern_field} must hold numbers, not {value!r}")
+        try:
+            self._exceptions = [(re.compile(rf"(?:^|\.)(?:{key})$"), value) for key, value in exceptions.items()]
+        except re.error as error:
+            raise AdapterError(f"the config's {pattern_field} has a bad regex, {error.pattern!r}: {error}") from None
+
+    def at(self, path: str) -> float | None:
+        return next((value for pattern, value in self._exceptions if pattern.search(path)), self._default)

@@ -1,0 +1,86 @@
+"""What a tensor's key says: which component, which layer, which part."""
+
+import re
+from typing import NamedTuple
+
+from lora.errors import AdapterError
+from lora.names import COMPONENTS, unwrapped
+
+_NAME = r"(?:\.(?P<adapter>[^.]+))?"  # a live PEFT state dict has the adapter's name here
+_SUFFIXES = [
+    (re.compile(rf"(?P<layer>.+?){pattern}"), role, dialect)
+    for pattern, role, dialect in (
+        (rf"\.lora_A{_NAME}\.weight", "down", None),
+        (rf"\.lora_B{_NAME}\.weight", "up", None),
+        (rf"\.lora_B{_NAME}\.bias", "bias", None),
+        (r"\.lora_magnitude_vector(?:\.weight)?", "magnitude", None),
+        (rf"\.lora_magnitude_vector{_NAME}(?:\.weight)?", "magnitude", None),
+        (r"\.lora_down\.weight", "down", None),
+        (r"\.lora_up\.weight", "up", None),
+        (r"(?:\.lora|_lora|\.lora_linear_layer)\.down\.weight", "down", "diffusers-legacy"),
+        (r"(?:\.lora|_lora|\.lora_linear_layer)\.up\.weight", "up", "diffusers-legacy"),
+        (r"\.alpha", "alpha", None),
+        (r"\.diff", "diff", None),
+        (r"\.diff_b", "diff_b", None),
+    )
+]
+# prefix: (component, or "" for whichever the names fit; dialect; whether dots became underscores)
+_PREFIXES = {
+    "lora_unet_": ("", "kohya", True),
+    "lora_transformer_": ("transformer", "kohya", True),
+    "lora_te_": ("text_encoder", "kohya", True),
+    "lora_te1_": ("text_encoder", "kohya", True),
+    "lora_te2_": ("text_encoder_2", "kohya", True),
+    "lora_te3_": ("text_encoder_3", "kohya", True),
+    "diffusion_model.": ("", "comfyui", False),
+    "model.diffusion_model.": ("", "comfyui", False),
+    "text_encoders.clip_l.transformer.": ("text_encoder", "comfyui", False),
+    "pipe.dit.": ("", "diffsynth", False),
+    "pipe.dit2.": ("transformer_2", "diffsynth", False),
+    **{f"{component}.": (component, "diffusers", False) for component in COMPONENTS},
+}
+_REFUSED = [
+    (re.compile(pattern), why)
+    for pattern, why in (
+        (r"\.dora_scale$", "dora_scale (kohya's DoRA normalises differently from PEFT's lora_magnitude_vector)"),
+        (r"\.lora_mid\.", "lora_mid (a Tucker decomposition)"),
+        (r"\.(hada_|lokr_|oft_|boft_)|\.(a1|a2|b1|b2)\.weight$|\.on_input$", "a LyCORIS tensor (LoHa, LoKr, OFT, ...)"),
+        (r"\.modules_to_save\.", "modules_to_save (whole retrained modules)"),
+        (r"\.lora_embedding_[AB]", "lora_embedding (LoRA on an embedding table)"),
+        (r"trainable_tokens", "trainable_tokens (retrained embedding rows)"),
+    )
+]
+
+
+class Key(NamedTuple):
+    component: str
+    layer: str
+    flattened: bool
+    role: str
+    adapter: str | None
+    dialect: str
+
+
+def parse_key(key: str) -> Key | None:
+    """None for a key that is no part of any adapter; an error for one of a kind that we cannot apply."""
+    for refused, why in _REFUSED:
+        if refused.search(key):
+            raise AdapterError(f"{key} is not plain LoRA and is not supported: {why}")
+    for pattern, role, style in _SUFFIXES:
+        if match := pattern.fullmatch(key):
+            adapter = match.groupdict().get("adapter")
+            component, layer, dialect, flattened = _split_prefix(match["layer"])
+            # Older diffusers kept the factors on the attention processor.
+            layer = layer.replace(".processor.", ".")
+            return Key(component, layer, flattened, role, adapter, style or dialect or ("peft" if adapter else "plain"))
+    return None
+
+
+def _split_prefix(path: str) -> tuple[str, str, str | None, bool]:
+    name = unwrapped(path)
+    if re.match(r"(?:(?:module|_orig_mod|_fsdp_wrapped_module)\.)*base_model\.model\.", path):
+        return "", name, "peft", False  # what follows is relative to the model, even if it starts with "transformer"
+    for prefix, (component, dialect, flattened) in _PREFIXES.items():
+        if name.startswith(prefix):
+            return component, unwrapped(name.removeprefix(prefix)), dialect, flattened
+    return "", name, None, False

@@ -1,0 +1,128 @@
+"""Finding and opening adapter files. Only safetensors and JSON are ever read."""
+
+import base64
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from lora.errors import AdapterError
+from lora.formats import state_dict
+from lora.formats.state_dict import Layers
+from lora.formats.writing import COMPONENT_ENTRY, CONFIG, DIFFUSERS_ENTRY, DIFFUSERS_FILE, FORMAT, PEFT_FILE
+from lora.layout import check_limits, decode_layout
+from lora.names import COMPONENTS
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+def read(
+    source: str | os.PathLike[str], weight_name: str | None, adapter_name: str | None, component: str | None
+) -> tuple[Layers, str]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        files = [path]
+    elif path.is_dir():
+        present = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
+        files = [path / name for name in _choose(str(path), present, weight_name)]
+    else:
+        files = _download(os.fspath(source), weight_name)
+    layers: Layers = []
+    for file in files:
+        found, dialect = _read_file(file, adapter_name)
+        layers += state_dict.assign_component(found, file.parent.name if len(files) > 1 else None)
+    return state_dict.assign_component(layers, component), dialect
+
+
+def _choose(where: str, present: list[str], weight_name: str | None) -> list[str]:
+    if weight_name is not None:
+        if weight_name not in present:
+            raise AdapterError(f"{where} has no file {weight_name}")
+        return [weight_name]
+    for usual in (PEFT_FILE, DIFFUSERS_FILE):
+        if usual in present:
+            return [usual]
+    if parts := [name for component in COMPONENTS if (name := f"{component}/{PEFT_FILE}") in present]:
+        return parts
+    candidates = sorted(name for name in present if name.endswith(".safetensors"))
+    if len(candidates) > 1:
+        raise AdapterError(f"{where} has several .safetensors files, {candidates[:8]}; say which with weight_name=")
+    candidates = candidates or sorted(name for name in present if name.endswith(_PICKLES))[:1]
+    if not candidates:
+        raise AdapterError(f"{where} has no .safetensors file")
+    _refuse_pickle(candidates[0])
+    return candidates
+
+
+def _refuse_pickle(name: str) -> None:
+    if name.lower().endswith(_PICKLES):
+        raise AdapterError(f"{name} is a pickle, which can run code and is never loaded; save it as safetensors")
+
+
+def _download(repository: str, weight_name: str | None) -> list[Path]:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or repository.endswith((".safetensors", *_PICKLES)):
+        raise AdapterError(f"there is no file or folder {repository}")
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        try:
+            names = _choose(repository, HfApi().list_repo_files(repository), weight_name)
+            configs = [str(Path(name).with_name(CONFIG)) for name in names]
+            folder = Path(snapshot_download(repository, allow_patterns=names + configs))
+        except AdapterError:
+            raise
+        except Exception:  # offline, in any of the client's ways: the cache may still have it
+            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+            names = _choose(repository, [str(file.relative_to(folder)) for file in folder.rglob("*")], weight_name)
+    except OSError as error:
+        raise AdapterError(f"{repository} is neither a path nor a hub repository within reach: {error}") from error
+    return [folder / name for name in names]
+
+
+def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
+    _refuse_pickle(str(path))
+    try:
+        check_limits(str(path), 0, path.stat().st_size)
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            check_limits(str(path), len(names), 0)
+            header = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None
+    if header.get("lorasync.format", str(FORMAT)) != str(FORMAT):
+        raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")
+    if "lorasync.layout" in header:
+        return _native(path, header["lorasync.layout"], tensors), "lorasync"
+    config = None
+    if DIFFUSERS_ENTRY in header:
+        config = _json(f"the header of {path}", header[DIFFUSERS_ENTRY])
+    elif (beside := path.with_name(CONFIG)).is_file() and (
+        path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()
+    ):
+        config = _json(str(beside), beside.read_bytes())
+    return state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
+
+
+def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
+    try:
+        layout = decode_layout(base64.b64decode(encoded))
+    except ValueError as error:
+        raise AdapterError(f"{path} has a corrupt header: {error}") from None
+    layers: Layers = [(layer, {}) for layer in layout.layers]
+    for extent in layout.extents:
+        tensor = tensors.get(layout.key(extent))
+        if tensor is None or (tensor.shape, tensor.nbytes) != (extent.part.shape, extent.nbytes):
+            raise AdapterError(f"{path}: {layout.key(extent)} is missing, or not as its header describes")
+        layers[extent.layer][1][extent.part.role] = tensor
+    return layers
+
+
+def _json(where: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise AdapterError(f"{where} is not valid JSON: {error}") from None

@@ -1,0 +1,112 @@
+"""Writing an adapter for PEFT, for diffusers, or for ourselves."""
+
+import base64
+import json
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from lora.errors import AdapterError
+from lora.formats.state_dict import Layers, assign_component
+from lora.layout import SUFFIXES, Layout
+
+FORMAT = 1
+CONFIG = "adapter_config.json"
+PEFT_FILE = "adapter_model.safetensors"
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+DIFFUSERS_ENTRY = "lora_adapter_metadata"
+COMPONENT_ENTRY = "lorasync.component"
+
+
+def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str]) -> None:
+    components = _by_component(layout, flat, None)
+    configs = {component: _config(layers) for component, layers in components.items()}
+    if len(components) > 1 and "" in components:
+        raise AdapterError("the adapter has several components but does not name its denoiser; load it with component=")
+    for component, layers in components.items():
+        place = Path(folder, component if len(components) > 1 else "")
+        _write(
+            place / PEFT_FILE, _tensors("base_model.model", layers), {COMPONENT_ENTRY: component} if component else {}
+        )
+        (place / CONFIG).write_text(json.dumps({"peft_type": "LORA", **configs[component]}, indent=2) + "\n")
+
+
+def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str], component: str | None) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    header: dict[str, Any] = {}
+    for name, layers in _by_component(layout, flat, component).items():
+        if not name:
+            raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
+        header |= {f"{name}.{field}": value for field, value in _config(layers).items()}
+        tensors |= _tensors(name, layers)
+    file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
+    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header)})
+
+
+def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str]) -> None:
+    views = layout.views(flat)
+    tensors = {layout.key(extent): views[extent.layer][extent.part.role] for extent in layout.extents}
+    _write(Path(path), tensors, {"lorasync.layout": base64.b64encode(layout.encoded).decode()})
+
+
+def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        save_file(tensors, partial, {"format": "pt", "lorasync.format": str(FORMAT), **header})
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> dict[str, Layers]:
+    components: dict[str, Layers] = defaultdict(list)
+    for layer, parts in assign_component(list(zip(layout.layers, layout.views(flat), strict=True)), component):
+        if layer.flattened:
+            raise AdapterError(f"{layer.name} is a flattened (kohya) name, which PEFT cannot match; keep the original")
+        if parts.keys() & {"diff", "diff_b"}:
+            raise AdapterError(f"{layer.path} has a .diff or .diff_b, which PEFT cannot hold; keep the original")
+        components[layer.component].append((layer, parts))
+    return components
+
+
+def _tensors(prefix: str, layers: Layers) -> dict[str, torch.Tensor]:
+    return {f"{prefix}.{layer.name}.{SUFFIXES[role]}": part for layer, parts in layers for role, part in parts.items()}
+
+
+def _config(layers: Layers) -> dict[str, Any]:
+    modules = {layer.name: (layer.rank, layer.scale) for layer, _ in layers if not layer.targets}
+    parameters = {
+        f"{layer.name.replace('.base_layer', '')}.{target.name}": (target.rank, target.scale)
+        for layer, _ in layers
+        for target in layer.targets
+    }
+    settings = {path: (rank, _alpha(rank, scale)) for path, (rank, scale) in (modules | parameters).items()}
+    rank, alpha = Counter(settings.values()).most_common(1)[0][0]
+    config = {
+        "r": rank,
+        "lora_alpha": alpha,
+        # Regexes, as PEFT matches plain names against the end of any path and so would reach other layers too.
+        "target_modules": "|".join(map(re.escape, modules)) or [],
+        "rank_pattern": {f"^{re.escape(path)}": own for path, (own, _) in settings.items() if own != rank},
+        "alpha_pattern": {f"^{re.escape(path)}": own for path, (_, own) in settings.items() if own != alpha},
+    }
+    if parameters:
+        config["target_parameters"] = list(parameters)
+    for field, role in (("use_dora", "magnitude"), ("lora_bias", "bias")):
+        have = {role in parts for _, parts in layers}
+        if len(have) > 1:
+            raise AdapterError(f"only some layers have {SUFFIXES[role]}, and PEFT's {field} is for all or none")
+        config[field] = have.pop()
+    return config
+
+
+def _alpha(rank: int, scale: float) -> float:
+    alpha = rank * scale
+    return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-14) else alpha

@@ -1,0 +1,29 @@
+"""The kinds of layer that take LoRA. A new kind is one class and one call to `register_kind`."""
+
+import sys
+
+from torch import nn
+
+from lora.kinds.dense import Convolution, Linear
+from lora.kinds.kind import LayerKind
+
+_kinds: list[LayerKind] = [Linear(), Convolution()]
+
+
+def register_kind(kind: LayerKind) -> None:
+    """Teach every Manager in this process another kind of layer. Later registrations are asked first."""
+    if not isinstance(kind, LayerKind):
+        raise TypeError(f"expected an instance of a LayerKind subclass, got {kind!r}")
+    _kinds.insert(0, kind)
+
+
+def known_kinds() -> list[LayerKind]:
+    if "vllm.model_executor.layers.linear" not in sys.modules:  # then no model has its layers
+        return list(_kinds)
+    from lora.kinds.vllm_linear import VllmLinear
+
+    return [*_kinds, VllmLinear()]
+
+
+def kind_of(module: nn.Module, kinds: list[LayerKind]) -> LayerKind | None:
+    return next((kind for kind in kinds if kind.matches(module)), None)

@@ -1,0 +1,68 @@
+"""PyTorch's linear and convolution layers, in PEFT's arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from lora.kinds.kind import LayerKind
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """transformers' Conv1D is a linear layer that stores (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+class Linear(LayerKind):
+    manages_placement = True
+
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear) or _is_transposed(module)
+
+    def shape(self, module: Any) -> tuple[int, ...]:
+        return (module.nf, module.nx) if _is_transposed(module) else (module.out_features, module.in_features)
+
+    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, term: Any, scale: Any) -> torch.Tensor:
+        eye = torch.eye(term.down.shape[1], device=x.device, dtype=term.down.dtype)
+        product = self.delta(module, eye, term.down, term.up, term.bias).T.to(x.dtype)
+        weight = (weight.T if _is_transposed(module) else weight).to(x.dtype)
+        if term.span:
+            weight = term.span.rows(weight)
+        adapted = weight + scale * product
+        return torch.linalg.norm(adapted, dim=1).to(adapted.dtype)
+
+
+class Convolution(LayerKind):
+    manages_placement = True
+    _features_last = False
+
+    def matches(self, module: nn.Module) -> bool:
+        # A subclass with its own forward, such as a causal convolution, pads or caches in ways that we cannot see.
+        return any(
+            isinstance(module, plain) and type(module).forward is plain.forward
+            for plain in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+        )
+
+    def shape(self, module: Any) -> tuple[int, ...]:
+        return (module.out_channels, module.in_channels, *module.kernel_size)
+
+    def delta(
+        self, module: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[down.dim() - 3]
+        padding = module.padding
+        if module.padding_mode != "zeros":
+            x, padding = functional.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
+        hidden = convolve(x, down, None, module.stride, padding, module.dilation)
+        return convolve(hidden, up, bias, groups=module.groups)
+
+    def _up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
+        return super()._up_shape(module, outputs, rank // module.groups)
+
+    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, term: Any, scale: Any) -> torch.Tensor:
+        if term.span:
+            weight = term.span.rows(weight)
+        rank = len(term.down)
+        product = torch.mm(term.up.view(-1, rank), term.down.view(rank, -1)).reshape(weight.shape)
+        return (weight + scale * product).norm(p=2, dim=tuple(range(1, weight.dim())), keepdim=True).flatten()

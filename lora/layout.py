@@ -1,0 +1,200 @@
+"""Where each of an adapter's tensors lies in its flat buffer.
+
+The same layout serves the trainer's snapshot, the bytes on the wire and the arena on the device, so moving an adapter
+is always one copy. Offsets follow from the description and are never stored.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import msgpack
+import torch
+
+from lora.errors import AdapterError
+from lora.names import DENOISERS, joined
+
+ALIGNMENT = 256  # cuBLAS picks kernels by alignment up to this, and PEFT's tensors always have it
+MAX_BYTES = 16 << 30
+MAX_RANK = 4096
+MAX_TENSORS = 200_000
+
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The suffix of each part of a layer, as PEFT spells it; the last two are whole differences to a weight and a bias.
+SUFFIXES = {
+    "down": "lora_A.weight",
+    "up": "lora_B.weight",
+    "bias": "lora_B.bias",
+    "magnitude": "lora_magnitude_vector",
+    "diff": "diff",
+    "diff_b": "diff_b",
+}
+
+
+class Part(NamedTuple):
+    role: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Target(NamedTuple):
+    """A parameter that PEFT's `target_parameters` names, with the rank and scale that it would have."""
+
+    name: str
+    rank: int
+    scale: float
+
+
+class Layer(NamedTuple):
+    component: str  # "" where the adapter does not say
+    name: str
+    scale: float
+    parts: tuple[Part, ...]
+    flattened: bool = False  # the name has underscores for dots
+    # PEFT's keys name the module, not the parameter: one ".base_layer" in `name` for each later target of the module.
+    targets: tuple[Target, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return joined(self.component, self.name)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {part.role: part.shape for part in self.parts}
+
+    @property
+    def rank(self) -> int:
+        if self.targets:
+            return max(target.rank for target in self.targets)
+        return self.shapes.get("down", (0,))[0]
+
+
+class Extent(NamedTuple):
+    layer: int
+    part: Part
+    start: int
+    nbytes: int
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _identity(layer: Layer) -> tuple[str, str]:
+    """Files differ in whether they name the main denoiser, so that must change neither order nor digest."""
+    return "" if layer.component in DENOISERS else layer.component, layer.name
+
+
+def _single(scale: float) -> bytes:
+    return struct.pack("<f", scale)
+
+
+class Layout:
+    """Made by `layout_of` and `decode_layout`, which cache it: a trainer sends the same one at every step."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self.layers = tuple(
+            sorted((layer._replace(parts=tuple(sorted(layer.parts))) for layer in layers), key=_identity)
+        )
+        if not self.layers:
+            raise AdapterError("the adapter has no LoRA tensors")
+        for layer in self.layers:
+            _check(layer)
+        parts = [(index, part) for index, layer in enumerate(self.layers) for part in layer.parts]
+        self.extents: list[Extent] = []
+        self.spans: dict[str, tuple[int, int]] = {}  # each dtype lies together, so one pass can check its values
+        self.nbytes = 0
+        for index, part in sorted(parts, key=lambda item: item[1].dtype):
+            extent = Extent(index, part, self.nbytes, math.prod(part.shape) * DTYPES[part.dtype].itemsize)
+            self.extents.append(extent)
+            self.nbytes += padded(extent.nbytes)
+            self.spans[part.dtype] = (self.spans.get(part.dtype, (extent.start,))[0], self.nbytes)
+        check_limits("the adapter", len(parts), self.nbytes)
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        return msgpack.packb(self.layers)
+
+    @functools.cached_property
+    def fingerprint(self) -> bytes:
+        """Names, shapes and scales for the digest. Scales count at float32, the precision that they are applied in."""
+        rows = [
+            (*_identity(layer), _single(layer.scale), layer.parts, [(n, r, _single(s)) for n, r, s in layer.targets])
+            for layer in self.layers
+        ]
+        return msgpack.packb(rows)
+
+    def key(self, extent: Extent) -> str:
+        return f"{self.layers[extent.layer].path}.{SUFFIXES[extent.part.role]}"
+
+    def views(self, flat: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+        """Each layer's tensors by role, as views of `flat`."""
+        typed = {name: flat.view(DTYPES[name]) for name in self.spans}
+        views: list[dict[str, torch.Tensor]] = [{} for _ in self.layers]
+        for index, part, start, nbytes in self.extents:
+            source = typed[part.dtype]
+            size = source.itemsize
+            views[index][part.role] = source[start // size : (start + nbytes) // size].view(part.shape).detach()
+        return views
+
+
+layout_of = functools.lru_cache(maxsize=16)(Layout)
+
+
+@functools.lru_cache(maxsize=16)
+def decode_layout(encoded: bytes) -> Layout:
+    try:
+        return Layout(_decode_layer(*row) for row in msgpack.unpackb(encoded, use_list=False))
+    except AdapterError:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise AdapterError(f"the adapter's layout is unreadable: {error!r}") from None
+
+
+def _decode_layer(component: Any, name: Any, scale: Any, parts: Any, flattened: Any, targets: Any) -> Layer:
+    return Layer(
+        str(component),
+        str(name),
+        float(scale),
+        tuple(Part(str(role), str(dtype), tuple(map(int, shape))) for role, dtype, shape in parts),
+        bool(flattened),
+        tuple(Target(str(name), int(rank), float(scale)) for name, rank, scale in targets),
+    )
+
+
+def check_limits(what: str, tensors: int, nbytes: int) -> None:
+    if tensors > MAX_TENSORS:
+        raise AdapterError(f"{what} has {tensors:,} tensors, past the limit of {MAX_TENSORS:,}")
+    if nbytes > MAX_BYTES:
+        raise AdapterError(f"{what} is {nbytes / 2**30:.1f} GiB, past the size limit of {MAX_BYTES >> 30} GiB")
+
+
+def _check(layer: Layer) -> None:
+    shapes = layer.shapes
+    for role, shape in shapes.items():
+        if not shape or min(shape) < 1:
+            raise AdapterError(f"{layer.path}.{SUFFIXES[role]} has the shape {shape}, which holds no matrix")
+    for scale in (layer.scale, *(target.scale for target in layer.targets)):
+        if not abs(scale) <= torch.finfo(torch.float32).max:
+            raise AdapterError(f"{layer.path} has the non-finite scale {scale}; check its alpha")
+    if shapes.keys() <= {"diff", "diff_b"}:
+        return
+    for role in ("down", "up"):
+        if role not in shapes:
+            raise AdapterError(f"{layer.path}.{SUFFIXES[role]} is missing, though the layer has other LoRA tensors")
+    down, up = shapes["down"], shapes["up"]
+    if len(down) < 2 or len(up) < 2 or down[0] != up[1] or math.prod(up[2:]) != 1:
+        # A grouped convolution splits the rank among its groups.
+        grouped = len(down) > 2 and len(up) == len(down) and down[0] % up[1] == 0 and math.prod(up[2:]) == 1
+        if not grouped:
+            raise AdapterError(f"{layer.path}: the shapes of lora_A {down} and lora_B {up} do not share a rank")
+    if layer.rank > MAX_RANK:
+        raise AdapterError(f"{layer.path} has rank {layer.rank}, past the rank limit of {MAX_RANK}")
+    for role in ("bias", "magnitude"):
+        if role in shapes and math.prod(shapes[role]) != up[0]:
+            raise AdapterError(f"{layer.path}.{SUFFIXES[role]} has the shape {shapes[role]}, for {up[0]} outputs")
+    if len({part.dtype for part in layer.parts if part.role in ("down", "up", "bias")}) > 1:
+        raise AdapterError(f"{layer.path}: lora_A and lora_B have different dtypes")

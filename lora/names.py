@@ -1,0 +1,38 @@
+"""Module names with the trainer's wrappers taken off, and the names of pipeline components."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+DENOISERS = ("transformer", "unet", "dit")
+COMPONENTS = (*DENOISERS, "transformer_2", "text_encoder", "text_encoder_2", "text_encoder_3")
+
+_INNER_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
+_OUTER_WRAPPERS = re.compile(r"^(?:(?:module|base_model\.model)(?:\.|$))+")
+
+
+def unwrapped(path: str) -> str:
+    """`path` as it reads without torch.compile, DDP, FSDP, activation checkpointing and PeftModel."""
+    if "_mod" in path:
+        path = _INNER_WRAPPERS.sub("", path)
+    return _OUTER_WRAPPERS.sub("", path).removesuffix(".")
+
+
+def joined(*parts: str | None) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def components_of(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's modules by name. A lone module is the one component, named ""."""
+    if isinstance(model, nn.Module):
+        children = {name: child for name, child in model.named_children() if name in COMPONENTS}
+        # A pipeline can itself be a module; a language model with a `transformer` and a head is not one.
+        if children and "Pipeline" in type(model).__name__:
+            return dict(model.named_children())
+        return {"": model}
+    members = model if isinstance(model, dict) else getattr(model, "__dict__", {})
+    found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
+    if not found:
+        raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")
+    return found

@@ -1,0 +1,51 @@
+"""Where a model computes, and its weights there, whoever has offloaded them."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def concrete(device: torch.device | str | int) -> torch.device:
+    """`device` as its tensors will report it, index and all."""
+    return torch.empty(0, device=device).device
+
+
+def execution_device(model: nn.Module) -> torch.device | None:
+    """The device of the model's offload hook, else the accelerator that holds its weights, else None."""
+    for module in model.modules():
+        for hook in _hooks(module):
+            device = getattr(hook, "execution_device", None)
+            if device is None:
+                device = getattr(getattr(hook, "config", None), "onload_device", None)
+            if device is not None:
+                return concrete(device)
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")), None)
+
+
+def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Tensor | None:
+    """A base weight or bias on `device`, dequantised and in the dtype that the layer computes in."""
+    tensor = module._parameters.get(name, module._buffers.get(name))
+    if tensor is None:
+        return None
+    dtype = None
+    for hook in _hooks(module):
+        dtype = getattr(hook, "compute_dtype", dtype)
+        if tensor.is_meta and getattr(hook, "weights_map", None) is not None:
+            tensor = hook.weights_map[name]
+        if getattr(getattr(hook, "config", None), "offload_to_disk_path", None):
+            raise RuntimeError("this adapter needs base weights (DoRA, .diff or stacked experts) that are on disk")
+    if hasattr(tensor, "__tensor_flatten__"):
+        tensor = tensor.dequantize()
+    return tensor.to(device=device, dtype=dtype)
+
+
+def _hooks(module: nn.Module) -> Iterator[Any]:
+    """accelerate's and diffusers' hooks on this module."""
+    if (hook := module.__dict__.get("_hf_hook")) is not None:
+        yield from getattr(hook, "hooks", [hook])
+    if (registry := module.__dict__.get("_diffusers_hook")) is not None:
+        yield from registry.hooks.values()

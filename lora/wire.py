@@ -1,0 +1,41 @@
+"""An adapter as a description and raw bytes, for the package that carries and stores them."""
+
+import os
+import warnings
+
+import numpy as np
+import torch
+
+from lora import flat
+from lora.adapter import Adapter
+from lora.errors import AdapterError
+from lora.formats import writing
+from lora.layout import decode_layout
+
+
+def to_bytes(adapter: Adapter) -> tuple[bytes, np.ndarray]:
+    """The layout, and a read-only view of the adapter's own buffer."""
+    buffer = adapter._buffer.numpy()
+    buffer.flags.writeable = False
+    return adapter._layout.encoded, buffer
+
+
+def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
+    """An adapter that reads from `buffer` without copying it, once the bytes are shown to have `digest`."""
+    layout = decode_layout(encoded)
+    if buffer.nbytes != layout.nbytes:
+        raise AdapterError(f"the buffer has {buffer.nbytes:,} bytes where its layout needs {layout.nbytes:,}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to an adapter
+        tensor = torch.from_numpy(buffer)
+    found, finite = flat.examine(layout, tensor)
+    if found != digest:
+        raise AdapterError(f"the bytes have the digest {found}, not {digest}")
+    if not finite:
+        raise flat.non_finite_error(layout, tensor)
+    return Adapter(layout, tensor, "lorasync", _digest=found)
+
+
+def write_file(adapter: Adapter, path: str | os.PathLike[str]) -> None:
+    """Write any adapter, whatever its dialect, so that `Adapter.load` returns it with the same digest."""
+    writing.write_native(adapter._layout, adapter._buffer, path)

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import devices
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Child processes and Ray workers import the tiny models too.
+ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+if not os.environ.get("VLLM_TARGET_DEVICE"):
+    devices.sim()  # autograd must know of it before the first backward pass
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def device(request):
+    devices.skip_unless(request.param)
+    return f"{request.param}:0"
+
+
+@pytest.fixture
+def sim():
+    devices.skip_unless("sim")
+    return "sim:0"

@@ -1,0 +1,53 @@
+"""Ray for tests. It is only ever started inside `loopback-only`."""
+
+import contextlib
+import os
+import socket
+import time
+
+import psutil
+import pytest
+
+
+def require_loopback():
+    if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"] and not os.environ.get(
+        "LORASYNC_TEST_ANY_NETWORK"
+    ):
+        pytest.skip("Ray tests run under tests/support/bin/loopback-only; use `make test`")
+
+
+@contextlib.contextmanager
+def private_ray():
+    from weightsync.runtime import connected_ray
+
+    require_loopback()
+    ray = connected_ray()
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return value
+
+
+def healthy(group):
+    return eventually(lambda: (status := group.status()) and all("pid" in one for one in status["replicas"]) and status)
+
+
+def ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(pid):
+    """A process of the test's own Ray."""
+    psutil.Process(pid).kill()
+    eventually(lambda: ended(pid))
