@@ -1,0 +1,54 @@
+"""Updates in Ray's object store."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lora import Adapter
+from weightsync.errors import UpdateError
+from weightsync.runtime import connected_ray
+from weightsync.update import Manifest, Update, pack
+
+TIMEOUT = 30.0  # seconds to wait for an update's bytes
+
+
+@dataclass(frozen=True)
+class UpdateRefs:
+    """Small enough to pass anywhere. The bytes live while it does, and while the process that published it does."""
+
+    manifest: Any  # ray.ObjectRef
+    buffer: Any  # ray.ObjectRef
+    name: str
+    version: int
+    digest: str
+
+
+def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
+    return as_refs(pack(adapter, version=version, name=name))
+
+
+def as_refs(source: Update | UpdateRefs) -> UpdateRefs:
+    if isinstance(_checked(source), UpdateRefs):
+        return source  # type: ignore[return-value]
+    ray = connected_ray()
+    name, version, digest, _ = Manifest.decode(source.manifest)
+    # Ray hands out a NumPy array without copying it, where it would copy a tensor.
+    return UpdateRefs(ray.put(source.manifest), ray.put(source.buffer), name, version, digest)
+
+
+def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:
+    if isinstance(_checked(source), Update):
+        return source  # type: ignore[return-value]
+    ray = connected_ray()
+    what = f"version {source.version} of {source.name!r}"
+    try:
+        return Update(*ray.get([source.manifest, source.buffer], timeout=timeout))
+    except ray.exceptions.GetTimeoutError:
+        raise UpdateError(f"{what} is lost: its refs timed out, unresolved after {timeout:g} s") from None
+    except ray.exceptions.RayError as error:
+        raise UpdateError(f"{what} is lost ({type(error).__name__}); did its publisher die? Publish it again") from None
+
+
+def _checked(source: Any) -> Any:
+    if not isinstance(source, Update | UpdateRefs):
+        raise TypeError(f"expected what weightsync.pack or weightsync.publish returns, got {type(source).__name__}")
+    return source

@@ -1,0 +1,90 @@
+"""One version of one adapter, as a manifest and a flat buffer. Nothing else crosses the wire."""
+
+import numbers
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import xxhash
+
+from lora import Adapter, AdapterError, wire
+from weightsync.errors import UpdateError
+
+FORMAT = 1
+
+
+class Manifest(NamedTuple):
+    name: str
+    version: int
+    digest: str
+    layout: bytes
+
+    def encode(self) -> bytes:
+        return msgpack.packb({"format": FORMAT, **self._asdict(), "checksum": self._checksum()})
+
+    def _checksum(self) -> str:
+        """The digest covers the adapter; this covers the name and version too."""
+        return xxhash.xxh3_64_hexdigest(msgpack.packb(self))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Manifest":
+        try:
+            fields = msgpack.unpackb(encoded)
+            if fields["format"] != FORMAT:
+                raise UpdateError(
+                    f"the update has format version {fields['format']!r}, and this lorasync reads {FORMAT}: "
+                    "it is corrupt, or from a newer release"
+                )
+            manifest = cls(*(fields[name] for name in cls._fields))
+            if fields["checksum"] != manifest._checksum():
+                raise ValueError("its checksum does not match")
+        except (ValueError, TypeError, KeyError) as error:
+            raise UpdateError(f"the update's manifest is corrupt: {error!r}") from None
+        return manifest
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    manifest: bytes = field(repr=False)
+    buffer: np.ndarray = field(repr=False)  # uint8
+
+    @property
+    def name(self) -> str:
+        return Manifest.decode(self.manifest).name
+
+    @property
+    def version(self) -> int:
+        return Manifest.decode(self.manifest).version
+
+    @property
+    def digest(self) -> str:
+        return Manifest.decode(self.manifest).digest
+
+
+def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
+    """An update that shares the adapter's buffer, read-only."""
+    if not isinstance(adapter, Adapter):
+        raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
+    if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
+        raise ValueError(f"version must be a whole number from 0, not {version!r}")
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name must be a non-empty string, not {name!r}")
+    layout, buffer = wire.to_bytes(adapter)
+    return Update(Manifest(name, int(version), adapter.digest, layout).encode(), buffer)
+
+
+def unpack(update: Update) -> tuple[Manifest, Adapter]:
+    """Verify every byte. The adapter reads from the update's buffer."""
+    manifest = Manifest.decode(update.manifest)
+    try:
+        return manifest, wire.from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)
+    except AdapterError as error:
+        raise UpdateError(f"version {manifest.version} of {manifest.name!r} is corrupt: {error}") from None
+
+
+def _as_bytes(buffer: Any) -> np.ndarray:
+    try:
+        return np.frombuffer(buffer, dtype=np.uint8)
+    except (TypeError, ValueError) as error:
+        raise AdapterError(f"its buffer is not flat bytes ({error})") from None
