@@ -1,0 +1,87 @@
+"""Finding every tensor that a model holds."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_TORCH_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Found(NamedTuple):
+    component: str
+    module: nn.Module
+    name: str
+    tensor: torch.Tensor  # a plain one: for a quantised weight, each tensor inside it
+    outer: torch.Tensor  # the one that the module holds
+    weight: bool  # a parameter
+    registered: bool  # a parameter or buffer, which `module.to` would move
+
+
+def components_of(model: Any) -> dict[str, nn.Module]:
+    if isinstance(model, nn.Module):
+        return {"": model}
+    members = model if isinstance(model, Mapping) else getattr(model, "__dict__", {})
+    found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
+    if not found:
+        raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")
+    return found
+
+
+def tensors_in(component: str, root: nn.Module) -> Iterator[Found]:
+    for path, module in root.named_modules(prefix=component):
+        attributes = {name: value for name, value in vars(module).items() if name not in _TORCH_FIELDS}
+        for table in (module._parameters, module._buffers, attributes):
+            for name, value in table.items():
+                for suffix, outer in _held(value, 3):
+                    for inner, tensor in _plain(outer):
+                        full = f"{path}.{name}{suffix}{inner}".lstrip(".")
+                        yield Found(
+                            component, module, full, tensor, outer, table is module._parameters, table is not attributes
+                        )
+
+
+def _held(value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield "", value
+    elif depth and isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            for suffix, tensor in _held(item, depth - 1):
+                yield f"[{key}]{suffix}", tensor
+
+
+def _plain(tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            for suffix, inner in _plain(getattr(tensor, name)):
+                yield f".{name}{suffix}", inner
+    elif isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+        yield "", tensor
+        if tensor._base is not None:  # a view keeps its base, and so the memory, alive
+            yield "._base", tensor._base
+
+
+def is_recast(module: nn.Module) -> bool:
+    """diffusers' layerwise casting gives the layer's weights new storage on every forward pass."""
+    registry = module.__dict__.get("_diffusers_hook")
+    return registry is not None and "layerwise_casting" in registry.hooks
+
+
+def clear_caches(root: nn.Module) -> None:
+    """Rotary embeddings memoise device tensors on their class, where no walk of the model finds them."""
+    for cls in {type(module) for module in root.modules()}:
+        for cache in _memoised(cls):
+            cache.cache_clear()
+
+
+@functools.cache
+def _memoised(cls: type) -> list[Any]:
+    found = []
+    for member in vars(cls).values():
+        cells = getattr(member, "__closure__", None) or ()  # diffusers wraps its caches in a plain function
+        for candidate in (member, *(cell.cell_contents for cell in cells)):
+            if isinstance(candidate, functools._lru_cache_wrapper):
+                found.append(candidate)
+    return found

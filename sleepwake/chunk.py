@@ -1,0 +1,168 @@
+"""The one off-device copy of a run of regions: in shared memory, on disk, or both."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from sleepwake import transfer
+from sleepwake.errors import SleepError
+from sleepwake.regions import Region
+from sleepwake.shared_file import SharedFile
+
+SHARED_MEMORY = Path("/dev/shm")
+# Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
+# each allocation on the device, stay modest.
+CHUNK_BYTES = 512 << 20
+_LINE = 64
+
+
+def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    run: list[Region] = []
+    size = 0
+    for region in regions:
+        if run and size + region.nbytes > CHUNK_BYTES:
+            yield run
+            run, size = [], 0
+        run.append(region)
+        size += region.nbytes
+    if run:
+        yield run
+
+
+class Chunk:
+    def __init__(self, regions: Sequence[Region]) -> None:
+        """Lay the regions out and copy their bytes to the host. Their tensors are not yet touched."""
+        self.regions = list(regions)
+        self.home = regions[0].home
+        self.nbytes = 0
+        # Kernels are chosen by alignment. CUDA's allocator gives 256 or more; on a CPU, keep whatever a weight had.
+        alignment = 256 if self.home.type == "cuda" else _LINE
+        for region in regions:
+            skew = region.address % _LINE if self.home.type == "cpu" else 0
+            region.start = self.nbytes + (skew - self.nbytes) % alignment
+            self.nbytes = region.start + region.nbytes
+        self.digest = ""
+        self.host: torch.Tensor | None = None
+        self._shared: SharedFile | None = None
+        self._disk: SharedFile | None = None
+        self._written = (0, 0, 0)
+        self._fill(self._read_regions)
+
+    @property
+    def on_disk(self) -> bool:
+        return self._disk is not None
+
+    def point_at_host(self) -> None:
+        assert self.host is not None
+        for region in self.regions:
+            region.point_into(self.host.untyped_storage())
+
+    def write(self, folder: Path) -> None:
+        """Make sure that the disk has these bytes. It gets them at most once."""
+        if self._disk is not None:
+            if self._stamp() != self._written and (self._stamp() is None or self._disk.digest() != self.digest):
+                path, self._disk = self._disk.path, None
+                raise SleepError(f"{path} has changed or gone since it was written; sleep again to write it anew")
+            return
+        assert self.host is not None
+        file = None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not (file := SharedFile.join(folder, self.digest)):
+                file = SharedFile.create(folder, self.nbytes)
+                with open(file.descriptor, "wb", closefd=False) as stream:
+                    stream.write(self.host.numpy().data)
+                os.fsync(file.descriptor)
+                file = file.share(self.digest)
+        except OSError as error:
+            if file:
+                file.close()
+            raise SleepError(
+                f"cannot write {self.nbytes:,} bytes of weights to the disk at {folder}: {error}"
+            ) from None
+        self._disk = file
+        self._written = self._stamp() or self._written
+
+    def forget_disk(self) -> None:
+        if self._disk:
+            self._disk.close()
+        self._disk = None
+
+    def drop_host(self) -> None:
+        """Point the tensors at the file. That takes no memory until they are read, and keeps their shapes."""
+        assert self._disk is not None
+        mapped = _tensor(mmap.mmap(self._disk.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))
+        for region in self.regions:
+            region.point_into(mapped.untyped_storage())
+        self.free_host()
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._disk.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def restore_host(self) -> None:
+        """Get the host copy back, from a replica that is awake or else from the disk."""
+        if shared := SharedFile.join(SHARED_MEMORY, self.digest):
+            self._adopt(shared)
+        else:
+            self._fill(self._read_disk)
+
+    def free_host(self) -> None:
+        if self._shared:
+            self._shared.close()
+        self.host = self._shared = None
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        assert self._disk is not None
+        try:
+            status = self._disk.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _read_regions(self, target: torch.Tensor) -> None:
+        for region in self.regions:
+            region.read_into(target[region.start : region.start + region.nbytes])
+        self.digest = xxhash.xxh3_128_hexdigest(target.numpy().data)
+
+    def _read_disk(self, target: torch.Tensor) -> None:
+        assert self._disk is not None
+        try:
+            with self._disk.path.open("rb") as stream:
+                whole = stream.readinto(target.numpy().data) == self.nbytes and not stream.read(1)
+        except OSError as error:
+            raise SleepError(f"cannot read the weights back from {self._disk.path}: {error}") from None
+        if not whole or xxhash.xxh3_128_hexdigest(target.numpy().data) != self.digest:
+            raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
+
+    def _fill(self, read: Callable[[torch.Tensor], None]) -> None:
+        try:
+            file = SharedFile.create(SHARED_MEMORY, self.nbytes)
+        except OSError:  # none, or a container's small default: do without sharing
+            pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
+            read(_tensor(pages))
+            self.host = _tensor(pages, self.home)
+            return
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(file.close)
+            read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
+            self._adopt(file.share(self.digest))
+            on_failure.pop_all()
+
+    def _adopt(self, file: SharedFile) -> None:
+        # A private mapping keeps a stray write from the other replicas, but pinning one would copy every page.
+        flags = mmap.MAP_SHARED if transfer.pins(self.home) else mmap.MAP_PRIVATE
+        self.host = _tensor(mmap.mmap(file.descriptor, self.nbytes, flags=flags), self.home)
+        self._shared = file
+
+
+def _tensor(pages: mmap.mmap, pinned_for: torch.device | None = None) -> torch.Tensor:
+    array = np.frombuffer(pages, dtype=np.uint8)
+    if pinned_for is not None:
+        transfer.pin(array, pinned_for)
+    with torch.inference_mode(False):
+        return torch.from_numpy(array)

@@ -1,0 +1,114 @@
+"""Keeping only part of a model on the device while it runs.
+
+accelerate's and diffusers' own offloading copies weights back to the host after each use, or keeps a second host copy.
+So we use accelerate's hooks, which pipelines consult for their execution device, over our own host copy.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.utils import send_to_device
+from torch import nn
+
+from sleepwake.census import Found
+from sleepwake.weights import Weights
+
+STRATEGIES = ("none", "model", "layerwise")
+SHARED = "shared by several components"
+
+
+class _Hook(ModelHook):
+    def __init__(self, device: torch.device, enter: Callable[[], None]) -> None:
+        self.execution_device = device
+        self._enter = enter
+
+    @torch.compiler.disable
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._enter()
+        return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
+
+
+class _BlockHook(ModelHook):
+    def __init__(self, enter: Callable[[], None]) -> None:
+        self._enter = enter
+
+    @torch.compiler.disable
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._enter()
+        return args, kwargs
+
+
+class Offloader:
+    """One component at a time; and with `layerwise`, of that one's blocks only the running one and the next."""
+
+    def __init__(self, roots: Mapping[str, nn.Module], layerwise: bool) -> None:
+        self._roots = roots
+        self._blocks = {name: list(_blocks(root)) if layerwise else [] for name, root in roots.items()}
+        self._owners: dict[nn.Module, object] = {}
+        for name, root in roots.items():
+            self._claim(root, name, {block: (name, number) for number, block in enumerate(self._blocks[name])})
+        self._hooked: list[nn.Module] = []
+
+    def unit_of(self, members: Sequence[Found]) -> object:
+        components = {found.component for found in members}
+        if len(components) > 1:
+            return SHARED
+        owners = {self._owners.get(found.module) for found in members}
+        return (owners.pop() if len(owners) == 1 else None) or components.pop()
+
+    def attach(self, weights: Weights, device: torch.device) -> None:
+        def enter(*units: object, prefetch: object = None) -> Callable[[], None]:
+            def run() -> None:
+                weights.keep_only((SHARED, *units, prefetch))
+                for unit in (SHARED, *units):
+                    weights.load(unit)
+                    weights.wait(unit)
+                weights.load(prefetch)
+
+            return run
+
+        for name, root in self._roots.items():
+            self._hook(root, _Hook(device, enter(name, prefetch=(name, 0))))
+            blocks = self._blocks[name]
+            for number, block in enumerate(blocks):
+                self._hook(block, _BlockHook(enter(name, (name, number), prefetch=(name, number + 1))))
+
+    def detach(self) -> None:
+        while self._hooked:
+            remove_hook_from_module(self._hooked.pop())
+
+    def _hook(self, module: nn.Module, hook: ModelHook) -> None:
+        add_hook_to_module(module, hook)
+        self._hooked.append(module)
+
+    def _claim(self, module: nn.Module, owner: object, blocks: Mapping[nn.Module, object]) -> None:
+        owner = blocks.get(module, owner)
+        # A module that several blocks use belongs to none of them.
+        self._owners[module] = owner if self._owners.get(module, owner) == owner else None
+        for child in module.children():
+            self._claim(child, owner, blocks)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost module lists."""
+    for child in dict.fromkeys(module.children()):
+        if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def foreign_offload(root: nn.Module) -> Callable[[], object] | None:
+    """If accelerate or diffusers moves this component's weights, how to get them off the device now."""
+    for module in root.modules():
+        hook = module.__dict__.get("_hf_hook")
+        for one in getattr(hook, "hooks", [hook]):
+            if isinstance(one, CpuOffload):
+                return lambda: root.to("cpu")
+            if getattr(one, "offload", False):
+                return lambda: None  # each layer has already put its own away
+        if "group_offloading" in getattr(module.__dict__.get("_diffusers_hook"), "hooks", ()):
+            return lambda: None
+    return None

@@ -1,0 +1,112 @@
+"""Stretches of memory and the tensors that look into them.
+
+Moving a region repoints its tensors, so they stay the same objects: ties, views and compiled graphs survive. An
+offloaded weight is an ordinary host tensor, safe to read, where a storage resized to nothing would crash the process.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from sleepwake.census import Found
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _edits(found: Found) -> int:
+    return sum(tensor._version for tensor in (found.tensor, found.outer) if not tensor.is_inference())
+
+
+class View:
+    def __init__(self, found: Found, region_start: int) -> None:
+        tensor = found.tensor
+        self.found = found
+        self.form = tensor.dtype, tensor.shape, tensor.stride()
+        self.offset = (tensor.data_ptr() - region_start) // tensor.itemsize
+        self.address = tensor.data_ptr()
+        self._edits = _edits(found)
+
+    @property
+    def edited(self) -> bool:
+        tensor = self.found.tensor
+        return _edits(self.found) != self._edits or (tensor.dtype, tensor.shape) != self.form[:2]
+
+    @property
+    def moved(self) -> bool:
+        return self.found.tensor.data_ptr() != self.address
+
+    @property
+    def dropped(self) -> bool:
+        found = self.found
+        table = found.module._parameters if found.weight else found.module._buffers
+        return found.registered and not any(held is found.outer for held in table.values())
+
+    def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        dtype, shape, stride = self.form
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, self.offset, shape, stride)
+
+    def point_at(self, storage: torch.UntypedStorage) -> None:
+        tensor = self.found.tensor
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = self.over(storage)
+        self.address = tensor.data_ptr()
+
+
+class Region:
+    """Memory that one or more overlapping tensors share."""
+
+    def __init__(self, members: Sequence[Found]) -> None:
+        extents = [_extent(found.tensor) for found in members]
+        widest = max(members, key=lambda found: found.tensor.itemsize).tensor
+        first = min(start for start, _ in extents)
+        self.address = first - (first - widest.data_ptr()) % widest.itemsize
+        self.nbytes = max(stop for _, stop in extents) - self.address
+        self.views = [View(found, self.address) for found in members]
+        self.weight = any(found.weight for found in members)
+        self.source = members[0].tensor.device
+        self.home = self.source  # where it is when in use
+        self.unit: object = None  # what it is loaded together with
+        self.recast = False
+        self.start = 0  # within its chunk
+
+    def read_into(self, target: torch.Tensor) -> None:
+        """Copy out the region's present bytes, each once."""
+        done = self.address
+        for tensor in sorted((view.found.tensor for view in self.views), key=torch.Tensor.data_ptr):
+            start, stop = _extent(tensor)
+            if (start := max(start, done)) < stop:
+                storage = tensor.untyped_storage()
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
+                target[start - self.address : stop - self.address].copy_(raw)
+                done = stop
+
+    def storage_in(self, memory: torch.UntypedStorage, origin: int = 0) -> torch.UntypedStorage:
+        """Its own storage within `memory`, which holds the chunk from byte `origin`. Saving it saves nothing else."""
+        return memory[self.start - origin : self.start - origin + self.nbytes]
+
+    def point_into(self, memory: torch.UntypedStorage, origin: int = 0) -> None:
+        storage = self.storage_in(memory, origin)
+        for view in self.views:
+            view.point_at(storage)
+
+
+def regions_of(tensors: Iterable[Found]) -> list[Region]:
+    """In the model's own order, which makes replicas lay their weights out alike."""
+    by_device: dict[torch.device, list[tuple[tuple[int, int], int, Found]]] = defaultdict(list)
+    for order, found in enumerate(tensors):
+        by_device[found.tensor.device].append((_extent(found.tensor), order, found))
+    groups: list[list[tuple[int, Found]]] = []
+    for entries in by_device.values():
+        reach = 0
+        for (start, stop), order, found in sorted(entries, key=lambda entry: entry[:2]):
+            if start >= reach:
+                groups.append([])
+            groups[-1].append((order, found))
+            reach = max(reach, stop)
+    ordered = sorted((sorted(group, key=lambda entry: entry[0]) for group in groups), key=lambda group: group[0][0])
+    return [Region([found for _, found in group]) for group in ordered]

@@ -1,0 +1,165 @@
+"""The states of a model's weights: awake, on the host (level 1), or on disk (level 2)."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sleepwake import census, transfer
+from sleepwake.chunk import SHARED_MEMORY
+from sleepwake.errors import SleepError
+from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
+from sleepwake.shared_file import sweep
+from sleepwake.weights import Weights
+
+
+class Sleeper:
+    """Puts a module, or a pipeline of them, to sleep. Wake returns each tensor to where it was, or to `device`.
+
+    `offload` is "none", "model" or "layerwise". Level 2 writes under `directory`, by default the temporary one.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        device: torch.device | str | None = None,
+        offload: str = "none",
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if offload not in STRATEGIES:
+            raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r}")
+        self._model = model
+        self._directory = Path(directory or tempfile.gettempdir())
+        self._level = 0
+        roots = census.components_of(model)
+        home = None if device is None else torch.empty(0, device=device).device
+        self._offloader = None if offload == "none" else Offloader(roots, offload == "layerwise")
+        for folder in (SHARED_MEMORY, self._directory):
+            sweep(folder)
+        if self._offloader is None:
+            self._weights = Weights(home, lambda members: "all")
+            return
+        if any(foreign_offload(root) for root in roots.values()):
+            raise ValueError(
+                f"offload={offload!r} cannot be combined with the offload hooks that the model already has"
+            )
+        present = self._census()
+        home = home or next((found.tensor.device for found in present if not found.tensor.is_cpu), torch.device("cpu"))
+        self._weights = Weights(home, self._offloader.unit_of)
+        self._weights.update(present)
+        self._weights.evict_all()
+        self._offloader.attach(self._weights, home)
+
+    @property
+    def asleep(self) -> bool:
+        return self._level > 0
+
+    @property
+    def level(self) -> int:
+        """0 when awake."""
+        return self._level
+
+    def sleep(self, level: int = 1) -> dict[str, int]:
+        """Free the weights' device memory, and at level 2 their host memory. Asleep at level 1, it can go deeper.
+
+        Returns the bytes freed on the "device" and on the "host".
+        """
+        if level not in (1, 2):
+            raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
+        if level <= self._level:
+            return {"device": 0, "host": 0}
+        roots = census.components_of(self._model)
+        foreign = {name: evict for name, root in roots.items() if (evict := foreign_offload(root))}
+        if foreign and level == 2:
+            raise SleepError(
+                f"level 2 cannot free {list(foreign)}, whose weights accelerate or diffusers offloads; "
+                'use offload="model" or "layerwise" in place of their hooks'
+            )
+        self._weights.update(self._census())
+        if level == 2:
+            self._weights.write(self._directory)
+        resident = (region for region in self._weights.regions() if not region.views[0].found.tensor.is_cpu)
+        freed = {
+            "device": sum(region.nbytes for region in resident),
+            "host": sum(chunk.nbytes for chunk in self._weights.chunks) if level == 2 else 0,
+        }
+        for evict in foreign.values():
+            evict()
+        self._weights.evict_all()
+        for root in roots.values():
+            census.clear_caches(root)
+        if level == 2:
+            self._weights.drop_host()
+        accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
+        transfer.return_device_memory(self._weights.devices | ({accelerator} if accelerator else set()))
+        self._level = level
+        return freed
+
+    def wake(self) -> None:
+        """Bring everything back, or raise and stay asleep."""
+        if not self._level:
+            return
+        if self._weights.disturbed():
+            self._weights.update(self._census())
+        try:
+            self._weights.restore_host()
+            if self._offloader is None:
+                self._weights.load("all")
+                transfer.synchronize(self._weights.devices)
+        except BaseException:
+            self._weights.evict_all()
+            if self._level == 2:
+                self._weights.drop_host()
+            transfer.return_device_memory(self._weights.devices)
+            raise
+        self._level = 0
+
+    def evict(self) -> None:
+        """Under an offload strategy, take whatever is on the device off it now."""
+        if self._offloader is not None:
+            self._weights.keep_only(())
+
+    def accept_changes(self) -> None:
+        """Take base weights that were changed on purpose as the new frozen ones."""
+        self._weights.update(self._census(), accept_changes=True)
+        if self._level or self._offloader:
+            self._weights.evict_all()
+
+    def memory(self) -> dict[str, int]:
+        """Bytes of weights on the "device" (never the CPU), on the "host" and on "disk"."""
+        chunks = self._weights.chunks
+        memory = {
+            "device": 0,
+            "host": sum(chunk.nbytes for chunk in chunks if chunk.host is not None),
+            "disk": sum(chunk.nbytes for chunk in chunks if chunk.on_disk),
+        }
+        copied = {id(view.found.tensor) for region in self._weights.regions() for view in region.views}
+        counted = set()
+        for name, root in census.components_of(self._model).items():
+            for found in census.tensors_in(name, root):
+                tensor = found.tensor
+                if tensor._base is None and tensor.data_ptr() not in counted:
+                    counted.add(tensor.data_ptr())
+                    if not (tensor.is_cpu and id(tensor) in copied):
+                        memory["host" if tensor.is_cpu else "device"] += tensor.nbytes
+        return memory
+
+    def close(self) -> None:
+        """Delete the files and remove the offload hooks. The weights stay valid, where they are."""
+        if self._offloader is not None:
+            self.evict()
+            self._offloader.detach()
+            self._offloader = None
+        self._weights.close()
+
+    def _census(self) -> list[census.Found]:
+        roots = census.components_of(self._model)
+        return [
+            found
+            for name, root in roots.items()
+            if not foreign_offload(root)
+            for found in census.tensors_in(name, root)
+        ]
