@@ -1,0 +1,58 @@
+"""From what a user calls a model to a frozen diffusers pipeline."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lora.names import components_of
+
+DType = torch.dtype | str
+_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def dtype_named(dtype: DType) -> torch.dtype:
+    if isinstance(dtype, str):
+        name = dtype.removeprefix("torch.")
+        found = getattr(torch, _ALIASES.get(name, name), None)
+    else:
+        found = dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"{dtype!r} is not a floating-point dtype; try 'float32', 'bfloat16' or 'float16'")
+    return found
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
+    """`dtype` is one for all, or a mapping from component names, in which "default" stands for the rest."""
+    wanted = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"default": dtype}
+    dtypes = {name: dtype_named(one) for name, one in wanted.items()}
+    from_disk = isinstance(model, str | os.PathLike)
+    if from_disk:
+        from diffusers import DiffusionPipeline
+
+        source = os.fspath(model)
+        if source.startswith((".", "/", "~")) and not os.path.isdir(source := os.path.expanduser(source)):
+            raise FileNotFoundError(f"there is no model folder {source}")
+        options = {"torch_dtype": {"default": torch.float32, **dtypes}} if dtypes else {}
+        pipeline = DiffusionPipeline.from_pretrained(source, **options)
+    else:
+        is_factory = callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
+        pipeline = model() if is_factory else model
+    if isinstance(pipeline, nn.Module) and not hasattr(pipeline, "scheduler"):
+        raise TypeError(f"an engine needs a whole pipeline, with its scheduler, not a lone {type(pipeline).__name__}")
+    components = components_of(pipeline)
+    if unknown := dtypes.keys() - components.keys() - {"default"}:
+        raise ValueError(f"dtype names {sorted(unknown)}, but the pipeline's components are {list(components)}")
+    for name, module in components.items():
+        if not from_disk and (one := dtypes.get(name, dtypes.get("default"))) and getattr(module, "dtype", None) != one:
+            nn.Module.to(module, one)
+        module.eval().requires_grad_(False)
+    if hasattr(pipeline, "set_progress_bar_config"):
+        pipeline.set_progress_bar_config(disable=True)
+    return pipeline

@@ -1,0 +1,137 @@
+"""Teach a small real model to paint in warm colours, by reinforcement learning through the whole loop."""
+
+import argparse
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lora
+import rollout
+import weightsync
+from rollout.backends.loading import default_device, load_pipeline
+from rollout.cli import demo_state, pictures
+from rollout.cli.arguments import positive
+
+STEPS = 4
+WINDOW = (0, 2)
+GROUP = 8
+LEARNING_RATE = 3e-3
+TARGET_REDNESS = 0.25
+UNSEEN = rollout.Request(group_size=16, steps=STEPS, seed=-1, eta=0.0, window=(0, 0))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--iterations", type=positive, default=10, metavar="N", help="in all (default: %(default)s)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="lorasync-demo",
+        metavar="DIR",
+        help="a run already there is resumed (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--model", default="google/ddpm-cifar10-32", help="any unconditional DDPM (default: %(default)s)"
+    )
+
+
+def reward(media: torch.Tensor) -> torch.Tensor:
+    """0 for a grey picture, 1 at the target. Past it the reward falls again, or the best picture would be plain red."""
+    red, green, blue = (media.float() / 255).mean((1, 2)).unbind(-1)
+    return 1 - ((red - (green + blue) / 2) / TARGET_REDNESS - 1).abs()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from peft import LoraConfig, get_peft_model
+
+    output: Path = arguments.output
+    output.mkdir(parents=True, exist_ok=True)
+    device = default_device()
+    print(f"Loading {arguments.model} on {device}, for the trainer and for an engine on Ray", flush=True)
+    unet = load_pipeline(arguments.model, None).unet.to(device)
+    torch.manual_seed(0)
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "time_emb_proj"]
+    unet = get_peft_model(unet, LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights="gaussian"))
+    optimiser = torch.optim.Adam(
+        [weight for weight in unet.parameters() if weight.requires_grad], lr=LEARNING_RATE, betas=(0.5, 0.99)
+    )
+    rewards = demo_state.restore(state := output / "trainer.safetensors", optimiser, arguments.model)
+    if rewards:
+        print(f"Resuming {output} after iteration {len(rewards)}", flush=True)
+
+    with rollout.launch(arguments.model) as engine:
+        before = engine.generate(UNSEEN)
+        engine.update_lora(weightsync.publish(lora.Adapter.from_peft(unet), version=len(rewards)))
+        gaps = []
+        for version in range(len(rewards), arguments.iterations):
+            mean, gap, seconds = _iterate(engine, unet, optimiser, version)
+            rewards.append(mean)
+            gaps.append(gap)
+            demo_state.save(state, optimiser, arguments.model, rewards)
+            phases = "  ".join(f"{name} {spent:.2f}s" for name, spent in seconds.items())
+            print(
+                f"{version + 1:>3}/{arguments.iterations}  reward {mean:+.3f}  version {version + 1}  {phases}",
+                flush=True,
+            )
+        after = engine.generate(UNSEEN)
+
+    first, last = (reward(batch.media).mean().item() for batch in (before, after))
+    lora.Adapter.from_peft(unet).save(output / "adapter")
+    pictures.write_curve(output / "reward.png", rewards, first, last)
+    rows = [
+        (label, [pictures.picture(one) for one in batch.media[start : start + 8]])
+        for start in range(0, len(before), 8)
+        for label, batch in (("before", before), (f"after {len(rewards)} iterations, same seeds", after))
+    ]
+    pictures.write_sheet(output / "before_after.png", [""] * 8, rows)
+    print(f"Reward on {len(before)} unseen seeds: {first:+.3f} before, {last:+.3f} after")
+    if gaps:
+        print(f"Largest difference between the engine's log-probs and the trainer's: {max(gaps):g}")
+    print(f"Wrote adapter/, reward.png and before_after.png to {output}")
+
+
+def _iterate(
+    engine: rollout.EngineGroup, unet: Any, optimiser: torch.optim.Optimizer, version: int
+) -> tuple[float, float, dict[str, float]]:
+    """One step from `version` to the next. Returns the mean reward, the log-probs' largest gap, and the phases' times."""
+    seconds = {}
+
+    @contextlib.contextmanager
+    def phase(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds[name] = time.perf_counter() - start
+
+    with phase("generate"):
+        request = rollout.Request(
+            group_size=GROUP, steps=STEPS, window=WINDOW, shared_noise=True, seed=version, min_version=version
+        )
+        batch = engine.generate(request)
+    with phase("sleep"):
+        engine.sleep()
+    with phase("train"):
+        scores = reward(batch.media)
+        advantages = ((scores - scores.mean()) / (scores.std() + 1e-6))[:, None]
+        gap = 0.0
+        for step in range(batch.log_probs.shape[1]):  # a step at a time, to keep the graph small
+            log_probs = rollout.replay(unet, batch, steps=[step]).cpu()
+            difference = log_probs - batch.log_probs[:, [step]]
+            gap = max(gap, difference.abs().max().item())
+            (-advantages * difference.exp()).mean().backward()
+        # Means over thousands of elements make gradients so small that Adam's epsilon would swamp them.
+        for weight in optimiser.param_groups[0]["params"]:
+            weight.grad *= batch.final_latents[0].numel()
+        optimiser.step()
+        optimiser.zero_grad()
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+    with phase("publish"):
+        refs = weightsync.publish(lora.Adapter.from_peft(unet), version=version + 1)
+    with phase("update"):
+        engine.update_lora(refs)
+    with phase("wake"):
+        engine.wake()
+    return scores.mean().item(), gap, seconds

@@ -1,0 +1,49 @@
+"""The demo's trainer as one safetensors file, so that a run that was stopped goes on exactly where it was."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+FORMAT = 1
+_ENTRY = "lorasync.demo"
+
+
+def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list[float]) -> None:
+    tensors = {}
+    for number, weight in enumerate(optimiser.param_groups[0]["params"]):
+        for name, tensor in {"weight": weight, **optimiser.state[weight]}.items():
+            tensors[f"{number}.{name}"] = tensor.detach().cpu()
+    partial = path.with_suffix(".partial")
+    save_file(tensors, partial, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})})
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
+    """Load the weights and the optimiser, and return the rewards so far: none, if there is no file."""
+    if not path.exists():
+        return []
+    weights = optimiser.param_groups[0]["params"]
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {})[_ENTRY])
+            if header["format"] != FORMAT:
+                raise ValueError(f"it has format version {header['format']}")
+            if header["model"] != model:
+                raise ValueError(f"it is a run on {header['model']}")
+            names = file.keys()
+            for key in names:
+                number, name = key.split(".")
+                state.setdefault(int(number), {})[name] = file.get_tensor(key).clone()
+        for number, weight in enumerate(weights):
+            weight.data.copy_(state[number].pop("weight"))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"cannot resume from {path}: {error}. Remove it, or choose another --output") from None
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    return list(header["rewards"])

@@ -1,0 +1,75 @@
+"""Show what an adapter holds, and where each layer would bind in a model."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lora import Adapter, Manager
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("adapter", help="a folder, a .safetensors file or a hub id")
+    parser.add_argument("--model", help="a pipeline's folder or hub id; only its configs are read")
+    parser.add_argument("--component", help="the component that it is for, where several would fit")
+    parser.add_argument("--weight-name", help="the file to read, where there are several")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    adapter = Adapter.load(arguments.adapter, component=arguments.component, weight_name=arguments.weight_name)
+    ranks, scales = adapter.ranks, adapter.scales
+    print(f"dialect  {adapter.dialect}\nlayers   {len(ranks)}")
+    print(f"ranks    {_tally(ranks.values())}\nscales   {_tally(scales.values())}")
+    print(
+        f"size     {adapter.nbytes / 2**20:.2f} MiB ({adapter.nbytes:,} bytes)\ndigest   {adapter.digest}\n", flush=True
+    )
+    plan = Manager(_skeleton(arguments.model), device="cpu").plan(adapter) if arguments.model else {}
+    width = max(map(len, ranks))
+    for name, rank in ranks.items():
+        bound = f"  -> {', '.join(plan[name])}" if plan else ""
+        print(f"{name:<{width}}  rank {rank:<4} scale {scales[name]:<8.4g}{bound}".rstrip())
+    if plan:
+        print(f"\nAll {len(plan)} layers bind to {arguments.model}")
+
+
+def _tally(values: Iterable[float]) -> str:
+    return ", ".join(f"{value:g} ({count} of them)" for value, count in sorted(Counter(values).items()))
+
+
+def _skeleton(model: str) -> dict[str, Any]:
+    """The model's components without weights, so that even the largest takes seconds and no memory."""
+    import diffusers
+    import transformers
+    from accelerate import init_empty_weights
+    from huggingface_hub import snapshot_download
+
+    folder = (
+        Path(model)
+        if Path(model).exists() or model.count("/") != 1
+        else Path(snapshot_download(model, allow_patterns="*.json"))
+    )
+    if (index := folder / "model_index.json").is_file():
+        entries = json.loads(index.read_bytes())
+    elif (index := folder / "config.json").is_file():
+        entries = {"": ["diffusers", json.loads(index.read_bytes()).get("_class_name")]}
+    else:
+        raise ValueError(f"{model} is not a diffusers model: it has no model_index.json or config.json")
+    components = {}
+    with init_empty_weights():
+        for name, entry in entries.items():
+            library = (
+                {"diffusers": diffusers, "transformers": transformers}.get(entry[0])
+                if isinstance(entry, list)
+                else None
+            )
+            cls: Any = getattr(library, entry[1], None) if library else None
+            place = folder / name if (folder / name).is_dir() else folder
+            if isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin):
+                components[name] = cls.from_config(cls.load_config(place))  # type: ignore[attr-defined]
+            elif isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+                components[name] = cls(cls.config_class.from_pretrained(place))  # type: ignore[attr-defined]
+    if not components:
+        raise ValueError(f"{model} has no component that diffusers or transformers knows")
+    return components

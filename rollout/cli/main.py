@@ -1,0 +1,34 @@
+"""Choosing a subcommand, and reporting its errors in a line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rollout.cli import demo, generate, inspect, status
+from sleepwake import SleepError
+from weightsync import UpdateError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for module in (demo, generate, inspect, status):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (ValueError, LookupError, OSError, SleepError, UpdateError) as error:
+        print(f"lorasync {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"lorasync {arguments.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Writing pixels for people to look at."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+_GAP = 6
+_LINE = 20
+
+
+def picture(media: torch.Tensor) -> Image.Image:
+    """One sample; of a video, its middle frame."""
+    frame = media[len(media) // 2] if media.dim() == 4 else media
+    return Image.fromarray(frame.squeeze(-1).numpy())
+
+
+def write_media(media: torch.Tensor, stem: Path, fps: int) -> Path:
+    if media.dim() == 3:
+        picture(media).save(path := stem.with_name(f"{stem.name}.png"))
+        return path
+    import av
+
+    with av.open(str(path := stem.with_name(f"{stem.name}.mp4")), "w") as container:
+        stream = container.add_stream("h264", rate=fps, options={"crf": "16"})
+        stream.height, stream.width = media.shape[1:3]
+        for frame in media:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def write_sheet(path: Path, headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Image.Image | None]]]) -> None:
+    """A grid with a heading over each column and a caption over each row."""
+    longest = max(max(cell.size) for _, cells in rows for cell in cells if cell)
+    side = min(512, longest * math.ceil(128 / longest))
+    top = _LINE if any(headings) else 0
+    sheet = Image.new("RGB", (len(headings) * (side + _GAP) + _GAP, top + len(rows) * (side + _LINE + _GAP)), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for column, heading in enumerate(headings):
+        draw.text((_GAP + column * (side + _GAP) + side // 2, 3), heading, "black", font, anchor="ma")
+    for row, (caption, cells) in enumerate(rows):
+        y = top + row * (side + _LINE + _GAP)
+        draw.text((_GAP, y + 2), " ".join(caption.split()), "black", font)
+        for column, cell in enumerate(cells):
+            if cell:
+                size = [max(1, edge * side // max(cell.size)) for edge in cell.size]
+                smooth = Image.Resampling.LANCZOS if side < max(cell.size) else Image.Resampling.NEAREST
+                sheet.paste(
+                    cell.convert("RGB").resize((size[0], size[1]), smooth), (_GAP + column * (side + _GAP), y + _LINE)
+                )
+    sheet.save(path)
+
+
+def write_curve(path: Path, rewards: Sequence[float], before: float, after: float) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(range(len(rewards)), rewards, marker=".", label="training group")
+    axes.plot([0, len(rewards)], [before, after], "D", label="unseen seeds")
+    axes.set(xlabel="adapter version", ylabel="mean reward")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.legend()
+    figure.savefig(path)

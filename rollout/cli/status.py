@@ -1,0 +1,49 @@
+"""Show each replica of the engine groups on a Ray cluster."""
+
+import argparse
+import json
+import logging
+import os
+from typing import Any
+
+from rollout.cluster.group import connect, group_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", help="one group (default: all)")
+    parser.add_argument(
+        "--address", default=os.environ.get("RAY_ADDRESS", "auto"), help="the cluster (default: %(default)s)"
+    )
+    parser.add_argument("--json", action="store_true", help="print all that status() gives")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address=arguments.address, logging_level=logging.ERROR, log_to_driver=False)
+    groups = [connect(name).status() for name in ([arguments.name] if arguments.name else group_names())]
+    if arguments.json:
+        print(json.dumps(groups, indent=2))
+    elif not groups:
+        print("No engine group is running on this cluster")
+    else:
+        rows = [
+            ["GROUP", "REPLICA", "NODE", "STATE", "ADAPTER", "VERSION", "DIGEST", "DEVICE", "HOST", "DISK", "RESTARTS"]
+        ]
+        rows += [row for group in groups for replica in group["replicas"] for row in _rows(group["name"], replica)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _rows(group: str, replica: dict[str, Any]) -> list[list[str]]:
+    state = replica["state"] + (f" (level {replica['level']})" if replica.get("level") else "")
+    who = [group, str(replica["index"]), f"{replica['host']}/{replica['node'][:8]}", state]
+    sizes = [replica.get(f"{place}_bytes") for place in ("device", "host", "disk")]
+    memory = ["-" if size is None else f"{size / 2**20:,.1f} MiB" for size in sizes]
+    adapters = [
+        [name, "fixed" if held["version"] is None else str(held["version"]), held["digest"][:12]]
+        for name, held in replica["adapters"].items()
+    ]
+    return [[*who, *adapter, *memory, str(replica["restarts"])] for adapter in adapters or [["-"] * 3]]

@@ -1,0 +1,1 @@
+"""Engines as Ray actors. Callers talk to a coordinator, which orders their calls; payloads go around it."""

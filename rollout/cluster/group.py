@@ -1,0 +1,233 @@
+"""The caller's handle on a group of replicas."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from rollout.cluster.coordinator import Charter, Coordinator, Order
+from rollout.cluster.pending import Pending
+from rollout.cluster.placement import Placement
+from rollout.cluster.replica import Blueprint
+from rollout.families import registered
+from rollout.request import Request, chosen, whole
+from rollout.result import Rollout
+from rollout.sampling.precision import Precision
+from weightsync import Receipt, Update, UpdateRefs
+from weightsync.checkpoints import Checkpoints
+from weightsync.refs import TIMEOUT, as_refs
+from weightsync.runtime import connected_ray
+from weightsync.versions import warn_if_unchanged
+
+NAMESPACE = "lorasync"
+T = TypeVar("T")
+
+
+class Submit:
+    """A group's verbs, returning at once. One handle's calls take effect in the order that they were made."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        self._caller = uuid.uuid4().hex
+        self._sent = 0
+        self._lock = threading.Lock()
+
+    def update_lora(
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT
+    ) -> Pending[Receipt]:
+        def finish(answer: tuple[Receipt | None, Receipt]) -> Receipt:
+            warn_if_unchanged(*answer)
+            return answer[1]
+
+        return self._send(finish, "update_lora", as_refs(update), rewind, timeout)
+
+    def remove_lora(self, name: str) -> Pending[None]:
+        return self._send(_as_is, "remove_lora", name)
+
+    def sleep(self, level: int = 1, *, release_lora: bool = False) -> Pending[None]:
+        if level not in (1, 2):
+            raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
+        return self._send(_as_is, "rest", level, release_lora)
+
+    def wake(self) -> Pending[None]:
+        return self._send(_as_is, "rest", 0, False)
+
+    def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Pending[Rollout]:
+        samples = chosen(request, samples)
+        ray = connected_ray()
+        order = Order(ray.put(request), samples, request.adapter, request.min_version, wait)
+        return self._send(lambda refs: Rollout.concat(ray.get(refs)), "generate", order)
+
+    def status(self) -> Pending[dict[str, Any]]:
+        return self._send(_as_is, "status")
+
+    def add_replicas(
+        self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
+    ) -> Pending[None]:
+        return self._send(_as_is, "add_replicas", whole("replicas", count, 1), placement_group, bundles)
+
+    def _send(self, finish: Callable[[Any], T], verb: str, *args: Any) -> Pending[T]:
+        with self._lock:
+            try:
+                ref = self._coordinator.call.remote(self._caller, self._sent, verb, *args)
+                self._sent += 1
+            except BaseException:
+                self._caller, self._sent = uuid.uuid4().hex, 0  # it may or may not have gone; leave no gap to wait on
+                raise
+        return Pending(ref, finish)
+
+
+class EngineGroup:
+    """Engine's verbs on all the replicas at once. Pass it to any Ray task or actor, or find it with `connect`."""
+
+    def __init__(self, name: str, coordinator: Any) -> None:
+        self.name = name
+        self.submit = Submit(coordinator)
+        self._coordinator = coordinator
+
+    @property
+    def actors(self) -> list[Any]:
+        """The replicas' present actors. A replica that has died has a new one."""
+        return Pending(self._coordinator.actors.remote(), _as_is).result()
+
+    def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
+        """Every replica verifies the update before any serves it. If one refuses, none changes."""
+        return self.submit.update_lora(update, rewind=rewind, timeout=timeout).result()
+
+    def remove_lora(self, name: str) -> None:
+        self.submit.remove_lora(name).result()
+
+    def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
+        self.submit.sleep(level, release_lora=release_lora).result()
+
+    def wake(self) -> None:
+        self.submit.wake().result()
+
+    def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Rollout:
+        """Spread over the replicas. It waits up to `wait` seconds for wake and for `min_version`, rather than fail."""
+        return self.submit.generate(request, samples=samples, wait=wait).result()
+
+    def status(self) -> dict[str, Any]:
+        return self.submit.status().result()
+
+    def add_replicas(
+        self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
+    ) -> None:
+        """Returns once they have the group's adapters and sleep state."""
+        self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
+
+    def close(self) -> None:
+        """End the group, for every holder of a handle."""
+        import ray
+
+        atexit.unregister(self.close)
+        if not ray.is_initialized():
+            return
+        with contextlib.suppress(ray.exceptions.RayError, ray.exceptions.ActorHandleNotFoundError):
+            try:
+                ray.get(self._coordinator.close.remote(), timeout=30)
+            finally:
+                ray.kill(self._coordinator)
+            while True:  # killing is asynchronous
+                ray.get(self._coordinator.actors.remote(), timeout=30)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineGroup, (self.name, self._coordinator)
+
+
+def launch(
+    model: Any,
+    *,
+    replicas: int = 1,
+    name: str | None = None,
+    gpus_per_replica: float | None = None,
+    cpus_per_replica: float = 0,
+    placement_group: Any = None,
+    bundles: Sequence[int] | None = None,
+    strategy: str = "PACK",
+    threads: int | None = None,
+    placement_timeout: float = 120.0,
+    start_timeout: float = 1800.0,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    keep_checkpoints: int = 3,
+    asleep: bool = False,
+    **engine_options: Any,
+) -> EngineGroup:
+    """Start engines as Ray actors: on the cluster already joined, the one in RAY_ADDRESS, or a private one.
+
+    The group lives until `close()`, or until this process ends. See docs/clusters.md for the options.
+    """
+    whole("replicas", replicas, 1)
+    checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
+    precision = Precision.current()
+    if threads is not None:
+        precision = dataclasses.replace(precision, threads=whole("threads", threads, 1))
+    ray = connected_ray()
+    if gpus_per_replica is None:
+        wants_gpu = str(engine_options.get("device") or "cuda").startswith("cuda") and ray.cluster_resources().get(
+            "GPU"
+        )
+        if wants_gpu and placement_group is not None:
+            raise ValueError("say with gpus_per_replica how much of each bundle's GPU the trainer leaves, such as 0.1")
+        gpus_per_replica = engine_options.get("tensor_parallel_size", 1) if wants_gpu else 0
+    name = name or f"engine-{uuid.uuid4().hex[:8]}"
+    options = {
+        key: _located(value) if key in ("lora_path", "sleep_dir") else value for key, value in engine_options.items()
+    }
+    charter = Charter(
+        name,
+        ray.put(Blueprint(_located(model), options, registered(), precision)),
+        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout),
+        checkpoints,
+        engine_options.get("max_batch_size"),
+        asleep,
+        start_timeout,
+    )
+    # On this node, so that losing a node of replicas does not lose the group.
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+        ray.get_runtime_context().get_node_id(), soft=True
+    )
+    actor = ray.remote(Coordinator).options(
+        name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here, max_concurrency=100_000
+    )
+    group = EngineGroup(name, actor.remote(charter))
+    atexit.register(group.close)
+    try:
+        group.add_replicas(replicas, placement_group=placement_group, bundles=bundles)
+    except BaseException:
+        group.close()
+        raise
+    return group
+
+
+def connect(name: str) -> EngineGroup:
+    """The running group that was launched with this name, from any process of the cluster."""
+    try:
+        return EngineGroup(name, connected_ray().get_actor(name, namespace=NAMESPACE))
+    except ValueError:
+        raise LookupError(f"there is no engine group named {name!r}; the cluster has {group_names()}") from None
+
+
+def group_names() -> list[str]:
+    named = connected_ray().util.list_named_actors(all_namespaces=True)
+    return sorted(actor["name"] for actor in named if actor["namespace"] == NAMESPACE)
+
+
+def _located(source: Any) -> Any:
+    """A path that exists here made absolute, as a replica has its own working directory."""
+    return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source
+
+
+def _as_is(value: Any) -> Any:
+    return value

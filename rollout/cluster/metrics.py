@@ -1,0 +1,32 @@
+"""What a group reports through Ray's metrics. Prometheus shows each name after "ray_"."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_SECONDS = [0.001, 0.01, 0.05, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 300]
+
+
+class Metrics:
+    def __init__(self, group: str) -> None:
+        from ray.util.metrics import Counter, Gauge, Histogram
+
+        def make(kind: Any, name: str, description: str, *tags: str, **options: Any) -> Any:
+            metric = kind(f"lorasync_{name}", description, tag_keys=("group", *tags), **options)
+            return metric.set_default_tags({"group": group})
+
+        self._phases = make(
+            Histogram, "phase_seconds", "Time in each verb, after its wait.", "phase", boundaries=_SECONDS
+        )
+        self.update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
+        self.version = make(Gauge, "adapter_version", "The version being served.", "adapter")
+        self.refusals = make(Counter, "refusals", "Calls that ended in an error.", "phase", "error")
+        self.restarts = make(Counter, "restarts", "Replicas replaced.")
+        self.memory = make(Gauge, "memory_bytes", "Weights and adapters held.", "replica", "place")
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._phases.observe(time.perf_counter() - start, {"phase": phase})

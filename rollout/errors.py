@@ -1,0 +1,13 @@
+"""The package's errors."""
+
+
+class EngineAsleep(RuntimeError):
+    """The engine's weights are off the device."""
+
+
+class StaleVersion(RuntimeError):
+    """The engine's adapter is older than the request's `min_version`."""
+
+
+class NoTrajectory(ValueError):
+    """This pipeline or back end gives media only: no latents and no log-probs."""

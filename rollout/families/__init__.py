@@ -1,0 +1,46 @@
+"""What differs between models. A new family is one file, and one entry below or one call to `register_family`."""
+
+from typing import Any
+
+from rollout.families.ddpm import Ddpm
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Family
+from rollout.families.flux import Flux
+from rollout.families.qwen_image import QwenImage
+from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
+from rollout.families.sd3 import Sd3
+from rollout.families.stable_diffusion import StableDiffusion, StableDiffusionXl
+from rollout.families.wan import Wan
+
+__all__ = ["Denoisers", "Family", "family_for", "family_named", "register_family", "registered"]
+
+_BUILT_IN = (Ddpm, Flux, QwenImage, QwenImageEdit, QwenImageEditPlus, Sd3, StableDiffusion, StableDiffusionXl, Wan)
+_families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
+
+
+def register_family(family: Family) -> None:
+    """Add a family, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
+    if not isinstance(family, Family):
+        raise TypeError(f"expected an instance of a Family subclass, got {family!r}")
+    _families.pop(family.name, None)
+    _families[family.name] = family
+
+
+def registered() -> list[Family]:
+    return [family for family in _families.values() if type(family) not in _BUILT_IN]
+
+
+def family_for(pipeline: Any) -> Family | None:
+    for cls in type(pipeline).__mro__:
+        for family in reversed(_families.values()):
+            if cls.__name__ in family.pipelines:
+                return family
+        if cls.__module__.startswith("diffusers."):
+            break  # a stock pipeline that derives from another samples in its own way
+    return None
+
+
+def family_named(name: str) -> Family:
+    if name not in _families:
+        raise ValueError(f"the rollout is of the family {name!r}, which this process lacks; call register_family first")
+    return _families[name]

@@ -1,0 +1,41 @@
+"""Unconditional pixel-space models."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Family, Settings, image_size, pair
+from rollout.request import Request
+from rollout.sampling.recipe import Conditioning
+from rollout.sampling.schedule import Schedule
+
+
+class Ddpm(Family):
+    name = "ddpm"
+    pipelines = ("DDPMPipeline", "DDIMPipeline")
+    denoisers = ("unet",)
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        for name in ("prompts", "guidance_scale"):
+            if getattr(request, name) is not None:
+                raise ValueError(
+                    f"{name} would be ignored: this model is unconditional. group_size sets how many samples"
+                )
+        config = pipeline.unet.config
+        return image_size(request, pair(config.sample_size), pair(2 ** (len(config.block_out_channels) - 1)))
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        return pipeline.unet.config.in_channels, settings["height"], settings["width"]
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        return Schedule.ddim(pipeline.scheduler, steps)
+
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        prediction = denoisers("unet", latents.to(denoisers.dtype("unet")), denoisers.upload(timesteps))
+        return prediction[:, : latents.shape[1]]  # without any learned variance
+
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        return latents

@@ -1,0 +1,77 @@
+"""The interface between the one sampling loop and a kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rollout.families.denoisers import Denoisers
+from rollout.request import Request
+from rollout.sampling.recipe import Conditioning
+from rollout.sampling.schedule import Schedule
+
+Settings = dict[str, Any]
+Cached = Callable[..., Conditioning]
+
+
+class Family(ABC):
+    """`predict` and `collate` also run on the trainer, which has only the denoisers."""
+
+    name: ClassVar[str]  # stored in rollouts
+    pipelines: ClassVar[tuple[str, ...]]  # class names
+    denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
+    inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides "latents"
+
+    def prepare(self, pipeline: Any) -> None:  # noqa: B027
+        """Adjust the pipeline once, before its weights are frozen."""
+
+    @abstractmethod
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        """Check the request, and return what holds for all its samples, as JSON values."""
+
+    @abstractmethod
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        """Of one sample."""
+
+    @abstractmethod
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule: ...
+
+    def condition(
+        self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
+    ) -> Conditioning:
+        """One prompt's tensors, without a batch dimension. Those whose names start with "host_" stay on the host.
+
+        `cached(function, **arguments)` is `function(pipeline, **arguments)`, remembered and moved to the host.
+        """
+        return {}
+
+    @abstractmethod
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        """The guided prediction. `latents` is float32 on the device; `timesteps`, one a sample, is on the host."""
+
+    @abstractmethod
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        """Pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
+
+    def batch_key(self, conditioning: Conditioning) -> object:
+        """Samples share a batch only where this is equal."""
+        return [tensor.tolist() if name.startswith("host_") else tensor.shape for name, tensor in conditioning.items()]
+
+    def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
+        return {name: torch.stack([one[name] for one in conditionings]) for name in conditionings[0]}
+
+
+def image_size(request: Request, default: tuple[int, int], multiples: tuple[int, int]) -> Settings:
+    size = {"height": request.height or default[0], "width": request.width or default[1]}
+    for (name, value), multiple in zip(size.items(), multiples, strict=True):
+        if value % multiple:
+            raise ValueError(f"{name} must be a multiple of {multiple} for this model, not {value}")
+    return size
+
+
+def pair(value: int | Sequence[int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])

@@ -1,0 +1,68 @@
+"""FLUX.1, dev and schnell. Latents are packed into tokens of 2 × 2."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rollout.families import text, vae
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Settings, image_size, pair
+from rollout.request import Request
+from rollout.sampling.recipe import Conditioning
+from rollout.sampling.schedule import Schedule
+
+
+class Flux(text.TextFamily):
+    name = "flux"
+    pipelines = ("FluxPipeline",)
+    texts = ("prompt", "prompt_2")
+    embeddings = ("prompt_embeds", "pooled_prompt_embeds")
+    encoding: ClassVar = {"max_sequence_length": 512}
+    options = ("sigmas", "true_cfg_scale")
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        token = 2 * pipeline.vae_scale_factor
+        size = image_size(request, pair(pipeline.default_sample_size * pipeline.vae_scale_factor), pair(token))
+        grid = {"grid": [size["height"] // token, size["width"] // token], "sigmas": text.explicit_sigmas(request)}
+        return size | grid | text.true_guidance(self, pipeline, request, embedded=3.5, true=1.0)
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        return text.shifted_schedule(
+            pipeline.scheduler, steps, settings["sigmas"], self.latent_shape(pipeline, settings)[0]
+        )
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        embeds, pooled, _ = pipeline.encode_prompt(**arguments)
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        dtype = denoisers.dtype("transformer")
+        positions = torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in (1, *settings["grid"])))
+        shared = {
+            "hidden_states": latents.to(dtype),
+            "timestep": denoisers.upload(timesteps.to(dtype) / 1000),
+            "guidance": text.embedded_guidance(latents, settings),
+            "img_ids": denoisers.upload(positions.to(dtype)),
+        }
+
+        def run(side: str) -> Tensor:
+            embeds = conditioning[f"{side}prompt_embeds"].to(dtype)
+            return denoisers(
+                "transformer",
+                encoder_hidden_states=embeds,
+                pooled_projections=conditioning[f"{side}pooled_prompt_embeds"].to(dtype),
+                txt_ids=embeds.new_zeros(embeds.shape[1], 3),
+                **shared,
+            )
+
+        return text.guide(run, settings["guided"], settings["true_cfg_scale"])
+
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        unpacked = pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
+        return vae.decode_scaled(pipeline.vae, unpacked)

@@ -1,0 +1,82 @@
+"""Wan 2.1 and 2.2, text to video. In 2.2 a second transformer takes over below a boundary timestep."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rollout.families import text, vae
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Settings, image_size
+from rollout.request import Request, real, whole
+from rollout.sampling.recipe import Conditioning
+from rollout.sampling.schedule import Schedule
+
+
+class Wan(text.TextFamily):
+    name = "wan"
+    pipelines = ("WanPipeline",)
+    denoisers = ("transformer", "transformer_2")
+    encoding: ClassVar = {"max_sequence_length": 512}
+    options = ("num_frames", "guidance_scale_2", "sigmas")
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        inputs = request.inputs or {}
+        _, *patch = _config(pipeline).patch_size
+        multiples = pipeline.vae_scale_factor_spatial * patch[0], pipeline.vae_scale_factor_spatial * patch[1]
+        settings = image_size(request, (480, 832), multiples) | text.scale_guidance(self, pipeline, request, 5.0)
+        frames = whole("num_frames", inputs.get("num_frames", 81), 1)
+        if (frames - 1) % pipeline.vae_scale_factor_temporal:
+            raise ValueError(
+                f"num_frames must be 1 more than a multiple of {pipeline.vae_scale_factor_temporal}, not {frames}"
+            )
+        ratio = pipeline.config.boundary_ratio
+        if "guidance_scale_2" in inputs and (ratio is None or not settings["guided"]):
+            raise ValueError("guidance_scale_2 would be ignored: it needs a transformer_2, and guidance_scale above 1")
+        return settings | {
+            "num_frames": frames,
+            "sigmas": text.explicit_sigmas(request),
+            "boundary": None if ratio is None else ratio * pipeline.scheduler.config.num_train_timesteps,
+            "guidance_scale_2": real("guidance_scale_2", inputs.get("guidance_scale_2", settings["guidance_scale"])),
+            "timestep_patch": patch if pipeline.config.expand_timesteps else None,
+        }
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        frames = (settings["num_frames"] - 1) // pipeline.vae_scale_factor_temporal + 1
+        factor = pipeline.vae_scale_factor_spatial
+        return _config(pipeline).in_channels, frames, settings["height"] // factor, settings["width"] // factor
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        return Schedule.flow(pipeline.scheduler, steps, sigmas=settings["sigmas"])
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        return {"prompt_embeds": pipeline.encode_prompt(**arguments, do_classifier_free_guidance=False)[0]}
+
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        late = [settings["boundary"] is not None and timestep < settings["boundary"] for timestep in timesteps]
+        if any(late) and not all(late):  # `predict` can be asked for noise levels on both sides of the boundary
+            rows = [slice(row, row + 1) for row in range(len(latents))]
+            singles = [
+                (latents[at], timesteps[at], {key: value[at] for key, value in conditioning.items()}) for at in rows
+            ]
+            return torch.cat([self.predict(denoisers, *single, settings).float() for single in singles])
+        name, scale = ("transformer_2", "guidance_scale_2") if late[0] else ("transformer", "guidance_scale")
+        dtype = denoisers.dtype(name)
+        timestep = denoisers.upload(timesteps)
+        if patch := settings["timestep_patch"]:
+            timestep = timestep.float()[:, None].expand(-1, latents[0, 0].numel() // (patch[0] * patch[1]))
+
+        def run(side: str) -> Tensor:
+            embeds = conditioning[f"{side}prompt_embeds"].to(dtype)
+            return denoisers(name, hidden_states=latents.to(dtype), timestep=timestep, encoder_hidden_states=embeds)
+
+        return text.guide(run, settings["guided"], settings[scale])
+
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        return vae.decode_per_channel(pipeline.vae, latents)
+
+
+def _config(pipeline: Any) -> Any:
+    return (pipeline.transformer_2 if pipeline.transformer is None else pipeline.transformer).config

@@ -1,0 +1,104 @@
+"""What to sample. All that can be checked without a model is checked when a request is made."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from rollout.sampling.samplers import SAMPLERS
+
+
+@dataclass(frozen=True)
+class Request:
+    """`group_size` samples for each prompt. `inputs` go by the stock pipeline's argument names."""
+
+    prompts: Sequence[str] | str | None = None
+    _: KW_ONLY
+    group_size: int = 1
+    steps: int
+    seed: int
+    sampler: str | None = None
+    eta: float | None = None
+    window: tuple[int, int] | None = None
+    shared_noise: bool = False
+    guidance_scale: float | None = None
+    height: int | None = None
+    width: int | None = None
+    adapter: str | None = "policy"
+    lora_scale: float = 1.0
+    min_version: int | None = None
+    inputs: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        for name, least in (("group_size", 1), ("steps", 1), ("seed", None)):
+            put(name, whole(name, getattr(self, name), least))
+        for name, least in (("height", 1), ("width", 1), ("min_version", 0)):
+            if getattr(self, name) is not None:
+                put(name, whole(name, getattr(self, name), least))
+        for name in ("eta", "guidance_scale", "lora_scale"):
+            if getattr(self, name) is not None or name == "lora_scale":
+                put(name, real(name, getattr(self, name)))
+        put("inputs", {name: value for name, value in (self.inputs or {}).items() if value is not None})
+        if self.prompts is not None:
+            put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
+            if not self.prompts or not all(isinstance(prompt, str) for prompt in self.prompts):
+                raise ValueError(f"prompts must be one or more strings, not {self.prompts!r}")
+        if self.sampler is not None and self.sampler not in SAMPLERS:
+            raise ValueError(f"unknown sampler {self.sampler!r}; choose from {list(SAMPLERS)}")
+        if self.eta is not None and self.eta < 0:
+            raise ValueError(f"eta must not be negative, but is {self.eta}")
+        if self.window is not None:
+            if not isinstance(self.window, Sequence) or len(self.window) != 2:
+                raise ValueError(f"window must be (start, stop), not {self.window!r}")
+            start, stop = (whole("window", edge, None) for edge in self.window)
+            if not 0 <= start <= stop <= self.steps:
+                raise ValueError(f"the window {(start, stop)} is not within the {self.steps} steps")
+            put("window", (start, stop))
+        if self.adapter is None and self.min_version is not None:
+            raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
+
+    @property
+    def groups(self) -> int:
+        if self.prompts is not None:
+            return len(self.prompts)
+        return len((self.inputs or {}).get("prompt_embeds", [None]))
+
+    @property
+    def size(self) -> int:
+        """How many samples it asks for."""
+        return self.groups * self.group_size
+
+
+def chosen(request: Request, samples: range | None) -> range:
+    """The samples of `request` that a caller wants, checked."""
+    if not isinstance(request, Request):
+        raise TypeError(f"expected a rollout.Request, got {type(request).__name__}")
+    if samples is None:
+        return range(request.size)
+    if (
+        not isinstance(samples, range)
+        or not samples
+        or samples.step < 0
+        or samples[0] < 0
+        or samples[-1] >= request.size
+    ):
+        raise ValueError(f"samples must be a non-empty range within the request's {request.size}, not {samples!r}")
+    return samples
+
+
+def whole(name: str, value: Any, least: int | None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    return float(value)

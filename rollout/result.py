@@ -1,0 +1,193 @@
+"""A batch of samples with all that a trainer needs to score them again. It lives on the host."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rollout import storage
+from rollout.errors import NoTrajectory
+from rollout.sampling.recipe import Conditioning, Recipe, Sample
+from rollout.sampling.schedule import Schedule
+
+
+class Rollout:
+    """N samples from one version of one adapter. Made by `generate`, by slicing, by `concat` or by `load`.
+
+    Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
+    """
+
+    def __init__(
+        self, samples: Sequence[Sample], tensors: dict[str, Tensor], version: int | None, digest: str | None
+    ) -> None:
+        self._samples = tuple(samples)
+        self._tensors = tensors
+        self.version = version
+        self.digest = digest
+
+    @property
+    def media(self) -> Tensor:
+        """uint8, [N, H, W, C] or [N, T, H, W, C]."""
+        return self._tensors["media"]
+
+    @property
+    def latents(self) -> Tensor:
+        """float32, [N, S + 1, ...]: exactly the values that were scored."""
+        return self._trajectory("latents")
+
+    @property
+    def log_probs(self) -> Tensor:
+        """float32, [N, S]: the mean over a sample's elements, and 0 for a step that is not `stochastic`."""
+        return self._trajectory("log_probs")
+
+    @property
+    def final_latents(self) -> Tensor:
+        return self._trajectory("final_latents")
+
+    @property
+    def prompts(self) -> list[str | None]:
+        """One for each sample."""
+        return [sample.prompt for sample in self._samples]
+
+    @property
+    def group(self) -> Tensor:
+        """[N]: each sample's prompt index. In a concatenation, a later request's go on from the earlier one's."""
+        counts: dict[str, int] = defaultdict(int)
+        for sample in self._samples:
+            counts[sample.request] = max(counts[sample.request], sample.group + 1)
+        offsets, total = {}, 0
+        for request, count in counts.items():
+            offsets[request], total = total, total + count
+        return torch.tensor([offsets[sample.request] + sample.group for sample in self._samples], dtype=torch.int64)
+
+    @property
+    def seeds(self) -> list[tuple[int, int, int]]:
+        """What each sample's noise was made from: (seed, prompt index, member of the group)."""
+        return [(sample.seed, sample.group, sample.member) for sample in self._samples]
+
+    @property
+    def samplers(self) -> list[tuple[str, float]]:
+        """Each sample's (sampler, eta)."""
+        return [(recipe.sampler, recipe.eta) for recipe in self._recipes()]
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [recipe.schedule for recipe in self._recipes()]
+
+    @property
+    def windows(self) -> list[tuple[int, int]]:
+        return [recipe.window for recipe in self._recipes()]
+
+    @property
+    def conditioning(self) -> list[Conditioning]:
+        return [dict(sample.conditioning or {}) for sample in self._samples]
+
+    @property
+    def sigmas(self) -> Tensor:
+        """[N, S + 1]: the noise level of each of `latents`."""
+        rows = [list(recipe.schedule.sigmas[recipe.window[0] : recipe.window[1] + 1]) for recipe in self._recipes()]
+        width = self.latents.shape[1]
+        return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], dtype=torch.float32).view(-1, width)
+
+    @property
+    def stds(self) -> Tensor:
+        """[N, S]: each step's standard deviation."""
+        width = self.log_probs.shape[1]
+        rows = [recipe.deviations() + [0.0] * (width - recipe.length) for recipe in self._recipes()]
+        return torch.tensor(rows, dtype=torch.float32).view(len(self), width)
+
+    @property
+    def stochastic(self) -> Tensor:
+        """[N, S]: which steps have a density."""
+        return self.stds > 0
+
+    @property
+    def exact(self) -> bool:
+        """False if the engine was compiled or fused, so that `replay` agrees only to rounding."""
+        return all(sample.recipe is not None and sample.recipe.exact for sample in self._samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Self:
+        """The samples picked by a number, a slice, a list of numbers or a mask, as a Rollout of their own."""
+        rows = rows_of(index, len(self))
+        tensors = {name: tensor[rows] for name, tensor in self._tensors.items()}
+        return type(self)([self._samples[row] for row in rows], tensors, self.version, self.digest)
+
+    def batches(self) -> list[Self]:
+        """Cut into the batches that the engine ran. Each replays exactly on its own."""
+        return [self[rows] for rows in self._batch_rows()]
+
+    @classmethod
+    def concat(cls, rollouts: Sequence[Self]) -> Self:
+        if not rollouts:
+            raise ValueError("there are no rollouts to concatenate")
+        if len(origins := {(rollout.version, rollout.digest) for rollout in rollouts}) > 1:
+            raise ValueError(f"a Rollout has one version and digest, but these have {sorted(origins, key=str)}")
+        forms = {
+            (rollout.media.shape[1:], rollout._tensors.get("final_latents", rollout.media).shape[1:])
+            for rollout in rollouts
+        }
+        if len(forms) > 1:
+            raise ValueError(f"rollouts of different sizes do not concatenate: {[tuple(form[0]) for form in forms]}")
+        first = rollouts[0]
+        if len(rollouts) == 1:
+            return first
+        tensors = {name: _stack(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
+        return cls(
+            [sample for rollout in rollouts for sample in rollout._samples], tensors, first.version, first.digest
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file."""
+        storage.write(path, self._samples, self._tensors, self.version, self.digest)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(*storage.read(path))
+
+    def __repr__(self) -> str:
+        return f"Rollout({len(self)} samples of {tuple(self.media.shape[1:])}, version {self.version})"
+
+    def _trajectory(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise NoTrajectory(
+                f"this rollout has no trajectory, and so no {name}: it came from a pipeline's own loop. "
+                "Trajectories need the diffusers back end and a model family; see rollout.register_family"
+            )
+        return self._tensors[name]
+
+    def _recipes(self) -> list[Recipe]:
+        self._trajectory("latents")
+        return [sample.recipe for sample in self._samples if sample.recipe]
+
+    def _batch_rows(self, rows: Sequence[int] | None = None) -> list[list[int]]:
+        """Positions within `rows` for each batch, in the engine's order. A sample that is here twice starts another."""
+        samples = self._samples if rows is None else [self._samples[row] for row in rows]
+        found: dict[object, list[int]] = defaultdict(list)
+        seen: Counter[object] = Counter()
+        for at, sample in enumerate(samples):
+            seen[identity := (sample.request, sample.batch, sample.position)] += 1
+            found[sample.request, sample.batch, seen[identity]].append(at)
+        return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
+
+
+def rows_of(index: Any, size: int) -> list[int]:
+    if isinstance(index, Tensor):
+        index = index.cpu()
+    rows = torch.arange(size, device="cpu")[list(index) if isinstance(index, range | tuple) else index]
+    return rows.reshape(-1).tolist()
+
+
+def _stack(name: str, tensors: list[Tensor]) -> Tensor:
+    if name in ("latents", "log_probs"):
+        width = max(tensor.shape[1] for tensor in tensors)
+        for at, tensor in enumerate(tensors):
+            if missing := width - tensor.shape[1]:
+                filler = tensor[:, -1:] if name == "latents" else tensor.new_zeros(len(tensor), 1)
+                tensors[at] = torch.cat([tensor, *[filler] * missing], dim=1)
+    return torch.cat(tensors)

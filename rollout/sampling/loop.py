@@ -1,0 +1,131 @@
+"""From a request and its conditioning to latents and log-probs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, Family
+from rollout.request import Request
+from rollout.sampling import noise
+from rollout.sampling.batches import batches
+from rollout.sampling.recipe import Conditioning, Recipe
+from rollout.sampling.samplers import SAMPLERS, step
+
+
+class Trajectory(NamedTuple):
+    """One batch's results, on the host."""
+
+    samples: list[int]
+    latents: Tensor
+    log_probs: Tensor
+    final_latents: Tensor
+
+
+class _State(NamedTuple):
+    latents: Tensor
+    memory: Tensor | None = None
+
+
+class Predictor:
+    """The guided prediction for one batch. The engine and `replay` both go through it, and so through the same code."""
+
+    def __init__(
+        self, family: Family, denoisers: Denoisers, recipe: Recipe, conditionings: Sequence[Conditioning]
+    ) -> None:
+        self._family, self._denoisers, self._recipe = family, denoisers, recipe
+        self._conditioning = {
+            name: tensor if name.startswith("host_") else denoisers.upload(tensor)
+            for name, tensor in family.collate(conditionings).items()
+        }
+
+    def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
+        with self._recipe.precision.autocasting(self._denoisers.device):
+            return self._family.predict(self._denoisers, latents, timesteps, self._conditioning, self._recipe.settings)
+
+
+@dataclass(frozen=True)
+class Loop:
+    family: Family
+    denoisers: Denoisers
+    recipe: Recipe
+    request: Request
+    conditionings: Mapping[int, Conditioning]  # by group
+    shape: tuple[int, ...]
+    given: Tensor | None  # starting latents: one for each sample, or with shared noise one for each group
+    max_batch_size: int | None
+
+    def run(self, samples: range) -> list[Trajectory]:
+        size = self.request.group_size
+        kinds = {group: self.family.batch_key(conditioning) for group, conditioning in self.conditionings.items()}
+        shared: dict[int, _State] = {}
+        if self.request.shared_noise:
+            for groups in batches(self.conditionings, self.max_batch_size, kinds.__getitem__):
+                shared |= self._shared_start(groups)
+        cut = batches(samples, self.max_batch_size, lambda sample: kinds[sample // size])
+        return [self._trajectory(batch, shared) for batch in cut]
+
+    def _shared_start(self, groups: list[int]) -> dict[int, _State]:
+        """Each group's state at the start of the window, computed once for all its members."""
+        state = _State(self._start([(group, 0) for group in groups], groups))
+        if before := range(self.recipe.window[0]):
+            predictor = self._predictor(groups)
+            state = _State(self.denoisers.upload(state.latents))
+            for index in before:
+                state, _ = self._step(predictor, state, index, ())
+        latents, memory = (None if tensor is None else tensor.cpu() for tensor in state)
+        assert latents is not None
+        return {
+            group: _State(latents[row], None if memory is None else memory[row]) for row, group in enumerate(groups)
+        }
+
+    def _trajectory(self, samples: list[int], shared: Mapping[int, _State]) -> Trajectory:
+        identities = [divmod(sample, self.request.group_size) for sample in samples]
+        groups = [group for group, _ in identities]
+        start, stop = self.recipe.window
+        if shared:
+            columns = zip(*(shared[group] for group in groups), strict=True)
+            latents, memory = (
+                None if rows[0] is None else self.denoisers.upload(torch.stack(rows)) for rows in columns
+            )
+            assert latents is not None
+            state = _State(latents, memory)
+        else:
+            state = _State(self.denoisers.upload(self._start(identities, samples)))
+        predictor = self._predictor(groups)
+        for index in range(start if shared else 0, start):
+            state, _ = self._step(predictor, state, index, identities)
+        kept = state.latents.new_empty(len(samples), stop - start + 1, *self.shape)
+        log_probs = state.latents.new_empty(len(samples), stop - start)
+        kept[:, 0] = state.latents
+        for column, index in enumerate(range(start, stop)):
+            state, log_probs[:, column] = self._step(predictor, state, index, identities)
+            kept[:, column + 1] = state.latents
+        for index in range(stop, self.request.steps):
+            state, _ = self._step(predictor, state, index, identities)
+        return Trajectory(samples, kept.cpu(), log_probs.cpu(), state.latents.cpu())
+
+    def _start(self, identities: Sequence[tuple[int, int]], rows: list[int]) -> Tensor:
+        if self.given is not None:
+            return self.given[rows]
+        return noise.normal(self.request.seed, identities, noise.START, self.shape)
+
+    def _predictor(self, groups: Sequence[int]) -> Predictor:
+        return Predictor(self.family, self.denoisers, self.recipe, [self.conditionings[group] for group in groups])
+
+    def _step(
+        self, predictor: Predictor, state: _State, index: int, identities: Sequence[tuple[int, int]]
+    ) -> tuple[_State, Tensor]:
+        """Nothing here reads from the device, so the host draws noise while the device is still predicting."""
+
+        def draw(mean: Tensor, deviation: float) -> Tensor:
+            return mean + deviation * self.denoisers.upload(
+                noise.normal(self.request.seed, identities, index, self.shape)
+            )
+
+        recipe = self.recipe
+        prediction = predictor(state.latents, recipe.schedule.at_step(index, len(state.latents)))
+        taken = step(SAMPLERS[recipe.sampler], recipe.point(index), state.latents, prediction, draw, state.memory)
+        return _State(taken.latents, taken.memory), taken.log_prob

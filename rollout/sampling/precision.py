@@ -1,0 +1,55 @@
+"""The process-wide settings that change a forward pass's bits."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    autocast: str | None
+    tf32_matmul: bool
+    tf32_convolution: bool
+    cpu_matmul: str
+    threads: int
+
+    @classmethod
+    def current(cls, autocast: torch.dtype | None = None) -> Self:
+        return cls(
+            None if autocast is None else str(autocast).removeprefix("torch."),
+            torch.backends.cuda.matmul.fp32_precision == "tf32",
+            torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+            torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+            torch.get_num_threads(),
+        )
+
+    def install(self, *, threads: bool = True) -> None:
+        """Set only what differs: torch has two interfaces to TF32, and objects when a program mixes them."""
+        now = Precision.current()
+        if self.tf32_matmul != now.tf32_matmul:
+            torch.backends.cuda.matmul.allow_tf32 = self.tf32_matmul
+        if self.tf32_convolution != now.tf32_convolution:
+            torch.backends.cudnn.allow_tf32 = self.tf32_convolution
+        if self.cpu_matmul != now.cpu_matmul:
+            torch.backends.mkldnn.matmul.fp32_precision = self.cpu_matmul  # type: ignore[attr-defined]
+        if threads and self.threads != now.threads:
+            torch.set_num_threads(self.threads)
+
+    @contextlib.contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        """These settings, with the caller's autocast off. `autocasting` turns ours on for the denoiser alone."""
+        before = Precision.current()
+        self.install(threads=device.type == "cpu")
+        try:
+            with torch.autocast(device.type, enabled=False):
+                yield
+        finally:
+            before.install()
+
+    def autocasting(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        if self.autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(device.type, dtype=getattr(torch, self.autocast))

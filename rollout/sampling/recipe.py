@@ -1,0 +1,47 @@
+"""How a sample was made: everything that repeating it needs, apart from its conditioning."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rollout.sampling.precision import Precision
+from rollout.sampling.samplers import SAMPLERS, Point
+from rollout.sampling.schedule import Schedule
+
+Conditioning = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    family: str
+    settings: dict[str, Any]  # the family's own: sizes, guidance
+    schedule: Schedule
+    sampler: str
+    eta: float
+    window: tuple[int, int]
+    precision: Precision
+    exact: bool  # False if compiled or fused
+
+    @property
+    def length(self) -> int:
+        return self.window[1] - self.window[0]
+
+    def point(self, step: int) -> Point:
+        return Point(self.schedule, step, self.eta if self.window[0] <= step < self.window[1] else 0.0)
+
+    def deviations(self) -> list[float]:
+        return [SAMPLERS[self.sampler].deviation(self.point(step)) for step in range(*self.window)]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    request: str  # tells one call's groups and batches from another's
+    seed: int
+    prompt: str | None
+    group: int
+    member: int
+    batch: int  # the number, within the request, of the batch's first sample
+    position: int  # within the batch
+    recipe: Recipe | None = None  # None where there is no trajectory
+    conditioning: Conditioning | None = None  # one object for the whole group

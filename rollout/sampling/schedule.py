@@ -1,0 +1,79 @@
+"""The noise levels that a trajectory passes through, as plain numbers."""
+
+import copy
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`sigmas` has one more entry than `timesteps`. σ is the noise's weight in a latent, √(1 − ᾱ) for noise models."""
+
+    timesteps: tuple[float, ...]  # what the denoiser is told; whole numbers where its scheduler's are
+    sigmas: tuple[float, ...]
+    prediction: str = "flow"  # or diffusers' "epsilon", "v_prediction" or "sample"
+    train_steps: int = 1000
+    # Noise models only: each step's ᾱ and ᾱ′, ᾱ at every training timestep, and the bound on x̂₀.
+    alphas: tuple[tuple[float, float], ...] = ()
+    all_alphas: tuple[float, ...] = ()
+    clip: float | None = None
+
+    @classmethod
+    def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
+        """From a flow scheduler's `set_timesteps(steps, **options)`."""
+        if "FlowMatch" not in type(scheduler).__name__ and not scheduler.config.get("use_flow_sigmas"):
+            raise ValueError(f"{type(scheduler).__name__} does not give a flow schedule; use the model's own scheduler")
+        scheduler = copy.deepcopy(scheduler)
+        options = {name: value for name, value in options.items() if value is not None}
+        if "sigmas" in options:
+            options["sigmas"] = np.array(options["sigmas"])
+        with np.errstate(all="ignore"):
+            scheduler.set_timesteps(steps, **options)
+        sigmas = tuple(scheduler.sigmas.tolist())
+        if len(sigmas) != steps + 1 or not all(1 >= one > then >= 0 for one, then in itertools.pairwise(sigmas)):
+            raise ValueError(
+                f"for steps={steps} the scheduler gives the sigmas {sigmas}, which do not fall from 1 to 0"
+            )
+        return cls(tuple(scheduler.timesteps.tolist()), sigmas, train_steps=scheduler.config.num_train_timesteps)
+
+    @classmethod
+    def ddim(cls, scheduler: Any, steps: int) -> Self:
+        """As diffusers' DDIMScheduler, made from the config of the model's own scheduler, would step."""
+        from diffusers import DDIMScheduler
+
+        ddim = DDIMScheduler.from_config(scheduler.config)
+        config, table = ddim.config, ddim.alphas_cumprod.tolist()
+        if config.thresholding:
+            raise ValueError("the scheduler's dynamic thresholding is not supported")
+        if steps > config.num_train_timesteps - config.steps_offset:
+            raise ValueError(f"steps={steps} is more than the model's {config.num_train_timesteps} timesteps allow")
+        ddim.set_timesteps(steps)
+        timesteps = ddim.timesteps.tolist()
+        stride = config.num_train_timesteps // steps
+        alphas = tuple(
+            (table[t], table[t - stride] if t >= stride else float(ddim.final_alpha_cumprod)) for t in timesteps
+        )
+        sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*(alpha for alpha, _ in alphas), alphas[-1][1]))
+        clip = config.clip_sample_range if config.clip_sample else None
+        return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), alphas, tuple(table), clip)
+
+    def at_step(self, step: int, size: int) -> torch.Tensor:
+        timestep = self.timesteps[step]
+        dtype = torch.int64 if isinstance(timestep, int) else torch.float32
+        return torch.full((size,), timestep, dtype=dtype, device="cpu")
+
+    def at_sigmas(self, sigmas: torch.Tensor) -> torch.Tensor:
+        """Timesteps for any noise levels. One of the schedule's own gets the very timestep that the engine used."""
+        if self.prediction == "flow":
+            timesteps = sigmas * self.train_steps
+        else:
+            levels = np.sqrt(1 - np.array(self.all_alphas))
+            timesteps = torch.from_numpy(np.interp(sigmas.numpy(), levels, np.arange(len(levels)))).float()
+        for sigma, timestep in zip(self.sigmas, self.timesteps, strict=False):
+            timesteps = timesteps.masked_fill(sigmas == torch.tensor(sigma, dtype=torch.float32), timestep)
+        return timesteps

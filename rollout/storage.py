@@ -1,0 +1,91 @@
+"""A rollout as one safetensors file, with its description as JSON in the header."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from rollout.sampling.precision import Precision
+from rollout.sampling.recipe import Conditioning, Recipe, Sample
+from rollout.sampling.schedule import Schedule
+
+FORMAT = 1
+_ENTRY = "lorasync.rollout"
+
+
+def write(
+    path: str | os.PathLike[str],
+    samples: Sequence[Sample],
+    tensors: dict[str, torch.Tensor],
+    version: int | None,
+    digest: str | None,
+) -> None:
+    recipes = {id(sample.recipe): sample.recipe for sample in samples if sample.recipe}
+    conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
+    numbers = {identity: number for table in (recipes, conditionings) for number, identity in enumerate(table)}
+    description = {
+        "format": FORMAT,
+        "version": version,
+        "digest": digest,
+        "recipes": [dataclasses.asdict(recipe) for recipe in recipes.values()],
+        "samples": [
+            vars(sample)
+            | {"recipe": numbers.get(id(sample.recipe)), "conditioning": numbers.get(id(sample.conditioning))}
+            for sample in samples
+        ],
+    }
+    stored = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    for identity, conditioning in conditionings.items():
+        for name, tensor in conditioning.items():
+            # Groups can share a negative prompt's tensor, which safetensors refuses.
+            stored[f"conditioning.{numbers[identity]}.{name}"] = tensor.clone(memory_format=torch.contiguous_format)
+    partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        save_file(stored, partial, {_ENTRY: json.dumps(description)})
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Tensor], int | None, str | None]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            description = json.loads((file.metadata() or {})[_ENTRY])
+            if description["format"] != FORMAT:
+                raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        conditionings: dict[int, Conditioning] = {}
+        for name in [name for name in tensors if name.startswith("conditioning.")]:
+            _, number, field = name.split(".", 2)
+            conditionings.setdefault(int(number), {})[field] = tensors.pop(name)
+        recipes = dict(enumerate(map(_recipe, description["recipes"])))
+        samples = [
+            Sample(
+                **row
+                | {"recipe": recipes.get(row["recipe"]), "conditioning": conditionings.get(row["conditioning"], {})}
+            )
+            for row in description["samples"]
+        ]
+        return samples, tensors, description["version"], description["digest"]
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not a whole rollout file: {error!r}") from None
+
+
+def _recipe(fields: dict[str, Any]) -> Recipe:
+    schedule = Schedule(**{name: _tuples(value) for name, value in fields["schedule"].items()})
+    return Recipe(
+        **fields
+        | {"schedule": schedule, "precision": Precision(**fields["precision"]), "window": tuple(fields["window"])}
+    )
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
