@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lora.names import components_of
+from lora.placement import concrete
 from rollout.backends import media, stock
 from rollout.backends.loading import DType, default_device, dtype_named, load_pipeline
 from rollout.backends.managed import ManagedModel
@@ -44,8 +45,8 @@ class DiffusersBackend(ManagedModel):
         self._max_batch_size = max_batch_size
         self._exact = not (compile or fused_lora)
         self._cache = PromptCache(whole("prompt_cache_bytes", prompt_cache_bytes, 0))
-        device = torch.empty(0, device=device or default_device()).device
         self._pipeline = load_pipeline(model, dtype)
+        device = concrete(device or default_device())
         self._family = family_for(self._pipeline)
         if self._family:
             self._family.prepare(self._pipeline)

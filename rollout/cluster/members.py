@@ -19,7 +19,9 @@ def original(error: BaseException) -> BaseException:
     import ray
 
     while isinstance(error, ray.exceptions.RayTaskError):
-        error = error.cause
+        wrapper, error = error, error.cause
+        if not getattr(error, "__notes__", None):  # the first hop knows where it happened
+            error.add_note(f"Raised in {wrapper}")
     return error
 
 

@@ -30,7 +30,7 @@ class Pending(Generic[T]):
             try:
                 answer = ray.get(self._ref, timeout=timeout)
             except ray.exceptions.RayTaskError as error:
-                raise original(error) from RuntimeError(error.traceback_str)
+                raise original(error) from None
             except ray.exceptions.RayActorError as error:
                 raise RuntimeError("the engine group is closed, or the process that launched it has ended") from error
             self._value, self._ref = [self._finish(answer)], None

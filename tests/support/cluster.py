@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import socket
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 
 def require_loopback():
-    if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"] and not os.environ.get(
-        "LORASYNC_TEST_ANY_NETWORK"
+    if (
+        os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
+        or not (Path.home() / "ray_bootstrap_config.yaml").exists()
     ):
-        pytest.skip("Ray tests run under tests/support/bin/loopback-only; use `make test`")
+        pytest.skip("Ray and vLLM tests run under tests/support/bin/loopback-only, as `make test` arranges")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,130 @@
+import json
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from rollout.cli import prompts
+from rollout.cli.main import main
+from tests.support import engines, tiny
+from tests.support.adapters import adapter_for, net
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(name):
+    tiny.make(name).save_pretrained("model")
+    engines.adapter(name).save("adapter")
+
+
+def generate(*options):
+    return main(["generate", "model", *options, "--device=cpu", "--steps=2", "--output=out"])
+
+
+def test_compare_writes_base_and_adapter_from_the_same_seed(tmp_path, capsys):
+    saved("sd35")
+    assert (
+        generate(
+            *engines.PROMPTS,
+            "--adapter=adapter",
+            "--scale=3",
+            "--compare",
+            "--batch-size=2",
+            "--seed=4",
+            "--offload=model",
+        )
+        == 0
+    )
+    assert "4/4" in capsys.readouterr().err
+    engine = engines.engine("sd35", 0)
+    for label, adapter in (("base", None), ("adapter", "policy")):
+        ask = engines.rollout.Request(engines.PROMPTS, steps=2, seed=4, eta=0, adapter=adapter, lora_scale=3)
+        assert np.array_equal(Image.open(f"out/0001-0-{label}.png"), engine.generate(ask).media[1])
+    assert Image.open("out/compare.png").size == (274, 328)
+    assert json.loads((tmp_path / "out/index.jsonl").read_text().splitlines()[-1])["prompt"] == engines.PROMPTS[1]
+
+
+def test_video_is_written_as_mp4():
+    saved("wan")
+    assert generate("waves", "--height=32", "--width=48", "--input=num_frames=5", "--negative-prompt=blur") == 0
+    with av.open("out/0000-0.mp4") as video:
+        assert [(frame.height, frame.width) for frame in video.decode(video=0)] == [(32, 48)] * 5
+
+
+def test_editing_from_a_csv_file(tmp_path, monkeypatch, small_edits):
+    monkeypatch.setattr("rollout.backends.diffusers_backend.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
+    engines.adapter("qwen_edit_plus").save("adapter")
+    for number in range(2):
+        engines.image(number).save(f"{number}.png")
+    (tmp_path / "rows.csv").write_text("prompt,image\nbrighter,0.png\nmerge them,0.png|1.png\n")
+    assert generate("--prompts-file=rows.csv", "--adapter=adapter", "--compare") == 0
+    sheet = Image.open("out/compare.png")
+    assert sheet.width == 4 * (192 + 6) + 6  # two inputs, base and adapter
+    assert sheet.getpixel((6, 40)) == engines.image(0).getpixel((0, 0))
+
+
+ROWS = [prompts.Row("a café, at dusk", "blur", (), 3), prompts.Row('a "red" fox')]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("p.csv", 'prompt,negative_prompt,seed\n"a café, at dusk",blur,3\n"a ""red"" fox",,\n', "utf-8"),
+        (
+            "p.csv",
+            'My prompts\r\n\r\nSeed; Prompt ;Negative Prompt;\r\n3.0;a café, at dusk;blur;\r\n;;;\r\n;a "red" fox\r\n',
+            "utf-8-sig",
+        ),
+        ("p.CSV", 'prompt\tnegative_prompt\tseed\ra café, at dusk\tblur\t3\ra "red" fox', "utf-16"),
+        (
+            "p.jsonl",
+            '{"prompt": "a café, at dusk", "negative_prompt": "blur", "seed": 3}\n\n"a \\"red\\" fox"',
+            "utf-8",
+        ),
+    ],
+)
+def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert prompts.read(tmp_path / name) == (ROWS, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("p.csv", b"prompt,seed\nfine,1\n\na cat, sitting,2\n", "line 4: more cells than columns"),
+        ("p.csv", b'prompt,seed\n"two\nlines",1\nnext,soon\n', "line 4: the seed must be a whole number"),
+        ("p.csv", b'prompt\nfine\n"open\nnext\n', "line 3: unexpected end of data"),
+        ("p.csv", b"prompt,image\nedit,gone.png\n", "line 2: cannot read the image"),
+        ("p.csv", b"words\na cat\n", "column named prompt"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"promt": "b"}\n', "line 2: it has no prompt"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: not one JSON object"),
+        ("p.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
+        ("p.txt", b"\n \n", "has no prompts"),
+    ],
+)
+def test_a_bad_row_is_reported_before_the_model_loads(tmp_path, capsys, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    assert generate(f"--prompts-file={name}") == 1  # there is no model
+    assert message in capsys.readouterr().err
+
+
+def test_inspect_shows_what_binds_where(capsys):
+    saved("flux")
+    assert main(["inspect", "adapter", "--model=model"]) == 0
+    printed = capsys.readouterr().out
+    for expected in (
+        "dialect  peft",
+        "ranks    4 (14 of them)",
+        "scales   1.5 (",
+        engines.adapter("flux").digest,
+        "All 14 layers bind",
+    ):
+        assert expected in printed
+    assert "-> transformer.single_transformer_blocks.1.attn.to_v" in printed
+    adapter_for(net()).save("foreign")
+    assert main(["inspect", "foreign", "--model=model"]) == 1
+    assert "first: the model has no such layer" in capsys.readouterr().err

@@ -1,0 +1,137 @@
+"""A head and a worker node, started as an operator would, with token authentication on."""
+
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+import lora
+from tests.support import tiny
+from tests.support.cluster import eventually, require_loopback
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BIN = Path(sys.executable).parent
+HEAD, DASHBOARD, METRICS = "127.0.0.1:26379", "http://127.0.0.1:28265", "http://127.0.0.1:28080"
+
+
+@contextlib.contextmanager
+def node(environment, *options):
+    command = [BIN / "ray", "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000", *options]
+    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+    try:
+        yield process
+    finally:
+        family = [process, *process.children(recursive=True)] if process.is_running() else []
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        psutil.wait_procs(family, timeout=10)
+
+
+def fetch(url, token=None):
+    try:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=10) as response:
+            return response.read().decode()
+    except urllib.error.HTTPError as error:
+        return f"HTTP {error.code}"
+    except OSError:
+        return ""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The head has no GPU and the worker has a pretend one, so replicas that ask for a share of it go there."""
+    require_loopback()
+    token = secrets.token_hex(16)
+    environment = os.environ | {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": token,
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "RAY_metrics_report_interval_ms": "500",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+    }
+    head = [
+        "--head",
+        "--port=26379",
+        "--dashboard-port=28265",
+        "--metrics-export-port=28080",
+        "--num-cpus=0",
+        "--num-gpus=0",
+    ]
+    worker = [f"--address={HEAD}", "--num-cpus=2", "--num-gpus=2", "--dashboard-agent-listen-port=28366"]
+    with tempfile.TemporaryDirectory() as scratch, node(environment, *head, f"--temp-dir={scratch}"):
+        eventually(lambda: "ray_version" in fetch(f"{DASHBOARD}/api/version", token))
+        with node(environment, *worker):
+            eventually(lambda: fetch(f"{DASHBOARD}/api/v0/nodes", token).count('"ALIVE"') == 2)
+            yield environment | {"RAY_ADDRESS": HEAD}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    tiny.make("ddpm").save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+def run(environment, *command):
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_training_example_as_a_job(cluster, model, tmp_path):
+    assert fetch(f"{DASHBOARD}/api/jobs/") == "HTTP 401"
+    script = ["python", "train.py", f"--model={model}", "--iterations=3", "--replicas=2", f"--output={tmp_path}"]
+    submit = [BIN / "ray", "job", "submit", "--working-dir", EXAMPLES, "--", *script]
+    log = run(cluster | {"RAY_ADDRESS": DASHBOARD}, *submit)
+    assert re.findall(r"version (\d) .* ratio gap (\S+)", log) == [("0", "0"), ("1", "0"), ("2", "0")]
+    assert lora.Adapter.load(tmp_path).ranks
+
+
+def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
+    log = run(cluster, sys.executable, EXAMPLES / "fsdp_trainer.py", f"--model={model}", "--iterations=3")
+    rows = re.findall(r"rank (\d)  version (\d)  digest (\w+) .* ratio gap (\S+)", log)
+    assert [(rank, version, gap) for rank, version, _, gap in rows] == [(r, v, "0") for r in "01" for v in "012"]
+    assert len({(version, digest) for _, version, digest, _ in rows}) == len({digest for _, _, digest, _ in rows}) == 3
+
+
+DRIVER = """
+import contextlib, sys, ray, rollout, weightsync
+from tests.support import engines
+with rollout.launch(sys.argv[1], replicas=2, gpus_per_replica=0.25, name="watched") as group:
+    group.update_lora(weightsync.publish(engines.adapter("ddpm", r=256), version=7))
+    with contextlib.suppress(weightsync.UpdateError):
+        group.update_lora(weightsync.publish(engines.adapter("ddpm"), version=6))
+    group.generate(engines.request("ddpm"))
+    here = ray.get_runtime_context().get_node_id()
+    elsewhere = [replica["node"] != here for replica in group.status()["replicas"]]
+    print("READY", elsewhere, ray.available_resources()["GPU"], engines.adapter("ddpm", r=256).nbytes, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_fractional_gpus_status_and_metrics(cluster, model):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", DRIVER, model], env=cluster, **pipes) as driver:
+        ready = next(line for line in driver.stdout if line.startswith("READY"))
+        assert ready.startswith("READY [True, True] 1.5 ")
+        assert re.findall(r"watched +(\d) .* awake +policy +7 ", run(cluster, BIN / "lorasync", "status")) == ["0", "1"]
+        wanted = [
+            r'ray_lorasync_adapter_version\{.*group="watched".*\} 7',
+            rf'ray_lorasync_update_bytes(_total)?\{{.*group="watched".*\}} ({ready.split()[-1]}|\d\.\d+e)',
+            r'ray_lorasync_refusals(_total)?\{.*error="UpdateError".*\} 1',
+            r'ray_lorasync_phase_seconds_count\{.*group="watched".*phase="generate".*\} 1',
+            r'ray_lorasync_memory_bytes\{.*place="host"',
+        ]
+        eventually(lambda: (page := fetch(METRICS)) and all(re.search(pattern, page) for pattern in wanted), 60)
+        driver.stdin.close()
+    assert driver.returncode == 0
