@@ -18,7 +18,7 @@ from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
 from lora.resident import HOST, Resident, SiteKey, site_key
-from lora.sites import Controls, LayerSite, ParameterSite, Site
+from lora.sites import Controls, LayerSite, Site
 
 
 class Manager:
@@ -217,7 +217,7 @@ class Manager:
         for key, step in steps.items():
             if key not in self._sites:
                 common = step.module, step.component, self._controls
-                self._sites[key] = LayerSite(*common, step.kind) if step.kind else ParameterSite(*common)
+                self._sites[key] = LayerSite(*common, step.kind) if step.kind else step.site(*common)
                 noticed &= self._sites[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:
             torch.compiler.reset()

@@ -94,7 +94,7 @@ class Resident:
             copies += [part for part in parts.values() if part.untyped_storage().data_ptr() != storage]
             gain = live[device][number].detach()
             terms[site_key(step)].append(
-                Term(device, step.scale, gain, span=step.span, parameter=step.parameter, **parts)
+                Term(device, step.scale, gain, span=step.span, parameter=step.parameter, expert=step.expert, **parts)
             )
         self.terms = {key: tuple(found) for key, found in terms.items()}
         self._arenas, self._copies, self.parked = arenas, copies, False
@@ -102,10 +102,11 @@ class Resident:
 
     def _cut_to_shards(self, buffer: torch.Tensor) -> torch.Tensor:
         views = self.plan.layout.views(buffer)
-        cuts = [_cut(step, views[step.layer]) for step in self.plan.steps]
-        self._layout, shards = flat.gather(
-            [(Layer("", f"{number:09}", 1.0, flat.describe(parts)), parts) for number, parts in enumerate(cuts)]
-        )
+        layers = []
+        for number, step in enumerate(self.plan.steps):
+            parts, targets = _cut(step, views[step.layer]), self.plan.layout.layers[step.layer].targets
+            layers.append((Layer("", f"{number:09}", 1.0, flat.describe(parts), targets=targets), parts))
+        self._layout, shards = flat.gather(layers)
         return shards
 
 

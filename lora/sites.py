@@ -38,6 +38,7 @@ class Term:
     diff: Any = None
     span: Span | None = None
     parameter: str = ""
+    expert: int | None = None
 
     def to(self, device: torch.device) -> "Term":
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -170,7 +171,9 @@ class ParameterSite(Site):
             weight = module.__dict__.get(term.parameter)
             if weight is None:
                 weight = base_tensor(module, term.parameter, term.device)
-            assert weight is not None
+                assert weight is not None
+                if term.diff is not None or term.expert is not None:  # these add in place
+                    weight = weight.clone()
             # An instance attribute hides the parameter from the module's code, but not from `state_dict()`.
             module.__dict__[term.parameter] = self._adapted(term, weight)
 
@@ -180,10 +183,10 @@ class ParameterSite(Site):
 
     def _adapted(self, term: Term, weight: torch.Tensor) -> torch.Tensor:
         scale = self._scale(term)
-        if term.diff is not None:
-            weight = weight.clone()
-            target = term.span.of(weight, 0) if term.span else weight
-            target.add_((term.diff * scale).reshape(target.shape))
+        if term.diff is not None or term.expert is not None:
+            target, change = (weight, term.diff) if term.expert is None else (weight[term.expert], term.up @ term.down)
+            target = term.span.of(target, 0) if term.span else target
+            target.add_((change * scale).reshape(target.shape))
             return weight
         if weight.dim() == 2:
             return weight + (term.up @ term.down * scale).to(weight.dtype)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import devices
+from tests.support import cluster, devices
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,3 +38,14 @@ def small_edits(monkeypatch):
     for module in (pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus):
         real = module.calculate_dimensions
         monkeypatch.setattr(module, "calculate_dimensions", lambda area, ratio, real=real: real(area // 128, ratio))
+
+
+def pytest_ignore_collect(collection_path):
+    """vLLM's tests have an environment of their own: `make test-vllm`."""
+    return (collection_path.name == "omni" and not os.environ.get("VLLM_TARGET_DEVICE")) or None
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with cluster.private_ray() as ray:
+        yield ray

@@ -1,12 +1,14 @@
 """Every place in one component that an adapter's layer could name."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
+from lora.binding import vllm_experts
 from lora.errors import AdapterError
 from lora.kinds import kind_of, known_kinds
 from lora.kinds.kind import LayerKind, Share
@@ -39,11 +41,15 @@ class Index:
         self.root = self.modules[""]
         self.slots: dict[str, list[Slot]] = defaultdict(list)
         self.fused: dict[str, Fused] = {}
+        self.experts: dict[str, tuple[str, int, str]] = {}  # names that a fused layer's experts have when apart
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
         for path, module in self.modules.items():
             if kind := kind_of(module, kinds):
                 self._add_layer(path, module, kind, declared)
+            elif (experts := vllm_experts.experts_in(module)) is not None:
+                for number, name in itertools.product(range(experts.global_num_experts), vllm_experts.cuts(experts)):
+                    self.experts[f"{path}.{number}.{name}"] = path, number, name
         for path, module in self.modules.items():
             if module._modules:
                 for description in (*getattr(module, "lora_packing", ()), *packing, *DIFFUSERS):
@@ -81,11 +87,14 @@ class Index:
     def _record(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
         self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
 
+    def takes_factors(self, name: str) -> bool:
+        return name in self.slots or name in self.fused or name in self.experts
+
     def find(self, name: str, flattened: bool) -> list[str]:
         """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
         if flattened:
             return next((self._flattened[spelt] for spelt in _spellings(name, "_") if spelt in self._flattened), [])
-        known = [spelt for spelt in _spellings(name, ".") if spelt in self.slots or spelt in self.fused]
+        known = [spelt for spelt in _spellings(name, ".") if self.takes_factors(spelt)]
         return known[:1] or [spelt for spelt in _spellings(name, ".") if spelt in self.modules][:1]
 
     @functools.cached_property

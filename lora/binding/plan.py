@@ -136,7 +136,7 @@ def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
     if len(found) > 1:
         return [Destination(found[0], rivals=tuple(found))]
     # A name that exists but holds no weights can be another code base's name for something else.
-    if found and (found[0] in index.slots or found[0] in index.fused or _has_weights(index.modules[found[0]])):
+    if found and (index.takes_factors(found[0]) or _has_weights(index.modules[found[0]])):
         return [Destination(found[0])]
     translation = original_names.translate(index.modules[prefix], layer.name)
     if translation is None:

@@ -1,15 +1,17 @@
 """Checking one layer of an adapter against the modules that its name leads to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from lora.binding import vllm_experts
 from lora.binding.bypass import bypasser
 from lora.binding.index import Index, Slot
 from lora.kinds.kind import LayerKind
-from lora.layout import Layer
+from lora.layout import Layer, Target
 from lora.packing import Span
+from lora.sites import ParameterSite
 
 
 class Miss(Exception):
@@ -40,6 +42,8 @@ class Step(NamedTuple):
     rows: tuple[Span, ...] = ()
     columns: Span | None = None
     sharded: bool = False
+    expert: int | None = None  # where it changes one matrix of a stack
+    site: type[ParameterSite] = ParameterSite
 
 
 def steps_for(index: Index, component: str, number: int, layer: Layer, destinations: list[Destination]) -> list[Step]:
@@ -50,6 +54,9 @@ def steps_for(index: Index, component: str, number: int, layer: Layer, destinati
         name = destination.name
         module = index.modules.get(name)
         step = Step(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
+        if name in index.experts or vllm_experts.experts_in(module) is not None:
+            steps.append(_fused_experts(index, step, layer))
+            continue
         if module is not None and any(target.name in module._parameters for target in layer.targets):
             steps.append(_stacked(step, layer))
         elif "down" in layer.shapes:
@@ -126,14 +133,43 @@ def _difference(index: Index, step: Step, layer: Layer, destination: Destination
         yield step._replace(path=path, module=module, span=span, rows=rows)
 
 
-def _stacked(step: Step, layer: Layer) -> Step:
+def _target(layer: Layer, parameters: Iterable[str]) -> Target:
     """PEFT wraps a module once for each targeted parameter, in the module's order, so the last is outermost."""
     by_name = {target.name: target for target in layer.targets}
-    wrapped = [by_name[name] for name in step.module._parameters if name in by_name]
+    wrapped = [by_name[name] for name in parameters if name in by_name]
     depth = layer.name.count(".base_layer")
     if depth >= len(wrapped):
-        raise Miss(f"it is for one more parameter than target_parameters selects in {step.path}")
-    target = wrapped[-1 - depth]
+        raise Miss("the config's target_parameters selects no parameter for it")
+    return wrapped[-1 - depth]
+
+
+def _fused_experts(index: Index, step: Step, layer: Layer) -> Step:
+    path, expert, name = index.experts.get(step.path, (step.path, None, ""))
+    experts = vllm_experts.experts_in(index.modules[path])
+    if why := vllm_experts.unreadable(experts):
+        raise Miss(why)
+    rank = layer.rank
+    if expert is None:
+        target = _target(layer, vllm_experts.STACKS)
+        step, name, rank = step._replace(scale=target.scale), target.name, target.rank * experts.global_num_experts
+    cut = vllm_experts.cuts(experts)[name]
+    if layer.shapes != (wanted := {"down": (rank, cut.shape[1]), "up": (cut.shape[0], rank)}):
+        raise Miss(f"its shapes are {layer.shapes}, where the {name} of {path} needs {wanted}")
+    return step._replace(
+        path=path,
+        module=experts,
+        parameter=cut.parameter,
+        span=cut.span,
+        rows=(cut.rows,) if cut.rows else (),
+        columns=cut.columns,
+        sharded=True,
+        expert=expert,
+        site=vllm_experts.ExpertsSite,
+    )
+
+
+def _stacked(step: Step, layer: Layer) -> Step:
+    target = _target(layer, step.module._parameters)
     shape = tuple(getattr(step.module, target.name).shape)
     if len(shape) not in (2, 3):
         raise Miss(f"{target.name} has the shape {shape}, which is neither a matrix nor a stack of them")

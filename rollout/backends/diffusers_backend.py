@@ -20,6 +20,7 @@ from rollout.sampling import samplers
 from rollout.sampling.loop import Loop
 from rollout.sampling.precision import Precision
 from rollout.sampling.recipe import Recipe, Sample
+from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
 
 Made = tuple[list[Sample], dict[str, torch.Tensor]]
@@ -53,7 +54,8 @@ class DiffusersBackend(ManagedModel):
             self._denoisers = Denoisers(self._pipeline, self._family.denoisers, device, compile=compile)
         elif compile:
             raise ValueError(f"compile=True needs a model family, and {type(self._pipeline).__name__} has none")
-        super().__init__(self._pipeline, device, offload=offload, fused_lora=fused_lora, sleep_dir=sleep_dir)
+        sleeper = Sleeper(self._pipeline, device=device, offload=offload, directory=sleep_dir)
+        super().__init__(self._pipeline, device, sleeper, fused_lora)
         if asleep:
             self.sleep(1, False)
         elif offload == "none":
@@ -69,8 +71,7 @@ class DiffusersBackend(ManagedModel):
                 if self._family is None:
                     made = self._run_stock(request, samples, request_id, precision)
                 else:
-                    touched = self.receiver.components[served.name] - set(self._family.denoisers) if served else None
-                    encoders = (served.digest, request.lora_scale) if served and touched else None
+                    encoders = self.encoder_state(served, request.lora_scale, self._family.denoisers)
                     made = self._run_family(self._family, request, samples, request_id, precision, encoders)
         except torch.OutOfMemoryError as error:
             # Its frames would hold the activations for as long as the caller holds the error, so keep only their text.

@@ -1,8 +1,7 @@
 """One process's model with its adapters and its sleep: the state machine under every back end."""
 
-import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +16,9 @@ POLICY = "policy"
 
 
 class ManagedModel:
-    def __init__(
-        self,
-        model: Any,
-        device: torch.device,
-        *,
-        offload: str = "none",
-        fused_lora: bool = False,
-        sleep_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
+    def __init__(self, model: Any, device: torch.device, sleeper: Sleeper, fused_lora: bool) -> None:
         self.device = device
-        self.sleeper = Sleeper(model, device=device, offload=offload, directory=sleep_dir)
+        self.sleeper = sleeper
         self.manager = Manager(model, device=device, max_cached_adapters=sys.maxsize, fused=fused_lora)
         self.receiver = Receiver(self.manager)
         self._released = False
@@ -80,6 +71,12 @@ class ManagedModel:
             return None
         self.manager.activate(receipt.name, scale)
         return receipt
+
+    def encoder_state(self, served: Receipt | None, scale: float, denoisers: Sequence[str]) -> tuple[str, float] | None:
+        """What cached prompts depend on: the adapter, if it reaches anything but the denoisers."""
+        if served is None or self.receiver.components[served.name] <= set(denoisers):
+            return None
+        return served.digest, scale
 
     def status(self) -> dict[str, Any]:
         weights, adapters = self.sleeper.memory(), self.manager.memory()

@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _iterate(
     engine: rollout.EngineGroup, unet: Any, optimiser: torch.optim.Optimizer, version: int
 ) -> tuple[float, float, dict[str, float]]:
-    """One step from `version` to the next. Returns the mean reward, the log-probs' largest gap, and the phases' times."""
+    """One step from `version` to the next. Returns the mean reward, the log-probs' largest gap, and the times."""
     seconds = {}
 
     @contextlib.contextmanager

@@ -150,7 +150,7 @@ def test_workers_reach_a_group_by_name_or_handle_and_wait_for_wake(ray, group):
 
 def test_lost_and_never_resolving_refs(ray, group):
     publisher = ray.remote(num_cpus=0)(workers.Publisher).remote()
-    orphaned, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1), 2))
+    orphaned, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1, r=256), 2))  # too large to be inlined
     kill(pid)
     never = ray.remote(resources={"nowhere": 1})(lambda: None).remote()
     for lost in (orphaned, dataclasses.replace(refs(2), buffer=never)):

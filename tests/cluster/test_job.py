@@ -1,4 +1,4 @@
-"""A head and a worker node, started as an operator would, with token authentication on."""
+"""A real head and worker node, with token authentication on."""
 
 import contextlib
 import os
@@ -6,12 +6,10 @@ import re
 import secrets
 import subprocess
 import sys
-import tempfile
 import urllib.error
 import urllib.request
 from pathlib import Path
 
-import psutil
 import pytest
 
 import lora
@@ -23,18 +21,17 @@ BIN = Path(sys.executable).parent
 HEAD, DASHBOARD, METRICS = "127.0.0.1:26379", "http://127.0.0.1:28265", "http://127.0.0.1:28080"
 
 
-@contextlib.contextmanager
-def node(environment, *options):
-    command = [BIN / "ray", "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000", *options]
-    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL)
-    try:
-        yield process
-    finally:
-        family = [process, *process.children(recursive=True)] if process.is_running() else []
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-        psutil.wait_procs(family, timeout=10)
+# `ray start` will not add a node while Ray is bound to loopback, so this goes through Ray's own test cluster.
+NODES = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=0, num_gpus=0, gcs_server_port=26379, include_dashboard=True, dashboard_port=28265,
+                 metrics_export_port=28080, dashboard_agent_listen_port=28365)
+cluster.add_node(num_cpus=2, num_gpus=2, dashboard_agent_listen_port=28366)
+sys.stdin.read()
+cluster.shutdown()
+"""
 
 
 def fetch(url, token=None):
@@ -60,20 +57,10 @@ def cluster():
         "RAY_metrics_report_interval_ms": "500",
         "CUDA_VISIBLE_DEVICES": "0,1",
     }
-    head = [
-        "--head",
-        "--port=26379",
-        "--dashboard-port=28265",
-        "--metrics-export-port=28080",
-        "--num-cpus=0",
-        "--num-gpus=0",
-    ]
-    worker = [f"--address={HEAD}", "--num-cpus=2", "--num-gpus=2", "--dashboard-agent-listen-port=28366"]
-    with tempfile.TemporaryDirectory() as scratch, node(environment, *head, f"--temp-dir={scratch}"):
-        eventually(lambda: "ray_version" in fetch(f"{DASHBOARD}/api/version", token))
-        with node(environment, *worker):
-            eventually(lambda: fetch(f"{DASHBOARD}/api/v0/nodes", token).count('"ALIVE"') == 2)
-            yield environment | {"RAY_ADDRESS": HEAD}
+    with subprocess.Popen([sys.executable, "-c", NODES], env=environment, stdin=subprocess.PIPE) as nodes:
+        eventually(lambda: nodes.poll() is not None or fetch(f"{DASHBOARD}/api/v0/nodes", token).count('"ALIVE"') == 2)
+        assert nodes.poll() is None
+        yield environment | {"RAY_ADDRESS": HEAD}
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +119,9 @@ def test_fractional_gpus_status_and_metrics(cluster, model):
             r'ray_lorasync_phase_seconds_count\{.*group="watched".*phase="generate".*\} 1',
             r'ray_lorasync_memory_bytes\{.*place="host"',
         ]
-        eventually(lambda: (page := fetch(METRICS)) and all(re.search(pattern, page) for pattern in wanted), 60)
+        with contextlib.suppress(AssertionError):  # the lines below say what is missing
+            eventually(lambda: all(re.search(pattern, fetch(METRICS)) for pattern in wanted), 30)
+        page = "\n".join(line for line in fetch(METRICS).splitlines() if "lorasync" in line and "_bucket" not in line)
+        assert not [pattern for pattern in wanted if not re.search(pattern, page)], page or fetch(METRICS)[:500]
         driver.stdin.close()
     assert driver.returncode == 0

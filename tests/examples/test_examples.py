@@ -7,7 +7,6 @@ import lora
 import rollout
 import weightsync
 from tests.support import engines, tiny
-from tests.support.cluster import private_ray
 
 
 def redness(engine, name):
@@ -20,19 +19,23 @@ def redness(engine, name):
 def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypatch, request):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     if name == "sd35":
-        request.addfinalizer((ray := private_ray()).__enter__() and (lambda: ray.__exit__(None, None, None)))
+        request.getfixturevalue("ray")
     else:  # an engine in process has the same verbs, and starts far sooner
         monkeypatch.setattr(rollout, "launch", rollout.Engine)
-    tiny.make(name).save_pretrained(tmp_path / "model")
+    pipeline = tiny.make(name)
+    for key, weight in pipeline.vae.named_parameters():
+        if key.endswith("bias"):
+            weight.zero_()  # or a random decoder's colours come from its biases, which no policy can change
+    pipeline.save_pretrained(tmp_path / "model")
     inputs = engines.arguments(name, guided=False)
     fields = {key: inputs.pop(key, None) for key in ("height", "width", "guidance_scale")} | {
         "steps": 4,
         "inputs": inputs,
     }
     main = importlib.import_module(f"examples.{example}").main
-    rewards = main(str(tmp_path / "model"), 12, 2e-2, "float32", fields, str(tmp_path / "adapter"))
+    rewards = main(str(tmp_path / "model"), 20, 2e-2, "float32", fields, str(tmp_path / "adapter"))
 
-    engine = engines.engine(name)
+    engine = rollout.Engine(pipeline, device="cpu")
     before = redness(engine, name)
     engine.update_lora(weightsync.pack(lora.Adapter.load(tmp_path / "adapter"), version=0))
     print(f"REWARD {example} {name} {before:.4f} {redness(engine, name):.4f}")

@@ -138,7 +138,8 @@ def test_kohya_with_original_flux_names(tmp_path):
 
 
 WAN = renamer({
-    "attn1": "self_attn", "attn2": "cross_attn", "to_out.0": "o", "to_": "", "ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2",
+    "attn1": "self_attn", "attn2": "cross_attn", "to_out.0": "o", "to_": "", "ffn.net.0.proj": "ffn.0",
+    "ffn.net.2": "ffn.2",
     "^proj_out": "head.head", "condition_embedder.time_proj": "time_projection.1", r"\.norm2": ".norm3",
 })  # fmt: skip
 

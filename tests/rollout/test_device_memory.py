@@ -95,10 +95,8 @@ def test_model_offload_has_one_component_on_the_device_and_copies_none_back(sim)
     engine = rollout.Engine(pipeline, device=sim, offload="model", max_batch_size=1)
     copies = counted(lambda: engine.generate(request("wan22")))
     assert {tuple(names) for names in seen} == {(name,) for name in parts}
-    assert (
-        copies.to_host_bytes
-        == counted(lambda e=engines.engine("wan22", device=sim): e.generate(request("wan22"))).to_host_bytes
-    )
+    plain = engines.engine("wan22", device=sim)
+    assert copies.to_host_bytes == counted(lambda: plain.generate(request("wan22"))).to_host_bytes
 
 
 def test_layerwise_offload_has_the_running_block_and_the_next(device):

@@ -1,0 +1,60 @@
+"""vLLM-Omni's LoRA manager on its own full-size Qwen-Image transformer."""
+
+import contextlib
+import importlib.util
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import models
+
+AVAILABLE = importlib.util.find_spec("vllm_omni") is not None
+
+
+def for_omni(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """It refuses PEFT's `to_out.0`, so its users rename that."""
+    return {key.replace("to_out.0", "to_out"): tensor for key, tensor in tensors.items()}
+
+
+class OmniPeer:
+    def __init__(self, device: Any) -> None:
+        from accelerate import init_empty_weights
+        from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
+        from vllm_omni.diffusion.models.qwen_image.qwen_image_transformer import QwenImageTransformer2DModel
+
+        from tests.support import omni
+
+        self._context = contextlib.ExitStack()
+        config = self._context.enter_context(omni.joined(0, 1, omni.free_port()))
+        pipeline = nn.Module()
+        with torch.device("meta"), init_empty_weights():
+            pipeline.transformer = QwenImageTransformer2DModel(config)
+        pipeline.transformer.load_weights([])  # declares its packing
+        models.hollow(pipeline, device)
+        self._manager = DiffusionLoRAManager(pipeline, torch.device(device), torch.bfloat16, max_cached_adapters=2)
+        self._ids = itertools.count(1)
+
+    def load(self, folder: str) -> None:
+        self.activate(folder, next(self._ids))  # under an old id it would serve the old weights
+
+    def activate(self, folder: str, number: int) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._manager.set_active_adapter(LoRARequest(str(number), number, folder))
+
+
+def save(trainer: Any, folder: str) -> None:
+    import json
+    from pathlib import Path
+
+    import peft
+    from safetensors.torch import save_file
+
+    config = trainer.peft_config["default"]
+    targets = [name.replace("to_out.0", "to_out") for name in config.target_modules]
+    save_file(for_omni(peft.get_peft_model_state_dict(trainer)), f"{folder}/adapter_model.safetensors")
+    Path(folder, "adapter_config.json").write_text(
+        json.dumps({"r": config.r, "lora_alpha": config.lora_alpha, "target_modules": targets})
+    )

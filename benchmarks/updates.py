@@ -1,0 +1,135 @@
+"""From a live PEFT model to an acknowledged update on a Ray actor, with verification on."""
+
+import functools
+import itertools
+import tempfile
+import threading
+import time
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import peft
+import torch
+
+import lora
+import rollout
+import weightsync
+from benchmarks import models, omni_peer
+from benchmarks.timing import Row, Work, interleave
+from weightsync.runtime import connected_ray
+
+
+def _engine_model(layout: str, device: str, layers: int | None = None) -> Any:
+    return types.SimpleNamespace(transformer=models.published(layout, device, layers))
+
+
+class PeftPeer:
+    def __init__(self, layout: str, device: str) -> None:
+        self._model = models.with_peft(models.published(layout, device), *models.LAYOUTS[layout])
+
+    def load(self, tensors: dict[str, torch.Tensor]) -> None:
+        peft.set_peft_model_state_dict(self._model, tensors)
+
+
+def _pusher(engine: Any, trainer: Any, name: str = "policy") -> Work:
+    versions, weight = itertools.count(), next(weight for weight in trainer.parameters() if weight.requires_grad)
+
+    def push() -> None:
+        weight.data[0, 0] = (version := next(versions)) % 2  # new weights each time
+        engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version, name=name))
+
+    return push
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    for layout in models.LAYOUTS:
+        yield from _against_peers(layout, device)
+    yield from _scaling(device)
+
+
+def _against_peers(layout: str, device: torch.device) -> Iterator[Row]:
+    ray, share = connected_ray(), 0.2 * (device.type == "cuda")
+    actor = ray.remote(
+        num_cpus=0, num_gpus=share, runtime_env={"env_vars": {"OMP_NUM_THREADS": str(torch.get_num_threads())}}
+    )
+    trainer = models.with_peft(models.published(layout, device), *models.LAYOUTS[layout])
+    adapter, large = lora.Adapter.from_peft(trainer), layout == "Qwen-Image"
+    source, target = (torch.ones(adapter.nbytes, dtype=torch.uint8) for _ in range(2))
+    theirs = actor(PeftPeer).remote(layout, device.type)
+    model = functools.partial(_engine_model, layout, device.type)
+    with (
+        rollout.launch(model, device=device.type, gpus_per_replica=share) as engine,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+    ):
+        contenders = {
+            "ours": _pusher(engine, trainer),
+            "peft": lambda: ray.get(theirs.load.remote(ray.put(peft.get_peft_model_state_dict(trainer)))),
+            "copy": lambda: target.copy_(source),
+            "snapshot": lambda: lora.Adapter.from_peft(trainer),
+            "publish": lambda: weightsync.publish(adapter, version=0),
+        }
+        if large and omni_peer.AVAILABLE:
+            omni = actor(omni_peer.OmniPeer).remote(device.type)
+            contenders["omni"] = lambda: (omni_peer.save(trainer, folder), ray.get(omni.load.remote(folder)))
+        times = interleave(contenders, 9, warm=4)
+    work = f"Update, {layout}: {2 * len(adapter.ranks):,} tensors, {adapter.nbytes / 2**20:.0f} MiB"
+    yield Row(work, "PEFT's state dict through `ray.put`", times["ours"], times["peft"], 10)
+    if "omni" in times:
+        yield Row(work, "a file in memory, and vLLM-Omni's manager", times["ours"], times["omni"], 6)
+    yield Row(work, "one memory copy", times["ours"], times["copy"], 1 / 8 if large else None)
+    if large:
+        yield Row("... of which `from_peft`", "one memory copy", times["snapshot"], times["copy"])
+        yield Row("... of which `publish`", "one memory copy", times["publish"], times["copy"])
+
+
+def _scaling(device: torch.device) -> Iterator[Row]:
+    targets = models.LAYOUTS["Qwen-Image"][1]
+    sizes = {"small": (6, 24), "tensors": (60, 24), "bytes": (6, 240)}
+    trainers = {
+        name: models.with_peft(models.published("Qwen-Image", device, layers), rank, targets)
+        for name, (layers, rank) in sizes.items()
+    }
+    with rollout.launch(functools.partial(_engine_model, "Qwen-Image", device.type), device=device.type) as engine:
+        pushers = {name: _pusher(engine, trainer, name) for name, trainer in trainers.items()}
+        times = interleave(pushers, 9, warm=4)
+        for name in ("tensors", "bytes"):
+            yield Row(
+                f"Update with ten times the {name}",
+                "ten of the small one",
+                times[name],
+                [10 * one for one in times["small"]],
+                1,
+            )
+        size = lora.Adapter.from_peft(trainers["bytes"]).nbytes / 2**20
+        pushers["small"]()  # so that no large snapshot buffer is left to reuse
+        pid = engine.status()["replicas"][0]["pid"]
+        yield Row(
+            "Peak extra host memory in an update",
+            "twice the adapter",
+            [_peak(pushers["bytes"], pid)],
+            [2 * size],
+            1,
+            "MiB",
+        )
+
+
+def _peak(work: Work, replica: int) -> float:
+    """The rise in both processes' private memory, plus that in the object store's live bytes."""
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    state = get_state_from_address(connected_ray().get_runtime_context().gcs_address)
+
+    def used() -> float:
+        private = 0
+        for pid in ("self", replica):
+            with open(f"/proc/{pid}/status") as lines:
+                private += next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
+        return (private + get_memory_info_reply(state).store_stats.object_store_bytes_used) / 2**20
+
+    time.sleep(1)
+    readings, thread = [used()], threading.Thread(target=work)
+    thread.start()
+    while thread.is_alive():
+        readings.append(used())
+    return max(readings) - readings[0]

@@ -1,0 +1,71 @@
+"""vLLM's linear layers. A rank adds its shard's term before the layer's own collective, so LoRA needs none."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers import linear
+
+from lora.kinds.kind import LayerKind, Share
+from lora.packing import Span, spans
+
+_KNOWN = (
+    linear.ReplicatedLinear,
+    linear.ColumnParallelLinear,
+    linear.MergedColumnParallelLinear,
+    linear.QKVParallelLinear,
+    linear.RowParallelLinear,
+)
+
+
+class VllmLinear(LayerKind):
+    manages_placement = True
+
+    def matches(self, module: nn.Module) -> bool:
+        # vLLM's other subclasses of these shard in ways of their own.
+        return next((cls for cls in type(module).__mro__ if cls.__module__ == linear.__name__), None) in _KNOWN
+
+    def shape(self, module: Any) -> tuple[int, ...]:
+        return sum(size for size, _ in _members(module)), module.input_size
+
+    def _shares(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Share]:
+        split = module.tp_size > 1 and not isinstance(module, linear.ReplicatedLinear)
+        if isinstance(module, linear.RowParallelLinear):
+            width = module.input_size_per_partition
+            return [Share(name, self.shape(module), columns=Span(module.tp_rank * width, width) if split else None)]
+        members = _members(module)
+        names = [name] if len(members) == 1 else declared.get(name, [])
+        if len(names) != len(members):  # undeclared: it still takes an adapter under its own, fused name
+            names = [f"{name}[{number}]" for number in range(len(members))]
+        return [
+            Share(
+                member,
+                (size, module.input_size),
+                span if len(members) > 1 else None,
+                Span(module.tp_rank // copies * span.size, span.size) if split else None,
+            )
+            for member, (size, copies), span in zip(names, members, spans(module.output_partition_sizes), strict=True)
+        ]
+
+    def _intercept(self, module: Any, site: Any) -> Callable[[], None]:
+        original = module.quant_method
+        module.quant_method = copy.copy(original)  # of the same class, which vLLM asks after
+        module.quant_method.apply = functools.partial(_apply, original, site)
+        return lambda: setattr(module, "quant_method", original)
+
+
+def _apply(method: Any, site: Any, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    output = method.apply(layer, x, bias)
+    return site.adapt(x, output) if site.terms else output
+
+
+def _members(module: Any) -> list[tuple[int, int]]:
+    """Each member's whole output size, and how many ranks hold each of its shards."""
+    if isinstance(module, linear.QKVParallelLinear):
+        heads, copies = module.total_num_kv_heads, module.num_kv_head_replicas
+        query = module.total_num_heads * module.head_size
+        return [(query, 1), (heads * module.head_size, copies), (heads * module.v_head_size, copies)]
+    return [(size, 1) for size in getattr(module, "output_sizes", [module.output_size])]

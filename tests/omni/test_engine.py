@@ -1,0 +1,137 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+import lora
+import rollout
+import weightsync
+from tests.support import engines, tiny
+from tests.support.adapters import adapter_for, net, trainer_for
+from tests.support.cluster import private_ray, require_loopback
+
+LATENTS = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
+ASK = engines.request("qwen", inputs={"latents": LATENTS}, eta=0, lora_scale=3)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tiny.make("qwen").save_pretrained(path := tmp_path_factory.mktemp("model"))
+    return path
+
+
+def distance(one, other):
+    return (one.media.int() - other.media.int()).abs().max()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
+    ours = engines.engine("qwen")
+    options = {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "sleep_dir": tmp_path,
+        "threads": 1,
+        "tensor_parallel_size": ranks,
+    }
+    if ranks == 2:
+        options["worker_extension_cls"] = "tests.support.omni_spy.Spy"
+    with private_ray(), rollout.launch(folder, backend="vllm-omni", **options) as engine:
+        base = engine.generate(ASK)
+        assert (base.version, base.media.shape) == (None, (4, 32, 48, 3))
+        assert distance(base, ours.generate(ASK)) <= 1
+        for version, level in enumerate((1, 2)):
+            adapter = trainer_for(tiny.make("qwen"), seed=version, lora_alpha=40)
+            engine.sleep(level)
+            with pytest.raises(rollout.EngineAsleep):
+                engine.generate(ASK)
+            receipt = engine.update_lora(weightsync.publish(adapter, version=version))
+            assert receipt == ours.update_lora(weightsync.pack(adapter, version=version))
+            engine.wake()
+            batch = engine.generate(ASK)
+            assert (batch.version, batch.digest) == (version, adapter.digest)
+            assert distance(batch, ours.generate(ASK)) <= 1 < distance(batch, base)
+        with pytest.raises(lora.AdapterError, match="no such layer"):
+            engine.update_lora(weightsync.publish(adapter_for(net()), version=5))
+        with pytest.raises(rollout.NoTrajectory, match="vllm-omni"):
+            engine.generate(engines.request("qwen", window=(0, 2)))
+        with pytest.raises(rollout.NoTrajectory):
+            rollout.replay(tiny.make("qwen"), batch)
+        assert distance(engine.generate(ASK), batch) == 0
+        seeded = engines.request("qwen")
+        assert distance(engine.generate(seeded)[1:2], engine.generate(seeded, samples=range(1, 2))) <= 1
+        status = engine.status()["replicas"][0]
+        assert [rank["adapters"]["policy"]["version"] for rank in status["ranks"]] == [1] * ranks
+        if ranks == 2:
+            sizes = [[int(size) for size in (folder / f"rank{rank}.log").read_text().split()] for rank in range(2)]
+            assert len(sizes[0]) == len(sizes[1])
+            assert all(sizes[0])
+            assert not any(sizes[1])
+    assert not list(tmp_path.iterdir())
+
+
+OWN_ENGINE = """
+import sys, numpy, pytest, rollout, weightsync
+from vllm_omni.entrypoints.omni import Omni
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+from rollout.omni import WORKER_EXTENSION, Workers
+from tests.support import engines
+
+omni = Omni(model=sys.argv[1], dtype="float32", enforce_eager=True, worker_extension_cls=WORKER_EXTENSION)
+def image():
+    parameters = OmniDiffusionSamplingParams(height=32, width=32, num_inference_steps=2, seed=0)
+    return numpy.array(omni.generate("a cat", parameters, use_tqdm=False)[0].images[0])
+base, workers, update = image(), Workers(omni), weightsync.pack(engines.adapter("qwen", r=64), version=3)
+assert workers.update_lora(update).version == 3
+adapted = image()
+assert (adapted != base).any()
+with pytest.raises(weightsync.UpdateError, match="stale"):
+    workers.update_lora(weightsync.pack(engines.adapter("qwen"), version=2))
+assert workers.select(None) is None and (image() == base).all()
+omni.close()
+
+with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
+    engine.update_lora(update)
+    before = engine.generate(engines.request("qwen"))
+    with pytest.raises(Exception):
+        engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
+    after = engine.generate(engines.request("qwen"))
+    assert after.media.equal(before.media) and after.version == 3
+print("all well")
+"""
+
+
+def test_in_a_users_own_engine_and_after_a_failed_request(folder):
+    require_loopback()
+    done = subprocess.run([sys.executable, "-c", OWN_ENGINE, folder], capture_output=True, text=True, timeout=600)
+    assert "all well" in done.stdout, done.stderr[-4000:]
+
+
+def test_a_step_cache_passes_through_from_the_command_line(folder, tmp_path):
+    require_loopback()
+    engines.adapter("qwen", r=64).save(tmp_path / "adapter")
+    command = [
+        sys.executable,
+        "-m",
+        "rollout.cli.main",
+        "generate",
+        folder,
+        "a cat",
+        "--backend=vllm-omni",
+        "--dtype=float32",
+    ]
+    command += [
+        "--steps=6",
+        "--height=32",
+        "--width=32",
+        f"--adapter={tmp_path}/adapter",
+        "--compare",
+        f"--output={tmp_path}",
+    ]
+    command += ["--option=enforce_eager=true", "--option=cache_backend=tea_cache"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "TeaCache applied" in done.stdout + done.stderr
+    assert Image.open(tmp_path / "0000-0-base.png").tobytes() != Image.open(tmp_path / "0000-0-adapter.png").tobytes()

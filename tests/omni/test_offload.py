@@ -1,0 +1,74 @@
+"""vLLM-Omni's own offload back ends on its own transformer, with the simulated device as the execution device."""
+
+import contextlib
+import shutil
+import types
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import lora
+import weightsync
+from tests.support import omni
+from tests.support.adapters import call, denoiser_and_inputs, moved, with_peft
+
+
+class Pipeline(nn.Module):
+    def __init__(self, transformer):
+        super().__init__()
+        self.transformer, self.text_encoder = transformer, nn.Linear(4, 4).requires_grad_(False)
+
+
+def each_strategy(rank, ranks, config):
+    from vllm_omni.diffusion import offloader
+    from vllm_omni.platforms import current_omni_platform
+
+    from rollout.omni.rank import Rank
+    from tests.support import simdevice
+
+    device, quiet = torch.device("sim:0"), mock.MagicMock()
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device("sim")  # over the platform's
+    # The CPU platform has no streams, and the simulated device needs none.
+    streams = {"Stream": quiet, "Event": quiet, "current_stream": quiet, "stream": lambda _: contextlib.nullcontext()}
+    model, inputs = denoiser_and_inputs("qwen")
+    inputs["txt_seq_lens"] = [3, 3]
+    for flag in ("enable_cpu_offload", "enable_layerwise_offload", "enable_distributed_layerwise_offload"):
+        with mock.patch.multiple(
+            type(current_omni_platform), create=True, **{name: staticmethod(one) for name, one in streams.items()}
+        ):
+            pipeline = Pipeline(omni.qwen_like(model, config))
+            backend = offloader.get_offload_backend(
+                type(config)(dtype=torch.float32, pin_cpu_memory=False, **{flag: True}), device
+            )
+            backend.enable(pipeline)
+            worker = Rank(
+                types.SimpleNamespace(
+                    pipeline=pipeline, offload_backend=backend, clear_prompt_embed_cache=lambda: None
+                ),
+                device,
+            )
+            for version, level in enumerate((0, 1, 2)):
+                reference = with_peft(model, r=4 << version, seed=version)
+                adapter = lora.Adapter.from_peft(reference)
+                if level:
+                    worker.sleep(level, False)
+                    assert all(weight.is_cpu for weight in pipeline.parameters()), flag
+                before = simdevice.counters()
+                worker.stage(weightsync.pack(adapter, version=version), rewind=False)
+                worker.commit()
+                assert (simdevice.counters() - before).to_device_bytes >= adapter.nbytes, flag
+                worker.wake()
+                worker.prepare()
+                assert backend.enabled
+                output = call(pipeline.transformer, **moved(inputs, device))
+                assert output.device == device
+                expected = call(reference, **{name: value for name, value in inputs.items() if name != "txt_seq_lens"})
+                torch.testing.assert_close(output.cpu(), expected)
+            worker.close()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no g++ to build simdevice")
+def test_buffers_stay_on_the_device_through_each_offload_strategy_and_sleep():
+    omni.on_ranks(1, each_strategy)
