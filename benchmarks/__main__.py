@@ -29,7 +29,7 @@ def chart(rows: list[Row], path: Path) -> None:
     axes = figure.subplots()
     colours = ["#2a7f62" if row.verdict.endswith("met") else "#c8553d" for row in rows]
     axes.barh(range(len(rows)), [row.ratio - 1 for row in rows], left=1, color=colours)
-    axes.plot([row.target for row in rows], range(len(rows)), "k|", markersize=16, label="target")
+    axes.plot([row.target or 0 for row in rows], range(len(rows)), "k|", markersize=16, label="target")
     for at, row in enumerate(rows):
         axes.annotate(
             f"{row.ratio:.3g}",

@@ -3,9 +3,13 @@
 import contextlib
 import importlib.util
 import itertools
+import json
+from pathlib import Path
 from typing import Any
 
+import peft
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from benchmarks import models
@@ -28,7 +32,7 @@ class OmniPeer:
 
         self._context = contextlib.ExitStack()
         config = self._context.enter_context(omni.joined(0, 1, omni.free_port()))
-        pipeline = nn.Module()
+        pipeline: Any = nn.Module()
         with torch.device("meta"), init_empty_weights():
             pipeline.transformer = QwenImageTransformer2DModel(config)
         pipeline.transformer.load_weights([])  # declares its packing
@@ -45,16 +49,11 @@ class OmniPeer:
         self._manager.set_active_adapter(LoRARequest(str(number), number, folder))
 
 
-def save(trainer: Any, folder: str) -> None:
-    import json
-    from pathlib import Path
-
-    import peft
-    from safetensors.torch import save_file
-
+def save(trainer: Any, folder: str) -> str:
     config = trainer.peft_config["default"]
     targets = [name.replace("to_out.0", "to_out") for name in config.target_modules]
     save_file(for_omni(peft.get_peft_model_state_dict(trainer)), f"{folder}/adapter_model.safetensors")
     Path(folder, "adapter_config.json").write_text(
         json.dumps({"r": config.r, "lora_alpha": config.lora_alpha, "target_modules": targets})
     )
+    return folder

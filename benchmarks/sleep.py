@@ -40,13 +40,24 @@ def _wake_after_push(pipeline: Any, device: torch.device) -> Iterator[Row]:
     yield Row(f"Wake from level {level} after a push", "with no push", times["pushed"], times["plain"], 1 / 1.05)
 
 
+def _cycle(sleeper: Sleeper) -> None:
+    sleeper.sleep()
+    sleeper.wake()
+
+
+def _round_trip(model: nn.Module) -> None:
+    model.to("cpu")
+    torch.cuda.empty_cache()  # as sleep does, or the trainer could not have the memory
+    model.to("cuda")
+
+
 def _on_gpu(model: nn.Module, peer: nn.Module) -> Iterator[Row]:
     sleeper = Sleeper(model)
     pinned = torch.empty(sleeper.memory()["device"], dtype=torch.uint8, pin_memory=True)
     target = pinned.cuda()
     contenders = {
-        "cycle": lambda: (sleeper.sleep(), sleeper.wake()),
-        "to": lambda: (peer.to("cpu"), torch.cuda.empty_cache(), peer.to("cuda")),
+        "cycle": lambda: _cycle(sleeper),
+        "to": lambda: _round_trip(peer),
         "wake": sleeper.wake,
         "copy": lambda: target.copy_(pinned, non_blocking=True),
     }
@@ -60,11 +71,10 @@ def _bytes_moved(model: nn.Module, peer: nn.Module) -> Iterator[Row]:
 
     sleeper, moved = Sleeper(model.to("sim")), []
     peer.to("sim")
-    sleeper.sleep()
-    sleeper.wake()
-    for cycle in (lambda: (sleeper.sleep(), sleeper.wake()), lambda: peer.to("cpu").to("sim")):
+    _cycle(sleeper)
+    for cycle in (lambda: _cycle(sleeper), lambda: peer.to("cpu").to("sim")):
         before = simdevice.counters()
         cycle()
         counts = simdevice.counters() - before
         moved.append([(counts.to_device_bytes + counts.to_host_bytes) / 2**20])
-    yield Row("Sleep and wake: bytes moved, simulated device", '`.to("cpu")` and back', *moved, 2, "MiB")
+    yield Row("Sleep and wake: bytes moved, simulated device", '`.to("cpu")` and back', moved[0], moved[1], 2, "MiB")

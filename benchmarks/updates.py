@@ -71,7 +71,7 @@ def _against_peers(layout: str, device: torch.device) -> Iterator[Row]:
         }
         if large and omni_peer.AVAILABLE:
             omni = actor(omni_peer.OmniPeer).remote(device.type)
-            contenders["omni"] = lambda: (omni_peer.save(trainer, folder), ray.get(omni.load.remote(folder)))
+            contenders["omni"] = lambda: ray.get(omni.load.remote(omni_peer.save(trainer, folder)))
         times = interleave(contenders, 9, warm=4)
     work = f"Update, {layout}: {2 * len(adapter.ranks):,} tensors, {adapter.nbytes / 2**20:.0f} MiB"
     yield Row(work, "PEFT's state dict through `ray.put`", times["ours"], times["peft"], 10)

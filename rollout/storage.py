@@ -81,10 +81,13 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Te
 
 def _recipe(fields: dict[str, Any]) -> Recipe:
     schedule = Schedule(**{name: _tuples(value) for name, value in fields["schedule"].items()})
-    return Recipe(
-        **fields
-        | {"schedule": schedule, "precision": Precision(**fields["precision"]), "window": tuple(fields["window"])}
-    )
+    fields = {
+        **fields,
+        "schedule": schedule,
+        "precision": Precision(**fields["precision"]),
+        "window": tuple(fields["window"]),
+    }
+    return Recipe(**fields)
 
 
 def _tuples(value: Any) -> Any:

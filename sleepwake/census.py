@@ -71,7 +71,8 @@ def is_recast(module: nn.Module) -> bool:
 
 def clear_caches(root: nn.Module) -> None:
     """Rotary embeddings memoise device tensors on their class, where no walk of the model finds them."""
-    for cls in {type(module) for module in root.modules()}:
+    classes: set[type] = {type(module) for module in root.modules()}
+    for cls in classes:
         for cache in _memoised(cls):
             cache.cache_clear()
 

@@ -25,16 +25,21 @@ def bypasser(modules: Mapping[str, nn.Module], path: str, attribute: str) -> str
         ancestor = modules.get(".".join(parts[:depth]))
         if ancestor is None:
             continue
-        chains = _chains(type(ancestor), "forward")
+        chains = _chains_of(ancestor, "forward")
         processor = ancestor.__dict__.get("processor") or ancestor._modules.get("processor")
         if processor is not None:
-            chains = chains | _chains(type(processor), "__call__")
+            chains = chains | _chains_of(processor, "__call__")
         relative = parts[depth:]
         if relative in chains:
             return None
         if (*relative, attribute) in chains or (*relative, "forward") in chains:
             culprit = type(ancestor).__name__
     return culprit
+
+
+def _chains_of(owner: object, entry: str) -> frozenset[Chain]:
+    cls: type = type(owner)
+    return _chains(cls, entry)
 
 
 @functools.cache

@@ -89,7 +89,7 @@ def _config(layers: Layers) -> dict[str, Any]:
     }
     settings = {path: (rank, _alpha(rank, scale)) for path, (rank, scale) in (modules | parameters).items()}
     rank, alpha = Counter(settings.values()).most_common(1)[0][0]
-    config = {
+    config: dict[str, Any] = {
         "r": rank,
         "lora_alpha": alpha,
         # Regexes, as PEFT matches plain names against the end of any path and so would reach other layers too.

@@ -62,6 +62,6 @@ def write_curve(path: Path, rewards: Sequence[float], before: float, after: floa
     axes.plot(range(len(rewards)), rewards, marker=".", label="training group")
     axes.plot([0, len(rewards)], [before, after], "D", label="unseen seeds")
     axes.set(xlabel="adapter version", ylabel="mean reward")
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("x", integer=True)
     axes.legend()
     figure.savefig(path)

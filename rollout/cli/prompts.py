@@ -47,7 +47,8 @@ def read(path: Path) -> tuple[list[Row], list[str]]:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     reader = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_lines, ".csv": _table, ".tsv": _table}
-    rows, unused = [], {}
+    rows: list[Row] = []
+    unused: dict[str, None] = {}
     try:
         for line, record in reader.get(path.suffix.lower(), _lines)(text):
             unused |= dict.fromkeys(name for name in record if _field(name) is None)

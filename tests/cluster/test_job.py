@@ -112,6 +112,7 @@ def test_fractional_gpus_status_and_metrics(cluster, model):
         ready = next(line for line in driver.stdout if line.startswith("READY"))
         assert ready.startswith("READY [True, True] 1.5 ")
         assert re.findall(r"watched +(\d) .* awake +policy +7 ", run(cluster, BIN / "lorasync", "status")) == ["0", "1"]
+        token = cluster["RAY_AUTH_TOKEN"]
         wanted = [
             r'ray_lorasync_adapter_version\{.*group="watched".*\} 7',
             rf'ray_lorasync_update_bytes(_total)?\{{.*group="watched".*\}} ({ready.split()[-1]}|\d\.\d+e)',
@@ -120,8 +121,10 @@ def test_fractional_gpus_status_and_metrics(cluster, model):
             r'ray_lorasync_memory_bytes\{.*place="host"',
         ]
         with contextlib.suppress(AssertionError):  # the lines below say what is missing
-            eventually(lambda: all(re.search(pattern, fetch(METRICS)) for pattern in wanted), 30)
-        page = "\n".join(line for line in fetch(METRICS).splitlines() if "lorasync" in line and "_bucket" not in line)
-        assert not [pattern for pattern in wanted if not re.search(pattern, page)], page or fetch(METRICS)[:500]
+            eventually(lambda: all(re.search(pattern, fetch(METRICS, token)) for pattern in wanted), 30)
+        page = "\n".join(
+            line for line in fetch(METRICS, token).splitlines() if "lorasync" in line and "_bucket" not in line
+        )
+        assert not [pattern for pattern in wanted if not re.search(pattern, page)], page or fetch(METRICS, token)[:500]
         driver.stdin.close()
     assert driver.returncode == 0

@@ -1,5 +1,4 @@
 import types
-from unittest import mock
 
 import pytest
 import torch
@@ -23,16 +22,9 @@ def factors(shapes, bias=False):
 
 
 def collectives(work):
-    from vllm.distributed.parallel_state import GroupCoordinator
-
-    names = ("all_reduce", "all_gather")
-    spies = [
-        mock.patch.object(GroupCoordinator, name, autospec=True, side_effect=getattr(GroupCoordinator, name))
-        for name in names
-    ]
-    with spies[0] as reduce, spies[1] as gather:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
-    return reduce.call_count + gather.call_count
+    return sum(event.name.startswith("c10d::") for event in profile.events())
 
 
 def linears(rank, ranks, config):

@@ -1,0 +1,49 @@
+import re
+import shlex
+
+import pytest
+import torch
+
+from rollout.cli.main import main
+from tests.support import engines, tiny
+from tests.support.pages import PAGES, ROOT, blocks
+
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(blocks(page, "python"))
+    if page.stem != "backends"  # those run with vLLM's tests
+]
+
+
+@pytest.fixture(autouse=True)
+def _as_a_reader_has_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+    tiny.make("sd3").save_pretrained("MODEL")
+    engines.adapter("sd3").save("ADAPTER")
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_python_examples_run(code, request):
+    if "launch" in code:
+        request.getfixturevalue("ray")
+    exec(code, {"MODEL": "MODEL"})  # their own assertions are the test
+
+
+def test_command_line_examples_run(tmp_path):
+    (commands,) = blocks(ROOT / "docs/cli.md", "sh")
+    assert [main(shlex.split(line)[1:]) for line in commands.splitlines()] == [0, 0]
+    assert (tmp_path / "pictures/compare.png").exists()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text())):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                page.name,
+                anchor,
+            )
