@@ -64,7 +64,7 @@ def _forward(device: torch.device) -> Iterator[Row]:
     inputs = {name: torch.randn(shape, device=device, dtype=base.dtype) for name, shape in shapes.items()}
     with torch.no_grad():
         times = interleave(
-            {name: lambda model=model: model(**inputs) for name, model in contenders.items()}, 60, warm=3
+            {name: lambda model=model: model(**inputs) for name, model in contenders.items()}, 100, warm=3
         )
     extra = {
         name: [one - plain for one, plain in zip(times[name], times["base"], strict=True)] for name in ("fused", "peft")

@@ -24,7 +24,6 @@ def for_omni(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 class OmniPeer:
     def __init__(self, device: Any) -> None:
-        from accelerate import init_empty_weights
         from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
         from vllm_omni.diffusion.models.qwen_image.qwen_image_transformer import QwenImageTransformer2DModel
 
@@ -33,7 +32,7 @@ class OmniPeer:
         self._context = contextlib.ExitStack()
         config = self._context.enter_context(omni.joined(0, 1, omni.free_port()))
         pipeline: Any = nn.Module()
-        with torch.device("meta"), init_empty_weights():
+        with torch.device("meta"):
             pipeline.transformer = QwenImageTransformer2DModel(config)
         pipeline.transformer.load_weights([])  # declares its packing
         models.hollow(pipeline, device)

@@ -72,7 +72,7 @@ def run(device: torch.device) -> Iterator[Row]:
         "repeated": lambda: engine.generate(rollout.Request("again", **common)),
         "stock": lambda: stock(next(prompts), **plain, output_type="np"),
     }
-    times = interleave(contenders, 7)
+    times = interleave(contenders, 9)
     work = "GRPO samples: shared noise, steps 4 and 5"
     yield Row(work, "a diffusers and PEFT loop that keeps log-probs", times["window"], times["keeps"], 1.4)
     yield Row(work, "one that recomputes them", times["window"], times["recomputes"], 1.7)

@@ -37,7 +37,7 @@ def spread(readings: list[float]) -> str:
     if len(readings) == 1:
         return f"{readings[0]:.4g}"
     low, middle, high = statistics.quantiles(readings, n=4, method="inclusive")
-    return f"{middle:.4g} ± {(high - low) / 2:.2g}"
+    return f"{middle:.4g} ± {float(f'{(high - low) / 2:.2g}'):g}"
 
 
 def interleave(

@@ -1,5 +1,6 @@
 """From a live PEFT model to an acknowledged update on a Ray actor, with verification on."""
 
+import dataclasses
 import functools
 import itertools
 import tempfile
@@ -32,12 +33,13 @@ class PeftPeer:
         peft.set_peft_model_state_dict(self._model, tensors)
 
 
-def _pusher(engine: Any, trainer: Any, name: str = "policy") -> Work:
+def _pusher(engine: Any, trainer: Any, name: str = "policy", *, launcher: bool = True) -> Work:
     versions, weight = itertools.count(), next(weight for weight in trainer.parameters() if weight.requires_grad)
 
     def push() -> None:
         weight.data[0, 0] = (version := next(versions)) % 2  # new weights each time
-        engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version, name=name))
+        refs = weightsync.publish(lora.Adapter.from_peft(trainer), version=version, name=name)
+        engine.update_lora(refs if launcher else dataclasses.replace(refs, owner=None))
 
     return push
 
@@ -64,6 +66,7 @@ def _against_peers(layout: str, device: torch.device) -> Iterator[Row]:
     ):
         contenders = {
             "ours": _pusher(engine, trainer),
+            "elsewhere": _pusher(engine, trainer, "other", launcher=False),
             "peft": lambda: ray.get(theirs.load.remote(ray.put(peft.get_peft_model_state_dict(trainer)))),
             "copy": lambda: target.copy_(source),
             "snapshot": lambda: lora.Adapter.from_peft(trainer),
@@ -72,13 +75,14 @@ def _against_peers(layout: str, device: torch.device) -> Iterator[Row]:
         if large and omni_peer.AVAILABLE:
             omni = actor(omni_peer.OmniPeer).remote(device.type)
             contenders["omni"] = lambda: ray.get(omni.load.remote(omni_peer.save(trainer, folder)))
-        times = interleave(contenders, 9, warm=4)
+        times = interleave(contenders, 7 if large else 21, warm=3)
     work = f"Update, {layout}: {2 * len(adapter.ranks):,} tensors, {adapter.nbytes / 2**20:.0f} MiB"
     yield Row(work, "PEFT's state dict through `ray.put`", times["ours"], times["peft"], 10)
     if "omni" in times:
         yield Row(work, "a file in memory, and vLLM-Omni's manager", times["ours"], times["omni"], 6)
     yield Row(work, "one memory copy", times["ours"], times["copy"], 1 / 8 if large else None)
     if large:
+        yield Row("... treated as another process's", "one memory copy", times["elsewhere"], times["copy"], 1 / 8)
         yield Row("... of which `from_peft`", "one memory copy", times["snapshot"], times["copy"])
         yield Row("... of which `publish`", "one memory copy", times["publish"], times["copy"])
 
@@ -102,16 +106,15 @@ def _scaling(device: torch.device) -> Iterator[Row]:
                 1,
             )
         size = lora.Adapter.from_peft(trainers["bytes"]).nbytes / 2**20
-        pushers["small"]()  # so that no large snapshot buffer is left to reuse
         pid = engine.status()["replicas"][0]["pid"]
-        yield Row(
-            "Peak extra host memory in an update",
-            "twice the adapter",
-            [_peak(pushers["bytes"], pid)],
-            [2 * size],
-            1,
-            "MiB",
-        )
+        elsewhere = _pusher(engine, trainers["bytes"], "other", launcher=False)
+        elsewhere()
+        for work, push in (
+            ("Peak extra host memory in an update", pushers["bytes"]),
+            ("... treated as another process's", elsewhere),
+        ):
+            pushers["small"]()  # so that no large snapshot buffer is left to reuse
+            yield Row(work, "twice the adapter", [_peak(push, pid)], [2 * size], 1, "MiB")
 
 
 def _peak(work: Work, replica: int) -> float:

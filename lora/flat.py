@@ -87,7 +87,7 @@ def examine(layout: Layout, flat: torch.Tensor) -> tuple[str, bool]:
         for dtype, (start, stop) in layout.spans.items()
         for at in range(start, stop, _CHUNK)
     ]
-    workers = min(len(chunks) // 8, os.cpu_count() or 1, 8)
+    workers = min(len(chunks) // 32, os.cpu_count() or 1, 8)
     if workers > 1:
         share = -(-len(chunks) // workers)
         with ThreadPoolExecutor(workers) as pool:

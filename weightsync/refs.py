@@ -20,6 +20,7 @@ class UpdateRefs:
     name: str
     version: int
     digest: str
+    owner: str | None = None  # the Ray worker id of the process that published it
 
 
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
@@ -32,7 +33,8 @@ def as_refs(source: Update | UpdateRefs) -> UpdateRefs:
     ray = connected_ray()
     name, version, digest, _ = Manifest.decode(source.manifest)
     # Ray hands out a NumPy array without copying it, where it would copy a tensor.
-    return UpdateRefs(ray.put(source.manifest), ray.put(source.buffer), name, version, digest)
+    owner = ray.get_runtime_context().get_worker_id()
+    return UpdateRefs(ray.put(source.manifest), ray.put(source.buffer), name, version, digest, owner)
 
 
 def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:

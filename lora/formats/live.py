@@ -51,6 +51,12 @@ def _lora_layers(module: Any, path: str, adapter_name: str, configs: list[Any]) 
             yield from _lora_layers(child, f"{path}.{name}" if path else name, adapter_name, configs)
 
 
+def _weight(factor: Any) -> torch.Tensor:
+    """`factor.weight`, without the failed lookup that nn.Module goes through first."""
+    weight = factor._parameters.get("weight")
+    return factor.weight if weight is None else weight
+
+
 def _read(
     component: str, name: str, module: Any, adapter: str, stacked: Config | None, dtype: torch.dtype | None
 ) -> tuple[Layer, dict[str, torch.Tensor]]:
@@ -58,7 +64,7 @@ def _read(
     if isinstance(children["base_layer"], nn.MultiheadAttention):
         raise AdapterError(f"{name}: LoRA on nn.MultiheadAttention is not supported")
     up = children["lora_B"]._modules[adapter]
-    parts = {"down": children["lora_A"]._modules[adapter].weight, "up": up.weight}
+    parts = {"down": _weight(children["lora_A"]._modules[adapter]), "up": _weight(up)}
     if parts["down"].dim() < 2:
         raise AdapterError(f"{name} is flattened by FSDP; call from_peft inside summon_full_params, or use FSDP2")
     if up._parameters.get("bias") is not None:

@@ -58,7 +58,7 @@ def assign_component(layers: Layers, component: str | None) -> Layers:
 def plain_tensor(name: str, tensor: Any) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise AdapterError(f"{name} is a {type(tensor).__name__}, not a tensor")
-    if hasattr(tensor, "full_tensor"):  # a shard under FSDP2
+    if type(tensor) is not torch.nn.Parameter and hasattr(tensor, "full_tensor"):  # a shard under FSDP2
         tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
     if tensor.dtype in DTYPE_NAMES:
         return tensor

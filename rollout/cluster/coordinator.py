@@ -41,6 +41,7 @@ class Order:
 @dataclass(frozen=True)
 class Charter:
     name: str
+    launcher: str  # its Ray worker id
     blueprint: Any  # a ref, as it can hold a whole pipeline
     placement: Placement
     checkpoints: Checkpoints | None
@@ -145,11 +146,14 @@ class Coordinator:
     async def _stage_on_all(
         self, members: list[Member], refs: UpdateRefs, rewind: bool, timeout: float
     ) -> tuple[Held, int]:
-        keepers = {member.report["node"]: member for member in members}.values()
+        # The group ends with its launcher, so what that process published lasts as long as a copy of our own would.
+        lasting = refs.owner == self._charter.launcher
+        keepers = [] if lasting else list({member.report["node"]: member for member in members}.values())
         staging = (self._fleet.stage(member, refs, timeout, keep=member in keepers) for member in members)
         results: list[Any] = await asyncio.gather(*staging, return_exceptions=True)
         _raise_first(results)
         held, nbytes = results[0]
+        held.copies |= {"launcher": refs} if lasting else {}
         for other, _ in results:
             held.copies |= other.copies
         self._versions.check(held.receipt.name, held.receipt.version, held.receipt.digest, rewind=rewind)

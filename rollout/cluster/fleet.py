@@ -15,7 +15,7 @@ from weightsync.refs import TIMEOUT
 @dataclass
 class Held:
     receipt: Receipt
-    # By node. The coordinator owns these, so they outlive both the publisher and the replica that made them.
+    # By node. The coordinator or its launcher owns these, so they outlive any other publisher, and the replicas.
     copies: dict[str, UpdateRefs] = field(default_factory=dict)
 
 

@@ -187,6 +187,7 @@ def launch(
     }
     charter = Charter(
         name,
+        ray.get_runtime_context().get_worker_id(),
         ray.put(Blueprint(_located(model), options, registered(), precision)),
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout),
         checkpoints,
