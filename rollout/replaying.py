@@ -55,7 +55,7 @@ def replay(
                 continue
             latents, landed = (denoisers.upload(rollout.latents[batch, place]) for place in (column, column + 1))
             with recipe.precision.applied(denoisers.device):
-                prediction = predictor(latents, recipe.schedule.at_step(index, len(batch)))
+                prediction = predictor.at_step(latents, index)
                 taken = step(sampler, recipe.point(index), latents, prediction, lambda *_: landed)  # noqa: B023
             scores[:, at] = taken.log_prob
             centres += [taken.mean] if moments else []
@@ -102,7 +102,7 @@ def _batches(
         if denoisers is None:
             denoisers = Denoisers(pipeline, family.denoisers)
             _warn_of_dropout(denoisers)
-        conditionings = [sample.conditioning or {} for sample in samples]
+        conditionings = [(sample.group, sample.conditioning or {}) for sample in samples]
         yield places, recipe, Predictor(family, denoisers, recipe, conditionings), denoisers
 
 

@@ -104,7 +104,9 @@ class DiffusersBackend(ManagedModel):
         schedule = family.schedule(pipeline, request.steps, settings)
         sampler, eta = samplers.choose(request.sampler, request.eta, schedule)
         window = request.window or (0, request.steps)
-        recipe = Recipe(family.name, settings, schedule, sampler, eta, window, precision, self._exact)
+        recipe = Recipe(
+            family.name, settings, schedule, sampler, eta, window, request.shared_noise, precision, self._exact
+        )
         shape = tuple(family.latent_shape(pipeline, settings))
         given = _given_latents(request, shape)
 

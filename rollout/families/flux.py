@@ -7,13 +7,13 @@ from torch import Tensor
 
 from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Settings, image_size, pair
+from rollout.families.family import Settings
+from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.recipe import Conditioning
-from rollout.sampling.schedule import Schedule
 
 
-class Flux(text.TextFamily):
+class Flux(PackedFamily):
     name = "flux"
     pipelines = ("FluxPipeline",)
     texts = ("prompt", "prompt_2")
@@ -22,17 +22,8 @@ class Flux(text.TextFamily):
     options = ("sigmas", "true_cfg_scale")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        token = 2 * pipeline.vae_scale_factor
-        size = image_size(request, pair(pipeline.default_sample_size * pipeline.vae_scale_factor), pair(token))
-        grid = {"grid": [size["height"] // token, size["width"] // token], "sigmas": text.explicit_sigmas(request)}
-        return size | grid | text.true_guidance(self, pipeline, request, embedded=3.5, true=1.0)
-
-    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
-
-    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        return text.shifted_schedule(
-            pipeline.scheduler, steps, settings["sigmas"], self.latent_shape(pipeline, settings)[0]
+        return self.grid_settings(pipeline, request) | text.true_guidance(
+            self, pipeline, request, embedded=3.5, true=1.0
         )
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
@@ -47,7 +38,7 @@ class Flux(text.TextFamily):
         shared = {
             "hidden_states": latents.to(dtype),
             "timestep": denoisers.upload(timesteps.to(dtype) / 1000),
-            "guidance": text.embedded_guidance(latents, settings),
+            "guidance": self.embedded_guidance(latents, settings),
             "img_ids": denoisers.upload(positions.to(dtype)),
         }
 
@@ -64,5 +55,4 @@ class Flux(text.TextFamily):
         return text.guide(run, settings["guided"], settings["true_cfg_scale"])
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        unpacked = pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
-        return vae.decode_scaled(pipeline.vae, unpacked)
+        return vae.decode_scaled(pipeline.vae, self.unpacked(pipeline, latents, settings))

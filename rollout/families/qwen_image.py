@@ -9,38 +9,22 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Cached, Settings, image_size, pair
+from rollout.families.family import Cached, Settings
+from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.recipe import Conditioning
-from rollout.sampling.schedule import Schedule
 
 
-class QwenImage(text.TextFamily):
+class QwenImage(PackedFamily):
     name = "qwen-image"
     pipelines: ClassVar[tuple[str, ...]] = ("QwenImagePipeline",)
     optional_embeddings = ("prompt_embeds_mask",)
     encoding: ClassVar[dict[str, Any]] = {"max_sequence_length": 512}
     options: ClassVar[tuple[str, ...]] = ("sigmas", "true_cfg_scale")
 
-    def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
-        return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)
-
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        token = 2 * pipeline.vae_scale_factor
-        size = image_size(request, self.default_size(pipeline, request), pair(token))
-        guidance = text.true_guidance(self, pipeline, request, embedded=None, true=4.0)
-        return (
-            size
-            | guidance
-            | {"grid": [size["height"] // token, size["width"] // token], "sigmas": text.explicit_sigmas(request)}
-        )
-
-    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
-
-    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        return text.shifted_schedule(
-            pipeline.scheduler, steps, settings["sigmas"], self.latent_shape(pipeline, settings)[0]
+        return self.grid_settings(pipeline, request) | text.true_guidance(
+            self, pipeline, request, embedded=None, true=4.0
         )
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
@@ -78,7 +62,7 @@ class QwenImage(text.TextFamily):
                 "transformer",
                 hidden_states=tokens,
                 timestep=denoisers.upload(timesteps.to(dtype) / 1000),
-                guidance=text.embedded_guidance(latents, settings),
+                guidance=self.embedded_guidance(latents, settings),
                 encoder_hidden_states=conditioning[f"{side}prompt_embeds"].to(dtype),
                 encoder_hidden_states_mask=conditioning.get(f"{side}prompt_embeds_mask"),
                 img_shapes=[[(1, *grid) for grid in grids]] * len(latents),
@@ -91,5 +75,4 @@ class QwenImage(text.TextFamily):
         return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        unpacked = pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
-        return vae.decode_per_channel(pipeline.vae, unpacked)[:, :, 0]
+        return vae.decode_per_channel(pipeline.vae, self.unpacked(pipeline, latents, settings))[:, :, 0]

@@ -5,14 +5,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.families.family import Cached, Family, Settings
 from rollout.request import Request, real
 from rollout.sampling.recipe import Conditioning
-from rollout.sampling.schedule import Schedule
 
 NEGATIVE = "negative_"
 
@@ -130,11 +128,6 @@ def true_guidance(family: TextFamily, pipeline: Any, request: Request, embedded:
     return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
 
 
-def embedded_guidance(latents: Tensor, settings: Settings) -> Tensor | None:
-    scale = settings["guidance_scale"]
-    return None if scale is None else torch.full((len(latents),), scale, dtype=torch.float32, device=latents.device)
-
-
 def guide(run: Callable[[str], Tensor], guided: bool, scale: float) -> Tensor:
     """Classifier-free guidance in two passes. `run` takes the prefix of the conditioning's names."""
     positive = run("")
@@ -166,10 +159,3 @@ def resolution_shift(scheduler: Any, tokens: int) -> float:
         get("max_image_seq_len", 4096) - get("base_image_seq_len", 256)
     )
     return tokens * slope + (get("base_shift", 0.5) - slope * get("base_image_seq_len", 256))
-
-
-def shifted_schedule(scheduler: Any, steps: int, sigmas: list[float] | None, tokens: int) -> Schedule:
-    """Flux's and Qwen-Image's."""
-    return Schedule.flow(
-        scheduler, steps, sigmas=sigmas or np.linspace(1, 1 / steps, steps), mu=resolution_shift(scheduler, tokens)
-    )

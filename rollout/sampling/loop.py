@@ -1,5 +1,6 @@
 """From a request and its conditioning to latents and log-probs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,17 +34,31 @@ class Predictor:
     """The guided prediction for one batch. The engine and `replay` both go through it, and so through the same code."""
 
     def __init__(
-        self, family: Family, denoisers: Denoisers, recipe: Recipe, conditionings: Sequence[Conditioning]
+        self, family: Family, denoisers: Denoisers, recipe: Recipe, rows: Sequence[tuple[int, Conditioning]]
     ) -> None:
-        self._family, self._denoisers, self._recipe = family, denoisers, recipe
-        self._conditioning = {
-            name: tensor if name.startswith("host_") else denoisers.upload(tensor)
-            for name, tensor in family.collate(conditionings).items()
-        }
+        """`rows` has each sample's group and conditioning."""
+        self._family, self._denoisers, self._recipe, self._rows = family, denoisers, recipe, rows
 
     def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
+        conditioning = self._conditioning
         with self._recipe.precision.autocasting(self._denoisers.device):
-            return self._family.predict(self._denoisers, latents, timesteps, self._conditioning, self._recipe.settings)
+            return self._family.predict(self._denoisers, latents, timesteps, conditioning, self._recipe.settings)
+
+    def at_step(self, latents: Tensor, index: int) -> Tensor:
+        recipe, groups = self._recipe, [group for group, _ in self._rows]
+        distinct = list(dict.fromkeys(groups))
+        if not recipe.shared_noise or index != recipe.window[0] or len(distinct) == len(groups):
+            return self(latents, recipe.schedule.at_step(index, len(latents)))
+        # A group's members part only after the window's first prediction, so that one is shared too.
+        firsts = [groups.index(group) for group in distinct]
+        once = Predictor(self._family, self._denoisers, recipe, [self._rows[row] for row in firsts])
+        prediction = once.at_step(torch.stack([latents[row] for row in firsts]), index)
+        return torch.stack([prediction[distinct.index(group)] for group in groups])
+
+    @functools.cached_property
+    def _conditioning(self) -> Conditioning:
+        batch = self._family.collate([conditioning for _, conditioning in self._rows])
+        return {name: one if name.startswith("host_") else self._denoisers.upload(one) for name, one in batch.items()}
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,9 @@ class Loop:
         return noise.normal(self.request.seed, identities, noise.START, self.shape)
 
     def _predictor(self, groups: Sequence[int]) -> Predictor:
-        return Predictor(self.family, self.denoisers, self.recipe, [self.conditionings[group] for group in groups])
+        return Predictor(
+            self.family, self.denoisers, self.recipe, [(group, self.conditionings[group]) for group in groups]
+        )
 
     def _step(
         self, predictor: Predictor, state: _State, index: int, identities: Sequence[tuple[int, int]]
@@ -126,6 +143,6 @@ class Loop:
             )
 
         recipe = self.recipe
-        prediction = predictor(state.latents, recipe.schedule.at_step(index, len(state.latents)))
+        prediction = predictor.at_step(state.latents, index)
         taken = step(SAMPLERS[recipe.sampler], recipe.point(index), state.latents, prediction, draw, state.memory)
         return _State(taken.latents, taken.memory), taken.log_prob

@@ -20,6 +20,7 @@ class Recipe:
     sampler: str
     eta: float
     window: tuple[int, int]
+    shared_noise: bool
     precision: Precision
     exact: bool  # False if compiled or fused
 

@@ -109,6 +109,17 @@ def test_subsets_of_steps_and_samples_and_any_order():
     torch.testing.assert_close(sum(pieces), whole)
 
 
+@pytest.mark.parametrize("name", ["ddpm", "qwen", "sdxl"])
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_shared_prediction_replays_exactly_with_each_samples_own_gradient(name, start):
+    engine, trainer = pair(name, max_batch_size=4)
+    batch = engine.generate(request(name, group_size=3, window=(start, 2), shared_noise=True))
+    log_probs = rollout.replay(trainer, batch)
+    assert torch.equal(log_probs, batch.log_probs)
+    singly = sum(gradients(trainer, rollout.replay(trainer, batch, samples=row)) for row in range(len(batch)))
+    torch.testing.assert_close(gradients(trainer, log_probs), singly, rtol=1e-3, atol=1e-5)
+
+
 def test_moments_give_the_density_and_the_base_models_for_a_kl_term():
     engine, trainer = pair("flux")
     batch = engine.generate(request("flux", window=(1, 3)))

@@ -117,7 +117,7 @@ def test_shared_steps_are_computed_once_for_each_group(sampler):
     pipeline.transformer.register_forward_hook(lambda *call: sizes.append(len(call[2][0])))
     engine = rollout.Engine(pipeline, device="cpu")
     batch = engine.generate(request("flux", False, group_size=3, window=(2, 3), shared_noise=True, sampler=sampler))
-    assert sizes == [2, 2, 6, 6]
+    assert sizes == [2, 2, 2, 6]  # members part only after the window's first prediction
     assert len(batch.latents[:, 0].flatten(1).unique(dim=0)) == 2
     start = noise.normal(0, [(group, 0) for group in batch.group.tolist()], noise.START, batch.latents.shape[2:])
     alone = engine.generate(request("flux", False, {"latents": start}, group_size=3, window=(2, 3), sampler=sampler))

@@ -1,0 +1,36 @@
+"""What Flux and Qwen-Image share: latents packed into a grid of 2 × 2 tokens, and a schedule shifted by its size."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rollout.families import text
+from rollout.families.family import Settings, image_size, pair
+from rollout.request import Request
+from rollout.sampling.schedule import Schedule
+
+
+class PackedFamily(text.TextFamily):
+    def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
+        return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)
+
+    def grid_settings(self, pipeline: Any, request: Request) -> Settings:
+        token = 2 * pipeline.vae_scale_factor
+        size = image_size(request, self.default_size(pipeline, request), pair(token))
+        return size | {"grid": [edge // token for edge in size.values()], "sigmas": text.explicit_sigmas(request)}
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
+        mu = text.resolution_shift(pipeline.scheduler, self.latent_shape(pipeline, settings)[0])
+        return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+
+    def unpacked(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        return pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
+
+    def embedded_guidance(self, latents: Tensor, settings: Settings) -> Tensor | None:
+        scale = settings["guidance_scale"]
+        return None if scale is None else latents.new_full((len(latents),), scale)
