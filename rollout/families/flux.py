@@ -22,9 +22,8 @@ class Flux(PackedFamily):
     options = ("sigmas", "true_cfg_scale")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        return self.grid_settings(pipeline, request) | text.true_guidance(
-            self, pipeline, request, embedded=3.5, true=1.0
-        )
+        guidance = text.true_guidance(self, pipeline, request, embedded=3.5, true=1.0)
+        return self.grid_settings(pipeline, request) | guidance
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
         embeds, pooled, _ = pipeline.encode_prompt(**arguments)

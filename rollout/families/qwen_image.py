@@ -23,9 +23,8 @@ class QwenImage(PackedFamily):
     options: ClassVar[tuple[str, ...]] = ("sigmas", "true_cfg_scale")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        return self.grid_settings(pipeline, request) | text.true_guidance(
-            self, pipeline, request, embedded=None, true=4.0
-        )
+        guidance = text.true_guidance(self, pipeline, request, embedded=None, true=4.0)
+        return self.grid_settings(pipeline, request) | guidance
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
         return {"prompt_embeds": pipeline.encode_prompt(**arguments)[0]}

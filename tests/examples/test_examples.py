@@ -26,6 +26,7 @@ def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypat
     for key, weight in pipeline.vae.named_parameters():
         if key.endswith("bias"):
             weight.zero_()  # or a random decoder's colours come from its biases, which no policy can change
+    pipeline.vae.decoder.conv_out.weight *= 2  # and it has little contrast
     pipeline.save_pretrained(tmp_path / "model")
     inputs = engines.arguments(name, guided=False)
     fields = {key: inputs.pop(key, None) for key in ("height", "width", "guidance_scale")} | {
@@ -33,7 +34,7 @@ def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypat
         "inputs": inputs,
     }
     main = importlib.import_module(f"examples.{example}").main
-    rewards = main(str(tmp_path / "model"), 20, 2e-2, "float32", fields, str(tmp_path / "adapter"))
+    rewards = main(str(tmp_path / "model"), 40, 2e-2, "float32", fields, str(tmp_path / "adapter"))
 
     engine = rollout.Engine(pipeline, device="cpu")
     before = redness(engine, name)
