@@ -9,6 +9,15 @@ import weightsync
 from tests.support import engines, tiny
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """Training amplifies rounding, so keep the runs the same on any number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def redness(engine, name):
     media = engine.generate(engines.request(name, False, seed=-1, group_size=8, eta=0)).media
     return importlib.import_module("examples.flow_grpo").reward(media, None).mean().item()
@@ -34,7 +43,9 @@ def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypat
         "inputs": inputs,
     }
     main = importlib.import_module(f"examples.{example}").main
-    rewards = main(str(tmp_path / "model"), 40, 2e-2, "float32", fields, str(tmp_path / "adapter"))
+    # This random decoder's colours follow its latents least of all, so the policy gradient needs longer.
+    iterations, rate = (100, 5e-2) if (example, name) == ("flow_grpo", "qwen") else (40, 2e-2)
+    rewards = main(str(tmp_path / "model"), iterations, rate, "float32", fields, str(tmp_path / "adapter"))
 
     engine = rollout.Engine(pipeline, device="cpu")
     before = redness(engine, name)
