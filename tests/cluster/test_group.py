@@ -57,6 +57,13 @@ def group(pair, controls):
     return pair
 
 
+def stored_bytes(ray):
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(state).store_stats.object_store_bytes_used
+
+
 def waiting(controls, count):
     paths = eventually(lambda: len(found := list(controls.glob("waiting-*"))) >= count and found)
     return [int(path.name.partition("-")[2]) for path in paths]
@@ -152,6 +159,8 @@ def test_lost_and_never_resolving_refs(ray, group):
     publisher = ray.remote(num_cpus=0)(workers.Publisher).remote()
     orphaned, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1, r=256), 2))  # too large to be inlined
     kill(pid)
+    # Until Ray notices the death the bytes are still there, and pushing them would rightly succeed.
+    eventually(lambda: stored_bytes(ray) < adapter("ddpm", 1, r=256).nbytes)
     never = ray.remote(resources={"nowhere": 1})(lambda: None).remote()
     for lost in (orphaned, dataclasses.replace(refs(2), buffer=never)):
         with pytest.raises(weightsync.UpdateError, match="is lost"):
@@ -194,18 +203,11 @@ def test_after_the_publisher_and_every_replica_die_the_group_is_as_it_was(ray, g
 
 
 def test_old_versions_leave_the_object_store(ray, group):
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
-    def used():
-        return get_memory_info_reply(
-            get_state_from_address(ray.get_runtime_context().gcs_address)
-        ).store_stats.object_store_bytes_used
-
     large = [adapter("ddpm", seed, r=256) for seed in range(2)]
-    before = used()
+    before = stored_bytes(ray)
     for version in range(2, 40):
         group.update_lora(weightsync.publish(large[version % 2], version=version))
-    eventually(lambda: large[0].nbytes <= used() <= before + 1.1 * large[0].nbytes, 20)
+    eventually(lambda: large[0].nbytes <= stored_bytes(ray) <= before + 1.1 * large[0].nbytes, 20)
 
 
 def test_the_status_command(group, capsys):
