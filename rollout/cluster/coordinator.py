@@ -113,7 +113,8 @@ class Coordinator:
             if isinstance(error, TimeoutError) and not error.args:
                 raise TimeoutError(f"the replicas did not start within {self._charter.restart_timeout:g} s") from None
             raise
-        self._watchers += [asyncio.ensure_future(self._watch(member)) for member in added]
+        duties = [*map(self._watch, added), *([self._keep_reporting()] if first else [])]
+        self._watchers += map(asyncio.ensure_future, duties)
 
     async def _resume(self, member: Member) -> None:
         for name, fields in member.report["adapters"].items():  # from lora_path
@@ -167,7 +168,17 @@ class Coordinator:
         self._fleet.adapters[receipt.name] = held
         self._fleet.removed.discard(receipt.name)
         self._versions.record(receipt.name, receipt.version, receipt.digest)
-        self._metrics.version.set(receipt.version, {"adapter": receipt.name})
+        self._report_gauges()
+
+    def _report_gauges(self) -> None:
+        """Ray forgets a gauge once it has been scraped, so these are set again and again."""
+        for name, held in self._fleet.adapters.items():
+            if held.receipt.version is not None:
+                self._metrics.version.set(held.receipt.version, {"adapter": name})
+        for member in self._fleet.members:
+            for place in ("device", "host", "disk"):
+                tags = {"replica": str(member.index), "place": place}
+                self._metrics.memory.set(member.report.get(f"{place}_bytes", 0), tags)
 
     async def _remove_lora(self, name: str) -> None:
         async with self._exclusively("remove_lora"):
@@ -246,10 +257,6 @@ class Coordinator:
     async def _ask(self, member: Member) -> None:
         with contextlib.suppress(Died):
             member.report |= await member.call("status")
-            for place in ("device", "host", "disk"):
-                self._metrics.memory.set(
-                    member.report[f"{place}_bytes"], {"replica": str(member.index), "place": place}
-                )
 
     async def _watch(self, member: Member) -> None:
         """Notice a death, and mend it, without waiting for the next call."""
@@ -263,6 +270,11 @@ class Coordinator:
                 with contextlib.suppress(Exception):
                     await (member.call("__ray_ready__") if beats % 10 else self._ask(member))
                 beats += 1
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            self._report_gauges()
+            await asyncio.sleep(_WATCH_SECONDS)
 
     def _receipts(self) -> dict[str, Receipt]:
         return {name: held.receipt for name, held in self._fleet.adapters.items()}

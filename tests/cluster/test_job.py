@@ -18,7 +18,8 @@ from tests.support.cluster import eventually, require_loopback
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BIN = Path(sys.executable).parent
-HEAD, DASHBOARD, METRICS = "127.0.0.1:26379", "http://127.0.0.1:28265", "http://127.0.0.1:28080"
+HEAD, DASHBOARD = "127.0.0.1:26379", "http://127.0.0.1:28265"
+METRICS = ["http://127.0.0.1:28080", "http://127.0.0.1:28081"]
 
 
 # `ray start` will not add a node while Ray is bound to loopback, so this goes through Ray's own test cluster.
@@ -28,7 +29,7 @@ from ray.cluster_utils import Cluster
 cluster = Cluster()
 cluster.add_node(num_cpus=0, num_gpus=0, gcs_server_port=26379, include_dashboard=True, dashboard_port=28265,
                  metrics_export_port=28080, dashboard_agent_listen_port=28365)
-cluster.add_node(num_cpus=2, num_gpus=2, dashboard_agent_listen_port=28366)
+cluster.add_node(num_cpus=2, num_gpus=2, metrics_export_port=28081, dashboard_agent_listen_port=28366)
 sys.stdin.read()
 cluster.shutdown()
 """
@@ -120,11 +121,14 @@ def test_fractional_gpus_status_and_metrics(cluster, model):
             r'ray_lorasync_phase_seconds_count\{.*group="watched".*phase="generate".*\} 1',
             r'ray_lorasync_memory_bytes\{.*place="host"',
         ]
-        with contextlib.suppress(AssertionError):  # the lines below say what is missing
-            eventually(lambda: all(re.search(pattern, fetch(METRICS, token)) for pattern in wanted), 30)
-        page = "\n".join(
-            line for line in fetch(METRICS, token).splitlines() if "lorasync" in line and "_bucket" not in line
-        )
-        assert not [pattern for pattern in wanted if not re.search(pattern, page)], page or fetch(METRICS, token)[:500]
+        seen = set()
+
+        def missing():
+            seen.update(line for url in METRICS for line in fetch(url, token).splitlines() if "watched" in line)
+            return [pattern for pattern in wanted if not any(re.search(pattern, line) for line in seen)]
+
+        with contextlib.suppress(AssertionError):  # the next line says what is missing
+            eventually(lambda: not missing(), 40)
+        assert not missing(), [line[:40] + line[-120:] for line in seen if "_bucket" not in line]
         driver.stdin.close()
     assert driver.returncode == 0
