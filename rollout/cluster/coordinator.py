@@ -171,7 +171,7 @@ class Coordinator:
         self._report_gauges()
 
     def _report_gauges(self) -> None:
-        """Ray forgets a gauge once it has been scraped, so these are set again and again."""
+        """Ray drops a gauge that has not been set for a while, so these are set again and again."""
         for name, held in self._fleet.adapters.items():
             if held.receipt.version is not None:
                 self._metrics.version.set(held.receipt.version, {"adapter": name})
