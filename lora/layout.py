@@ -116,15 +116,15 @@ class Layout:
 
     @functools.cached_property
     def encoded(self) -> bytes:
-        return msgpack.packb(self.layers)
+        return msgpack.packb([_encode_layer(layer) for layer in self.layers])
 
     @functools.cached_property
     def fingerprint(self) -> bytes:
         """Names, shapes and scales for the digest. Scales count at float32, the precision that they are applied in."""
-        rows = [
-            (*_identity(layer), _single(layer.scale), layer.parts, [(n, r, _single(s)) for n, r, s in layer.targets])
-            for layer in self.layers
-        ]
+        rows = []
+        for layer in self.layers:
+            targets = [(target.name, target.rank, _single(target.scale)) for target in layer.targets]
+            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets))
         return msgpack.packb(rows)
 
     def key(self, extent: Extent) -> str:
@@ -154,14 +154,26 @@ def decode_layout(encoded: bytes) -> Layout:
         raise AdapterError(f"the adapter's layout is unreadable: {error!r}") from None
 
 
+def _encode_layer(layer: Layer) -> tuple[Any, ...]:
+    """The order of these values is the stored format, whatever becomes of the classes above."""
+    targets = [(target.name, target.rank, target.scale) for target in layer.targets]
+    return layer.component, layer.name, layer.scale, _encode_parts(layer), layer.flattened, targets
+
+
+def _encode_parts(layer: Layer) -> list[tuple[Any, ...]]:
+    return [(part.role, part.dtype, part.shape) for part in layer.parts]
+
+
 def _decode_layer(component: Any, name: Any, scale: Any, parts: Any, flattened: Any, targets: Any) -> Layer:
     return Layer(
-        str(component),
-        str(name),
-        float(scale),
-        tuple(Part(str(role), str(dtype), tuple(map(int, shape))) for role, dtype, shape in parts),
-        bool(flattened),
-        tuple(Target(str(name), int(rank), float(scale)) for name, rank, scale in targets),
+        component=str(component),
+        name=str(name),
+        scale=float(scale),
+        parts=tuple(
+            Part(role=str(role), dtype=str(dtype), shape=tuple(map(int, shape))) for role, dtype, shape in parts
+        ),
+        flattened=bool(flattened),
+        targets=tuple(Target(name=str(name), rank=int(rank), scale=float(scale)) for name, rank, scale in targets),
     )
 
 

@@ -1,21 +1,18 @@
 """A rollout as one safetensors file, with its description as JSON in the header."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from rollout.sampling.precision import Precision
-from rollout.sampling.recipe import Conditioning, Recipe, Sample
-from rollout.sampling.schedule import Schedule
+from rollout import schema
+from rollout.sampling.recipe import Conditioning, Sample
+from rollout.schema import FORMAT
 
-FORMAT = 1
 _ENTRY = "lorasync.rollout"
 
 
@@ -33,10 +30,9 @@ def write(
         "format": FORMAT,
         "version": version,
         "digest": digest,
-        "recipes": [dataclasses.asdict(recipe) for recipe in recipes.values()],
+        "recipes": [schema.encode_recipe(recipe) for recipe in recipes.values()],
         "samples": [
-            vars(sample)
-            | {"recipe": numbers.get(id(sample.recipe)), "conditioning": numbers.get(id(sample.conditioning))}
+            schema.encode_sample(sample, numbers.get(id(sample.recipe)), numbers.get(id(sample.conditioning)))
             for sample in samples
         ],
     }
@@ -66,29 +62,8 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Te
         for name in [name for name in tensors if name.startswith("conditioning.")]:
             _, number, field = name.split(".", 2)
             conditionings.setdefault(int(number), {})[field] = tensors.pop(name)
-        recipes = dict(enumerate(map(_recipe, description["recipes"])))
-        samples = [
-            Sample(
-                **row
-                | {"recipe": recipes.get(row["recipe"]), "conditioning": conditionings.get(row["conditioning"], {})}
-            )
-            for row in description["samples"]
-        ]
+        recipes = dict(enumerate(map(schema.decode_recipe, description["recipes"])))
+        samples = [schema.decode_sample(row, recipes, conditionings) for row in description["samples"]]
         return samples, tensors, description["version"], description["digest"]
     except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a whole rollout file: {error!r}") from None
-
-
-def _recipe(fields: dict[str, Any]) -> Recipe:
-    schedule = Schedule(**{name: _tuples(value) for name, value in fields["schedule"].items()})
-    fields = {
-        **fields,
-        "schedule": schedule,
-        "precision": Precision(**fields["precision"]),
-        "window": tuple(fields["window"]),
-    }
-    return Recipe(**fields)
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value

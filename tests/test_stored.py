@@ -1,38 +1,132 @@
-"""Files written at format version 1, which every later release must open. Add new ones; never rewrite these."""
+"""Files written by released code, which every later release must open. Add new ones; never rewrite these.
 
+Each is compared with its own raw contents or with known values, and what we write today is compared with it.
+"""
+
+import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import lora
 import rollout
 import weightsync
 from rollout.cli import demo_state
 from tests.support import tiny
+from tests.support.adapters import serving, trainer_for
 from weightsync.checkpoints import Checkpoints
 from weightsync.update import unpack
 
-STORED = Path(__file__).parent / "stored" / "1"
+STORED = Path(__file__).parent / "stored"
+FIRST = STORED / "1"
 DIGEST = "58a734b9f88cb1c4420932d0981dc622"
 
 
-def test_an_adapter_an_update_and_a_checkpoint():
-    update = weightsync.Update((STORED / "update.msgpack").read_bytes(), np.fromfile(STORED / "update.raw", np.uint8))
-    for one in (update, Checkpoints(STORED / "checkpoints").newest("policy")):
-        manifest, adapter = unpack(one)
-        assert (manifest.version, adapter.digest, adapter.scales) == (7, DIGEST, {"unet.conv_out": 1.5})
-    assert lora.Adapter.load(STORED / "adapter").digest == DIGEST
+def header(path):
+    with safe_open(path, "pt") as file:
+        return file.metadata()
 
 
-def test_a_rollout():
-    batch = rollout.Rollout.load(STORED / "rollout.safetensors")
+def assert_same_file(one, other):
+    assert header(one) == header(other)
+    torch.testing.assert_close(load_file(one), load_file(other), rtol=0, atol=0)
+
+
+def stored_update():
+    return weightsync.Update((FIRST / "update.msgpack").read_bytes(), np.fromfile(FIRST / "update.raw", np.uint8))
+
+
+ADAPTERS = {
+    "update": lambda: unpack(stored_update())[1],
+    "checkpoint": lambda: unpack(Checkpoints(FIRST / "checkpoints").newest("policy"))[1],
+    "peft": lambda: lora.Adapter.load(FIRST / "adapter"),
+    "diffusers": lambda: lora.Adapter.load(FIRST / "diffusers.safetensors"),
+}
+
+
+@pytest.mark.parametrize("source", ADAPTERS)
+def test_an_adapter_has_its_values_from_every_format(source, tmp_path):
+    adapter = ADAPTERS[source]()
+    assert (adapter.digest, adapter.scales, adapter.ranks) == (DIGEST, {"unet.conv_out": 1.5}, {"unet.conv_out": 2})
+    adapter.save_diffusers(written := tmp_path / "adapter.safetensors")
+    expected = {
+        "unet.conv_out.lora_A.weight": torch.linspace(-0.1, 0.1, 288).view(2, 16, 3, 3),
+        "unet.conv_out.lora_B.weight": torch.linspace(-0.1, 0.1, 8).view(4, 2, 1, 1),
+    }
+    torch.testing.assert_close(load_file(written), expected, rtol=0, atol=1e-7)
+    assert_same_file(written, FIRST / "diffusers.safetensors")
+
+
+def test_an_update_and_a_peft_folder_are_written_as_they_were(tmp_path):
+    stored, adapter = stored_update(), lora.Adapter.load(FIRST / "adapter")
+    assert (stored.name, stored.version, stored.digest) == ("policy", 7, DIGEST)
+    update = weightsync.pack(adapter, version=7)
+    assert (update.manifest, update.buffer.tobytes()) == (stored.manifest, stored.buffer.tobytes())
+    adapter.save(tmp_path)
+    assert_same_file(tmp_path / "adapter_model.safetensors", FIRST / "adapter/adapter_model.safetensors")
+    assert (tmp_path / "adapter_config.json").read_text() == (FIRST / "adapter/adapter_config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "digest"), [("policy", 7, DIGEST), ("experts/1", 2, "a889dfefe2f90499817853f772a63b4a")]
+)
+def test_a_checkpoint_is_read_and_written_as_it_was(name, version, digest, tmp_path):
+    update = Checkpoints(FIRST / "checkpoints").newest(name)
+    assert (update.name, update.version, update.digest) == (name, version, digest)
+    Checkpoints(tmp_path).save(update)
+    tensors, manifest = sorted(path.relative_to(tmp_path) for path in tmp_path.glob("*/*"))
+    assert_same_file(tmp_path / tensors, FIRST / "checkpoints" / tensors)
+    assert (tmp_path / manifest).read_text() == (FIRST / "checkpoints" / manifest).read_text()
+
+
+@pytest.mark.parametrize("resaved", [False, True])
+@pytest.mark.parametrize("name", ["1/rollout", "1/concatenation", "1/autocast"])
+def test_a_rollout_has_all_that_its_file_has(name, resaved, tmp_path):
+    batch = rollout.Rollout.load(path := STORED / f"{name}.safetensors")
+    if resaved:
+        batch.save(tmp_path / "again.safetensors")
+        batch = rollout.Rollout.load(tmp_path / "again.safetensors")
+    raw, described = load_file(path), json.loads(header(path)["lorasync.rollout"])
+    for field in ("media", "latents", "log_probs", "final_latents"):
+        assert torch.equal(getattr(batch, field), raw[field])
+    assert (batch.version, batch.digest, len(batch)) == (described["version"], described["digest"], len(raw["media"]))
+    for row, sample in enumerate(described["samples"]):
+        recipe, prefix = described["recipes"][sample["recipe"]], f"conditioning.{sample['conditioning']}."
+        assert batch.prompts[row] == sample["prompt"]
+        assert batch.seeds[row] == (sample["seed"], sample["group"], sample["member"])
+        assert batch.samplers[row] == (recipe["sampler"], recipe["eta"])
+        assert list(batch.windows[row]) == recipe["window"]
+        for field, value in recipe["schedule"].items():
+            assert json.loads(json.dumps(getattr(batch.schedules[row], field))) == value
+        conditioning = {key.removeprefix(prefix): tensor for key, tensor in raw.items() if key.startswith(prefix)}
+        torch.testing.assert_close(batch.conditioning[row], conditioning, rtol=0, atol=0)
+
+
+# These were made on another processor, whose kernels round in their own way. Without the adapter the gap is 8e-3.
+def test_a_rollout_replays_to_its_log_probs():
+    batch, pipeline = rollout.Rollout.load(FIRST / "rollout.safetensors"), tiny.make("sd")
     assert (batch.prompts, batch.seeds, batch.windows) == (["a cat"] * 2, [(3, 0, 0), (3, 0, 1)], [(1, 2)] * 2)
-    assert (batch.version, batch.digest, batch.media.shape) == (7, DIGEST, (2, 16, 8, 3))
-    assert rollout.replay(tiny.make("sd"), batch).isfinite().all()
+    serving(pipeline, lora.Adapter.load(FIRST / "adapter"))
+    torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
 
 
-def test_the_demos_trainer():
+def test_a_concatenation_keeps_its_groups_and_batches():
+    batch = rollout.Rollout.load(FIRST / "concatenation.safetensors")
+    assert batch.group.tolist() == [0, 0, 1, 1, 2, 2]
+    assert [len(part) for part in batch.batches()] == [3, 1, 2]
+    trainer_for(pipeline := tiny.make("qwen"))
+    torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
+
+
+def test_the_demos_trainer(tmp_path):
     optimiser = torch.optim.Adam([weight := torch.nn.Parameter(torch.zeros(2))])
-    assert demo_state.restore(STORED / "trainer.safetensors", optimiser, "model") == [0.25]
-    assert (weight.tolist(), optimiser.state[weight]["step"]) == ([0.5, 0.5], 1)
+    assert demo_state.restore(FIRST / "trainer.safetensors", optimiser, "model") == [0.25]
+    assert weight.tolist() == [0.5, 0.5]
+    expected = {"step": torch.tensor(1.0), "exp_avg": torch.full((2,), 0.1), "exp_avg_sq": torch.full((2,), 0.001)}
+    torch.testing.assert_close(optimiser.state[weight], expected, rtol=0, atol=0)
+    demo_state.save(tmp_path / "trainer.safetensors", optimiser, "model", [0.25])
+    assert_same_file(tmp_path / "trainer.safetensors", FIRST / "trainer.safetensors")

@@ -21,11 +21,13 @@ class Manifest(NamedTuple):
     layout: bytes
 
     def encode(self) -> bytes:
-        return msgpack.packb({"format": FORMAT, **self._asdict(), "checksum": self._checksum()})
+        """These keys are the format, as is the order of the values under the checksum."""
+        fields = {"name": self.name, "version": self.version, "digest": self.digest, "layout": self.layout}
+        return msgpack.packb({"format": FORMAT, **fields, "checksum": self._checksum()})
 
     def _checksum(self) -> str:
         """The digest covers the adapter; this covers the name and version too."""
-        return xxhash.xxh3_64_hexdigest(msgpack.packb(self))
+        return xxhash.xxh3_64_hexdigest(msgpack.packb([self.name, self.version, self.digest, self.layout]))
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Manifest":
@@ -36,7 +38,9 @@ class Manifest(NamedTuple):
                     f"the update has format version {fields['format']!r}, and this lorasync reads {FORMAT}: "
                     "it is corrupt, or from a newer release"
                 )
-            manifest = cls(*(fields[name] for name in cls._fields))
+            manifest = cls(
+                name=fields["name"], version=fields["version"], digest=fields["digest"], layout=fields["layout"]
+            )
             if fields["checksum"] != manifest._checksum():
                 raise ValueError("its checksum does not match")
         except (ValueError, TypeError, KeyError) as error:

@@ -10,13 +10,15 @@ from safetensors.torch import save_file
 
 FORMAT = 1
 _ENTRY = "lorasync.demo"
+_ADAM = ("step", "exp_avg", "exp_avg_sq")  # stored for each weight, as "NUMBER.NAME", beside "NUMBER.weight"
 
 
 def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list[float]) -> None:
     tensors = {}
     for number, weight in enumerate(optimiser.param_groups[0]["params"]):
-        for name, tensor in {"weight": weight, **optimiser.state[weight]}.items():
-            tensors[f"{number}.{name}"] = tensor.detach().cpu()
+        tensors[f"{number}.weight"] = weight.detach().cpu()
+        if state := optimiser.state[weight]:
+            tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
     partial = path.with_suffix(".partial")
     save_file(tensors, partial, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})})
     with partial.open("rb") as file:
