@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from lora import flat
+from lora import flat, marks
 from lora.formats import live, reading, state_dict, writing
 from lora.layout import Layout
 
@@ -38,7 +38,9 @@ class Adapter:
         Under FSDP2 this gathers shards, so every rank must call it. `dtype` casts the factors: give the
         trainer's mixed-precision dtype, where it has one.
         """
-        return cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype)), "peft")
+        adapter = cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype)), "peft")
+        marks.leave(model, adapter.digest, adapter_name, component, dtype)
+        return adapter
 
     @classmethod
     def from_state_dict(

@@ -36,3 +36,9 @@ def components_of(model: Any) -> dict[str, nn.Module]:
     if not found:
         raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")
     return found
+
+
+def denoisers_of(pipeline: Any) -> dict[str, nn.Module]:
+    """The components that are named as denoisers are, such as "transformer_2"; failing that, all of them."""
+    components = components_of(pipeline)
+    return {name: module for name, module in components.items() if name.startswith(DENOISERS)} or components

@@ -3,27 +3,31 @@
 from rollout.cluster.group import EngineGroup, connect, launch
 from rollout.cluster.pending import Pending
 from rollout.engine import Engine
-from rollout.errors import EngineAsleep, NoTrajectory, StaleVersion
+from rollout.errors import EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
 from rollout.families import Denoisers, Family, register_family
-from rollout.replaying import Replayed, predict, replay
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.sampling.schedule import Schedule
+from rollout.trainer.diagnosis import Diagnosis, diagnose
+from rollout.trainer.replaying import Replayed, predict, replay
 
 __all__ = [
     "Denoisers",
+    "Diagnosis",
     "Engine",
     "EngineAsleep",
     "EngineGroup",
     "Family",
     "NoTrajectory",
     "Pending",
+    "ReplayMismatch",
     "Replayed",
     "Request",
     "Rollout",
     "Schedule",
     "StaleVersion",
     "connect",
+    "diagnose",
     "launch",
     "predict",
     "register_family",

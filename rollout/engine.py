@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +14,7 @@ from rollout.backends.backend import Backend
 from rollout.backends.diffusers_backend import DiffusersBackend
 from rollout.backends.loading import DType
 from rollout.backends.managed import POLICY
+from rollout.groups import Ticket
 from rollout.request import Request, chosen, whole
 from rollout.result import Rollout
 from weightsync import Receipt, Update, UpdateRefs, pack
@@ -26,6 +26,7 @@ from weightsync.versions import warn_if_unchanged
 class Engine:
     """`model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
 
+    With `batch_invariant`, a sample's bits do not depend on its batch, and `replay` takes any samples together.
     Safe to call from several threads: an update or a sleep waits for the request in progress.
     Further `options` are the back end's; see docs/interface.md.
     """
@@ -39,6 +40,7 @@ class Engine:
         autocast: DType | None = None,
         offload: str = "none",
         max_batch_size: int | None = None,
+        batch_invariant: bool = False,
         lora_path: str | os.PathLike[str] | None = None,
         asleep: bool = False,
         sleep_dir: str | os.PathLike[str] | None = None,
@@ -59,6 +61,7 @@ class Engine:
             autocast=autocast,
             offload=offload,
             max_batch_size=None if max_batch_size is None else whole("max_batch_size", max_batch_size, 1),
+            batch_invariant=batch_invariant,
             asleep=asleep,
             sleep_dir=sleep_dir,
             **options,
@@ -106,8 +109,9 @@ class Engine:
     def generate(self, request: Request, *, samples: range | None = None) -> Rollout:
         """`samples` picks some of the request's samples, with the noise that they have in the whole."""
         samples = chosen(request, samples)
+        ticket = Ticket.issue(request, samples)
         with self._turn() as backend:
-            return backend.generate(request, samples, uuid.uuid4().hex)
+            return backend.generate(request, samples, ticket)
 
     def status(self) -> dict[str, Any]:
         with self._turn() as backend:

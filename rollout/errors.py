@@ -11,3 +11,11 @@ class StaleVersion(RuntimeError):
 
 class NoTrajectory(ValueError):
     """This pipeline or back end gives media only: no latents and no log-probs."""
+
+
+class OutOfRange(IndexError, ValueError):
+    """A rollout has no such sample or step."""
+
+
+class ReplayMismatch(UserWarning):
+    """A trainer that holds the rollout's own adapter does not get the rollout's log-probs."""

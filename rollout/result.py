@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from rollout import storage
-from rollout.errors import NoTrajectory
+from rollout.errors import NoTrajectory, OutOfRange
+from rollout.groups import relabelled
+from rollout.policy import Applied, Policy, refuse_mix
 from rollout.sampling.recipe import Conditioning, Recipe, Sample
 from rollout.sampling.schedule import Schedule
 
 
 class Rollout:
-    """N samples from one version of one adapter. Made by `generate`, by slicing, by `concat` or by `load`.
+    """N samples from one policy. Made by `generate`, by slicing, by `concat` or by `load`.
 
     Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
     """
@@ -54,14 +56,19 @@ class Rollout:
 
     @property
     def group(self) -> Tensor:
-        """[N]: each sample's prompt index. In a concatenation, a later request's go on from the earlier one's."""
-        counts: dict[str, int] = defaultdict(int)
-        for sample in self._samples:
-            counts[sample.request] = max(counts[sample.request], sample.group + 1)
-        offsets, total = {}, 0
-        for request, count in counts.items():
-            offsets[request], total = total, total + count
-        return torch.tensor([offsets[sample.request] + sample.group for sample in self._samples], dtype=torch.int64)
+        """[N]: each sample's prompt index, or the label that `concat` gave its group. Slicing never changes it."""
+        return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64)
+
+    @property
+    def base(self) -> str | None:
+        """A hash of every byte of the denoisers' base weights. None where samples come from a file of format 1."""
+        base = self._policy().base
+        return base.digest if base else None
+
+    @property
+    def adapters(self) -> tuple[Applied, ...]:
+        """(name, version, digest, scale) of each adapter, as applied. A file of format 1 has no name or scale."""
+        return self._policy().adapters
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
@@ -124,6 +131,7 @@ class Rollout:
 
     @classmethod
     def concat(cls, rollouts: Sequence[Self]) -> Self:
+        """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones."""
         if not rollouts:
             raise ValueError("there are no rollouts to concatenate")
         if len(origins := {(rollout.version, rollout.digest) for rollout in rollouts}) > 1:
@@ -134,13 +142,13 @@ class Rollout:
         }
         if len(forms) > 1:
             raise ValueError(f"rollouts of different sizes do not concatenate: {[tuple(form[0]) for form in forms]}")
+        samples = [sample for rollout in rollouts for sample in rollout._samples]
+        refuse_mix(sample.policy for sample in samples)
         first = rollouts[0]
         if len(rollouts) == 1:
             return first
         tensors = {name: _stack(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
-        return cls(
-            [sample for rollout in rollouts for sample in rollout._samples], tensors, first.version, first.digest
-        )
+        return cls(relabelled(samples), tensors, first.version, first.digest)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file."""
@@ -161,6 +169,11 @@ class Rollout:
             )
         return self._tensors[name]
 
+    def _policy(self) -> Policy:
+        """What holds for every sample."""
+        policies = {sample.policy for sample in self._samples}
+        return policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
+
     def _recipes(self) -> list[Recipe]:
         self._trajectory("latents")
         return [sample.recipe for sample in self._samples if sample.recipe]
@@ -171,15 +184,20 @@ class Rollout:
         found: dict[object, list[int]] = defaultdict(list)
         seen: Counter[object] = Counter()
         for at, sample in enumerate(samples):
-            seen[identity := (sample.request, sample.batch, sample.position)] += 1
-            found[sample.request, sample.batch, seen[identity]].append(at)
+            seen[identity := (sample.call, sample.batch, sample.position)] += 1
+            found[sample.call, sample.batch, seen[identity]].append(at)
         return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
 
 
-def rows_of(index: Any, size: int) -> list[int]:
+def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
     if isinstance(index, Tensor):
         index = index.cpu()
-    rows = torch.arange(size, device="cpu")[list(index) if isinstance(index, range | tuple) else index]
+    try:
+        rows = torch.arange(size, device="cpu")[list(index) if isinstance(index, range | tuple) else index]
+    except IndexError as error:
+        raise OutOfRange(
+            f"{what} must pick from the rollout's {size}, by number, slice, list or mask: {error}"
+        ) from None
     return rows.reshape(-1).tolist()
 
 

@@ -1,43 +1,110 @@
 """The description in a rollout file, field by field. The keys here are the format: no class's names reach a file."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.policy import Applied, Base, Policy, Weight
 from rollout.sampling.precision import Precision
 from rollout.sampling.recipe import Conditioning, Recipe, Sample
 from rollout.sampling.schedule import Schedule
 
-FORMAT = 1
+FORMAT = 2
 Row = dict[str, Any]
 
 
-def encode_sample(sample: Sample, recipe: int | None, conditioning: int | None) -> Row:
+def upgraded(description: Row) -> Row:
+    """A description of any earlier format, as one of today's."""
+    for number in range(description["format"], FORMAT):
+        description = _UPGRADES[number](description)
+    return description
+
+
+def _from_first(description: Row) -> Row:
+    """Format 1 had no policies, switches or batch sizes, and numbered groups by the order of the samples."""
+    counts: dict[str, int] = {}
+    sizes: dict[tuple[str, int], int] = {}
+    for row in description["samples"]:
+        request, batch = row["request"], (row["request"], row["batch"])
+        counts[request] = max(counts.get(request, 0), row["group"] + 1)
+        sizes[batch] = max(sizes.get(batch, 0), row["position"] + 1)
+    offsets = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
+    for row in description["samples"]:
+        request = row.pop("request")
+        label, size = offsets[request] + row["group"], sizes[request, row["batch"]]
+        row |= {"call": request, "origin": request, "label": label, "batch_size": size, "policy": 0}
+    for row in description["recipes"]:
+        row |= {"batch_invariant": False, "wide_outputs": None}
+        row["precision"]["switches"] = {}
+    adapter = {"name": None, "version": description["version"], "digest": description["digest"], "scale": None}
+    return description | {"policies": [{"base": None, "adapters": [adapter] if adapter["digest"] else []}]}
+
+
+_UPGRADES = {1: _from_first}
+
+
+def encode_sample(sample: Sample, policy: int, recipe: int | None, conditioning: int | None) -> Row:
     """What samples share is stored once, and a sample has its number."""
     return {
-        "request": sample.request,
+        "call": sample.call,
+        "origin": sample.origin,
         "seed": sample.seed,
         "prompt": sample.prompt,
         "group": sample.group,
         "member": sample.member,
+        "label": sample.label,
         "batch": sample.batch,
         "position": sample.position,
+        "batch_size": sample.batch_size,
+        "policy": policy,
         "recipe": recipe,
         "conditioning": conditioning,
     }
 
 
-def decode_sample(row: Row, recipes: Mapping[int, Recipe], conditionings: Mapping[int, Conditioning]) -> Sample:
+def decode_sample(
+    row: Row, policies: Mapping[int, Policy], recipes: Mapping[int, Recipe], conditionings: Mapping[int, Conditioning]
+) -> Sample:
     return Sample(
-        request=row["request"],
+        call=row["call"],
+        origin=row["origin"],
         seed=row["seed"],
         prompt=row["prompt"],
         group=row["group"],
         member=row["member"],
+        label=row["label"],
         batch=row["batch"],
         position=row["position"],
+        batch_size=row["batch_size"],
+        policy=policies[row["policy"]],
         recipe=None if row["recipe"] is None else recipes[row["recipe"]],
         conditioning={} if row["conditioning"] is None else conditionings[row["conditioning"]],
     )
+
+
+def encode_policy(policy: Policy) -> Row:
+    adapters = [
+        {"name": one.name, "version": one.version, "digest": one.digest, "scale": one.scale} for one in policy.adapters
+    ]
+    return {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
+
+
+def decode_policy(row: Row) -> Policy:
+    adapters = tuple(
+        Applied(name=one["name"], version=one["version"], digest=one["digest"], scale=one["scale"])
+        for one in row["adapters"]
+    )
+    return Policy(base=row["base"] and _decode_base(row["base"]), adapters=adapters)
+
+
+def _encode_base(base: Base) -> Row:
+    weights = {name: [weight.dtype, weight.digest] for name, weight in base.weights.items()}
+    return {"digest": base.digest, "weights": weights, "attention": base.attention, "platform": base.platform}
+
+
+def _decode_base(row: Row) -> Base:
+    weights = {name: Weight(dtype=dtype, digest=digest) for name, (dtype, digest) in row["weights"].items()}
+    return Base(digest=row["digest"], weights=weights, attention=row["attention"], platform=row["platform"])
 
 
 def encode_recipe(recipe: Recipe) -> Row:
@@ -64,8 +131,11 @@ def encode_recipe(recipe: Recipe) -> Row:
             "tf32_convolution": precision.tf32_convolution,
             "cpu_matmul": precision.cpu_matmul,
             "threads": precision.threads,
+            "switches": dict(precision.switches),
         },
         "exact": recipe.exact,
+        "batch_invariant": recipe.batch_invariant,
+        "wide_outputs": recipe.wide_outputs,
     }
 
 
@@ -94,6 +164,9 @@ def decode_recipe(row: Row) -> Recipe:
             tf32_convolution=precision["tf32_convolution"],
             cpu_matmul=precision["cpu_matmul"],
             threads=precision["threads"],
+            switches=precision["switches"],
         ),
         exact=row["exact"],
+        batch_invariant=row["batch_invariant"],
+        wide_outputs=row["wide_outputs"],
     )

@@ -26,13 +26,17 @@ def write(
     recipes = {id(sample.recipe): sample.recipe for sample in samples if sample.recipe}
     conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
     numbers = {identity: number for table in (recipes, conditionings) for number, identity in enumerate(table)}
+    policies = {policy: number for number, policy in enumerate(dict.fromkeys(one.policy for one in samples))}
     description = {
         "format": FORMAT,
         "version": version,
         "digest": digest,
+        "policies": [schema.encode_policy(policy) for policy in policies],
         "recipes": [schema.encode_recipe(recipe) for recipe in recipes.values()],
         "samples": [
-            schema.encode_sample(sample, numbers.get(id(sample.recipe)), numbers.get(id(sample.conditioning)))
+            schema.encode_sample(
+                sample, policies[sample.policy], numbers.get(id(sample.recipe)), numbers.get(id(sample.conditioning))
+            )
             for sample in samples
         ],
     }
@@ -51,19 +55,26 @@ def write(
 
 
 def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Tensor], int | None, str | None]:
+    what = "rollout file"
     try:
         with safe_open(path, framework="pt") as file:
             description = json.loads((file.metadata() or {})[_ENTRY])
-            if description["format"] != FORMAT:
+            if description["format"] not in range(1, FORMAT + 1):
                 raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")
+            what += f" of format version {description['format']}"
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
+        description = schema.upgraded(description)
         conditionings: dict[int, Conditioning] = {}
         for name in [name for name in tensors if name.startswith("conditioning.")]:
             _, number, field = name.split(".", 2)
             conditionings.setdefault(int(number), {})[field] = tensors.pop(name)
+        policies = dict(enumerate(map(schema.decode_policy, description["policies"])))
         recipes = dict(enumerate(map(schema.decode_recipe, description["recipes"])))
-        samples = [schema.decode_sample(row, recipes, conditionings) for row in description["samples"]]
+        samples = [schema.decode_sample(row, policies, recipes, conditionings) for row in description["samples"]]
+        for name in ("media", "latents", "log_probs", "final_latents") if recipes else ("media",):
+            if len(tensors[name]) != len(samples):
+                raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
         return samples, tensors, description["version"], description["digest"]
     except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is not a whole rollout file: {error!r}") from None
+        raise ValueError(f"{path} is not a whole {what}: {error!r}") from None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lora import fsdp
 from lora.errors import AdapterError
 from lora.flat import describe
 from lora.formats.config import Config, refuse_unsupported
@@ -15,12 +16,10 @@ from lora.names import components_of, unwrapped
 
 
 def snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> Layers:
-    roots = components_of(model)
-    if component in roots:
-        roots = {component: roots[component]}
     layers: Layers = []
     present: set[str] = set()
-    for owner, root in roots.items():
+    for owner, root in roots_of(model, component).items():
+        shards = fsdp.shards_of(root)
         configs: list[Any] = []
         found = list(_lora_layers(root, "", adapter_name, configs))
         for config in configs:
@@ -29,14 +28,33 @@ def snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.
         for path, module in found:
             present.update(module._modules["lora_A"]._modules)
             if adapter_name in module._modules["lora_A"]._modules:
-                layers.append(_read(owner, unwrapped(path), module, adapter_name, stacked, dtype))
+                layers.append(_read(owner, unwrapped(path), module, adapter_name, stacked, dtype, shards))
     if not layers:
         advice = f"it has {sorted(present)}" if present else "add one with PEFT first"
         raise AdapterError(f"the model has no LoRA adapter named {adapter_name!r}; {advice}")
     return assign_component(layers, component)
 
 
-def _lora_layers(module: Any, path: str, adapter_name: str, configs: list[Any]) -> Iterator[tuple[str, Any]]:
+def roots_of(model: Any, component: str | None) -> dict[str, nn.Module]:
+    roots = components_of(model)
+    return {component: roots[component]} if component in roots else roots
+
+
+def layers_with(model: nn.Module, adapter_name: str | None) -> Iterator[Any]:
+    """PEFT's LoRA layers that have this adapter; with None, all of them."""
+    for _, layer in _lora_layers(model, "", None, []):
+        if adapter_name is None or adapter_name in layer._modules["lora_A"]._modules:
+            yield layer
+
+
+def factors_of(layer: Any, adapter_name: str) -> list[Any]:
+    """The modules that hold A, B and any DoRA magnitude, inside whatever FSDP1 has wrapped them in."""
+    tables = (layer._modules[name]._modules for name in ("lora_A", "lora_B", "lora_magnitude_vector"))
+    found = (table[adapter_name] for table in tables if adapter_name in table)
+    return [factor._modules.get("_fsdp_wrapped_module", factor) for factor in found]
+
+
+def _lora_layers(module: Any, path: str, adapter_name: str | None, configs: list[Any]) -> Iterator[tuple[str, Any]]:
     """Walk the tree by hand: `named_modules` would also visit ten containers inside every LoRA layer."""
     children = module._modules
     if (config := module.__dict__.get("peft_config")) and adapter_name in config:
@@ -51,26 +69,35 @@ def _lora_layers(module: Any, path: str, adapter_name: str, configs: list[Any]) 
             yield from _lora_layers(child, f"{path}.{name}" if path else name, adapter_name, configs)
 
 
-def _weight(factor: Any) -> torch.Tensor:
-    """`factor.weight`, without the failed lookup that nn.Module goes through first."""
-    weight = factor._parameters.get("weight")
-    return factor.weight if weight is None else weight
+def _parameter(factor: Any, name: str, shards: fsdp.Shards) -> Any:
+    """After a pass with no backward, FSDP2's modules hold gathered copies, which are cast and can be stale."""
+    if (shard := shards.get((factor, name))) and shard.distributed is not None:
+        return shard.distributed
+    found = factor._parameters.get(name)  # without the failed lookup that nn.Module goes through first
+    return getattr(factor, name) if found is None else found
 
 
 def _read(
-    component: str, name: str, module: Any, adapter: str, stacked: Config | None, dtype: torch.dtype | None
+    component: str,
+    name: str,
+    module: Any,
+    adapter: str,
+    stacked: Config | None,
+    dtype: torch.dtype | None,
+    shards: fsdp.Shards,
 ) -> tuple[Layer, dict[str, torch.Tensor]]:
     children = module._modules
     if isinstance(children["base_layer"], nn.MultiheadAttention):
         raise AdapterError(f"{name}: LoRA on nn.MultiheadAttention is not supported")
     up = children["lora_B"]._modules[adapter]
-    parts = {"down": _weight(children["lora_A"]._modules[adapter]), "up": _weight(up)}
+    down = children["lora_A"]._modules[adapter]
+    parts = {"down": _parameter(down, "weight", shards), "up": _parameter(up, "weight", shards)}
     if parts["down"].dim() < 2:
         raise AdapterError(f"{name} is flattened by FSDP; call from_peft inside summon_full_params, or use FSDP2")
     if up._parameters.get("bias") is not None:
-        parts["bias"] = up.bias
+        parts["bias"] = _parameter(up, "bias", shards)
     if module.use_dora.get(adapter):
-        parts["magnitude"] = module.lora_magnitude_vector[adapter].weight
+        parts["magnitude"] = _parameter(module.lora_magnitude_vector[adapter], "weight", shards)
     parts = {role: plain_tensor(name, tensor) for role, tensor in parts.items()}
     if dtype is not None:
         parts = {role: tensor.detach().to(dtype) for role, tensor in parts.items()}

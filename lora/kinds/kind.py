@@ -40,8 +40,10 @@ class LayerKind(ABC):
         """B(A(x)) as a new tensor, before scaling."""
         # PEFT's factors require grad, which makes `linear` fold any input into a matrix. Ours do not, and a strided
         # input would get a batched kernel that rounds differently.
-        hidden = functional.linear(x.reshape(-1, x.shape[-1]), down)
-        return functional.linear(hidden, up, bias).view(*x.shape[:-1], len(up))
+        # It keeps its shape, so that a batch-invariant pass can tell its samples apart.
+        if x.dim() > 2:
+            x = x.reshape(-1, x.shape[-1]).view(x.shape)
+        return functional.linear(functional.linear(x, down), up, bias)
 
     # The rest serves the package's own kinds, and is not public.
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from rollout.groups import Ticket
 from rollout.request import Request
 from rollout.result import Rollout
 from weightsync import Receipt, Update
@@ -23,7 +24,7 @@ class Backend(Protocol):
 
     def wake(self) -> None: ...
 
-    def generate(self, request: Request, samples: range, request_id: str) -> Rollout: ...
+    def generate(self, request: Request, samples: range, ticket: Ticket) -> Rollout: ...
 
     def status(self) -> dict[str, Any]: ...
 

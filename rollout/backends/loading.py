@@ -51,8 +51,28 @@ def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
         raise ValueError(f"dtype names {sorted(unknown)}, but the pipeline's components are {list(components)}")
     for name, module in components.items():
         if not from_disk and (one := dtypes.get(name, dtypes.get("default"))) and getattr(module, "dtype", None) != one:
-            nn.Module.to(module, one)
+            _cast(module, one)
         module.eval().requires_grad_(False)
     if hasattr(pipeline, "set_progress_bar_config"):
         pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """As `from_pretrained` loads it: some modules stay in float32, and buffers that are never stored stay as built."""
+    wide = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16 or not hasattr(model, "_keep_in_fp32_modules_strict"):  # transformers' rule; diffusers'
+        wide.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    stored = set(model.state_dict(keep_vars=True))
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name not in stored}
+    parameters: dict[str, torch.Tensor] = {}
+    for kept, tensors in ((parameters, model.named_parameters()), (buffers, model.named_buffers())):
+        for name, tensor in tensors:
+            if name in stored and tensor.is_floating_point() and wide.intersection(name.split(".")):
+                kept[name] = tensor.data.float()
+    nn.Module.to(model, dtype)
+    for name, data in parameters.items():
+        model.get_parameter(name).data = data
+    for name, buffer in buffers.items():
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, buffer)

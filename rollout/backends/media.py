@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from rollout.errors import NoTrajectory
+from rollout.groups import Ticket
+from rollout.policy import Policy
 from rollout.request import Request
 from rollout.sampling import noise
 from rollout.sampling.recipe import Conditioning, Recipe, Sample
@@ -29,22 +31,27 @@ def torch_seed(request: Request, sample: int) -> int:
 
 def samples_of(
     request: Request,
-    request_id: str,
+    ticket: Ticket,
+    policy: Policy,
     batch: Sequence[int],
     recipe: Recipe | None = None,
     conditionings: dict[int, Conditioning] | None = None,
 ) -> list[Sample]:
     return [
         Sample(
-            request_id,
-            request.seed,
-            request.prompts[group] if request.prompts else None,
-            group,
-            member,
-            batch[0],
-            position,
-            recipe,
-            conditionings[group] if conditionings else None,
+            call=ticket.call,
+            origin=ticket.origin,
+            seed=request.seed,
+            prompt=request.prompts[group] if request.prompts else None,
+            group=group,
+            member=member,
+            label=group,
+            batch=batch[0],
+            position=position,
+            batch_size=len(batch),
+            policy=policy,
+            recipe=recipe,
+            conditioning=conditionings[group] if conditionings else None,
         )
         for position, (group, member) in enumerate(divmod(sample, request.group_size) for sample in batch)
     ]

@@ -4,10 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import xxhash
-from PIL.Image import Image
-
 from rollout.families.family import Cached
+from rollout.groups import frozen
 from rollout.sampling.recipe import Conditioning
 
 
@@ -22,7 +20,7 @@ class PromptCache:
         own: dict[Hashable, Conditioning] = {}  # one request never encodes a prompt twice, however small the bound
 
         def cached(function: Callable[..., Conditioning], **arguments: Any) -> Conditioning:
-            key = (encoders, function.__qualname__, _frozen(arguments))
+            key = (encoders, function.__qualname__, frozen(arguments))
             if key in self._entries:
                 self._entries.move_to_end(key)
                 own[key] = self._entries[key]
@@ -44,13 +42,3 @@ class PromptCache:
 
 def _size(entry: Conditioning) -> int:
     return sum(tensor.nbytes for tensor in entry.values())
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    if isinstance(value, Image):
-        return value.mode, value.size, xxhash.xxh3_128_digest(value.tobytes() + bytes(value.getpalette() or ()))
-    return value

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from rollout.cluster.metrics import Metrics
 from rollout.cluster.placement import Placement
 from rollout.cluster.turns import Gate, Sequencer
 from rollout.errors import EngineAsleep, StaleVersion
+from rollout.groups import Ticket
 from rollout.sampling.batches import shares
 from weightsync import Receipt, UpdateRefs
 from weightsync.checkpoints import Checkpoints
@@ -33,6 +33,7 @@ class Order:
 
     request: Any  # a ref, as it can hold embeddings
     samples: range
+    ticket: Ticket
     adapter: str | None
     min_version: int | None
     wait: float
@@ -222,8 +223,7 @@ class Coordinator:
     async def _spread(self, order: Order) -> list[Any]:
         # Cut for the whole group, even while part of it is down, so that a fault never changes a sample's batch.
         cut = shares(order.samples, len(self._fleet.members), self._charter.max_batch_size)
-        request_id = uuid.uuid4().hex
-        running = (self._on_one("generate", order.request, share, request_id, returns=2) for share in cut)
+        running = (self._on_one("generate", order.request, share, order.ticket, returns=2) for share in cut)
         results: list[Any] = await asyncio.gather(*running, return_exceptions=True)
         _raise_first(results)
         return [ref for _, ref in results]

@@ -15,6 +15,7 @@ from rollout.cluster.pending import Pending
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Blueprint
 from rollout.families import registered
+from rollout.groups import Ticket
 from rollout.request import Request, chosen, whole
 from rollout.result import Rollout
 from rollout.sampling.precision import Precision
@@ -60,7 +61,8 @@ class Submit:
     def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Pending[Rollout]:
         samples = chosen(request, samples)
         ray = connected_ray()
-        order = Order(ray.put(request), samples, request.adapter, request.min_version, wait)
+        ticket = Ticket.issue(request, samples)
+        order = Order(ray.put(request), samples, ticket, request.adapter, request.min_version, wait)
         return self._send(lambda refs: Rollout.concat(ray.get(refs)), "generate", order)
 
     def status(self) -> Pending[dict[str, Any]]:

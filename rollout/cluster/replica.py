@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout.engine import Engine
 from rollout.families import Family, register_family
+from rollout.groups import Ticket
 from rollout.sampling.precision import Precision
 from weightsync import Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
@@ -74,10 +75,10 @@ class Replica:
         else:
             self._engine.wake()
 
-    def generate(self, request: Any, samples: range, request_id: str) -> tuple[None, Any]:
+    def generate(self, request: Any, samples: range, ticket: Ticket) -> tuple[None, Any]:
         """Two results, so that the coordinator can learn of success without fetching the samples."""
         with self._engine._turn() as backend:
-            return None, backend.generate(request, samples, request_id)
+            return None, backend.generate(request, samples, ticket)
 
     def status(self) -> dict[str, Any]:
         return self._engine.status()

@@ -37,5 +37,8 @@ class Ddpm(Family):
         prediction = denoisers("unet", latents.to(denoisers.dtype("unet")), denoisers.upload(timesteps))
         return prediction[:, : latents.shape[1]]  # without any learned variance
 
+    def with_guidance(self, settings: Settings, guidance: str) -> Settings:
+        return settings  # there is only the one branch
+
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return latents

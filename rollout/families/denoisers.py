@@ -1,16 +1,23 @@
 """A pipeline's denoisers as a family calls them, on the engine and on the trainer alike."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lora import fsdp
 from lora.placement import execution_device
+from rollout.base_weights import innermost
 
 
 class Denoisers:
-    """Calls go through whatever wraps a model: DDP, FSDP2, PEFT or torch.compile."""
+    """Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile.
+
+    Families use `device`, `dtype`, `upload` and the call itself. The other members serve the package.
+    """
 
     def __init__(
         self, pipeline: Any, names: Sequence[str], device: torch.device | None = None, *, compile: bool = False
@@ -25,17 +32,58 @@ class Denoisers:
         self.modules: dict[str, Any] = {
             name: torch.compile(module) if compile else module for name, module in found.items()
         }
+        self.wide_outputs = False  # whether one has given float32 from narrower arithmetic
+        self._narrow = False
+        self._lockstep = False
+
+    def replaying(self, *, wide_outputs: bool | None, lockstep: bool) -> Self:
+        """A view for a trainer. With `lockstep`, which denoisers are called does not depend on the samples.
+
+        accelerate widens a model's output, and guidance would then be combined in float32. Unless the engine had
+        `wide_outputs` too, the view narrows it again, which loses nothing. Files of format 1 do not say.
+        """
+        view = copy.copy(self)
+        view._narrow = self._holds("_original_forward") if wide_outputs is None else not wide_outputs
+        view._lockstep = lockstep
+        return view
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes[self._present(name)]
 
-    def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         """The first output of the denoiser `name`."""
-        return self.modules[self._present(name)](*args, **kwargs, return_dict=False)[0]
+        output = self.modules[self._present(name)](*args, **kwargs, return_dict=False)[0]
+        kind = self.device.type
+        computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._dtypes[name]
+        if getattr(output, "dtype", None) != torch.float32 or computed.itemsize >= 4:
+            return output
+        if self._narrow:
+            return output.to(computed)
+        self.wide_outputs = True
+        return output
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+    def routed(self, routes: Mapping[str, list[int]], run: Callable[[str, list[int]], Tensor]) -> Tensor:
+        """`run(name, rows)` for each denoiser's rows, as one float32 batch in the rows' order."""
+        parts, idle = [], []
+        for name, rows in routes.items():
+            if rows:
+                parts.append(run(name, rows).float())
+            elif self._lockstep and name in self.modules:  # another rank may have rows for it
+                idle.append(run(name, [0]))
+        joined = in_order(parts, [row for rows in routes.values() for row in rows])
+        return functools.reduce(tied, idle, joined)
+
+    def upload(self, tensor: Tensor) -> Tensor:
         """A host tensor on the device, without waiting for the device."""
         return tensor.to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def compiled(self) -> bool:
+        """Whether torch.compile has any of them, or any of their blocks."""
+        return any(_is_compiled(module) for model in self.modules.values() for module in model.modules())
+
+    def _holds(self, attribute: str) -> bool:
+        return any(attribute in vars(module) for model in self.modules.values() for module in model.modules())
 
     def _present(self, name: str) -> str:
         if name not in self.modules:
@@ -43,12 +91,31 @@ class Denoisers:
         return name
 
 
+def in_order(parts: Sequence[Tensor], order: list[int]) -> Tensor:
+    """Joined and sorted, where `order` has the place of each of their rows."""
+    joined = torch.cat(list(parts))
+    if order == sorted(order):
+        return joined
+    return joined.index_select(0, torch.tensor(order, device="cpu").argsort().to(joined.device, non_blocking=True))
+
+
+def tied(result: Tensor, unused: Tensor) -> Tensor:
+    """`result`, whose backward pass now goes through `unused` too, with zeros. DDP and FSDP wait for it to."""
+    return result + unused[:0].sum().to(result.dtype)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    wrapped = "_orig_mod" in module._modules or hasattr(forward, "_torchdynamo_orig_callable")
+    return wrapped or module._compiled_call_impl is not None
+
+
 def _dtype_of(model: nn.Module) -> torch.dtype:
-    # Under FSDP2's mixed precision, the stored dtype is not the one computed in.
-    if hasattr(model, "_get_fsdp_state") and (dtype := model._get_fsdp_state()._mp_policy.param_dtype):  # type: ignore[operator]
+    # Under FSDP's mixed precision, the stored dtype is not the one computed in.
+    inner = innermost(model)
+    if dtype := fsdp.param_dtype(model) or fsdp.param_dtype(inner):
         return dtype
     # diffusers' own answer knows of fp8 storage and of layers kept in float32.
-    for module in model.modules():
-        if isinstance(getattr(type(module), "dtype", None), property):
-            return module.dtype  # type: ignore[return-value]
+    if isinstance(dtype := getattr(inner, "dtype", None), torch.dtype):
+        return dtype
     return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)

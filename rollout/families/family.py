@@ -23,6 +23,8 @@ class Family(ABC):
     pipelines: ClassVar[tuple[str, ...]]  # class names
     denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
     inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides "latents"
+    # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
+    request_settings: ClassVar[tuple[str, ...]] = ()
 
     def prepare(self, pipeline: Any) -> None:  # noqa: B027
         """Adjust the pipeline once, before its weights are frozen."""
@@ -56,6 +58,10 @@ class Family(ABC):
     @abstractmethod
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         """Pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
+
+    def with_guidance(self, settings: Settings, guidance: str) -> Settings:
+        """Settings with which `predict` has the unconditional branch "detached" from the gradient, or "off"."""
+        raise ValueError(f"the family {self.name!r} cannot do guidance={guidance!r}; it needs a `with_guidance` method")
 
     def batch_key(self, conditioning: Conditioning) -> object:
         """Samples share a batch only where this is equal."""

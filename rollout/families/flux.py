@@ -51,7 +51,7 @@ class Flux(PackedFamily):
                 **shared,
             )
 
-        return text.guide(run, settings["guided"], settings["true_cfg_scale"])
+        return text.guide(run, settings, settings["true_cfg_scale"])
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return vae.decode_scaled(pipeline.vae, self.unpacked(pipeline, latents, settings))

@@ -12,6 +12,7 @@ from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
+from rollout.sampling.invariance import padded_text
 from rollout.sampling.recipe import Conditioning
 
 
@@ -44,7 +45,7 @@ class QwenImage(PackedFamily):
             batch[name] = pad_sequence([one[name] for one in conditionings], batch_first=True)
             masks = [one.get(f"{name}_mask", torch.ones(len(one[name]))).bool() for one in conditionings]
             if not (mask := pad_sequence(masks, batch_first=True)).all():  # without one, attention has faster kernels
-                batch[f"{name}_mask"] = mask
+                batch[f"host_{name}_mask"] = mask
         return batch
 
     def predict(
@@ -57,20 +58,23 @@ class QwenImage(PackedFamily):
             grids += conditioning["host_image_grids"][0].tolist()
 
         def run(side: str) -> Tensor:
-            return denoisers(
-                "transformer",
-                hidden_states=tokens,
-                timestep=denoisers.upload(timesteps.to(dtype) / 1000),
-                guidance=self.embedded_guidance(latents, settings),
-                encoder_hidden_states=conditioning[f"{side}prompt_embeds"].to(dtype),
-                encoder_hidden_states_mask=conditioning.get(f"{side}prompt_embeds_mask"),
-                img_shapes=[[(1, *grid) for grid in grids]] * len(latents),
-            )[:, : latents.shape[1]]
+            name = f"{side}prompt_embeds"
+            padding = padded_text(conditioning[name].to(dtype), conditioning.get(f"host_{name}_mask"), tokens.shape[1])
+            with padding as (embeds, mask):
+                return denoisers(
+                    "transformer",
+                    hidden_states=tokens,
+                    timestep=denoisers.upload(timesteps.to(dtype) / 1000),
+                    guidance=self.embedded_guidance(latents, settings),
+                    encoder_hidden_states=embeds,
+                    encoder_hidden_states_mask=mask,
+                    img_shapes=[[(1, *grid) for grid in grids]] * len(latents),
+                )[:, : latents.shape[1]]
 
         positive = run("")
         if not settings["guided"]:
             return positive
-        guided = text.guide(lambda side: run(side) if side else positive, True, settings["true_cfg_scale"])
+        guided = text.guide(lambda side: run(side) if side else positive, settings, settings["true_cfg_scale"])
         return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:

@@ -60,7 +60,7 @@ class Sd3(text.TextFamily):
             pooled_projections=text.both_sides(conditioning, "pooled_prompt_embeds", guided).to(dtype),
         )
         return text.guide(
-            lambda side: prediction.chunk(1 + guided)[0 if side else -1], guided, settings["guidance_scale"]
+            lambda side: prediction.chunk(1 + guided)[0 if side else -1], settings, settings["guidance_scale"]
         )
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:

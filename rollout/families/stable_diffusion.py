@@ -81,7 +81,7 @@ class StableDiffusion(text.TextFamily):
             timestep_cond=sides.get("timestep_cond"),
             added_cond_kwargs=added,
         ).chunk(1 + guided)
-        prediction = text.guide(lambda side: halves[0 if side else -1], guided, settings["guidance_scale"])
+        prediction = text.guide(lambda side: halves[0 if side else -1], settings, settings["guidance_scale"])
         if rescale := settings["guidance_rescale"]:
             spread, wanted = (one.std(dim=(1, 2, 3), keepdim=True) for one in (prediction, halves[-1]))
             prediction = rescale * (prediction * (wanted / spread)) + (1 - rescale) * prediction

@@ -23,6 +23,7 @@ class TextFamily(Family):
     optional_embeddings: ClassVar[tuple[str, ...]] = ()
     encoding: ClassVar[dict[str, Any]] = {}  # inputs that go to `encode`, with their defaults
     options: ClassVar[tuple[str, ...]] = ()  # its other inputs
+    request_settings = ("sigmas", "mu", "clip_skip", "max_sequence_length")
 
     def __init_subclass__(cls) -> None:
         sided = (*cls.texts, *cls.embeddings, *cls.optional_embeddings)
@@ -51,6 +52,9 @@ class TextFamily(Family):
             for name in (*texts, *given):
                 _check_per_prompt(name, inputs[name], request.groups, name in given)
         return {"guided": guided, **{name: inputs.get(name, default) for name, default in self.encoding.items()}}
+
+    def with_guidance(self, settings: Settings, guidance: str) -> Settings:
+        return settings | ({"guided": False, "guidance_rescale": 0.0} if guidance == "off" else {"detached": True})
 
     def can_encode(self, pipeline: Any, side: str, inputs: dict[str, Any]) -> bool:
         return any(getattr(pipeline, name, None) is not None for name in ("text_encoder", "text_encoder_2"))
@@ -128,12 +132,16 @@ def true_guidance(family: TextFamily, pipeline: Any, request: Request, embedded:
     return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
 
 
-def guide(run: Callable[[str], Tensor], guided: bool, scale: float) -> Tensor:
-    """Classifier-free guidance in two passes. `run` takes the prefix of the conditioning's names."""
+def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Tensor:
+    """Classifier-free guidance. `run` gives one side's prediction, by the prefix of its conditioning's names."""
     positive = run("")
-    if not guided:
+    if not settings["guided"]:
         return positive
-    negative = run(NEGATIVE)
+    if settings.get("detached"):
+        with torch.no_grad():
+            negative = run(NEGATIVE).detach()
+    else:
+        negative = run(NEGATIVE)
     return negative + scale * (positive - negative)
 
 

@@ -55,24 +55,29 @@ class Wan(text.TextFamily):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        late = [settings["boundary"] is not None and timestep < settings["boundary"] for timestep in timesteps]
-        if any(late) and not all(late):  # `predict` can be asked for noise levels on both sides of the boundary
-            rows = [slice(row, row + 1) for row in range(len(latents))]
-            singles = [
-                (latents[at], timesteps[at], {key: value[at] for key, value in conditioning.items()}) for at in rows
-            ]
-            return torch.cat([self.predict(denoisers, *single, settings).float() for single in singles])
-        name, scale = ("transformer_2", "guidance_scale_2") if late[0] else ("transformer", "guidance_scale")
-        dtype = denoisers.dtype(name)
-        timestep = denoisers.upload(timesteps)
-        if patch := settings["timestep_patch"]:
-            timestep = timestep.float()[:, None].expand(-1, latents[0, 0].numel() // (patch[0] * patch[1]))
+        routes: dict[str, list[int]] = {"transformer": [], "transformer_2": []}
+        for row, timestep in enumerate(timesteps):
+            late = settings["boundary"] is not None and timestep < settings["boundary"]
+            routes["transformer_2" if late else "transformer"].append(row)
 
-        def run(side: str) -> Tensor:
-            embeds = conditioning[f"{side}prompt_embeds"].to(dtype)
-            return denoisers(name, hidden_states=latents.to(dtype), timestep=timestep, encoder_hidden_states=embeds)
+        def guided(name: str, rows: list[int]) -> Tensor:
+            def own(batch: Tensor) -> Tensor:
+                picked = batch if len(rows) == len(batch) else torch.stack([batch[row] for row in rows])
+                return picked.to(denoisers.dtype(name))
 
-        return text.guide(run, settings["guided"], settings[scale])
+            timestep = denoisers.upload(timesteps[rows])
+            if patch := settings["timestep_patch"]:
+                timestep = timestep.float()[:, None].expand(-1, latents[0, 0].numel() // (patch[0] * patch[1]))
+
+            def run(side: str) -> Tensor:
+                embeds = own(conditioning[f"{side}prompt_embeds"])
+                return denoisers(name, hidden_states=own(latents), timestep=timestep, encoder_hidden_states=embeds)
+
+            return text.guide(
+                run, settings, settings["guidance_scale" if name == "transformer" else "guidance_scale_2"]
+            )
+
+        return denoisers.routed(routes, guided)
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return vae.decode_per_channel(pipeline.vae, latents)

@@ -6,11 +6,14 @@ import os
 from typing import Any
 
 import torch
+import xxhash
 
 from rollout.backends import media
 from rollout.backends.loading import dtype_named
 from rollout.families.text import of_group
+from rollout.groups import Ticket
 from rollout.omni.workers import WORKER_EXTENSION, Workers
+from rollout.policy import Base, Policy
 from rollout.request import Request, whole
 from rollout.result import Rollout
 from rollout.sampling.batches import batches
@@ -47,12 +50,15 @@ class OmniBackend:
         autocast: Any,
         offload: str,
         max_batch_size: int | None,
+        batch_invariant: bool,
         asleep: bool,
         sleep_dir: str | os.PathLike[str] | None,
         fused_lora: bool = False,
         tensor_parallel_size: int = 1,
         **options: Any,
     ) -> None:
+        if batch_invariant:
+            raise ValueError("batch_invariant=True needs the diffusers back end: vllm-omni runs kernels of its own")
         if not isinstance(model, str | os.PathLike):
             raise ValueError("the vllm-omni back end loads its own model classes, so it needs a folder or a hub id")
         if autocast is not None or isinstance(dtype, dict):
@@ -117,7 +123,7 @@ class OmniBackend:
     def wake(self) -> None:
         self._workers.wake()
 
-    def generate(self, request: Request, samples: range, request_id: str) -> Rollout:
+    def generate(self, request: Request, samples: range, ticket: Ticket) -> Rollout:
         media.refuse_trajectory(request, "the vllm-omni back end")
         cut = list(batches(samples, self._max_batch_size, lambda sample: sample // request.group_size))
         calls = [_arguments(request, batch) for batch in cut]
@@ -138,7 +144,8 @@ class OmniBackend:
                 raise RuntimeError(
                     f"this pipeline gave {len(pixels[-1])} outputs for {len(batch)}; use max_batch_size=1"
                 )
-        made = [sample for batch in cut for sample in media.samples_of(request, request_id, batch)]
+        policy = Policy.serving(self._base, served, request.lora_scale)
+        made = [sample for batch in cut for sample in media.samples_of(request, ticket, policy, batch)]
         return Rollout(
             made, {"media": torch.cat(pixels)}, *((served.version, served.digest) if served else (None, None))
         )
@@ -157,6 +164,8 @@ class OmniBackend:
         self._omni = Omni(**self._options)
         self._workers = Workers(self._omni)
         self._workers._call("configure", self._rank_options)
+        digest = xxhash.xxh3_128_hexdigest("".join(self._workers._call("base")).encode())
+        self._base = Base(digest, weights={}, attention="", platform="vllm-omni")
         for manifest, buffer, versioned in self._updates.values():
             self._workers._call("stage", manifest, buffer, True, versioned)
             self._workers._call("commit")

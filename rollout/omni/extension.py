@@ -40,7 +40,7 @@ class Extension:
                 Update(manifest, np.frombuffer(buffer, np.uint8)), rewind=rewind, versioned=versioned
             ),
             **{name: getattr(rank, name) for name in ("commit", "discard", "remove", "select", "sleep", "wake")},
-            **{name: getattr(rank, name) for name in ("status", "close")},
+            **{name: getattr(rank, name) for name in ("status", "base", "close")},
         }
         outcomes = _on_every_rank(lambda: verbs[verb](*args))
         failed = next(((number, one) for number, one in enumerate(outcomes) if "error" in one), None)

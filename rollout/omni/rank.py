@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from lora.names import denoisers_of
+from rollout import base_weights
 from rollout.backends.managed import POLICY, ManagedModel
 from sleepwake import Sleeper
 from weightsync import Receipt
@@ -23,6 +25,10 @@ class Rank(ManagedModel):
         served = self.serve(name, scale, min_version)
         self._selected = name, scale
         return served
+
+    def base(self) -> str:
+        """The digest of this rank's part of the denoisers."""
+        return base_weights.describe(denoisers_of(self._runner.pipeline), self.device).digest
 
     def prepare(self) -> None:
         """Before each request."""

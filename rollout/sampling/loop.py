@@ -1,6 +1,5 @@
 """From a request and its conditioning to latents and log-probs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,8 @@ from rollout.families import Denoisers, Family
 from rollout.request import Request
 from rollout.sampling import noise
 from rollout.sampling.batches import batches
+from rollout.sampling.invariance import by_row
+from rollout.sampling.predictor import Predictor
 from rollout.sampling.recipe import Conditioning, Recipe
 from rollout.sampling.samplers import SAMPLERS, step
 
@@ -28,37 +29,6 @@ class Trajectory(NamedTuple):
 class _State(NamedTuple):
     latents: Tensor
     memory: Tensor | None = None
-
-
-class Predictor:
-    """The guided prediction for one batch. The engine and `replay` both go through it, and so through the same code."""
-
-    def __init__(
-        self, family: Family, denoisers: Denoisers, recipe: Recipe, rows: Sequence[tuple[int, Conditioning]]
-    ) -> None:
-        """`rows` has each sample's group and conditioning."""
-        self._family, self._denoisers, self._recipe, self._rows = family, denoisers, recipe, rows
-
-    def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
-        conditioning = self._conditioning
-        with self._recipe.precision.autocasting(self._denoisers.device):
-            return self._family.predict(self._denoisers, latents, timesteps, conditioning, self._recipe.settings)
-
-    def at_step(self, latents: Tensor, index: int) -> Tensor:
-        recipe, groups = self._recipe, [group for group, _ in self._rows]
-        distinct = list(dict.fromkeys(groups))
-        if not recipe.shared_noise or index != recipe.window[0] or len(distinct) == len(groups):
-            return self(latents, recipe.schedule.at_step(index, len(latents)))
-        # A group's members part only after the window's first prediction, so that one is shared too.
-        firsts = [groups.index(group) for group in distinct]
-        once = Predictor(self._family, self._denoisers, recipe, [self._rows[row] for row in firsts])
-        prediction = once.at_step(torch.stack([latents[row] for row in firsts]), index)
-        return torch.stack([prediction[distinct.index(group)] for group in groups])
-
-    @functools.cached_property
-    def _conditioning(self) -> Conditioning:
-        batch = self._family.collate([conditioning for _, conditioning in self._rows])
-        return {name: one if name.startswith("host_") else self._denoisers.upload(one) for name, one in batch.items()}
 
 
 @dataclass(frozen=True)
@@ -84,12 +54,13 @@ class Loop:
 
     def _shared_start(self, groups: list[int]) -> dict[int, _State]:
         """Each group's state at the start of the window, computed once for all its members."""
-        state = _State(self._start([(group, 0) for group in groups], groups))
+        identities = [(group, 0) for group in groups]
+        state = _State(self._start(identities, groups))
         if before := range(self.recipe.window[0]):
             predictor = self._predictor(groups)
             state = _State(self.denoisers.upload(state.latents))
             for index in before:
-                state, _ = self._step(predictor, state, index, ())
+                state, _ = self._step(predictor, state, index, identities)
         latents, memory = (None if tensor is None else tensor.cpu() for tensor in state)
         assert latents is not None
         return {
@@ -128,9 +99,7 @@ class Loop:
         return noise.normal(self.request.seed, identities, noise.START, self.shape)
 
     def _predictor(self, groups: Sequence[int]) -> Predictor:
-        return Predictor(
-            self.family, self.denoisers, self.recipe, [(group, self.conditionings[group]) for group in groups]
-        )
+        return Predictor(self.family, self.denoisers, self.recipe, [self.conditionings[group] for group in groups])
 
     def _step(
         self, predictor: Predictor, state: _State, index: int, identities: Sequence[tuple[int, int]]
@@ -143,6 +112,8 @@ class Loop:
             )
 
         recipe = self.recipe
-        prediction = predictor.at_step(state.latents, index)
-        taken = step(SAMPLERS[recipe.sampler], recipe.point(index), state.latents, prediction, draw, state.memory)
+        keys = [group for group, _ in identities] if recipe.shares_prediction(index) else identities
+        prediction = predictor.once_each(state.latents, recipe.schedule.at_step(index, len(keys)), keys)
+        with by_row(recipe.batch_invariant):
+            taken = step(SAMPLERS[recipe.sampler], recipe.point(index), state.latents, prediction, draw, state.memory)
         return _State(taken.latents, taken.memory), taken.log_prob

@@ -1,11 +1,13 @@
 """The process-wide settings that change a forward pass's bits."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
+
+from rollout.sampling import switches
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Precision:
     tf32_convolution: bool
     cpu_matmul: str
     threads: int
+    switches: Mapping[str, Any]  # those that it lacks are left as they are
 
     @classmethod
     def current(cls, autocast: torch.dtype | None = None) -> Self:
@@ -24,11 +27,13 @@ class Precision:
             torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
             torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
             torch.get_num_threads(),
+            switches.read(),
         )
 
     def install(self, *, threads: bool = True) -> None:
         """Set only what differs: torch has two interfaces to TF32, and objects when a program mixes them."""
         now = Precision.current()
+        switches.write(self.switches)
         if self.tf32_matmul != now.tf32_matmul:
             torch.backends.cuda.matmul.allow_tf32 = self.tf32_matmul
         if self.tf32_convolution != now.tf32_convolution:
@@ -39,15 +44,24 @@ class Precision:
             torch.set_num_threads(self.threads)
 
     @contextlib.contextmanager
+    def installed(self, device: torch.device) -> Iterator[None]:
+        """Afterwards only the switches that were changed here go back, as torch sets some itself at first use."""
+        before = Precision.current()
+        changed = {name: before.switches[name] for name, one in self.switches.items() if one != before.switches[name]}
+        try:
+            self.install(threads=device.type == "cpu")
+            # A caller's autocast keeps its casts of trained weights until it ends, however they have changed since.
+            torch.clear_autocast_cache()
+            yield
+        finally:
+            torch.clear_autocast_cache()
+            replace(before, switches=changed).install()
+
+    @contextlib.contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         """These settings, with the caller's autocast off. `autocasting` turns ours on for the denoiser alone."""
-        before = Precision.current()
-        self.install(threads=device.type == "cpu")
-        try:
-            with torch.autocast(device.type, enabled=False):
-                yield
-        finally:
-            before.install()
+        with self.installed(device), torch.autocast(device.type, enabled=False):
+            yield
 
     def autocasting(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         if self.autocast is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rollout.policy import Policy
 from rollout.sampling.precision import Precision
 from rollout.sampling.samplers import SAMPLERS, Point
 from rollout.sampling.schedule import Schedule
@@ -23,6 +24,8 @@ class Recipe:
     shared_noise: bool
     precision: Precision
     exact: bool  # False if compiled or fused
+    batch_invariant: bool
+    wide_outputs: bool | None  # whether the denoiser gave float32 from narrower arithmetic; None in format 1
 
     @property
     def length(self) -> int:
@@ -31,18 +34,26 @@ class Recipe:
     def point(self, step: int) -> Point:
         return Point(self.schedule, step, self.eta if self.window[0] <= step < self.window[1] else 0.0)
 
+    def shares_prediction(self, step: int) -> bool:
+        """A group's members part only after the window's first prediction, so that one is shared too."""
+        return self.shared_noise and step == self.window[0]
+
     def deviations(self) -> list[float]:
         return [SAMPLERS[self.sampler].deviation(self.point(step)) for step in range(*self.window)]
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    request: str  # tells one call's groups and batches from another's
+    call: str  # tells one call's batches from another's
+    origin: str  # tells one request's groups from another's
     seed: int
     prompt: str | None
-    group: int
+    group: int  # within its request
     member: int
+    label: int  # its group within the rollout
     batch: int  # the number, within the request, of the batch's first sample
     position: int  # within the batch
+    batch_size: int
+    policy: Policy
     recipe: Recipe | None = None  # None where there is no trajectory
     conditioning: Conditioning | None = None  # one object for the whole group

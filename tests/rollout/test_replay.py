@@ -3,40 +3,14 @@ import types
 import diffusers
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 import rollout
 import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.engines import FAMILIES, request
-
-DENOISERS = ("unet", "transformer", "transformer_2")
-
-
-def pair(name, dtype=torch.float32, upcast=True, device="cpu", **options):
-    """An engine, and a trainer that has nothing but PEFT denoisers."""
-    engine, pipeline = engines.engine(name, dtype=dtype, device=device, **options), tiny.make(name)
-    models = {
-        key: torch.nn.Module.to(getattr(pipeline, key), dtype) for key in DENOISERS if getattr(pipeline, key, None)
-    }
-    trainer = types.SimpleNamespace(**models)
-    engine.update_lora(weightsync.pack(trainer_for(trainer, upcast=upcast), version=0))
-    for model in vars(trainer).values():
-        model.to(device)
-    return engine, trainer
-
-
-def gradients(trainer, log_probs):
-    weights = [weight for model in vars(trainer).values() for weight in model.parameters() if weight.requires_grad]
-    return torch.cat([one.flatten() for one in torch.autograd.grad(log_probs.sum(), weights, materialize_grads=True)])
-
-
-MODES = {
-    "float32": {},
-    "bf16": {"dtype": torch.bfloat16, "upcast": False},
-    "float32 on bf16": {"dtype": torch.bfloat16},
-    "autocast": {"autocast": "bfloat16"},
-}
+from tests.support.trainers import MODES, gradients, pair
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -142,7 +116,7 @@ def test_gradient_checkpointing_and_a_compile_wrapper():
     torch.testing.assert_close(gradients(trainer, log_probs), expected)
     trainer.transformer.disable_gradient_checkpointing()
     torch.compiler.reset()
-    counter = torch._dynamo.testing.CompileCounter()
+    counter = CompileCounter()
     assert torch.equal(rollout.replay(torch.compile(trainer.transformer, backend=counter), batch), batch.log_probs)
     assert counter.frame_count
 

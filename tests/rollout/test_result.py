@@ -63,6 +63,6 @@ def test_damaged_and_newer_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="not a whole rollout"):
         rollout.Rollout.load(path)
-    save_file({"media": torch.ones(1)}, path, {"lorasync.rollout": json.dumps(header | {"format": 2})})
-    with pytest.raises(ValueError, match="format version 2"):
+    save_file({"media": torch.ones(1)}, path, {"lorasync.rollout": json.dumps(header | {"format": 3})})
+    with pytest.raises(ValueError, match="format version 3"):
         rollout.Rollout.load(path)

@@ -1,0 +1,104 @@
+"""What FSDP1 and FSDP2 have done to a model. All that leans on their internals is here."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class Shard(NamedTuple):
+    """One parameter of a sharded model, whether or not it is gathered just now."""
+
+    local: torch.Tensor  # this rank's part, perhaps empty
+    distributed: Any  # FSDP2's DTensor; None under FSDP1
+    dtype: torch.dtype  # the one that a forward pass sees
+    trained: bool
+
+
+Shards = dict[tuple[nn.Module, str], Shard]
+
+
+def shards_of(model: nn.Module) -> Shards:
+    """By the module that owns each parameter, and its name there. No collective is involved."""
+    shards: Shards = {}
+    for unit in _units(model, 2):
+        for parameter in _parameters_of(unit):
+            tensor, owner = parameter.sharded_param, parameter._module_info
+            narrowed = param_dtype(unit) if tensor.is_floating_point() else None
+            shard = Shard(tensor.detach().to_local(), tensor, narrowed or tensor.dtype, tensor.requires_grad)
+            shards[owner.module, owner.param_name] = shard
+    for unit in _units(model, 1):
+        if unit._handle is None:
+            continue
+        flat = unit._handle.flat_param
+        local = getattr(flat, "_local_shard", flat).detach()  # it has that attribute from its first use
+        for number, (owner, place) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+            part = local.narrow(0, place.offset_in_shard, place.numel_in_shard) if place.in_shard else local[:0]
+            trained = (flat._params[number] if flat._params else flat).requires_grad
+            shards[owner.module, owner.param_name] = Shard(part, None, param_dtype(unit) or part.dtype, trained)
+    return shards
+
+
+def param_dtype(model: Any) -> torch.dtype | None:
+    """The dtype to which the model's own mixed-precision policy casts its parameters, if it has one."""
+    if hasattr(model, "_get_fsdp_state"):
+        return model._get_fsdp_state()._mp_policy.param_dtype
+    return model.mixed_precision.param_dtype if hasattr(model, "_fsdp_wrapped_module") else None
+
+
+def input_casts(model: nn.Module) -> set[str]:
+    """The settings by which FSDP rounds the inputs of the model or of its blocks."""
+    found = set()
+    for unit in _units(model, 2):
+        if _narrows(unit) and unit._get_fsdp_state()._mp_policy.cast_forward_inputs:
+            found.add("cast_forward_inputs")
+    for number, unit in enumerate(_units(model, 1)):
+        if _narrows(unit) and unit.mixed_precision.cast_forward_inputs:
+            found.add("cast_forward_inputs")
+        if _narrows(unit) and unit.mixed_precision.cast_root_forward_inputs and number == 0:
+            found.add("cast_root_forward_inputs")
+    return found
+
+
+def process_groups(model: nn.Module) -> list[Any]:
+    """Those in which a forward pass of the model gathers. Empty if it is not sharded."""
+    for unit in _units(model, 2):
+        for parameter in _parameters_of(unit):
+            return parameter.sharded_param.device_mesh.get_all_groups()
+    return [unit.process_group for unit in _units(model, 1)[:1]]
+
+
+@contextlib.contextmanager
+def summoned(model: nn.Module) -> Iterator[None]:
+    """FSDP1's parameters, whole and in their own modules. Every rank must enter."""
+    with contextlib.ExitStack() as stack:
+        for unit in _units(model, 1)[:1]:
+            stack.enter_context(unit.summon_full_params(model, writeback=False))
+        yield
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP2 keeps the root's parameters gathered until a backward pass, and so past an optimiser step if none comes."""
+    for unit in _units(model, 2):
+        unit.reshard()
+
+
+def _units(model: nn.Module, generation: int) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not torch.distributed.is_initialized():
+        return []
+    cls = fsdp.FullyShardedDataParallel if generation == 1 else fsdp.FSDPModule
+    return [module for module in model.modules() if isinstance(module, cls)]
+
+
+def _parameters_of(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [parameter for group in groups if group for parameter in group.fsdp_params]
+
+
+def _narrows(unit: Any) -> bool:
+    return param_dtype(unit) in (torch.bfloat16, torch.float16)

@@ -1,0 +1,114 @@
+"""Telling, with no collective, whether a model's adapter is still as some `from_peft` found it.
+
+Only values can tell: a parameter's `_version` stays put under fused Adam, `.data` swaps and FSDP. A snapshot leaves a
+mark on the model, which is enough to take it again; under FSDP, where that would need the other ranks, the mark has a
+hash of this rank's shards instead.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from lora import flat, fsdp
+from lora.errors import AdapterError
+from lora.formats import live
+
+_KEPT = 32  # for each model
+_PROBE = 64  # elements
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One snapshot, as one of its components remembers it."""
+
+    digest: str
+    adapter_name: str
+    component: str | None
+    dtype: torch.dtype | None
+    roots: Mapping[str, "weakref.ref[nn.Module]"]
+    probe: Tensor | None  # a few values of one B, where they were
+    shards: str | None
+
+    def may_hold(self, model: nn.Module) -> Tensor | None:
+        """False, on the device and with no wait for it, if training has moved the probe."""
+        now = _probe(model, self.adapter_name, fsdp.shards_of(model))
+        if now is None or self.probe is None or (now.shape, now.device) != (self.probe.shape, self.probe.device):
+            return None
+        return (now == self.probe).all()
+
+    def holds(self, model: nn.Module) -> bool:
+        """This reads the whole adapter, or this rank's part of it."""
+        if shards := fsdp.shards_of(model):
+            # A rank that has no part of any B cannot tell, as the first step of training changes nothing else.
+            return self.probe is not None and _hash_shards(model, self.adapter_name, shards) == self.shards
+        roots = {name: root for name, reference in self.roots.items() if (root := reference()) is not None}
+        source = roots.get("", roots) if len(roots) == len(self.roots) else model
+        return digest_of(source, self.adapter_name, self.component, self.dtype) == self.digest
+
+
+# By a model's first LoRA layer, which is the same object through any wrapper.
+_marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
+
+
+def leave(model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> None:
+    """Mark each component that a snapshot with these arguments has just read."""
+    roots = live.roots_of(model, component)
+    roots = {name: root for name, root in roots.items() if next(live.layers_with(root, adapter_name), None)}
+    references = {name: weakref.ref(root) for name, root in roots.items()}
+    for root in roots.values():
+        shards = fsdp.shards_of(root)
+        hashed = _hash_shards(root, adapter_name, shards) if shards else None
+        probe = _probe(root, adapter_name, shards)
+        marks = _marks.setdefault(next(live.layers_with(root, None)), {})
+        marks.pop(digest, None)
+        marks[digest] = Mark(digest, adapter_name, component, dtype, references, probe, hashed)
+        if len(marks) > _KEPT:
+            del marks[next(iter(marks))]
+
+
+def find(model: nn.Module, digest: str) -> Mark | None:
+    first = next(live.layers_with(model, None), None)
+    return None if first is None else _marks.get(first, {}).get(digest)
+
+
+def digest_of(
+    model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None, scale: float = 1.0
+) -> str | None:
+    """The digest of the adapter that the model would be `scale` times, if it has one. Under FSDP2 this gathers."""
+    try:
+        layers = live.snapshot(model, adapter_name, component, dtype)
+        layers = [(layer._replace(scale=layer.scale / scale), parts) for layer, parts in layers]
+        return flat.examine(*flat.gather(layers))[0]
+    except AdapterError:
+        return None
+
+
+def _local(module: nn.Module, name: str, shards: fsdp.Shards) -> Tensor:
+    return shards[module, name].local if (module, name) in shards else getattr(module, name).detach()
+
+
+def _probe(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> Tensor | None:
+    for layer in live.layers_with(model, adapter_name):
+        up = _local(live.factors_of(layer, adapter_name)[1], "weight", shards)
+        if up.numel():
+            return up.flatten()[:_PROBE].clone()
+    return None
+
+
+def _hash_shards(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> str:
+    scales, pieces = [], []
+    for layer in live.layers_with(model, adapter_name):
+        scales.append(float(layer.scaling[adapter_name]))
+        for factor in live.factors_of(layer, adapter_name):
+            for name in ("weight", "bias"):
+                if (factor, name) in shards or factor._parameters.get(name) is not None:
+                    pieces.append(_local(factor, name, shards).flatten())
+    joined = torch.cat([piece.to(pieces[0].device, torch.float32) for piece in pieces]).cpu()
+    hasher = xxhash.xxh3_128(repr(scales).encode())
+    hasher.update(joined.numpy().data)
+    return hasher.hexdigest()

@@ -1,0 +1,62 @@
+"""The guided prediction for one batch. The engine and `replay` both go through it, and so through the same code."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, Family
+from rollout.sampling.checkpointing import recomputing_in
+from rollout.sampling.invariance import by_row
+from rollout.sampling.recipe import Conditioning, Recipe
+
+
+@dataclass(frozen=True)
+class Predictor:
+    family: Family
+    denoisers: Denoisers
+    recipe: Recipe
+    conditionings: Sequence[Conditioning]  # one for each row
+
+    def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
+        conditioning, recipe = self._conditioning, self.recipe
+        with contextlib.ExitStack() as stack:
+            if torch.is_grad_enabled():
+                stack.enter_context(recomputing_in(functools.partial(_recomputing, recipe, self.denoisers)))
+            stack.enter_context(recipe.precision.autocasting(self.denoisers.device))
+            stack.enter_context(_rowwise(recipe, self.denoisers))
+            return self.family.predict(self.denoisers, latents, timesteps, conditioning, recipe.settings)
+
+    def once_each(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
+        """Rows with equal keys have equal inputs, and share one prediction."""
+        distinct = list(dict.fromkeys(keys))
+        if len(distinct) == len(keys):
+            return self(latents, timesteps)
+        firsts = [keys.index(key) for key in distinct]
+        once = replace(self, conditionings=[self.conditionings[row] for row in firsts])
+        prediction = once(torch.stack([latents[row] for row in firsts]), timesteps[firsts])
+        return torch.stack([prediction[distinct.index(key)] for key in keys])
+
+    @functools.cached_property
+    def _conditioning(self) -> Conditioning:
+        batch = self.family.collate(self.conditionings)
+        return {name: one if name.startswith("host_") else self.denoisers.upload(one) for name, one in batch.items()}
+
+
+@contextlib.contextmanager
+def _rowwise(recipe: Recipe, denoisers: Denoisers) -> Iterator[None]:
+    """Compiled code has kernels of its own, so a batch-invariant pass goes round it."""
+    eager = recipe.batch_invariant and denoisers.compiled
+    stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
+    with stance, by_row(recipe.batch_invariant):
+        yield
+
+
+@contextlib.contextmanager
+def _recomputing(recipe: Recipe, denoisers: Denoisers) -> Iterator[None]:
+    """A checkpoint restores autocast by itself."""
+    with recipe.precision.installed(denoisers.device), _rowwise(recipe, denoisers):
+        yield

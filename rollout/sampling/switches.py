@@ -1,0 +1,68 @@
+"""The process-wide switches that choose attention and reduction kernels. Their names here are stored in rollouts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.backends import cuda, cudnn, mkldnn
+
+
+class Switch(NamedTuple):
+    read: Callable[[], Any]  # gives a JSON value
+    write: Callable[[Any], Any]
+
+
+def _attribute(owner: Any, name: str) -> Switch:
+    return Switch(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+
+
+def _reduction(name: str) -> Switch:
+    """Newer releases of torch keep a second flag here, which setting the first alone would reset."""
+
+    def read() -> list[bool]:
+        return [getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k", True)]
+
+    return Switch(read, lambda value: setattr(cuda.matmul, name, value[0] if value[1] else tuple(value)))
+
+
+def _diffusers_backend() -> str:
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    return _AttentionBackendRegistry._active_backend.value
+
+
+def _set_diffusers_backend(name: str) -> None:
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    _AttentionBackendRegistry._active_backend = AttentionBackendName(name)
+
+
+_SWITCHES = {
+    "sdpa_flash": Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    "sdpa_efficient": Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    "sdpa_cudnn": Switch(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    "sdpa_math": Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    "sdpa_math_reduction": Switch(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
+    "sdpa_priority": Switch(torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
+    "diffusers_attention": Switch(_diffusers_backend, _set_diffusers_backend),
+    "fp16_reduction": _reduction("allow_fp16_reduced_precision_reduction"),
+    "bf16_reduction": _reduction("allow_bf16_reduced_precision_reduction"),
+    "fp16_accumulation": _attribute(cuda.matmul, "allow_fp16_accumulation"),
+    "deterministic": Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "cudnn": _attribute(cudnn, "enabled"),
+    "cudnn_deterministic": _attribute(cudnn, "deterministic"),
+    "cudnn_benchmark": _attribute(cudnn, "benchmark"),
+    "mkldnn": _attribute(mkldnn, "enabled"),
+    "mkldnn_deterministic": _attribute(mkldnn, "deterministic"),
+    "mkldnn_convolution": _attribute(mkldnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
+}
+
+
+def read() -> dict[str, Any]:
+    return {name: switch.read() for name, switch in _SWITCHES.items()}
+
+
+def write(wanted: Mapping[str, Any]) -> None:
+    for name, value in wanted.items():
+        if _SWITCHES[name].read() != value:
+            _SWITCHES[name].write(value)

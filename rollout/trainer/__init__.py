@@ -1,0 +1,1 @@
+"""The trainer's side: scoring a rollout again, and saying why the scores differ if they do."""

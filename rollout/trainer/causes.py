@@ -1,0 +1,212 @@
+"""The known reasons why a trainer's log-probs differ from the engine's, each as a list of sentences.
+
+None here needs a collective, or the value of a weight.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora import fsdp
+from lora.formats import live
+from rollout import base_weights
+from rollout.families import Denoisers
+from rollout.policy import Base
+from rollout.result import Rollout
+from rollout.trainer.selection import recipe_of
+
+
+class AutocastWatch:
+    """Sees the autocast under which a denoiser's layers really run: accelerate turns its own on inside `forward`."""
+
+    def __init__(self, denoisers: Denoisers) -> None:
+        self.seen: set[str | None] = set()
+        self._denoisers = denoisers
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # A hook would have compiled code compiled again.
+            for model in () if self._denoisers.compiled else self._denoisers.modules.values():
+                if layer := next((module for module in model.modules() if isinstance(module, nn.Linear)), None):
+                    stack.enter_context(layer.register_forward_pre_hook(self._look))
+            yield
+
+    def _look(self, *_: Any) -> None:
+        kind = self._denoisers.device.type
+        self.seen.add(_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None)
+
+
+def gap_between(replayed: Tensor, recorded: Tensor) -> Tensor:
+    """The largest difference, which is infinite where only one side has a NaN."""
+    same = (replayed == recorded) | (replayed.isnan() & recorded.isnan())
+    return (replayed - recorded).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max()
+
+
+def local(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
+    """All those that need no judgement of which adapter the trainer has."""
+    base = base_of(rollout, rows)
+    found = [*_dtypes(denoisers, base), *_autocast(rollout, rows, watch), *_fsdp_inputs(denoisers)]
+    found += [*_other_adapters(denoisers), *dropout(denoisers), *_compilation(denoisers, rollout, rows)]
+    return found + _cut_batch(rollout, rows) + _kernels(denoisers, rollout, rows, base)
+
+
+def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
+    return next(filter(None, (rollout._samples[row].policy.base for row in rows)), None)
+
+
+def active_adapters(denoisers: Denoisers) -> list[str]:
+    names: dict[str, None] = {}
+    for layer in _lora_layers(denoisers):
+        if not layer.disable_adapters:
+            names |= dict.fromkeys(name for name in layer.active_adapters if name in layer.lora_A)
+    return list(names)
+
+
+def trainable(denoisers: Denoisers) -> list[str]:
+    return [tensor.name for tensor in base_weights.base_tensors(denoisers.modules) if tensor.trained]
+
+
+def trained(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"trained parameters outside the adapter never reach the engine: {some_of(names)}. "
+        "Freeze them with requires_grad_(False)"
+    ]
+
+
+def computing_dtype(model: nn.Module, adapter_name: str) -> torch.dtype | None:
+    """The dtype to which FSDP casts the adapter's factors, if it does."""
+    shards = fsdp.shards_of(model)
+    for layer in live.layers_with(model, adapter_name) if shards else ():
+        shard = shards.get((live.factors_of(layer, adapter_name)[0], "weight"))
+        if shard and shard.dtype != shard.local.dtype:
+            return shard.dtype
+    return None
+
+
+def factor_dtype(model: nn.Module, adapter_name: str, pushed: torch.dtype | None) -> list[str]:
+    """`pushed` is the `dtype` that `from_peft` was given."""
+    cast = computing_dtype(model, adapter_name)
+    layer = next(live.layers_with(model, adapter_name), None)
+    if layer is None:
+        return []
+    down, shards = live.factors_of(layer, adapter_name)[0], fsdp.shards_of(model)
+    stored = shards[down, "weight"].local.dtype if (down, "weight") in shards else down.weight.dtype
+    if (pushed or stored) == (cast or stored):
+        return []
+    return [
+        f"another dtype: the trainer computes the adapter in {_name(cast or stored)}, and the engine was given it in "
+        f"{_name(pushed or stored)}. Push Adapter.from_peft(model, dtype={cast or stored})"
+    ]
+
+
+def lora_scale(rollout: Rollout) -> list[str]:
+    return [
+        f"the rollout was made with lora_scale={adapter.scale:g}, which the trainer does not apply. Sample at 1"
+        for adapter in rollout.adapters
+        if adapter.scale not in (None, 1)
+    ]
+
+
+def dropout(denoisers: Denoisers) -> list[str]:
+    for model in denoisers.modules.values():
+        if any(isinstance(module, nn.Dropout) and module.p and module.training for module in model.modules()):
+            return [
+                "the trainer's model has dropout switched on, so it cannot repeat the engine's log-probs; "
+                "set lora_dropout=0 or call .eval()"
+            ]
+    return []
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
+    tensors = base_weights.base_tensors(denoisers.modules)
+    weights = base.weights if base else {}
+    other = [one for one in tensors if one.name in weights and weights[one.name].dtype != one.dtype_name]
+    if not other:
+        return []
+    return [
+        f"the base weights have another dtype: {other[0].dtype_name} on the trainer and "
+        f"{weights[other[0].name].dtype} on the engine, in {some_of([one.name for one in other])}. Load both with "
+        "from_pretrained(torch_dtype=...), as .to() and mixed-precision policies also narrow what it keeps in float32"
+    ]
+
+
+def _autocast(rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
+    engines = {recipe_of(rollout._samples[row]).precision.autocast for row in rows}
+    return [
+        f"the trainer's forward turns on autocast to {name}, as accelerate's mixed precision does, and the engine's "
+        f"did not. Give the engine autocast={name!r}"
+        for name in sorted(filter(None, watch.seen - engines))
+    ]
+
+
+def _fsdp_inputs(denoisers: Denoisers) -> list[str]:
+    settings = sorted(set().union(*map(fsdp.input_casts, denoisers.modules.values())))
+    if not settings:
+        return []
+    return [
+        "FSDP's mixed-precision policy rounds inputs, such as timesteps and rotary tables. "
+        f"Set {' and '.join(f'{name}=False' for name in settings)}"
+    ]
+
+
+def _other_adapters(denoisers: Denoisers) -> list[str]:
+    found = []
+    if len(active := active_adapters(denoisers)) > 1:
+        found.append(f"the trainer has a second active adapter, {active}, and the engine ran one. Call set_adapter")
+    if any(layer.merged for layer in _lora_layers(denoisers)):
+        found.append("the trainer has merged an adapter into its weights, which rounds it. Unmerge it")
+    return found
+
+
+def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) -> list[str]:
+    recipes = [recipe_of(rollout._samples[row]) for row in rows]
+    found = []
+    if not all(recipe.exact for recipe in recipes):
+        found.append("compilation or fused kernels on the engine: it has compile=True or fused_lora=True")
+    if denoisers.compiled and not all(recipe.batch_invariant for recipe in recipes):
+        found.append(
+            "compilation: the trainer's model goes through torch.compile, whose kernels round in their own way"
+        )
+    return found
+
+
+def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
+    for places in rollout._batch_rows(rows):
+        sample = rollout._samples[rows[places[0]]]
+        if len(places) < sample.batch_size and not recipe_of(sample).batch_invariant:
+            return [
+                f"a cut batch: {len(places)} of the {sample.batch_size} samples that the engine ran together are "
+                "replayed without the rest. Give the engine batch_invariant=True, or replay whole rollout.batches()"
+            ]
+    return []
+
+
+def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: Base | None) -> list[str]:
+    found = []
+    if base and (attention := base_weights.attention(denoisers.modules)) != base.attention:
+        found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
+    if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
+        found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
+    switches = recipe_of(rollout._samples[rows[0]]).precision.switches
+    if denoisers.device.type == "cuda" and switches.get("cudnn_benchmark"):
+        found.append("torch.backends.cudnn.benchmark was on for the engine, so each process picks kernels by timing")
+    return found
+
+
+def _lora_layers(denoisers: Denoisers) -> Iterator[Any]:
+    for model in denoisers.modules.values():
+        yield from live.layers_with(model, None)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,133 @@
+"""Measuring a trainer's gap from a rollout, and saying where it comes from."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lora import fsdp, marks
+from rollout import base_weights
+from rollout.families import Denoisers
+from rollout.policy import Base
+from rollout.result import Rollout
+from rollout.trainer import causes
+from rollout.trainer.replaying import denoisers_for
+from rollout.trainer.scoring import Scorer
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    gap: float  # the largest difference from the rollout's log-probs
+    causes: list[str]  # empty when the gap is 0
+
+    def __str__(self) -> str:
+        if not self.gap:
+            return "replay is exact"
+        return "\n- ".join([f"replay differs by up to {self.gap:.2g}:", *self.causes])
+
+
+@torch.no_grad()
+def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
+    """Replay the whole rollout and compare the trainer's weights, adapter and settings with the engine's.
+
+    `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own.
+    """
+    if not rollout.log_probs.shape[1]:
+        raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
+    rows = list(range(len(rollout)))
+    denoisers = denoisers_for(model, rollout, rows)
+    watch = causes.AutocastWatch(denoisers)
+    with watch.watching():
+        gap = _gap(denoisers, rollout)
+    for denoiser in denoisers.modules.values():
+        fsdp.reshard(denoiser)
+    if not _most(denoisers, int(gap > 0)):
+        return Diagnosis(gap, [])
+    found = causes.local(denoisers, rollout, rows, watch)
+    base = causes.base_of(rollout, rows)
+    with contextlib.ExitStack() as stack:
+        for denoiser in denoisers.modules.values():
+            stack.enter_context(fsdp.summoned(denoiser))
+        found += _weights(denoisers, base) + _adapter(model, denoisers, rollout)
+    return Diagnosis(gap, (found or [_unexplained(base)]) if gap else [])
+
+
+def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
+    """A batch and a step at a time, which bounds the memory. A rank with fewer of them goes round again."""
+    work = [(rows, column) for rows in rollout._batch_rows() for column in range(rollout.log_probs.shape[1])]
+    gaps = []
+    for number in range(_most(denoisers, len(work))):
+        rows, column = work[number % len(work)]
+        log_probs, _ = Scorer(denoisers, rollout, rows, "full", lockstep=True).score([column] * len(rows), False)
+        gaps.append(causes.gap_between(log_probs.cpu(), rollout.log_probs[rows, column]).item())
+    return max(gaps)
+
+
+def _most(denoisers: Denoisers, number: int) -> int:
+    """The largest `number` among the ranks that the model is sharded over."""
+    most = torch.tensor(number, device=denoisers.device)
+    for denoiser in denoisers.modules.values():
+        for group in fsdp.process_groups(denoiser):
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX, group)
+    return int(most)
+
+
+def _weights(denoisers: Denoisers, base: Base | None) -> list[str]:
+    # Read first, whatever the rollout has: the other ranks are gathering too.
+    own = {tensor.name: (tensor, tensor.described()) for tensor in base_weights.base_tensors(denoisers.modules)}
+    if base is None:
+        return causes.trained(causes.trainable(denoisers))
+    changed = []
+    for name, (tensor, weight) in own.items():
+        theirs = base.weights.get(name)
+        if weight.digest and (theirs is None or (theirs.dtype == weight.dtype and theirs.digest != weight.digest)):
+            changed.append(tensor)
+    other = [tensor.name for tensor in changed if not tensor.trained]
+    other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
+    trained = [tensor.name for tensor in changed if tensor.trained]
+    if all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter)):
+        other, trained = other + trained, []  # as loaded, with nothing frozen yet
+    found = causes.trained(trained)
+    if other:
+        found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}")
+    return found
+
+
+def _adapter(model: Any, denoisers: Denoisers, rollout: Rollout) -> list[str]:
+    active = causes.active_adapters(denoisers)
+    first = next(iter(denoisers.modules.values()))
+    scale = next((adapter.scale for adapter in rollout.adapters), None) or 1.0
+    # Each of these gathers, so every rank takes them all, whatever its own rollout was made with.
+    stored, cast, scaled = {}, {}, {}
+    for name in active:
+        dtype = causes.computing_dtype(first, name)
+        stored[marks.digest_of(model, name)] = name
+        cast[marks.digest_of(model, name, dtype=dtype)] = name
+        scaled[marks.digest_of(model, name, dtype=dtype, scale=scale)] = name
+    if rollout.digest is None:
+        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if active else []
+    if rollout.digest in scaled:
+        return []
+    for denoiser in denoisers.modules.values():  # the snapshot may have had other components too, or another dtype
+        mark = marks.find(denoiser, rollout.digest)
+        if mark and mark.adapter_name in active and mark.holds(denoiser):
+            return causes.factor_dtype(denoiser, mark.adapter_name, mark.dtype) + causes.lora_scale(rollout)
+    if rollout.digest in cast:
+        return causes.lora_scale(rollout)
+    if rollout.digest in stored:
+        return causes.factor_dtype(first, stored[rollout.digest], None) + causes.lora_scale(rollout)
+    has = " and ".join(f"{digest} as {name!r}" for digest, name in cast.items()) or "no PEFT adapter on"
+    return [
+        f"another adapter digest: version {rollout.version} was {rollout.digest}, and the trainer has {has}. "
+        "After an optimiser step or an EMA swap that is as it should be"
+    ]
+
+
+def _unexplained(base: Base | None) -> str:
+    if base is None:
+        return "none is known: the rollout is from an older file, which does not say what base weights made it"
+    return (
+        "none is known. Look for another model of card or processor, or for hooks or changed code on one side; "
+        "lora.first_difference names the first layer that differs"
+    )

@@ -1,0 +1,87 @@
+"""Checking the first on-policy replay of each version, with one wait for the device and no collective."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora import fsdp, marks
+from rollout.errors import ReplayMismatch
+from rollout.families import Denoisers
+from rollout.result import Rollout
+from rollout.trainer import causes
+from rollout.trainer.selection import recipe_of
+
+_KEPT = 64
+# For each model, the versions that it has been checked against, oldest first.
+_checked: "weakref.WeakKeyDictionary[nn.Module, list[object]]" = weakref.WeakKeyDictionary()
+
+
+class FirstCheck:
+    """Does nothing once the version has been checked, or where the replay is not meant to be exact."""
+
+    def __init__(self, pipeline: Any, denoisers: Denoisers, rollout: Rollout, rows: list[int], wanted: bool) -> None:
+        self._pipeline, self._denoisers, self._rollout, self._rows = pipeline, denoisers, rollout, rows
+        self._watch = causes.AutocastWatch(denoisers)
+        sample = rollout._samples[rows[0]]
+        base, recipe = sample.policy.base, recipe_of(sample)
+        self._version = base and base.digest, sample.policy.adapters, recipe.precision, recipe.batch_invariant
+        self._checked = _checked.setdefault(next(iter(denoisers.modules.values())), [])
+        self._due = bool(wanted and rollout.digest and rollout.exact and self._version not in self._checked)
+        self._active: list[str] = []
+        self._marks: dict[nn.Module, marks.Mark] = {}
+        if self._due:
+            self._find_adapter()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._watch.watching() if self._due else contextlib.nullcontext():
+            yield
+
+    def compare(self, log_probs: Tensor, columns: Tensor) -> None:
+        """`columns` has the column of each of `log_probs`."""
+        if not self._due or not self._rollout.stochastic[self._rows].gather(1, columns).any():
+            return
+        recorded = self._denoisers.upload(self._rollout.log_probs[self._rows].gather(1, columns))
+        probes = [mark.may_hold(model) for model, mark in self._marks.items()]
+        readings = [causes.gap_between(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
+        gap, *unmoved = torch.stack([one.to(log_probs.device, torch.float32) for one in readings]).tolist()
+        if gap and not (all(unmoved) and self._on_policy()):
+            return
+        self._checked[:] = [*self._checked[-_KEPT:], self._version]
+        if gap:
+            warnings.warn(self._message(gap), ReplayMismatch, stacklevel=3)
+
+    def _find_adapter(self) -> None:
+        assert self._rollout.digest
+        self._active = causes.active_adapters(self._denoisers)
+        for model in self._denoisers.modules.values():
+            if mark := marks.find(model, self._rollout.digest):
+                self._marks[model] = mark
+        if self._marks:
+            self._due = all(mark.adapter_name in self._active for mark in self._marks.values())
+        else:  # another process took the snapshot; shards cannot be compared with it
+            self._due = bool(self._active) and not any(map(fsdp.process_groups, self._denoisers.modules.values()))
+
+    def _on_policy(self) -> bool:
+        if self._marks:
+            return all(mark.holds(model) for model, mark in self._marks.items())
+        return any(marks.digest_of(self._pipeline, name) == self._rollout.digest for name in self._active)
+
+    def _message(self, gap: float) -> str:
+        found = causes.local(self._denoisers, self._rollout, self._rows, self._watch)
+        found += causes.trained(causes.trainable(self._denoisers))
+        for model, mark in list(self._marks.items())[:1]:
+            found += causes.factor_dtype(model, mark.adapter_name, mark.dtype)
+        found += causes.lora_scale(self._rollout)
+        heading = (
+            f"the trainer has the adapter that made this rollout (version {self._rollout.version}), "
+            f"but its log-probs differ by up to {gap:.2g}."
+        )
+        if not found:
+            return f"{heading} Call rollout.diagnose(model, rollout) on every rank to find out why"
+        return "\n- ".join([f"{heading} What can be seen from this rank:", *found])

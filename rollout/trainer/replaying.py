@@ -1,0 +1,159 @@
+"""Scoring a rollout again, with gradients."""
+
+import warnings
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, family_named
+from rollout.families.denoisers import in_order
+from rollout.result import Rollout, rows_of
+from rollout.sampling.samplers import SAMPLERS
+from rollout.trainer import causes
+from rollout.trainer.first_check import FirstCheck
+from rollout.trainer.scoring import Scorer
+from rollout.trainer.selection import batches_of, columns_of, recipe_of
+
+Guidance = Literal["full", "detached", "off"]
+
+
+class Replayed(NamedTuple):
+    log_probs: Tensor  # [N, S]
+    means: Tensor  # [N, S, ...]
+    stds: Tensor  # [N, S]; 0 where a step is not stochastic
+
+
+@overload
+def replay(
+    pipeline: Any,
+    rollout: Rollout,
+    *,
+    steps: Any = ...,
+    samples: Any = ...,
+    moments: Literal[False] = ...,
+    rebatch: bool = ...,
+    guidance: Guidance = ...,
+) -> Tensor: ...
+@overload
+def replay(
+    pipeline: Any,
+    rollout: Rollout,
+    *,
+    steps: Any = ...,
+    samples: Any = ...,
+    moments: Literal[True],
+    rebatch: bool = ...,
+    guidance: Guidance = ...,
+) -> Replayed: ...
+def replay(
+    pipeline: Any,
+    rollout: Rollout,
+    *,
+    steps: Any = None,
+    samples: Any = None,
+    moments: bool = False,
+    rebatch: bool = False,
+    guidance: Guidance = "full",
+) -> Tensor | Replayed:
+    """The rollout's log-probs under the trainer's model, [N, S], on that model's device.
+
+    `pipeline` needs only its denoiser, and may be just that. `steps` picks columns of the window and `samples` picks
+    rows, each by number, slice, list or mask; `steps` of the shape [N, K] gives each sample its own K columns. With
+    `moments`, each step's mean and deviation come too.
+
+    Batch-invariant samples go through the denoiser as one batch, exactly. Others go in the engine's batches, or with
+    `rebatch` as one, to rounding. `guidance` "detached" sends no gradient through the unconditional branch, and "off"
+    leaves that branch out. The first on-policy replay of a version warns with `ReplayMismatch` if it is not exact.
+    """
+    _check_guidance(guidance)
+    width = rollout.log_probs.shape[1]
+    rows = rows_of(slice(None) if samples is None else samples, len(rollout))
+    denoisers = denoisers_for(pipeline, rollout, rows)
+    columns = columns_of(steps, len(rows), width)
+    for row in rows if moments else ():
+        if SAMPLERS[name := recipe_of(rollout._samples[row]).sampler].multistep:
+            raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
+    batches, together = batches_of(rollout, rows, rebatch)
+    _warn_of_dropout(denoisers)
+
+    scored: list[tuple[Tensor, Tensor | None]] = []
+    found: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
+    check = FirstCheck(pipeline, denoisers, rollout, rows, wanted=not rebatch and guidance != "off")
+    with check.watching():
+        count = 0
+        for places in batches:
+            scorer = Scorer(denoisers, rollout, [rows[place] for place in places], guidance, lockstep=together)
+            for own in _passes([columns[place] for place in places], together):
+                scored.append(scorer.score(own, moments))
+                found |= {cell: count + at for at, cell in enumerate(zip(places, own, strict=True))}
+                count += len(places)
+    sources = [found[place, column] for place, own in enumerate(columns) for column in own]
+
+    def gathered(parts: list[Any], shape: tuple[int, ...]) -> Tensor:
+        if not parts:
+            return torch.zeros(len(rows), 0, *shape, device=denoisers.device)
+        index = denoisers.upload(torch.tensor(sources, device="cpu"))
+        return torch.cat(parts).index_select(0, index).view(len(rows), -1, *shape)
+
+    log_probs = gathered([log_prob for log_prob, _ in scored], ())
+    cells = torch.tensor(columns, dtype=torch.int64, device="cpu").view(len(rows), len(columns[0]))
+    check.compare(log_probs, cells)
+    if not moments:
+        return log_probs
+    means = gathered([mean for _, mean in scored], tuple(rollout.latents.shape[2:]))
+    return Replayed(log_probs, means, denoisers.upload(rollout.stds[rows].gather(1, cells)))
+
+
+def predict(
+    pipeline: Any,
+    rollout: Rollout,
+    latents: Tensor,
+    sigma: float | Tensor,
+    *,
+    rebatch: bool = False,
+    guidance: Guidance = "full",
+) -> Tensor:
+    """The guided prediction for `latents`, one for each sample, under the rollout's conditioning. float32.
+
+    `sigma` is the weight of the noise in them, from 0 to 1: one number, or one for each sample. `rebatch` and
+    `guidance` are as in `replay`.
+    """
+    _check_guidance(guidance)
+    if latents.shape != rollout.final_latents.shape:
+        raise ValueError(f"latents has the shape {tuple(latents.shape)}, not {tuple(rollout.final_latents.shape)}")
+    sigmas = torch.as_tensor(sigma).detach().to("cpu", torch.float32).flatten()
+    if len(sigmas) not in (1, len(rollout)) or not ((sigmas >= 0) & (sigmas <= 1)).all():
+        raise ValueError(f"sigma must be one number from 0 to 1, or {len(rollout)} of them, not {sigmas.tolist()}")
+    sigmas = sigmas.expand(len(rollout))
+    denoisers = denoisers_for(pipeline, rollout, list(range(len(rollout))))
+    batches, together = batches_of(rollout, range(len(rollout)), rebatch)
+    _warn_of_dropout(denoisers)
+    predictions = []
+    for rows in batches:
+        batch = torch.stack([latents[row] for row in rows]).to(denoisers.device, torch.float32)
+        predictions.append(Scorer(denoisers, rollout, rows, guidance, lockstep=together).predict(batch, sigmas[rows]))
+    return in_order(predictions, [row for rows in batches for row in rows])
+
+
+def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:
+    if not rows:
+        raise ValueError("there are no samples to replay")
+    return Denoisers(pipeline, family_named(recipe_of(rollout._samples[rows[0]]).family).denoisers)
+
+
+def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:
+    """Each sample's column in each pass. One of the engine's batches is exact only with all its samples at one step."""
+    if together:
+        return [list(own) for own in zip(*columns, strict=True)]
+    return [[column] * len(columns) for column in dict.fromkeys(column for own in columns for column in own)]
+
+
+def _check_guidance(guidance: str) -> None:
+    if guidance not in ("full", "detached", "off"):
+        raise ValueError(f"guidance must be 'full', 'detached' or 'off', not {guidance!r}")
+
+
+def _warn_of_dropout(denoisers: Denoisers) -> None:
+    for cause in causes.dropout(denoisers):
+        warnings.warn(cause, stacklevel=3)

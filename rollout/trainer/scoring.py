@@ -1,0 +1,95 @@
+"""A batch of a rollout's samples on the trainer's model, through the engine's own code."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, family_named
+from rollout.families.denoisers import in_order, tied
+from rollout.result import Rollout
+from rollout.sampling.invariance import by_row
+from rollout.sampling.predictor import Predictor
+from rollout.sampling.samplers import SAMPLERS, Point, step
+from rollout.trainer.selection import recipe_of
+
+
+class Scorer:
+    """With `lockstep`, every `score` makes the same calls of the denoisers, whichever samples and steps it has."""
+
+    def __init__(
+        self, denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], guidance: str, lockstep: bool
+    ) -> None:
+        self._rollout, self._rows, self._lockstep = rollout, list(rows), lockstep
+        self._samples = [rollout._samples[row] for row in rows]
+        self._recipes = [recipe_of(sample) for sample in self._samples]
+        first = self._recipes[0]
+        family = family_named(first.family)
+        self._common = dataclasses.replace(
+            first,
+            settings=first.settings if guidance == "full" else family.with_guidance(first.settings, guidance),
+            batch_invariant=all(recipe.batch_invariant for recipe in self._recipes),
+        )
+        self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep)
+        conditionings = [sample.conditioning or {} for sample in self._samples]
+        self._predictor = Predictor(family, self._denoisers, self._common, conditionings)
+
+    def predict(self, latents: Tensor, sigmas: Tensor) -> Tensor:
+        timesteps = [
+            recipe.schedule.at_sigmas(sigma) for recipe, sigma in zip(self._recipes, sigmas.split(1), strict=True)
+        ]
+        with self._common.precision.applied(self._denoisers.device):
+            return self._predictor(latents, torch.cat(timesteps)).float()
+
+    def score(self, columns: Sequence[int], moments: bool) -> tuple[Tensor, Tensor | None]:
+        """Each sample's log-prob at its own column of the window, and with `moments` its mean."""
+        points = [
+            recipe.point(recipe.window[0] + column) if column < recipe.length else None  # past a shorter window
+            for recipe, column in zip(self._recipes, columns, strict=True)
+        ]
+        alike: dict[tuple[str, Point | None], list[int]] = defaultdict(list)
+        for place, (recipe, point) in enumerate(zip(self._recipes, points, strict=True)):
+            alike[recipe.sampler, point].append(place)
+        landed = self._latents([column + 1 for column in columns])
+        needed = any(point and (moments or SAMPLERS[sampler].deviation(point)) for sampler, point in alike)
+        if not needed and not self._lockstep:
+            return landed.new_zeros(len(landed)), landed if moments else None
+
+        latents = self._latents(columns)
+        log_probs, means = [], []
+        with self._common.precision.applied(self._denoisers.device):
+            prediction = self._prediction(latents, points)
+            for (sampler, point), places in alike.items():
+                start, predicted, end = (_picked(batch, places) for batch in (latents, prediction, landed))
+                if point is None:
+                    log_probs.append(end.new_zeros(len(end)))
+                    means.append(end)
+                    continue
+                with by_row(self._common.batch_invariant):
+                    taken = step(SAMPLERS[sampler], point, start, predicted, lambda *_: end)  # noqa: B023
+                log_probs.append(taken.log_prob)
+                means.append(taken.mean)
+        order = [place for places in alike.values() for place in places]
+
+        def joined(parts: list[Tensor]) -> Tensor:
+            return tied(in_order(parts, order), prediction) if self._lockstep else in_order(parts, order)
+
+        return joined(log_probs), joined(means) if moments else None
+
+    def _latents(self, columns: Sequence[int]) -> Tensor:
+        return self._denoisers.upload(self._rollout.latents[self._rows, list(columns)])
+
+    def _prediction(self, latents: Tensor, points: Sequence[Point | None]) -> Tensor:
+        timesteps, keys = [], []
+        for place, (sample, recipe, point) in enumerate(zip(self._samples, self._recipes, points, strict=True)):
+            timesteps.append(recipe.schedule.at_step(point.step if point else -1, 1))
+            keys.append((sample.call, sample.group) if point and recipe.shares_prediction(point.step) else place)
+        return self._predictor.once_each(latents, torch.cat(timesteps), keys)
+
+
+def _picked(batch: Tensor, places: list[int]) -> Tensor:
+    if len(places) == len(batch):
+        return batch
+    return batch.index_select(0, torch.tensor(places, device="cpu").to(batch.device, non_blocking=True))
