@@ -18,7 +18,7 @@ TARGET = 1 / 1.10  # at 1,024 tokens
 
 @torch.no_grad()
 def run(device: torch.device) -> Iterator[Row]:
-    for side in (8, 16, 32):
+    for side in (16, 32):
         yield _compare(f"SD3, {side * side:,} tokens", _sd3(device, side), side)
     yield _compare("Qwen-Image with unequal prompts, 1,024 tokens", _qwen(device, 32), 32)
 

@@ -5,18 +5,20 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from rollout.cluster import discovery
 from rollout.cluster.coordinator import Charter, Coordinator, Order
 from rollout.cluster.pending import Pending
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Blueprint
 from rollout.families import registered
 from rollout.groups import Ticket
-from rollout.request import Request, chosen, whole
+from rollout.request import Request, chosen, real, whole
 from rollout.result import Rollout
 from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
@@ -91,6 +93,11 @@ class EngineGroup:
         self.name = name
         self.submit = Submit(coordinator)
         self._coordinator = coordinator
+
+    @property
+    def address(self) -> str:
+        """Of its Ray cluster, for `connect` in another process."""
+        return connected_ray().get_runtime_context().gcs_address
 
     @property
     def actors(self) -> list[Any]:
@@ -211,15 +218,32 @@ def launch(
     except BaseException:
         group.close()
         raise
+    discovery.announce(name, group.address)
     return group
 
 
-def connect(name: str) -> EngineGroup:
-    """The running group that was launched with this name, from any process of the cluster."""
-    try:
-        return EngineGroup(name, connected_ray().get_actor(name, namespace=NAMESPACE))
-    except ValueError:
-        raise LookupError(f"there is no engine group named {name!r}; the cluster has {group_names()}") from None
+def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> EngineGroup:
+    """The running group that was launched with this name. It waits up to `wait` seconds for it, and starts no Ray.
+
+    A process that has joined no cluster joins the one at `address`, else the one in RAY_ADDRESS, else the one on which
+    another rank of its torch.distributed job launched the group.
+    """
+    deadline = time.monotonic() + real("wait", wait)
+    ray = discovery.joined_ray(name, address, deadline)
+
+    def running() -> EngineGroup | None:
+        with contextlib.suppress(ValueError):
+            group = EngineGroup(name, ray.get_actor(name, namespace=NAMESPACE))
+            return group if group.actors or not wait else None  # it has none while they load
+        return None
+
+    if group := discovery.until(deadline, running):
+        return group
+    here, elsewhere = ray.get_runtime_context().gcs_address, address or discovery.announced(name)
+    message = f"there is no engine group named {name!r} running; the cluster at {here} has {group_names()}"
+    if elsewhere not in (None, "auto", here):
+        message += f". The group is at {elsewhere}: call connect before anything that starts Ray, such as publish"
+    raise LookupError(message)
 
 
 def group_names() -> list[str]:

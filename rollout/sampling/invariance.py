@@ -6,6 +6,9 @@ rest round each element by itself, or work a token at a time, and run on the who
 """
 
 import contextlib
+import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
@@ -21,8 +24,9 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _active = ContextVar("by_row", default=False)
-# By the length of a padded sequence, the positions of each row's real tokens.
-_real: ContextVar[Mapping[int, Sequence[Tensor]]] = ContextVar("real_tokens", default=MappingProxyType({}))
+# By the length of a padded sequence, each row's runs: so many real tokens, so many of padding, so many real...
+_padding: ContextVar[Mapping[int, list[list[int]]]] = ContextVar("padding", default=MappingProxyType({}))
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 _NO_BATCH = "_lorasync_no_batch"
 
 
@@ -49,18 +53,25 @@ def padded_text(embeds: Tensor, mask: Tensor | None, others: int) -> Iterator[tu
     if mask is None:
         yield embeds, None
         return
-    real = {}
+    padding = {}
     if _active.get():
         if mask.shape[1] == others:  # the text is known by its length
             embeds, mask = functional.pad(embeds, (0, 0, 0, 1)), functional.pad(mask, (0, 1))
-        for sequence in (mask, functional.pad(mask, (0, others), value=True)):
-            positions = sequence.nonzero()[:, 1].to(embeds.device, non_blocking=True)
-            real[sequence.shape[1]] = positions.split([sum(row) for row in sequence.tolist()])
-    token = _real.set(real)
+        texts = [_runs(row) for row in mask.tolist()]
+        padding = {mask.shape[1]: texts, mask.shape[1] + others: [[*runs[:-1], runs[-1] + others] for runs in texts]}
+    token = _padding.set(padding)
     try:
         yield embeds, mask.to(embeds.device, non_blocking=True)
     finally:
-        _real.reset(token)
+        _padding.reset(token)
+
+
+def _runs(mask: list[bool]) -> list[int]:
+    """The first run and the last are of real tokens, even if of none."""
+    runs = [len(list(run)) for _, run in itertools.groupby([True, *mask, True])]
+    runs[0] -= 1
+    runs[-1] -= 1
+    return runs
 
 
 class _ByRow(TorchFunctionMode):
@@ -69,30 +80,78 @@ class _ByRow(TorchFunctionMode):
         return rule(function, args, dict(kwargs or {})) if rule else function(*args, **kwargs or {})
 
 
-def _real_tokens(batch: Tensor) -> Sequence[Tensor] | None:
-    real = _real.get().get(batch.shape[1]) if batch.dim() > 2 else None
-    return real if real is not None and len(real) == len(batch) else None
+def _padding_of(batch: Tensor) -> list[list[int]] | None:
+    padding = _padding.get().get(batch.shape[1]) if batch.dim() > 2 else None
+    return padding if padding and len(padding) == len(batch) else None
 
 
 def _rows(batch: Tensor) -> list[Tensor]:
     """Each row as a batch of one, without padding, and with the strides and alignment of a new tensor."""
-    if real := _real_tokens(batch):
-        return [row.index_select(1, kept).contiguous() for row, kept in zip(batch.split(1), real, strict=True)]
-    alignment, shape = 64 if batch.is_cpu else 256, (1, *batch.shape[1:])
-    rows = batch.contiguous().view(len(batch), -1).unbind()
-    return [(row.clone() if row.data_ptr() % alignment else row).view(shape) for row in rows]
+    if padding := _padding_of(batch):
+        pieces = (row.split(runs, 1)[::2] for row, runs in zip(batch.split(1), padding, strict=True))
+        return [_whole_rows(torch.cat(real, 1))[0] for real in pieces]
+    return _whole_rows(batch)
 
 
-def _map(function: Function, *batches: Tensor) -> Tensor:
+def _whole_rows(batch: Tensor, shape: Sequence[int] | None = None) -> list[Tensor]:
+    shape = shape or (1, *batch.shape[1:])
+    rows = batch.contiguous().view(len(batch), math.prod(batch.shape[1:])).unbind()
+    return [(row if _aligned(row) else row.clone()).view(shape) for row in rows]
+
+
+def _aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % (64 if tensor.is_cpu else 256) == 0
+
+
+def _fill(result: Tensor, function: Function, batch: Tensor) -> Tensor:
+    """As `_map`, for a function of matrices that has an `out`: joining the rows would cost a tenth of the pass."""
+    targets = result.view(len(result), -1, result.shape[-1]).unbind()
+    for matrix, target in zip(_whole_rows(batch, (-1, batch.shape[-1])), targets, strict=True):
+        if _aligned(target):
+            function(matrix, out=target)
+        else:
+            target.copy_(function(matrix))
+    return result
+
+
+def _fillable(batch: Tensor) -> bool:
+    return batch.dim() > 1 and batch.numel() > 0 and not _padding_of(batch)
+
+
+class _Linear(torch.autograd.Function):
+    """Only the forward pass has to be invariant, so the backward one takes the whole batch."""
+
+    @staticmethod
+    def forward(context: Any, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        to_batch, to_weight = context.needs_input_grad[:2]
+        context.save_for_backward(batch if to_weight else None, weight if to_batch else None)
+        result = batch.new_empty(*batch.shape[:-1], len(weight))
+        return _fill(result, lambda matrix, **out: functional.linear(matrix, weight, bias, **out), batch)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        batch, weight = context.saved_tensors
+        flat = gradient.flatten(0, -2)
+        return (
+            None if weight is None else gradient @ weight,
+            None if batch is None else flat.T @ batch.flatten(0, -2),
+            flat.sum(0) if any(context.needs_input_grad[2:]) else None,
+        )
+
+
+def _map(function: Function, *batches: Tensor, rows: Callable[[Tensor], list[Tensor]] = _rows) -> Tensor:
     """`function` of each row of the batches, joined and padded as the first is."""
     first = batches[0]
     if not first.numel():
         return function(*batches)
-    results = [function(*rows) for rows in zip(*map(_rows, batches), strict=True)]
-    if real := _real_tokens(first):
-        shape = (1, first.shape[1], *results[0].shape[2:])
-        results = [row.new_zeros(shape).index_copy_(1, kept, row) for row, kept in zip(results, real, strict=True)]
-    return torch.cat(results) if len(results) > 1 else results[0]
+    results = [function(*own) for own in zip(*map(rows, batches), strict=True)]
+    if not (padding := _padding_of(first)):
+        return torch.cat(results) if len(results) > 1 else results[0]
+    pieces = []
+    for row, runs in zip(results, padding, strict=True):
+        for real, gap in zip(row.split(runs[::2], 1), [*runs[1::2], 0], strict=True):
+            pieces += [real, row.new_zeros(1, gap, *row.shape[2:])]
+    return torch.cat(pieces, 1).view(*first.shape[:2], *results[0].shape[2:])
 
 
 def _first_argument(function: Function, args: Arguments, kwargs: Keywords) -> Any:
@@ -109,7 +168,18 @@ def _layer(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
         return _no_batch(function, args, kwargs)
     if args and torch.is_autocast_enabled(args[0].device.type):  # which would copy the weights again for each row
         dtype = torch.get_autocast_dtype(args[0].device.type)
-        args = tuple(one.to(dtype) if getattr(one, "dtype", None) == torch.float32 else one for one in args)
+        args = tuple(one.to(dtype) if getattr(one, "dtype", None) in _AUTOCAST else one for one in args)
+    plain = all(
+        type(one) in (Tensor, torch.nn.Parameter, type(None)) for one in args
+    )  # quantised weights have no `out`
+    if function is functional.linear and plain and not kwargs and _fillable(args[0]):
+        return _Linear.apply(*args)
+    return _first_argument(function, args, kwargs)
+
+
+def _gelu(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
+    if len(args) == 1 and _fillable(args[0]) and not args[0].requires_grad:
+        return _fill(args[0].new_empty(args[0].shape), functools.partial(function, **kwargs), args[0])
     return _first_argument(function, args, kwargs)
 
 
@@ -136,7 +206,9 @@ def _reduction(position: int) -> Function:
 def _multiplication(function: Function, args: Arguments, kwargs: Keywords) -> Any:
     """A complex product, as in rotary embeddings, is fused in a vector's tail and not in its body."""
     if len(args) == 2 and all(isinstance(one, Tensor) and one.is_complex() for one in args) and args[0].dim() > 1:
-        return _map(function, *torch.broadcast_tensors(*args))
+        shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
+        operands = [one[(None,) * (len(shape) - one.dim())] for one in args]
+        return _map(function, *(one.expand(*shape[:2], *one.shape[2:]) for one in operands))
     return function(*args, **kwargs)
 
 
@@ -160,15 +232,22 @@ def _attention(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
     operands = [kwargs.pop(name) for name in ("query", "key", "value")]
     mask, size, dims = kwargs.pop("attn_mask", None), len(operands[0]), operands[0].dim()
 
-    def swapped(tensor: Tensor) -> Tensor:
-        """Tokens before heads, which is how models have them in memory."""
-        return tensor.transpose(1, -2)
-
-    operands = [swapped(one).expand(size, *[-1] * (dims - 1)) for one in operands]
-    if _real_tokens(operands[1]):
+    tokens_first = [_swapped(one).expand(size, *[-1] * (dims - 1)) for one in operands]
+    if _padding_of(tokens_first[1]):
         mask = None  # all that it hid is left out
     masks = iter(mask.split(1) if mask is not None and mask.dim() == dims and len(mask) == size else [mask] * size)
-    return swapped(_map(lambda *rows: swapped(function(*map(swapped, rows), next(masks), **kwargs)), *operands))
+    return _swapped(_map(lambda *own: _swapped(function(*own, next(masks), **kwargs)), *tokens_first, rows=_head_rows))
+
+
+def _head_rows(tokens_first: Tensor) -> list[Tensor]:
+    """Rows as attention takes them, with heads and tokens in whichever order the model has them in memory."""
+    if _swapped(tokens_first).is_contiguous() and not _padding_of(tokens_first):
+        return _whole_rows(_swapped(tokens_first))
+    return [_swapped(row) for row in _rows(tokens_first)]
+
+
+def _swapped(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, -2)
 
 
 def _spellings(*names: str) -> list[Function]:
@@ -184,7 +263,8 @@ _RULES: dict[Function, Function] = {
     **dict.fromkeys(_spellings("mean", "sum", "std", "var", "softmax", "log_softmax"), _reduction(1)),
     **dict.fromkeys((*_spellings("norm", "normalize"), torch.linalg.vector_norm), _reduction(2)),
     # On a CPU these round a vector's tail in another way than its body. Sines, exponentials and logarithms do not.
-    **dict.fromkeys(_spellings("silu", "gelu", "mish", "elu", "softplus", "sigmoid", "tanh", "rsqrt"), _first_argument),
+    **dict.fromkeys(_spellings("silu", "mish", "elu", "softplus", "sigmoid", "tanh", "rsqrt"), _first_argument),
+    functional.gelu: _gelu,
     **dict.fromkeys(_spellings("mul", "__mul__"), _multiplication),
     torch.eye: _no_batch,
 }

@@ -7,10 +7,10 @@ import threading
 import diffusers
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 from diffusers.models.attention_processor import AttnProcessor
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.nn import functional
 from torch.utils import checkpoint
@@ -133,9 +133,9 @@ def test_dora_keeps_its_identity_matrix_whole():
     engine, trainer = pair("sd35", batch_invariant=True, config={"use_dora": True})
     batch = engine.generate(ask("sd35"))
     assert torch.equal(rollout.replay(trainer, batch, samples=[2, 1]), batch.log_probs[[2, 1]])
-    with by_row(True):
-        product = functional.linear(torch.eye(64), torch.ones(2, 64, requires_grad=True))
-    assert "Cat" not in product.grad_fn.name()
+    with by_row(True), torch.profiler.profile() as profile:
+        functional.linear(functional.linear(torch.eye(64), torch.ones(2, 64)), torch.ones(3, 2))
+    assert sum(event.name == "aten::mm" for event in profile.events()) == 2
 
 
 def test_attention_by_plain_products():

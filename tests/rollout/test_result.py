@@ -1,11 +1,17 @@
+import functools
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+import lora
 import rollout
+import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request
@@ -66,3 +72,85 @@ def test_damaged_and_newer_files_are_named(tmp_path):
     save_file({"media": torch.ones(1)}, path, {"lorasync.rollout": json.dumps(header | {"format": 3})})
     with pytest.raises(ValueError, match="format version 3"):
         rollout.Rollout.load(path)
+
+
+def test_a_rollout_names_its_base_adapter_and_scale_and_they_do_not_mix(tmp_path):
+    engine, digest = engines.engine("wan22", 3), engines.adapter("wan22").digest
+    engine.update_lora(weightsync.pack(engines.adapter("wan22"), version=3, name="ema"))
+    usual, half, ema, none = (
+        engine.generate(request("wan22", steps=2, **ask))
+        for ask in ({}, {"lora_scale": 0.5}, {"adapter": "ema"}, {"lora_scale": 0})
+    )
+    half.save(tmp_path / "half.safetensors")
+    half = rollout.Rollout.load(tmp_path / "half.safetensors")[1:]
+    assert [one.adapters for one in (usual, half, ema, none)] == [
+        (("policy", 3, digest, 1.0),),
+        (("policy", 3, digest, 0.5),),
+        (("ema", 3, digest, 1.0),),
+        (),
+    ]
+    assert usual.base == half.base == none.base is not None
+    for other in (half, ema):
+        with pytest.raises(ValueError, match="one adapter name and lora_scale"):
+            rollout.Rollout.concat([usual, other])
+
+    pipeline = tiny.make("wan22")
+    pipeline.transformer_2.blocks[1].ffn.net[2].weight.view(torch.int32)[-1, -1] ^= 1
+    changed = rollout.Engine(pipeline, device="cpu").generate(request("wan22", steps=2))
+    with pytest.raises(ValueError, match="one base model"):
+        rollout.Rollout.concat([none, changed])
+
+
+def test_the_base_is_the_same_however_the_engine_holds_it(sim, tmp_path):
+    tiny.make("sd3").save_pretrained(tmp_path)
+    offloaded = tiny.make("sd3")
+    offloaded.enable_sequential_cpu_offload(device=sim)
+    made = [
+        engines.engine("sd3", 0),
+        rollout.Engine(tmp_path, device=sim, offload="layerwise"),
+        rollout.Engine(offloaded, device=sim),
+        engines.engine("sd3", dtype="bfloat16"),
+    ]
+    bases = [engine.generate(request("sd3", steps=2)).base for engine in made]
+    assert bases[0] == bases[1] == bases[2] != bases[3]
+
+
+@functools.cache
+def pool():
+    engine = engines.engine("sd3")
+    asks = [{"prompts": ["a", "b", "c"]}, {"prompts": ["d"]}, {"prompts": ["e", "f"]}]
+    return rollout.Rollout.concat([engine.generate(request("sd3", steps=2, **ask)) for ask in asks])
+
+
+@given(st.lists(st.lists(st.integers(0, 11), min_size=1, max_size=5), min_size=1, max_size=3))
+def test_group_labels_survive_slicing_shuffling_and_joining_again(picks):
+    joined = rollout.Rollout.concat([pool()[rows] for rows in picks])
+    assert joined.group.tolist() == ["abcdef".index(prompt) for prompt in joined.prompts]
+
+
+def test_a_request_fetched_in_parts_has_the_groups_of_the_whole(tmp_path):
+    def part(samples, seed=0):  # as another rank would: its own engine, and its own equal request
+        inputs = {"latents": torch.randn(6, 4, 8, 4, generator=torch.Generator().manual_seed(seed))}
+        return engines.engine("sd3").generate(request("sd3", inputs=inputs, steps=2, group_size=3), samples=samples)
+
+    part(range(4, 6)).save(tmp_path / "last.safetensors")
+    last = rollout.Rollout.load(tmp_path / "last.safetensors")
+    assert rollout.Rollout.concat([last, part(range(2)), part(range(2, 4))]).group.tolist() == [1, 1, 0, 0, 0, 1]
+    joined = rollout.Rollout.concat([part(range(2)), part(range(2), seed=1), last])
+    assert joined.group.tolist() == [0, 0, 2, 2, 1, 1]
+    joined[[2, 4]].save(tmp_path / "joined.safetensors")
+    assert rollout.Rollout.load(tmp_path / "joined.safetensors").group.tolist() == [2, 1]
+    assert rollout.Rollout.concat([part(None), part(None)]).group.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
+
+
+def test_older_rollouts_still_concatenate_and_claim_nothing():
+    older = rollout.Rollout.load(Path(__file__).parents[1] / "stored/1/rollout.safetensors")
+    engine = engines.engine("sd")
+    engine.update_lora(weightsync.pack(lora.Adapter.load(Path(__file__).parents[1] / "stored/1/adapter"), version=7))
+    newer, scaled = (engine.generate(request("sd", lora_scale=scale)) for scale in (1, 2))
+    joined = rollout.Rollout.concat([older, newer, older])
+    assert joined.group.tolist() == [0, 0, 1, 1, 2, 2, 0, 0]
+    assert (joined.base, joined.adapters) == (older.base, older.adapters) == (None, ((None, 7, older.digest, None),))
+    assert (joined[2:6].base, joined[2:6].adapters) == (newer.base, newer.adapters)
+    with pytest.raises(ValueError, match="lora_scale"):
+        rollout.Rollout.concat([joined, scaled])
