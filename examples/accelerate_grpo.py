@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 from diffusers import DiffusionPipeline
 from peft import LoraConfig, get_peft_model
@@ -37,12 +37,10 @@ def reward(media: torch.Tensor, prompts: list[Any]) -> torch.Tensor:
 class Trainer:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        # Base weights never change, so DDP need not send its buffers round before every forward pass.
         self.accelerator = Accelerator(
             cpu=not torch.cuda.is_available(),
             mixed_precision=options.mixed_precision,
             gradient_accumulation_steps=options.accumulate,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
         pipeline = DiffusionPipeline.from_pretrained(options.model, torch_dtype=getattr(torch, options.dtype))
         torch.manual_seed(0)

@@ -37,9 +37,9 @@ class Mark:
     def may_hold(self, model: nn.Module) -> Tensor | None:
         """False, on the device and with no wait for it, if training has moved the probe."""
         now = _probe(model, self.adapter_name, fsdp.shards_of(model))
-        if now is None or self.probe is None or (now.shape, now.device) != (self.probe.shape, self.probe.device):
+        if now is None or self.probe is None or now.shape != self.probe.shape:
             return None
-        return (now == self.probe).all()
+        return (now == self.probe.to(now.device, non_blocking=self.probe.is_cpu)).all()
 
     def holds(self, model: nn.Module) -> bool:
         """This reads the whole adapter, or this rank's part of it."""

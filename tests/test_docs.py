@@ -1,5 +1,6 @@
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,12 +8,13 @@ import torch
 from rollout.cli.main import main
 from tests.support import engines, tiny
 from tests.support.pages import PAGES, ROOT, blocks
+from tests.support.ranks import torchrun
 
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
     for number, code in enumerate(blocks(page, "python"))
-    if page.stem != "backends"  # those run with vLLM's tests
+    if page.stem != "backends" and "fully_shard" not in code  # those run with vLLM's tests, and in tests/distributed
 ]
 
 
@@ -26,6 +28,10 @@ def _as_a_reader_has_it(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_python_examples_run(code, request):
+    if code.startswith("# on each rank"):
+        Path("example.py").write_text(f'MODEL = "MODEL"\n{code}')
+        torchrun("example.py")
+        return
     if "launch" in code:
         request.getfixturevalue("ray")
     exec(code, {"MODEL": "MODEL"})  # their own assertions are the test

@@ -2,6 +2,8 @@ import asyncio
 import dataclasses
 import functools
 import json
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -288,3 +290,29 @@ def test_a_users_own_family_reaches_the_replicas(ray):
         assert not same(batch, engines.engine("ddpm").generate(ASK))
     finally:
         del rollout.families._families["doubling"]
+
+
+def test_batch_invariant_samples_are_the_same_from_any_number_of_replicas(ray):
+    ask = engines.request("qwen", group_size=3, steps=3, shared_noise=True, window=(1, 3))
+    whole = engines.engine("qwen", batch_invariant=True).generate(ask)
+    with rollout.launch(engines.factory("qwen"), replicas=2, batch_invariant=True, device="cpu") as group:
+        parts = [group.generate(ask, samples=samples) for samples in (range(5), range(5, 6))]
+    joined = rollout.Rollout.concat(parts)
+    assert same(joined, whole)
+    assert (joined.group.tolist(), joined.base) == (whole.group.tolist(), whole.base)
+
+
+ELSEWHERE = """
+import sys, psutil, ray, rollout
+try:
+    rollout.connect("pair", wait=0.3)
+except LookupError as error:
+    print("refused", ray.is_initialized(), psutil.Process().children(), "address=" in str(error))
+print(len(rollout.connect("pair", address=sys.argv[1]).status()["replicas"]))
+"""
+
+
+def test_connect_starts_no_ray_and_takes_an_address(group):
+    command = [sys.executable, "-c", ELSEWHERE, group.address]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.stdout.splitlines() == ["refused False [] True", "2"], done.stderr

@@ -1,0 +1,204 @@
+"""Trainers on two ranks. test_ranks.py runs this once, and reads what each scenario found on each rank."""
+
+import contextlib
+import datetime
+import functools
+import json
+import sys
+import types
+import warnings
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.nn.parallel import DistributedDataParallel
+
+import lora
+import rollout
+import weightsync
+from tests.support import engines
+from tests.support.adapters import ATTENTION, trainer_for
+from tests.support.engines import request
+from tests.support.pages import ROOT, blocks
+from tests.support.trainers import MODES, denoisers, distance, pair, trained
+
+BF16 = torch.bfloat16
+
+
+def blocks_of(model):
+    names = ("transformer_blocks", "single_transformer_blocks", "blocks", "down_blocks", "up_blocks")
+    return [block for name in names for block in getattr(model, name, ())]
+
+
+def ddp(model):
+    return DistributedDataParallel(model)
+
+
+def fsdp2(model, **policy):
+    mesh, inner = distributed.init_device_mesh("cpu", (2,)), model.get_base_model()
+    for module in (*blocks_of(inner), model):
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(**policy))
+    return model
+
+
+def fsdp1(model, **policy):
+    units = set(blocks_of(model))
+    return fsdp.FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(units.__contains__),
+        device_id=torch.device("cpu"),
+        use_orig_params=True,
+        mixed_precision=fsdp.MixedPrecision(**policy),
+    )
+
+
+def documented(model):
+    """The manual's own recipe."""
+    (code,) = (code for code in blocks(ROOT / "docs/replay.md", "python") if "fully_shard" in code)
+    exec(code, names := {})
+    names["shard"](model, blocks_of(model), mesh=distributed.init_device_mesh("cpu", (2,)))
+    return model
+
+
+def wrapped(trainer, wrap):
+    return types.SimpleNamespace(**{name: wrap(model) for name, model in vars(trainer).items()})
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shuffled(name, wrap, mode="float32", invariant=True, checkpointing=None):
+    """The ranks draw from other batches, other denoisers, and steps with nothing to score."""
+    engine, trainer = pair(name, max_batch_size=3, batch_invariant=invariant, **MODES[mode])
+    _, alone = pair(name, **MODES[mode])
+    asks = [{"group_size": 4 if name == "ddpm" else 2, "shared_noise": True}, {"window": (2, 3), "seed": 1}]
+    pool = rollout.Rollout.concat([engine.generate(request(name, **ask)) for ask in asks])
+    for model in vars(trainer).values():
+        if checkpointing == "diffusers":
+            model.enable_gradient_checkpointing()
+        elif checkpointing:
+            apply_activation_checkpointing(model, check_fn=set(blocks_of(model)).__contains__)
+    trainer, gaps = wrapped(trainer, wrap), []
+    draws = [
+        [([0, 1, 2], [0, 0, 0]), ([3, 4, 0], [3, 0, 1])],
+        [([5, 4], [2, 3]), ([1, 3], [2, 2])],
+    ]
+    for both in draws:
+        rows, steps = both[distributed.get_rank()]
+        steps = torch.tensor(steps)[:, None]
+        log_probs = rollout.replay(trainer, pool, samples=rows, steps=steps, rebatch=not invariant, guidance="detached")
+        log_probs.sum().backward()
+        gaps.append((log_probs - pool.log_probs[rows].gather(1, steps)).abs().max().item())
+        for rows, steps in both:
+            steps = torch.tensor(steps)[:, None]
+            own = rollout.replay(alone, pool, samples=rows, steps=steps, rebatch=not invariant, guidance="detached")
+            (own.sum() / 2).backward()
+    found, expected = (torch.cat([whole(one.grad).flatten() for one in trained(each)]) for each in (trainer, alone))
+    own = pool[[0, 3, 4]] if distributed.get_rank() else pool[[1, 2]]
+    sigma = 0.95 if distributed.get_rank() else 0.1
+    rollout.predict(trainer, own, own.final_latents, sigma, rebatch=not invariant).sum().backward()
+    return {"gap": max(gaps), "gradient": distance(found, expected), "diagnosed": rollout.diagnose(trainer, own).gap}
+
+
+def mixed(name, wrap, stored=torch.float32, pushed=BF16, change=None):
+    """A bf16 engine, and a trainer with float32 masters. Two versions, each with a later epoch."""
+    engine, trainer = engines.engine(name, dtype=BF16, batch_invariant=True), denoisers(name, stored)
+    trainer_for(trainer, [*ATTENTION, "proj_out"])
+    if change:
+        change(trainer.transformer)
+    trainer = wrapped(trainer, wrap)
+    optimiser, found = torch.optim.Adam(trained(trainer), lr=1e-2), {"gaps": [], "warnings": []}
+    for version in range(2):
+        with contextlib.ExitStack() as stack:
+            if isinstance(trainer.transformer, fsdp.FullyShardedDataParallel):
+                stack.enter_context(fsdp.FullyShardedDataParallel.summon_full_params(trainer.transformer))
+            engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer, dtype=pushed), version=version))
+        rank = distributed.get_rank()
+        batch = engine.generate(request(name, steps=3), samples=range(2 * rank, 2 * rank + 2))
+        if version == 0:
+            found["causes"] = rollout.diagnose(trainer, batch).causes
+        for epoch in range(2):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                log_probs = rollout.replay(trainer, batch)
+            found["warnings"].append([str(one.message) for one in caught if one.category is rollout.ReplayMismatch])
+            found["gaps"] += [] if epoch else [(log_probs - batch.log_probs).abs().max().item()]
+            log_probs.sum().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    found["later"] = rollout.diagnose(trainer, batch).causes
+    return found
+
+
+@contextlib.contextmanager
+def no_collectives_but_fsdps():
+    with torch.profiler.profile() as profile:
+        yield
+    collectives = [event for event in profile.events() if event.name.startswith(("c10d::", "_c10d_functional::"))]
+    assert collectives
+    for event in collectives:
+        while event and not event.name.startswith("FSDP::"):
+            event = event.cpu_parent
+        assert event, "a collective outside FSDP's own"
+
+
+def off_policy_first(wrap):
+    """A mismatch that must not be reported while the weights are off the snapshot, and must be once they are back."""
+    engine, trainer = pair("sd35", batch_invariant=True)
+    trainer.transformer.proj_out.bias.data += 0.1
+    trainer = wrapped(trainer, wrap)
+    engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
+    batch, weights, counts = engine.generate(request("sd35", steps=2)), trained(trainer), []
+    for factor in (0.5, 2):
+        with torch.no_grad(), warnings.catch_warnings(record=True) as caught, no_collectives_but_fsdps():
+            warnings.simplefilter("always")
+            weights[-1].mul_(factor)
+            rollout.replay(trainer, batch)
+        counts.append(sum(one.category is rollout.ReplayMismatch for one in caught))
+    return counts
+
+
+def nudge(model):
+    model.proj_out.base_layer.weight.data[-1, -1] += 1  # on the second rank's shard
+
+
+NARROW = {"param_dtype": BF16, "reduce_dtype": torch.float32}
+RIGHT = functools.partial(fsdp2, **NARROW, cast_forward_inputs=False)
+SHUFFLED = {
+    "ddp ddpm": lambda: shuffled("ddpm", ddp),
+    "ddp wan22": lambda: shuffled("wan22", ddp, checkpointing="diffusers"),
+    "ddp sd35 autocast": lambda: shuffled("sd35", ddp, "autocast", checkpointing="torch"),
+    "ddp wan22 rebatch": lambda: shuffled("wan22", ddp, invariant=False),
+    "fsdp2 sdxl": lambda: shuffled("sdxl", fsdp2),
+    "fsdp2 qwen": lambda: shuffled("qwen", fsdp2, checkpointing="diffusers"),
+    "fsdp2 qwen autocast": lambda: shuffled("qwen", fsdp2, "autocast", checkpointing="torch"),
+    "fsdp2 flux": lambda: shuffled("flux", fsdp2, checkpointing="torch"),
+    "fsdp2 wan22": lambda: shuffled("wan22", fsdp2, checkpointing="torch"),
+    "fsdp2 wan22 rebatch": lambda: shuffled("wan22", fsdp2, invariant=False),
+}
+SCENARIOS = {
+    **SHUFFLED,
+    **{
+        f"recipe {name}": functools.partial(mixed, name, documented, BF16) for name in ("sd35", "flux", "qwen", "wan22")
+    },
+    "fsdp2 default": lambda: mixed("flux", functools.partial(fsdp2, **NARROW)),
+    "fsdp2 norms": lambda: mixed("wan", RIGHT),
+    "fsdp2 masters pushed": lambda: mixed("flux", RIGHT, pushed=None),
+    "fsdp2 other base": lambda: mixed("flux", RIGHT, change=nudge),
+    "fsdp1 masters": lambda: mixed("sd35", functools.partial(fsdp1, **NARROW, buffer_dtype=BF16)),
+    "fsdp1 uncast": lambda: mixed(
+        "sd35", functools.partial(fsdp1, **NARROW, buffer_dtype=BF16, cast_root_forward_inputs=False)
+    ),
+    "fsdp2 off policy": lambda: off_policy_first(fsdp2),
+}
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    warnings.simplefilter("error", rollout.ReplayMismatch)
+    results = {name: SCENARIOS[name]() for name in SCENARIOS}
+    Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
+    distributed.destroy_process_group()

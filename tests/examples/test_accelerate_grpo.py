@@ -1,0 +1,61 @@
+"""The example as users start it: under torchrun, on two ranks."""
+
+import json
+import re
+
+import lora
+from tests.support import engines, tiny
+from tests.support.pages import ROOT
+from tests.support.ranks import torchrun
+
+
+def run(output, iterations, *options):
+    """Each iteration's (version, digest, gap), and the EMA adapter's rewards at the start and the end."""
+    log = torchrun(ROOT / "examples/accelerate_grpo.py", f"--output={output}", f"--iterations={iterations}", *options)
+    rows = re.findall(r"version (\d+)  digest (\w+) .* gap (\S+)", log)
+    return rows, [float(reward) for reward in re.findall(r"unseen seeds (\S+)", log)]
+
+
+def guided_in_bf16(name, folder):
+    tiny.make(name).save_pretrained(folder)
+    inputs = engines.arguments(name)
+    fields = {key: inputs.pop(key, None) for key in ("height", "width", "guidance_scale")} | {"inputs": inputs}
+    sizes = [
+        "--group=3",
+        "--engine-batch=2",
+        "--minibatch=3",
+        "--accumulate=2",
+        "--prompts",
+        *engines.PROMPTS,
+        "a",
+        "b",
+    ]
+    return f"--model={folder}", f"--request={json.dumps(fields)}", "--mixed-precision=bf16", *sizes
+
+
+def test_it_learns_on_the_real_model_with_no_gap(tmp_path):
+    rows, (before, after) = run(tmp_path, 5)
+    assert [(version, gap) for version, _, gap in rows] == [(str(version), "0") for version in range(5)]
+    assert after > before + 0.1  # of a reward that runs from -1 to 1
+
+
+def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
+    options = guided_in_bf16("sd3", tmp_path / "model")
+    straight, rewards = run(tmp_path / "straight", 3, *options)
+    assert [gap for _, _, gap in straight] == ["0"] * 3
+    assert len({digest for _, digest, _ in straight}) == 3
+    first, _ = run(tmp_path / "stopped", 1, *options)
+    rest, resumed = run(tmp_path / "stopped", 3, *options)
+    assert (first + rest, resumed[-1]) == (straight, rewards[-1])
+    digests = [
+        [lora.Adapter.load(tmp_path / folder / name).digest for name in ("adapter", "ema")]
+        for folder in ("straight", "stopped")
+    ]
+    assert digests[0] == digests[1]
+    assert digests[0][0] != digests[0][1]
+
+
+def test_ranks_share_one_group(tmp_path):
+    rows, _ = run(tmp_path, 2, *guided_in_bf16("qwen", tmp_path / "model"), "--dtype=bfloat16", "--shared=1")
+    assert [gap for _, _, gap in rows] == ["0"] * 2
+    assert rows[0][1] != rows[1][1]
