@@ -19,7 +19,7 @@ def run(device: torch.device) -> Iterator[Row]:
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
         inputs = {"max_sequence_length": 16}
         batch = engine.generate(rollout.Request("a", group_size=8, steps=2, seed=0, guidance_scale=1, inputs=inputs))
-        singly = torch.cat([rollout.replay(trainer, batch, samples=row) for row in range(8)])
+        singly = torch.cat([rollout.replay(trainer, batch, samples=row, rebatch=True) for row in range(8)])
         cut, whole = (
             (one.cpu() - batch.log_probs).abs().max().item() for one in (singly, rollout.replay(trainer, batch))
         )

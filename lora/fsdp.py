@@ -24,13 +24,14 @@ Shards = dict[tuple[nn.Module, str], Shard]
 def shards_of(model: nn.Module) -> Shards:
     """By the module that owns each parameter, and its name there. No collective is involved."""
     shards: Shards = {}
-    for unit in _units(model, 2):
+    first, second = _units(model)
+    for unit in second:
         for parameter in _parameters_of(unit):
             tensor, owner = parameter.sharded_param, parameter._module_info
             narrowed = param_dtype(unit) if tensor.is_floating_point() else None
             shard = Shard(tensor.detach().to_local(), tensor, narrowed or tensor.dtype, tensor.requires_grad)
             shards[owner.module, owner.param_name] = shard
-    for unit in _units(model, 1):
+    for unit in first:
         if unit._handle is None:
             continue
         flat = unit._handle.flat_param
@@ -51,11 +52,11 @@ def param_dtype(model: Any) -> torch.dtype | None:
 
 def input_casts(model: nn.Module) -> set[str]:
     """The settings by which FSDP rounds the inputs of the model or of its blocks."""
-    found = set()
-    for unit in _units(model, 2):
+    found, units = set(), _units(model)
+    for unit in units.second:
         if _narrows(unit) and unit._get_fsdp_state()._mp_policy.cast_forward_inputs:
             found.add("cast_forward_inputs")
-    for number, unit in enumerate(_units(model, 1)):
+    for number, unit in enumerate(units.first):
         if _narrows(unit) and unit.mixed_precision.cast_forward_inputs:
             found.add("cast_forward_inputs")
         if _narrows(unit) and unit.mixed_precision.cast_root_forward_inputs and number == 0:
@@ -65,33 +66,45 @@ def input_casts(model: nn.Module) -> set[str]:
 
 def process_groups(model: nn.Module) -> list[Any]:
     """Those in which a forward pass of the model gathers. Empty if it is not sharded."""
-    for unit in _units(model, 2):
+    units = _units(model)
+    for unit in units.second:
         for parameter in _parameters_of(unit):
             return parameter.sharded_param.device_mesh.get_all_groups()
-    return [unit.process_group for unit in _units(model, 1)[:1]]
+    return [unit.process_group for unit in units.first[:1]]
 
 
 @contextlib.contextmanager
 def summoned(model: nn.Module) -> Iterator[None]:
     """FSDP1's parameters, whole and in their own modules. Every rank must enter."""
     with contextlib.ExitStack() as stack:
-        for unit in _units(model, 1)[:1]:
+        for unit in _units(model).first[:1]:
             stack.enter_context(unit.summon_full_params(model, writeback=False))
         yield
 
 
 def reshard(model: nn.Module) -> None:
     """FSDP2 keeps the root's parameters gathered until a backward pass, and so past an optimiser step if none comes."""
-    for unit in _units(model, 2):
+    for unit in _units(model).second:
         unit.reshard()
 
 
-def _units(model: nn.Module, generation: int) -> list[Any]:
+class _Units(NamedTuple):
+    """A model's sharded modules, outermost first."""
+
+    first: list[Any]  # FSDP1's
+    second: list[Any]
+
+
+def _units(model: nn.Module) -> _Units:
+    units = _Units([], [])
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not torch.distributed.is_initialized():
-        return []
-    cls = fsdp.FullyShardedDataParallel if generation == 1 else fsdp.FSDPModule
-    return [module for module in model.modules() if isinstance(module, cls)]
+    if fsdp is not None and torch.distributed.is_initialized():
+        for module in model.modules():
+            if isinstance(module, fsdp.FullyShardedDataParallel):
+                units.first.append(module)
+            elif isinstance(module, fsdp.FSDPModule):
+                units.second.append(module)
+    return units
 
 
 def _parameters_of(unit: Any) -> list[Any]:

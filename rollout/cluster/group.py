@@ -179,7 +179,7 @@ def launch(
     """
     whole("replicas", replicas, 1)
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
-    precision = Precision.current()
+    precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
     if threads is not None:
         precision = dataclasses.replace(precision, threads=whole("threads", threads, 1))
     ray = connected_ray()

@@ -47,9 +47,10 @@ class Precision:
     def installed(self, device: torch.device) -> Iterator[None]:
         """Afterwards only the switches that were changed here go back, as torch sets some itself at first use."""
         before = Precision.current()
-        changed = {name: before.switches[name] for name, one in self.switches.items() if one != before.switches[name]}
+        wanted = switches.repeatable(self.switches)
+        changed = {name: before.switches[name] for name, value in wanted.items() if value != before.switches[name]}
         try:
-            self.install(threads=device.type == "cpu")
+            replace(self, switches=wanted).install(threads=device.type == "cpu")
             # A caller's autocast keeps its casts of trained weights until it ends, however they have changed since.
             torch.clear_autocast_cache()
             yield

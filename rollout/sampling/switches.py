@@ -62,6 +62,11 @@ def read() -> dict[str, Any]:
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
+def repeatable(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Without an attention back end from another library: a trainer may lack it, and it may have no backward pass."""
+    return {name: value for name, value in recorded.items() if name != "diffusers_attention" or "native" in value}
+
+
 def write(wanted: Mapping[str, Any]) -> None:
     for name, value in wanted.items():
         if _SWITCHES[name].read() != value:

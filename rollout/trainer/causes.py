@@ -16,6 +16,7 @@ from rollout import base_weights
 from rollout.families import Denoisers
 from rollout.policy import Base
 from rollout.result import Rollout
+from rollout.sampling import switches
 from rollout.trainer.selection import recipe_of
 
 
@@ -197,8 +198,11 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
         found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
     if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
         found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
-    switches = recipe_of(rollout._samples[rows[0]]).precision.switches
-    if denoisers.device.type == "cuda" and switches.get("cudnn_benchmark"):
+    recorded, own = recipe_of(rollout._samples[rows[0]]).precision.switches, switches.read()
+    for name in recorded.keys() - switches.repeatable(recorded).keys():
+        if recorded[name] != own[name]:
+            found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
+    if denoisers.device.type == "cuda" and recorded.get("cudnn_benchmark"):
         found.append("torch.backends.cudnn.benchmark was on for the engine, so each process picks kernels by timing")
     return found
 

@@ -237,3 +237,16 @@ def test_a_family_that_cannot_change_its_guidance_says_so(monkeypatch):
     for mode, message in (("off", "cannot do guidance='off'"), ("none", "must be 'full', 'detached' or 'off'")):
         with pytest.raises(ValueError, match=message):
             rollout.replay(tiny.make("ddpm"), batch, guidance=mode)
+
+
+def test_another_librarys_attention_is_named_and_not_forced_on_the_trainer():
+    engine, trainer = pair("sd35")  # whose attention does not go through diffusers' back ends
+    with switched(diffusers_attention="sage"):
+        batch = engine.generate(request("sd35", window=(0, 1)))
+    seen = []
+    trainer.transformer.register_forward_pre_hook(lambda *_: seen.append(switches.read()["diffusers_attention"]))
+    trainer.transformer.proj_out.register_forward_hook(lambda *call: call[2] + 0.01)
+    assert rollout.diagnose(trainer, batch).causes == [
+        "other attention code: the trainer has native, and the engine had sage"
+    ]
+    assert seen == ["native"]

@@ -1,0 +1,86 @@
+"""Taking a batch apart into rows that look the same in any batch, and putting the results together again."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+Runs = list[int]  # so many real tokens, so many of padding, so many real...; the first and the last may be none
+_padding: ContextVar[Mapping[int, list[Runs]]] = ContextVar("padding", default=MappingProxyType({}))
+
+
+@contextlib.contextmanager
+def leaving_out_padding(text: Tensor, others: int) -> Iterator[None]:
+    """`text` is a mask of real tokens. It applies to any batch as long as it, or as it and `others` tokens after it."""
+    runs = [_runs(row) for row in text.tolist()]
+    joint = [[*own[:-1], own[-1] + others] for own in runs]
+    token = _padding.set({text.shape[1]: runs, text.shape[1] + others: joint})
+    try:
+        yield
+    finally:
+        _padding.reset(token)
+
+
+def padding_of(batch: Tensor) -> list[Runs] | None:
+    padding = _padding.get().get(batch.shape[1]) if batch.dim() > 2 else None
+    return padding if padding and len(padding) == len(batch) else None
+
+
+def split(batch: Tensor) -> list[Tensor]:
+    """Each row as a batch of one, without padding, and with the strides and alignment of a new tensor."""
+    if padding := padding_of(batch):
+        pieces = (row.split(runs, 1)[::2] for row, runs in zip(batch.split(1), padding, strict=True))
+        return [split_whole(torch.cat(real, 1))[0] for real in pieces]
+    return split_whole(batch)
+
+
+def split_whole(batch: Tensor, shape: Sequence[int] | None = None) -> list[Tensor]:
+    shape = shape or (1, *batch.shape[1:])
+    rows = batch.contiguous().view(len(batch), math.prod(batch.shape[1:])).unbind()
+    return [(row if _aligned(row) else row.clone()).view(shape) for row in rows]
+
+
+def each(function: Callable[..., Tensor], *batches: Tensor, by: Callable[[Tensor], list[Tensor]] = split) -> Tensor:
+    """`function` of each row of the batches, joined, and padded as the first is."""
+    first = batches[0]
+    if not first.numel():
+        return function(*batches)
+    results = [function(*own) for own in zip(*map(by, batches), strict=True)]
+    if not (padding := padding_of(first)):
+        return torch.cat(results) if len(results) > 1 else results[0]
+    pieces = []
+    for row, runs in zip(results, padding, strict=True):
+        for real, gap in zip(row.split(runs[::2], 1), [*runs[1::2], 0], strict=True):
+            pieces += [real, row.new_zeros(1, gap, *row.shape[2:])]
+    return torch.cat(pieces, 1).view(*first.shape[:2], *results[0].shape[2:])
+
+
+def can_fill(batch: Tensor) -> bool:
+    return batch.dim() > 1 and batch.numel() > 0 and not padding_of(batch)
+
+
+def fill(result: Tensor, function: Callable[..., Tensor], *rows: list[Tensor]) -> Tensor:
+    """As `each`, with no gradient, for a function that has an `out`: this saves a copy of the result."""
+    targets = result.view(len(result), *rows[0][0].shape[:-1], result.shape[-1]).unbind()
+    for target, *own in zip(targets, *rows, strict=True):
+        if _aligned(target):
+            function(*own, out=target)
+        else:
+            target.copy_(function(*own))
+    return result
+
+
+def _aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % (64 if tensor.is_cpu else 256) == 0
+
+
+def _runs(mask: list[bool]) -> Runs:
+    runs = [len(list(run)) for _, run in itertools.groupby([True, *mask, True])]
+    runs[0] -= 1
+    runs[-1] -= 1
+    return runs
