@@ -61,6 +61,7 @@ class Trainer:
         done = max((int(path.suffix[1:]) for path in self.options.output.glob("iteration.*")), default=0)
         if done:
             self.accelerator.load_state(self.options.output / f"iteration.{done}")
+            self.optimiser.param_groups[0]["lr"] = self.options.rate
         return done
 
     def save(self, done: int) -> None:
@@ -158,8 +159,8 @@ def scored(batch: rollout.Rollout) -> tuple[float, torch.Tensor]:
 def main(options: argparse.Namespace) -> None:
     trainer = Trainer(options)
     accelerator = trainer.accelerator
-    fields = {"group_size": options.group, "steps": 5, "window": (1, 3), **options.request}
-    unseen = rollout.Request(options.prompts, **fields, seed=-1, adapter="ema")
+    fields = {"group_size": options.group, "steps": 5, "window": (1, 3), "shared_noise": True, **options.request}
+    unseen = rollout.Request(options.prompts, **fields | {"shared_noise": False}, seed=-1, adapter="ema")
     if unseen.size % accelerator.num_processes or unseen.group_size < 2:
         raise SystemExit(f"{unseen.size} samples must go evenly into the ranks, in groups of two or more")
     start, sampler = trainer.resume(), Sampler(options, accelerator)
@@ -170,7 +171,7 @@ def main(options: argparse.Namespace) -> None:
 
     evaluate(start)
     for version in range(start, options.iterations):
-        request = rollout.Request(options.prompts, **fields, seed=version, shared_noise=True)
+        request = rollout.Request(options.prompts, **fields, seed=version)
         batch = sampler.sample(lora.Adapter.from_peft(trainer.model), version, request)
         mean, advantages = scored(batch)
         gap = trainer.learn(batch, advantages, seed=version * accelerator.num_processes + accelerator.process_index)

@@ -34,16 +34,24 @@ class Mark:
     probe: Tensor | None  # a few values of one B, where they were
     shards: str | None
 
+    @property
+    def pushed_dtype(self) -> torch.dtype | None:
+        return self.dtype or getattr(self.probe, "dtype", None)
+
     def may_hold(self, model: nn.Module) -> Tensor | None:
         """False, on the device and with no wait for it, if training has moved the probe."""
         now = _probe(model, self.adapter_name, fsdp.shards_of(model))
         if now is None or self.probe is None or now.shape != self.probe.shape:
             return None
-        return (now == self.probe.to(now.device, non_blocking=self.probe.is_cpu)).all()
+        return (now == self.probe.to(now.device, now.dtype, non_blocking=self.probe.is_cpu)).all()
 
     def holds(self, model: nn.Module) -> bool:
         """This reads the whole adapter, or this rank's part of it."""
-        if shards := fsdp.shards_of(model):
+        shards = fsdp.shards_of(model)
+        now = _probe(model, self.adapter_name, shards)
+        if now is not None and self.probe is not None and now.dtype != self.probe.dtype:
+            return bool(self.may_hold(model))  # it has been cast since, and only the probe can be compared
+        if shards:
             # A rank that has no part of any B cannot tell, as the first step of training changes nothing else.
             return self.probe is not None and _hash_shards(model, self.adapter_name, shards) == self.shards
         roots = {name: root for name, reference in self.roots.items() if (root := reference()) is not None}

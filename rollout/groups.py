@@ -31,12 +31,15 @@ class Ticket(NamedTuple):
 
 
 def relabelled(samples: Sequence[Sample]) -> list[Sample]:
-    """Each request keeps its labels, unless an earlier one has any of them: then it goes on from the highest."""
+    """Each request keeps its labels, unless an earlier one has any of them: then it goes on from the highest.
+
+    A request takes up a label for each of its prompts, present or not, so ranks that hold other parts of it agree.
+    """
     offsets: dict[str, int] = {}
     counts: dict[str, int] = {}
     for sample in samples:
         offsets.setdefault(sample.origin, sample.label - sample.group)
-        counts[sample.origin] = max(counts.get(sample.origin, 0), sample.group + 1)
+        counts[sample.origin] = max(counts.get(sample.origin, 0), sample.groups)
     taken: set[int] = set()
     for origin, count in counts.items():
         if not taken.isdisjoint(range(offsets[origin], offsets[origin] + count)):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from rollout import storage
-from rollout.errors import NoTrajectory, OutOfRange
+from rollout.errors import NoTrajectory
 from rollout.groups import relabelled
+from rollout.indexing import rows_of
 from rollout.policy import Applied, Policy, refuse_mix
 from rollout.sampling.recipe import Conditioning, Recipe, Sample
 from rollout.sampling.schedule import Schedule
@@ -187,18 +188,6 @@ class Rollout:
             seen[identity := (sample.call, sample.batch, sample.position)] += 1
             found[sample.call, sample.batch, seen[identity]].append(at)
         return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
-
-
-def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
-    if isinstance(index, Tensor):
-        index = index.cpu()
-    try:
-        rows = torch.arange(size, device="cpu")[list(index) if isinstance(index, range | tuple) else index]
-    except IndexError as error:
-        raise OutOfRange(
-            f"{what} must pick from the rollout's {size}, by number, slice, list or mask: {error}"
-        ) from None
-    return rows.reshape(-1).tolist()
 
 
 def _stack(name: str, tensors: list[Tensor]) -> Tensor:

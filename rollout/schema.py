@@ -32,7 +32,8 @@ def _from_first(description: Row) -> Row:
     for row in description["samples"]:
         request = row.pop("request")
         label, size = offsets[request] + row["group"], sizes[request, row["batch"]]
-        row |= {"call": request, "origin": request, "label": label, "batch_size": size, "policy": 0}
+        row |= {"call": request, "origin": request, "groups": counts[request], "label": label}
+        row |= {"batch_size": size, "policy": 0}
     for row in description["recipes"]:
         row |= {"batch_invariant": False, "wide_outputs": None}
         row["precision"]["switches"] = {}
@@ -51,6 +52,7 @@ def encode_sample(sample: Sample, policy: int, recipe: int | None, conditioning:
         "seed": sample.seed,
         "prompt": sample.prompt,
         "group": sample.group,
+        "groups": sample.groups,
         "member": sample.member,
         "label": sample.label,
         "batch": sample.batch,
@@ -71,6 +73,7 @@ def decode_sample(
         seed=row["seed"],
         prompt=row["prompt"],
         group=row["group"],
+        groups=row["groups"],
         member=row["member"],
         label=row["label"],
         batch=row["batch"],

@@ -84,7 +84,7 @@ def test_a_checkpoint_is_read_and_written_as_it_was(name, version, digest, tmp_p
 
 
 @pytest.mark.parametrize("resaved", [False, True])
-@pytest.mark.parametrize("name", ["1/rollout", "1/concatenation", "1/autocast"])
+@pytest.mark.parametrize("name", ["1/rollout", "1/concatenation", "1/autocast", "2/rollout"])
 def test_a_rollout_has_all_that_its_file_has(name, resaved, tmp_path):
     batch = rollout.Rollout.load(path := STORED / f"{name}.safetensors")
     if resaved:
@@ -120,6 +120,19 @@ def test_a_concatenation_keeps_its_groups_and_batches():
     assert [len(part) for part in batch.batches()] == [3, 1, 2]
     trainer_for(pipeline := tiny.make("qwen"))
     torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
+
+
+def test_a_rollout_of_format_2_keeps_its_labels_and_is_written_as_it_was(tmp_path):
+    batch = rollout.Rollout.load(path := STORED / "2/rollout.safetensors")
+    assert (batch.prompts, batch.group.tolist()) == (["a fox", "a cat", "a dog"], [2, 0, 1])
+    assert (batch.base, batch.adapters) == ("67047d825e15dbcd1926d5b84fa0fb1a", (("ema", 9, DIGEST, 0.5),))
+    serving(pipeline := tiny.make("sd"), lora.Adapter.load(FIRST / "adapter"), 0.5)
+    calls = []
+    pipeline.unet.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
+    assert len(calls) == 1  # it is batch-invariant
+    batch.save(tmp_path / "again.safetensors")
+    assert_same_file(tmp_path / "again.safetensors", path)
 
 
 def test_the_demos_trainer(tmp_path):

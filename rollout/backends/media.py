@@ -44,6 +44,7 @@ def samples_of(
             seed=request.seed,
             prompt=request.prompts[group] if request.prompts else None,
             group=group,
+            groups=request.groups,
             member=member,
             label=group,
             batch=batch[0],

@@ -87,7 +87,10 @@ class Denoisers:
 
     def _present(self, name: str) -> str:
         if name not in self.modules:
-            raise ValueError(f"this step needs the pipeline's {name}, which it does not have")
+            raise ValueError(
+                f"this step needs the pipeline's {name}, which it does not have. A lone module is taken as the first "
+                f"denoiser; name another with SimpleNamespace({name}=model)"
+            )
         return name
 
 

@@ -49,6 +49,7 @@ class Sample:
     seed: int
     prompt: str | None
     group: int  # within its request
+    groups: int  # how many its request has
     member: int
     label: int  # its group within the rollout
     batch: int  # the number, within the request, of the batch's first sample

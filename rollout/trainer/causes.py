@@ -17,7 +17,7 @@ from rollout.families import Denoisers
 from rollout.policy import Base
 from rollout.result import Rollout
 from rollout.sampling import switches
-from rollout.trainer.selection import recipe_of
+from rollout.trainer.batching import recipe_of
 
 
 class AutocastWatch:
@@ -91,7 +91,7 @@ def computing_dtype(model: nn.Module, adapter_name: str) -> torch.dtype | None:
 
 
 def factor_dtype(model: nn.Module, adapter_name: str, pushed: torch.dtype | None) -> list[str]:
-    """`pushed` is the `dtype` that `from_peft` was given."""
+    """`pushed` is the dtype in which the engine has the factors, if that is not simply the one they are stored in."""
     cast = computing_dtype(model, adapter_name)
     layer = next(live.layers_with(model, adapter_name), None)
     if layer is None:

@@ -12,7 +12,7 @@ from rollout.families import Denoisers
 from rollout.policy import Base
 from rollout.result import Rollout
 from rollout.trainer import causes
-from rollout.trainer.replaying import denoisers_for
+from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
 
 
@@ -33,6 +33,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
 
     `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own.
     """
+    check_call(rollout)
     if not rollout.log_probs.shape[1]:
         raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
     rows = list(range(len(rollout)))
@@ -112,15 +113,17 @@ def _adapter(model: Any, denoisers: Denoisers, rollout: Rollout) -> list[str]:
     for denoiser in denoisers.modules.values():  # the snapshot may have had other components too, or another dtype
         mark = marks.find(denoiser, rollout.digest)
         if mark and mark.adapter_name in active and mark.holds(denoiser):
-            return causes.factor_dtype(denoiser, mark.adapter_name, mark.dtype) + causes.lora_scale(rollout)
+            return causes.factor_dtype(denoiser, mark.adapter_name, mark.pushed_dtype) + causes.lora_scale(rollout)
     if rollout.digest in cast:
         return causes.lora_scale(rollout)
     if rollout.digest in stored:
         return causes.factor_dtype(first, stored[rollout.digest], None) + causes.lora_scale(rollout)
-    has = " and ".join(f"{digest} as {name!r}" for digest, name in cast.items()) or "no PEFT adapter on"
+    if not active:
+        return [f"another adapter digest: the engine had {rollout.digest}, and the trainer has no PEFT adapter on"]
+    has = " and ".join(f"{digest} as {name!r}" for digest, name in cast.items())
     return [
         f"another adapter digest: version {rollout.version} was {rollout.digest}, and the trainer has {has}. "
-        "After an optimiser step or an EMA swap that is as it should be"
+        "Its values or scales have changed since the push, as after an optimiser step or an EMA swap"
     ]
 
 

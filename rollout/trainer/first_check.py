@@ -14,7 +14,7 @@ from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
 from rollout.result import Rollout
 from rollout.trainer import causes
-from rollout.trainer.selection import recipe_of
+from rollout.trainer.batching import recipe_of
 
 _KEPT = 64
 # For each model, the versions that it has been checked against, oldest first.
@@ -76,12 +76,11 @@ class FirstCheck:
         found = causes.local(self._denoisers, self._rollout, self._rows, self._watch)
         found += causes.trained(causes.trainable(self._denoisers))
         for model, mark in list(self._marks.items())[:1]:
-            found += causes.factor_dtype(model, mark.adapter_name, mark.dtype)
+            found += causes.factor_dtype(model, mark.adapter_name, mark.pushed_dtype)
         found += causes.lora_scale(self._rollout)
         heading = (
             f"the trainer has the adapter that made this rollout (version {self._rollout.version}), "
             f"but its log-probs differ by up to {gap:.2g}."
         )
-        if not found:
-            return f"{heading} Call rollout.diagnose(model, rollout) on every rank to find out why"
-        return "\n- ".join([f"{heading} What can be seen from this rank:", *found])
+        seen = "".join(f"\n- {cause}" for cause in found)
+        return f"{heading}{seen}\nFor every cause, call rollout.diagnose(model, rollout) on every rank"

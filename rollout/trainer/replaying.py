@@ -8,12 +8,13 @@ from torch import Tensor
 
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
-from rollout.result import Rollout, rows_of
+from rollout.indexing import columns_of, rows_of
+from rollout.result import Rollout
 from rollout.sampling.samplers import SAMPLERS
 from rollout.trainer import causes
+from rollout.trainer.batching import batches_of, recipe_of
 from rollout.trainer.first_check import FirstCheck
 from rollout.trainer.scoring import Scorer
-from rollout.trainer.selection import batches_of, columns_of, recipe_of
 
 Guidance = Literal["full", "detached", "off"]
 
@@ -66,7 +67,7 @@ def replay(
     `rebatch` as one, to rounding. `guidance` "detached" sends no gradient through the unconditional branch, and "off"
     leaves that branch out. The first on-policy replay of a version warns with `ReplayMismatch` if it is not exact.
     """
-    _check_guidance(guidance)
+    check_call(rollout, guidance)
     width = rollout.log_probs.shape[1]
     rows = rows_of(slice(None) if samples is None else samples, len(rollout))
     denoisers = denoisers_for(pipeline, rollout, rows)
@@ -119,7 +120,7 @@ def predict(
     `sigma` is the weight of the noise in them, from 0 to 1: one number, or one for each sample. `rebatch` and
     `guidance` are as in `replay`.
     """
-    _check_guidance(guidance)
+    check_call(rollout, guidance)
     if latents.shape != rollout.final_latents.shape:
         raise ValueError(f"latents has the shape {tuple(latents.shape)}, not {tuple(rollout.final_latents.shape)}")
     sigmas = torch.as_tensor(sigma).detach().to("cpu", torch.float32).flatten()
@@ -149,7 +150,9 @@ def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:
     return [[column] * len(columns) for column in dict.fromkeys(column for own in columns for column in own)]
 
 
-def _check_guidance(guidance: str) -> None:
+def check_call(rollout: Any, guidance: str = "full") -> None:
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"expected a model and then a rollout.Rollout, but the second is a {type(rollout).__name__}")
     if guidance not in ("full", "detached", "off"):
         raise ValueError(f"guidance must be 'full', 'detached' or 'off', not {guidance!r}")
 

@@ -13,7 +13,7 @@ from rollout.result import Rollout
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
 from rollout.sampling.samplers import SAMPLERS, Point, step
-from rollout.trainer.selection import recipe_of
+from rollout.trainer.batching import recipe_of
 
 
 class Scorer:

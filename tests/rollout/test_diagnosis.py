@@ -42,6 +42,13 @@ def other_dtype():
     return model, batch
 
 
+def cast_after_the_push():
+    model, batch = made()
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.bfloat16() if "lora_" in name else weight.data
+    return model, batch
+
+
 def narrowed_norms():
     model, batch = made("wan", dtype=torch.bfloat16, upcast=False)
     return model.bfloat16(), batch
@@ -102,9 +109,14 @@ def attention_backend():
 
 # The planted fault, what `diagnose` says, and what the first replay says.
 FAULTS = [
-    (other_weights, r"other base weights: .* transformer\.proj_out\.weight$", "rollout.diagnose"),
+    (
+        other_weights,
+        r"other base weights: .* transformer\.proj_out\.weight$",
+        r"\.\nFor every cause, call rollout.diagnose",
+    ),
     (other_dtype, "another dtype: bfloat16 on the trainer and float32 on the engine", None),
     (narrowed_norms, "another dtype: bfloat16 on the trainer and float32 on the engine, in transformer.scale_sh", None),
+    (cast_after_the_push, "adapter in bfloat16, and the engine was given it in float32", None),
     (own_autocast, "autocast='bfloat16'", None),
     (trained_norm, "trained parameters outside the adapter .*norm_q.weight", None),
     (second_adapter, "second active adapter", None),
@@ -210,7 +222,7 @@ def test_off_policy_replays_neither_warn_nor_use_up_the_check(off_policy, snapsh
 def test_each_version_is_checked_and_later_epochs_are_not():
     engine, trainer = pair("sd35")
     optimiser = torch.optim.Adam(trained(trainer), lr=1e-2, fused=True)
-    for version in (1, 2, 3):
+    for version in (0, 1, 2):
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=version))
         batch = engine.generate(request("sd35", **ASK))
         with warnings.catch_warnings(record=True) as caught:
@@ -218,7 +230,7 @@ def test_each_version_is_checked_and_later_epochs_are_not():
             for _ in range(2):
                 rollout.replay(trainer, batch).sum().backward()
                 optimiser.step()
-        assert sum(f"version {version}" in str(one.message) for one in caught) == (version > 1)
+        assert sum(f"version {version}" in str(one.message) for one in caught) == (version > 0)
         trainer.transformer.proj_out.bias.data += 0.1
 
 

@@ -2,6 +2,7 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -154,3 +155,22 @@ def test_older_rollouts_still_concatenate_and_claim_nothing():
     assert (joined[2:6].base, joined[2:6].adapters) == (newer.base, newer.adapters)
     with pytest.raises(ValueError, match="lora_scale"):
         rollout.Rollout.concat([joined, scaled])
+
+
+def test_ranks_that_join_their_shares_of_several_requests_agree_on_labels():
+    engine = engines.engine("sd3")
+    asks = [request("sd3", prompts=prompts, steps=2) for prompts in (["a", "b"], ["c", "d"])]
+    for share in (range(2), range(2, 4)):
+        joined = rollout.Rollout.concat([engine.generate(ask, samples=share) for ask in asks])
+        assert joined.group.tolist() == ["abcd".index(prompt) for prompt in joined.prompts]
+
+
+def test_ways_of_picking_samples():
+    for index in ([3, 0], (3, -12), list(torch.tensor([3, 0])), np.array([3, 0]), range(3, -1, -3)):
+        assert pool()[index].prompts == ["b", "a"]
+    assert (len(pool()[[]]), len(list(pool()))) == (0, 12)
+    for index in ([1.9], 12, [True], "a"):
+        with pytest.raises(IndexError, match="samples must"):
+            pool()[index]
+    with pytest.raises(TypeError, match="a model and then a rollout"):
+        rollout.replay(pool(), tiny.make("sd3"))

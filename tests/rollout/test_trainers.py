@@ -1,6 +1,7 @@
 """What real trainers do around `replay`: widen outputs, autocast, set switches, pick steps, and change guidance."""
 
 import contextlib
+import types
 from pathlib import Path
 
 import diffusers
@@ -161,7 +162,7 @@ def test_each_samples_own_steps_in_the_engines_batches(name):
         ([[0], [1]], r"shape \[4, K\].*\[2, 1\]"),
         (torch.zeros(4, 1, 1, dtype=torch.long), r"\[4, 1, 1\]"),
         (torch.ones(4, 2, dtype=torch.bool), "torch.bool"),
-        ([[0], [1, 0], [0], [1]], r"shape \[4, K\]"),
+        ([[0], [1, 0], [0], [1]], "rows of one length"),
         ([0.5], "whole numbers"),
         ("all", "steps must be"),
         ([[0], [1], [2], [0]], "column 2, and the rollout's window has 2"),
@@ -189,12 +190,14 @@ def test_the_calls_depend_on_the_shape_alone_and_a_gradient_always_comes(invaria
         assert any(one.any() for one in found) == pool.stochastic[rows, steps].any()
 
 
-def test_wans_first_denoiser_can_be_trained_alone():
+def test_either_of_wans_denoisers_can_be_trained_alone():
     engine, trainer = pair("wan22", batch_invariant=True)
     batch = engine.generate(request("wan22"))
     assert torch.equal(rollout.replay(trainer.transformer, batch, steps=0), batch.log_probs[:, :1])
     with pytest.raises(ValueError, match="needs the pipeline's transformer_2"):
         rollout.replay(trainer.transformer, batch, steps=3)
+    late = types.SimpleNamespace(transformer_2=trainer.transformer_2)
+    assert torch.equal(rollout.replay(late, batch, steps=3), batch.log_probs[:, 3:])
 
 
 @pytest.mark.parametrize(

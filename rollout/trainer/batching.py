@@ -1,41 +1,11 @@
-"""Which samples and steps a caller asked for, and which of them go through the denoiser together."""
+"""Which of a rollout's samples go through the denoiser together."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
-from rollout.errors import OutOfRange
 from rollout.families import family_named
-from rollout.result import Rollout, rows_of
+from rollout.result import Rollout
 from rollout.sampling.recipe import Recipe, Sample
-
-
-def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
-    """The same number of the window's columns for each of `rows` samples."""
-    if steps is None or isinstance(steps, slice):
-        return [rows_of(steps or slice(None), width, "steps")] * rows
-    expected = f"steps must be a number, a slice, a list or a mask of columns, or of the shape [{rows}, K]"
-    try:
-        given = steps.detach().cpu() if isinstance(steps, torch.Tensor) else torch.tensor(np.array(_listed(steps)))
-    except (TypeError, ValueError):
-        raise ValueError(f"{expected}, not {steps!r:.200}") from None
-    if given.numel() and (given.is_floating_point() or given.is_complex()):
-        raise ValueError(f"steps must be whole numbers that count the window's columns, not {given.dtype}")
-    if given.dim() < 2:
-        return [rows_of(given if given.dtype == torch.bool else given.long(), width, "steps")] * rows
-    if given.dim() > 2 or len(given) != rows or given.dtype == torch.bool:
-        raise ValueError(f"{expected} to give each sample its own; this is {given.dtype} of {list(given.shape)}")
-    if outside := [column for column in given.flatten().tolist() if not -width <= column < width]:
-        raise OutOfRange(f"steps has the column {outside[0]}, and the rollout's window has {width}")
-    return [[column % width for column in own] for own in given.tolist()]
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_listed(item) for item in value]
-    return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
 def recipe_of(sample: Sample) -> Recipe:

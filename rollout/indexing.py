@@ -1,0 +1,52 @@
+"""The ways in which callers pick samples and steps, as plain lists."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.errors import OutOfRange
+
+_WAYS = "by number, slice, list or mask"
+
+
+def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
+    picks = index if index is Ellipsis or isinstance(index, slice) else _as_tensor(index, what)
+    try:
+        return torch.arange(size, device="cpu")[picks].reshape(-1).tolist()
+    except IndexError as error:
+        raise OutOfRange(f"{what} must pick from the rollout's {size}, {_WAYS}: {error}") from None
+
+
+def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
+    """The same number of the window's columns for each of `rows` samples."""
+    if steps is None or isinstance(steps, slice):
+        return [rows_of(steps or slice(None), width, "steps")] * rows
+    given = _as_tensor(steps, "steps")
+    if given.dim() < 2:
+        return [rows_of(given, width, "steps")] * rows
+    if given.dim() > 2 or len(given) != rows or given.dtype == torch.bool:
+        raise ValueError(
+            f"steps must pick columns {_WAYS}, or be numbers of the shape [{rows}, K] to give each sample its own; "
+            f"this is {given.dtype} of {list(given.shape)}"
+        )
+    if outside := [column for column in given.flatten().tolist() if not -width <= column < width]:
+        raise OutOfRange(f"steps has the column {outside[0]}, and the rollout's window has {width}")
+    return [[column % width for column in own] for own in given.tolist()]
+
+
+def _as_tensor(index: Any, what: str) -> Tensor:
+    try:
+        given = index.detach().cpu() if isinstance(index, Tensor) else torch.from_numpy(np.array(_listed(index)))
+    except (TypeError, ValueError):
+        raise OutOfRange(f"{what} must be picked {_WAYS}, in rows of one length, not {index!r:.200}") from None
+    if given.numel() and (given.is_floating_point() or given.is_complex()):
+        raise OutOfRange(f"{what} must be whole numbers, not {given.dtype}")
+    return given if given.dtype == torch.bool else given.long()
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_listed(item) for item in value]
+    return value.tolist() if isinstance(value, Tensor) else value
