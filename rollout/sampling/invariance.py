@@ -69,9 +69,12 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         to_batch, to_weight = context.needs_input_grad[:2]
         context.save_for_backward(batch if to_weight else None, weight if to_batch else None)
-        result = batch.new_empty(*batch.shape[:-1], len(weight))
-        matrices = rows.split_whole(batch, (-1, batch.shape[-1]))
-        return rows.fill(result, lambda matrix, **out: functional.linear(matrix, weight, bias, **out), matrices)
+
+        def product(row: Tensor, out: Tensor) -> Tensor:
+            functional.linear(_matrix(row), weight, bias, out=_matrix(out))  # type: ignore[call-arg]
+            return out
+
+        return rows.fill(product, (*batch.shape[:-1], len(weight)), batch)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -82,6 +85,10 @@ class _Linear(torch.autograd.Function):
             None if batch is None else flat.T @ batch.flatten(0, -2),
             flat.sum(0) if any(context.needs_input_grad[2:]) else None,
         )
+
+
+def _matrix(row: Tensor) -> Tensor:
+    return row if row.dim() == 2 else row.view(-1, row.shape[-1])
 
 
 def _first_argument(function: Function, args: Arguments, kwargs: Keywords) -> Any:
@@ -107,7 +114,7 @@ def _layer(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
 
 def _gelu(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
     if len(args) == 1 and rows.can_fill(args[0]) and not args[0].requires_grad:
-        return rows.fill(args[0].new_empty(args[0].shape), functools.partial(function, **kwargs), rows.split(args[0]))
+        return rows.fill(functools.partial(function, **kwargs), args[0].shape, args[0])
     return _first_argument(function, args, kwargs)
 
 
@@ -139,7 +146,7 @@ def _multiplication(function: Function, args: Arguments, kwargs: Keywords) -> An
     left, right = (one[(None,) * (len(shape) - one.dim())] for one in args)
     left, right = left.expand(shape), right.expand(*shape[:2], *right.shape[2:])
     if rows.can_fill(left) and left.dtype == right.dtype and not (left.requires_grad or right.requires_grad):
-        return rows.fill(left.new_empty(shape), torch.mul, rows.split(left), rows.split(right))
+        return rows.fill(torch.mul, shape, left, right)
     return rows.each(torch.mul, left, right)
 
 

@@ -39,8 +39,8 @@ def split(batch: Tensor) -> list[Tensor]:
     return split_whole(batch)
 
 
-def split_whole(batch: Tensor, shape: Sequence[int] | None = None) -> list[Tensor]:
-    shape = shape or (1, *batch.shape[1:])
+def split_whole(batch: Tensor) -> list[Tensor]:
+    shape = (1, *batch.shape[1:])
     rows = batch.contiguous().view(len(batch), math.prod(batch.shape[1:])).unbind()
     return [(row if _aligned(row) else row.clone()).view(shape) for row in rows]
 
@@ -61,18 +61,26 @@ def each(function: Callable[..., Tensor], *batches: Tensor, by: Callable[[Tensor
 
 
 def can_fill(batch: Tensor) -> bool:
-    return batch.dim() > 1 and batch.numel() > 0 and not padding_of(batch)
+    """Whether each row's real tokens lie together, at its start."""
+    return batch.dim() > 1 and batch.numel() > 0 and not any(any(runs[2::2]) for runs in padding_of(batch) or ())
 
 
-def fill(result: Tensor, function: Callable[..., Tensor], *rows: list[Tensor]) -> Tensor:
-    """As `each`, with no gradient, for a function that has an `out`: this saves a copy of the result."""
-    targets = result.view(len(result), *rows[0][0].shape[:-1], result.shape[-1]).unbind()
-    for target, *own in zip(targets, *rows, strict=True):
+def fill(function: Callable[..., Tensor], shape: Sequence[int], *batches: Tensor) -> Tensor:
+    """As `each`, but with no copy of the result, for a function that has an `out`. Rows have no batch dimension."""
+    result = batches[0].new_zeros(shape) if padding_of(batches[0]) else batches[0].new_empty(shape)
+    for target, *own in zip(*map(_real_parts, (result, *batches)), strict=True):
+        own = [row if _aligned(row) else row.clone() for row in own]
         if _aligned(target):
             function(*own, out=target)
         else:
-            target.copy_(function(*own))
+            target.copy_(function(*own, out=torch.empty_like(target)))
     return result
+
+
+def _real_parts(batch: Tensor) -> Sequence[Tensor]:
+    rows = batch.contiguous().view(-1).view(batch.shape).unbind()
+    padding = padding_of(batch)
+    return [row[: runs[0]] for row, runs in zip(rows, padding, strict=True)] if padding else rows
 
 
 def _aligned(tensor: Tensor) -> bool:
