@@ -167,7 +167,7 @@ class Manager:
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
-        for resident in self._residents.values():
+        for resident in list(self._residents.values()):  # a copy, for `plan_for` on another thread
             if resident.plan.layout.encoded == adapter._layout.encoded:
                 return resident.plan
         return self._fresh_plan(adapter._layout)
@@ -256,3 +256,8 @@ class Manager:
             if not resident.parked:
                 resident.place(self._devices)
         self._rewire()
+
+
+def plan_for(manager: Manager, adapter: Adapter) -> Plan:
+    """Where `manager.add` would bind the adapter. It changes nothing, and may run beside a forward pass."""
+    return manager._plan(adapter)

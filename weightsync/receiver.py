@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from lora import Adapter, Manager
+from lora.manager import plan_for
 from weightsync.update import Update, unpack
 from weightsync.versions import Receipt, Versions
 
@@ -30,7 +31,7 @@ class Receiver:
         self._staged = None
         (name, version, digest, _), adapter = unpack(update)
         self._versions.check(name, version, digest, rewind=rewind)
-        layers = len(self._manager._plan(adapter).layout.layers)
+        layers = len(plan_for(self._manager, adapter).layout.layers)
         self._staged = _Staged(adapter, Receipt(name, version if versioned else None, digest, layers))
         return self._staged.receipt
 
@@ -43,7 +44,7 @@ class Receiver:
                 self._manager.add(receipt.name, adapter, on_host=on_host)
             except torch.OutOfMemoryError:
                 self._manager.add(receipt.name, adapter, on_host=True)
-            self.components[receipt.name] = self._manager._plan(adapter).components
+            self.components[receipt.name] = plan_for(self._manager, adapter).components
         if receipt.version is not None:
             self._versions.record(receipt.name, receipt.version, receipt.digest)
         self.held[receipt.name] = receipt
