@@ -12,11 +12,11 @@ import torch
 from lora import Adapter
 from rollout.backends.backend import Backend
 from rollout.backends.diffusers_backend import DiffusersBackend
-from rollout.backends.loading import DType
 from rollout.backends.managed import POLICY
 from rollout.groups import Ticket
-from rollout.request import Request, chosen, whole
+from rollout.request import Request, check_int, check_samples
 from rollout.result import Rollout
+from rollout.runners.loading import DType
 from weightsync import Receipt, Update, UpdateRefs, pack
 from weightsync.checkpoints import Checkpoints
 from weightsync.refs import TIMEOUT, as_update
@@ -60,7 +60,7 @@ class Engine:
             dtype=dtype,
             autocast=autocast,
             offload=offload,
-            max_batch_size=None if max_batch_size is None else whole("max_batch_size", max_batch_size, 1),
+            max_batch_size=None if max_batch_size is None else check_int("max_batch_size", max_batch_size, 1),
             batch_invariant=batch_invariant,
             asleep=asleep,
             sleep_dir=sleep_dir,
@@ -108,7 +108,7 @@ class Engine:
 
     def generate(self, request: Request, *, samples: range | None = None) -> Rollout:
         """`samples` picks some of the request's samples, with the noise that they have in the whole."""
-        samples = chosen(request, samples)
+        samples = check_samples(request, samples)
         ticket = Ticket.issue(request, samples)
         with self._turn() as backend:
             return backend.generate(request, samples, ticket)

@@ -11,7 +11,7 @@ import xxhash
 from PIL.Image import Image
 
 from rollout.request import Request
-from rollout.sampling.recipe import Sample
+from rollout.sampling.spec import Conditioning, Sample
 
 
 class Ticket(NamedTuple):
@@ -21,10 +21,10 @@ class Ticket(NamedTuple):
     origin: str  # tells its groups from another request's
 
     @classmethod
-    def issue(cls, request: Request, samples: range) -> "Ticket":
+    def issue(cls, request: Request, samples: Sequence[int]) -> "Ticket":
         """The parts of a request know each other by what it asks for, as any process may have fetched them."""
         call = uuid.uuid4().hex
-        if len(samples) == request.size:
+        if len(set(samples)) == request.size:
             return cls(call, call)
         asked = {name: value for name, value in vars(request).items() if name != "min_version"}
         return cls(call, xxhash.xxh3_128_hexdigest(repr(frozen(asked)).encode()))
@@ -45,7 +45,15 @@ def relabelled(samples: Sequence[Sample]) -> list[Sample]:
         if not taken.isdisjoint(range(offsets[origin], offsets[origin] + count)):
             offsets[origin] = max(taken) + 1
         taken.update(range(offsets[origin], offsets[origin] + count))
-    return [dataclasses.replace(sample, label=offsets[sample.origin] + sample.group) for sample in samples]
+    conditionings: dict[tuple[str, int], Conditioning | None] = {}  # each batch from a replica brings its own copy
+    return [
+        dataclasses.replace(
+            sample,
+            label=offsets[sample.origin] + sample.group,
+            conditioning=conditionings.setdefault((sample.call, sample.group), sample.conditioning),
+        )
+        for sample in samples
+    ]
 
 
 def frozen(value: Any) -> Any:

@@ -36,6 +36,14 @@ class Policy:
     base: Base | None
     adapters: tuple[Applied, ...]
 
+    @property
+    def version(self) -> int | None:
+        return self.adapters[-1].version if self.adapters else None
+
+    @property
+    def digest(self) -> str | None:
+        return self.adapters[-1].digest if self.adapters else None
+
     @classmethod
     def serving(cls, base: Base, receipt: Receipt | None, scale: float) -> "Policy":
         return cls(base, (Applied(receipt.name, receipt.version, receipt.digest, scale),) if receipt else ())
@@ -45,12 +53,14 @@ class Policy:
         return cls(None, () if digest is None else (Applied(None, version, digest, None),))
 
 
-def refuse_mix(policies: Iterable[Policy]) -> None:
+def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
     """What was not recorded conflicts with nothing."""
     recorded = {policy for policy in policies if policy.base}
     bases = {policy.base.digest for policy in recorded if policy.base}
     if len(bases) > 1:
         raise ValueError(f"a Rollout has one base model, but these have the base weights {sorted(bases)}")
-    if len(recorded) > 1:
-        found = sorted([(one.name, one.scale) for one in policy.adapters] for policy in recorded)
-        raise ValueError(f"a Rollout has one adapter name and lora_scale, but these have {found}")
+    if versions_may_differ:  # the base model is what an engine serves before the first version
+        recorded = {policy for policy in recorded if policy.adapters}
+    stacks = {tuple((one.name, one.scale) for one in policy.adapters) for policy in recorded}
+    if len(stacks) > 1:
+        raise ValueError(f"a Rollout has one adapter name and lora_scale, but these have {sorted(map(list, stacks))}")

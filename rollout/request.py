@@ -35,13 +35,13 @@ class Request:
             object.__setattr__(self, name, value)
 
         for name, least in (("group_size", 1), ("steps", 1), ("seed", None)):
-            put(name, whole(name, getattr(self, name), least))
+            put(name, check_int(name, getattr(self, name), least))
         for name, least in (("height", 1), ("width", 1), ("min_version", 0)):
             if getattr(self, name) is not None:
-                put(name, whole(name, getattr(self, name), least))
+                put(name, check_int(name, getattr(self, name), least))
         for name in ("eta", "guidance_scale", "lora_scale"):
             if getattr(self, name) is not None or name == "lora_scale":
-                put(name, real(name, getattr(self, name)))
+                put(name, check_float(name, getattr(self, name)))
         put("inputs", {name: value for name, value in (self.inputs or {}).items() if value is not None})
         if self.prompts is not None:
             put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
@@ -54,7 +54,7 @@ class Request:
         if self.window is not None:
             if not isinstance(self.window, Sequence) or len(self.window) != 2:
                 raise ValueError(f"window must be (start, stop), not {self.window!r}")
-            start, stop = (whole("window", edge, None) for edge in self.window)
+            start, stop = (check_int("window", edge, None) for edge in self.window)
             if not 0 <= start <= stop <= self.steps:
                 raise ValueError(f"the window {(start, stop)} is not within the {self.steps} steps")
             put("window", (start, stop))
@@ -73,7 +73,7 @@ class Request:
         return self.groups * self.group_size
 
 
-def chosen(request: Request, samples: range | None) -> range:
+def check_samples(request: Request, samples: range | None) -> range:
     """The samples of `request` that a caller wants, checked."""
     if not isinstance(request, Request):
         raise TypeError(f"expected a rollout.Request, got {type(request).__name__}")
@@ -90,7 +90,7 @@ def chosen(request: Request, samples: range | None) -> range:
     return samples
 
 
-def whole(name: str, value: Any, least: int | None) -> int:
+def check_int(name: str, value: Any, least: int | None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, not {value!r}")
     if least is not None and int(value) < least:
@@ -98,7 +98,7 @@ def whole(name: str, value: Any, least: int | None) -> int:
     return int(value)
 
 
-def real(name: str, value: Any) -> float:
+def check_float(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}")
     return float(value)

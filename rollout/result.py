@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,13 +13,15 @@ from rollout.errors import NoTrajectory
 from rollout.groups import relabelled
 from rollout.indexing import rows_of
 from rollout.policy import Applied, Policy, refuse_mix
-from rollout.sampling.recipe import Conditioning, Recipe, Sample
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
 class Rollout:
-    """N samples from one policy. Made by `generate`, by slicing, by `concat` or by `load`.
+    """N samples. Made by `generate`, by slicing, by `concat` or by `load`.
 
+    `version` and `digest` are those of the adapter that made them: None for the base model, and None where
+    `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
     Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
     """
 
@@ -28,8 +30,10 @@ class Rollout:
     ) -> None:
         self._samples = tuple(samples)
         self._tensors = tensors
-        self.version = version
-        self.digest = digest
+        # The arguments count only where there is no sample to say.
+        found = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
+        self._mixed = len(found) > 1
+        self.version, self.digest = (None, None) if self._mixed else found.pop()
 
     @property
     def media(self) -> Tensor:
@@ -48,6 +52,7 @@ class Rollout:
 
     @property
     def final_latents(self) -> Tensor:
+        """float32, [N, ...]: what was decoded into `media`."""
         return self._trajectory("final_latents")
 
     @property
@@ -63,13 +68,28 @@ class Rollout:
     @property
     def base(self) -> str | None:
         """A hash of every byte of the denoisers' base weights. None where samples come from a file of format 1."""
-        base = self._policy().base
+        bases = {sample.policy.base for sample in self._samples}
+        base = bases.pop() if len(bases) == 1 else None
         return base.digest if base else None
+
+    @property
+    def versions(self) -> list[int | None]:
+        """Each sample's adapter version."""
+        return [sample.policy.version for sample in self._samples]
+
+    @property
+    def digests(self) -> list[str | None]:
+        """Each sample's adapter digest."""
+        return [sample.policy.digest for sample in self._samples]
 
     @property
     def adapters(self) -> tuple[Applied, ...]:
         """(name, version, digest, scale) of each adapter, as applied. A file of format 1 has no name or scale."""
-        return self._policy().adapters
+        if self._mixed:
+            raise ValueError("this rollout mixes versions, so no one set of adapters made it; index it by `versions`")
+        policies = {sample.policy for sample in self._samples}
+        policy = policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
+        return policy.adapters
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
@@ -79,24 +99,27 @@ class Rollout:
     @property
     def samplers(self) -> list[tuple[str, float]]:
         """Each sample's (sampler, eta)."""
-        return [(recipe.sampler, recipe.eta) for recipe in self._recipes()]
+        return [(spec.sampler, spec.eta) for spec in self._specs()]
 
     @property
     def schedules(self) -> list[Schedule]:
-        return [recipe.schedule for recipe in self._recipes()]
+        """Each sample's timesteps and noise levels."""
+        return [spec.schedule for spec in self._specs()]
 
     @property
     def windows(self) -> list[tuple[int, int]]:
-        return [recipe.window for recipe in self._recipes()]
+        """Each sample's (start, stop): the steps that were kept."""
+        return [spec.window for spec in self._specs()]
 
     @property
     def conditioning(self) -> list[Conditioning]:
+        """Each sample's encoded prompt and images, by name."""
         return [dict(sample.conditioning or {}) for sample in self._samples]
 
     @property
     def sigmas(self) -> Tensor:
         """[N, S + 1]: the noise level of each of `latents`."""
-        rows = [list(recipe.schedule.sigmas[recipe.window[0] : recipe.window[1] + 1]) for recipe in self._recipes()]
+        rows = [list(spec.schedule.sigmas[spec.window[0] : spec.window[1] + 1]) for spec in self._specs()]
         width = self.latents.shape[1]
         return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], dtype=torch.float32).view(-1, width)
 
@@ -104,7 +127,7 @@ class Rollout:
     def stds(self) -> Tensor:
         """[N, S]: each step's standard deviation."""
         width = self.log_probs.shape[1]
-        rows = [recipe.deviations() + [0.0] * (width - recipe.length) for recipe in self._recipes()]
+        rows = [spec.stds() + [0.0] * (width - spec.length) for spec in self._specs()]
         return torch.tensor(rows, dtype=torch.float32).view(len(self), width)
 
     @property
@@ -115,7 +138,7 @@ class Rollout:
     @property
     def exact(self) -> bool:
         """False if the engine was compiled or fused, so that `replay` agrees only to rounding."""
-        return all(sample.recipe is not None and sample.recipe.exact for sample in self._samples)
+        return all(sample.spec is not None and sample.spec.exact for sample in self._samples)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -128,23 +151,31 @@ class Rollout:
 
     def batches(self) -> list[Self]:
         """Cut into the batches that the engine ran. Each replays exactly on its own."""
-        return [self[rows] for rows in self._batch_rows()]
+        return [self[rows] for rows in batch_rows(self)]
 
     @classmethod
-    def concat(cls, rollouts: Sequence[Self]) -> Self:
-        """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones."""
+    def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
+        """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
+
+        With `mixed` they may be of several versions of the adapter.
+        """
+        rollouts = list(rollouts)
         if not rollouts:
             raise ValueError("there are no rollouts to concatenate")
-        if len(origins := {(rollout.version, rollout.digest) for rollout in rollouts}) > 1:
-            raise ValueError(f"a Rollout has one version and digest, but these have {sorted(origins, key=str)}")
+        samples = [sample for rollout in rollouts for sample in rollout._samples]
+        versions = {(sample.policy.version, sample.policy.digest) for sample in samples}
+        if len(versions) > 1 and not mixed:
+            raise ValueError(
+                f"a Rollout has one version and digest, but these have {sorted(versions, key=str)[:8]}; "
+                "pass mixed=True to join them"
+            )
         forms = {
             (rollout.media.shape[1:], rollout._tensors.get("final_latents", rollout.media).shape[1:])
             for rollout in rollouts
         }
         if len(forms) > 1:
             raise ValueError(f"rollouts of different sizes do not concatenate: {[tuple(form[0]) for form in forms]}")
-        samples = [sample for rollout in rollouts for sample in rollout._samples]
-        refuse_mix(sample.policy for sample in samples)
+        refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
         first = rollouts[0]
         if len(rollouts) == 1:
             return first
@@ -157,10 +188,12 @@ class Rollout:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote, in this release or any earlier one."""
         return cls(*storage.read(path))
 
     def __repr__(self) -> str:
-        return f"Rollout({len(self)} samples of {tuple(self.media.shape[1:])}, version {self.version})"
+        made_by = "mixed versions" if self._mixed else f"version {self.version}"
+        return f"Rollout({len(self)} samples of {tuple(self.media.shape[1:])}, {made_by})"
 
     def _trajectory(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -170,24 +203,26 @@ class Rollout:
             )
         return self._tensors[name]
 
-    def _policy(self) -> Policy:
-        """What holds for every sample."""
-        policies = {sample.policy for sample in self._samples}
-        return policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
-
-    def _recipes(self) -> list[Recipe]:
+    def _specs(self) -> list[SamplingSpec]:
         self._trajectory("latents")
-        return [sample.recipe for sample in self._samples if sample.recipe]
+        return [sample.spec for sample in self._samples if sample.spec]
 
-    def _batch_rows(self, rows: Sequence[int] | None = None) -> list[list[int]]:
-        """Positions within `rows` for each batch, in the engine's order. A sample that is here twice starts another."""
-        samples = self._samples if rows is None else [self._samples[row] for row in rows]
-        found: dict[object, list[int]] = defaultdict(list)
-        seen: Counter[object] = Counter()
-        for at, sample in enumerate(samples):
-            seen[identity := (sample.call, sample.batch, sample.position)] += 1
-            found[sample.call, sample.batch, seen[identity]].append(at)
-        return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
+
+def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
+    """How each sample was made, for the rest of the package."""
+    return rollout._samples
+
+
+def batch_rows(rollout: Rollout, rows: Sequence[int] | None = None) -> list[list[int]]:
+    """Positions within `rows` for each batch, in the engine's order. A sample that is here twice starts another."""
+    samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
+    found: dict[object, list[int]] = defaultdict(list)
+    seen: Counter[object] = Counter()
+    for at, sample in enumerate(samples):
+        identity = sample.call, sample.batch, sample.position
+        seen[identity] += 1
+        found[sample.call, sample.batch, seen[identity]].append(at)
+    return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
 
 
 def _stack(name: str, tensors: list[Tensor]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 from rollout.policy import Applied, Base, Policy, Weight
 from rollout.sampling.precision import Precision
-from rollout.sampling.recipe import Conditioning, Recipe, Sample
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 FORMAT = 2
 Row = dict[str, Any]
@@ -44,7 +44,7 @@ def _from_first(description: Row) -> Row:
 _UPGRADES = {1: _from_first}
 
 
-def encode_sample(sample: Sample, policy: int, recipe: int | None, conditioning: int | None) -> Row:
+def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: int | None) -> Row:
     """What samples share is stored once, and a sample has its number."""
     return {
         "call": sample.call,
@@ -59,13 +59,16 @@ def encode_sample(sample: Sample, policy: int, recipe: int | None, conditioning:
         "position": sample.position,
         "batch_size": sample.batch_size,
         "policy": policy,
-        "recipe": recipe,
+        "recipe": spec,
         "conditioning": conditioning,
     }
 
 
 def decode_sample(
-    row: Row, policies: Mapping[int, Policy], recipes: Mapping[int, Recipe], conditionings: Mapping[int, Conditioning]
+    row: Row,
+    policies: Mapping[int, Policy],
+    specs: Mapping[int, SamplingSpec],
+    conditionings: Mapping[int, Conditioning],
 ) -> Sample:
     return Sample(
         call=row["call"],
@@ -80,7 +83,7 @@ def decode_sample(
         position=row["position"],
         batch_size=row["batch_size"],
         policy=policies[row["policy"]],
-        recipe=None if row["recipe"] is None else recipes[row["recipe"]],
+        spec=None if row["recipe"] is None else specs[row["recipe"]],
         conditioning={} if row["conditioning"] is None else conditionings[row["conditioning"]],
     )
 
@@ -110,11 +113,11 @@ def _decode_base(row: Row) -> Base:
     return Base(digest=row["digest"], weights=weights, attention=row["attention"], platform=row["platform"])
 
 
-def encode_recipe(recipe: Recipe) -> Row:
-    schedule, precision = recipe.schedule, recipe.precision
+def encode_spec(spec: SamplingSpec) -> Row:
+    schedule, precision = spec.schedule, spec.precision
     return {
-        "family": recipe.family,
-        "settings": recipe.settings,
+        "family": spec.family,
+        "settings": spec.settings,
         "schedule": {
             "timesteps": schedule.timesteps,
             "sigmas": schedule.sigmas,
@@ -124,10 +127,10 @@ def encode_recipe(recipe: Recipe) -> Row:
             "all_alphas": schedule.all_alphas,
             "clip": schedule.clip,
         },
-        "sampler": recipe.sampler,
-        "eta": recipe.eta,
-        "window": recipe.window,
-        "shared_noise": recipe.shared_noise,
+        "sampler": spec.sampler,
+        "eta": spec.eta,
+        "window": spec.window,
+        "shared_noise": spec.shared_noise,
         "precision": {
             "autocast": precision.autocast,
             "tf32_matmul": precision.tf32_matmul,
@@ -136,16 +139,16 @@ def encode_recipe(recipe: Recipe) -> Row:
             "threads": precision.threads,
             "switches": dict(precision.switches),
         },
-        "exact": recipe.exact,
-        "batch_invariant": recipe.batch_invariant,
-        "wide_outputs": recipe.wide_outputs,
+        "exact": spec.exact,
+        "batch_invariant": spec.batch_invariant,
+        "wide_outputs": spec.wide_outputs,
     }
 
 
-def decode_recipe(row: Row) -> Recipe:
+def decode_spec(row: Row) -> SamplingSpec:
     schedule, precision = row["schedule"], row["precision"]
     start, stop = row["window"]
-    return Recipe(
+    return SamplingSpec(
         family=row["family"],
         settings=row["settings"],
         schedule=Schedule(

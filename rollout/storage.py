@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rollout import schema
-from rollout.sampling.recipe import Conditioning, Sample
+from rollout.sampling.spec import Conditioning, Sample
 from rollout.schema import FORMAT
 
 _ENTRY = "lorasync.rollout"
@@ -23,19 +23,22 @@ def write(
     version: int | None,
     digest: str | None,
 ) -> None:
-    recipes = {id(sample.recipe): sample.recipe for sample in samples if sample.recipe}
+    specs = {id(sample.spec): sample.spec for sample in samples if sample.spec}
     conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
-    numbers = {identity: number for table in (recipes, conditionings) for number, identity in enumerate(table)}
+    numbers = {identity: number for number, identity in enumerate(conditionings)}
+    encoded: dict[str, int] = {}  # a request's batches have equal specs
+    for identity, spec in specs.items():
+        numbers[identity] = encoded.setdefault(json.dumps(schema.encode_spec(spec)), len(encoded))
     policies = {policy: number for number, policy in enumerate(dict.fromkeys(one.policy for one in samples))}
     description = {
         "format": FORMAT,
         "version": version,
         "digest": digest,
         "policies": [schema.encode_policy(policy) for policy in policies],
-        "recipes": [schema.encode_recipe(recipe) for recipe in recipes.values()],
+        "recipes": [json.loads(text) for text in encoded],
         "samples": [
             schema.encode_sample(
-                sample, policies[sample.policy], numbers.get(id(sample.recipe)), numbers.get(id(sample.conditioning))
+                sample, policies[sample.policy], numbers.get(id(sample.spec)), numbers.get(id(sample.conditioning))
             )
             for sample in samples
         ],
@@ -70,9 +73,9 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Te
             _, number, field = name.split(".", 2)
             conditionings.setdefault(int(number), {})[field] = tensors.pop(name)
         policies = dict(enumerate(map(schema.decode_policy, description["policies"])))
-        recipes = dict(enumerate(map(schema.decode_recipe, description["recipes"])))
-        samples = [schema.decode_sample(row, policies, recipes, conditionings) for row in description["samples"]]
-        for name in ("media", "latents", "log_probs", "final_latents") if recipes else ("media",):
+        specs = dict(enumerate(map(schema.decode_spec, description["recipes"])))
+        samples = [schema.decode_sample(row, policies, specs, conditionings) for row in description["samples"]]
+        for name in ("media", "latents", "log_probs", "final_latents") if specs else ("media",):
             if len(tensors[name]) != len(samples):
                 raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
         return samples, tensors, description["version"], description["digest"]

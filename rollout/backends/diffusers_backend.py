@@ -11,19 +11,20 @@ import torch
 from lora.names import components_of, denoisers_of
 from lora.placement import concrete
 from rollout import base_weights
-from rollout.backends import media, stock
-from rollout.backends.loading import DType, default_device, dtype_named, load_pipeline
 from rollout.backends.managed import ManagedModel
-from rollout.backends.prompt_cache import PromptCache
 from rollout.families import Denoisers, Family, family_for
 from rollout.groups import Ticket
 from rollout.policy import Policy
-from rollout.request import Request, whole
+from rollout.request import Request, check_int
 from rollout.result import Rollout
+from rollout.runners import pipeline_call
+from rollout.runners import pixels as media
+from rollout.runners.loading import DType, default_device, dtype_named, load_pipeline
+from rollout.runners.prompt_cache import PromptCache
 from rollout.sampling import samplers
 from rollout.sampling.loop import Loop
 from rollout.sampling.precision import Precision
-from rollout.sampling.recipe import Recipe, Sample
+from rollout.sampling.spec import Sample, SamplingSpec
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
 
@@ -54,7 +55,7 @@ class DiffusersBackend(ManagedModel):
         self._autocast = None if autocast is None else dtype_named(autocast)
         self._max_batch_size = max_batch_size
         self._exact = not (compile or fused_lora)
-        self._cache = PromptCache(whole("prompt_cache_bytes", prompt_cache_bytes, 0))
+        self._cache = PromptCache(check_int("prompt_cache_bytes", prompt_cache_bytes, 0))
         self._pipeline = load_pipeline(model, dtype)
         device = concrete(device or default_device())
         self._family = family_for(self._pipeline)
@@ -102,7 +103,7 @@ class DiffusersBackend(ManagedModel):
         self, request: Request, samples: range, ticket: Ticket, policy: Policy, precision: Precision
     ) -> Made:
         with precision.autocasting(self.device):
-            results = list(stock.run(self._pipeline, request, samples, self._max_batch_size))
+            results = list(pipeline_call.run(self._pipeline, request, samples, self._max_batch_size))
         made = [sample for batch, _ in results for sample in media.samples_of(request, ticket, policy, batch)]
         return made, {"media": torch.cat([pixels for _, pixels in results])}
 
@@ -119,7 +120,7 @@ class DiffusersBackend(ManagedModel):
         schedule = family.schedule(pipeline, request.steps, settings)
         sampler, eta = samplers.choose(request.sampler, request.eta, schedule)
         window = request.window or (0, request.steps)
-        recipe = Recipe(
+        spec = SamplingSpec(
             family=family.name,
             settings=settings,
             schedule=schedule,
@@ -144,11 +145,11 @@ class DiffusersBackend(ManagedModel):
             }
             for group in groups
         }
-        loop = Loop(family, self._denoisers, recipe, request, conditionings, shape, given, self._max_batch_size)
+        loop = Loop(family, self._denoisers, spec, request, conditionings, shape, given, self._max_batch_size)
         runs = loop.run(samples)
         # As they turned out: torch settles some of its switches at first use.
-        recipe = dataclasses.replace(
-            recipe, precision=Precision.current(self._autocast), wide_outputs=self._denoisers.wide_outputs
+        spec = dataclasses.replace(
+            spec, precision=Precision.current(self._autocast), wide_outputs=self._denoisers.wide_outputs
         )
         tensors = {
             name: torch.cat([getattr(run, name) for run in runs]) for name in ("latents", "log_probs", "final_latents")
@@ -158,7 +159,7 @@ class DiffusersBackend(ManagedModel):
         tensors["media"] = torch.cat([media.quantised(family.decode(pipeline, one, settings)).cpu() for one in singles])
         made = []
         for run in runs:
-            made += media.samples_of(request, ticket, policy, run.samples, recipe, conditionings)
+            made += media.samples_of(request, ticket, policy, run.samples, spec, conditionings)
         return made, tensors
 
 

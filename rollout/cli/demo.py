@@ -12,9 +12,9 @@ import torch
 import lora
 import rollout
 import weightsync
-from rollout.backends.loading import default_device, load_pipeline
 from rollout.cli import demo_state, pictures
 from rollout.cli.arguments import positive
+from rollout.runners.loading import default_device, load_pipeline
 
 STEPS = 4
 WINDOW = (0, 2)

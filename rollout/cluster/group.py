@@ -18,7 +18,7 @@ from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Blueprint
 from rollout.families import registered
 from rollout.groups import Ticket
-from rollout.request import Request, chosen, real, whole
+from rollout.request import Request, check_float, check_int, check_samples
 from rollout.result import Rollout
 from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
@@ -61,7 +61,7 @@ class Submit:
         return self._send(_as_is, "rest", 0, False)
 
     def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Pending[Rollout]:
-        samples = chosen(request, samples)
+        samples = check_samples(request, samples)
         ray = connected_ray()
         ticket = Ticket.issue(request, samples)
         order = Order(ray.put(request), samples, ticket, request.adapter, request.min_version, wait)
@@ -73,7 +73,7 @@ class Submit:
     def add_replicas(
         self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
     ) -> Pending[None]:
-        return self._send(_as_is, "add_replicas", whole("replicas", count, 1), placement_group, bundles)
+        return self._send(_as_is, "add_replicas", check_int("replicas", count, 1), placement_group, bundles)
 
     def _send(self, finish: Callable[[Any], T], verb: str, *args: Any) -> Pending[T]:
         with self._lock:
@@ -177,11 +177,11 @@ def launch(
 
     The group lives until `close()`, or until this process ends. See docs/clusters.md for the options.
     """
-    whole("replicas", replicas, 1)
+    check_int("replicas", replicas, 1)
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
     precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
     if threads is not None:
-        precision = dataclasses.replace(precision, threads=whole("threads", threads, 1))
+        precision = dataclasses.replace(precision, threads=check_int("threads", threads, 1))
     ray = connected_ray()
     if gpus_per_replica is None:
         wants_gpu = str(engine_options.get("device") or "cuda").startswith("cuda") and ray.cluster_resources().get(
@@ -228,7 +228,7 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
     A process that has joined no cluster joins the one at `address`, else the one in RAY_ADDRESS, else the one on which
     another rank of its torch.distributed job launched the group.
     """
-    deadline = time.monotonic() + real("wait", wait)
+    deadline = time.monotonic() + check_float("wait", wait)
     ray = discovery.joined_ray(name, address, deadline)
 
     def running() -> EngineGroup | None:

@@ -7,8 +7,8 @@ from torch import Tensor
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family, Settings, image_size, pair
 from rollout.request import Request
-from rollout.sampling.recipe import Conditioning
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 
 class Ddpm(Family):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
 from rollout.request import Request
-from rollout.sampling.recipe import Conditioning
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 Settings = dict[str, Any]
 Cached = Callable[..., Conditioning]

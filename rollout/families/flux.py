@@ -10,7 +10,7 @@ from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
-from rollout.sampling.recipe import Conditioning
+from rollout.sampling.spec import Conditioning
 
 
 class Flux(PackedFamily):

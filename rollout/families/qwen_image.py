@@ -13,7 +13,7 @@ from rollout.families.family import Cached, Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.invariance import padded_text
-from rollout.sampling.recipe import Conditioning
+from rollout.sampling.spec import Conditioning
 
 
 class QwenImage(PackedFamily):

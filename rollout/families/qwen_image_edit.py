@@ -10,7 +10,7 @@ from rollout.families import text
 from rollout.families.family import Cached, Settings
 from rollout.families.qwen_image import QwenImage
 from rollout.request import Request
-from rollout.sampling.recipe import Conditioning
+from rollout.sampling.spec import Conditioning
 
 _AREA = 1024 * 1024
 

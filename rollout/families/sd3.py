@@ -9,8 +9,8 @@ from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings, image_size, pair
 from rollout.request import Request
-from rollout.sampling.recipe import Conditioning
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 
 class Sd3(text.TextFamily):

@@ -8,9 +8,9 @@ from torch import Tensor
 from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings, image_size, pair
-from rollout.request import Request, real
-from rollout.sampling.recipe import Conditioning
+from rollout.request import Request, check_float
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 
 class StableDiffusion(text.TextFamily):
@@ -26,7 +26,7 @@ class StableDiffusion(text.TextFamily):
         height, width = pair(config.sample_size)
         scale = self.default_guidance if request.guidance_scale is None else request.guidance_scale
         guided = scale > 1 and config.time_cond_proj_dim is None  # a distilled model takes the scale as an input
-        rescale = real("guidance_rescale", (request.inputs or {}).get("guidance_rescale", 0.0))
+        rescale = check_float("guidance_rescale", (request.inputs or {}).get("guidance_rescale", 0.0))
         if rescale and not guided:
             raise ValueError("guidance_rescale would be ignored: it needs classifier-free guidance")
         return (

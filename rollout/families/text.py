@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rollout.families.family import Cached, Family, Settings
-from rollout.request import Request, real
-from rollout.sampling.recipe import Conditioning
+from rollout.request import Request, check_float
+from rollout.sampling.spec import Conditioning
 
 NEGATIVE = "negative_"
 
@@ -122,7 +122,7 @@ def true_guidance(family: TextFamily, pipeline: Any, request: Request, embedded:
         )
     else:
         scale = None
-    true = real("true_cfg_scale", inputs.get("true_cfg_scale", true))
+    true = check_float("true_cfg_scale", inputs.get("true_cfg_scale", true))
     negative = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
     if true > 1 and not negative and "true_cfg_scale" in inputs:
         raise ValueError('true_cfg_scale would be ignored: it needs a negative_prompt, even if only " "')

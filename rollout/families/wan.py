@@ -8,9 +8,9 @@ from torch import Tensor
 from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings, image_size
-from rollout.request import Request, real, whole
-from rollout.sampling.recipe import Conditioning
+from rollout.request import Request, check_float, check_int
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 
 class Wan(text.TextFamily):
@@ -25,7 +25,7 @@ class Wan(text.TextFamily):
         _, *patch = _config(pipeline).patch_size
         multiples = pipeline.vae_scale_factor_spatial * patch[0], pipeline.vae_scale_factor_spatial * patch[1]
         settings = image_size(request, (480, 832), multiples) | text.scale_guidance(self, pipeline, request, 5.0)
-        frames = whole("num_frames", inputs.get("num_frames", 81), 1)
+        frames = check_int("num_frames", inputs.get("num_frames", 81), 1)
         if (frames - 1) % pipeline.vae_scale_factor_temporal:
             raise ValueError(
                 f"num_frames must be 1 more than a multiple of {pipeline.vae_scale_factor_temporal}, not {frames}"
@@ -37,7 +37,9 @@ class Wan(text.TextFamily):
             "num_frames": frames,
             "sigmas": text.explicit_sigmas(request),
             "boundary": None if ratio is None else ratio * pipeline.scheduler.config.num_train_timesteps,
-            "guidance_scale_2": real("guidance_scale_2", inputs.get("guidance_scale_2", settings["guidance_scale"])),
+            "guidance_scale_2": check_float(
+                "guidance_scale_2", inputs.get("guidance_scale_2", settings["guidance_scale"])
+            ),
             "timestep_patch": patch if pipeline.config.expand_timesteps else None,
         }
 

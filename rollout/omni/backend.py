@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import xxhash
 
-from rollout.backends import media
-from rollout.backends.loading import dtype_named
 from rollout.families.text import of_group
 from rollout.groups import Ticket
 from rollout.omni.workers import WORKER_EXTENSION, Workers
 from rollout.policy import Base, Policy
-from rollout.request import Request, whole
+from rollout.request import Request, check_int
 from rollout.result import Rollout
+from rollout.runners import pixels as media
+from rollout.runners.loading import dtype_named
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update
 
@@ -79,7 +79,7 @@ class OmniBackend:
             **_OFFLOADS[offload],
             **options,
         }
-        if whole("tensor_parallel_size", tensor_parallel_size, 1) > 1:
+        if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
             from vllm_omni.diffusion.data import DiffusionParallelConfig
 
             if "parallel_config" in options:

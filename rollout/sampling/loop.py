@@ -13,8 +13,8 @@ from rollout.sampling import noise
 from rollout.sampling.batches import batches
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
-from rollout.sampling.recipe import Conditioning, Recipe
 from rollout.sampling.samplers import SAMPLERS, step
+from rollout.sampling.spec import Conditioning, SamplingSpec
 
 
 class Trajectory(NamedTuple):
@@ -28,14 +28,14 @@ class Trajectory(NamedTuple):
 
 class _State(NamedTuple):
     latents: Tensor
-    memory: Tensor | None = None
+    solver_state: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Loop:
     family: Family
     denoisers: Denoisers
-    recipe: Recipe
+    spec: SamplingSpec
     request: Request
     conditionings: Mapping[int, Conditioning]  # by group
     shape: tuple[int, ...]
@@ -56,28 +56,29 @@ class Loop:
         """Each group's state at the start of the window, computed once for all its members."""
         identities = [(group, 0) for group in groups]
         state = _State(self._start(identities, groups))
-        if before := range(self.recipe.window[0]):
+        if before := range(self.spec.window[0]):
             predictor = self._predictor(groups)
             state = _State(self.denoisers.upload(state.latents))
             for index in before:
                 state, _ = self._step(predictor, state, index, identities)
-        latents, memory = (None if tensor is None else tensor.cpu() for tensor in state)
+        latents, solver_state = (None if tensor is None else tensor.cpu() for tensor in state)
         assert latents is not None
         return {
-            group: _State(latents[row], None if memory is None else memory[row]) for row, group in enumerate(groups)
+            group: _State(latents[row], None if solver_state is None else solver_state[row])
+            for row, group in enumerate(groups)
         }
 
     def _trajectory(self, samples: list[int], shared: Mapping[int, _State]) -> Trajectory:
         identities = [divmod(sample, self.request.group_size) for sample in samples]
         groups = [group for group, _ in identities]
-        start, stop = self.recipe.window
+        start, stop = self.spec.window
         if shared:
             columns = zip(*(shared[group] for group in groups), strict=True)
-            latents, memory = (
+            latents, solver_state = (
                 None if rows[0] is None else self.denoisers.upload(torch.stack(rows)) for rows in columns
             )
             assert latents is not None
-            state = _State(latents, memory)
+            state = _State(latents, solver_state)
         else:
             state = _State(self.denoisers.upload(self._start(identities, samples)))
         predictor = self._predictor(groups)
@@ -99,21 +100,21 @@ class Loop:
         return noise.normal(self.request.seed, identities, noise.START, self.shape)
 
     def _predictor(self, groups: Sequence[int]) -> Predictor:
-        return Predictor(self.family, self.denoisers, self.recipe, [self.conditionings[group] for group in groups])
+        return Predictor(self.family, self.denoisers, self.spec, [self.conditionings[group] for group in groups])
 
     def _step(
         self, predictor: Predictor, state: _State, index: int, identities: Sequence[tuple[int, int]]
     ) -> tuple[_State, Tensor]:
         """Nothing here reads from the device, so the host draws noise while the device is still predicting."""
 
-        def draw(mean: Tensor, deviation: float) -> Tensor:
-            return mean + deviation * self.denoisers.upload(
-                noise.normal(self.request.seed, identities, index, self.shape)
-            )
+        def draw(mean: Tensor, std: float) -> Tensor:
+            return mean + std * self.denoisers.upload(noise.normal(self.request.seed, identities, index, self.shape))
 
-        recipe = self.recipe
-        keys = [group for group, _ in identities] if recipe.shares_prediction(index) else identities
-        prediction = predictor.once_each(state.latents, recipe.schedule.at_step(index, len(keys)), keys)
-        with by_row(recipe.batch_invariant):
-            taken = step(SAMPLERS[recipe.sampler], recipe.point(index), state.latents, prediction, draw, state.memory)
-        return _State(taken.latents, taken.memory), taken.log_prob
+        spec = self.spec
+        keys = [group for group, _ in identities] if spec.shares_prediction(index) else identities
+        prediction = predictor.once_each(state.latents, spec.schedule.at_step(index, len(keys)), keys)
+        with by_row(spec.batch_invariant):
+            taken = step(
+                SAMPLERS[spec.sampler], spec.step_info(index), state.latents, prediction, draw, state.solver_state
+            )
+        return _State(taken.latents, taken.solver_state), taken.log_prob

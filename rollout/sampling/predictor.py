@@ -11,24 +11,24 @@ from torch import Tensor
 from rollout.families import Denoisers, Family
 from rollout.sampling.checkpointing import recomputing_in
 from rollout.sampling.invariance import by_row
-from rollout.sampling.recipe import Conditioning, Recipe
+from rollout.sampling.spec import Conditioning, SamplingSpec
 
 
 @dataclass(frozen=True)
 class Predictor:
     family: Family
     denoisers: Denoisers
-    recipe: Recipe
+    spec: SamplingSpec
     conditionings: Sequence[Conditioning]  # one for each row
 
     def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
-        conditioning, recipe = self._conditioning, self.recipe
+        conditioning, spec = self._conditioning, self.spec
         with contextlib.ExitStack() as stack:
             if torch.is_grad_enabled():
-                stack.enter_context(recomputing_in(functools.partial(_recomputing, recipe, self.denoisers)))
-            stack.enter_context(recipe.precision.autocasting(self.denoisers.device))
-            stack.enter_context(_rowwise(recipe, self.denoisers))
-            return self.family.predict(self.denoisers, latents, timesteps, conditioning, recipe.settings)
+                stack.enter_context(recomputing_in(functools.partial(_recomputing, spec, self.denoisers)))
+            stack.enter_context(spec.precision.autocasting(self.denoisers.device))
+            stack.enter_context(_rowwise(spec, self.denoisers))
+            return self.family.predict(self.denoisers, latents, timesteps, conditioning, spec.settings)
 
     def once_each(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
         """Rows with equal keys have equal inputs, and share one prediction."""
@@ -47,16 +47,16 @@ class Predictor:
 
 
 @contextlib.contextmanager
-def _rowwise(recipe: Recipe, denoisers: Denoisers) -> Iterator[None]:
+def _rowwise(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
     """Compiled code has kernels of its own, so a batch-invariant pass goes round it."""
-    eager = recipe.batch_invariant and denoisers.compiled
+    eager = spec.batch_invariant and denoisers.compiled
     stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
-    with stance, by_row(recipe.batch_invariant):
+    with stance, by_row(spec.batch_invariant):
         yield
 
 
 @contextlib.contextmanager
-def _recomputing(recipe: Recipe, denoisers: Denoisers) -> Iterator[None]:
+def _recomputing(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
     """A checkpoint restores autocast by itself."""
-    with recipe.precision.installed(denoisers.device), _rowwise(recipe, denoisers):
+    with spec.precision.installed(denoisers.device), _rowwise(spec, denoisers):
         yield

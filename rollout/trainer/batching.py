@@ -4,20 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollout.families import family_named
-from rollout.result import Rollout
-from rollout.sampling.recipe import Recipe, Sample
+from rollout.result import Rollout, batch_rows, samples_of
+from rollout.sampling.spec import Sample, SamplingSpec
 
 
-def recipe_of(sample: Sample) -> Recipe:
-    assert sample.recipe is not None
-    return sample.recipe
+def spec_of(sample: Sample) -> SamplingSpec:
+    assert sample.spec is not None
+    return sample.spec
+
+
+def newest(rollout: Rollout, rows: Sequence[int]) -> list[int]:
+    """Places in `rows` of the samples of the highest version. Of a mixed rollout, no others can be on-policy."""
+    policies = [samples_of(rollout)[row].policy for row in rows]
+    top = max(policies, key=lambda policy: -1 if policy.version is None else policy.version)
+    return [place for place, policy in enumerate(policies) if policy.digest == top.digest]
 
 
 def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[list[list[int]], bool]:
     """Places in `rows` for each batch, and whether they are all together rather than as the engine ran them."""
-    samples = [rollout._samples[row] for row in rows]
-    if not rebatch and not all(recipe_of(sample).batch_invariant for sample in samples):
-        return rollout._batch_rows(rows), False
+    samples = [samples_of(rollout)[row] for row in rows]
+    if not rebatch and not all(spec_of(sample).batch_invariant for sample in samples):
+        return batch_rows(rollout, rows), False
     first = _needs(samples[0], rebatch)
     for row, sample in zip(rows, samples, strict=True):
         other = _needs(sample, rebatch)
@@ -32,10 +39,10 @@ def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[li
 
 def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
     """All that one call of the denoiser has only one of."""
-    recipe = recipe_of(sample)
-    family, precision = family_named(recipe.family), recipe.precision
-    needs: dict[str, Any] = {"family": recipe.family, "autocast": precision.autocast}
-    needs |= {name: value for name, value in recipe.settings.items() if name not in family.request_settings}
+    spec = spec_of(sample)
+    family, precision = family_named(spec.family), spec.precision
+    needs: dict[str, Any] = {"family": spec.family, "autocast": precision.autocast}
+    needs |= {name: value for name, value in spec.settings.items() if name not in family.request_settings}
     needs["the shapes of their conditioning"] = family.batch_key(sample.conditioning or {})
     if not rebatch:
         settings = {**precision.switches, **vars(precision), "switches": None}

@@ -15,9 +15,9 @@ from lora.formats import live
 from rollout import base_weights
 from rollout.families import Denoisers
 from rollout.policy import Base
-from rollout.result import Rollout
+from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
-from rollout.trainer.batching import recipe_of
+from rollout.trainer.batching import spec_of
 
 
 class AutocastWatch:
@@ -56,7 +56,7 @@ def local(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: Au
 
 
 def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
-    return next(filter(None, (rollout._samples[row].policy.base for row in rows)), None)
+    return next(filter(None, (samples_of(rollout)[row].policy.base for row in rows)), None)
 
 
 def active_adapters(denoisers: Denoisers) -> list[str]:
@@ -107,10 +107,10 @@ def factor_dtype(model: nn.Module, adapter_name: str, pushed: torch.dtype | None
 
 
 def lora_scale(rollout: Rollout) -> list[str]:
+    scales = {adapter.scale for sample in samples_of(rollout) for adapter in sample.policy.adapters}
     return [
-        f"the rollout was made with lora_scale={adapter.scale:g}, which the trainer does not apply. Sample at 1"
-        for adapter in rollout.adapters
-        if adapter.scale not in (None, 1)
+        f"the rollout was made with lora_scale={scale:g}, which the trainer does not apply. Sample at 1"
+        for scale in scales - {None, 1}
     ]
 
 
@@ -142,7 +142,7 @@ def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
 
 
 def _autocast(rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
-    engines = {recipe_of(rollout._samples[row]).precision.autocast for row in rows}
+    engines = {spec_of(samples_of(rollout)[row]).precision.autocast for row in rows}
     return [
         f"the trainer's forward turns on autocast to {name}, as accelerate's mixed precision does, and the engine's "
         f"did not. Give the engine autocast={name!r}"
@@ -170,11 +170,11 @@ def _other_adapters(denoisers: Denoisers) -> list[str]:
 
 
 def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) -> list[str]:
-    recipes = [recipe_of(rollout._samples[row]) for row in rows]
+    specs = [spec_of(samples_of(rollout)[row]) for row in rows]
     found = []
-    if not all(recipe.exact for recipe in recipes):
+    if not all(spec.exact for spec in specs):
         found.append("compilation or fused kernels on the engine: it has compile=True or fused_lora=True")
-    if denoisers.compiled and not all(recipe.batch_invariant for recipe in recipes):
+    if denoisers.compiled and not all(spec.batch_invariant for spec in specs):
         found.append(
             "compilation: the trainer's model goes through torch.compile, whose kernels round in their own way"
         )
@@ -182,9 +182,9 @@ def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) ->
 
 
 def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
-    for places in rollout._batch_rows(rows):
-        sample = rollout._samples[rows[places[0]]]
-        if len(places) < sample.batch_size and not recipe_of(sample).batch_invariant:
+    for places in batch_rows(rollout, rows):
+        sample = samples_of(rollout)[rows[places[0]]]
+        if len(places) < sample.batch_size and not spec_of(sample).batch_invariant:
             return [
                 f"a cut batch: {len(places)} of the {sample.batch_size} samples that the engine ran together are "
                 "replayed without the rest. Give the engine batch_invariant=True, or replay whole rollout.batches()"
@@ -198,7 +198,7 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
         found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
     if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
         found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
-    recorded, own = recipe_of(rollout._samples[rows[0]]).precision.switches, switches.read()
+    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, switches.read()
     for name in recorded.keys() - switches.repeatable(recorded).keys():
         if recorded[name] != own[name]:
             found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")

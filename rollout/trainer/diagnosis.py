@@ -10,8 +10,9 @@ from lora import fsdp, marks
 from rollout import base_weights
 from rollout.families import Denoisers
 from rollout.policy import Base
-from rollout.result import Rollout
+from rollout.result import Rollout, batch_rows
 from rollout.trainer import causes
+from rollout.trainer.batching import newest
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
 
@@ -32,10 +33,13 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     """Replay the whole rollout and compare the trainer's weights, adapter and settings with the engine's.
 
     `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own.
+    Of a rollout with mixed versions, it takes the newest.
     """
     check_call(rollout)
     if not rollout.log_probs.shape[1]:
         raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
+    if len(set(rollout.digests)) > 1:
+        rollout = rollout[newest(rollout, range(len(rollout)))]
     rows = list(range(len(rollout)))
     denoisers = denoisers_for(model, rollout, rows)
     watch = causes.AutocastWatch(denoisers)
@@ -56,7 +60,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
 
 def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
     """A batch and a step at a time, which bounds the memory. A rank with fewer of them goes round again."""
-    work = [(rows, column) for rows in rollout._batch_rows() for column in range(rollout.log_probs.shape[1])]
+    work = [(rows, column) for rows in batch_rows(rollout) for column in range(rollout.log_probs.shape[1])]
     gaps = []
     for number in range(_most(denoisers, len(work))):
         rows, column = work[number % len(work)]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from lora import fsdp, marks
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
-from rollout.result import Rollout
+from rollout.result import Rollout, samples_of
 from rollout.trainer import causes
-from rollout.trainer.batching import recipe_of
+from rollout.trainer.batching import newest, spec_of
 
 _KEPT = 64
 # For each model, the versions that it has been checked against, oldest first.
@@ -25,13 +25,16 @@ class FirstCheck:
     """Does nothing once the version has been checked, or where the replay is not meant to be exact."""
 
     def __init__(self, pipeline: Any, denoisers: Denoisers, rollout: Rollout, rows: list[int], wanted: bool) -> None:
-        self._pipeline, self._denoisers, self._rollout, self._rows = pipeline, denoisers, rollout, rows
+        self._pipeline, self._denoisers, self._rollout = pipeline, denoisers, rollout
+        self._places = newest(rollout, rows)
+        self._rows = [rows[place] for place in self._places]
         self._watch = causes.AutocastWatch(denoisers)
-        sample = rollout._samples[rows[0]]
-        base, recipe = sample.policy.base, recipe_of(sample)
-        self._version = base and base.digest, sample.policy.adapters, recipe.precision, recipe.batch_invariant
+        sample = samples_of(rollout)[self._rows[0]]
+        self._policy = sample.policy
+        base, spec = sample.policy.base, spec_of(sample)
+        self._version = base and base.digest, sample.policy.adapters, spec.precision, spec.batch_invariant
         self._checked = _checked.setdefault(next(iter(denoisers.modules.values())), [])
-        self._due = bool(wanted and rollout.digest and rollout.exact and self._version not in self._checked)
+        self._due = bool(wanted and self._policy.digest and rollout.exact and self._version not in self._checked)
         self._active: list[str] = []
         self._marks: dict[nn.Module, marks.Mark] = {}
         if self._due:
@@ -44,7 +47,12 @@ class FirstCheck:
 
     def compare(self, log_probs: Tensor, columns: Tensor) -> None:
         """`columns` has the column of each of `log_probs`."""
-        if not self._due or not self._rollout.stochastic[self._rows].gather(1, columns).any():
+        if not self._due:
+            return
+        if len(self._places) < len(columns):
+            log_probs = log_probs.index_select(0, self._denoisers.upload(torch.tensor(self._places, device="cpu")))
+            columns = columns[self._places]
+        if not self._rollout.stochastic[self._rows].gather(1, columns).any():
             return
         recorded = self._denoisers.upload(self._rollout.log_probs[self._rows].gather(1, columns))
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
@@ -57,10 +65,10 @@ class FirstCheck:
             warnings.warn(self._message(gap), ReplayMismatch, stacklevel=3)
 
     def _find_adapter(self) -> None:
-        assert self._rollout.digest
+        assert self._policy.digest
         self._active = causes.active_adapters(self._denoisers)
         for model in self._denoisers.modules.values():
-            if mark := marks.find(model, self._rollout.digest):
+            if mark := marks.find(model, self._policy.digest):
                 self._marks[model] = mark
         if self._marks:
             self._due = all(mark.adapter_name in self._active for mark in self._marks.values())
@@ -70,7 +78,7 @@ class FirstCheck:
     def _on_policy(self) -> bool:
         if self._marks:
             return all(mark.holds(model) for model, mark in self._marks.items())
-        return any(marks.digest_of(self._pipeline, name) == self._rollout.digest for name in self._active)
+        return any(marks.digest_of(self._pipeline, name) == self._policy.digest for name in self._active)
 
     def _message(self, gap: float) -> str:
         found = causes.local(self._denoisers, self._rollout, self._rows, self._watch)
@@ -79,7 +87,7 @@ class FirstCheck:
             found += causes.factor_dtype(model, mark.adapter_name, mark.pushed_dtype)
         found += causes.lora_scale(self._rollout)
         heading = (
-            f"the trainer has the adapter that made this rollout (version {self._rollout.version}), "
+            f"the trainer has the adapter that made this rollout (version {self._policy.version}), "
             f"but its log-probs differ by up to {gap:.2g}."
         )
         seen = "".join(f"\n- {cause}" for cause in found)

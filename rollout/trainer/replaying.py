@@ -9,10 +9,10 @@ from torch import Tensor
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
-from rollout.result import Rollout
+from rollout.result import Rollout, samples_of
 from rollout.sampling.samplers import SAMPLERS
 from rollout.trainer import causes
-from rollout.trainer.batching import batches_of, recipe_of
+from rollout.trainer.batching import batches_of, spec_of
 from rollout.trainer.first_check import FirstCheck
 from rollout.trainer.scoring import Scorer
 
@@ -73,7 +73,7 @@ def replay(
     denoisers = denoisers_for(pipeline, rollout, rows)
     columns = columns_of(steps, len(rows), width)
     for row in rows if moments else ():
-        if SAMPLERS[name := recipe_of(rollout._samples[row]).sampler].multistep:
+        if SAMPLERS[name := spec_of(samples_of(rollout)[row]).sampler].multistep:
             raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
     batches, together = batches_of(rollout, rows, rebatch)
     _warn_of_dropout(denoisers)
@@ -140,7 +140,7 @@ def predict(
 def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:
     if not rows:
         raise ValueError("there are no samples to replay")
-    return Denoisers(pipeline, family_named(recipe_of(rollout._samples[rows[0]]).family).denoisers)
+    return Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
 
 
 def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order, tied
-from rollout.result import Rollout
+from rollout.result import Rollout, samples_of
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
-from rollout.sampling.samplers import SAMPLERS, Point, step
-from rollout.trainer.batching import recipe_of
+from rollout.sampling.samplers import SAMPLERS, StepInfo, step
+from rollout.trainer.batching import spec_of
 
 
 class Scorer:
@@ -23,52 +23,50 @@ class Scorer:
         self, denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], guidance: str, lockstep: bool
     ) -> None:
         self._rollout, self._rows, self._lockstep = rollout, list(rows), lockstep
-        self._samples = [rollout._samples[row] for row in rows]
-        self._recipes = [recipe_of(sample) for sample in self._samples]
-        first = self._recipes[0]
+        self._samples = [samples_of(rollout)[row] for row in rows]
+        self._specs = [spec_of(sample) for sample in self._samples]
+        first = self._specs[0]
         family = family_named(first.family)
         self._common = dataclasses.replace(
             first,
             settings=first.settings if guidance == "full" else family.with_guidance(first.settings, guidance),
-            batch_invariant=all(recipe.batch_invariant for recipe in self._recipes),
+            batch_invariant=all(spec.batch_invariant for spec in self._specs),
         )
         self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep)
         conditionings = [sample.conditioning or {} for sample in self._samples]
         self._predictor = Predictor(family, self._denoisers, self._common, conditionings)
 
     def predict(self, latents: Tensor, sigmas: Tensor) -> Tensor:
-        timesteps = [
-            recipe.schedule.at_sigmas(sigma) for recipe, sigma in zip(self._recipes, sigmas.split(1), strict=True)
-        ]
+        timesteps = [spec.schedule.at_sigmas(sigma) for spec, sigma in zip(self._specs, sigmas.split(1), strict=True)]
         with self._common.precision.applied(self._denoisers.device):
             return self._predictor(latents, torch.cat(timesteps)).float()
 
     def score(self, columns: Sequence[int], moments: bool) -> tuple[Tensor, Tensor | None]:
         """Each sample's log-prob at its own column of the window, and with `moments` its mean."""
-        points = [
-            recipe.point(recipe.window[0] + column) if column < recipe.length else None  # past a shorter window
-            for recipe, column in zip(self._recipes, columns, strict=True)
+        infos = [
+            spec.step_info(spec.window[0] + column) if column < spec.length else None  # past a shorter window
+            for spec, column in zip(self._specs, columns, strict=True)
         ]
-        alike: dict[tuple[str, Point | None], list[int]] = defaultdict(list)
-        for place, (recipe, point) in enumerate(zip(self._recipes, points, strict=True)):
-            alike[recipe.sampler, point].append(place)
+        alike: dict[tuple[str, StepInfo | None], list[int]] = defaultdict(list)
+        for place, (spec, info) in enumerate(zip(self._specs, infos, strict=True)):
+            alike[spec.sampler, info].append(place)
         landed = self._latents([column + 1 for column in columns])
-        needed = any(point and (moments or SAMPLERS[sampler].deviation(point)) for sampler, point in alike)
+        needed = any(info and (moments or SAMPLERS[sampler].std(info)) for sampler, info in alike)
         if not needed and not self._lockstep:
             return landed.new_zeros(len(landed)), landed if moments else None
 
         latents = self._latents(columns)
         log_probs, means = [], []
         with self._common.precision.applied(self._denoisers.device):
-            prediction = self._prediction(latents, points)
-            for (sampler, point), places in alike.items():
+            prediction = self._prediction(latents, infos)
+            for (sampler, info), places in alike.items():
                 start, predicted, end = (_picked(batch, places) for batch in (latents, prediction, landed))
-                if point is None:
+                if info is None:
                     log_probs.append(end.new_zeros(len(end)))
                     means.append(end)
                     continue
                 with by_row(self._common.batch_invariant):
-                    taken = step(SAMPLERS[sampler], point, start, predicted, lambda *_: end)  # noqa: B023
+                    taken = step(SAMPLERS[sampler], info, start, predicted, lambda *_: end)  # noqa: B023
                 log_probs.append(taken.log_prob)
                 means.append(taken.mean)
         order = [place for places in alike.values() for place in places]
@@ -81,11 +79,11 @@ class Scorer:
     def _latents(self, columns: Sequence[int]) -> Tensor:
         return self._denoisers.upload(self._rollout.latents[self._rows, list(columns)])
 
-    def _prediction(self, latents: Tensor, points: Sequence[Point | None]) -> Tensor:
+    def _prediction(self, latents: Tensor, infos: Sequence[StepInfo | None]) -> Tensor:
         timesteps, keys = [], []
-        for place, (sample, recipe, point) in enumerate(zip(self._samples, self._recipes, points, strict=True)):
-            timesteps.append(recipe.schedule.at_step(point.step if point else -1, 1))
-            keys.append((sample.call, sample.group) if point and recipe.shares_prediction(point.step) else place)
+        for place, (sample, spec, info) in enumerate(zip(self._samples, self._specs, infos, strict=True)):
+            timesteps.append(spec.schedule.at_step(info.step if info else -1, 1))
+            keys.append((sample.call, sample.group) if info and spec.shares_prediction(info.step) else place)
         return self._predictor.once_each(latents, torch.cat(timesteps), keys)
 
 

@@ -59,7 +59,7 @@ def test_two_hundred_cycles_with_replicas_and_publishers_killed(ray):
 
             assert (batch.version, batch.digest) == (version, current.digest)
             fresh.update_lora(weightsync.pack(current, version=version))
-            with batch._samples[0].recipe.precision.applied(fresh._backend.device):
+            with batch._samples[0].spec.precision.applied(fresh._backend.device):
                 assert same(batch, fresh.generate(ask))
         assert [one["adapters"]["policy"]["version"] for one in healthy(group)["replicas"]] == [199, 199]
         assert killed == 9

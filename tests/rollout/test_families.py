@@ -185,7 +185,7 @@ def test_any_other_pipeline_gives_media_with_adapters_and_sleep(tmp_path):
     engine.wake()
     batch = engine.generate(rollout.Request(**ask))
     seeds = [
-        torch.Generator().manual_seed(rollout.backends.media.torch_seed(rollout.Request(**ask), at)) for at in (2, 3)
+        torch.Generator().manual_seed(rollout.runners.pixels.torch_seed(rollout.Request(**ask), at)) for at in (2, 3)
     ]
     expected = stock(
         PROMPTS[1],

@@ -34,8 +34,7 @@ def plainly(batch):
     """The same samples, as a trainer would see them if it knew nothing of invariance."""
     batch = batch[:]
     batch._samples = tuple(
-        dataclasses.replace(one, recipe=dataclasses.replace(one.recipe, batch_invariant=False))
-        for one in batch._samples
+        dataclasses.replace(one, spec=dataclasses.replace(one.spec, batch_invariant=False)) for one in batch._samples
     )
     return batch
 

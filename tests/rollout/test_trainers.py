@@ -12,8 +12,8 @@ from accelerate.state import AcceleratorState
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rollout
-from rollout.backends.loading import load_pipeline
 from rollout.families.ddpm import Ddpm
+from rollout.runners.loading import load_pipeline
 from rollout.sampling import switches
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for

@@ -5,7 +5,7 @@ import types
 import torch
 
 import weightsync
-from rollout.backends.loading import load_pipeline
+from rollout.runners.loading import load_pipeline
 from tests.support import engines
 from tests.support.adapters import ATTENTION, trainer_for
 

@@ -7,14 +7,14 @@ import torch
 
 from rollout.policy import Policy
 from rollout.sampling.precision import Precision
-from rollout.sampling.samplers import SAMPLERS, Point
+from rollout.sampling.samplers import SAMPLERS, StepInfo
 from rollout.sampling.schedule import Schedule
 
 Conditioning = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class SamplingSpec:
     family: str
     settings: dict[str, Any]  # the family's own: sizes, guidance
     schedule: Schedule
@@ -31,15 +31,15 @@ class Recipe:
     def length(self) -> int:
         return self.window[1] - self.window[0]
 
-    def point(self, step: int) -> Point:
-        return Point(self.schedule, step, self.eta if self.window[0] <= step < self.window[1] else 0.0)
+    def step_info(self, step: int) -> StepInfo:
+        return StepInfo(self.schedule, step, self.eta if self.window[0] <= step < self.window[1] else 0.0)
 
     def shares_prediction(self, step: int) -> bool:
         """A group's members part only after the window's first prediction, so that one is shared too."""
         return self.shared_noise and step == self.window[0]
 
-    def deviations(self) -> list[float]:
-        return [SAMPLERS[self.sampler].deviation(self.point(step)) for step in range(*self.window)]
+    def stds(self) -> list[float]:
+        return [SAMPLERS[self.sampler].std(self.step_info(step)) for step in range(*self.window)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,9 @@ class Sample:
     groups: int  # how many its request has
     member: int
     label: int  # its group within the rollout
-    batch: int  # the number, within the request, of the batch's first sample
+    batch: int  # the place, among its call's samples, of the batch's first
     position: int  # within the batch
     batch_size: int
     policy: Policy
-    recipe: Recipe | None = None  # None where there is no trajectory
+    spec: SamplingSpec | None = None  # None where there is no trajectory
     conditioning: Conditioning | None = None  # one object for the whole group

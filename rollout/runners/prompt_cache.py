@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout.families.family import Cached
 from rollout.groups import frozen
-from rollout.sampling.recipe import Conditioning
+from rollout.sampling.spec import Conditioning
 
 
 class PromptCache:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from rollout.backends import media
 from rollout.families.text import of_group
 from rollout.request import Request
+from rollout.runners import pixels as media
 from rollout.sampling.batches import batches
 
 _COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")

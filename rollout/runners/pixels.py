@@ -11,7 +11,7 @@ from rollout.groups import Ticket
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.sampling import noise
-from rollout.sampling.recipe import Conditioning, Recipe, Sample
+from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
 def refuse_trajectory(request: Request, who: str) -> None:
@@ -34,7 +34,7 @@ def samples_of(
     ticket: Ticket,
     policy: Policy,
     batch: Sequence[int],
-    recipe: Recipe | None = None,
+    spec: SamplingSpec | None = None,
     conditionings: dict[int, Conditioning] | None = None,
 ) -> list[Sample]:
     return [
@@ -51,7 +51,7 @@ def samples_of(
             position=position,
             batch_size=len(batch),
             policy=policy,
-            recipe=recipe,
+            spec=spec,
             conditioning=conditionings[group] if conditionings else None,
         )
         for position, (group, member) in enumerate(divmod(sample, request.group_size) for sample in batch)

@@ -1,0 +1,1 @@
+"""What turns requests into samples with a diffusers pipeline."""
