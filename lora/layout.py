@@ -40,7 +40,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Target(NamedTuple):
+class TargetParameter(NamedTuple):
     """A parameter that PEFT's `target_parameters` names, with the rank and scale that it would have."""
 
     name: str
@@ -55,7 +55,7 @@ class Layer(NamedTuple):
     parts: tuple[Part, ...]
     flattened: bool = False  # the name has underscores for dots
     # PEFT's keys name the module, not the parameter: one ".base_layer" in `name` for each later target of the module.
-    targets: tuple[Target, ...] = ()
+    targets: tuple[TargetParameter, ...] = ()
 
     @property
     def path(self) -> str:
@@ -173,7 +173,9 @@ def _decode_layer(component: Any, name: Any, scale: Any, parts: Any, flattened: 
             Part(role=str(role), dtype=str(dtype), shape=tuple(map(int, shape))) for role, dtype, shape in parts
         ),
         flattened=bool(flattened),
-        targets=tuple(Target(name=str(name), rank=int(rank), scale=float(scale)) for name, rank, scale in targets),
+        targets=tuple(
+            TargetParameter(name=str(name), rank=int(rank), scale=float(scale)) for name, rank, scale in targets
+        ),
     )
 
 

@@ -13,12 +13,12 @@ from lora import fusion
 from lora.adapter import Adapter
 from lora.binding.plan import Plan, Planner
 from lora.errors import AdapterError
+from lora.hooks import ForwardContext, LayerHook, LoraHook
 from lora.layout import Layout
+from lora.loaded import HOST, HookKey, LoadedAdapter, hook_key
 from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
-from lora.resident import HOST, Resident, SiteKey, site_key
-from lora.sites import Controls, LayerSite, Site
 
 
 class Manager:
@@ -47,13 +47,13 @@ class Manager:
         self._device = None if device is None else concrete(device)
         self._devices: dict[str, torch.device] = {}
         self._find_devices()
-        self._residents: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
+        self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first
         self._pinned: set[str] = set()
         self._active: str | None = None
-        self._sites: dict[SiteKey, Site] = {}
-        self._wiring: dict[str, list[tuple[Site, Any]]] = {}
+        self._hooks: dict[HookKey, LoraHook] = {}
+        self._wiring: dict[str, list[tuple[LoraHook, Any]]] = {}
         self._trainable: list[tuple[nn.Module, str]] = []
-        self._controls = Controls(fused, self._follow)
+        self._context = ForwardContext(fused, self._follow)
         self._listener = fusion.Listener(self._rebind)
 
     @property
@@ -61,15 +61,15 @@ class Manager:
         return self._active
 
     def names(self) -> list[str]:
-        """The resident adapters, least recently used first."""
-        return list(self._residents)
+        """The loaded adapters, least recently used first."""
+        return list(self._adapters)
 
     def plan(self, adapter: Adapter) -> dict[str, list[str]]:
         """The modules that each of the adapter's layers would bind to. Raises as `add` would, and changes nothing."""
         plan = self._plan(adapter)
         found: dict[str, list[str]] = {}
-        for step in plan.steps:
-            found.setdefault(plan.layout.layers[step.layer].path, []).append(joined(step.component, step.path))
+        for binding in plan.bindings:
+            found.setdefault(plan.layout.layers[binding.layer].path, []).append(joined(binding.component, binding.path))
         return found
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
@@ -78,53 +78,53 @@ class Manager:
         With `on_host` it waits there, inactive, until `restore` or its activation.
         """
         plan = self._plan(adapter)
-        old = self._residents.get(name)
+        old = self._adapters.get(name)
         evicted = None if old else self._next_to_evict()
         if old and old.plan is plan and old.can_overwrite() and not on_host:
             old.overwrite(adapter._buffer, adapter.digest)
-            self._residents.move_to_end(name)
+            self._adapters.move_to_end(name)
             return
-        resident = Resident(plan, adapter.digest)
+        loaded = LoadedAdapter(plan, adapter.digest)
         self._find_devices()
-        resident.fill(adapter._buffer, None if on_host else self._devices)
+        loaded.fill(adapter._buffer, None if on_host else self._devices)
         if on_host and name == self._active:
             self.deactivate()
         if evicted is not None:
-            del self._residents[evicted]
-        self._residents[name] = resident
-        self._residents.move_to_end(name)
+            del self._adapters[evicted]
+        self._adapters[name] = loaded
+        self._adapters.move_to_end(name)
         self._rewire()
 
     def remove(self, name: str) -> None:
-        self._resident(name)
+        self._get(name)
         if name == self._active:
             self.deactivate()
-        del self._residents[name]
+        del self._adapters[name]
         self._pinned.discard(name)
         self._rewire()
 
     def pin(self, name: str) -> None:
         """Never evict this adapter."""
-        self._resident(name)
+        self._get(name)
         self._pinned.add(name)
 
     def unpin(self, name: str) -> None:
-        self._resident(name)
+        self._get(name)
         self._pinned.discard(name)
 
     def activate(self, name: str, scale: float = 1.0) -> None:
-        resident = self._resident(name)
+        loaded = self._get(name)
         if not math.isfinite(scale):
             raise AdapterError(f"the scale must be finite, not {scale}")
         if scale == 0:
             self.deactivate()
             return
-        self._residents.move_to_end(name)
-        if resident.parked:
-            resident.place(self._devices)
+        self._adapters.move_to_end(name)
+        if loaded.offloaded:
+            loaded.place(self._devices)
             self._rewire()
-        resident.set_scale(scale)
-        self._controls.scale = scale
+        loaded.set_scale(scale)
+        self._context.scale = scale
         if name != self._active:
             self._switch(name)
 
@@ -135,50 +135,50 @@ class Manager:
     def release(self) -> None:
         """Deactivate, and move every adapter's buffers to the host."""
         self.deactivate()
-        for resident in self._residents.values():
-            resident.park()
+        for loaded in self._adapters.values():
+            loaded.offload()
         self._rewire()
 
     def restore(self) -> None:
         """Bring back every adapter that waits on the host."""
-        for resident in self._residents.values():
-            if resident.parked:
-                resident.place(self._devices)
+        for loaded in self._adapters.values():
+            if loaded.offloaded:
+                loaded.place(self._devices)
                 self._rewire()
 
     def memory(self) -> dict[str, int]:
         """Adapter bytes on the execution "device", and waiting on the "host"."""
-        residents = self._residents.values()
-        return {place: sum(r.nbytes(parked=place == "host") for r in residents) for place in ("device", "host")}
+        adapters = self._adapters.values()
+        return {place: sum(r.nbytes(offloaded=place == "host") for r in adapters) for place in ("device", "host")}
 
     def detach(self) -> Any:
         """Drop every adapter, and return the model as it was given."""
         self.deactivate()
-        self._residents.clear()
+        self._adapters.clear()
         self._pinned.clear()
         self._rewire()
         return self._model
 
-    def _resident(self, name: str) -> Resident:
-        if name not in self._residents:
+    def _get(self, name: str) -> LoadedAdapter:
+        if name not in self._adapters:
             raise AdapterError(f"there is no adapter named {name!r}; the model has {self.names()}")
-        return self._residents[name]
+        return self._adapters[name]
 
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
-        for resident in list(self._residents.values()):  # a copy, for `plan_for` on another thread
-            if resident.plan.layout.encoded == adapter._layout.encoded:
-                return resident.plan
+        for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
+            if loaded.plan.layout.encoded == adapter._layout.encoded:
+                return loaded.plan
         return self._fresh_plan(adapter._layout)
 
     def _fresh_plan(self, layout: Layout) -> Plan:
         return Planner(components_of(self._model), self._packing, self._target_modules).plan(layout)
 
     def _next_to_evict(self) -> str | None:
-        if len(self._residents) < self._capacity:
+        if len(self._adapters) < self._capacity:
             return None
-        for name in self._residents:
+        for name in self._adapters:
             if name != self._active and name not in self._pinned:
                 return name
         raise AdapterError(
@@ -192,10 +192,10 @@ class Manager:
         self._devices = {name: device or self._devices.get(name, HOST) for name, device in found.items()}
 
     def _switch(self, name: str | None) -> None:
-        for site, _ in self._wiring.get(self._active, ()) if self._active is not None else ():
-            site.terms = ()
-        for site, terms in self._wiring[name] if name is not None else ():
-            site.terms = terms
+        for hook, _ in self._wiring.get(self._active, ()) if self._active is not None else ():
+            hook.loras = ()
+        for hook, loras in self._wiring[name] if name is not None else ():
+            hook.loras = loras
         if (name is None) != (self._active is None):
             self._freeze(name is not None)
         self._active = name
@@ -207,54 +207,56 @@ class Manager:
                 parameter.requires_grad = not frozen
 
     def _rewire(self) -> None:
-        """Give every module that a resident adapter reaches a site, and no other."""
+        """Give every module that a loaded adapter reaches a hook, and no other."""
         active = self._active
         self.deactivate()
-        steps = {site_key(step): step for resident in self._residents.values() for step in resident.plan.steps}
-        for key in self._sites.keys() - steps.keys():
-            self._sites.pop(key).detach()
+        bindings = {
+            hook_key(binding): binding for loaded in self._adapters.values() for binding in loaded.plan.bindings
+        }
+        for key in self._hooks.keys() - bindings.keys():
+            self._hooks.pop(key).detach()
         noticed = True
-        for key, step in steps.items():
-            if key not in self._sites:
-                common = step.module, step.component, self._controls
-                self._sites[key] = LayerSite(*common, step.kind) if step.kind else step.site(*common)
-                noticed &= self._sites[key].attach()
+        for key, binding in bindings.items():
+            if key not in self._hooks:
+                common = binding.module, binding.component, self._context
+                self._hooks[key] = LayerHook(*common, binding.kind) if binding.kind else binding.hook(*common)
+                noticed &= self._hooks[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
         self._wiring = {
-            name: [(self._sites[key], terms) for key, terms in resident.terms.items()]
-            for name, resident in self._residents.items()
+            name: [(self._hooks[key], loras) for key, loras in loaded.loras.items()]
+            for name, loaded in self._adapters.items()
         }
         roots = components_of(self._model)
         self._trainable = [
             (module, name)
-            for component in {step.component for step in steps.values()}
+            for component in {binding.component for binding in bindings.values()}
             for module in roots[component].modules()
             for name, parameter in module._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
         if active is not None:
-            self._residents[active].set_scale(self._controls.scale)
+            self._adapters[active].set_scale(self._context.scale)
             self._switch(active)
 
     @torch.compiler.disable
-    def _follow(self, site: Site, device: torch.device) -> None:
+    def _follow(self, hook: LoraHook, device: torch.device) -> None:
         """A layer ran on another device than its buffers: the model has moved, or has been given an offload hook."""
         if self._device is not None:
             raise RuntimeError(f"the model ran on {device}, but this Manager was made with device={self._device}")
-        self._devices[site.component] = device
-        self._replace_terms()
+        self._devices[hook.component] = device
+        self._place_again()
 
     def _rebind(self, parent: nn.Module) -> None:
-        if any((child, kind) in self._sites for child in parent.children() for kind in (False, True)):
-            for resident in self._residents.values():
-                resident.plan = self._fresh_plan(resident.plan.layout)
-            self._replace_terms()
+        if any((child, kind) in self._hooks for child in parent.children() for kind in (False, True)):
+            for loaded in self._adapters.values():
+                loaded.plan = self._fresh_plan(loaded.plan.layout)
+            self._place_again()
 
-    def _replace_terms(self) -> None:
-        for resident in self._residents.values():
-            if not resident.parked:
-                resident.place(self._devices)
+    def _place_again(self) -> None:
+        for loaded in self._adapters.values():
+            if not loaded.offloaded:
+                loaded.place(self._devices)
         self._rewire()
 
 

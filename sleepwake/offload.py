@@ -12,7 +12,7 @@ from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_h
 from accelerate.utils import send_to_device
 from torch import nn
 
-from sleepwake.census import Found
+from sleepwake.tensors import TensorRef
 from sleepwake.weights import Weights
 
 STRATEGIES = ("none", "model", "layerwise")
@@ -51,20 +51,20 @@ class Offloader:
             self._claim(root, name, {block: (name, number) for number, block in enumerate(self._blocks[name])})
         self._hooked: list[nn.Module] = []
 
-    def unit_of(self, members: Sequence[Found]) -> object:
-        components = {found.component for found in members}
+    def offload_group_of(self, members: Sequence[TensorRef]) -> object:
+        components = {ref.component for ref in members}
         if len(components) > 1:
             return SHARED
-        owners = {self._owners.get(found.module) for found in members}
+        owners = {self._owners.get(ref.module) for ref in members}
         return (owners.pop() if len(owners) == 1 else None) or components.pop()
 
     def attach(self, weights: Weights, device: torch.device) -> None:
-        def enter(*units: object, prefetch: object = None) -> Callable[[], None]:
+        def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
             def run() -> None:
-                weights.keep_only((SHARED, *units, prefetch))
-                for unit in (SHARED, *units):
-                    weights.load(unit)
-                    weights.wait(unit)
+                weights.keep_only((SHARED, *offload_groups, prefetch))
+                for offload_group in (SHARED, *offload_groups):
+                    weights.load(offload_group)
+                    weights.wait(offload_group)
                 weights.load(prefetch)
 
             return run

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from sleepwake.census import Found
+from sleepwake.tensors import TensorRef
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -17,40 +17,40 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _edits(found: Found) -> int:
-    return sum(tensor._version for tensor in (found.tensor, found.outer) if not tensor.is_inference())
+def _edits(ref: TensorRef) -> int:
+    return sum(tensor._version for tensor in (ref.tensor, ref.outer) if not tensor.is_inference())
 
 
 class View:
-    def __init__(self, found: Found, region_start: int) -> None:
-        tensor = found.tensor
-        self.found = found
+    def __init__(self, ref: TensorRef, region_start: int) -> None:
+        tensor = ref.tensor
+        self.ref = ref
         self.form = tensor.dtype, tensor.shape, tensor.stride()
         self.offset = (tensor.data_ptr() - region_start) // tensor.itemsize
         self.address = tensor.data_ptr()
-        self._edits = _edits(found)
+        self._edits = _edits(ref)
 
     @property
     def edited(self) -> bool:
-        tensor = self.found.tensor
-        return _edits(self.found) != self._edits or (tensor.dtype, tensor.shape) != self.form[:2]
+        tensor = self.ref.tensor
+        return _edits(self.ref) != self._edits or (tensor.dtype, tensor.shape) != self.form[:2]
 
     @property
     def moved(self) -> bool:
-        return self.found.tensor.data_ptr() != self.address
+        return self.ref.tensor.data_ptr() != self.address
 
     @property
     def dropped(self) -> bool:
-        found = self.found
-        table = found.module._parameters if found.weight else found.module._buffers
-        return found.registered and not any(held is found.outer for held in table.values())
+        ref = self.ref
+        table = ref.module._parameters if ref.weight else ref.module._buffers
+        return ref.registered and not any(held is ref.outer for held in table.values())
 
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         dtype, shape, stride = self.form
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, self.offset, shape, stride)
 
     def point_at(self, storage: torch.UntypedStorage) -> None:
-        tensor = self.found.tensor
+        tensor = self.ref.tensor
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = self.over(storage)
         self.address = tensor.data_ptr()
@@ -59,24 +59,24 @@ class View:
 class Region:
     """Memory that one or more overlapping tensors share."""
 
-    def __init__(self, members: Sequence[Found]) -> None:
-        extents = [_extent(found.tensor) for found in members]
-        widest = max(members, key=lambda found: found.tensor.itemsize).tensor
+    def __init__(self, members: Sequence[TensorRef]) -> None:
+        extents = [_extent(ref.tensor) for ref in members]
+        widest = max(members, key=lambda ref: ref.tensor.itemsize).tensor
         first = min(start for start, _ in extents)
         self.address = first - (first - widest.data_ptr()) % widest.itemsize
         self.nbytes = max(stop for _, stop in extents) - self.address
-        self.views = [View(found, self.address) for found in members]
-        self.weight = any(found.weight for found in members)
+        self.views = [View(ref, self.address) for ref in members]
+        self.weight = any(ref.weight for ref in members)
         self.source = members[0].tensor.device
         self.home = self.source  # where it is when in use
-        self.unit: object = None  # what it is loaded together with
+        self.offload_group: object = None  # what it is loaded together with
         self.recast = False
         self.start = 0  # within its chunk
 
     def read_into(self, target: torch.Tensor) -> None:
         """Copy out the region's present bytes, each once."""
         done = self.address
-        for tensor in sorted((view.found.tensor for view in self.views), key=torch.Tensor.data_ptr):
+        for tensor in sorted((view.ref.tensor for view in self.views), key=torch.Tensor.data_ptr):
             start, stop = _extent(tensor)
             if (start := max(start, done)) < stop:
                 storage = tensor.untyped_storage()
@@ -95,18 +95,18 @@ class Region:
             view.point_at(storage)
 
 
-def regions_of(tensors: Iterable[Found]) -> list[Region]:
+def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:
     """In the model's own order, which makes replicas lay their weights out alike."""
-    by_device: dict[torch.device, list[tuple[tuple[int, int], int, Found]]] = defaultdict(list)
-    for order, found in enumerate(tensors):
-        by_device[found.tensor.device].append((_extent(found.tensor), order, found))
-    groups: list[list[tuple[int, Found]]] = []
+    by_device: dict[torch.device, list[tuple[tuple[int, int], int, TensorRef]]] = defaultdict(list)
+    for order, ref in enumerate(tensors):
+        by_device[ref.tensor.device].append((_extent(ref.tensor), order, ref))
+    groups: list[list[tuple[int, TensorRef]]] = []
     for entries in by_device.values():
         reach = 0
-        for (start, stop), order, found in sorted(entries, key=lambda entry: entry[:2]):
+        for (start, stop), order, ref in sorted(entries, key=lambda entry: entry[:2]):
             if start >= reach:
                 groups.append([])
-            groups[-1].append((order, found))
+            groups[-1].append((order, ref))
             reach = max(reach, stop)
     ordered = sorted((sorted(group, key=lambda entry: entry[0]) for group in groups), key=lambda group: group[0][0])
-    return [Region([found for _, found in group]) for group in ordered]
+    return [Region([ref for _, ref in group]) for group in ordered]

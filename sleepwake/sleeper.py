@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sleepwake import census, transfer
+from sleepwake import tensors, transfer
 from sleepwake.chunk import SHARED_MEMORY
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
@@ -34,7 +34,7 @@ class Sleeper:
         self._model = model
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0
-        roots = census.components_of(model)
+        roots = tensors.components_of(model)
         home = None if device is None else torch.empty(0, device=device).device
         self._offloader = None if offload == "none" else Offloader(roots, offload == "layerwise")
         for folder in (SHARED_MEMORY, self._directory):
@@ -46,9 +46,9 @@ class Sleeper:
             raise ValueError(
                 f"offload={offload!r} cannot be combined with the offload hooks that the model already has"
             )
-        present = self._census()
-        home = home or next((found.tensor.device for found in present if not found.tensor.is_cpu), torch.device("cpu"))
-        self._weights = Weights(home, self._offloader.unit_of)
+        present = self._tensors()
+        home = home or next((ref.tensor.device for ref in present if not ref.tensor.is_cpu), torch.device("cpu"))
+        self._weights = Weights(home, self._offloader.offload_group_of)
         self._weights.update(present)
         self._weights.evict_all()
         self._offloader.attach(self._weights, home)
@@ -71,17 +71,17 @@ class Sleeper:
             raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
         if level <= self._level:
             return {"device": 0, "host": 0}
-        roots = census.components_of(self._model)
+        roots = tensors.components_of(self._model)
         foreign = {name: evict for name, root in roots.items() if (evict := foreign_offload(root))}
         if foreign and level == 2:
             raise SleepError(
                 f"level 2 cannot free {list(foreign)}, whose weights accelerate or diffusers offloads; "
                 'use offload="model" or "layerwise" in place of their hooks'
             )
-        self._weights.update(self._census())
+        self._weights.update(self._tensors())
         if level == 2:
             self._weights.write(self._directory)
-        resident = (region for region in self._weights.regions() if not region.views[0].found.tensor.is_cpu)
+        resident = (region for region in self._weights.regions() if not region.views[0].ref.tensor.is_cpu)
         freed = {
             "device": sum(region.nbytes for region in resident),
             "host": sum(chunk.nbytes for chunk in self._weights.chunks) if level == 2 else 0,
@@ -90,7 +90,7 @@ class Sleeper:
             evict()
         self._weights.evict_all()
         for root in roots.values():
-            census.clear_caches(root)
+            tensors.clear_caches(root)
         if level == 2:
             self._weights.drop_host()
         accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
@@ -103,7 +103,7 @@ class Sleeper:
         if not self._level:
             return
         if self._weights.disturbed():
-            self._weights.update(self._census())
+            self._weights.update(self._tensors())
         try:
             self._weights.restore_host()
             if self._offloader is None:
@@ -124,7 +124,7 @@ class Sleeper:
 
     def accept_changes(self) -> None:
         """Take base weights that were changed on purpose as the new frozen ones."""
-        self._weights.update(self._census(), accept_changes=True)
+        self._weights.update(self._tensors(), accept_changes=True)
         if self._level or self._offloader:
             self._weights.evict_all()
 
@@ -136,11 +136,11 @@ class Sleeper:
             "host": sum(chunk.nbytes for chunk in chunks if chunk.host is not None),
             "disk": sum(chunk.nbytes for chunk in chunks if chunk.on_disk),
         }
-        copied = {id(view.found.tensor) for region in self._weights.regions() for view in region.views}
+        copied = {id(view.ref.tensor) for region in self._weights.regions() for view in region.views}
         counted = set()
-        for name, root in census.components_of(self._model).items():
-            for found in census.tensors_in(name, root):
-                tensor = found.tensor
+        for name, root in tensors.components_of(self._model).items():
+            for ref in tensors.tensors_in(name, root):
+                tensor = ref.tensor
                 if tensor._base is None and tensor.data_ptr() not in counted:
                     counted.add(tensor.data_ptr())
                     if not (tensor.is_cpu and id(tensor) in copied):
@@ -155,11 +155,8 @@ class Sleeper:
             self._offloader = None
         self._weights.close()
 
-    def _census(self) -> list[census.Found]:
-        roots = census.components_of(self._model)
+    def _tensors(self) -> list[tensors.TensorRef]:
+        roots = tensors.components_of(self._model)
         return [
-            found
-            for name, root in roots.items()
-            if not foreign_offload(root)
-            for found in census.tensors_in(name, root)
+            ref for name, root in roots.items() if not foreign_offload(root) for ref in tensors.tensors_in(name, root)
         ]

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from sleepwake import transfer
-from sleepwake.census import Found, is_recast
 from sleepwake.chunk import Chunk, runs
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
+from sleepwake.tensors import TensorRef, is_recast
 
 Slab = tuple[Chunk, list[Region]]  # neighbours that go to the device in one copy
 
@@ -18,12 +18,12 @@ Slab = tuple[Chunk, list[Region]]  # neighbours that go to the device in one cop
 class Weights:
     """`device`, if given, is the home of parameters and buffers that are found on the host.
 
-    `unit_of` says which regions are loaded and evicted together.
+    `offload_group_of` says which regions are loaded and evicted together.
     """
 
-    def __init__(self, device: torch.device | None, unit_of: Callable[[Sequence[Found]], object]) -> None:
+    def __init__(self, device: torch.device | None, offload_group_of: Callable[[Sequence[TensorRef]], object]) -> None:
         self._device = device
-        self._unit_of = unit_of
+        self._offload_group_of = offload_group_of
         self.chunks: list[Chunk] = []
         self._slabs: dict[object, list[Slab]] = {}
         self._loaded: dict[object, list[transfer.Upload]] = {}
@@ -35,28 +35,28 @@ class Weights:
     def regions(self) -> Iterable[Region]:
         return (region for chunk in self.chunks for region in chunk.regions)
 
-    def update(self, present: Sequence[Found], *, accept_changes: bool = False) -> None:
+    def update(self, present: Sequence[TensorRef], *, accept_changes: bool = False) -> None:
         """Bring the host copy in line with the model. Buffers may change; a changed parameter is an error."""
-        by_id = {id(found.tensor) for found in present}
-        by_name = {found.name: found.tensor for found in present if found.weight}
+        by_id = {id(ref.tensor) for ref in present}
+        by_name = {ref.name: ref.tensor for ref in present if ref.weight}
         homes: dict[int, torch.device] = {}
         valid: dict[Chunk, list[Region]] = {chunk: [] for chunk in self.chunks}
         for chunk in self.chunks:
             for region in chunk.regions:
-                replaced = [v for v in region.views if by_name.get(v.found.name, v.found.tensor) is not v.found.tensor]
+                replaced = [v for v in region.views if by_name.get(v.ref.name, v.ref.tensor) is not v.ref.tensor]
                 changed = replaced + self._changed(chunk, region)
                 if changed and region.weight and not accept_changes:
                     raise _changed_error(changed[0])
-                if not changed and all(id(view.found.tensor) in by_id for view in region.views):
+                if not changed and all(id(view.ref.tensor) in by_id for view in region.views):
                     valid[chunk].append(region)
                 else:
-                    homes |= {id(by_name.get(view.found.name, view.found.tensor)): region.home for view in region.views}
-        known = {id(view.found.tensor) for regions in valid.values() for region in regions for view in region.views}
+                    homes |= {id(by_name.get(view.ref.name, view.ref.tensor)): region.home for view in region.views}
+        known = {id(view.ref.tensor) for regions in valid.values() for region in regions for view in region.views}
         if homes or not known >= by_id:
             for chunk, regions in valid.items():
                 chunk.regions = regions
             try:
-                self._copy_to_host([found for found in present if id(found.tensor) not in known], homes)
+                self._copy_to_host([ref for ref in present if id(ref.tensor) not in known], homes)
             finally:
                 self._regroup()
 
@@ -64,41 +64,41 @@ class Weights:
         """Whether `update` might have work to do. It does not walk the model, so it is quick enough for every wake."""
         return any(view.edited or view.moved or view.dropped for region in self.regions() for view in region.views)
 
-    def load(self, unit: object) -> None:
-        """Start the unit's copy to the device. If it does not fit, nothing has changed."""
-        if unit in self._loaded or unit not in self._slabs:
+    def load(self, offload_group: object) -> None:
+        """Start the group's copy to the device. If it does not fit, nothing has changed."""
+        if offload_group in self._loaded or offload_group not in self._slabs:
             return
         by_device: dict[torch.device, list[Slab]] = defaultdict(list)
-        for slab in self._slabs[unit]:
+        for slab in self._slabs[offload_group]:
             by_device[slab[0].home].append(slab)
-        self._loaded[unit] = []
+        self._loaded[offload_group] = []
         try:
             for device, slabs in by_device.items():
-                self._loaded[unit].append(transfer.Upload([_bytes_of(slab) for slab in slabs], device))
+                self._loaded[offload_group].append(transfer.Upload([_bytes_of(slab) for slab in slabs], device))
         except BaseException:
-            self.evict(unit)
+            self.evict(offload_group)
             raise
-        for upload, slabs in zip(self._loaded[unit], by_device.values(), strict=True):
+        for upload, slabs in zip(self._loaded[offload_group], by_device.values(), strict=True):
             for (_, regions), memory in zip(slabs, upload.memory, strict=True):
                 for region in regions:
                     region.point_into(memory.untyped_storage(), regions[0].start)
             upload.memory.clear()  # the tensors own it now
 
-    def wait(self, unit: object) -> None:
-        for upload in self._loaded.get(unit, ()):
+    def wait(self, offload_group: object) -> None:
+        for upload in self._loaded.get(offload_group, ()):
             upload.wait()
 
-    def evict(self, unit: object) -> None:
-        self.wait(unit)
-        self._loaded.pop(unit, None)
-        for chunk, regions in self._slabs.get(unit, ()):
+    def evict(self, offload_group: object) -> None:
+        self.wait(offload_group)
+        self._loaded.pop(offload_group, None)
+        for chunk, regions in self._slabs.get(offload_group, ()):
             assert chunk.host is not None
             for region in regions:
                 region.point_into(chunk.host.untyped_storage())
 
-    def keep_only(self, units: Iterable[object]) -> None:
-        for unit in self._loaded.keys() - set(units):
-            self.evict(unit)
+    def keep_only(self, offload_groups: Iterable[object]) -> None:
+        for offload_group in self._loaded.keys() - set(offload_groups):
+            self.evict(offload_group)
 
     def evict_all(self) -> None:
         transfer.synchronize(self.devices)
@@ -145,19 +145,19 @@ class Weights:
             if view.edited or (view.moved and not region.recast and not _same_values(view, chunk, region))
         ]
 
-    def _copy_to_host(self, tensors: Sequence[Found], homes: dict[int, torch.device]) -> None:
+    def _copy_to_host(self, tensors: Sequence[TensorRef], homes: dict[int, torch.device]) -> None:
         groups: dict[object, dict[object, list[Region]]] = defaultdict(lambda: defaultdict(list))
         for region in regions_of(tensors):
-            members = [view.found for view in region.views]
+            members = [view.ref for view in region.views]
             if region.source.type == "cpu":
-                wanted = self._device if any(found.registered for found in members) else None
+                wanted = self._device if any(ref.registered for ref in members) else None
                 region.home = homes.get(id(members[0].tensor)) or wanted or region.source
-            region.unit = self._unit_of(members)
-            region.recast = any(is_recast(found.module) for found in members)
+            region.offload_group = self._offload_group_of(members)
+            region.recast = any(is_recast(ref.module) for ref in members)
             # Buffers lie apart, so that one that changes leaves the weights' chunks whole and shared.
-            groups[members[0].component, region.home, region.weight][region.unit].append(region)
-        for units in groups.values():
-            for run in runs([region for regions in units.values() for region in regions]):
+            groups[members[0].component, region.home, region.weight][region.offload_group].append(region)
+        for offload_groups in groups.values():
+            for run in runs([region for regions in offload_groups.values() for region in regions]):
                 self.chunks.append(chunk := Chunk(run))
                 for region in run:
                     if region.source.type == "cpu":  # free the original now, so the host never holds the model twice
@@ -172,9 +172,9 @@ class Weights:
             last = None
             for region in chunk.regions if chunk.home.type != "cpu" else ():
                 # A recast weight leaves its memory at the first forward pass, and must not hold its neighbours'.
-                if last is None or last.unit != region.unit or last.recast or region.recast:
-                    self._slabs.setdefault(region.unit, []).append((chunk, []))
-                self._slabs[region.unit][-1][1].append(region)
+                if last is None or last.offload_group != region.offload_group or last.recast or region.recast:
+                    self._slabs.setdefault(region.offload_group, []).append((chunk, []))
+                self._slabs[region.offload_group][-1][1].append(region)
                 last = region
 
 
@@ -188,13 +188,13 @@ def _same_values(view: View, chunk: Chunk, region: Region) -> bool:
     """A round trip through `.to` gives a weight new memory, as does assigning to `.data`. Only its bytes can tell."""
     if chunk.host is None:
         return False
-    tensor = view.found.tensor.detach()
+    tensor = view.ref.tensor.detach()
     saved = view.over(region.storage_in(chunk.host.untyped_storage())).to(tensor.device)
     return torch.equal(*(one.contiguous().view(-1).view(torch.uint8) for one in (tensor, saved)))
 
 
 def _changed_error(view: View) -> SleepError:
     return SleepError(
-        f"the base weight {view.found.name} has changed since it was copied to the host, and going on would lose the "
+        f"the base weight {view.ref.name} has changed since it was copied to the host, and going on would lose the "
         "change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first"
     )

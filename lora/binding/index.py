@@ -11,16 +11,16 @@ from torch import nn
 from lora.binding import vllm_experts
 from lora.errors import AdapterError
 from lora.kinds import kind_of, known_kinds
-from lora.kinds.kind import LayerKind, Share
+from lora.kinds.kind import LayerKind, Shard
 from lora.names import joined, unwrapped
 from lora.packing import DIFFUSERS, Packing, Span, spans
 
 
-class Slot(NamedTuple):
+class Target(NamedTuple):
     path: str
     module: nn.Module
     kind: LayerKind
-    share: Share
+    shard: Shard
 
 
 class Fused(NamedTuple):
@@ -29,7 +29,7 @@ class Fused(NamedTuple):
 
 
 class Index:
-    """A logical layer can have several slots: after fusing, both its own module and its rows of the fused one.
+    """A logical layer can have several targets: after fusing, both its own module and its rows of the fused one.
 
     Filling them all makes the adapter take effect whichever the attention processor calls.
     """
@@ -39,7 +39,7 @@ class Index:
         for path, module in root.named_modules(remove_duplicate=False):
             self.modules[unwrapped(path)] = module  # a wrapper comes first, and gives way to what it wraps
         self.root = self.modules[""]
-        self.slots: dict[str, list[Slot]] = defaultdict(list)
+        self.targets: dict[str, list[Target]] = defaultdict(list)
         self.fused: dict[str, Fused] = {}
         self.experts: dict[str, tuple[str, int, str]] = {}  # names that a fused layer's experts have when apart
         kinds = known_kinds()
@@ -57,38 +57,38 @@ class Index:
 
     def _add_layer(self, path: str, module: nn.Module, kind: LayerKind, declared: dict[str, list[str]]) -> None:
         parent, _, name = path.rpartition(".")
-        shares = kind._shares(module, name, declared)
-        for share in shares:
-            self.slots[joined(parent, share.name)].append(Slot(path, module, kind, share))
-        if len(shares) > 1:
-            self._record(path, [joined(parent, share.name) for share in shares], [s.shape[0] for s in shares], 1)
+        shards = kind._shards(module, name, declared)
+        for shard in shards:
+            self.targets[joined(parent, shard.name)].append(Target(path, module, kind, shard))
+        if len(shards) > 1:
+            self._record(path, [joined(parent, shard.name) for shard in shards], [s.shape[0] for s in shards], 1)
 
     def _add_packing(self, parent: str, packing: Packing) -> None:
         path = joined(parent, packing.fused)
         if path in self.fused:
             return
         members = [joined(parent, member) for member in packing.members]
-        whole = self.slots.get(path)
-        separate = all(member in self.slots for member in members)
+        whole = self.targets.get(path)
+        separate = all(member in self.targets for member in members)
         if not separate and not (whole and packing.sizes):
             return
-        sizes = packing.sizes or [self.slots[member][0].share.shape[0] for member in members]
+        sizes = packing.sizes or [self.targets[member][0].shard.shape[0] for member in members]
         if whole:
-            slot = whole[0]
-            outputs, *rest = slot.share.shape
+            target = whole[0]
+            outputs, *rest = target.shard.shape
             if outputs != sum(sizes):
                 if packing in DIFFUSERS:
                     return  # a namesake with another meaning
                 raise AdapterError(f"the packing of {path} has {sum(sizes)} outputs, but the layer has {outputs}")
             for member, size, span in zip(members, sizes, spans(sizes, packing.groups), strict=True):
-                self.slots[member].append(slot._replace(share=Share(member, (size, *rest), span)))
+                self.targets[member].append(target._replace(shard=Shard(member, (size, *rest), span)))
         self._record(path, members, sizes, packing.groups)
 
     def _record(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
         self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
 
     def takes_factors(self, name: str) -> bool:
-        return name in self.slots or name in self.fused or name in self.experts
+        return name in self.targets or name in self.fused or name in self.experts
 
     def find(self, name: str, flattened: bool) -> list[str]:
         """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
@@ -101,7 +101,7 @@ class Index:
     def _flattened(self) -> dict[str, list[str]]:
         table = defaultdict(list)
         weighted = (path for path, module in self.modules.items() if any(True for _ in module.parameters(False)))
-        for path in dict.fromkeys([*self.slots, *self.fused, *weighted]):
+        for path in dict.fromkeys([*self.targets, *self.fused, *weighted]):
             table[path.replace(".", "_")].append(path)
         return table
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from lora.binding import original_names
+from lora.binding.bindings import BindError, Binding, Destination, bindings_for
 from lora.binding.index import Index
-from lora.binding.steps import Destination, Miss, Step, steps_for
 from lora.errors import AdapterError, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
@@ -21,11 +21,11 @@ from lora.packing import Packing, spans
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    steps: tuple[Step, ...]
+    bindings: tuple[Binding, ...]
 
     @functools.cached_property
     def components(self) -> frozenset[str]:
-        return frozenset(step.component for step in self.steps)
+        return frozenset(binding.component for binding in self.bindings)
 
 
 class Planner:
@@ -41,8 +41,8 @@ class Planner:
         groups: dict[str, list[int]] = defaultdict(list)
         for number, layer in enumerate(layout.layers):
             groups[layer.component].append(number)
-        steps: list[Step] = []
-        misses: list[str] = []
+        bindings: list[Binding] = []
+        failures: list[str] = []
         claimed: dict[tuple[str, str], Layer] = {}
         for stated, numbers in groups.items():
             component, prefix = self._choose(stated, [layout.layers[number] for number in numbers], len(groups) == 1)
@@ -52,16 +52,16 @@ class Planner:
                 try:
                     destinations = _locate(index, layer, prefix)
                     if not destinations:
-                        raise Miss(_no_such_layer(index, layer))
+                        raise BindError(_no_such_layer(index, layer))
                     self._claim(claimed, component, index, layer, destinations)
-                    steps += steps_for(index, component, number, layer, destinations)
-                except Miss as miss:
-                    misses.append(f"{layer.path}: {miss}")
-        if misses:
+                    bindings += bindings_for(index, component, number, layer, destinations)
+                except BindError as error:
+                    failures.append(f"{layer.path}: {error}")
+        if failures:
             raise AdapterError(
-                f"{len(misses)} of the adapter's {len(layout.layers)} layers do not bind:{listing(misses)}"
+                f"{len(failures)} of the adapter's {len(layout.layers)} layers do not bind:{listing(failures)}"
             )
-        return Plan(layout, tuple(steps))
+        return Plan(layout, tuple(bindings))
 
     def _index(self, component: str) -> Index:
         if component not in self._indexes:
@@ -116,11 +116,11 @@ class Planner:
     ) -> None:
         for name, *_ in destinations:
             if not self._is_allowed(name):
-                raise Miss(f"{name} is outside this manager's target_modules")
+                raise BindError(f"{name} is outside this manager's target_modules")
             members = [member for member, _ in index.fused[name].members] if name in index.fused else [name]
             for member in () if layer.targets else members:
                 if (other := claimed.setdefault((component, member), layer)) is not layer:
-                    raise Miss(f"it adapts {member}, and so does {other.path}")
+                    raise BindError(f"it adapts {member}, and so does {other.path}")
 
     def _is_allowed(self, name: str) -> bool:
         if isinstance(self._allowed, str):
@@ -149,9 +149,9 @@ def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
         return []
     if len(names) == 1:
         return [Destination(names[0][0], halves_swapped=translation.halves_swapped)]
-    if not all(name in index.slots for (name,) in names):
+    if not all(name in index.targets for (name,) in names):
         return []
-    sizes = [index.slots[name][0].share.shape[0] for (name,) in names]
+    sizes = [index.targets[name][0].shard.shape[0] for (name,) in names]
     return [Destination(name, span, sum(sizes)) for (name,), span in zip(names, spans(sizes), strict=True)]
 
 
@@ -161,7 +161,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _no_such_layer(index: Index, layer: Layer) -> str:
     parent = layer.name.rpartition(".")[0]
-    siblings = [name for name in index.slots if name.startswith(parent)][:200]
+    siblings = [name for name in index.targets if name.startswith(parent)][:200]
     close = difflib.get_close_matches(layer.name, siblings, n=1, cutoff=0.8)
     if close and "qkv" in close[0].rpartition(".")[2] and close[0] not in index.fused:
         return f"the model has no such layer (if it is part of {close[0]}, declare that with lora.Packing)"

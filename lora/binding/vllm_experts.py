@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lora.hooks import ParameterHook
 from lora.packing import Span
-from lora.sites import ParameterSite
 
 # PEFT's names for the stacks, in the order in which transformers' modules hold them, and vLLM's.
 STACKS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
@@ -28,7 +28,7 @@ class Cut(NamedTuple):
     columns: Span | None
 
 
-class ExpertsSite(ParameterSite):
+class ExpertsHook(ParameterHook):
     def _intercept(self) -> list[Callable[[], None]]:
         # These run inside vLLM's custom operator, where compiled code cannot skip them as it could a hook.
         entries = ("forward_modular", "forward_monolithic")

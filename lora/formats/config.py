@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lora.errors import AdapterError
-from lora.layout import Target
+from lora.layout import TargetParameter
 
 _REWRITES_BASE = {
     "pissa": "PiSSA",
@@ -78,7 +78,7 @@ class Config:
         path = name.replace(".base_layer", "")
         return self.scale(path, int(self._rank.at(path) or 1))
 
-    def targets(self, name: str) -> tuple[Target, ...]:
+    def targets(self, name: str) -> tuple[TargetParameter, ...]:
         """The parameters of the module behind the key `name` that `target_parameters` selects."""
         module = name.replace(".base_layer", "")
         found = set()
@@ -89,7 +89,7 @@ class Config:
                 rank = int(self._rank.at(path) or 0)
                 if rank < 1:
                     raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
-                found.add(Target(parameter, rank, self.scale(path, rank)))
+                found.add(TargetParameter(parameter, rank, self.scale(path, rank)))
         return tuple(sorted(found))
 
 

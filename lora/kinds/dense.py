@@ -23,12 +23,12 @@ class Linear(LayerKind):
     def shape(self, module: Any) -> tuple[int, ...]:
         return (module.nf, module.nx) if _is_transposed(module) else (module.out_features, module.in_features)
 
-    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, term: Any, scale: Any) -> torch.Tensor:
-        eye = torch.eye(term.down.shape[1], device=x.device, dtype=term.down.dtype)
-        product = self.delta(module, eye, term.down, term.up, term.bias).T.to(x.dtype)
+    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: Any, scale: Any) -> torch.Tensor:
+        eye = torch.eye(lora.down.shape[1], device=x.device, dtype=lora.down.dtype)
+        product = self.delta(module, eye, lora.down, lora.up, lora.bias).T.to(x.dtype)
         weight = (weight.T if _is_transposed(module) else weight).to(x.dtype)
-        if term.span:
-            weight = term.span.rows(weight)
+        if lora.span:
+            weight = lora.span.rows(weight)
         adapted = weight + scale * product
         return torch.linalg.norm(adapted, dim=1).to(adapted.dtype)
 
@@ -60,9 +60,9 @@ class Convolution(LayerKind):
     def _up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
         return super()._up_shape(module, outputs, rank // module.groups)
 
-    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, term: Any, scale: Any) -> torch.Tensor:
-        if term.span:
-            weight = term.span.rows(weight)
-        rank = len(term.down)
-        product = torch.mm(term.up.view(-1, rank), term.down.view(rank, -1)).reshape(weight.shape)
+    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: Any, scale: Any) -> torch.Tensor:
+        if lora.span:
+            weight = lora.span.rows(weight)
+        rank = len(lora.down)
+        product = torch.mm(lora.up.view(-1, rank), lora.down.view(rank, -1)).reshape(weight.shape)
         return (weight + scale * product).norm(p=2, dim=tuple(range(1, weight.dim())), keepdim=True).flatten()

@@ -11,7 +11,7 @@ from torch.nn import functional
 from lora.packing import Span
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One logical weight of which a layer holds all or part."""
 
     name: str  # relative to the layer's parent
@@ -52,14 +52,14 @@ class LayerKind(ABC):
     def _up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
         return (outputs, rank, *(1 for _ in self.shape(module)[2:]))
 
-    def _shares(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Share]:
-        return [Share(name, tuple(self.shape(module)))]
+    def _shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
+        return [Shard(name, tuple(self.shape(module)))]
 
-    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, term: Any, scale: Any) -> torch.Tensor:
+    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: Any, scale: Any) -> torch.Tensor:
         """The row norms of the adapted weight."""
         raise NotImplementedError
 
-    def _intercept(self, module: Any, site: Any) -> Callable[[], None]:
-        """Have `site.adapt(x, output)` called on every forward pass; return how to stop."""
+    def _intercept(self, module: Any, hook: Any) -> Callable[[], None]:
+        """Have `hook.adapt(x, output)` called on every forward pass; return how to stop."""
         # A hook runs outside accelerate's and diffusers' wrappers of `forward`, whichever came first.
-        return module.register_forward_hook(site.after, with_kwargs=True, prepend=True).remove
+        return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove

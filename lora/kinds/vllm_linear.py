@@ -1,4 +1,4 @@
-"""vLLM's linear layers. A rank adds its shard's term before the layer's own collective, so LoRA needs none."""
+"""vLLM's linear layers. A rank adds its shard's delta before the layer's own collective, so LoRA needs none."""
 
 import copy
 import functools
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers import linear
 
-from lora.kinds.kind import LayerKind, Share
+from lora.kinds.kind import LayerKind, Shard
 from lora.packing import Span, spans
 
 _KNOWN = (
@@ -31,17 +31,17 @@ class VllmLinear(LayerKind):
     def shape(self, module: Any) -> tuple[int, ...]:
         return sum(size for size, _ in _members(module)), module.input_size
 
-    def _shares(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Share]:
+    def _shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
         split = module.tp_size > 1 and not isinstance(module, linear.ReplicatedLinear)
         if isinstance(module, linear.RowParallelLinear):
             width = module.input_size_per_partition
-            return [Share(name, self.shape(module), columns=Span(module.tp_rank * width, width) if split else None)]
+            return [Shard(name, self.shape(module), columns=Span(module.tp_rank * width, width) if split else None)]
         members = _members(module)
         names = [name] if len(members) == 1 else declared.get(name, [])
         if len(names) != len(members):  # undeclared: it still takes an adapter under its own, fused name
             names = [f"{name}[{number}]" for number in range(len(members))]
         return [
-            Share(
+            Shard(
                 member,
                 (size, module.input_size),
                 span if len(members) > 1 else None,
@@ -50,16 +50,16 @@ class VllmLinear(LayerKind):
             for member, (size, copies), span in zip(names, members, spans(module.output_partition_sizes), strict=True)
         ]
 
-    def _intercept(self, module: Any, site: Any) -> Callable[[], None]:
+    def _intercept(self, module: Any, hook: Any) -> Callable[[], None]:
         original = module.quant_method
         module.quant_method = copy.copy(original)  # of the same class, which vLLM asks after
-        module.quant_method.apply = functools.partial(_apply, original, site)
+        module.quant_method.apply = functools.partial(_apply, original, hook)
         return lambda: setattr(module, "quant_method", original)
 
 
-def _apply(method: Any, site: Any, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _apply(method: Any, hook: Any, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     output = method.apply(layer, x, bias)
-    return site.adapt(x, output) if site.terms else output
+    return hook.adapt(x, output) if hook.loras else output
 
 
 def _members(module: Any) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from torch import nn
 _TORCH_FIELDS = frozenset(vars(nn.Module()))
 
 
-class Found(NamedTuple):
+class TensorRef(NamedTuple):
     component: str
     module: nn.Module
     name: str
@@ -30,7 +30,7 @@ def components_of(model: Any) -> dict[str, nn.Module]:
     return found
 
 
-def tensors_in(component: str, root: nn.Module) -> Iterator[Found]:
+def tensors_in(component: str, root: nn.Module) -> Iterator[TensorRef]:
     for path, module in root.named_modules(prefix=component):
         attributes = {name: value for name, value in vars(module).items() if name not in _TORCH_FIELDS}
         for table in (module._parameters, module._buffers, attributes):
@@ -38,7 +38,7 @@ def tensors_in(component: str, root: nn.Module) -> Iterator[Found]:
                 for suffix, outer in _held(value, 3):
                     for inner, tensor in _plain(outer):
                         full = f"{path}.{name}{suffix}{inner}".lstrip(".")
-                        yield Found(
+                        yield TensorRef(
                             component, module, full, tensor, outer, table is module._parameters, table is not attributes
                         )
 

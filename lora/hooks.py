@@ -1,6 +1,6 @@
-"""The code that runs inside a forward pass: one site for each adapted module.
+"""The code that runs inside a forward pass: one hook for each adapted module.
 
-A site adds nothing to the module tree, so names, `state_dict()` and `.to()` never see an adapter.
+A hook adds nothing to the module tree, so names, `state_dict()` and `.to()` never see an adapter.
 """
 
 from collections.abc import Callable
@@ -16,16 +16,16 @@ from lora.placement import base_tensor
 
 
 @dataclass
-class Controls:
-    """What all the sites of one manager share."""
+class ForwardContext:
+    """What all the hooks of one manager share."""
 
     fused: bool
-    misplaced: Callable[["Site", torch.device], None]
+    misplaced: Callable[["LoraHook", torch.device], None]
     scale: float = 1.0
 
 
 @dataclass
-class Term:
+class LoraWeights:
     """One adapter layer's contribution to one module."""
 
     device: torch.device
@@ -40,17 +40,17 @@ class Term:
     parameter: str = ""
     expert: int | None = None
 
-    def to(self, device: torch.device) -> "Term":
+    def to(self, device: torch.device) -> "LoraWeights":
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, device=device, **moved)
 
 
-class Site:
-    def __init__(self, module: nn.Module, component: str, controls: Controls) -> None:
+class LoraHook:
+    def __init__(self, module: nn.Module, component: str, context: ForwardContext) -> None:
         self.module = module
         self.component = component
-        self.controls = controls
-        self.terms: tuple[Term, ...] = ()
+        self.context = context
+        self.loras: tuple[LoraWeights, ...] = ()
         self._undo: list[Callable[[], None]] = []
 
     def attach(self) -> bool:
@@ -64,7 +64,7 @@ class Site:
         return True
 
     def detach(self) -> None:
-        self.terms = ()
+        self.loras = ()
         while self._undo:
             self._undo.pop()()
 
@@ -75,15 +75,15 @@ class Site:
     def _intercept(self) -> list[Callable[[], None]]:
         raise NotImplementedError
 
-    def _scale(self, term: Term) -> Any:
-        return term.gain if torch.compiler.is_compiling() else term.scale * self.controls.scale
+    def _scale(self, lora: LoraWeights) -> Any:
+        return lora.gain if torch.compiler.is_compiling() else lora.scale * self.context.scale
 
 
-class LayerSite(Site):
-    """Adds each term to the layer's output."""
+class LayerHook(LoraHook):
+    """Adds each LoRA's contribution to the layer's output."""
 
-    def __init__(self, module: nn.Module, component: str, controls: Controls, kind: LayerKind) -> None:
-        super().__init__(module, component, controls)
+    def __init__(self, module: nn.Module, component: str, context: ForwardContext, kind: LayerKind) -> None:
+        super().__init__(module, component, context)
         self.kind = kind
         self._plain = type(kind).delta is LayerKind.delta
 
@@ -91,7 +91,7 @@ class LayerSite(Site):
         return [self.kind._intercept(self.module, self)]
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if not self.terms:
+        if not self.loras:
             return None
         x = args[0] if args else next(iter(kwargs.values()))
         if isinstance(output, tuple):
@@ -99,60 +99,60 @@ class LayerSite(Site):
         return self.adapt(x, output)
 
     def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-        terms = self.terms
-        if terms[0].device != output.device:
-            terms = self._follow(output.device)
+        loras = self.loras
+        if loras[0].device != output.device:
+            loras = self._follow(output.device)
         if output.requires_grad:
             output = output.clone()  # the layer's backward pass may need it as it was
-        for term in terms:
-            if self.controls.fused and self._can_fuse(term, output):
-                self._add_fused(term, x, output)
+        for lora in loras:
+            if self.context.fused and self._can_fuse(lora, output):
+                self._add_fused(lora, x, output)
             else:
-                self._add(term, x.to(term.device, term.down.dtype), output)
+                self._add(lora, x.to(lora.device, lora.down.dtype), output)
         return output
 
-    def _follow(self, device: torch.device) -> tuple[Term, ...]:
+    def _follow(self, device: torch.device) -> tuple[LoraWeights, ...]:
         if self.kind.manages_placement:
-            self.controls.misplaced(self, device)
-            return self.terms
+            self.context.misplaced(self, device)
+            return self.loras
         # The weights have moved without the buffers: bring them for this call, as an offload hook does the weights.
-        return tuple(term.to(device) for term in self.terms)
+        return tuple(lora.to(device) for lora in self.loras)
 
-    def _add(self, term: Term, x: torch.Tensor, output: torch.Tensor) -> None:
+    def _add(self, lora: LoraWeights, x: torch.Tensor, output: torch.Tensor) -> None:
         """PEFT's operations in PEFT's order. In place, a sum is made in the wider dtype and rounded once, as there."""
-        delta = self.kind.delta(self.module, x, term.down, term.up, term.bias)
-        scale = self._scale(term)
-        dim = output.dim() - (1 if self.kind._features_last else term.down.dim() - 1)
-        target = term.span.of(output, dim) if term.span else output
-        if term.magnitude is not None:
-            delta = self._dora(term, x, target.reshape(delta.shape), delta, scale, dim)
+        delta = self.kind.delta(self.module, x, lora.down, lora.up, lora.bias)
+        scale = self._scale(lora)
+        dim = output.dim() - (1 if self.kind._features_last else lora.down.dim() - 1)
+        target = lora.span.of(output, dim) if lora.span else output
+        if lora.magnitude is not None:
+            delta = self._dora(lora, x, target.reshape(delta.shape), delta, scale, dim)
         elif isinstance(scale, torch.Tensor) or scale != 1:
             delta.mul_(scale)
-        target.add_(delta.reshape(target.shape) if term.span else delta)
+        target.add_(delta.reshape(target.shape) if lora.span else delta)
 
     def _dora(
-        self, term: Term, x: torch.Tensor, base: torch.Tensor, delta: torch.Tensor, scale: Any, dim: int
+        self, lora: LoraWeights, x: torch.Tensor, base: torch.Tensor, delta: torch.Tensor, scale: Any, dim: int
     ) -> torch.Tensor:
-        weight = base_tensor(self.module, "weight", term.device)
+        weight = base_tensor(self.module, "weight", lora.device)
         assert weight is not None
         along_features = (-1,) + (1,) * (delta.dim() - dim - 1)
-        ratio = (term.magnitude.flatten() / self.kind._dora(self.module, x, weight, term, scale)).view(along_features)
-        if (bias := base_tensor(self.module, "bias", term.device)) is not None:
-            base = base - (term.span.rows(bias) if term.span else bias).view(along_features)
+        ratio = (lora.magnitude.flatten() / self.kind._dora(self.module, x, weight, lora, scale)).view(along_features)
+        if (bias := base_tensor(self.module, "bias", lora.device)) is not None:
+            base = base - (lora.span.rows(bias) if lora.span else bias).view(along_features)
         return (ratio - 1) * base + ratio * delta * scale
 
-    def _can_fuse(self, term: Term, output: torch.Tensor) -> bool:
-        simple = self._plain and term.bias is None and term.magnitude is None and term.span is None
+    def _can_fuse(self, lora: LoraWeights, output: torch.Tensor) -> bool:
+        simple = self._plain and lora.bias is None and lora.magnitude is None and lora.span is None
         return simple and output.is_contiguous() and not torch.compiler.is_compiling()
 
-    def _add_fused(self, term: Term, x: torch.Tensor, output: torch.Tensor) -> None:
+    def _add_fused(self, lora: LoraWeights, x: torch.Tensor, output: torch.Tensor) -> None:
         """Two kernels in the output's dtype, and no second tensor of the output's size."""
         dtype = output.dtype
-        hidden = torch.mm(x.reshape(-1, x.shape[-1]).to(term.device, dtype), term.down.to(dtype).T)
-        output.view(-1, output.shape[-1]).addmm_(hidden.to(dtype), term.up.to(dtype).T, alpha=self._scale(term))
+        hidden = torch.mm(x.reshape(-1, x.shape[-1]).to(lora.device, dtype), lora.down.to(dtype).T)
+        output.view(-1, output.shape[-1]).addmm_(hidden.to(dtype), lora.up.to(dtype).T, alpha=self._scale(lora))
 
 
-class ParameterSite(Site):
+class ParameterHook(LoraHook):
     """Shows the module adapted copies of its parameters for the length of a call, as PEFT does for stacked experts."""
 
     def _intercept(self) -> list[Callable[[], None]]:
@@ -162,37 +162,37 @@ class ParameterSite(Site):
         ]
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self.terms:
+        if not self.loras:
             return
         device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
-        if device is not None and device.type != "cpu" and device != self.terms[0].device:
-            self.controls.misplaced(self, device)
-        for term in self.terms:
-            weight = module.__dict__.get(term.parameter)
+        if device is not None and device.type != "cpu" and device != self.loras[0].device:
+            self.context.misplaced(self, device)
+        for lora in self.loras:
+            weight = module.__dict__.get(lora.parameter)
             if weight is None:
-                weight = base_tensor(module, term.parameter, term.device)
+                weight = base_tensor(module, lora.parameter, lora.device)
                 assert weight is not None
-                if term.diff is not None or term.expert is not None:  # these add in place
+                if lora.diff is not None or lora.expert is not None:  # these add in place
                     weight = weight.clone()
             # An instance attribute hides the parameter from the module's code, but not from `state_dict()`.
-            module.__dict__[term.parameter] = self._adapted(term, weight)
+            module.__dict__[lora.parameter] = self._adapted(lora, weight)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        for term in self.terms:
-            module.__dict__.pop(term.parameter, None)
+        for lora in self.loras:
+            module.__dict__.pop(lora.parameter, None)
 
-    def _adapted(self, term: Term, weight: torch.Tensor) -> torch.Tensor:
-        scale = self._scale(term)
-        if term.diff is not None or term.expert is not None:
-            target, change = (weight, term.diff) if term.expert is None else (weight[term.expert], term.up @ term.down)
-            target = term.span.of(target, 0) if term.span else target
+    def _adapted(self, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
+        scale = self._scale(lora)
+        if lora.diff is not None or lora.expert is not None:
+            target, change = (weight, lora.diff) if lora.expert is None else (weight[lora.expert], lora.up @ lora.down)
+            target = lora.span.of(target, 0) if lora.span else target
             target.add_((change * scale).reshape(target.shape))
             return weight
         if weight.dim() == 2:
-            return weight + (term.up @ term.down * scale).to(weight.dtype)
+            return weight + (lora.up @ lora.down * scale).to(weight.dtype)
         # A is (experts · rank, inputs), expert-major; B is (outputs, rank · experts), rank-major.
-        down = term.down.reshape(len(weight), -1, term.down.shape[-1])
-        up = term.up.reshape(len(term.up), -1, len(weight)).permute(2, 0, 1)
+        down = lora.down.reshape(len(weight), -1, lora.down.shape[-1])
+        up = lora.up.reshape(len(lora.up), -1, len(weight)).permute(2, 0, 1)
         left, right = (down.mT, up.mT) if getattr(self.module, "is_transposed", False) else (up, down)
         left, right = left.to(weight.dtype), right.to(weight.dtype)
         if isinstance(scale, torch.Tensor):

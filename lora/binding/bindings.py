@@ -1,0 +1,192 @@
+"""Checking one layer of an adapter against the modules that its name leads to."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lora.binding import vllm_experts
+from lora.binding.bypass import bypasser
+from lora.binding.index import Index, Target
+from lora.hooks import ParameterHook
+from lora.kinds.kind import LayerKind
+from lora.layout import Layer, TargetParameter
+from lora.packing import Span
+
+
+class BindError(Exception):
+    """Why one layer does not bind."""
+
+
+class Destination(NamedTuple):
+    name: str
+    rows: Span | None = None  # of lora_B, where the adapter's layer is fused and the model's is not
+    outputs: int | None = None  # how many rows lora_B then has in all
+    halves_swapped: bool = False
+    rivals: tuple[str, ...] = ()
+
+
+class Binding(NamedTuple):
+    """The plan for one `LoraWeights`: which of the adapter's tensors, cut how, applied where."""
+
+    layer: int
+    component: str
+    path: str
+    module: nn.Module
+    scale: float
+    kind: LayerKind | None = None  # None for a change to a parameter
+    parameter: str = ""
+    role: str = ""  # "diff" or "diff_b", where that is the change
+    span: Span | None = None
+    halves_swapped: bool = False
+    rows: tuple[Span, ...] = ()
+    columns: Span | None = None
+    sharded: bool = False
+    expert: int | None = None  # where it changes one matrix of a stack
+    hook: type[ParameterHook] = ParameterHook
+
+
+def bindings_for(
+    index: Index, component: str, number: int, layer: Layer, destinations: list[Destination]
+) -> list[Binding]:
+    bindings: list[Binding] = []
+    for destination in destinations:
+        if destination.rivals:
+            raise BindError(f"the flattened name could be any of {list(destination.rivals)}")
+        name = destination.name
+        module = index.modules.get(name)
+        binding = Binding(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
+        if name in index.experts or vllm_experts.experts_in(module) is not None:
+            bindings.append(_fused_experts(index, binding, layer))
+            continue
+        if module is not None and any(target.name in module._parameters for target in layer.targets):
+            bindings.append(_stacked(binding, layer))
+        elif "down" in layer.shapes:
+            bindings += _factors(index, binding, layer, destination)
+        for role, parameter in (("diff", "weight"), ("diff_b", "bias")):
+            if role in layer.shapes:
+                bindings += _difference(
+                    index, binding._replace(parameter=parameter, role=role, scale=1.0), layer, destination
+                )
+    for binding in bindings:
+        if culprit := bypasser(index.modules, binding.path, binding.parameter or "weight"):
+            raise BindError(
+                f"{culprit} uses the weight of {binding.path} without calling the layer, so LoRA cannot take effect"
+            )
+    return bindings
+
+
+def _targets(index: Index, destination: Destination) -> Iterator[tuple[Target, tuple[Span, ...], int]]:
+    """Each target to fill, the rows of lora_B that it takes, and how many rows lora_B must have."""
+    rows = (destination.rows,) if destination.rows else ()
+    own = index.targets.get(destination.name, [])
+    for target in own:
+        yield target, rows, destination.outputs or target.shard.shape[0]
+    if fused := index.fused.get(destination.name):
+        for member, span in fused.members:
+            for target in index.targets[member]:
+                if all(target.module is not whole.module for whole in own):
+                    yield target, (*rows, span), destination.outputs or fused.outputs
+
+
+def _factors(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
+    targets = list(_targets(index, destination))
+    if not targets:
+        advice = "remove PEFT's adapter from it" if hasattr(binding.module, "lora_A") else "see lora.register_kind"
+        if any(parameter.dim() == 3 for parameter in binding.module.parameters(recurse=False)):
+            advice = "stacked experts need the config, with its target_parameters"
+        raise BindError(f"the module is a {type(binding.module).__name__}, which takes no LoRA here; {advice}")
+    down, up = layer.shapes["down"], layer.shapes["up"]
+    for (path, module, kind, shard), rows, outputs in targets:
+        wanted = (down[0], *shard.shape[1:]), kind._up_shape(module, outputs, down[0])
+        if (_without_unit_kernel(down), _without_unit_kernel(up)) != tuple(map(_without_unit_kernel, wanted)):
+            raise BindError(
+                f"its shapes are lora_A {down} and lora_B {up}, where {path} needs {wanted[0]} and {wanted[1]}"
+            )
+        if "magnitude" in layer.shapes and (type(kind)._dora is LayerKind._dora or getattr(module, "groups", 1) > 1):
+            raise BindError(f"DoRA (lora_magnitude_vector) is not supported on this {type(module).__name__}")
+        yield binding._replace(
+            path=path,
+            module=module,
+            kind=kind,
+            span=shard.span,
+            rows=(*rows, shard.rows) if shard.rows else rows,
+            columns=shard.columns,
+            sharded=bool(shard.rows or shard.columns),
+        )
+
+
+def _without_unit_kernel(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A 1 × 1 convolution is a linear layer, and Stable Diffusion's projections come as either."""
+    return shape[:2] if set(shape[2:]) <= {1} else shape
+
+
+def _difference(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
+    places: list[tuple[str, Any, Span | None, tuple[Span, ...], tuple[int, ...] | None]] = []
+    for target, rows, outputs in _targets(index, destination):
+        if target.shard.rows or target.shard.columns:
+            raise BindError(f".{binding.role} is not supported on the tensor-parallel layer {target.path}")
+        places.append((target.path, target.module, target.shard.span, rows, (outputs,)))
+    for path, module, span, rows, leading in places or [(binding.path, binding.module, None, (), None)]:
+        base = module._parameters.get(binding.parameter)
+        if base is None:
+            raise BindError(f"it has a .{binding.role}, but {path} has no {binding.parameter}")
+        wanted = (*leading, *base.shape[1:]) if leading else tuple(base.shape)
+        if layer.shapes[binding.role] != wanted:
+            raise BindError(
+                f"its .{binding.role} has the shape {layer.shapes[binding.role]}, where {path} needs {wanted}"
+            )
+        yield binding._replace(path=path, module=module, span=span, rows=rows)
+
+
+def _target(layer: Layer, parameters: Iterable[str]) -> TargetParameter:
+    """PEFT wraps a module once for each targeted parameter, in the module's order, so the last is outermost."""
+    by_name = {target.name: target for target in layer.targets}
+    wrapped = [by_name[name] for name in parameters if name in by_name]
+    depth = layer.name.count(".base_layer")
+    if depth >= len(wrapped):
+        raise BindError("the config's target_parameters selects no parameter for it")
+    return wrapped[-1 - depth]
+
+
+def _fused_experts(index: Index, binding: Binding, layer: Layer) -> Binding:
+    path, expert, name = index.experts.get(binding.path, (binding.path, None, ""))
+    experts = vllm_experts.experts_in(index.modules[path])
+    if why := vllm_experts.unreadable(experts):
+        raise BindError(why)
+    rank = layer.rank
+    if expert is None:
+        target = _target(layer, vllm_experts.STACKS)
+        binding, name, rank = (
+            binding._replace(scale=target.scale),
+            target.name,
+            target.rank * experts.global_num_experts,
+        )
+    cut = vllm_experts.cuts(experts)[name]
+    if layer.shapes != (wanted := {"down": (rank, cut.shape[1]), "up": (cut.shape[0], rank)}):
+        raise BindError(f"its shapes are {layer.shapes}, where the {name} of {path} needs {wanted}")
+    return binding._replace(
+        path=path,
+        module=experts,
+        parameter=cut.parameter,
+        span=cut.span,
+        rows=(cut.rows,) if cut.rows else (),
+        columns=cut.columns,
+        sharded=True,
+        expert=expert,
+        hook=vllm_experts.ExpertsHook,
+    )
+
+
+def _stacked(binding: Binding, layer: Layer) -> Binding:
+    target = _target(layer, binding.module._parameters)
+    shape = tuple(getattr(binding.module, target.name).shape)
+    if len(shape) not in (2, 3):
+        raise BindError(f"{target.name} has the shape {shape}, which is neither a matrix nor a stack of them")
+    experts, outputs, inputs = shape if len(shape) == 3 else (1, *shape)
+    if len(shape) == 3 and getattr(binding.module, "is_transposed", False):
+        outputs, inputs = inputs, outputs
+    wanted = {"down": (experts * target.rank, inputs), "up": (outputs, experts * target.rank)}
+    if layer.shapes != wanted:
+        raise BindError(f"its shapes are {layer.shapes}, where {binding.path}.{target.name} needs {wanted}")
+    return binding._replace(parameter=target.name, scale=target.scale)
