@@ -99,3 +99,18 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"Adapter({len(self._layout.layers)} layers, {self.nbytes:,} bytes, digest {self.digest[:12]})"
+
+
+def layout_in(adapter: Adapter) -> Layout:
+    """Where each of the adapter's tensors lies in its buffer."""
+    return adapter._layout
+
+
+def buffer_in(adapter: Adapter) -> torch.Tensor:
+    """The adapter's own bytes, not a copy. Nothing may write to them."""
+    return adapter._buffer
+
+
+def from_verified(layout: Layout, buffer: torch.Tensor, dialect: str, digest: str) -> Adapter:
+    """An adapter over bytes that the caller has just found to be finite and to have `digest`."""
+    return Adapter(layout, buffer, dialect, _digest=digest)

@@ -4,15 +4,16 @@ A hook adds nothing to the module tree, so names, `state_dict()` and `.to()` nev
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from lora.kinds.kind import LayerKind
-from lora.packing import Span
+from lora.kinds.traits import traits_of
 from lora.placement import base_tensor
+from lora.weights import LoraWeights
 
 
 @dataclass
@@ -24,28 +25,9 @@ class ForwardContext:
     scale: float = 1.0
 
 
-@dataclass
-class LoraWeights:
-    """One adapter layer's contribution to one module."""
-
-    device: torch.device
-    scale: float
-    gain: torch.Tensor  # scale times the active scale, for compiled code, which would recompile on a new Python number
-    down: Any = None
-    up: Any = None
-    bias: Any = None
-    magnitude: Any = None
-    diff: Any = None
-    span: Span | None = None
-    parameter: str = ""
-    expert: int | None = None
-
-    def to(self, device: torch.device) -> "LoraWeights":
-        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, device=device, **moved)
-
-
 class LoraHook:
+    """One module's link to the active adapter. While `loras` is empty, the module computes as it would without."""
+
     def __init__(self, module: nn.Module, component: str, context: ForwardContext) -> None:
         self.module = module
         self.component = component
@@ -55,7 +37,7 @@ class LoraHook:
 
     def attach(self) -> bool:
         """Join the module's forward pass. False if code that is already compiled might not notice."""
-        self._undo = self._intercept()
+        self._undo = self.intercept()
         # torch.compile does not check whether a module has gained hooks, but does check for its own `forward`.
         if "forward" in self.module.__dict__:
             return False
@@ -68,12 +50,13 @@ class LoraHook:
         while self._undo:
             self._undo.pop()()
 
+    def intercept(self) -> list[Callable[[], None]]:
+        """For subclasses: have the module call this hook, and return the calls that undo that."""
+        raise NotImplementedError
+
     def _unpin(self, forward: Any) -> None:
         if self.module.__dict__.get("forward") is forward:
             del self.module.__dict__["forward"]
-
-    def _intercept(self) -> list[Callable[[], None]]:
-        raise NotImplementedError
 
     def _scale(self, lora: LoraWeights) -> Any:
         return lora.gain if torch.compiler.is_compiling() else lora.scale * self.context.scale
@@ -85,10 +68,11 @@ class LayerHook(LoraHook):
     def __init__(self, module: nn.Module, component: str, context: ForwardContext, kind: LayerKind) -> None:
         super().__init__(module, component, context)
         self.kind = kind
+        self._traits = traits_of(kind)
         self._plain = type(kind).delta is LayerKind.delta
 
-    def _intercept(self) -> list[Callable[[], None]]:
-        return [self.kind._intercept(self.module, self)]
+    def intercept(self) -> list[Callable[[], None]]:
+        return [self._traits.intercept(self.module, self)]
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not self.loras:
@@ -122,7 +106,7 @@ class LayerHook(LoraHook):
         """PEFT's operations in PEFT's order. In place, a sum is made in the wider dtype and rounded once, as there."""
         delta = self.kind.delta(self.module, x, lora.down, lora.up, lora.bias)
         scale = self._scale(lora)
-        dim = output.dim() - (1 if self.kind._features_last else lora.down.dim() - 1)
+        dim = output.dim() - (1 if self._traits.features_last else lora.down.dim() - 1)
         target = lora.span.of(output, dim) if lora.span else output
         if lora.magnitude is not None:
             delta = self._dora(lora, x, target.reshape(delta.shape), delta, scale, dim)
@@ -136,7 +120,8 @@ class LayerHook(LoraHook):
         weight = base_tensor(self.module, "weight", lora.device)
         assert weight is not None
         along_features = (-1,) + (1,) * (delta.dim() - dim - 1)
-        ratio = (lora.magnitude.flatten() / self.kind._dora(self.module, x, weight, lora, scale)).view(along_features)
+        norms = self._traits.dora_norms(self.module, x, weight, lora, scale)
+        ratio = (lora.magnitude.flatten() / norms).view(along_features)
         if (bias := base_tensor(self.module, "bias", lora.device)) is not None:
             base = base - (lora.span.rows(bias) if lora.span else bias).view(along_features)
         return (ratio - 1) * base + ratio * delta * scale
@@ -155,13 +140,13 @@ class LayerHook(LoraHook):
 class ParameterHook(LoraHook):
     """Shows the module adapted copies of its parameters for the length of a call, as PEFT does for stacked experts."""
 
-    def _intercept(self) -> list[Callable[[], None]]:
+    def intercept(self) -> list[Callable[[], None]]:
         return [
-            self.module.register_forward_pre_hook(self._before).remove,
-            self.module.register_forward_hook(self._after, always_call=True, prepend=True).remove,
+            self.module.register_forward_pre_hook(self.before).remove,
+            self.module.register_forward_hook(self.after, always_call=True, prepend=True).remove,
         ]
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self.loras:
             return
         device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
@@ -177,7 +162,8 @@ class ParameterHook(LoraHook):
             # An instance attribute hides the parameter from the module's code, but not from `state_dict()`.
             module.__dict__[lora.parameter] = self._adapted(lora, weight)
 
-    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        """Take the adapted copies away. It must follow `before`, even if the call fails."""
         for lora in self.loras:
             module.__dict__.pop(lora.parameter, None)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lora import fusion
-from lora.adapter import Adapter
+from lora.adapter import Adapter, buffer_in, layout_in
 from lora.binding.plan import Plan, Planner
 from lora.errors import AdapterError
 from lora.hooks import ForwardContext, LayerHook, LoraHook
@@ -81,12 +81,12 @@ class Manager:
         old = self._adapters.get(name)
         evicted = None if old else self._next_to_evict()
         if old and old.plan is plan and old.can_overwrite() and not on_host:
-            old.overwrite(adapter._buffer, adapter.digest)
+            old.overwrite(buffer_in(adapter), adapter.digest)
             self._adapters.move_to_end(name)
             return
         loaded = LoadedAdapter(plan, adapter.digest)
         self._find_devices()
-        loaded.fill(adapter._buffer, None if on_host else self._devices)
+        loaded.fill(buffer_in(adapter), None if on_host else self._devices)
         if on_host and name == self._active:
             self.deactivate()
         if evicted is not None:
@@ -168,9 +168,9 @@ class Manager:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
         for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
-            if loaded.plan.layout.encoded == adapter._layout.encoded:
+            if loaded.plan.layout.encoded == layout_in(adapter).encoded:
                 return loaded.plan
-        return self._fresh_plan(adapter._layout)
+        return self._fresh_plan(layout_in(adapter))
 
     def _fresh_plan(self, layout: Layout) -> Plan:
         return Planner(components_of(self._model), self._packing, self._target_modules).plan(layout)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lora import flat
-from lora.adapter import Adapter
+from lora.adapter import Adapter, buffer_in, from_verified, layout_in
 from lora.errors import AdapterError
 from lora.formats import writing
 from lora.layout import decode_layout
@@ -15,9 +15,9 @@ from lora.layout import decode_layout
 
 def to_bytes(adapter: Adapter) -> tuple[bytes, np.ndarray]:
     """The layout, and a read-only view of the adapter's own buffer."""
-    buffer = adapter._buffer.numpy()
+    buffer = buffer_in(adapter).numpy()
     buffer.flags.writeable = False
-    return adapter._layout.encoded, buffer
+    return layout_in(adapter).encoded, buffer
 
 
 def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
@@ -33,9 +33,9 @@ def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
         raise AdapterError(f"the bytes have the digest {found}, not {digest}")
     if not finite:
         raise flat.non_finite_error(layout, tensor)
-    return Adapter(layout, tensor, "lorasync", _digest=found)
+    return from_verified(layout, tensor, "lorasync", found)
 
 
 def write_file(adapter: Adapter, path: str | os.PathLike[str]) -> None:
     """Write any adapter, whatever its dialect, so that `Adapter.load` returns it with the same digest."""
-    writing.write_native(adapter._layout, adapter._buffer, path)
+    writing.write_native(layout_in(adapter), buffer_in(adapter), path)

@@ -10,6 +10,7 @@ from lora.binding.bypass import bypasser
 from lora.binding.index import Index, Target
 from lora.hooks import ParameterHook
 from lora.kinds.kind import LayerKind
+from lora.kinds.traits import traits_of
 from lora.layout import Layer, TargetParameter
 from lora.packing import Span
 
@@ -98,12 +99,14 @@ def _factors(index: Index, binding: Binding, layer: Layer, destination: Destinat
         raise BindError(f"the module is a {type(binding.module).__name__}, which takes no LoRA here; {advice}")
     down, up = layer.shapes["down"], layer.shapes["up"]
     for (path, module, kind, shard), rows, outputs in targets:
-        wanted = (down[0], *shard.shape[1:]), kind._up_shape(module, outputs, down[0])
-        if (_without_unit_kernel(down), _without_unit_kernel(up)) != tuple(map(_without_unit_kernel, wanted)):
+        traits = traits_of(kind)
+        wanted_down = (down[0], *shard.shape[1:])
+        wanted_up = traits.up_shape(module, outputs, down[0])
+        if not (_same_shape(down, wanted_down) and _same_shape(up, wanted_up)):
             raise BindError(
-                f"its shapes are lora_A {down} and lora_B {up}, where {path} needs {wanted[0]} and {wanted[1]}"
+                f"its shapes are lora_A {down} and lora_B {up}, where {path} needs {wanted_down} and {wanted_up}"
             )
-        if "magnitude" in layer.shapes and (type(kind)._dora is LayerKind._dora or getattr(module, "groups", 1) > 1):
+        if "magnitude" in layer.shapes and (not traits.supports_dora or getattr(module, "groups", 1) > 1):
             raise BindError(f"DoRA (lora_magnitude_vector) is not supported on this {type(module).__name__}")
         yield binding._replace(
             path=path,
@@ -114,6 +117,10 @@ def _factors(index: Index, binding: Binding, layer: Layer, destination: Destinat
             columns=shard.columns,
             sharded=bool(shard.rows or shard.columns),
         )
+
+
+def _same_shape(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return _without_unit_kernel(one) == _without_unit_kernel(other)
 
 
 def _without_unit_kernel(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,7 +11,8 @@ from torch import nn
 from lora.binding import vllm_experts
 from lora.errors import AdapterError
 from lora.kinds import kind_of, known_kinds
-from lora.kinds.kind import LayerKind, Shard
+from lora.kinds.kind import LayerKind
+from lora.kinds.traits import Shard, traits_of
 from lora.names import joined, unwrapped
 from lora.packing import DIFFUSERS, Packing, Span, spans
 
@@ -57,7 +58,7 @@ class Index:
 
     def _add_layer(self, path: str, module: nn.Module, kind: LayerKind, declared: dict[str, list[str]]) -> None:
         parent, _, name = path.rpartition(".")
-        shards = kind._shards(module, name, declared)
+        shards = traits_of(kind).shards(module, name, declared)
         for shard in shards:
             self.targets[joined(parent, shard.name)].append(Target(path, module, kind, shard))
         if len(shards) > 1:

@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 
 
 class ExpertsHook(ParameterHook):
-    def _intercept(self) -> list[Callable[[], None]]:
+    def intercept(self) -> list[Callable[[], None]]:
         # These run inside vLLM's custom operator, where compiled code cannot skip them as it could a hook.
         entries = ("forward_modular", "forward_monolithic")
         for name in entries:
@@ -38,10 +38,10 @@ class ExpertsHook(ParameterHook):
 
     def _run(self, entry: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            self._before(self.module, args)
+            self.before(self.module, args)
             return entry(*args, **kwargs)
         finally:
-            self._after(self.module, args, None)
+            self.after(self.module, args, None)
 
 
 def experts_in(module: nn.Module | None) -> Any:

@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 from lora.kinds.kind import LayerKind
+from lora.kinds.traits import Traits, traits_of
+from lora.weights import LoraWeights
 
 
 def _is_transposed(module: nn.Module) -> bool:
@@ -23,9 +25,15 @@ class Linear(LayerKind):
     def shape(self, module: Any) -> tuple[int, ...]:
         return (module.nf, module.nx) if _is_transposed(module) else (module.out_features, module.in_features)
 
-    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: Any, scale: Any) -> torch.Tensor:
+
+class LinearTraits(Traits):
+    supports_dora = True
+
+    def dora_norms(
+        self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
+    ) -> torch.Tensor:
         eye = torch.eye(lora.down.shape[1], device=x.device, dtype=lora.down.dtype)
-        product = self.delta(module, eye, lora.down, lora.up, lora.bias).T.to(x.dtype)
+        product = self.kind.delta(module, eye, lora.down, lora.up, lora.bias).T.to(x.dtype)
         weight = (weight.T if _is_transposed(module) else weight).to(x.dtype)
         if lora.span:
             weight = lora.span.rows(weight)
@@ -35,7 +43,6 @@ class Linear(LayerKind):
 
 class Convolution(LayerKind):
     manages_placement = True
-    _features_last = False
 
     def matches(self, module: nn.Module) -> bool:
         # A subclass with its own forward, such as a causal convolution, pads or caches in ways that we cannot see.
@@ -57,12 +64,23 @@ class Convolution(LayerKind):
         hidden = convolve(x, down, None, module.stride, padding, module.dilation)
         return convolve(hidden, up, bias, groups=module.groups)
 
-    def _up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
-        return super()._up_shape(module, outputs, rank // module.groups)
 
-    def _dora(self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: Any, scale: Any) -> torch.Tensor:
+class ConvolutionTraits(Traits):
+    features_last = False
+    supports_dora = True
+
+    def up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
+        return super().up_shape(module, outputs, rank // module.groups)
+
+    def dora_norms(
+        self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
+    ) -> torch.Tensor:
         if lora.span:
             weight = lora.span.rows(weight)
         rank = len(lora.down)
         product = torch.mm(lora.up.view(-1, rank), lora.down.view(rank, -1)).reshape(weight.shape)
         return (weight + scale * product).norm(p=2, dim=tuple(range(1, weight.dim())), keepdim=True).flatten()
+
+
+traits_of.register(Linear, LinearTraits)
+traits_of.register(Convolution, ConvolutionTraits)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from vllm.model_executor.layers import linear
 
-from lora.kinds.kind import LayerKind, Shard
+from lora.kinds.kind import LayerKind
+from lora.kinds.traits import OutputHook, Shard, Traits, traits_of
 from lora.packing import Span, spans
 
 _KNOWN = (
@@ -31,33 +32,37 @@ class VllmLinear(LayerKind):
     def shape(self, module: Any) -> tuple[int, ...]:
         return sum(size for size, _ in _members(module)), module.input_size
 
-    def _shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
+
+class VllmLinearTraits(Traits):
+    def shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
         split = module.tp_size > 1 and not isinstance(module, linear.ReplicatedLinear)
         if isinstance(module, linear.RowParallelLinear):
             width = module.input_size_per_partition
-            return [Shard(name, self.shape(module), columns=Span(module.tp_rank * width, width) if split else None)]
+            columns = Span(module.tp_rank * width, width) if split else None
+            return [Shard(name, self.kind.shape(module), columns=columns)]
         members = _members(module)
         names = [name] if len(members) == 1 else declared.get(name, [])
         if len(names) != len(members):  # undeclared: it still takes an adapter under its own, fused name
             names = [f"{name}[{number}]" for number in range(len(members))]
-        return [
-            Shard(
-                member,
-                (size, module.input_size),
-                span if len(members) > 1 else None,
-                Span(module.tp_rank // copies * span.size, span.size) if split else None,
-            )
-            for member, (size, copies), span in zip(names, members, spans(module.output_partition_sizes), strict=True)
-        ]
+        shards = []
+        for member, (size, copies), span in zip(names, members, spans(module.output_partition_sizes), strict=True):
+            rows = Span(module.tp_rank // copies * span.size, span.size) if split else None
+            shards.append(Shard(member, (size, module.input_size), span if len(members) > 1 else None, rows))
+        return shards
 
-    def _intercept(self, module: Any, hook: Any) -> Callable[[], None]:
+    def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
         original = module.quant_method
         module.quant_method = copy.copy(original)  # of the same class, which vLLM asks after
         module.quant_method.apply = functools.partial(_apply, original, hook)
         return lambda: setattr(module, "quant_method", original)
 
 
-def _apply(method: Any, hook: Any, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+traits_of.register(VllmLinear, VllmLinearTraits)
+
+
+def _apply(
+    method: Any, hook: OutputHook, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     output = method.apply(layer, x, bias)
     return hook.adapt(x, output) if hook.loras else output
 

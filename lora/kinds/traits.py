@@ -1,0 +1,68 @@
+"""What the package asks of a kind of layer beyond the public `LayerKind`. It may change in any release."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from lora.kinds.kind import LayerKind
+from lora.packing import Span
+from lora.weights import LoraWeights
+
+
+class Shard(NamedTuple):
+    """One logical weight of which a layer holds all or part."""
+
+    name: str  # relative to the layer's parent
+    shape: tuple[int, ...]  # of the whole logical weight
+    span: Span | None = None  # its place in the layer's output, unless it fills it
+    rows: Span | None = None  # this rank's outputs, under tensor parallelism
+    columns: Span | None = None  # this rank's inputs
+
+
+class OutputHook(Protocol):
+    """What adds LoRA to a layer's output: `after` is a forward hook, and `adapt` is for when there are `loras`."""
+
+    loras: tuple[LoraWeights, ...]
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any: ...
+
+    def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor: ...
+
+
+class Traits:
+    """The defaults, which suit a layer that is linear in its input's last dimension."""
+
+    features_last = True
+    supports_dora = False
+
+    def __init__(self, kind: LayerKind) -> None:
+        self.kind = kind
+
+    def up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
+        """The shape that lora_B must have."""
+        kernel = self.kind.shape(module)[2:]
+        return (outputs, rank) + (1,) * len(kernel)
+
+    def shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
+        """The logical weights in the layer `name`. `declared` has the members of the model's fused layers."""
+        return [Shard(name, tuple(self.kind.shape(module)))]
+
+    def dora_norms(
+        self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
+    ) -> torch.Tensor:
+        """The row norms of the adapted weight, if `supports_dora`."""
+        raise NotImplementedError
+
+    def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
+        """Have the hook see every forward pass; return how to stop."""
+        # A forward hook runs outside accelerate's and diffusers' wrappers of `forward`, whichever came first.
+        return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
+
+
+@functools.singledispatch
+def traits_of(kind: LayerKind) -> Traits:
+    """A built-in kind gives itself and its subclasses other traits with `traits_of.register`."""
+    return Traits(kind)
