@@ -67,14 +67,16 @@ class Chunk:
         """Make sure that the disk has these bytes. It gets them at most once."""
         if self._disk is not None:
             if self._stamp() != self._written and (self._stamp() is None or self._disk.digest() != self.digest):
-                path, self._disk = self._disk.path, None
+                path = self._disk.path
+                self._disk = None
                 raise SleepError(f"{path} has changed or gone since it was written; sleep again to write it anew")
             return
         assert self.host is not None
         file = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not (file := SharedFile.join(folder, self.digest)):
+            file = SharedFile.join(folder, self.digest)
+            if not file:
                 file = SharedFile.create(folder, self.nbytes)
                 with open(file.descriptor, "wb", closefd=False) as stream:
                     stream.write(self.host.numpy().data)

@@ -48,7 +48,8 @@ class Offloader:
         self._blocks = {name: list(_blocks(root)) if layerwise else [] for name, root in roots.items()}
         self._owners: dict[nn.Module, object] = {}
         for name, root in roots.items():
-            self._claim(root, name, {block: (name, number) for number, block in enumerate(self._blocks[name])})
+            block_groups = {block: (name, number) for number, block in enumerate(self._blocks[name])}
+            self._claim(root, name, block_groups)
         self._hooked: list[nn.Module] = []
 
     def offload_group_of(self, members: Sequence[TensorRef]) -> object:
@@ -56,7 +57,8 @@ class Offloader:
         if len(components) > 1:
             return SHARED
         owners = {self._owners.get(ref.module) for ref in members}
-        return (owners.pop() if len(owners) == 1 else None) or components.pop()
+        owner = owners.pop() if len(owners) == 1 else None
+        return owner or components.pop()
 
     def attach(self, weights: Weights, device: torch.device) -> None:
         def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
@@ -73,7 +75,8 @@ class Offloader:
             self._hook(root, _Hook(device, enter(name, prefetch=(name, 0))))
             blocks = self._blocks[name]
             for number, block in enumerate(blocks):
-                self._hook(block, _BlockHook(enter(name, (name, number), prefetch=(name, number + 1))))
+                enter_block = enter(name, (name, number), prefetch=(name, number + 1))
+                self._hook(block, _BlockHook(enter_block))
 
     def detach(self) -> None:
         while self._hooked:

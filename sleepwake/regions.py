@@ -78,7 +78,8 @@ class Region:
         done = self.address
         for tensor in sorted((view.ref.tensor for view in self.views), key=torch.Tensor.data_ptr):
             start, stop = _extent(tensor)
-            if (start := max(start, done)) < stop:
+            start = max(start, done)
+            if start < stop:
                 storage = tensor.untyped_storage()
                 raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
                 raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
@@ -97,16 +98,27 @@ class Region:
 
 def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:
     """In the model's own order, which makes replicas lay their weights out alike."""
-    by_device: dict[torch.device, list[tuple[tuple[int, int], int, TensorRef]]] = defaultdict(list)
-    for order, ref in enumerate(tensors):
-        by_device[ref.tensor.device].append((_extent(ref.tensor), order, ref))
-    groups: list[list[tuple[int, TensorRef]]] = []
-    for entries in by_device.values():
-        reach = 0
-        for (start, stop), order, ref in sorted(entries, key=lambda entry: entry[:2]):
-            if start >= reach:
-                groups.append([])
-            groups[-1].append((order, ref))
-            reach = max(reach, stop)
-    ordered = sorted((sorted(group, key=lambda entry: entry[0]) for group in groups), key=lambda group: group[0][0])
-    return [Region([ref for _, ref in group]) for group in ordered]
+    refs = list(tensors)
+    by_device: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
+    for number, ref in enumerate(refs):
+        start, stop = _extent(ref.tensor)
+        by_device[ref.tensor.device].append((start, stop, number))
+    groups: list[list[int]] = []
+    for extents in by_device.values():
+        groups += _overlapping(extents)
+    regions = []
+    for group in sorted(groups, key=min):
+        regions.append(Region([refs[number] for number in sorted(group)]))
+    return regions
+
+
+def _overlapping(extents: Iterable[tuple[int, int, int]]) -> list[list[int]]:
+    """From each tensor's (start, stop, number), the numbers of those that overlap, directly or through others."""
+    groups: list[list[int]] = []
+    reach = 0
+    for start, stop, number in sorted(extents):
+        if start >= reach:
+            groups.append([])
+        groups[-1].append(number)
+        reach = max(reach, stop)
+    return groups

@@ -47,7 +47,9 @@ class Sleeper:
                 f"offload={offload!r} cannot be combined with the offload hooks that the model already has"
             )
         present = self._tensors()
-        home = home or next((ref.tensor.device for ref in present if not ref.tensor.is_cpu), torch.device("cpu"))
+        if home is None:
+            accelerators = (ref.tensor.device for ref in present if not ref.tensor.is_cpu)
+            home = next(accelerators, torch.device("cpu"))
         self._weights = Weights(home, self._offloader.offload_group_of)
         self._weights.update(present)
         self._weights.evict_all()
@@ -72,7 +74,10 @@ class Sleeper:
         if level <= self._level:
             return {"device": 0, "host": 0}
         roots = tensors.components_of(self._model)
-        foreign = {name: evict for name, root in roots.items() if (evict := foreign_offload(root))}
+        foreign = {}
+        for name, root in roots.items():
+            if evict := foreign_offload(root):
+                foreign[name] = evict
         if foreign and level == 2:
             raise SleepError(
                 f"level 2 cannot free {list(foreign)}, whose weights accelerate or diffusers offloads; "
@@ -81,9 +86,9 @@ class Sleeper:
         self._weights.update(self._tensors())
         if level == 2:
             self._weights.write(self._directory)
-        resident = (region for region in self._weights.regions() if not region.views[0].ref.tensor.is_cpu)
+        on_device = (region for region in self._weights.regions() if not region.views[0].ref.tensor.is_cpu)
         freed = {
-            "device": sum(region.nbytes for region in resident),
+            "device": sum(region.nbytes for region in on_device),
             "host": sum(chunk.nbytes for chunk in self._weights.chunks) if level == 2 else 0,
         }
         for evict in foreign.values():
@@ -93,8 +98,11 @@ class Sleeper:
             tensors.clear_caches(root)
         if level == 2:
             self._weights.drop_host()
+        devices = self._weights.devices
         accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
-        transfer.return_device_memory(self._weights.devices | ({accelerator} if accelerator else set()))
+        if accelerator:
+            devices = devices | {accelerator}
+        transfer.return_device_memory(devices)
         self._level = level
         return freed
 
@@ -136,15 +144,18 @@ class Sleeper:
             "host": sum(chunk.nbytes for chunk in chunks if chunk.host is not None),
             "disk": sum(chunk.nbytes for chunk in chunks if chunk.on_disk),
         }
-        copied = {id(view.ref.tensor) for region in self._weights.regions() for view in region.views}
+        copied = {id(view.ref.tensor) for view in self._weights.views()}
         counted = set()
         for name, root in tensors.components_of(self._model).items():
             for ref in tensors.tensors_in(name, root):
                 tensor = ref.tensor
-                if tensor._base is None and tensor.data_ptr() not in counted:
-                    counted.add(tensor.data_ptr())
-                    if not (tensor.is_cpu and id(tensor) in copied):
-                        memory["host" if tensor.is_cpu else "device"] += tensor.nbytes
+                if tensor._base is not None or tensor.data_ptr() in counted:
+                    continue
+                counted.add(tensor.data_ptr())
+                if not tensor.is_cpu:
+                    memory["device"] += tensor.nbytes
+                elif id(tensor) not in copied:
+                    memory["host"] += tensor.nbytes
         return memory
 
     def close(self) -> None:
@@ -156,7 +167,9 @@ class Sleeper:
         self._weights.close()
 
     def _tensors(self) -> list[tensors.TensorRef]:
-        roots = tensors.components_of(self._model)
-        return [
-            ref for name, root in roots.items() if not foreign_offload(root) for ref in tensors.tensors_in(name, root)
-        ]
+        """Those of every component that no other library offloads."""
+        refs: list[tensors.TensorRef] = []
+        for name, root in tensors.components_of(self._model).items():
+            if not foreign_offload(root):
+                refs += tensors.tensors_in(name, root)
+        return refs

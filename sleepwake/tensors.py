@@ -11,6 +11,8 @@ _TORCH_FIELDS = frozenset(vars(nn.Module()))
 
 
 class TensorRef(NamedTuple):
+    """One tensor, and where the model holds it."""
+
     component: str
     module: nn.Module
     name: str
@@ -34,20 +36,27 @@ def tensors_in(component: str, root: nn.Module) -> Iterator[TensorRef]:
     for path, module in root.named_modules(prefix=component):
         attributes = {name: value for name, value in vars(module).items() if name not in _TORCH_FIELDS}
         for table in (module._parameters, module._buffers, attributes):
-            for name, value in table.items():
-                for suffix, outer in _held(value, 3):
-                    for inner, tensor in _plain(outer):
-                        full = f"{path}.{name}{suffix}{inner}".lstrip(".")
-                        yield TensorRef(
-                            component, module, full, tensor, outer, table is module._parameters, table is not attributes
-                        )
+            weight = table is module._parameters
+            registered = table is not attributes
+            for name, outer, tensor in _in_table(table):
+                full_name = f"{path}.{name}".lstrip(".")
+                yield TensorRef(component, module, full_name, tensor, outer, weight, registered)
+
+
+def _in_table(table: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each plain tensor's name, the tensor that the table holds it in, and itself."""
+    for name, value in table.items():
+        for suffix, outer in _held(value, 3):
+            for inner, tensor in _plain(outer):
+                yield f"{name}{suffix}{inner}", outer, tensor
 
 
 def _held(value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield "", value
     elif depth and isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             for suffix, tensor in _held(item, depth - 1):
                 yield f"[{key}]{suffix}", tensor
 

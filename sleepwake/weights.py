@@ -1,8 +1,10 @@
 """A model's frozen weights: copied to the host once, and from then on only ever copied from there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -12,13 +14,34 @@ from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef, is_recast
 
-Slab = tuple[Chunk, list[Region]]  # neighbours that go to the device in one copy
+
+class Slab(NamedTuple):
+    """Neighbouring regions of one chunk, which go to the device in one copy."""
+
+    chunk: Chunk
+    regions: list[Region]
+
+    def host_bytes(self) -> torch.Tensor:
+        assert self.chunk.host is not None
+        first, last = self.regions[0], self.regions[-1]
+        return self.chunk.host[first.start : last.start + last.nbytes]
+
+    def point_at(self, memory: torch.Tensor) -> None:
+        """`memory` is a copy of `host_bytes()`."""
+        origin = self.regions[0].start
+        for region in self.regions:
+            region.point_into(memory.untyped_storage(), origin)
+
+    def point_at_host(self) -> None:
+        assert self.chunk.host is not None
+        for region in self.regions:
+            region.point_into(self.chunk.host.untyped_storage())
 
 
 class Weights:
     """`device`, if given, is the home of parameters and buffers that are found on the host.
 
-    `offload_group_of` says which regions are loaded and evicted together.
+    `offload_group_of` names a region's offload group: the regions that are loaded and evicted together.
     """
 
     def __init__(self, device: torch.device | None, offload_group_of: Callable[[Sequence[TensorRef]], object]) -> None:
@@ -32,37 +55,47 @@ class Weights:
     def devices(self) -> set[torch.device]:
         return {chunk.home for chunk in self.chunks}
 
-    def regions(self) -> Iterable[Region]:
-        return (region for chunk in self.chunks for region in chunk.regions)
+    def regions(self) -> Iterator[Region]:
+        for chunk in self.chunks:
+            yield from chunk.regions
+
+    def views(self) -> Iterator[View]:
+        for region in self.regions():
+            yield from region.views
 
     def update(self, present: Sequence[TensorRef], *, accept_changes: bool = False) -> None:
         """Bring the host copy in line with the model. Buffers may change; a changed parameter is an error."""
-        by_id = {id(ref.tensor) for ref in present}
-        by_name = {ref.name: ref.tensor for ref in present if ref.weight}
-        homes: dict[int, torch.device] = {}
-        valid: dict[Chunk, list[Region]] = {chunk: [] for chunk in self.chunks}
+        present_ids = {id(ref.tensor) for ref in present}
+        parameters = {ref.name: ref.tensor for ref in present if ref.weight}
+        kept: dict[Chunk, list[Region]] = {chunk: [] for chunk in self.chunks}
+        kept_ids: set[int] = set()
+        homes: dict[int, torch.device] = {}  # by id, for the tensors of regions that must be copied again
         for chunk in self.chunks:
             for region in chunk.regions:
-                replaced = [v for v in region.views if by_name.get(v.ref.name, v.ref.tensor) is not v.ref.tensor]
-                changed = replaced + self._changed(chunk, region)
+                changed = _first_changed(chunk, region, parameters)
                 if changed and region.weight and not accept_changes:
-                    raise _changed_error(changed[0])
-                if not changed and all(id(view.ref.tensor) in by_id for view in region.views):
-                    valid[chunk].append(region)
+                    raise _changed_error(changed)
+                ids = {id(view.ref.tensor) for view in region.views}
+                if not changed and ids <= present_ids:
+                    kept[chunk].append(region)
+                    kept_ids |= ids
                 else:
-                    homes |= {id(by_name.get(view.ref.name, view.ref.tensor)): region.home for view in region.views}
-        known = {id(view.ref.tensor) for regions in valid.values() for region in regions for view in region.views}
-        if homes or not known >= by_id:
-            for chunk, regions in valid.items():
-                chunk.regions = regions
-            try:
-                self._copy_to_host([ref for ref in present if id(ref.tensor) not in known], homes)
-            finally:
-                self._regroup()
+                    for view in region.views:
+                        homes[id(_current_tensor(view, parameters))] = region.home
+
+        uncopied = [ref for ref in present if id(ref.tensor) not in kept_ids]
+        if not homes and not uncopied:
+            return
+        for chunk, regions in kept.items():
+            chunk.regions = regions
+        try:
+            self._copy_to_host(uncopied, homes)
+        finally:
+            self._regroup()
 
     def disturbed(self) -> bool:
         """Whether `update` might have work to do. It does not walk the model, so it is quick enough for every wake."""
-        return any(view.edited or view.moved or view.dropped for region in self.regions() for view in region.views)
+        return any(view.edited or view.moved or view.dropped for view in self.views())
 
     def load(self, offload_group: object) -> None:
         """Start the group's copy to the device. If it does not fit, nothing has changed."""
@@ -70,18 +103,18 @@ class Weights:
             return
         by_device: dict[torch.device, list[Slab]] = defaultdict(list)
         for slab in self._slabs[offload_group]:
-            by_device[slab[0].home].append(slab)
+            by_device[slab.chunk.home].append(slab)
         self._loaded[offload_group] = []
         try:
             for device, slabs in by_device.items():
-                self._loaded[offload_group].append(transfer.Upload([_bytes_of(slab) for slab in slabs], device))
+                sources = [slab.host_bytes() for slab in slabs]
+                self._loaded[offload_group].append(transfer.Upload(sources, device))
         except BaseException:
             self.evict(offload_group)
             raise
         for upload, slabs in zip(self._loaded[offload_group], by_device.values(), strict=True):
-            for (_, regions), memory in zip(slabs, upload.memory, strict=True):
-                for region in regions:
-                    region.point_into(memory.untyped_storage(), regions[0].start)
+            for slab, memory in zip(slabs, upload.memory, strict=True):
+                slab.point_at(memory)
             upload.memory.clear()  # the tensors own it now
 
     def wait(self, offload_group: object) -> None:
@@ -91,10 +124,8 @@ class Weights:
     def evict(self, offload_group: object) -> None:
         self.wait(offload_group)
         self._loaded.pop(offload_group, None)
-        for chunk, regions in self._slabs.get(offload_group, ()):
-            assert chunk.host is not None
-            for region in regions:
-                region.point_into(chunk.host.untyped_storage())
+        for slab in self._slabs.get(offload_group, ()):
+            slab.point_at_host()
 
     def keep_only(self, offload_groups: Iterable[object]) -> None:
         for offload_group in self._loaded.keys() - set(offload_groups):
@@ -136,17 +167,13 @@ class Weights:
         for chunk in self.chunks:
             chunk.free_host()
             chunk.forget_disk()
-        self.chunks, self._slabs, self._loaded = [], {}, {}
+        self.chunks = []
+        self._slabs = {}
+        self._loaded = {}
 
-    def _changed(self, chunk: Chunk, region: Region) -> list[View]:
-        return [
-            view
-            for view in region.views
-            if view.edited or (view.moved and not region.recast and not _same_values(view, chunk, region))
-        ]
-
-    def _copy_to_host(self, tensors: Sequence[TensorRef], homes: dict[int, torch.device]) -> None:
-        groups: dict[object, dict[object, list[Region]]] = defaultdict(lambda: defaultdict(list))
+    def _copy_to_host(self, tensors: Sequence[TensorRef], homes: Mapping[int, torch.device]) -> None:
+        # Buffers lie apart, so that one that changes leaves the weights' chunks whole and shared.
+        alike: dict[tuple[str, torch.device, bool], list[Region]] = defaultdict(list)
         for region in regions_of(tensors):
             members = [view.ref for view in region.views]
             if region.source.type == "cpu":
@@ -154,34 +181,70 @@ class Weights:
                 region.home = homes.get(id(members[0].tensor)) or wanted or region.source
             region.offload_group = self._offload_group_of(members)
             region.recast = any(is_recast(ref.module) for ref in members)
-            # Buffers lie apart, so that one that changes leaves the weights' chunks whole and shared.
-            groups[members[0].component, region.home, region.weight][region.offload_group].append(region)
-        for offload_groups in groups.values():
-            for run in runs([region for regions in offload_groups.values() for region in regions]):
-                self.chunks.append(chunk := Chunk(run))
-                for region in run:
-                    if region.source.type == "cpu":  # free the original now, so the host never holds the model twice
-                        assert chunk.host is not None
-                        region.point_into(chunk.host.untyped_storage())
+            alike[members[0].component, region.home, region.weight].append(region)
+        for regions in alike.values():
+            for run in runs(_by_offload_group(regions)):
+                self._add_chunk(run)
         transfer.return_host_memory()
+
+    def _add_chunk(self, regions: Sequence[Region]) -> None:
+        chunk = Chunk(regions)
+        self.chunks.append(chunk)
+        assert chunk.host is not None
+        for region in regions:
+            if region.source.type == "cpu":  # free the original now, so the host never holds the model twice
+                region.point_into(chunk.host.untyped_storage())
 
     def _regroup(self) -> None:
         self.chunks = [chunk for chunk in self.chunks if chunk.regions]
         self._slabs = {}
         for chunk in self.chunks:
-            last = None
-            for region in chunk.regions if chunk.home.type != "cpu" else ():
-                # A recast weight leaves its memory at the first forward pass, and must not hold its neighbours'.
-                if last is None or last.offload_group != region.offload_group or last.recast or region.recast:
-                    self._slabs.setdefault(region.offload_group, []).append((chunk, []))
-                self._slabs[region.offload_group][-1][1].append(region)
-                last = region
+            if chunk.home.type == "cpu":
+                continue
+            for slab in _slabs_of(chunk):
+                offload_group = slab.regions[0].offload_group
+                self._slabs.setdefault(offload_group, []).append(slab)
 
 
-def _bytes_of(slab: Slab) -> torch.Tensor:
-    chunk, regions = slab
-    assert chunk.host is not None
-    return chunk.host[regions[0].start : regions[-1].start + regions[-1].nbytes]
+def _by_offload_group(regions: Iterable[Region]) -> list[Region]:
+    """The same regions, with those of each offload group side by side."""
+    groups: dict[object, list[Region]] = defaultdict(list)
+    for region in regions:
+        groups[region.offload_group].append(region)
+    return list(chain.from_iterable(groups.values()))
+
+
+def _slabs_of(chunk: Chunk) -> list[Slab]:
+    slabs: list[Slab] = []
+    for region in chunk.regions:
+        if slabs and _travel_together(slabs[-1].regions[-1], region):
+            slabs[-1].regions.append(region)
+        else:
+            slabs.append(Slab(chunk, [region]))
+    return slabs
+
+
+def _travel_together(one: Region, other: Region) -> bool:
+    # A recast weight leaves its memory at the first forward pass, and must not hold its neighbours'.
+    return one.offload_group == other.offload_group and not one.recast and not other.recast
+
+
+def _current_tensor(view: View, parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The parameter that now has the view's name, or else the view's own tensor."""
+    return parameters.get(view.ref.name, view.ref.tensor)
+
+
+def _first_changed(chunk: Chunk, region: Region, parameters: Mapping[str, torch.Tensor]) -> View | None:
+    """A view whose tensor has been replaced, or failing that one whose values are no longer the host copy's."""
+    for view in region.views:
+        if _current_tensor(view, parameters) is not view.ref.tensor:
+            return view
+    for view in region.views:
+        if view.edited:
+            return view
+        if view.moved and not region.recast and not _same_values(view, chunk, region):
+            return view
+    return None
 
 
 def _same_values(view: View, chunk: Chunk, region: Region) -> bool:
@@ -190,7 +253,11 @@ def _same_values(view: View, chunk: Chunk, region: Region) -> bool:
         return False
     tensor = view.ref.tensor.detach()
     saved = view.over(region.storage_in(chunk.host.untyped_storage())).to(tensor.device)
-    return torch.equal(*(one.contiguous().view(-1).view(torch.uint8) for one in (tensor, saved)))
+    return torch.equal(_as_bytes(tensor), _as_bytes(saved))
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 def _changed_error(view: View) -> SleepError:
