@@ -33,14 +33,18 @@ def first_difference(
     for name, tensors in _trace(engine, {name: theirs[name] for name in shared}, args, kwargs):
         others[name].append(tensors)
     for name, tensors in _trace(trainer, {name: ours[name] for name in shared}, args, kwargs):
-        for one, other in zip(tensors, others[name].pop(0) if others[name] else (), strict=False):
-            if (largest := _gap(one, other)) > atol:
+        counterparts = others[name].pop(0) if others[name] else []
+        for one, other in zip(tensors, counterparts, strict=False):
+            largest = _gap(one, other)
+            if largest > atol:
                 return Difference(name, largest)
     return None
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {unwrapped(path).removesuffix("base_model"): module for path, module in model.named_modules()} | {"": model}
+    layers = {unwrapped(path).removesuffix("base_model"): module for path, module in model.named_modules()}
+    layers[""] = model
+    return layers
 
 
 def _trace(
@@ -57,7 +61,8 @@ def _trace(
     with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for name, layer in layers.items():
             if name:
-                stack.callback(layer.register_forward_hook(lambda _, __, out, name=name: record(name, out)).remove)
+                handle = layer.register_forward_hook(lambda _, __, out, name=name: record(name, out))
+                stack.callback(handle.remove)
         record("", model(*args, **kwargs))
     return iter(outputs)
 
@@ -69,4 +74,5 @@ def _gap(one: torch.Tensor, other: torch.Tensor) -> float:
     if same.all():
         return 0.0
     wide = torch.complex128 if one.is_complex() else torch.float64
-    return (one.to(wide) - other.to(wide)).abs()[~same].nan_to_num(float("inf"), float("inf")).max().item()
+    gaps = (one.to(wide) - other.to(wide)).abs()[~same]
+    return gaps.nan_to_num(float("inf"), float("inf")).max().item()

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import torch
@@ -61,11 +62,14 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
     if any(device.type == "meta" for device in devices):
         raise AdapterError("the adapter's tensors are on the meta device, so they have no values")
     # Join on the accelerator where possible: one transfer and one wait, rather than one for each tensor.
-    device = devices.pop() if len(devices) == 1 else torch.device("cpu")
+    mixed = len(devices) != 1
+    device = torch.device("cpu") if mixed else devices.pop()
     zeros = torch.zeros(padded(1), dtype=torch.uint8, device=device)
     pieces = []
     for source, extent in zip(sources, layout.extents, strict=True):
-        pieces.append((source.to(device) if devices else source).contiguous().view(-1).view(torch.uint8))
+        if mixed:
+            source = source.to(device)
+        pieces.append(source.contiguous().view(-1).view(torch.uint8))
         if gap := padded(extent.nbytes) - extent.nbytes:
             pieces.append(zeros[:gap])
     flat = allocate(layout.nbytes)
@@ -82,17 +86,16 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
 def examine(layout: Layout, flat: torch.Tensor) -> tuple[str, bool]:
     """The adapter's digest, and whether all its values are finite, from one pass over the bytes."""
     data = flat.numpy()
-    chunks = [
-        (dtype, data[at : min(at + _CHUNK, stop)])
-        for dtype, (start, stop) in layout.spans.items()
-        for at in range(start, stop, _CHUNK)
-    ]
+    chunks = []
+    for dtype, (start, stop) in layout.spans.items():
+        for at in range(start, stop, _CHUNK):
+            chunks.append((dtype, data[at : min(at + _CHUNK, stop)]))
     workers = min(len(chunks) // 32, os.cpu_count() or 1, 8)
     if workers > 1:
-        share = -(-len(chunks) // workers)
+        each = -(-len(chunks) // workers)
+        batches = [chunks[at : at + each] for at in range(0, len(chunks), each)]
         with ThreadPoolExecutor(workers) as pool:
-            shares = pool.map(_examine, [chunks[at : at + share] for at in range(0, len(chunks), share)])
-            results = [result for found in shares for result in found]
+            results = list(chain.from_iterable(pool.map(_examine, batches)))
     else:
         results = _examine(chunks)
     digest = xxhash.xxh3_128_hexdigest(layout.fingerprint + b"".join(hashed for hashed, _ in results))

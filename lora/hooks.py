@@ -170,7 +170,10 @@ class ParameterHook(LoraHook):
     def _adapted(self, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
         scale = self._scale(lora)
         if lora.diff is not None or lora.expert is not None:
-            target, change = (weight, lora.diff) if lora.expert is None else (weight[lora.expert], lora.up @ lora.down)
+            if lora.expert is None:
+                target, change = weight, lora.diff
+            else:
+                target, change = weight[lora.expert], lora.up @ lora.down
             target = lora.span.of(target, 0) if lora.span else target
             target.add_((change * scale).reshape(target.shape))
             return weight

@@ -96,14 +96,15 @@ class Layout:
     """Made by `layout_of` and `decode_layout`, which cache it: a trainer sends the same one at every step."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
-        self.layers = tuple(
-            sorted((layer._replace(parts=tuple(sorted(layer.parts))) for layer in layers), key=_identity)
-        )
+        with_sorted_parts = [layer._replace(parts=tuple(sorted(layer.parts))) for layer in layers]
+        self.layers = tuple(sorted(with_sorted_parts, key=_identity))
         if not self.layers:
             raise AdapterError("the adapter has no LoRA tensors")
         for layer in self.layers:
             _check(layer)
-        parts = [(index, part) for index, layer in enumerate(self.layers) for part in layer.parts]
+        parts: list[tuple[int, Part]] = []
+        for index, layer in enumerate(self.layers):
+            parts += [(index, part) for part in layer.parts]
         self.extents: list[Extent] = []
         self.spans: dict[str, tuple[int, int]] = {}  # each dtype lies together, so one pass can check its values
         self.nbytes = 0
@@ -111,7 +112,8 @@ class Layout:
             extent = Extent(index, part, self.nbytes, math.prod(part.shape) * DTYPES[part.dtype].itemsize)
             self.extents.append(extent)
             self.nbytes += padded(extent.nbytes)
-            self.spans[part.dtype] = (self.spans.get(part.dtype, (extent.start,))[0], self.nbytes)
+            start = self.spans[part.dtype][0] if part.dtype in self.spans else extent.start
+            self.spans[part.dtype] = (start, self.nbytes)
         check_limits("the adapter", len(parts), self.nbytes)
 
     @functools.cached_property

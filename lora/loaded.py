@@ -1,8 +1,9 @@
 """One adapter's bytes, in an arena on the device or offloaded to the host, and the weights that view them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,8 +11,8 @@ from torch import nn
 from lora import flat
 from lora.binding.bindings import Binding
 from lora.binding.plan import Plan
-from lora.hooks import LoraWeights
 from lora.layout import Layer
+from lora.weights import LoraWeights
 
 HOST = torch.device("cpu")
 HookKey = tuple[nn.Module, bool]  # the module, and whether it is its parameters that change
@@ -21,7 +22,16 @@ def hook_key(binding: Binding) -> HookKey:
     return binding.module, binding.kind is None
 
 
+class _Gains(NamedTuple):
+    """One number for each binding, on one device."""
+
+    own: torch.Tensor  # the bindings' scales
+    live: torch.Tensor  # those times the active scale; each `LoraWeights.gain` is a view of it
+
+
 class LoadedAdapter:
+    """A manager's own copy of an adapter: one arena, a copy of the whole buffer, on each device that needs it."""
+
     def __init__(self, plan: Plan, digest: str) -> None:
         self.plan = plan
         self.digest = digest
@@ -29,15 +39,16 @@ class LoadedAdapter:
         self.offloaded = True
         self._layout = plan.layout
         self._arenas: dict[torch.device, torch.Tensor] = {}
-        self._gains: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._copies: list[torch.Tensor] = []
+        self._gains: dict[torch.device, _Gains] = {}
+        self._copies: list[torch.Tensor] = []  # tensors that could not be cut from an arena as views
         self._scale = 1.0
         # A rank keeps only its shards, so it cuts the adapter before storing it rather than after.
         self.precut = any(binding.sharded for binding in plan.bindings)
 
-    def nbytes(self, *, offloaded: bool) -> int:
+    @property
+    def nbytes(self) -> int:
         held = chain(self._arenas.values(), self._copies)
-        return sum(tensor.nbytes for tensor in held) if offloaded == self.offloaded else 0
+        return sum(tensor.nbytes for tensor in held)
 
     @torch.inference_mode(False)
     def fill(self, buffer: torch.Tensor, devices: Mapping[str, torch.device] | None) -> None:
@@ -62,64 +73,92 @@ class LoadedAdapter:
 
     @torch.inference_mode(False)
     def place(self, devices: Mapping[str, torch.device]) -> None:
-        self._place(next(iter(self._arenas.values())), devices, self._arenas)
+        """Put the bytes where the layers compute, given each component's device. Arenas already there are kept."""
+        self._place(self._any_arena(), devices, self._arenas)
 
     @torch.inference_mode(False)
     def offload(self) -> None:
-        source = next(iter(self._arenas.values()))
-        self._arenas = {HOST: self._arenas[HOST] if HOST in self._arenas else _copy(source, HOST)}
-        self.loras, self._gains, self._copies, self.offloaded = {}, [], [], True
+        """Keep only a copy on the host."""
+        arena = self._arenas.get(HOST)
+        if arena is None:
+            arena = _copy(self._any_arena(), HOST)
+        self._arenas = {HOST: arena}
+        self.loras = {}
+        self._gains = {}
+        self._copies = []
+        self.offloaded = True
 
     def set_scale(self, scale: float) -> None:
         if scale != self._scale:
-            for own, gains in self._gains:
-                torch.mul(own, scale, out=gains)
+            for gains in self._gains.values():
+                torch.mul(gains.own, scale, out=gains.live)
             self._scale = scale
+
+    def _any_arena(self) -> torch.Tensor:
+        return next(iter(self._arenas.values()))
 
     def _place(
         self, source: torch.Tensor, devices: Mapping[str, torch.device], held: Mapping[torch.device, torch.Tensor]
     ) -> None:
+        """Nothing is assigned until the end, so that running out of memory changes nothing."""
         bindings = self.plan.bindings
         homes = [_home(binding, devices) for binding in bindings]
         arenas = {device: held[device] if device in held else _copy(source, device) for device in set(homes)}
         views = {device: self._layout.views(arena) for device, arena in arenas.items()}
-        scales = torch.tensor([binding.scale for binding in bindings], dtype=torch.float32, device=HOST)
-        own = {device: scales.to(device) for device in arenas}
-        live = {device: own[device] * self._scale for device in arenas}
+        gains = {device: self._gains_on(device) for device in arenas}
+
         loras: dict[HookKey, list[LoraWeights]] = defaultdict(list)
         copies: list[torch.Tensor] = []
         for number, (binding, device) in enumerate(zip(bindings, homes, strict=True)):
-            parts = views[device][number] if self.precut else _cut(binding, views[device][binding.layer])
-            storage = arenas[device].untyped_storage().data_ptr()
-            copies += [part for part in parts.values() if part.untyped_storage().data_ptr() != storage]
-            gain = live[device][number].detach()
-            loras[hook_key(binding)].append(
-                LoraWeights(
-                    device,
-                    binding.scale,
-                    gain,
-                    span=binding.span,
-                    parameter=binding.parameter,
-                    expert=binding.expert,
-                    **parts,
-                )
+            layers = views[device]
+            parts = layers[number] if self.precut else _cut(binding, layers[binding.layer])
+            copies += _outside(arenas[device], parts.values())
+            lora = LoraWeights(
+                device=device,
+                scale=binding.scale,
+                gain=gains[device].live[number].detach(),
+                span=binding.span,
+                parameter=binding.parameter,
+                expert=binding.expert,
+                **parts,
             )
+            loras[hook_key(binding)].append(lora)
+
         self.loras = {key: tuple(found) for key, found in loras.items()}
-        self._arenas, self._copies, self.offloaded = arenas, copies, False
-        self._gains = [(own[device], live[device]) for device in arenas]
+        self._arenas = arenas
+        self._gains = gains
+        self._copies = copies
+        self.offloaded = False
+
+    def _gains_on(self, device: torch.device) -> _Gains:
+        scales = [binding.scale for binding in self.plan.bindings]
+        own = torch.tensor(scales, dtype=torch.float32, device=HOST).to(device)
+        return _Gains(own, own * self._scale)
 
     def _cut_to_shards(self, buffer: torch.Tensor) -> torch.Tensor:
+        """A buffer of this rank's parts, with one layer for each binding, in order. Sets the layout to match."""
         views = self.plan.layout.views(buffer)
         layers = []
         for number, binding in enumerate(self.plan.bindings):
-            parts, targets = _cut(binding, views[binding.layer]), self.plan.layout.layers[binding.layer].targets
-            layers.append((Layer("", f"{number:09}", 1.0, flat.describe(parts), targets=targets), parts))
+            parts = _cut(binding, views[binding.layer])
+            targets = self.plan.layout.layers[binding.layer].targets
+            name = f"{number:09}"  # a layout sorts its layers by name
+            layer = Layer("", name, 1.0, flat.describe(parts), targets=targets)
+            layers.append((layer, parts))
         self._layout, shards = flat.gather(layers)
         return shards
 
 
 def _copy(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return flat.allocate(len(buffer)).copy_(buffer) if device == HOST else buffer.to(device, copy=True)
+    if device == HOST:
+        return flat.allocate(len(buffer)).copy_(buffer)
+    return buffer.to(device, copy=True)
+
+
+def _outside(arena: torch.Tensor, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of the tensors that are not views of the arena."""
+    address = arena.untyped_storage().data_ptr()
+    return [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() != address]
 
 
 def _home(binding: Binding, devices: Mapping[str, torch.device]) -> torch.device:
@@ -139,15 +178,23 @@ def _cut(binding: Binding, tensors: Mapping[str, torch.Tensor]) -> dict[str, tor
     if "magnitude" in parts:
         parts["magnitude"] = parts["magnitude"].flatten()
     for role in parts.keys() - {"down"}:
-        if binding.halves_swapped:
-            parts[role] = parts[role].roll(len(parts[role]) // 2, 0)
-        for span in binding.rows:
-            parts[role] = span.rows(parts[role])
+        parts[role] = _cut_rows(binding, parts[role])
     if binding.columns:
         parts["down"] = binding.columns.of(parts["down"], 1)
         if binding.columns.start:
             parts.pop("bias", None)  # the ranks' outputs are summed, so the first alone adds it
-    if binding.kind is not None and (dims := len(binding.kind.shape(binding.module))) != parts["down"].dim():
-        for role in ("down", "up"):
-            parts[role] = parts[role].reshape(*parts[role].shape[:2], *(1,) * (dims - 2))
+    if binding.kind is not None:
+        dims = len(binding.kind.shape(binding.module))
+        if dims != parts["down"].dim():  # a linear layer's factors on a 1 × 1 convolution, or the reverse
+            kernel = (1,) * (dims - 2)
+            for role in ("down", "up"):
+                parts[role] = parts[role].reshape(*parts[role].shape[:2], *kernel)
     return parts
+
+
+def _cut_rows(binding: Binding, tensor: torch.Tensor) -> torch.Tensor:
+    if binding.halves_swapped:
+        tensor = tensor.roll(len(tensor) // 2, 0)
+    for span in binding.rows:
+        tensor = span.rows(tensor)
+    return tensor

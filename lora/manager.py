@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from lora import fusion
 from lora.adapter import Adapter, buffer_in, layout_in
+from lora.binding.bindings import Binding
 from lora.binding.plan import Plan, Planner
 from lora.errors import AdapterError
 from lora.hooks import ForwardContext, LayerHook, LoraHook
@@ -19,6 +20,7 @@ from lora.loaded import HOST, HookKey, LoadedAdapter, hook_key
 from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
+from lora.weights import LoraWeights
 
 
 class Manager:
@@ -51,7 +53,7 @@ class Manager:
         self._pinned: set[str] = set()
         self._active: str | None = None
         self._hooks: dict[HookKey, LoraHook] = {}
-        self._wiring: dict[str, list[tuple[LoraHook, Any]]] = {}
+        self._wiring: dict[str, list[tuple[LoraHook, tuple[LoraWeights, ...]]]] = {}
         self._trainable: list[tuple[nn.Module, str]] = []
         self._context = ForwardContext(fused, self._follow)
         self._listener = fusion.Listener(self._rebind)
@@ -69,7 +71,8 @@ class Manager:
         plan = self._plan(adapter)
         found: dict[str, list[str]] = {}
         for binding in plan.bindings:
-            found.setdefault(plan.layout.layers[binding.layer].path, []).append(joined(binding.component, binding.path))
+            layer = plan.layout.layers[binding.layer]
+            found.setdefault(layer.path, []).append(joined(binding.component, binding.path))
         return found
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
@@ -148,8 +151,10 @@ class Manager:
 
     def memory(self) -> dict[str, int]:
         """Adapter bytes on the execution "device", and waiting on the "host"."""
-        adapters = self._adapters.values()
-        return {place: sum(r.nbytes(offloaded=place == "host") for r in adapters) for place in ("device", "host")}
+        memory = {"device": 0, "host": 0}
+        for loaded in self._adapters.values():
+            memory["host" if loaded.offloaded else "device"] += loaded.nbytes
+        return memory
 
     def detach(self) -> Any:
         """Drop every adapter, and return the model as it was given."""
@@ -167,10 +172,11 @@ class Manager:
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
+        layout = layout_in(adapter)
         for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
-            if loaded.plan.layout.encoded == layout_in(adapter).encoded:
+            if loaded.plan.layout.encoded == layout.encoded:
                 return loaded.plan
-        return self._fresh_plan(layout_in(adapter))
+        return self._fresh_plan(layout)
 
     def _fresh_plan(self, layout: Layout) -> Plan:
         return Planner(components_of(self._model), self._packing, self._target_modules).plan(layout)
@@ -192,10 +198,12 @@ class Manager:
         self._devices = {name: device or self._devices.get(name, HOST) for name, device in found.items()}
 
     def _switch(self, name: str | None) -> None:
-        for hook, _ in self._wiring.get(self._active, ()) if self._active is not None else ():
-            hook.loras = ()
-        for hook, loras in self._wiring[name] if name is not None else ():
-            hook.loras = loras
+        if self._active is not None:
+            for hook, _ in self._wiring.get(self._active, ()):
+                hook.loras = ()
+        if name is not None:
+            for hook, loras in self._wiring[name]:
+                hook.loras = loras
         if (name is None) != (self._active is None):
             self._freeze(name is not None)
         self._active = name
@@ -210,34 +218,47 @@ class Manager:
         """Give every module that a loaded adapter reaches a hook, and no other."""
         active = self._active
         self.deactivate()
-        bindings = {
-            hook_key(binding): binding for loaded in self._adapters.values() for binding in loaded.plan.bindings
-        }
+        bindings: dict[HookKey, Binding] = {}
+        for loaded in self._adapters.values():
+            for binding in loaded.plan.bindings:
+                bindings[hook_key(binding)] = binding
+        self._update_hooks(bindings)
+        wiring = {}
+        for name, loaded in self._adapters.items():
+            wiring[name] = [(self._hooks[key], loras) for key, loras in loaded.loras.items()]
+        self._wiring = wiring
+        components = {binding.component for binding in bindings.values()}
+        self._trainable = self._trainable_in(components)
+        if active is not None:
+            self._adapters[active].set_scale(self._context.scale)
+            self._switch(active)
+
+    def _update_hooks(self, bindings: dict[HookKey, Binding]) -> None:
         for key in self._hooks.keys() - bindings.keys():
             self._hooks.pop(key).detach()
         noticed = True
         for key, binding in bindings.items():
             if key not in self._hooks:
-                common = binding.module, binding.component, self._context
-                self._hooks[key] = LayerHook(*common, binding.kind) if binding.kind else binding.hook(*common)
+                self._hooks[key] = self._new_hook(binding)
                 noticed &= self._hooks[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
-        self._wiring = {
-            name: [(self._hooks[key], loras) for key, loras in loaded.loras.items()]
-            for name, loaded in self._adapters.items()
-        }
+
+    def _new_hook(self, binding: Binding) -> LoraHook:
+        if binding.kind:
+            return LayerHook(binding.module, binding.component, self._context, binding.kind)
+        return binding.hook_class(binding.module, binding.component, self._context)
+
+    def _trainable_in(self, components: Iterable[str]) -> list[tuple[nn.Module, str]]:
+        """Each parameter that requires grad, as its module and its name there."""
         roots = components_of(self._model)
-        self._trainable = [
-            (module, name)
-            for component in {binding.component for binding in bindings.values()}
-            for module in roots[component].modules()
-            for name, parameter in module._parameters.items()
-            if parameter is not None and parameter.requires_grad
-        ]
-        if active is not None:
-            self._adapters[active].set_scale(self._context.scale)
-            self._switch(active)
+        trainable = []
+        for component in components:
+            for module in roots[component].modules():
+                for name, parameter in module._parameters.items():
+                    if parameter is not None and parameter.requires_grad:
+                        trainable.append((module, name))
+        return trainable
 
     @torch.compiler.disable
     def _follow(self, hook: LoraHook, device: torch.device) -> None:
@@ -248,10 +269,13 @@ class Manager:
         self._place_again()
 
     def _rebind(self, parent: nn.Module) -> None:
-        if any((child, kind) in self._hooks for child in parent.children() for kind in (False, True)):
+        if any(self._has_hook(child) for child in parent.children()):
             for loaded in self._adapters.values():
                 loaded.plan = self._fresh_plan(loaded.plan.layout)
             self._place_again()
+
+    def _has_hook(self, module: nn.Module) -> bool:
+        return (module, False) in self._hooks or (module, True) in self._hooks
 
     def _place_again(self) -> None:
         for loaded in self._adapters.values():

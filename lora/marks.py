@@ -54,7 +54,11 @@ class Mark:
         if shards:
             # A rank that has no part of any B cannot tell, as the first step of training changes nothing else.
             return self.probe is not None and _hash_shards(model, self.adapter_name, shards) == self.shards
-        roots = {name: root for name, reference in self.roots.items() if (root := reference()) is not None}
+        roots = {}
+        for name, reference in self.roots.items():
+            root = reference()
+            if root is not None:
+                roots[name] = root
         source = roots.get("", roots) if len(roots) == len(self.roots) else model
         return digest_of(source, self.adapter_name, self.component, self.dtype) == self.digest
 

@@ -1,7 +1,7 @@
 """Checking one layer of an adapter against the modules that its name leads to."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -44,7 +44,7 @@ class Binding(NamedTuple):
     columns: Span | None = None
     sharded: bool = False
     expert: int | None = None  # where it changes one matrix of a stack
-    hook: type[ParameterHook] = ParameterHook
+    hook_class: type[ParameterHook] = ParameterHook  # where there is no kind
 
 
 def bindings_for(
@@ -66,9 +66,8 @@ def bindings_for(
             bindings += _factors(index, binding, layer, destination)
         for role, parameter in (("diff", "weight"), ("diff_b", "bias")):
             if role in layer.shapes:
-                bindings += _difference(
-                    index, binding._replace(parameter=parameter, role=role, scale=1.0), layer, destination
-                )
+                change = binding._replace(parameter=parameter, role=role, scale=1.0)
+                bindings += _difference(index, change, layer, destination)
     for binding in bindings:
         if culprit := bypasser(index.modules, binding.path, binding.parameter or "weight"):
             raise BindError(
@@ -129,24 +128,26 @@ def _without_unit_kernel(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _difference(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
-    places: list[tuple[str, Any, Span | None, tuple[Span, ...], tuple[int, ...] | None]] = []
+    places: list[tuple[Binding, int | None]] = []  # each with the rows that the difference must have, if known
     for target, rows, outputs in _targets(index, destination):
         if target.shard.rows or target.shard.columns:
             raise BindError(f".{binding.role} is not supported on the tensor-parallel layer {target.path}")
-        places.append((target.path, target.module, target.shard.span, rows, (outputs,)))
-    for path, module, span, rows, leading in places or [(binding.path, binding.module, None, (), None)]:
-        base = module._parameters.get(binding.parameter)
+        placed = binding._replace(path=target.path, module=target.module, span=target.shard.span, rows=rows)
+        places.append((placed, outputs))
+    if not places:  # a layer that takes no factors, such as a norm
+        places.append((binding, None))
+    shape = layer.shapes[binding.role]
+    for placed, leading in places:
+        base = placed.module._parameters.get(binding.parameter)
         if base is None:
-            raise BindError(f"it has a .{binding.role}, but {path} has no {binding.parameter}")
-        wanted = (*leading, *base.shape[1:]) if leading else tuple(base.shape)
-        if layer.shapes[binding.role] != wanted:
-            raise BindError(
-                f"its .{binding.role} has the shape {layer.shapes[binding.role]}, where {path} needs {wanted}"
-            )
-        yield binding._replace(path=path, module=module, span=span, rows=rows)
+            raise BindError(f"it has a .{binding.role}, but {placed.path} has no {binding.parameter}")
+        wanted = tuple(base.shape) if leading is None else (leading, *base.shape[1:])
+        if shape != wanted:
+            raise BindError(f"its .{binding.role} has the shape {shape}, where {placed.path} needs {wanted}")
+        yield placed
 
 
-def _target(layer: Layer, parameters: Iterable[str]) -> TargetParameter:
+def _target_parameter(layer: Layer, parameters: Iterable[str]) -> TargetParameter:
     """PEFT wraps a module once for each targeted parameter, in the module's order, so the last is outermost."""
     by_name = {target.name: target for target in layer.targets}
     wrapped = [by_name[name] for name in parameters if name in by_name]
@@ -163,14 +164,13 @@ def _fused_experts(index: Index, binding: Binding, layer: Layer) -> Binding:
         raise BindError(why)
     rank = layer.rank
     if expert is None:
-        target = _target(layer, vllm_experts.STACKS)
-        binding, name, rank = (
-            binding._replace(scale=target.scale),
-            target.name,
-            target.rank * experts.global_num_experts,
-        )
+        target = _target_parameter(layer, vllm_experts.STACKS)
+        binding = binding._replace(scale=target.scale)
+        name = target.name
+        rank = target.rank * experts.global_num_experts
     cut = vllm_experts.cuts(experts)[name]
-    if layer.shapes != (wanted := {"down": (rank, cut.shape[1]), "up": (cut.shape[0], rank)}):
+    wanted = {"down": (rank, cut.shape[1]), "up": (cut.shape[0], rank)}
+    if layer.shapes != wanted:
         raise BindError(f"its shapes are {layer.shapes}, where the {name} of {path} needs {wanted}")
     return binding._replace(
         path=path,
@@ -181,12 +181,12 @@ def _fused_experts(index: Index, binding: Binding, layer: Layer) -> Binding:
         columns=cut.columns,
         sharded=True,
         expert=expert,
-        hook=vllm_experts.ExpertsHook,
+        hook_class=vllm_experts.ExpertsHook,
     )
 
 
 def _stacked(binding: Binding, layer: Layer) -> Binding:
-    target = _target(layer, binding.module._parameters)
+    target = _target_parameter(layer, binding.module._parameters)
     shape = tuple(getattr(binding.module, target.name).shape)
     if len(shape) not in (2, 3):
         raise BindError(f"{target.name} has the shape {shape}, which is neither a matrix nor a stack of them")

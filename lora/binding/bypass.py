@@ -49,11 +49,8 @@ def _chains(cls: type, entry: str) -> frozenset[Chain]:
     seen = {entry}
     pending = [entry]
     while pending:
-        name = pending.pop()
-        for owner in cls.__mro__:
-            member = None if owner is nn.Module else owner.__dict__.get(name)
-            function = inspect.unwrap(member) if inspect.isfunction(member) else getattr(member, "fget", None)
-            for chain in _chains_in(function.__code__) if inspect.isfunction(function) else ():
+        for code in _definitions(cls, pending.pop()):
+            for chain in _chains_in(code):
                 if chain[-1] not in _HARMLESS:
                     # `weight.t()` and `weight.data` read the weight as much as `weight` does.
                     found.update(chain[:end] for end in range(2, len(chain)) if chain[end - 1] == "weight")
@@ -62,6 +59,17 @@ def _chains(cls: type, entry: str) -> frozenset[Chain]:
                     seen.add(chain[0])
                     pending.append(chain[0])
     return frozenset(found)
+
+
+def _definitions(cls: type, name: str) -> Iterator[CodeType]:
+    """The code of each method or property of this name, in the class and its bases other than nn.Module."""
+    for owner in cls.__mro__:
+        if owner is nn.Module:
+            continue
+        member = owner.__dict__.get(name)
+        function = inspect.unwrap(member) if inspect.isfunction(member) else getattr(member, "fget", None)
+        if inspect.isfunction(function):
+            yield function.__code__
 
 
 def _chains_in(code: CodeType) -> Iterator[Chain]:

@@ -18,6 +18,8 @@ from lora.packing import DIFFUSERS, Packing, Span, spans
 
 
 class Target(NamedTuple):
+    """A module that computes all or part of one logical layer."""
+
     path: str
     module: nn.Module
     kind: LayerKind
@@ -62,7 +64,9 @@ class Index:
         for shard in shards:
             self.targets[joined(parent, shard.name)].append(Target(path, module, kind, shard))
         if len(shards) > 1:
-            self._record(path, [joined(parent, shard.name) for shard in shards], [s.shape[0] for s in shards], 1)
+            members = [joined(parent, shard.name) for shard in shards]
+            sizes = [shard.shape[0] for shard in shards]
+            self._record(path, members, sizes, 1)
 
     def _add_packing(self, parent: str, packing: Packing) -> None:
         path = joined(parent, packing.fused)
@@ -94,17 +98,29 @@ class Index:
     def find(self, name: str, flattened: bool) -> list[str]:
         """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
         if flattened:
-            return next((self._flattened[spelt] for spelt in _spellings(name, "_") if spelt in self._flattened), [])
-        known = [spelt for spelt in _spellings(name, ".") if self.takes_factors(spelt)]
-        return known[:1] or [spelt for spelt in _spellings(name, ".") if spelt in self.modules][:1]
+            for spelt in _spellings(name, "_"):
+                if spelt in self._flattened:
+                    return self._flattened[spelt]
+            return []
+        for spelt in _spellings(name, "."):
+            if self.takes_factors(spelt):
+                return [spelt]
+        for spelt in _spellings(name, "."):
+            if spelt in self.modules:
+                return [spelt]
+        return []
 
     @functools.cached_property
     def _flattened(self) -> dict[str, list[str]]:
         table = defaultdict(list)
-        weighted = (path for path, module in self.modules.items() if any(True for _ in module.parameters(False)))
+        weighted = (path for path, module in self.modules.items() if has_weights(module))
         for path in dict.fromkeys([*self.targets, *self.fused, *weighted]):
             table[path.replace(".", "_")].append(path)
         return table
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
 
 
 def _spellings(name: str, dot: str) -> Iterator[str]:
@@ -123,7 +139,13 @@ def _declared_by_vllm(root: nn.Module) -> dict[str, list[str]]:
     order = {"q": 0, "k": 1, "v": 2}
     stacked = getattr(root, "stacked_params_mapping", None) or ()
     for fused, member, _ in sorted(stacked, key=lambda row: order.get(row[2], row[2])):
-        members = declared[fused.strip(".").rpartition(".")[2]]
-        if (name := member.strip(".").rpartition(".")[2]) not in members:
+        members = declared[_last_name(fused)]
+        name = _last_name(member)
+        if name not in members:
             members.append(name)
-    return {**declared, **(getattr(root, "packed_modules_mapping", None) or {})}
+    packed = getattr(root, "packed_modules_mapping", None) or {}
+    return {**declared, **packed}
+
+
+def _last_name(path: str) -> str:
+    return path.strip(".").rpartition(".")[2]

@@ -40,11 +40,10 @@ def _flux(root: nn.Module, name: str) -> Translation | None:
 _WAN_NORMS = {
     "norm3": "norm2",
     "cross_attn.norm_k_img": "attn2.norm_added_k",
-    **{
-        f"{old}.norm_{part}": f"{new}.norm_{part}"
-        for old, new in (("self_attn", "attn1"), ("cross_attn", "attn2"))
-        for part in "qk"
-    },
+    "self_attn.norm_q": "attn1.norm_q",
+    "self_attn.norm_k": "attn1.norm_k",
+    "cross_attn.norm_q": "attn2.norm_q",
+    "cross_attn.norm_k": "attn2.norm_k",
 }
 _WAN_STEM = {
     "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
@@ -56,7 +55,8 @@ def _wan(root: nn.Module, name: str) -> Translation | None:
     if "." not in name:
         name = re.sub(r"_(\d+)(?:_|$)", r".\1.", name).rstrip(".")
         name = re.sub(r"(_attn|^head|^img_emb)_", r"\1.", name)
-    if (block := re.fullmatch(r"(blocks\.\d+)\.(.+)", name)) and block[2] in _WAN_NORMS:
+    block = re.fullmatch(r"(blocks\.\d+)\.(.+)", name)
+    if block and block[2] in _WAN_NORMS:
         return Translation((f"{block[1]}.{_WAN_NORMS[block[2]]}",))
     if name in _WAN_STEM:
         return Translation((_WAN_STEM[name],))
@@ -95,11 +95,12 @@ def _probe(loader: str, key: str, company: tuple[str, ...] = (), layers_per_bloc
         return None  # not one of its names
     if isinstance(converted, tuple):
         converted = converted[0]
-    firsts = {
-        parsed.layer: int(tensor[0])
-        for name, tensor in converted.items()
-        if (parsed := parse_key(name)) and parsed.role == "up" and tensor.any()
-    }
+    firsts: dict[str, int] = {}  # the number of the first row that each layer got
+    for name, tensor in converted.items():
+        parsed = parse_key(name)
+        if parsed and parsed.role == "up" and tensor.any():
+            firsts[parsed.layer] = int(tensor[0])
     if not firsts:
         return None
-    return Translation(tuple(sorted(firsts, key=firsts.__getitem__)), halves_swapped=min(firsts.values()) != 1)
+    names = tuple(sorted(firsts, key=firsts.__getitem__))
+    return Translation(names, halves_swapped=min(firsts.values()) != 1)

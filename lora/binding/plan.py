@@ -11,7 +11,7 @@ from torch import nn
 
 from lora.binding import original_names
 from lora.binding.bindings import BindError, Binding, Destination, bindings_for
-from lora.binding.index import Index
+from lora.binding.index import Index, has_weights
 from lora.errors import AdapterError, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
@@ -45,10 +45,10 @@ class Planner:
         failures: list[str] = []
         claimed: dict[tuple[str, str], Layer] = {}
         for stated, numbers in groups.items():
-            component, prefix = self._choose(stated, [layout.layers[number] for number in numbers], len(groups) == 1)
+            layers = [layout.layers[number] for number in numbers]
+            component, prefix = self._choose(stated, layers, alone=len(groups) == 1)
             index = self._index(component)
-            for number in numbers:
-                layer = layout.layers[number]
+            for number, layer in zip(numbers, layers, strict=True):
                 try:
                     destinations = _locate(index, layer, prefix)
                     if not destinations:
@@ -79,10 +79,10 @@ class Planner:
             )
         if len(candidates) == 1:
             return candidates[0]
-        found = {
-            (component, prefix): sum(bool(_locate(self._index(component), layer, prefix)) for layer in layers)
-            for component, prefix in candidates
-        }
+        found: dict[tuple[str, str], int] = {}
+        for component, prefix in candidates:
+            index = self._index(component)
+            found[component, prefix] = sum(1 for layer in layers if _locate(index, layer, prefix))
         whole = [candidate for candidate, count in found.items() if count == len(layers)]
         if len(whole) > 1 and whole[0] != ("", ""):
             raise AdapterError(
@@ -117,9 +117,12 @@ class Planner:
         for name, *_ in destinations:
             if not self._is_allowed(name):
                 raise BindError(f"{name} is outside this manager's target_modules")
+            if layer.targets:
+                continue
             members = [member for member, _ in index.fused[name].members] if name in index.fused else [name]
-            for member in () if layer.targets else members:
-                if (other := claimed.setdefault((component, member), layer)) is not layer:
+            for member in members:
+                other = claimed.setdefault((component, member), layer)
+                if other is not layer:
                     raise BindError(f"it adapts {member}, and so does {other.path}")
 
     def _is_allowed(self, name: str) -> bool:
@@ -136,27 +139,29 @@ def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
     if len(found) > 1:
         return [Destination(found[0], rivals=tuple(found))]
     # A name that exists but holds no weights can be another code base's name for something else.
-    if found and (index.takes_factors(found[0]) or _has_weights(index.modules[found[0]])):
+    if found and (index.takes_factors(found[0]) or has_weights(index.modules[found[0]])):
         return [Destination(found[0])]
     translation = original_names.translate(index.modules[prefix], layer.name)
     if translation is None:
         return [Destination(name) for name in found]
+    return _locate_translated(index, translation, prefix)
+
+
+def _locate_translated(index: Index, translation: original_names.Translation, prefix: str) -> list[Destination]:
     dot = "_" if translation.flattened else "."
-    names = [
-        index.find(f"{prefix}{dot}{name}" if prefix else name, translation.flattened) for name in translation.names
-    ]
-    if any(len(matches) != 1 for matches in names):
-        return []
+    names = []
+    for translated in translation.names:
+        full_name = f"{prefix}{dot}{translated}" if prefix else translated
+        matches = index.find(full_name, translation.flattened)
+        if len(matches) != 1:
+            return []
+        names.append(matches[0])
     if len(names) == 1:
-        return [Destination(names[0][0], halves_swapped=translation.halves_swapped)]
-    if not all(name in index.targets for (name,) in names):
+        return [Destination(names[0], halves_swapped=translation.halves_swapped)]
+    if not all(name in index.targets for name in names):
         return []
-    sizes = [index.targets[name][0].shard.shape[0] for (name,) in names]
-    return [Destination(name, span, sum(sizes)) for (name,), span in zip(names, spans(sizes), strict=True)]
-
-
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(recurse=False), None) is not None
+    sizes = [index.targets[name][0].shard.shape[0] for name in names]
+    return [Destination(name, span, sum(sizes)) for name, span in zip(names, spans(sizes), strict=True)]
 
 
 def _no_such_layer(index: Index, layer: Layer) -> str:

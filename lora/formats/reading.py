@@ -26,7 +26,8 @@ def read(
     if path.is_file():
         files = [path]
     elif path.is_dir():
-        present = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
+        nearby = [*path.glob("*"), *path.glob("*/*")]
+        present = [str(file.relative_to(path)) for file in nearby]
         files = [path / name for name in _choose(str(path), present, weight_name)]
     else:
         files = _download(os.fspath(source), weight_name)
@@ -45,7 +46,8 @@ def _choose(where: str, present: list[str], weight_name: str | None) -> list[str
     for usual in (PEFT_FILE, DIFFUSERS_FILE):
         if usual in present:
             return [usual]
-    if parts := [name for component in COMPONENTS if (name := f"{component}/{PEFT_FILE}") in present]:
+    by_component = [f"{component}/{PEFT_FILE}" for component in COMPONENTS]
+    if parts := [name for name in by_component if name in present]:
         return parts
     candidates = sorted(name for name in present if name.endswith(".safetensors"))
     if len(candidates) > 1:
@@ -97,14 +99,18 @@ def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
         raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")
     if "lorasync.layout" in header:
         return _native(path, header["lorasync.layout"], tensors), "lorasync"
-    config = None
-    if DIFFUSERS_ENTRY in header:
-        config = _json(f"the header of {path}", header[DIFFUSERS_ENTRY])
-    elif (beside := path.with_name(CONFIG)).is_file() and (
-        path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()
-    ):
-        config = _json(str(beside), beside.read_bytes())
+    config = _config_of(path, header)
     return state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
+
+
+def _config_of(path: Path, header: dict[str, str]) -> Any:
+    """From the file's header, or else from beside it, unless that config is another file's."""
+    if DIFFUSERS_ENTRY in header:
+        return _json(f"the header of {path}", header[DIFFUSERS_ENTRY])
+    beside = path.with_name(CONFIG)
+    if beside.is_file() and (path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()):
+        return _json(str(beside), beside.read_bytes())
+    return None
 
 
 def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:

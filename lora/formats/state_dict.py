@@ -96,7 +96,8 @@ def _keys(tensors: Mapping[str, Any], adapter_name: str | None) -> dict[str, Key
     if not keys:
         raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
     # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
-    whole_model = any(name.endswith(".base_layer.weight") for name in parsed) and any(k.adapter for k in keys.values())
+    has_base_layers = any(name.endswith(".base_layer.weight") for name in parsed)
+    whole_model = has_base_layers and any(key.adapter for key in keys.values())
     strays = [name for name, key in parsed.items() if not key and (not whole_model or "lora" in name)]
     if strays:
         raise AdapterError(f"these tensors are not LoRA factors, and would be lost:{listing(strays)}")
@@ -124,4 +125,5 @@ def _layer(
     if targets := config.targets(name):
         # A bare parameter name fits any module, so the layer may yet turn out to be an ordinary one.
         return layer._replace(scale=config.plain_scale(name), targets=targets), parts
-    return layer._replace(scale=config.scale(name, len(down), None if alpha is None else float(alpha))), parts
+    scale = config.scale(name, len(down), None if alpha is None else float(alpha))
+    return layer._replace(scale=scale), parts

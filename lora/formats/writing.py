@@ -31,9 +31,8 @@ def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str
         raise AdapterError("the adapter has several components but does not name its denoiser; load it with component=")
     for component, layers in components.items():
         place = Path(folder, component if len(components) > 1 else "")
-        _write(
-            place / PEFT_FILE, _tensors("base_model.model", layers), {COMPONENT_ENTRY: component} if component else {}
-        )
+        header = {COMPONENT_ENTRY: component} if component else {}
+        _write(place / PEFT_FILE, _tensors("base_model.model", layers), header)
         (place / CONFIG).write_text(json.dumps({"peft_type": "LORA", **configs[component]}, indent=2) + "\n")
 
 
@@ -67,7 +66,8 @@ def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str])
 
 def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> dict[str, Layers]:
     components: dict[str, Layers] = defaultdict(list)
-    for layer, parts in assign_component(list(zip(layout.layers, layout.views(flat), strict=True)), component):
+    layers = list(zip(layout.layers, layout.views(flat), strict=True))
+    for layer, parts in assign_component(layers, component):
         if layer.flattened:
             raise AdapterError(f"{layer.name} is a flattened (kohya) name, which PEFT cannot match; keep the original")
         if parts.keys() & {"diff", "diff_b"}:
@@ -77,16 +77,22 @@ def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> 
 
 
 def _tensors(prefix: str, layers: Layers) -> dict[str, torch.Tensor]:
-    return {f"{prefix}.{layer.name}.{SUFFIXES[role]}": part for layer, parts in layers for role, part in parts.items()}
+    tensors = {}
+    for layer, parts in layers:
+        for role, part in parts.items():
+            tensors[f"{prefix}.{layer.name}.{SUFFIXES[role]}"] = part
+    return tensors
 
 
 def _config(layers: Layers) -> dict[str, Any]:
-    modules = {layer.name: (layer.rank, layer.scale) for layer, _ in layers if not layer.targets}
-    parameters = {
-        f"{layer.name.replace('.base_layer', '')}.{target.name}": (target.rank, target.scale)
-        for layer, _ in layers
-        for target in layer.targets
-    }
+    modules: dict[str, tuple[int, float]] = {}
+    parameters: dict[str, tuple[int, float]] = {}
+    for layer, _ in layers:
+        if not layer.targets:
+            modules[layer.name] = (layer.rank, layer.scale)
+        for target in layer.targets:
+            module = layer.name.replace(".base_layer", "")
+            parameters[f"{module}.{target.name}"] = (target.rank, target.scale)
     settings = {path: (rank, _alpha(rank, scale)) for path, (rank, scale) in (modules | parameters).items()}
     rank, alpha = Counter(settings.values()).most_common(1)[0][0]
     config: dict[str, Any] = {
