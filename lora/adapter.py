@@ -51,7 +51,11 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Read tensors in any known dialect. `config` is the dict in PEFT's adapter_config.json."""
+        """Copy tensors in any known dialect, or raise `AdapterError`.
+
+        `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
+        says which part of a pipeline it is for.
+        """
         layers, dialect = state_dict.parse(tensors, config, adapter_name, component)
         return cls(*flat.gather(layers), dialect)
 
@@ -64,7 +68,10 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Read a folder, a .safetensors file or a hub id. `weight_name` picks one file of several."""
+        """Read a folder, a .safetensors file or a hub id, or raise `AdapterError`. A pickle is never loaded.
+
+        `weight_name` picks one file of several. The other options are as in `from_state_dict`.
+        """
         layers, dialect = reading.read(source, weight_name, adapter_name, component)
         return cls(*flat.gather(layers), dialect)
 
@@ -83,18 +90,22 @@ class Adapter:
 
     @property
     def dialect(self) -> str:
+        """The key convention that it was read from, such as "peft" or "kohya". The digest does not depend on it."""
         return self._dialect
 
     @property
     def nbytes(self) -> int:
+        """The size of its buffer, padding included."""
         return self._layout.nbytes
 
     @property
     def ranks(self) -> dict[str, int]:
+        """Each layer's rank, by its path; 0 for a layer that has only `.diff` tensors."""
         return {layer.path: layer.rank for layer in self._layout.layers}
 
     @property
     def scales(self) -> dict[str, float]:
+        """The factor on each layer's B(A(x)), by its path: alpha / rank in plain LoRA."""
         return {layer.path: layer.scale for layer in self._layout.layers}
 
     def __repr__(self) -> str:

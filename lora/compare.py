@@ -16,6 +16,8 @@ from lora.placement import execution_device
 
 @dataclass(frozen=True)
 class Difference:
+    """What `first_difference` found: the layer's name, and the largest gap between its two outputs."""
+
     layer: str  # "" for the model's own output
     largest: float  # absolute; infinite where shapes differ or only one side has a NaN
 
@@ -26,7 +28,10 @@ class Difference:
 def first_difference(
     trainer: nn.Module, engine: nn.Module, /, *args: Any, atol: float = 0.0, **kwargs: Any
 ) -> Difference | None:
-    """Run both models on one input, and name the first layer that they share whose outputs differ by over `atol`."""
+    """Run both models on one input, and name the first layer that they share whose outputs differ by over `atol`.
+
+    Each is called with `args` and `kwargs`, moved to its device, and without gradients. Returns None if they agree.
+    """
     ours, theirs = _layers(trainer), _layers(engine)
     shared = ours.keys() & theirs.keys()
     others = defaultdict(list)

@@ -60,6 +60,7 @@ class Manager:
 
     @property
     def active(self) -> str | None:
+        """The name of the adapter that the model computes with, or None for the base model."""
         return self._active
 
     def names(self) -> list[str]:
@@ -78,7 +79,8 @@ class Manager:
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
         """Copy an adapter in, replacing any of that name. On any error, nothing has changed.
 
-        With `on_host` it waits there, inactive, until `restore` or its activation.
+        If the cache is full, the least recently used adapter that is neither pinned nor active makes room.
+        With `on_host` the new one waits there, inactive, until `restore` or its activation.
         """
         plan = self._plan(adapter)
         old = self._adapters.get(name)
@@ -99,6 +101,7 @@ class Manager:
         self._rewire()
 
     def remove(self, name: str) -> None:
+        """Drop an adapter, even a pinned or active one. An unknown name is an `AdapterError`."""
         self._get(name)
         if name == self._active:
             self.deactivate()
@@ -107,15 +110,21 @@ class Manager:
         self._rewire()
 
     def pin(self, name: str) -> None:
-        """Never evict this adapter."""
+        """Never evict this adapter. An unknown name is an `AdapterError`."""
         self._get(name)
         self._pinned.add(name)
 
     def unpin(self, name: str) -> None:
+        """Let this adapter be evicted again. An unknown name is an `AdapterError`."""
         self._get(name)
         self._pinned.discard(name)
 
     def activate(self, name: str, scale: float = 1.0) -> None:
+        """Compute with this adapter alone, its effect multiplied by `scale`; 0 deactivates.
+
+        It comes back from the host if it waits there. While it is active, the base weights of the components that
+        hold adapters do not require grad. An unknown name or a non-finite scale is an `AdapterError`.
+        """
         loaded = self._get(name)
         if not math.isfinite(scale):
             raise AdapterError(f"the scale must be finite, not {scale}")
@@ -132,6 +141,7 @@ class Manager:
             self._switch(name)
 
     def deactivate(self) -> None:
+        """Compute as the base model, with `requires_grad` as it was. The adapters stay where they are."""
         if self._active is not None:
             self._switch(None)
 

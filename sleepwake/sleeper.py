@@ -57,17 +57,19 @@ class Sleeper:
 
     @property
     def asleep(self) -> bool:
+        """True from a successful `sleep` until a successful `wake`."""
         return self._level > 0
 
     @property
     def level(self) -> int:
-        """0 when awake."""
+        """0 when awake, 1 when the weights sleep on the host, and 2 when they sleep on disk."""
         return self._level
 
     def sleep(self, level: int = 1) -> dict[str, int]:
         """Free the weights' device memory, and at level 2 their host memory. Asleep at level 1, it can go deeper.
 
-        Returns the bytes freed on the "device" and on the "host".
+        Returns the bytes freed on the "device" and on the "host". Raises `SleepError` if a base weight has changed
+        since it was copied to the host, or if level 2 cannot write the weights.
         """
         if level not in (1, 2):
             raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")

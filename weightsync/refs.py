@@ -13,7 +13,10 @@ TIMEOUT = 30.0  # seconds to wait for an update's bytes
 
 @dataclass(frozen=True)
 class UpdateRefs:
-    """Small enough to pass anywhere. The bytes live while it does, and while the process that published it does."""
+    """An update in Ray's object store, as `publish` makes it, and small enough to pass anywhere.
+
+    The bytes live while it does, and while the process that published it does.
+    """
 
     manifest: Any  # ray.ObjectRef
     buffer: Any  # ray.ObjectRef
@@ -24,10 +27,12 @@ class UpdateRefs:
 
 
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
+    """`pack` the adapter and put it in Ray's object store, where any process of the cluster can fetch it."""
     return as_refs(pack(adapter, version=version, name=name))
 
 
 def as_refs(source: Update | UpdateRefs) -> UpdateRefs:
+    """Put an update in Ray's object store. Refs are returned as they are."""
     if isinstance(_checked(source), UpdateRefs):
         return source  # type: ignore[return-value]
     ray = connected_ray()
@@ -38,6 +43,7 @@ def as_refs(source: Update | UpdateRefs) -> UpdateRefs:
 
 
 def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:
+    """Fetch the bytes behind refs within `timeout` seconds, or raise `UpdateError`. An update is returned as it is."""
     if isinstance(_checked(source), Update):
         return source  # type: ignore[return-value]
     ray = connected_ray()

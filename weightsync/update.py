@@ -15,13 +15,15 @@ FORMAT = 1
 
 
 class Manifest(NamedTuple):
+    """What an update says of itself. `layout` describes the tensors in its buffer."""
+
     name: str
     version: int
     digest: str
     layout: bytes
 
     def encode(self) -> bytes:
-        """These keys are the format, as is the order of the values under the checksum."""
+        """The bytes that `decode` reads. These keys are the format, as is the order of the values in the checksum."""
         fields = {"name": self.name, "version": self.version, "digest": self.digest, "layout": self.layout}
         return msgpack.packb({"format": FORMAT, **fields, "checksum": self._checksum()})
 
@@ -31,6 +33,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Manifest":
+        """Read what `encode` wrote. Raises `UpdateError` if it is corrupt or of another format."""
         try:
             fields = msgpack.unpackb(encoded)
             if fields["format"] != FORMAT:
@@ -50,24 +53,32 @@ class Manifest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Update:
+    """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte."""
+
     manifest: bytes = field(repr=False)
     buffer: np.ndarray = field(repr=False)  # uint8
 
     @property
     def name(self) -> str:
+        """The name under which the adapter is served."""
         return Manifest.decode(self.manifest).name
 
     @property
     def version(self) -> int:
+        """The number that orders the updates of this name."""
         return Manifest.decode(self.manifest).version
 
     @property
     def digest(self) -> str:
+        """The packed adapter's `digest`, as the manifest states it."""
         return Manifest.decode(self.manifest).digest
 
 
 def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
-    """An update that shares the adapter's buffer, read-only."""
+    """An update that shares the adapter's buffer, read-only.
+
+    `version` is a whole number from 0, and should rise with each update of the same `name`.
+    """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
     if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
@@ -79,7 +90,7 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
 
 
 def unpack(update: Update) -> tuple[Manifest, Adapter]:
-    """Verify every byte. The adapter reads from the update's buffer."""
+    """Verify every byte, or raise `UpdateError`. The adapter reads from the update's buffer."""
     manifest = Manifest.decode(update.manifest)
     try:
         return manifest, wire.from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)

@@ -15,16 +15,17 @@ class LayerKind(ABC):
     manages_placement = False
 
     @abstractmethod
-    def matches(self, module: nn.Module) -> bool: ...
+    def matches(self, module: nn.Module) -> bool:
+        """Whether `module` is a layer of this kind. It may be asked about any module of a model."""
 
     @abstractmethod
     def shape(self, module: Any) -> tuple[int, ...]:
-        """(outputs, inputs), and then any kernel dimensions."""
+        """The shape of a matching module's weight: (outputs, inputs), and then any kernel dimensions."""
 
     def delta(
         self, module: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """B(A(x)) as a new tensor, before scaling."""
+        """B(A(x)) as a new tensor, before scaling. `down` is A, `up` is B, and `bias` is B's, if it has one."""
         # PEFT's factors require grad, which makes `linear` fold any input into a matrix. Ours do not, and a strided
         # input would get a batched kernel that rounds differently.
         # It keeps its shape, so that a batch-invariant pass can tell its samples apart.
