@@ -1,17 +1,18 @@
 """Diffusion engines that sleep, take LoRA updates, and sample trajectories that a trainer can replay exactly."""
 
 from rollout.cluster.group import EngineGroup, connect, launch
-from rollout.cluster.pending import Pending
 from rollout.engine import Engine
-from rollout.errors import EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
+from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
 from rollout.families import Denoisers, Family, register_family
 from rollout.request import Request
 from rollout.result import Rollout
+from rollout.runtime.pending import Pending
 from rollout.sampling.schedule import Schedule
 from rollout.trainer.diagnosis import Diagnosis, diagnose
 from rollout.trainer.replaying import Replayed, predict, replay
 
 __all__ = [
+    "Cancelled",
     "Denoisers",
     "Diagnosis",
     "Engine",

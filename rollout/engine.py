@@ -1,34 +1,32 @@
-"""One model in this process: the verbs, one at a time."""
+"""One model in this process, and its verbs."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from lora import Adapter
-from rollout.backends.backend import Backend
-from rollout.backends.diffusers_backend import DiffusersBackend
-from rollout.backends.managed import POLICY
-from rollout.groups import Ticket
-from rollout.request import Request, check_int, check_samples
+from rollout.backends import start_executor
+from rollout.config import DType, EngineConfig
+from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners.loading import DType
-from weightsync import Receipt, Update, UpdateRefs, pack
+from rollout.runtime.calls import LocalCalls
+from rollout.runtime.driver import Driver
+from rollout.runtime.pending import Known, Pending, as_is, blocking
+from rollout.runtime.stream import Stream
+from rollout.runtime.updates import Pushed
+from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
 from weightsync.refs import TIMEOUT, as_update
-from weightsync.versions import warn_if_unchanged
 
 
 class Engine:
     """`model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
 
-    With `batch_invariant`, a sample's bits do not depend on its batch, and `replay` takes any samples together.
-    Safe to call from several threads: an update or a sleep waits for the request in progress.
-    Further `options` are the back end's; see docs/interface.md.
+    With `batch_invariant`, a sample's bits do not depend on its batch: queued requests share batches, and `replay`
+    takes any samples together. Safe to call from several threads: calls take effect in the order that they were made.
+    `submit` has the same verbs, returning at once. Further `options` are the back end's; see docs/interface.md.
     """
 
     def __init__(
@@ -49,81 +47,64 @@ class Engine:
         backend: str = "diffusers",
         **options: Any,
     ) -> None:
-        make = _backend_named(backend)
-        self._lock = threading.RLock()
-        self._closed = False
-        self._checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir), keep_checkpoints)
-        fixed = None if lora_path is None else pack(Adapter.load(lora_path), version=0, name=POLICY)
-        self._backend: Backend = make(
-            model,
+        config = EngineConfig(
+            model=model,
             device=device,
             dtype=dtype,
             autocast=autocast,
             offload=offload,
-            max_batch_size=None if max_batch_size is None else check_int("max_batch_size", max_batch_size, 1),
+            max_batch_size=max_batch_size,
             batch_invariant=batch_invariant,
+            lora_path=lora_path,
             asleep=asleep,
             sleep_dir=sleep_dir,
-            **options,
+            backend=backend,
+            backend_options=options,
         )
-        try:
-            stored = map(self._checkpoints.newest, self._checkpoints.names()) if self._checkpoints else ()
-            for update in (*([fixed] if fixed else []), *stored):
-                self._backend.stage(update, rewind=True, versioned=update is not fixed)
-                self._backend.commit()
-        except BaseException:
-            self.close()
-            raise
+        checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir), keep_checkpoints)
+        self._calls = LocalCalls(Driver(start_executor(config, checkpoints), config.max_batch_size), checkpoints)
+        self.submit = Submit(self._calls)
 
-    def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
-        """Verify the update and take a copy, asleep or awake. If it is refused, what was serving still is."""
-        update = as_update(update, timeout)
-        with self._turn() as backend:
-            receipt = backend.stage(update, rewind=rewind)
-            before = backend.held.get(receipt.name)
-            try:
-                if self._checkpoints:
-                    self._checkpoints.save(update)
-                backend.commit()
-            except BaseException:
-                backend.discard()
-                raise
-        warn_if_unchanged(before, receipt)
-        return receipt
+    def update_lora(
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+    ) -> Receipt:
+        """Verify the update and take a copy, asleep or awake. If it is refused, what was serving still is.
+
+        With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
+        """
+        outcome = self._calls.update_lora(as_update(update, timeout), rewind, overtake, timeout, awaited=True)
+        return blocking(Pending(outcome, as_is)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
-        with self._turn() as backend:
-            backend.remove(name)
-            if self._checkpoints:
-                self._checkpoints.remove(name)
+        """Drop an adapter and its checkpoints."""
+        blocking(Pending(self._calls.remove_lora(name, awaited=True), as_is))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
         """Free the weights' device memory; at level 2, their host memory too. `release_lora` frees the adapters'."""
-        with self._turn() as backend:
-            backend.sleep(level, release_lora)
+        blocking(Pending(self._calls.sleep(level, release_lora, awaited=True), as_is))
 
     def wake(self) -> None:
-        with self._turn() as backend:
-            backend.wake()
+        """Bring the weights and adapters back to the device. If they do not fit, the engine stays asleep."""
+        blocking(Pending(self._calls.wake(awaited=True), as_is))
 
-    def generate(self, request: Request, *, samples: range | None = None) -> Rollout:
-        """`samples` picks some of the request's samples, with the noise that they have in the whole."""
-        samples = check_samples(request, samples)
-        ticket = Ticket.issue(request, samples)
-        with self._turn() as backend:
-            return backend.generate(request, samples, ticket)
+    def generate(self, request: Request, *, samples: Sequence[int] | None = None, progress: bool = False) -> Rollout:
+        """`samples` picks some of the request's samples, with the noise that they have in the whole.
+
+        `progress` shows a bar. Ctrl-C cancels the request.
+        """
+        return blocking(self._calls.generate(request, samples, progress, awaited=True))
+
+    def stream(self, request: Request, *, samples: Sequence[int] | None = None, progress: bool = False) -> Stream:
+        """What `generate` would return, a batch at a time and in order. Closing or dropping it cancels the rest."""
+        return self._calls.stream(request, samples, progress)
 
     def status(self) -> dict[str, Any]:
-        with self._turn() as backend:
-            return backend.status()
+        """The sleep level, adapters, memory, queue depth and running requests. It waits for no other call."""
+        return self._calls.status()
 
     def close(self) -> None:
-        """Drop the adapters and delete what sleep has stored."""
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._backend.close()
-                del self._backend
+        """Drop the adapters and delete what sleep has stored. All but a blocking call that has begun is cancelled."""
+        self._calls.close()
 
     def __enter__(self) -> Self:
         return self
@@ -131,19 +112,37 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[Backend]:
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the engine is closed")
-            yield self._backend
 
+class Submit:
+    """An engine's verbs, returning at once."""
 
-def _backend_named(name: str) -> Any:
-    if name == "diffusers":
-        return DiffusersBackend
-    if name == "vllm-omni":
-        from rollout.omni.backend import OmniBackend
+    def __init__(self, calls: LocalCalls) -> None:
+        self._calls = calls
 
-        return OmniBackend
-    raise ValueError(f"backend must be 'diffusers' or 'vllm-omni', not {name!r}")
+    def update_lora(
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+    ) -> Pending[Receipt]:
+        """As `Engine.update_lora`."""
+        return Pending(self._calls.update_lora(update, rewind, overtake, timeout, awaited=False), Pushed.acknowledged)
+
+    def remove_lora(self, name: str) -> Pending[None]:
+        """As `Engine.remove_lora`."""
+        return Pending(self._calls.remove_lora(name, awaited=False), as_is)
+
+    def sleep(self, level: int = 1, *, release_lora: bool = False) -> Pending[None]:
+        """As `Engine.sleep`."""
+        return Pending(self._calls.sleep(level, release_lora, awaited=False), as_is)
+
+    def wake(self) -> Pending[None]:
+        """As `Engine.wake`."""
+        return Pending(self._calls.wake(awaited=False), as_is)
+
+    def generate(
+        self, request: Request, *, samples: Sequence[int] | None = None, progress: bool = False
+    ) -> Pending[Rollout]:
+        """As `Engine.generate`. The bar shows while `result` waits."""
+        return self._calls.generate(request, samples, progress, awaited=False)
+
+    def status(self) -> Pending[dict[str, Any]]:
+        """As `Engine.status`, already done."""
+        return Pending(Known(self._calls.status()), as_is)

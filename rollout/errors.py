@@ -9,6 +9,10 @@ class StaleVersion(RuntimeError):
     """The engine's adapter is older than the request's `min_version`."""
 
 
+class Cancelled(RuntimeError):
+    """The call was cancelled, or its engine was closed, before it finished."""
+
+
 class NoTrajectory(ValueError):
     """This pipeline or back end gives media only: no latents and no log-probs."""
 

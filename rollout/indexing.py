@@ -1,5 +1,6 @@
 """The ways in which callers pick samples and steps, as plain lists."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,25 @@ from torch import Tensor
 from rollout.errors import OutOfRange
 
 _WAYS = "by number, slice, list or mask"
+
+
+def check_samples(samples: Any, size: int) -> Sequence[int]:
+    """The numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
+    if samples is None:
+        return range(size)
+    wanted = f"samples must be a non-empty range or list of numbers within the request's {size}"
+    if not isinstance(samples, range):
+        try:
+            given = _as_tensor(samples, "samples")
+        except OutOfRange:
+            raise ValueError(f"{wanted}, not {samples!r:.200}") from None
+        if given.dim() != 1 or given.dtype == torch.bool:
+            raise ValueError(f"{wanted}, not {samples!r:.200}")
+        samples = tuple(given.tolist())
+    extremes = (samples[0], samples[-1]) if samples and isinstance(samples, range) else samples
+    if not samples or min(extremes) < 0 or max(extremes) >= size:
+        raise ValueError(f"{wanted}, not {samples!r:.200}")
+    return samples
 
 
 def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:

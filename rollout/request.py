@@ -46,14 +46,14 @@ class Request:
         if self.prompts is not None:
             put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
             if not self.prompts or not all(isinstance(prompt, str) for prompt in self.prompts):
-                raise ValueError(f"prompts must be one or more strings, not {self.prompts!r}")
+                raise ValueError(f"prompts must be one or more strings, not {self.prompts!r:.200}")
         if self.sampler is not None and self.sampler not in SAMPLERS:
-            raise ValueError(f"unknown sampler {self.sampler!r}; choose from {list(SAMPLERS)}")
+            raise ValueError(f"unknown sampler {self.sampler!r:.200}; choose from {list(SAMPLERS)}")
         if self.eta is not None and self.eta < 0:
             raise ValueError(f"eta must not be negative, but is {self.eta}")
         if self.window is not None:
             if not isinstance(self.window, Sequence) or len(self.window) != 2:
-                raise ValueError(f"window must be (start, stop), not {self.window!r}")
+                raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
             start, stop = (check_int("window", edge, None) for edge in self.window)
             if not 0 <= start <= stop <= self.steps:
                 raise ValueError(f"the window {(start, stop)} is not within the {self.steps} steps")
@@ -63,6 +63,7 @@ class Request:
 
     @property
     def groups(self) -> int:
+        """How many prompts it has; 1 for a model that takes none."""
         if self.prompts is not None:
             return len(self.prompts)
         return len((self.inputs or {}).get("prompt_embeds", [None]))
@@ -73,26 +74,9 @@ class Request:
         return self.groups * self.group_size
 
 
-def check_samples(request: Request, samples: range | None) -> range:
-    """The samples of `request` that a caller wants, checked."""
-    if not isinstance(request, Request):
-        raise TypeError(f"expected a rollout.Request, got {type(request).__name__}")
-    if samples is None:
-        return range(request.size)
-    if (
-        not isinstance(samples, range)
-        or not samples
-        or samples.step < 0
-        or samples[0] < 0
-        or samples[-1] >= request.size
-    ):
-        raise ValueError(f"samples must be a non-empty range within the request's {request.size}, not {samples!r}")
-    return samples
-
-
 def check_int(name: str, value: Any, least: int | None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
+        raise ValueError(f"{name} must be a whole number, not {value!r:.200}")
     if least is not None and int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return int(value)
@@ -100,5 +84,5 @@ def check_int(name: str, value: Any, least: int | None) -> int:
 
 def check_float(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
+        raise ValueError(f"{name} must be a finite number, not {value!r:.200}")
     return float(value)

@@ -1,5 +1,7 @@
 """Taking an update in two steps, so that several receivers can all agree before any of them changes."""
 
+import itertools
+import logging
 from typing import NamedTuple
 
 import torch
@@ -7,52 +9,64 @@ import torch
 from lora import Adapter, Manager
 from lora.manager import plan_for
 from weightsync.update import Update, unpack
-from weightsync.versions import Receipt, Versions
+from weightsync.versions import Receipt
+
+logger = logging.getLogger(__name__)
 
 
-class _Staged(NamedTuple):
+class Staged(NamedTuple):
     adapter: Adapter
     receipt: Receipt
+    components: frozenset[str]
+
+
+class _Slot(NamedTuple):
+    key: str  # its name in the manager
+    components: frozenset[str]
 
 
 class Receiver:
+    """A manager's adapters by their receipts, so that two versions of one name can be held at once."""
+
     def __init__(self, manager: Manager) -> None:
-        self.held: dict[str, Receipt] = {}
-        self.components: dict[str, frozenset[str]] = {}  # those that each held adapter reaches
         self._manager = manager
-        self._versions = Versions()
-        self._staged: _Staged | None = None
+        self._slots: dict[Receipt, _Slot] = {}
+        self._numbers = itertools.count()
 
-    def stage(self, update: Update, *, rewind: bool = False, versioned: bool = True) -> Receipt:
-        """Make every check that could refuse the update. Nothing that serves is touched.
+    def stage(self, update: Update, *, versioned: bool) -> Staged:
+        """Verify and bind it. This changes nothing, and may run beside a forward pass."""
+        manifest, adapter = unpack(update)
+        plan = plan_for(self._manager, adapter)
+        version = manifest.version if versioned else None
+        receipt = Receipt(manifest.name, version, manifest.digest, len(plan.layout.layers))
+        return Staged(adapter, receipt, plan.components)
 
-        An update that is not `versioned` stands outside the order of versions, and any push replaces it.
-        """
-        self._staged = None
-        (name, version, digest, _), adapter = unpack(update)
-        self._versions.check(name, version, digest, rewind=rewind)
-        layers = len(plan_for(self._manager, adapter).layout.layers)
-        self._staged = _Staged(adapter, Receipt(name, version if versioned else None, digest, layers))
-        return self._staged.receipt
+    def commit(self, staged: Staged, replaced: Receipt | None, *, on_host: bool) -> None:
+        """Copy it in, over `replaced` if that is given. If the device is full, it waits on the host."""
+        receipt = staged.receipt
+        if receipt in self._slots:
+            if replaced:
+                self.remove(replaced)
+            return
+        key = self._slots[replaced].key if replaced else f"{receipt.name}#{next(self._numbers)}"
+        try:
+            self._manager.add(key, staged.adapter, on_host=on_host)
+        except torch.OutOfMemoryError:
+            logger.warning("the device is full, so version %s of %r waits on the host", receipt.version, receipt.name)
+            self._manager.add(key, staged.adapter, on_host=True)
+        if replaced:
+            del self._slots[replaced]
+        self._slots[receipt] = _Slot(key, staged.components)
 
-    def commit(self, *, on_host: bool = False) -> Receipt:
-        """Copy the staged update in. If the device is full, it waits on the host."""
-        assert self._staged is not None, "nothing is staged"
-        (adapter, receipt), self._staged = self._staged, None
-        if self.held.get(receipt.name) != receipt:
-            try:
-                self._manager.add(receipt.name, adapter, on_host=on_host)
-            except torch.OutOfMemoryError:
-                self._manager.add(receipt.name, adapter, on_host=True)
-            self.components[receipt.name] = plan_for(self._manager, adapter).components
-        if receipt.version is not None:
-            self._versions.record(receipt.name, receipt.version, receipt.digest)
-        self.held[receipt.name] = receipt
-        return receipt
+    def activate(self, receipt: Receipt | None, scale: float) -> None:
+        if receipt is None:
+            self._manager.deactivate()
+        else:
+            self._manager.activate(self._slots[receipt].key, scale)
 
-    def discard(self) -> None:
-        self._staged = None
+    def components(self, receipt: Receipt) -> frozenset[str]:
+        """Those that the adapter reaches."""
+        return self._slots[receipt].components
 
-    def remove(self, name: str) -> None:
-        self._manager.remove(name)
-        del self.held[name], self.components[name]
+    def remove(self, receipt: Receipt) -> None:
+        self._manager.remove(self._slots.pop(receipt).key)

@@ -56,6 +56,11 @@ def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:
         raise UpdateError(f"{what} is lost ({type(error).__name__}); did its publisher die? Publish it again") from None
 
 
+def name_of(source: Update | UpdateRefs) -> str:
+    """The adapter that an update is for, without fetching it."""
+    return _checked(source).name
+
+
 def _checked(source: Any) -> Any:
     if not isinstance(source, Update | UpdateRefs):
         raise TypeError(f"expected what weightsync.pack or weightsync.publish returns, got {type(source).__name__}")

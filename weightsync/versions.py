@@ -45,5 +45,5 @@ def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
         warnings.warn(
             f"version {receipt.version} of {receipt.name!r} has the same digest as version {before.version}: "
             "the weights did not change. Is the trainer publishing a frozen adapter?",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -4,86 +4,32 @@ import atexit
 import contextlib
 import dataclasses
 import os
-import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rollout.cluster import discovery
-from rollout.cluster.coordinator import Charter, Coordinator, Order
-from rollout.cluster.pending import Pending
+from rollout.cluster.coordinator import Coordinator, GroupConfig
+from rollout.cluster.outcome import fetch
 from rollout.cluster.placement import Placement
-from rollout.cluster.replica import Blueprint
+from rollout.cluster.ray_replicas import RayReplicas
+from rollout.cluster.replica import ReplicaConfig
+from rollout.cluster.submit import Sender, Submit
+from rollout.config import EngineConfig
 from rollout.families import registered
-from rollout.groups import Ticket
-from rollout.request import Request, check_float, check_int, check_samples
+from rollout.request import Request, check_float, check_int
 from rollout.result import Rollout
+from rollout.runtime.pending import as_is, blocking
+from rollout.runtime.stream import Stream
 from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
-from weightsync.refs import TIMEOUT, as_refs
+from weightsync.refs import TIMEOUT
 from weightsync.runtime import connected_ray
-from weightsync.versions import warn_if_unchanged
 
 NAMESPACE = "lorasync"
-T = TypeVar("T")
-
-
-class Submit:
-    """A group's verbs, returning at once. One handle's calls take effect in the order that they were made."""
-
-    def __init__(self, coordinator: Any) -> None:
-        self._coordinator = coordinator
-        self._caller = uuid.uuid4().hex
-        self._sent = 0
-        self._lock = threading.Lock()
-
-    def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT
-    ) -> Pending[Receipt]:
-        def finish(answer: tuple[Receipt | None, Receipt]) -> Receipt:
-            warn_if_unchanged(*answer)
-            return answer[1]
-
-        return self._send(finish, "update_lora", as_refs(update), rewind, timeout)
-
-    def remove_lora(self, name: str) -> Pending[None]:
-        return self._send(_as_is, "remove_lora", name)
-
-    def sleep(self, level: int = 1, *, release_lora: bool = False) -> Pending[None]:
-        if level not in (1, 2):
-            raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
-        return self._send(_as_is, "rest", level, release_lora)
-
-    def wake(self) -> Pending[None]:
-        return self._send(_as_is, "rest", 0, False)
-
-    def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Pending[Rollout]:
-        samples = check_samples(request, samples)
-        ray = connected_ray()
-        ticket = Ticket.issue(request, samples)
-        order = Order(ray.put(request), samples, ticket, request.adapter, request.min_version, wait)
-        return self._send(lambda refs: Rollout.concat(ray.get(refs)), "generate", order)
-
-    def status(self) -> Pending[dict[str, Any]]:
-        return self._send(_as_is, "status")
-
-    def add_replicas(
-        self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
-    ) -> Pending[None]:
-        return self._send(_as_is, "add_replicas", check_int("replicas", count, 1), placement_group, bundles)
-
-    def _send(self, finish: Callable[[Any], T], verb: str, *args: Any) -> Pending[T]:
-        with self._lock:
-            try:
-                ref = self._coordinator.call.remote(self._caller, self._sent, verb, *args)
-                self._sent += 1
-            except BaseException:
-                self._caller, self._sent = uuid.uuid4().hex, 0  # it may or may not have gone; leave no gap to wait on
-                raise
-        return Pending(ref, finish)
 
 
 class EngineGroup:
@@ -91,8 +37,9 @@ class EngineGroup:
 
     def __init__(self, name: str, coordinator: Any) -> None:
         self.name = name
-        self.submit = Submit(coordinator)
         self._coordinator = coordinator
+        self._sender = Sender(coordinator)
+        self.submit = Submit(self._sender)
 
     @property
     def address(self) -> str:
@@ -102,26 +49,46 @@ class EngineGroup:
     @property
     def actors(self) -> list[Any]:
         """The replicas' present actors. A replica that has died has a new one."""
-        return Pending(self._coordinator.actors.remote(), _as_is).result()
+        return fetch(self._coordinator.actors.remote())
 
-    def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
-        """Every replica verifies the update before any serves it. If one refuses, none changes."""
-        return self.submit.update_lora(update, rewind=rewind, timeout=timeout).result()
+    def update_lora(
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+    ) -> Receipt:
+        """Every replica verifies the update before any serves it. If one refuses, none changes.
+
+        With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
+        """
+        return blocking(self._sender.push(as_is, update, rewind, timeout, overtake)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
-        self.submit.remove_lora(name).result()
+        """Drop an adapter on every replica, and its checkpoints."""
+        blocking(self.submit.remove_lora(name))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
-        self.submit.sleep(level, release_lora=release_lora).result()
+        """As `Engine.sleep`, on all the replicas or none."""
+        blocking(self.submit.sleep(level, release_lora=release_lora))
 
     def wake(self) -> None:
-        self.submit.wake().result()
+        """As `Engine.wake`, on all the replicas or none."""
+        blocking(self.submit.wake())
 
-    def generate(self, request: Request, *, samples: range | None = None, wait: float = 0.0) -> Rollout:
-        """Spread over the replicas. It waits up to `wait` seconds for wake and for `min_version`, rather than fail."""
-        return self.submit.generate(request, samples=samples, wait=wait).result()
+    def generate(
+        self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
+    ) -> Rollout:
+        """Each batch goes to whichever replica is free. `progress` shows a bar, and Ctrl-C cancels the request.
+
+        It waits up to `wait` seconds for wake and for `min_version`, rather than fail.
+        """
+        return blocking(self.submit.generate(request, samples=samples, wait=wait, progress=progress))
+
+    def stream(
+        self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
+    ) -> Stream:
+        """What `generate` would return, a batch at a time and in order. Closing or dropping it cancels the rest."""
+        return self._sender.stream(request, samples, wait, progress)
 
     def status(self) -> dict[str, Any]:
+        """As an engine's, with bytes summed over the replicas and each one's own under "replicas"."""
         return self.submit.status().result()
 
     def add_replicas(
@@ -194,15 +161,19 @@ def launch(
     options = {
         key: _located(value) if key in ("lora_path", "sleep_dir") else value for key, value in engine_options.items()
     }
-    charter = Charter(
-        name,
-        ray.get_runtime_context().get_worker_id(),
-        ray.put(Blueprint(_located(model), options, registered(), precision)),
+    engine = EngineConfig.of(_located(model), **options)
+    factory = RayReplicas(
+        ray.put(ReplicaConfig(engine, registered(), precision)),
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout),
-        checkpoints,
-        engine_options.get("max_batch_size"),
-        asleep,
-        start_timeout,
+    )
+    config = GroupConfig(
+        name=name,
+        launcher=ray.get_runtime_context().get_worker_id(),
+        checkpoints=checkpoints,
+        max_batch_size=engine.max_batch_size,
+        batch_invariant=engine.batch_invariant,
+        asleep=asleep,
+        restart_timeout=start_timeout,
     )
     # On this node, so that losing a node of replicas does not lose the group.
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
@@ -211,7 +182,7 @@ def launch(
     actor = ray.remote(Coordinator).options(
         name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here, max_concurrency=100_000
     )
-    group = EngineGroup(name, actor.remote(charter))
+    group = EngineGroup(name, actor.remote(config, factory))
     atexit.register(group.close)
     try:
         group.add_replicas(replicas, placement_group=placement_group, bundles=bundles)
@@ -254,7 +225,3 @@ def group_names() -> list[str]:
 def _located(source: Any) -> Any:
     """A path that exists here made absolute, as a replica has its own working directory."""
     return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source
-
-
-def _as_is(value: Any) -> Any:
-    return value

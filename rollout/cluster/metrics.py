@@ -21,7 +21,7 @@ class Metrics:
         )
         self.update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
         self.version = make(Gauge, "adapter_version", "The version being served.", "adapter")
-        self.refusals = make(Counter, "refusals", "Calls that ended in an error.", "phase", "error")
+        self._refusals = make(Counter, "refusals", "Calls that ended in an error.", "phase", "error")
         self.restarts = make(Counter, "restarts", "Replicas replaced.")
         self.memory = make(Gauge, "memory_bytes", "Weights and adapters held.", "replica", "place")
 
@@ -29,4 +29,10 @@ class Metrics:
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._phases.observe(time.perf_counter() - start, {"phase": phase})
+        self.took(phase, time.perf_counter() - start)
+
+    def took(self, phase: str, seconds: float) -> None:
+        self._phases.observe(seconds, {"phase": phase})
+
+    def refused(self, phase: str, error: BaseException) -> None:
+        self._refusals.inc(tags={"phase": phase, "error": type(error).__name__})

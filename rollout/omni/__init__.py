@@ -1,5 +1,6 @@
 """lorasync inside vLLM-Omni. Importing this does not import vLLM."""
 
-from rollout.omni.workers import WORKER_EXTENSION, Workers
+from rollout.omni.rpc import WORKER_EXTENSION
+from rollout.omni.workers import Workers
 
 __all__ = ["WORKER_EXTENSION", "Workers"]

@@ -1,16 +1,23 @@
 """The class that vLLM-Omni mixes into each diffusion worker."""
 
+import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
 import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
-from rollout.omni.rank import Rank
-from weightsync import Update
+from rollout.omni.worker import OmniWorker, update_of
+from rollout.runtime.updates import take_update_here
+from weightsync import Receipt, Update
+from weightsync.receiver import Staged
+
+_VERBS = {  # the methods of OmniWorker that a caller may name
+    *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
+    *("remove", "select", "sleep", "wake", "status", "base", "close"),
+}
 
 
 class Extension:
@@ -22,35 +29,24 @@ class Extension:
     model_runner: Any
     device: torch.device
     rank: int
-    _lorasync_rank: Rank | None = None
+    _lorasync_worker: OmniWorker | None = None
 
     def update_lora(self, manifest: bytes, buffer: bytes, rewind: bool = False) -> dict[str, Any]:
-        staged = self.lorasync("stage", manifest, buffer, rewind, True)
-        return staged if "error" in staged else self.lorasync("commit")
+        ranks = _AllRanks(self._lorasync_started())
+        return _answer(lambda: take_update_here(ranks, update_of(manifest, buffer), rewind=rewind).receipt)
 
     def lorasync(self, verb: str, *args: Any) -> dict[str, Any]:
         """{"results": one for each rank}, or {"error": its type's name, "message": ...}."""
-        if self._lorasync_rank is None:
-            self._lorasync_rank = Rank(self.model_runner, self.device, **(args[0] if verb == "configure" else {}))
-        rank = self._lorasync_rank
-        level = rank.sleeper.level
-        verbs: dict[str, Callable[..., Any]] = {
-            "configure": lambda options: None,
-            "stage": lambda manifest, buffer, rewind, versioned: rank.stage(
-                Update(manifest, np.frombuffer(buffer, np.uint8)), rewind=rewind, versioned=versioned
-            ),
-            **{name: getattr(rank, name) for name in ("commit", "discard", "remove", "select", "sleep", "wake")},
-            **{name: getattr(rank, name) for name in ("status", "base", "close")},
-        }
-        outcomes = _on_every_rank(lambda: verbs[verb](*args))
-        failed = next(((number, one) for number, one in enumerate(outcomes) if "error" in one), None)
-        if failed is None:
-            return {"results": [one["result"] for one in outcomes]}
-        rank.discard()
-        if rank.sleeper.level != level:  # back to where the rank that failed still is
-            _attempt(lambda: rank.sleep(level, False) if level else rank.wake())
-        number, outcome = failed
-        return outcome | {"message": outcome["message"] + (f" (on rank {number})" if len(outcomes) > 1 else "")}
+        if verb == "configure":
+            self._lorasync_started(**args[0])
+            return _answer(lambda: None)
+        worker = self._lorasync_started()
+        level = worker.sleeper.level
+        answer = _answer(lambda: _method(worker, verb)(*args))
+        if "error" in answer and worker.sleeper.level != level:  # back to where the rank that failed still is
+            with contextlib.suppress(Exception):
+                worker.sleep(level, False) if level else worker.wake()
+        return answer
 
     def execute_model(self, req: Any, *args: Any, **kwargs: Any) -> Any:
         self._lorasync_admit()
@@ -67,9 +63,14 @@ class Extension:
         self._lorasync_admit()
         return self._lorasync_trimmed(super().execute_stepwise(*args, **kwargs))  # type: ignore[misc]
 
+    def _lorasync_started(self, **options: Any) -> OmniWorker:
+        if self._lorasync_worker is None:
+            self._lorasync_worker = OmniWorker(self.model_runner, self.device, **options)
+        return self._lorasync_worker
+
     def _lorasync_admit(self) -> None:
-        if self._lorasync_rank is not None:
-            self._lorasync_rank.prepare()
+        if self._lorasync_worker is not None:
+            self._lorasync_worker.before_request()
 
     def _lorasync_trimmed(self, batch: Any) -> Any:
         if self.rank and self.model_runner.od_config.parallel_config.data_parallel_size == 1:
@@ -84,16 +85,57 @@ def _keep_placeholder(output: Any) -> None:
     output.output, output.media = torch.empty(0, device="cpu"), None
 
 
-def _attempt(work: Callable[[], Any]) -> dict[str, Any]:
+class _AllRanks:
+    """One rank's part in an update that all take or none does."""
+
+    def __init__(self, worker: OmniWorker) -> None:
+        self.state = worker.state
+        self._worker = worker
+
+    def stage(self, update: Update, *, versioned: bool = True) -> Staged:
+        own: list[Staged] = []
+        _on_every_rank(lambda: own.append(self._worker.stage(update, versioned=versioned)))
+        return own[0]
+
+    def commit(self, staged: Staged, in_use: Collection[Receipt]) -> None:
+        self._worker.commit(staged, in_use)
+
+    def discard(self, staged: Staged) -> None:
+        self._worker.discard(staged)
+
+
+class _Refused(Exception):
+    """Raised alike on every rank, with the answer for the caller."""
+
+
+def _method(worker: OmniWorker, verb: str) -> Callable[..., Any]:
+    if verb not in _VERBS:
+        raise ValueError(f"{verb!r} is not one of the workers' verbs")
+    return getattr(worker, verb)
+
+
+def _answer(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"results": _on_every_rank(work)}
+    except _Refused as refusal:
+        return refusal.args[0]
+
+
+def _on_every_rank(work: Callable[[], Any]) -> list[Any]:
+    """Each rank's result, if none failed."""
+    outcome: dict[str, Any]
     try:
         result = work()
+        outcome = {"result": dataclasses.asdict(result) if isinstance(result, Receipt) else result}
+    except _Refused:
+        raise
     except Exception as error:
-        return {"error": type(error).__name__, "message": str(error), "traceback": traceback.format_exc()}
-    return {"result": dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result}  # type: ignore[arg-type]
-
-
-def _on_every_rank(work: Callable[[], Any]) -> list[dict[str, Any]]:
-    outcomes = [_attempt(work)] * torch.distributed.get_world_size()
+        outcome = {"error": type(error).__name__, "message": str(error), "traceback": traceback.format_exc()}
+    outcomes = [outcome] * torch.distributed.get_world_size()
     if len(outcomes) > 1:
-        torch.distributed.all_gather_object(outcomes, outcomes[0], group=get_world_group().cpu_group)
-    return outcomes
+        torch.distributed.all_gather_object(outcomes, outcome, group=get_world_group().cpu_group)
+    for rank, one in enumerate(outcomes):
+        if "error" in one:
+            where = f" (on rank {rank})" if len(outcomes) > 1 else ""
+            raise _Refused(one | {"message": one["message"] + where})
+    return [one["result"] for one in outcomes]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lora.names import components_of
+from rollout.config import DType
 
-DType = torch.dtype | str
 _ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 

@@ -1,17 +1,17 @@
 """Rollouts that hold pixels and no trajectory, from a loop that is not ours."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rollout.errors import NoTrajectory
-from rollout.groups import Ticket
 from rollout.policy import Policy
 from rollout.request import Request
+from rollout.result import Rollout
+from rollout.runners.labels import GroupLabel
+from rollout.runtime.batch import Rows
 from rollout.sampling import noise
-from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
 def refuse_trajectory(request: Request, who: str) -> None:
@@ -25,37 +25,10 @@ def refuse_trajectory(request: Request, who: str) -> None:
         raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
 
 
-def torch_seed(request: Request, sample: int) -> int:
-    return noise.key(request.seed, *divmod(sample, request.group_size), noise.START) % 2**63
-
-
-def samples_of(
-    request: Request,
-    ticket: Ticket,
-    policy: Policy,
-    batch: Sequence[int],
-    spec: SamplingSpec | None = None,
-    conditionings: dict[int, Conditioning] | None = None,
-) -> list[Sample]:
-    return [
-        Sample(
-            call=ticket.call,
-            origin=ticket.origin,
-            seed=request.seed,
-            prompt=request.prompts[group] if request.prompts else None,
-            group=group,
-            groups=request.groups,
-            member=member,
-            label=group,
-            batch=batch[0],
-            position=position,
-            batch_size=len(batch),
-            policy=policy,
-            spec=spec,
-            conditioning=conditionings[group] if conditionings else None,
-        )
-        for position, (group, member) in enumerate(divmod(sample, request.group_size) for sample in batch)
-    ]
+def generators(label: GroupLabel, rows: Rows) -> list[torch.Generator]:
+    """One for each sample, for a loop that draws its own noise."""
+    seeds = [noise.key(label.seed, group, member, noise.START) % 2**63 for group, member in rows.identities()]
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
 def quantised(pixels: torch.Tensor) -> torch.Tensor:
@@ -67,3 +40,14 @@ def as_bytes(output: Any) -> torch.Tensor:
     """From a pipeline's PIL images, or its arrays in 0 to 1, to uint8."""
     array = np.array(output)
     return torch.from_numpy(array if array.dtype == np.uint8 else (array.clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def rollout_of(output: Any, label: GroupLabel, rows: Rows, policy: Policy) -> Rollout:
+    """From what a pipeline gave for one batch of one prompt."""
+    media = as_bytes(output)
+    if media.dim() == 6:  # video can come as one array for the whole batch
+        media = media[0]
+    if len(media) != len(rows.samples):
+        raise RuntimeError(f"this pipeline gave {len(media)} outputs for {len(rows.samples)}; use max_batch_size=1")
+    samples = [label.sample(rows, position, policy) for position in range(len(media))]
+    return Rollout(samples, {"media": media}, policy.version, policy.digest)

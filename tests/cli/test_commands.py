@@ -56,7 +56,7 @@ def test_video_is_written_as_mp4():
 
 
 def test_editing_from_a_csv_file(tmp_path, monkeypatch, small_edits):
-    monkeypatch.setattr("rollout.backends.diffusers_backend.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
+    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
     engines.adapter("qwen_edit_plus").save("adapter")
     for number in range(2):
         engines.image(number).save(f"{number}.png")

@@ -6,9 +6,11 @@ import threading
 
 import psutil
 import pytest
+import torch
 
 import rollout
 import weightsync
+from rollout.result import samples_of
 from tests.support import engines, workers
 from tests.support.cluster import ended, eventually, healthy, kill, require_loopback
 from tests.support.engines import adapter, request, same
@@ -59,7 +61,7 @@ def test_two_hundred_cycles_with_replicas_and_publishers_killed(ray):
 
             assert (batch.version, batch.digest) == (version, current.digest)
             fresh.update_lora(weightsync.pack(current, version=version))
-            with batch._samples[0].spec.precision.applied(fresh._backend.device):
+            with samples_of(batch)[0].spec.precision.applied(torch.device("cpu")):
                 assert same(batch, fresh.generate(ask))
         assert [one["adapters"]["policy"]["version"] for one in healthy(group)["replicas"]] == [199, 199]
         assert killed == 9

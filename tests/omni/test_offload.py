@@ -1,11 +1,9 @@
 """vLLM-Omni's own offload back ends on its own transformer, with the simulated device as the execution device."""
 
 import contextlib
-import shutil
 import types
 from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 
@@ -13,6 +11,7 @@ import lora
 import weightsync
 from tests.support import omni
 from tests.support.adapters import call, denoiser_and_inputs, moved, with_peft
+from tests.support.devices import require_compiler
 
 
 class Pipeline(nn.Module):
@@ -25,7 +24,7 @@ def each_strategy(rank, ranks, config):
     from vllm_omni.diffusion import offloader
     from vllm_omni.platforms import current_omni_platform
 
-    from rollout.omni.rank import Rank
+    from rollout.omni.worker import OmniWorker
     from tests.support import simdevice
 
     device, quiet = torch.device("sim:0"), mock.MagicMock()
@@ -43,7 +42,7 @@ def each_strategy(rank, ranks, config):
                 type(config)(dtype=torch.float32, pin_cpu_memory=False, **{flag: True}), device
             )
             backend.enable(pipeline)
-            worker = Rank(
+            worker = OmniWorker(
                 types.SimpleNamespace(
                     pipeline=pipeline, offload_backend=backend, clear_prompt_embed_cache=lambda: None
                 ),
@@ -56,11 +55,10 @@ def each_strategy(rank, ranks, config):
                     worker.sleep(level, False)
                     assert all(weight.is_cpu for weight in pipeline.parameters()), flag
                 before = simdevice.counters()
-                worker.stage(weightsync.pack(adapter, version=version), rewind=False)
-                worker.commit()
+                worker.commit(worker.stage(weightsync.pack(adapter, version=version)), in_use=())
                 assert (simdevice.counters() - before).to_device_bytes >= adapter.nbytes, flag
                 worker.wake()
-                worker.prepare()
+                worker.before_request()
                 assert backend.enabled
                 output = call(pipeline.transformer, **moved(inputs, device))
                 assert output.device == device
@@ -69,6 +67,6 @@ def each_strategy(rank, ranks, config):
             worker.close()
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="no g++ to build simdevice")
 def test_buffers_stay_on_the_device_through_each_offload_strategy_and_sleep():
+    require_compiler()
     omni.on_ranks(1, each_strategy)

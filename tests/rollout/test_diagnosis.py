@@ -93,9 +93,7 @@ def cut_batch():
     def leak(_, __, output):
         return output + 1e-3 * len(output)
 
-    engine, trainer = pair("sd35")
-    for model in (engine._backend._pipeline.transformer, trainer.transformer):
-        model.proj_out.register_forward_hook(leak)
+    engine, trainer = pair("sd35", alter=lambda models: models.transformer.proj_out.register_forward_hook(leak))
     return trainer.transformer, engine.generate(request("sd35", **ASK))[[2, 0]]
 
 

@@ -138,9 +138,10 @@ def test_dora_keeps_its_identity_matrix_whole():
 
 
 def test_attention_by_plain_products():
-    engine, trainer = pair("sd", batch_invariant=True, max_batch_size=3)
-    for unet in (engine._backend._pipeline.unet, trainer.unet):
-        unet.set_attn_processor(AttnProcessor())
+    def alter(models):
+        models.unet.set_attn_processor(AttnProcessor())
+
+    engine, trainer = pair("sd", alter=alter, batch_invariant=True, max_batch_size=3)
     batch = engine.generate(ask("sd"))
     assert torch.equal(rollout.replay(trainer, batch, samples=[3, 0]), batch.log_probs[[3, 0]])
 

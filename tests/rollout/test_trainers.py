@@ -56,9 +56,10 @@ def test_a_file_of_format_1_combines_guidance_in_bf16_as_it_was_made(accelerator
 
 
 def test_a_denoiser_that_gives_float32_itself_is_not_narrowed():
-    engine, trainer = pair("sd35", autocast="bfloat16")
-    for model in (engine._backend._pipeline.transformer, trainer.transformer):
-        model.proj_out.register_forward_hook(lambda *call: call[2].float() * 1.001)
+    def alter(models):
+        models.transformer.proj_out.register_forward_hook(lambda *call: call[2].float() * 1.001)
+
+    engine, trainer = pair("sd35", alter=alter, autocast="bfloat16")
     batch = engine.generate(request("sd35", steps=3))
     assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
 

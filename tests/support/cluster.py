@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 import psutil
-import pytest
+
+from tests.support.needs import unavailable
 
 
 def require_loopback():
@@ -14,7 +15,7 @@ def require_loopback():
         os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
         or not (Path.home() / "ray_bootstrap_config.yaml").exists()
     ):
-        pytest.skip("Ray and vLLM tests run under tests/support/bin/loopback-only, as `make test` arranges")
+        unavailable("Ray and vLLM tests run under tests/support/bin/loopback-only, as `make test` arranges")
 
 
 @contextlib.contextmanager

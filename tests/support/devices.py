@@ -8,6 +8,8 @@ import shutil
 import pytest
 import torch
 
+from tests.support.needs import unavailable
+
 
 @functools.cache
 def sim():
@@ -23,7 +25,14 @@ def skip_unless(name):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     if name == "sim" and sim() is None:
-        pytest.skip("CUDA is the accelerator in this run" if torch.cuda.is_available() else "no g++ to build simdevice")
+        if torch.cuda.is_available():
+            pytest.skip("CUDA is the accelerator in this run")
+        require_compiler()
+
+
+def require_compiler():
+    if not shutil.which("g++"):
+        unavailable("no g++ to build simdevice")
 
 
 def allocated():

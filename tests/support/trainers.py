@@ -4,9 +4,10 @@ import types
 
 import torch
 
+import rollout
 import weightsync
 from rollout.runners.loading import load_pipeline
-from tests.support import engines
+from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 
 DENOISERS = ("unet", "transformer", "transformer_2")
@@ -23,9 +24,13 @@ def denoisers(name, dtype=torch.float32):
     return types.SimpleNamespace(**{key: getattr(pipeline, key) for key in DENOISERS if getattr(pipeline, key, None)})
 
 
-def pair(name, dtype=torch.float32, upcast=True, device="cpu", targets=ATTENTION, config=None, **options):
-    """An engine, and a trainer that has nothing but PEFT denoisers."""
-    engine, trainer = engines.engine(name, dtype=dtype, device=device, **options), denoisers(name, dtype)
+def pair(name, dtype=torch.float32, upcast=True, device="cpu", targets=ATTENTION, config=None, alter=None, **options):
+    """An engine, and a trainer that has nothing but PEFT denoisers. `alter` is given the models of each."""
+    pipeline, trainer = tiny.make(name), denoisers(name, dtype)
+    if alter:
+        alter(pipeline)
+        alter(trainer)
+    engine = rollout.Engine(pipeline, dtype=dtype, device=device, **options)
     engine.update_lora(weightsync.pack(trainer_for(trainer, targets, upcast=upcast, **config or {}), version=0))
     for model in vars(trainer).values():
         model.to(device)

@@ -1,0 +1,155 @@
+"""Carrying out a scheduler's work on a group's replicas: each task goes to whichever is free."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any
+
+from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
+from rollout.cluster.handle import Life, ReplicaHandle
+from rollout.cluster.replica_set import ReplicaSet
+from rollout.runtime.job import Job
+from rollout.runtime.scheduler import MERGED_SAMPLES, Scheduler
+from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
+
+# Small requests that were sent together arrive one by one. An idle group that could merge them waits for a lull.
+_LULL_SECONDS = 0.01
+_GATHER_SECONDS = 0.1
+
+
+class Dispatcher:
+    def __init__(self, replicas: ReplicaSet, max_batch_size: int | None, merges: bool) -> None:
+        self.scheduler = Scheduler(replicas.state, max_batch_size)
+        self._replicas = replicas
+        self._small = (max_batch_size or MERGED_SAMPLES) if merges else 0
+        self._running: dict[Task, tuple[ReplicaHandle, int]] = {}
+        self._background: set[asyncio.Future[None]] = set()
+        self._rescue: asyncio.Future[None] | None = None
+        self._gathering: tuple[asyncio.TimerHandle, float] | None = None  # and the time at which it must end
+
+    def add(self, entry: Job | Barrier) -> None:
+        if isinstance(entry, Job) and len(entry.call.samples) < self._small:
+            self._gather()
+        self.scheduler.add(entry)
+        self.pump()
+
+    def cancel(self, entry: Job | Barrier, reason: BaseException) -> bool:
+        cancelled = self.scheduler.cancel(entry, reason)
+        self.pump()
+        return cancelled
+
+    def expire(self, job: Job) -> None:
+        self.scheduler.expire(job)
+        self.pump()
+
+    def pump(self) -> None:
+        """Start whatever can start. Called after anything that could change that."""
+        scheduler = self.scheduler
+        if unneeded := scheduler.unneeded_adapters():
+            self._replicas.release(unneeded)
+        if barrier := scheduler.next_barrier():
+            self.spawn(self._pass(barrier))
+        if self._gathering:
+            return
+        serving = self._replicas.serving()
+        for handle in serving:
+            if not handle.busy:
+                task = scheduler.next_task(len(serving))
+                if task is None:
+                    break
+                self._start(task, handle)
+        if not serving and self._rescue is None and scheduler.needs_executor:
+            self._rescue = self.spawn(self._find_a_replica())
+
+    async def refresh_progress(self) -> None:
+        async def ask(task: Task, handle: ReplicaHandle, number: int) -> None:
+            with contextlib.suppress(ReplicaDied):
+                task.progress = await handle.aside(lambda client: client.progress(number))
+
+        await asyncio.gather(*(ask(task, *where) for task, where in self._running.items()))
+
+    async def mend(self, handle: ReplicaHandle) -> None:
+        if handle.life is Life.BEHIND:
+            async with self._replicas.changing:
+                await self._replicas.catch_up(handle)
+            self.pump()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
+        """It goes on whatever becomes of the call that caused it."""
+        future = asyncio.ensure_future(work)
+        self._background.add(future)
+        future.add_done_callback(self._background.discard)
+        return future
+
+    def stop(self, reason: BaseException) -> None:
+        for entry in self.scheduler.entries():
+            self.scheduler.cancel(entry, reason)
+
+    async def _pass(self, barrier: Barrier) -> None:
+        try:
+            async with self._replicas.changing:
+                await barrier.action()
+        except Exception as error:
+            barrier.on_refused(error)
+        finally:
+            self.scheduler.end_barrier()
+            self.pump()
+
+    def _start(self, task: Task, handle: ReplicaHandle) -> None:
+        number = next(self._replicas.numbers)
+        self._running[task] = handle, number
+
+        async def drop() -> None:
+            with contextlib.suppress(ReplicaDied):
+                await handle.aside(lambda client: client.drop(number, set(task.dropped)))
+
+        task.on_drop = lambda: self.spawn(drop())
+        answer = handle.call(lambda client: _execute(client, number, task))
+        answer.add_done_callback(lambda _: self._report(task, answer))
+
+    def _report(self, task: Task, answer: "asyncio.Future[Any]") -> None:
+        del self._running[task]
+        task.on_drop = lambda: None  # it refers to the task
+        error = ReplicaDied() if answer.cancelled() else answer.exception()
+        if isinstance(error, ReplicaDied | InputLost):
+            self.scheduler.lost(task, inputs_too=isinstance(error, InputLost))
+        elif error:
+            self.scheduler.failed(task, error)
+        elif isinstance(task, PrepareTask):
+            self.scheduler.prepared(task, *answer.result())
+        elif isinstance(task, BatchTask):
+            self.scheduler.finished(task, answer.result())
+        self.pump()
+
+    async def _find_a_replica(self) -> None:
+        try:
+            async with self._replicas.changing:
+                await self._replicas.at_least_one()
+        except Exception as error:
+            self.scheduler.fail_runnable(error)
+        finally:
+            self._rescue = None
+            self.pump()
+
+    def _gather(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._gathering:
+            timer, deadline = self._gathering
+            timer.cancel()
+        elif self.scheduler.idle:
+            deadline = loop.time() + _GATHER_SECONDS
+        else:
+            return
+        self._gathering = loop.call_at(min(loop.time() + _LULL_SECONDS, deadline), self._end_gathering), deadline
+
+    def _end_gathering(self) -> None:
+        self._gathering = None
+        self.pump()
+
+
+async def _execute(client: ReplicaClient, number: int, task: Task) -> Any:
+    if isinstance(task, PrepareTask):
+        call = task.share.job.call
+        return await client.prepare(number, call.request, task.share_to_prepare, call.group_size)
+    assert isinstance(task, BatchTask)
+    return await client.run(number, task.work, task.inputs)

@@ -1,0 +1,109 @@
+"""Sending a group's verbs to its coordinator."""
+
+import dataclasses
+import functools
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from rollout.cluster.outcome import RemoteOutcome, abandon, streamed
+from rollout.cluster.sequencer import Stamp
+from rollout.request import Request, check_int
+from rollout.result import Rollout
+from rollout.runtime.batch import GenerateCall
+from rollout.runtime.pending import Pending, as_is
+from rollout.runtime.state import check_level
+from rollout.runtime.stream import Stream
+from rollout.runtime.updates import Pushed
+from weightsync import Receipt, Update, UpdateRefs
+from weightsync.refs import TIMEOUT, as_refs
+from weightsync.runtime import connected_ray
+
+T = TypeVar("T")
+
+
+class Sender:
+    """It numbers one handle's calls."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self.coordinator = coordinator
+        self._next = Stamp(uuid.uuid4().hex, 0)
+        self._lock = threading.Lock()
+
+    def pending(self, finish: Callable[[Any], T], method: Any, *args: Any) -> Pending[T]:
+        return Pending(RemoteOutcome(self.coordinator, *self._send(method, *args)), finish)
+
+    def push(
+        self, finish: Callable[[Pushed], T], update: Update | UpdateRefs, rewind: bool, timeout: float, overtake: bool
+    ) -> Pending[T]:
+        return self.pending(finish, self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
+
+    def generate(self, request: Request, samples: Any, wait: float, progress: bool) -> Pending[Rollout]:
+        call = _call_of(request, samples, wait)
+        outcome = RemoteOutcome(self.coordinator, *self._send(self.coordinator.generate, call), gives_refs=True)
+        return Pending(outcome, Rollout.concat, call.steps * len(call.samples) if progress else None)
+
+    def stream(self, request: Request, samples: Any, wait: float, progress: bool) -> Stream:
+        call = _call_of(request, samples, wait)
+        stamp, answers = self._send(self.coordinator.stream, call)
+        return Stream(streamed(answers), functools.partial(abandon, self.coordinator, stamp), call, progress)
+
+    def _send(self, method: Any, *args: Any) -> tuple[Stamp, Any]:
+        with self._lock:
+            stamp = self._next
+            try:
+                answer = method.remote(stamp, *args)
+                self._next = Stamp(stamp.caller, stamp.number + 1)
+            except BaseException:
+                self._next = Stamp(uuid.uuid4().hex, 0)  # it may or may not have gone; leave no gap to wait on
+                raise
+        return stamp, answer
+
+
+class Submit:
+    """A group's verbs, returning at once. One handle's calls take effect in the order that they were made."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        self._coordinator = sender.coordinator
+
+    def update_lora(
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+    ) -> Pending[Receipt]:
+        """As `EngineGroup.update_lora`."""
+        return self._sender.push(Pushed.acknowledged, update, rewind, timeout, overtake)
+
+    def remove_lora(self, name: str) -> Pending[None]:
+        """As `EngineGroup.remove_lora`."""
+        return self._sender.pending(as_is, self._coordinator.remove_lora, name)
+
+    def sleep(self, level: int = 1, *, release_lora: bool = False) -> Pending[None]:
+        """As `EngineGroup.sleep`."""
+        return self._sender.pending(as_is, self._coordinator.sleep, check_level(level), release_lora)
+
+    def wake(self) -> Pending[None]:
+        """As `EngineGroup.wake`."""
+        return self._sender.pending(as_is, self._coordinator.wake)
+
+    def generate(
+        self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
+    ) -> Pending[Rollout]:
+        """As `EngineGroup.generate`. The bar shows while `result` waits."""
+        return self._sender.generate(request, samples, wait, progress)
+
+    def status(self) -> Pending[dict[str, Any]]:
+        """As `EngineGroup.status`."""
+        return self._sender.pending(as_is, self._coordinator.status)
+
+    def add_replicas(
+        self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
+    ) -> Pending[None]:
+        """As `EngineGroup.add_replicas`."""
+        count = check_int("replicas", count, 1)
+        return self._sender.pending(as_is, self._coordinator.add_replicas, count, placement_group, bundles)
+
+
+def _call_of(request: Request, samples: Any, wait: float) -> GenerateCall:
+    call = GenerateCall.of(request, samples)
+    return dataclasses.replace(call, request=connected_ray().put(request), wait=float(wait))

@@ -1,0 +1,40 @@
+"""An engine's options, as its parts take them. `Engine` and docs/interface.md say what each means."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from rollout.request import check_int
+
+DType = torch.dtype | str
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    model: Any
+    device: torch.device | str | None = None
+    dtype: DType | Mapping[str, DType] | None = None
+    autocast: DType | None = None
+    offload: str = "none"
+    max_batch_size: int | None = None
+    batch_invariant: bool = False
+    lora_path: str | os.PathLike[str] | None = None
+    asleep: bool = False
+    sleep_dir: str | os.PathLike[str] | None = None
+    backend: str = "diffusers"
+    backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.max_batch_size is not None:
+            object.__setattr__(self, "max_batch_size", check_int("max_batch_size", self.max_batch_size, 1))
+
+    @classmethod
+    def of(cls, model: Any, /, **options: Any) -> Self:
+        """Options that are not fields are the back end's."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        own = {name: value for name, value in options.items() if name in names}
+        others = {name: value for name, value in options.items() if name not in names}
+        return cls(model, **own, backend_options=others)

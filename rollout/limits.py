@@ -1,0 +1,37 @@
+"""Bounds far above real use, so that a slip of the finger is refused at once rather than by the machine's memory."""
+
+import numbers
+
+from rollout.request import Request
+
+SAMPLES = 1 << 18  # in one call
+STEPS = 10_000
+QUEUE = 1 << 15  # requests that have not begun
+SAMPLE_BYTES = 8 << 30  # one sample's pixels, or one of its latents
+CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
+
+
+def check_request(request: Request, samples: int) -> None:
+    """As far as that can be told without the model."""
+    if samples > SAMPLES:
+        raise ValueError(
+            f"one call can have at most {SAMPLES:,} samples, and this has {samples:,}; fetch it in parts with samples="
+        )
+    if request.steps > STEPS:
+        raise ValueError(f"a request can have at most {STEPS:,} steps, not {request.steps:,}")
+    frames = (request.inputs or {}).get("num_frames")
+    frames = int(frames) if isinstance(frames, numbers.Integral) else 1
+    check_bytes("pixels", 3 * frames * (request.height or 1) * (request.width or 1), samples)
+
+
+def check_bytes(what: str, each: int, count: int) -> None:
+    if each > SAMPLE_BYTES:
+        raise ValueError(
+            f"one sample's {what} would take {each >> 30:,} GiB, and the limit is {SAMPLE_BYTES >> 30}; "
+            "check its height, width and frames"
+        )
+    if each * count > CALL_BYTES:
+        raise ValueError(
+            f"this call's {what} would take {each * count >> 30:,} GiB, and the limit is {CALL_BYTES >> 30:,}; "
+            "ask for fewer samples at a time, or a shorter window"
+        )

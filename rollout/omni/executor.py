@@ -1,0 +1,231 @@
+"""The back end that runs a vLLM-Omni engine, with its own sampling loop."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from rollout.config import EngineConfig
+from rollout.families.text import of_group
+from rollout.omni.rpc import WORKER_EXTENSION, Ranks
+from rollout.omni.workers import Workers
+from rollout.policy import Base, Policy
+from rollout.request import Request, check_int
+from rollout.result import Rollout
+from rollout.runners import pixels
+from rollout.runners.labels import GroupLabel
+from rollout.runners.loading import dtype_named
+from rollout.runtime.batch import Control, Plan, Rows, Share, Work
+from rollout.runtime.executor import Inputs, Prepared
+from rollout.runtime.state import State
+from weightsync import Receipt, Update
+
+logger = logging.getLogger(__name__)
+
+_OFFLOADS = {"none": {}, "model": {"enable_cpu_offload": True}, "layerwise": {"enable_layerwise_offload": True}}
+_PROMPT_FIELDS = (
+    "negative_prompt",
+    "prompt_embeds",
+    "prompt_embeds_mask",
+    "negative_prompt_embeds",
+    "negative_prompt_embeds_mask",
+)
+_OURS = (
+    "seed",
+    "generator",
+    "num_outputs_per_prompt",
+    "num_inference_steps",
+    "output_type",
+    "lora_request",
+    "lora_scale",
+)
+
+
+class _Staged(NamedTuple):
+    receipt: Receipt
+    number: int  # under which the ranks hold it
+    manifest: bytes
+    buffer: bytes
+
+
+class _GroupCall(NamedTuple):
+    label: GroupLabel
+    prompt: dict[str, Any]
+    parameters: dict[str, Any]
+
+
+class OmniExecutor:
+    """`options` that are not named here go to `vllm_omni.Omni`. A batch that has begun there runs to its end."""
+
+    device = torch.device("cpu")  # this process computes nothing
+
+    def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
+        self._options = _omni_options(config, **options)
+        self._rank_options = {"sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir), "fused_lora": fused_lora}
+        self._max_batch_size = config.max_batch_size
+        self.state = State()
+        # vLLM-Omni shuts down when a request fails, so keep what it takes to bring a new engine to the same state.
+        self._held: dict[Receipt, _Staged] = {}
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
+        self._start()
+        if config.asleep:
+            self.sleep(1, False)
+
+    def stage(self, update: Update, *, versioned: bool = True) -> _Staged:
+        number, buffer = next(self._numbers), bytes(update.buffer)
+        try:
+            fields = self._call("stage_numbered", number, update.manifest, buffer, versioned)
+        except Exception:
+            self._call("discard_numbered", number)  # on the ranks that took it
+            raise
+        return _Staged(Receipt(**fields), number, update.manifest, buffer)
+
+    def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
+        self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
+        if displaced := self.state.displaced_by(staged.receipt, in_use):
+            del self._held[displaced]
+        self.state.record(staged.receipt, in_use)
+        self._held[staged.receipt] = staged
+
+    def discard(self, staged: _Staged) -> None:
+        self._call("discard_numbered", staged.number)
+
+    def release(self, receipt: Receipt) -> None:
+        if self.state.release(receipt):
+            del self._held[receipt]
+            self._call("release_version", dataclasses.asdict(receipt))
+
+    def remove(self, name: str) -> None:
+        self._call("remove", name)
+        del self._held[self.state.adapters.pop(name)]
+
+    def sleep(self, level: int, release_lora: bool) -> None:
+        self._call("sleep", level, release_lora)
+        self.state.level = max(level, self.state.level)
+
+    def wake(self) -> None:
+        self._call("wake")
+        self.state.level = 0
+
+    def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        pixels.refuse_trajectory(request, "the vllm-omni back end")
+        groups = share.members(request.group_size)
+        inputs = {(share.ticket.call, group): _group_call(request, share, group) for group in groups}
+        return Prepared(Plan({group: group for group in groups}, self._max_batch_size), inputs)
+
+    def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
+        results: list[Rollout | None] = []
+        for rows in work.rows:
+            control.check()
+            group = inputs[rows.call, rows.identities()[0][0]]
+            self._call("select_version", work.adapter and dataclasses.asdict(work.adapter), work.scale)
+            output = self._generate(group.prompt, _parameters(group, rows))
+            if not len(output.images):
+                raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
+            policy = Policy.serving(self._base, work.adapter, work.scale)
+            results.append(pixels.rollout_of(output.images, group.label, rows, policy))
+        return results
+
+    def measure(self) -> dict[str, Any]:
+        with self._lock:
+            status = Workers(self._omni).status()
+        known = self.state.describe()
+        return {key: value for key, value in status.items() if key not in known}
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # the workers may be gone already
+            self._call("close")
+        self._omni.close()
+
+    def _generate(self, prompt: dict[str, Any], parameters: Any) -> Any:
+        with self._lock:
+            try:
+                return self._omni.generate(dict(prompt), parameters, use_tqdm=False)[0]
+            except Exception as error:
+                logger.warning("vLLM-Omni shuts down when a request fails, so it is started again: %.500r", error)
+                self._omni.close()
+                self._start()
+                raise
+
+    def _call(self, verb: str, *args: Any) -> Any:
+        """The first rank's result."""
+        with self._lock:
+            return Ranks(self._omni).call(verb, *args)[0]
+
+    def _start(self) -> None:
+        from vllm_omni.entrypoints.omni import Omni
+
+        self._omni = Omni(**self._options)
+        self._call("configure", self._rank_options)
+        digest = xxhash.xxh3_128_hexdigest("".join(Ranks(self._omni).call("base")).encode())
+        self._base = Base(digest, weights={}, attention="", platform="vllm-omni")
+        retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]
+        for receipt in self.state.held():
+            _, number, manifest, buffer = self._held[receipt]
+            self._call("stage_numbered", number, manifest, buffer, receipt.version is not None)
+            self._call("commit_numbered", number, retired)
+
+
+def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options: Any) -> dict[str, Any]:
+    if config.batch_invariant:
+        raise ValueError("batch_invariant=True needs the diffusers back end: vllm-omni runs kernels of its own")
+    if not isinstance(config.model, str | os.PathLike):
+        raise ValueError("the vllm-omni back end loads its own model classes, so it needs a folder or a hub id")
+    if config.autocast is not None or isinstance(config.dtype, Mapping):
+        raise ValueError("the vllm-omni back end has no autocast, and one dtype for all components")
+    if config.offload not in _OFFLOADS:
+        raise ValueError(f"offload must be one of {tuple(_OFFLOADS)}, not {config.offload!r}")
+    try:
+        from vllm_omni.platforms import current_omni_platform
+    except ImportError as error:
+        raise ImportError(f"the vllm-omni back end needs lorasync's `vllm` extra: {error}") from error
+    kind = current_omni_platform.device_type
+    if config.device is not None and str(config.device) != kind:
+        raise ValueError(f"vLLM-Omni places its workers itself, on {kind}, not {config.device}")
+    made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}
+    made |= options
+    if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
+        from vllm_omni.diffusion.data import DiffusionParallelConfig
+
+        if "parallel_config" in options:
+            raise ValueError("give tensor_parallel_size or parallel_config, not both")
+        made["parallel_config"] = DiffusionParallelConfig(tensor_parallel_size=tensor_parallel_size)
+    if config.dtype is not None:
+        made["dtype"] = str(dtype_named(config.dtype)).removeprefix("torch.")
+    return made
+
+
+def _group_call(request: Request, share: Share, group: int) -> _GroupCall:
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    inputs = dict(request.inputs or {})
+    if request.prompts is None and "prompt_embeds" not in inputs:
+        raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
+    prompt = {"prompt": of_group(request.prompts, group) or ""}
+    prompt |= {name: of_group(inputs.pop(name), group) for name in _PROMPT_FIELDS if name in inputs}
+    if "image" in inputs:
+        prompt["multi_modal_data"] = {"image": inputs.pop("image")}
+    accepted = {field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)} - {*_OURS}
+    if unknown := [name for name in inputs if name not in accepted or "trajectory" in name]:
+        raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
+    sizes = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
+    parameters = sizes | inputs | {"num_inference_steps": request.steps}
+    return _GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
+
+
+def _parameters(group: _GroupCall, rows: Rows) -> Any:
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    parameters = dict(group.parameters)
+    if "latents" in parameters:
+        parameters["latents"] = parameters["latents"][list(rows.samples)]
+    generators = pixels.generators(group.label, rows)
+    return OmniDiffusionSamplingParams(**parameters, num_outputs_per_prompt=len(generators), generator=generators)

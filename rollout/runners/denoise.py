@@ -1,0 +1,154 @@
+"""From conditioning and noise to latents and log-probs, a step at a time."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, Family
+from rollout.runners.labels import GroupLabel
+from rollout.sampling import noise
+from rollout.sampling.invariance import by_row
+from rollout.sampling.predictor import Predictor
+from rollout.sampling.samplers import SAMPLERS, step
+from rollout.sampling.spec import Conditioning, SamplingSpec
+
+
+class Position(NamedTuple):
+    """Where some samples are between two steps."""
+
+    latents: Tensor
+    solver_state: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Position":
+        return Position(function(self.latents), None if self.solver_state is None else function(self.solver_state))
+
+    def row(self, row: int) -> "Position":
+        return self.map(lambda tensor: tensor[row].clone())
+
+    @staticmethod
+    def stack(rows: Sequence["Position"]) -> "Position":
+        states = [row.solver_state for row in rows if row.solver_state is not None]
+        return Position(torch.stack([row.latents for row in rows]), torch.stack(states) if states else None)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupInputs:
+    """All that denoising needs of one prompt, on the host."""
+
+    label: GroupLabel
+    spec: SamplingSpec
+    shape: tuple[int, ...]
+    kind: Hashable
+    conditioning: Conditioning
+    given: Mapping[int, Tensor] | None  # the caller's starting latents, by member; with shared noise only member 0's
+    shared: Position | None = None  # with shared noise, where all its members are at the start of the window
+
+
+class Trajectory:
+    """One call's samples in one batch, through some of their steps. Row `i` is `members[i]` of `groups[i]`."""
+
+    def __init__(self, groups: Sequence[GroupInputs], members: Sequence[int], steps: range) -> None:
+        self.groups = groups
+        self.steps = steps
+        self.spec = groups[0].spec
+        self.call = groups[0].label.ticket.call
+        self._identities = [(one.label.group, member) for one, member in zip(groups, members, strict=True)]
+        self._position = self._start()
+        self._kept: tuple[Tensor, Tensor] | None = None  # the window's latents and log-probs
+
+    @property
+    def latents(self) -> Tensor:
+        return self._position.latents
+
+    def upload(self, denoisers: Denoisers) -> None:
+        self._position = self._position.map(denoisers.upload)
+
+    def keep_window(self) -> None:
+        """Make room beside the latents for those of the window, and for its log-probs."""
+        rows, length = len(self.groups), self.spec.length
+        self._kept = (
+            self.latents.new_empty(rows, length + 1, *self.groups[0].shape),
+            self.latents.new_empty(rows, length),
+        )
+        self._keep(self.steps.start, None)
+
+    def prediction_keys(self, index: int) -> list[Hashable]:
+        """Rows with equal keys are alike at this step."""
+        if self.spec.shares_prediction(index):
+            return [(id(self), "group", group) for group, _ in self._identities]
+        return [(id(self), "row", row) for row in range(len(self.groups))]
+
+    def advance(self, index: int, prediction: Tensor, denoisers: Denoisers) -> None:
+        """Nothing here reads from the device, so the host draws noise while the device is still predicting."""
+
+        def draw(mean: Tensor, std: float) -> Tensor:
+            return mean + std * denoisers.upload(self._noise(index))
+
+        spec, (latents, solver_state) = self.spec, self._position
+        with by_row(spec.batch_invariant):
+            taken = step(SAMPLERS[spec.sampler], spec.step_info(index), latents, prediction, draw, solver_state)
+        self._position = Position(taken.latents, taken.solver_state)
+        self._keep(index + 1, taken.log_prob)
+
+    def position(self) -> Position:
+        """On the host."""
+        return self._position.map(Tensor.cpu)
+
+    def results(self) -> dict[str, Tensor]:
+        """A rollout's tensors but for the media, on the host."""
+        assert self._kept is not None
+        latents, log_probs = self._kept
+        return {"latents": latents.cpu(), "log_probs": log_probs.cpu(), "final_latents": self.latents.cpu()}
+
+    def _keep(self, steps_taken: int, log_prob: Tensor | None) -> None:
+        column = steps_taken - self.spec.window[0]
+        if self._kept is None or not 0 <= column <= self.spec.length:
+            return
+        latents, log_probs = self._kept
+        latents[:, column] = self.latents
+        if column and log_prob is not None:
+            log_probs[:, column - 1] = log_prob
+
+    def _start(self) -> Position:
+        if shared := [one.shared for one in self.groups if one.shared]:
+            return Position.stack(shared)
+        pairs = zip(self.groups, self._identities, strict=True)
+        if given := [one.given[member] for one, (_, member) in pairs if one.given]:
+            return Position(torch.stack(given))
+        return Position(self._noise(noise.START))
+
+    def _noise(self, draw: int) -> Tensor:
+        return noise.normal(self.groups[0].label.seed, self._identities, draw, self.groups[0].shape)
+
+
+class Batch:
+    """Trajectories of one kind that share the denoiser's calls. Each has its own sampler, noise and steps."""
+
+    def __init__(self, family: Family, denoisers: Denoisers, trajectories: Sequence[Trajectory]) -> None:
+        self.steps = range(min(one.steps.start for one in trajectories), max(one.steps.stop for one in trajectories))
+        self._family = family
+        self._denoisers = denoisers
+        self._trajectories = trajectories
+        self._predicting: tuple[list[Trajectory], Predictor] | None = None
+
+    def step(self, index: int, dropped: Collection[str]) -> None:
+        """The calls that are `dropped` take no further part."""
+        active = [one for one in self._trajectories if index in one.steps and one.call not in dropped]
+        if not active:
+            return
+        latents = torch.cat([one.latents for one in active]) if len(active) > 1 else active[0].latents
+        timesteps = active[0].spec.schedule.at_step(index, len(latents))
+        keys = [key for one in active for key in one.prediction_keys(index)]
+        prediction = self._predictor(active).once_each(latents, timesteps, keys)
+        for one, own in zip(active, prediction.split([len(one.groups) for one in active]), strict=True):
+            one.advance(index, own, self._denoisers)
+
+    def _predictor(self, active: list[Trajectory]) -> Predictor:
+        """It holds the conditioning on the device, so it is kept until the rows change."""
+        if self._predicting is None or self._predicting[0] != active:
+            conditionings = [group.conditioning for one in active for group in one.groups]
+            self._predicting = active, Predictor(self._family, self._denoisers, active[0].spec, conditionings)
+        return self._predicting[1]

@@ -1,0 +1,105 @@
+"""The default back end: a diffusers pipeline in this process."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lora.names import components_of, denoisers_of
+from lora.placement import concrete
+from rollout import base_weights
+from rollout.config import EngineConfig
+from rollout.families import Denoisers, family_for
+from rollout.policy import Policy
+from rollout.request import Request, check_int
+from rollout.result import Rollout
+from rollout.runners.family_runner import FamilyRunner
+from rollout.runners.loading import default_device, dtype_named, load_pipeline
+from rollout.runners.pipeline_call import PipelineCall
+from rollout.runners.prompt_cache import PromptCache
+from rollout.runtime.batch import Control, Share, Work
+from rollout.runtime.executor import Inputs, Prepared
+from rollout.runtime.worker import Worker
+from sleepwake import Sleeper
+from sleepwake.offload import foreign_offload
+from weightsync import Receipt
+
+
+class DiffusersExecutor(Worker):
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        compile: bool = False,
+        fused_lora: bool = False,
+        prompt_cache_bytes: int = 1 << 30,
+    ) -> None:
+        if config.batch_invariant and (compile or fused_lora):
+            option = "compile" if compile else "fused_lora"
+            raise ValueError(f"batch_invariant=True cannot go with {option}=True, whose kernels take the whole batch")
+        autocast = None if config.autocast is None else dtype_named(config.autocast)
+        self._cache = PromptCache(check_int("prompt_cache_bytes", prompt_cache_bytes, 0))
+        self._pipeline = pipeline = load_pipeline(config.model, config.dtype)
+        device = concrete(config.device or default_device())
+        components = components_of(pipeline).values()
+        self._runner: FamilyRunner | PipelineCall
+        if family := family_for(pipeline):
+            family.prepare(pipeline)
+            self._runner = FamilyRunner(
+                pipeline=pipeline,
+                family=family,
+                denoisers=Denoisers(pipeline, family.denoisers, device, compile=compile),
+                max_batch_size=config.max_batch_size,
+                autocast=autocast,
+                exact=not (compile or fused_lora),
+                batch_invariant=bool(config.batch_invariant),
+                offloaded=config.offload != "none" or any(map(foreign_offload, components)),
+            )
+            denoisers = self._runner.denoisers.modules
+        elif compile or config.batch_invariant:
+            option = "compile" if compile else "batch_invariant"
+            raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
+        else:
+            self._runner = PipelineCall(pipeline, device, config.max_batch_size, autocast)
+            denoisers = denoisers_of(pipeline)
+        self._denoiser_names = tuple(denoisers)
+        self._base = base_weights.describe(denoisers, device)
+        sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
+        super().__init__(pipeline, device, sleeper, fused_lora)
+        if config.asleep:
+            self.sleep(1, False)
+        elif config.offload == "none":
+            for module in components:
+                if not foreign_offload(module):
+                    torch.nn.Module.to(module, device)
+
+    def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        with self._computing(share.adapter, share.scale):
+            encoders = self.encoder_key(share.adapter, share.scale, self._denoiser_names)
+            return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
+
+    def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
+        with self._computing(work.adapter, work.scale):
+            return self._runner.run(work, inputs, control, Policy.serving(self._base, work.adapter, work.scale))
+
+    def measure(self) -> dict[str, Any]:
+        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}
+
+    @contextlib.contextmanager
+    def _computing(self, adapter: Receipt | None, scale: float) -> Iterator[None]:
+        """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
+        self.activate(adapter, scale)
+        torch.clear_autocast_cache()
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError as error:
+            # Its frames would hold the activations for as long as the caller holds the error.
+            traceback.clear_frames(error.__traceback__)
+            error.__context__ = None
+            raise
+        finally:
+            torch.clear_autocast_cache()
+            self.sleeper.evict()

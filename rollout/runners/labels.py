@@ -1,0 +1,50 @@
+"""What is stamped on each sample to say where it came from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from rollout.groups import Ticket
+from rollout.policy import Policy
+from rollout.request import Request
+from rollout.runtime.batch import Rows
+from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
+
+
+@dataclass(frozen=True)
+class GroupLabel:
+    """What the samples of one prompt have in common."""
+
+    ticket: Ticket
+    seed: int
+    prompt: str | None
+    group: int
+    groups: int
+
+    @classmethod
+    def of(cls, request: Request, ticket: Ticket, group: int) -> Self:
+        return cls(ticket, request.seed, request.prompts[group] if request.prompts else None, group, request.groups)
+
+    def sample(
+        self,
+        rows: Rows,
+        position: int,
+        policy: Policy,
+        spec: SamplingSpec | None = None,
+        conditioning: Conditioning | None = None,
+    ) -> Sample:
+        return Sample(
+            call=self.ticket.call,
+            origin=self.ticket.origin,
+            seed=self.seed,
+            prompt=self.prompt,
+            group=self.group,
+            groups=self.groups,
+            member=rows.samples[position] % rows.group_size,
+            label=self.group,
+            batch=rows.start,
+            position=position,
+            batch_size=len(rows.samples),
+            policy=policy,
+            spec=spec,
+            conditioning=conditioning,
+        )

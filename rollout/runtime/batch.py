@@ -1,0 +1,123 @@
+"""What a scheduler and an executor say to each other. None of it holds a tensor."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from rollout import limits
+from rollout.errors import Cancelled
+from rollout.groups import Ticket
+from rollout.indexing import check_samples
+from rollout.request import Request
+from weightsync import Receipt
+
+
+@dataclass(frozen=True)
+class GenerateCall:
+    """A call of `generate` or `stream`, as far as a scheduler needs to know it."""
+
+    request: Any  # in a group a ref, as it can hold embeddings
+    samples: Sequence[int]
+    ticket: Ticket
+    group_size: int
+    steps: int
+    adapter: str | None
+    lora_scale: float
+    min_version: int | None
+    likeness: Hashable  # calls that differ in this cannot share a batch; whether others can, only the model knows
+    wait: float = 0.0
+
+    @classmethod
+    def of(cls, request: Request, samples: Any) -> Self:
+        if not isinstance(request, Request):
+            raise TypeError(f"expected a rollout.Request, got {type(request).__name__}")
+        samples = check_samples(samples, request.size)
+        limits.check_request(request, request.size if samples == range(request.size) else len(samples))
+        return cls(
+            request=request,
+            samples=samples,
+            ticket=Ticket.issue(request, samples),
+            group_size=request.group_size,
+            steps=request.steps,
+            adapter=request.adapter,
+            lora_scale=request.lora_scale,
+            min_version=request.min_version,
+            likeness=_likeness(request),
+        )
+
+
+def _likeness(request: Request) -> Hashable:
+    numbers = sorted((name, value) for name, value in (request.inputs or {}).items() if isinstance(value, int | float))
+    sizes = request.steps, request.height, request.width
+    return request.adapter, request.lora_scale, request.guidance_scale, *sizes, *numbers
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some of a call's samples, to be made ready for denoising: all of them, or in a group one replica's part."""
+
+    ticket: Ticket
+    samples: Sequence[int]
+    total: int  # how many the whole call has
+    adapter: Receipt | None
+    scale: float
+
+    def members(self, group_size: int) -> dict[int, list[int]]:
+        """Its groups in the order of their first samples, each with those of its members that are wanted."""
+        found: dict[int, list[int]] = {}
+        for sample in self.samples:
+            found.setdefault(sample // group_size, []).append(sample % group_size)
+        return found
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a prepared share may be cut into batches."""
+
+    kinds: Mapping[int, Hashable]  # by group; a batch has one kind
+    max_batch_size: int | None
+    mergeable: bool = False  # its samples may share a batch with another call's
+    phased: bool = False  # denoise all, then decode all: offloaded, each component then comes to the device once
+
+
+class Rows(NamedTuple):
+    """One call's samples in one batch."""
+
+    call: str
+    start: int  # the place of the first among the call's samples
+    samples: Sequence[int]
+    group_size: int
+
+    def identities(self) -> list[tuple[int, int]]:
+        """Each one's group, and which member of it it is."""
+        return [divmod(sample, self.group_size) for sample in self.samples]
+
+
+@dataclass(frozen=True)
+class Work:
+    """Batches to denoise and decode, under one adapter."""
+
+    batches: Sequence[Sequence[Rows]]
+    adapter: Receipt | None
+    scale: float
+
+    @property
+    def rows(self) -> list[Rows]:
+        return [rows for batch in self.batches for rows in batch]
+
+
+class Control:
+    """The line to an executor at work, which other threads read and write."""
+
+    def __init__(self, calls: set[str], dropped: set[str], between_steps: Callable[[], None] | None = None) -> None:
+        self.dropped = dropped  # calls whose samples are no longer wanted
+        self.progress = 0.0  # the part of the denoising that is done
+        self._calls = calls
+        self._between_steps = between_steps
+
+    def check(self) -> None:
+        """Before each step. Raises if none of the work is wanted."""
+        if self._between_steps:
+            self._between_steps()
+        if self._calls <= self.dropped:
+            raise Cancelled("the request was cancelled")

@@ -1,0 +1,243 @@
+"""Carrying out a scheduler's work in this process, on one thread at a time.
+
+A blocking call on an idle engine is carried out on the caller's own thread, where profilers, debuggers and Ctrl-C find
+it. The rest goes to a thread that starts at first need, and that holds the driver only while there is work.
+"""
+
+import atexit
+import contextlib
+import queue
+import threading
+import traceback
+import weakref
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rollout.errors import Cancelled
+from rollout.runtime.batch import Control
+from rollout.runtime.executor import Executor, Monitor
+from rollout.runtime.job import Job
+from rollout.runtime.scheduler import Scheduler
+from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
+from rollout.runtime.thread_settings import ThreadSettings
+from weightsync import Receipt
+
+Entry = Job | Barrier
+_EXIT_SECONDS = 30.0  # how long the end of the program waits for the step in progress
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+class Driver:
+    def __init__(self, executor: Executor, max_batch_size: int | None) -> None:
+        self.executor = executor
+        self._monitor = Monitor(executor)
+        self._scheduler = Scheduler(executor.state, max_batch_size)
+        self._lock = threading.Condition()  # guards the scheduler and `_driving`; notified when the work runs out
+        self._driving: threading.Thread | None = None
+        self._closed = False
+        self._settings: weakref.WeakKeyDictionary[Entry, ThreadSettings] = weakref.WeakKeyDictionary()
+        self._awaited: weakref.WeakSet[Entry] = weakref.WeakSet()  # those of blocking calls
+        self._abandoned: deque[Job] = deque()
+        self._current: tuple[Task, Control] | None = None
+        self._thread: threading.Thread | None = None
+        self._wakeups: queue.SimpleQueue[Driver | None] = queue.SimpleQueue()
+        self._end_thread = weakref.finalize(self, self._wakeups.put, None)
+        _drivers.add(self)
+
+    def submit(self, entry: Entry) -> None:
+        with self._lock:
+            self._add(entry)
+            if self._driving is None:
+                self._hand_over()
+
+    def run(self, entry: Entry, ended: Callable[[], bool]) -> None:
+        """Submit it for a caller who will wait. If the engine is idle, carry it out here."""
+        here = threading.current_thread()
+        self._refuse_reentry()
+        try:
+            with self._lock:
+                self._awaited.add(entry)
+                self._add(entry)
+                self._driving = self._driving or here
+            while self._driving is here and not ended():
+                self._advance()
+        except BaseException:
+            with self._lock:
+                self._scheduler.cancel(entry, Cancelled("the call was interrupted"))
+                if self._driving is here:
+                    self._scheduler.interrupted()
+            raise
+        finally:
+            with self._lock:
+                if self._driving is here:
+                    self._hand_over()
+
+    def cancel(self, entry: Entry) -> bool:
+        with self._lock:
+            return self._scheduler.cancel(entry, Cancelled("the call was cancelled"))
+
+    def abandon(self, job: Job) -> None:
+        """Cancel it before the next step, without taking the lock."""
+        self._abandoned.append(job)
+        if self._driving is None:  # it has ended, as there would be a thread at work otherwise
+            self._abandoned.clear()
+
+    def adapters_in_use(self) -> set[Receipt]:
+        with self._lock:
+            return self._scheduler.adapters_in_use()
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        return self._monitor.changing()
+
+    def progress(self, job: Job) -> float:
+        with self._up_to_date():
+            return self._scheduler.progress(job)
+
+    def status(self) -> dict[str, Any]:
+        self._check_open()
+        status = self._monitor.status()
+        with self._up_to_date():
+            return status | self._scheduler.describe()
+
+    def close(self) -> None:
+        """A blocking call that has begun is let finish. All else is cancelled."""
+        self._refuse_reentry()
+        self.stop(lambda job: job in self._awaited and job.began is not None, None)
+        self._end_thread()
+        with self._monitor.changing():
+            self.executor.close()
+
+    def stop(self, spared: Callable[[Job], bool], timeout: float | None) -> None:
+        with self._lock:
+            self._closed = True
+            for entry in self._scheduler.entries():
+                if isinstance(entry, Barrier) or not spared(entry):
+                    self._scheduler.cancel(entry, Cancelled("the engine is closed"))
+            self._lock.wait_for(lambda: self._driving is None, timeout)
+
+    def _add(self, entry: Entry) -> None:
+        self._check_open()
+        self._settings[entry] = ThreadSettings.current(self.executor.device)
+        self._scheduler.add(entry)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+
+    def _refuse_reentry(self) -> None:
+        if self._driving is threading.current_thread():
+            raise RuntimeError("this call would wait for the engine from inside the engine's own work; use submit")
+
+    @contextlib.contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        with self._lock:
+            while self._abandoned:
+                with contextlib.suppress(IndexError):
+                    self.cancel(self._abandoned.popleft())
+            if current := self._current:
+                task, control = current
+                task.progress = control.progress
+            yield
+
+    def _hand_over(self) -> None:
+        """With the lock: to the engine's thread, or to nobody if there is no work."""
+        if self._scheduler.idle and not self._scheduler.unneeded_adapters():
+            self._driving = None
+            self._abandoned.clear()
+            self._lock.notify_all()
+            return
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=_serve, args=(self._wakeups,), name="lorasync", daemon=True)
+            self._thread.start()
+        self._driving = self._thread
+        self._wakeups.put(self)
+
+    def _advance(self) -> None:
+        if not self._change_state():
+            with self._up_to_date():
+                task = self._scheduler.next_task()
+            if task:
+                self._carry_out(task)
+
+    def _change_state(self) -> bool:
+        """Whether a barrier was due. Between a task's steps, only one that overtakes can be."""
+        self._release_adapters()
+        with self._up_to_date():
+            barrier = self._scheduler.next_barrier()
+        if barrier is None:
+            return False
+        try:
+            with self._as_caller_of(barrier):
+                barrier.action()
+        except BaseException as error:
+            barrier.on_refused(self._deliverable(error))
+        with self._lock:
+            self._scheduler.end_barrier()
+        return True
+
+    def _between_steps(self) -> None:
+        while self._change_state():
+            pass
+
+    def _release_adapters(self) -> None:
+        with self._lock:
+            unneeded = self._scheduler.unneeded_adapters()
+        for receipt in unneeded:
+            with self._monitor.changing():
+                self.executor.release(receipt)
+
+    def _carry_out(self, task: Task) -> None:
+        control = Control({job.id for job in task.jobs}, task.dropped, self._between_steps)
+        self._current = task, control
+        try:
+            with self._as_caller_of(task.jobs[0]), self._monitor.working():
+                report = self._execute(task, control)
+        except BaseException as error:
+            with self._lock:
+                self._scheduler.failed(task, self._deliverable(error))
+        else:
+            with self._lock:
+                report()
+        finally:
+            self._current = None
+        self._release_adapters()
+
+    def _execute(self, task: Task, control: Control) -> Callable[[], None]:
+        """Returns how to tell the scheduler."""
+        if isinstance(task, PrepareTask):
+            plan, inputs = self.executor.prepare(task.share.job.call.request, task.share_to_prepare, control)
+            return lambda: self._scheduler.prepared(task, plan, dict.fromkeys(plan.kinds, inputs))
+        assert isinstance(task, BatchTask)
+        results = self.executor.run(task.work, ChainMap(*task.inputs), control)
+        return lambda: self._scheduler.finished(task, results)
+
+    def _as_caller_of(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
+        return self._settings[entry].applied()
+
+    def _deliverable(self, error: BaseException) -> BaseException:
+        """Ctrl-C belongs to the thread that got it. Another error goes to its call, without its frames' tensors."""
+        if not isinstance(error, Exception) and threading.current_thread() is not self._thread:
+            raise error
+        traceback.clear_frames(error.__traceback__)
+        return error
+
+    def _take_turn(self) -> None:
+        try:
+            self._advance()
+        finally:
+            with self._lock:
+                self._hand_over()
+
+
+def _serve(wakeups: "queue.SimpleQueue[Driver | None]") -> None:
+    while driver := wakeups.get():
+        driver._take_turn()
+        del driver
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside torch when the interpreter ends would abort the process."""
+    for driver in list(_drivers):
+        driver.stop(lambda job: False, _EXIT_SECONDS)

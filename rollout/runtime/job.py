@@ -1,0 +1,136 @@
+"""A request inside the scheduler: which of its samples are still to do, and handing over the finished in order."""
+
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from rollout.runtime.batch import GenerateCall, Plan, Rows, Share
+from rollout.sampling.batches import shares
+from weightsync import Receipt
+
+
+class Stage(Enum):
+    UNPREPARED = auto()
+    PREPARING = auto()
+    READY = auto()
+
+
+class Run(NamedTuple):
+    """Neighbours among a call's samples, all of one kind."""
+
+    places: range
+    kind: Hashable
+
+
+@dataclass(eq=False)
+class ShareState:
+    job: "Job"
+    places: range
+    stage: Stage = Stage.UNPREPARED
+    plan: Plan | None = None
+    inputs: Mapping[int, Any] = field(default_factory=dict)  # by group: what preparing gave, or a ref to it
+    todo: deque[Run] = field(default_factory=deque)
+
+    def describe(self) -> Share:
+        call = self.job.call
+        samples = call.samples[self.places.start : self.places.stop]
+        return Share(call.ticket, samples, len(call.samples), self.job.adapter, call.lora_scale)
+
+    def prepared(self, plan: Plan, inputs: Mapping[int, Any]) -> None:
+        if self.plan is None:  # otherwise its inputs had been lost, and some of it may be done
+            start = self.places.start
+            for kind, alike in itertools.groupby(self.places, lambda place: plan.kinds[self.job.group_at(place)]):
+                stop = start + len(list(alike))
+                self.todo.append(Run(range(start, stop), kind))
+                start = stop
+        self.stage, self.plan, self.inputs = Stage.READY, plan, inputs
+
+    def take(self, most: int | None) -> "Piece":
+        """Up to `most` samples from the front."""
+        places, kind = self.todo.popleft()
+        taken = places[:most]
+        if rest := places[len(taken) :]:
+            self.todo.appendleft(Run(rest, kind))
+        self.job.unassigned -= len(taken)
+        return Piece(self, Run(taken, kind))
+
+
+class Piece(NamedTuple):
+    """A job's part in one batch."""
+
+    share: ShareState
+    run: Run
+
+    def rows(self) -> Rows:
+        call, places = self.share.job.call, self.run.places
+        return Rows(call.ticket.call, places.start, call.samples[places.start : places.stop], call.group_size)
+
+    def inputs(self) -> list[Any]:
+        return [self.share.inputs[self.share.job.group_at(place)] for place in self.run.places]
+
+    def put_back(self) -> None:
+        """As a run of its own, so that it is done again in the same batch."""
+        self.share.todo = deque(sorted([*self.share.todo, self.run], key=lambda run: run.places.start))
+        self.share.job.unassigned += len(self.run.places)
+
+
+class Job:
+    """`on_part` gets each batch's result in sample order; then `on_end` gets the error, if there was one."""
+
+    def __init__(
+        self, call: GenerateCall, on_part: Callable[[Any], None], on_end: Callable[[BaseException | None], None]
+    ) -> None:
+        self.call = call
+        self.id = call.ticket.call
+        self.on_end = on_end
+        self.patient = call.wait > 0  # it waits for wake and for its version, rather than fail
+        self.adapter: Receipt | None = None
+        self.began: float | None = None
+        self.shares: list[ShareState] = []
+        self.unassigned = len(call.samples)
+        self.finished = 0
+        self.alone = False  # a batch that it shared has failed
+        self.losses: Counter[int] = Counter()  # how often the work that starts at each place has been lost
+        self.error: BaseException | None = None
+        self._on_part = on_part
+        self._delivered = 0
+        self._early: dict[int, tuple[int, Any]] = {}
+
+    @property
+    def complete(self) -> bool:
+        return self._delivered == len(self.call.samples)
+
+    def group_at(self, place: int) -> int:
+        return self.call.samples[place] // self.call.group_size
+
+    def begin(self, adapter: Receipt | None, replicas: int, max_batch_size: int | None) -> None:
+        """From here on its adapter is fixed."""
+        self.adapter, self.began = adapter, time.monotonic()
+        cut = shares(range(len(self.call.samples)), replicas, max_batch_size)
+        self.shares = [ShareState(self, places) for places in cut]
+
+    def first_at(self, stage: Stage) -> ShareState | None:
+        """The first share at that stage with anything left to do."""
+        for share in self.shares:
+            if share.stage is stage and (share.plan is None or share.todo):
+                return share
+        return None
+
+    def receive(self, places: range, result: Any) -> None:
+        self.finished += len(places)
+        self._early[places.start] = places.stop, result
+        while self._delivered in self._early:
+            self._delivered, ready = self._early.pop(self._delivered)
+            self._on_part(ready)
+
+    def end(self) -> None:
+        """Jobs and their shares refer to each other, so what they hold is let go by hand."""
+        error, self.error = self.error, None
+        for share in self.shares:
+            share.inputs = {}
+        self.shares, self._early = [], {}
+        self.on_end(error)

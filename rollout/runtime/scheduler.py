@@ -1,0 +1,346 @@
+"""The order of an engine's or a group's verbs, and which samples go into each batch.
+
+It has no tensor, thread or timer. Its driver asks for the next barrier or task, carries that out, and reports back.
+
+    add -> queued -> begun, with its adapter fixed -> its shares prepared -> its batches run -> ended
+             ^  |
+             waiting for wake or a version, if it is patient
+"""
+
+import itertools
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lora import AdapterError
+from rollout import limits
+from rollout.errors import EngineAsleep, StaleVersion
+from rollout.runtime.batch import Plan
+from rollout.runtime.job import Job, ShareState, Stage
+from rollout.runtime.state import State
+from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
+from weightsync import Receipt
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 4  # deaths after which some work is taken to be what kills replicas
+MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
+_LOOKAHEAD = 1024  # queued requests that are searched for ones to share a batch with
+_PREPARED_BATCHES = 4  # how many batches' worth of them are prepared in the search
+_REFUSALS = (EngineAsleep, StaleVersion, AdapterError)
+
+
+class Scheduler:
+    def __init__(self, state: State, max_batch_size: int | None) -> None:
+        self.replicas = 1  # all of a group's, even while some are down, so that a fault never changes a batch
+        self._state = state
+        self._max_batch_size = max_batch_size
+        self._queue: OrderedDict[Job | Barrier, None] = OrderedDict()
+        self._waiting: dict[Job, None] = {}
+        self._begun: dict[Job, None] = {}
+        self._barrier: Barrier | None = None
+        self._tasks: list[Task] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._queue or self._begun or self._barrier or self._tasks)
+
+    @property
+    def needs_executor(self) -> bool:
+        return bool(self._begun) or (self._barrier is None and isinstance(self._front(), Job))
+
+    def add(self, entry: Job | Barrier) -> None:
+        if isinstance(entry, Job) and len(self._queue) + len(self._waiting) >= limits.QUEUE:
+            entry.on_end(
+                RuntimeError(f"the queue is full, at {limits.QUEUE:,} requests; wait for some, or cancel them")
+            )
+        elif isinstance(entry, Barrier) and entry.overtakes:
+            place = self._leading_overtakers()
+            for at, other in enumerate(self._queue):
+                if isinstance(other, Barrier) and other.adapter == entry.adapter:
+                    place = max(place, at + 1)
+            self._insert(place, [entry])
+        else:
+            self._queue[entry] = None
+
+    def cancel(self, entry: Job | Barrier, reason: BaseException) -> bool:
+        """False if it has ended, or is a barrier that has begun. A job ends once no executor is working only for it."""
+        if isinstance(entry, Barrier):
+            if entry not in self._queue:
+                return False
+            del self._queue[entry]
+            entry.on_refused(reason)
+        elif entry in self._begun:
+            self._stop(entry, reason)
+        elif entry in self._queue or entry in self._waiting:
+            self._queue.pop(entry, None)
+            self._waiting.pop(entry, None)
+            entry.on_end(reason)
+        else:
+            return False
+        return True
+
+    def entries(self) -> list[Job | Barrier]:
+        """All that could be cancelled."""
+        return [*self._begun, *self._waiting, *self._queue]
+
+    def expire(self, job: Job) -> None:
+        """Its time to wait is up."""
+        job.patient = False
+        if job in self._waiting:
+            self._screen(job)
+
+    def next_barrier(self) -> Barrier | None:
+        """One that may run now. Call `end_barrier` after it."""
+        if self._barrier:
+            return None
+        entry = self._front()
+        if not isinstance(entry, Barrier) or (self._begun and not entry.overtakes):
+            return None
+        self._barrier = entry
+        del self._queue[entry]
+        return entry
+
+    def end_barrier(self) -> None:
+        """Waiting jobs that can now be served go first, so that none misses a wake that a sleep follows."""
+        self._barrier = None
+        ready = [job for job in self._waiting if self._refusal(job) is None]
+        for job in ready:
+            del self._waiting[job]
+        if ready:
+            self._insert(self._leading_overtakers(), ready)
+
+    def adapters_in_use(self) -> set[Receipt]:
+        return {job.adapter for job in self._begun if job.adapter}
+
+    def unneeded_adapters(self) -> list[Receipt]:
+        return [receipt for receipt in self._state.retired if receipt not in self.adapters_in_use()]
+
+    def next_task(self, executors: int = 1) -> Task | None:
+        """For one that is free, of the `executors` that are serving. Report it with one of the four methods below."""
+        task = None
+        for job in list(self._begun):
+            task = task or self._task_for(job, executors)
+        if task is None and self._barrier is None and isinstance(entry := self._front(), Job):
+            self._begin(entry)
+            task = self._task_for(entry, executors)
+        if task:
+            self._tasks.append(task)
+        return task
+
+    def prepared(self, task: PrepareTask, plan: Plan, inputs: Mapping[int, Any]) -> None:
+        if not task.abandoned:
+            task.share.prepared(plan, inputs)
+        self._retire(task)
+
+    def finished(self, task: BatchTask, results: Sequence[Any]) -> None:
+        """`results` has one for each of the work's rows."""
+        for piece, result in zip(task.pieces, results, strict=True):
+            if piece.share.job.id not in task.dropped:
+                piece.share.job.receive(piece.run.places, result)
+        self._retire(task)
+
+    def failed(self, task: Task, error: BaseException) -> None:
+        """If several jobs shared it, each is tried again alone: only then is it known whose the error is."""
+        if len(task.jobs) == 1:
+            self._stop(task.jobs[0], error)
+        elif not task.abandoned:
+            logger.warning("a batch of %d requests failed, so each now runs alone: %.500r", len(task.jobs), error)
+            self._put_back(task)
+        self._retire(task)
+
+    def lost(self, task: Task, *, inputs_too: bool = False) -> None:
+        """Its executor died, or what was prepared for it is gone. It is handed out again."""
+        self._put_back(task)
+        for share, place in _starts(task):
+            if inputs_too and share.stage is Stage.READY:
+                share.stage = Stage.UNPREPARED
+            share.job.losses[place] += 1
+            if share.job.losses[place] >= ATTEMPTS:
+                message = f"replicas died, or lost their inputs, {ATTEMPTS} times during this generate; see their logs"
+                self._stop(share.job, RuntimeError(message))
+        self._retire(task)
+
+    def interrupted(self) -> None:
+        """The only executor was stopped short, and will report nothing of what it had."""
+        for task in list(self._tasks):
+            self._put_back(task)
+            self._retire(task)
+        if self._barrier:
+            self._barrier.on_refused(RuntimeError("the call was interrupted"))
+            self.end_barrier()
+
+    def fail_runnable(self, error: BaseException) -> None:
+        """No executor is left for the jobs whose turn it is."""
+        for job in [*self._begun, *self._upcoming()]:
+            self.cancel(job, error)
+
+    def progress(self, job: Job) -> float:
+        done = float(job.finished)
+        for task in self._tasks:
+            for piece in task.pieces if isinstance(task, BatchTask) else ():
+                if piece.share.job is job:
+                    done += task.progress * len(piece.run.places)
+        return done / len(job.call.samples)
+
+    def describe(self) -> dict[str, Any]:
+        running = [
+            {
+                "id": job.id,
+                "version": job.adapter.version if job.adapter else None,
+                "samples": len(job.call.samples),
+                "finished": job.finished,
+                "progress": self.progress(job),
+            }
+            for job in self._begun
+        ]
+        queued = sum(isinstance(entry, Job) for entry in self._queue)
+        return {"queue_depth": queued + len(self._waiting), "running": running}
+
+    def _front(self) -> Job | Barrier | None:
+        """The queue's first entry, once the jobs there that cannot be served have been turned away."""
+        while self._queue:
+            entry = next(iter(self._queue))
+            if isinstance(entry, Barrier) or self._screen(entry):
+                return entry
+        return None
+
+    def _screen(self, job: Job) -> bool:
+        error = self._refusal(job)
+        if error is None:
+            return True
+        if isinstance(error, AdapterError) or not job.call.wait:
+            self.cancel(job, error)
+        elif job.patient:
+            del self._queue[job]
+            self._waiting[job] = None
+        else:
+            self.cancel(job, type(error)(f"{error} (waited {job.call.wait:g} s)"))
+        return False
+
+    def _refusal(self, job: Job) -> Exception | None:
+        try:
+            self._adapter_for(job)
+        except _REFUSALS as error:
+            return error.with_traceback(None)
+        return None
+
+    def _adapter_for(self, job: Job) -> Receipt | None:
+        return self._state.resolve_adapter(job.call.adapter, job.call.lora_scale, job.call.min_version)
+
+    def _leading_overtakers(self) -> int:
+        leading = itertools.takewhile(lambda entry: isinstance(entry, Barrier) and entry.overtakes, self._queue)
+        return len(list(leading))
+
+    def _insert(self, place: int, entries: Sequence[Job | Barrier]) -> None:
+        ahead = list(itertools.islice(self._queue, place))
+        for entry in reversed([*ahead, *entries]):
+            self._queue[entry] = None
+            self._queue.move_to_end(entry, last=False)
+
+    def _upcoming(self) -> Iterator[Job]:
+        """The queued jobs that no barrier holds back."""
+        for entry in () if self._barrier else self._queue:
+            if isinstance(entry, Barrier):
+                return
+            yield entry
+
+    def _begin(self, job: Job) -> None:
+        job.begin(self._adapter_for(job), self.replicas, self._max_batch_size)
+        self._begun[job] = None
+        del self._queue[job]
+
+    def _task_for(self, job: Job, executors: int) -> Task | None:
+        if job.error:
+            return None
+        if share := job.first_at(Stage.UNPREPARED):
+            return _preparing(share)
+        share = job.first_at(Stage.READY)
+        if share is None or share.plan is None:
+            return None
+        most = share.plan.max_batch_size
+        short = len(share.todo[0].places) < (most or MERGED_SAMPLES)
+        if short and share.plan.mergeable and not job.alone and not (share.plan.phased and len(share.todo) > 1):
+            return self._merged(share, most or MERGED_SAMPLES, executors)
+        batches = [[share.take(most)]]
+        while share.plan.phased and share.todo:
+            batches.append([share.take(most)])
+        return BatchTask(batches)
+
+    def _merged(self, share: ShareState, most: int, executors: int) -> Task | None:
+        """A batch that starts with `share`'s next samples and is filled from other jobs, or a step towards one."""
+        job, run = share.job, share.todo[0]
+        begun = [other for other in self._begun if other is not job and _may_join(job, other, other.adapter)]
+        queued = [
+            other
+            for other in itertools.islice(self._upcoming(), _LOOKAHEAD)
+            if self._refusal(other) is None and _may_join(job, other, self._adapter_for(other))
+        ]
+        # One executor does not take what would have kept another busy.
+        supply = sum(other.unassigned for other in (job, *begun, *queued))
+        spare = max(executors - sum(isinstance(task, BatchTask) for task in self._tasks), 1)
+        room = min(most, -(-supply // spare)) - len(run.places)
+
+        ready = [found for other in begun if (found := other.first_at(Stage.READY))]
+        alike = [other for other in ready if other.todo[0].kind == run.kind]
+        if sum(len(other.todo[0].places) for other in alike) < room:
+            for other in begun:
+                if unprepared := other.first_at(Stage.UNPREPARED):
+                    return _preparing(unprepared)
+            if queued and sum(other.unassigned for other in begun) < _PREPARED_BATCHES * most:
+                self._begin(queued[0])
+                return _preparing(queued[0].shares[0])
+            if any(other.unassigned < most and other.first_at(Stage.PREPARING) for other in begun):
+                return None
+        pieces = [share.take(None)]
+        for companion in alike:
+            if room > 0:
+                pieces.append(companion.take(room))
+                room -= len(pieces[-1].run.places)
+        return BatchTask([pieces])
+
+    def _put_back(self, task: Task) -> None:
+        if isinstance(task, PrepareTask):
+            task.share.stage = Stage.UNPREPARED
+        for piece in task.pieces if isinstance(task, BatchTask) else ():
+            piece.put_back()
+        for job in task.jobs:
+            job.alone = job.alone or len(task.jobs) > 1
+
+    def _stop(self, job: Job, reason: BaseException) -> None:
+        if job.error or job not in self._begun:
+            return
+        job.error = reason
+        for task in self._tasks:
+            if job in task.jobs:
+                task.dropped.add(job.id)
+                task.on_drop()
+        self._end_if_over([job])
+
+    def _retire(self, task: Task) -> None:
+        self._tasks.remove(task)
+        self._end_if_over(task.jobs)
+
+    def _end_if_over(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            stopping = any(task.abandoned and job in task.jobs for task in self._tasks)
+            if job in self._begun and (job.complete or job.error) and not stopping:
+                del self._begun[job]
+                job.end()
+
+
+def _preparing(share: ShareState) -> PrepareTask:
+    share.stage = Stage.PREPARING
+    return PrepareTask(share)
+
+
+def _may_join(job: Job, other: Job, adapter: Receipt | None) -> bool:
+    return other.call.likeness == job.call.likeness and adapter == job.adapter and not (other.alone or other.error)
+
+
+def _starts(task: Task) -> list[tuple[ShareState, int]]:
+    if isinstance(task, BatchTask):
+        return [(piece.share, piece.run.places.start) for piece in task.pieces]
+    assert isinstance(task, PrepareTask)
+    return [(task.share, task.share.places.start)]

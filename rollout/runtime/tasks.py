@@ -1,0 +1,55 @@
+"""What a scheduler hands out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.runtime.batch import Work
+from rollout.runtime.job import Job, Piece, ShareState
+
+
+@dataclass(eq=False)
+class Barrier:
+    """A verb that changes the state. It runs after the requests that came before it, and before those that follow.
+
+    One that `overtakes` waits only for earlier barriers on the same `adapter`, and runs beside the requests that have
+    begun. If it never runs, `on_refused` gets the reason.
+    """
+
+    action: Callable[[], Any]
+    on_refused: Callable[[BaseException], None]
+    adapter: str | None = None
+    overtakes: bool = False
+
+
+class Task:
+    """One executor's work until it is free again."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = list(dict.fromkeys(jobs))
+        self.dropped: set[str] = set()  # those of them that have been cancelled, or have failed elsewhere
+        self.on_drop: Callable[[], object] = lambda: None
+        self.progress = 0.0
+
+    @property
+    def abandoned(self) -> bool:
+        return len(self.dropped) == len(self.jobs)
+
+
+class PrepareTask(Task):
+    """Check a share against the model, and encode its prompts."""
+
+    def __init__(self, share: ShareState) -> None:
+        super().__init__([share.job])
+        self.share = share
+        self.share_to_prepare = share.describe()
+
+
+class BatchTask(Task):
+    def __init__(self, batches: Sequence[Sequence[Piece]]) -> None:
+        self.pieces = [piece for batch in batches for piece in batch]
+        super().__init__([piece.share.job for piece in self.pieces])
+        first = self.jobs[0]
+        rows = [[piece.rows() for piece in batch] for batch in batches]
+        self.work = Work(rows, first.adapter, first.call.lora_scale)
+        self.inputs = list({id(one): one for piece in self.pieces for one in piece.inputs()}.values())

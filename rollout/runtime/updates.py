@@ -1,0 +1,107 @@
+"""The life of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from rollout.runtime.state import State
+from weightsync import Receipt, Update
+from weightsync.checkpoints import Checkpoints
+from weightsync.versions import warn_if_unchanged
+
+
+class Pushed(NamedTuple):
+    previous: Receipt | None
+    receipt: Receipt
+
+    def acknowledged(self) -> Receipt:
+        """For the caller's own thread, where a warning belongs."""
+        warn_if_unchanged(self.previous, self.receipt)
+        return self.receipt
+
+
+class Transaction(Protocol):
+    """One update's steps, each on all that are to hold it."""
+
+    async def stage(self) -> Receipt:
+        """Make every check that could refuse it. Nothing that serves is touched."""
+
+    async def store(self) -> None:
+        """Write its checkpoint, if any are kept."""
+
+    async def commit(self) -> None:
+        """Serve it."""
+
+    async def discard(self) -> None:
+        """Forget whatever has been staged."""
+
+
+async def take_update(transaction: Transaction, state: State, *, rewind: bool) -> Pushed:
+    try:
+        receipt = await transaction.stage()
+        state.check_version(receipt, rewind=rewind)
+        previous = state.adapters.get(receipt.name)
+        await transaction.store()
+        await transaction.commit()
+    except BaseException:
+        await transaction.discard()
+        raise
+    return Pushed(previous, receipt)
+
+
+class Holder(Protocol):
+    """What takes updates within one process. What `stage` returns is its own, but has a `receipt`."""
+
+    @property
+    def state(self) -> State: ...
+
+    def stage(self, update: Update, *, versioned: bool = True) -> Any:
+        """An update that is not `versioned` stands outside the order of versions, and any push replaces it."""
+
+    def commit(self, staged: Any, in_use: Collection[Receipt]) -> None:
+        """The version that it replaces is retired if it is `in_use`, and otherwise dropped."""
+
+    def discard(self, staged: Any) -> None: ...
+
+
+def take_update_here(
+    holder: Holder,
+    update: Update,
+    *,
+    rewind: bool = False,
+    versioned: bool = True,
+    checkpoints: Checkpoints | None = None,
+    in_use: Collection[Receipt] = (),
+) -> Pushed:
+    """`take_update` with no event loop: none of these steps ever suspends it."""
+    transaction = _LocalTransaction(holder, update, versioned, checkpoints, in_use)
+    try:
+        take_update(transaction, holder.state, rewind=rewind).send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("a local transaction waited")
+
+
+@dataclass
+class _LocalTransaction:
+    holder: Holder
+    update: Update
+    versioned: bool
+    checkpoints: Checkpoints | None
+    in_use: Collection[Receipt]
+    staged: Any = None
+
+    async def stage(self) -> Receipt:
+        self.staged = self.holder.stage(self.update, versioned=self.versioned)
+        return self.staged.receipt
+
+    async def store(self) -> None:
+        if self.checkpoints:
+            self.checkpoints.save(self.update)
+
+    async def commit(self) -> None:
+        self.holder.commit(self.staged, self.in_use)
+
+    async def discard(self) -> None:
+        if self.staged is not None:
+            self.holder.discard(self.staged)

@@ -1,0 +1,95 @@
+"""One process's model with its adapters and its sleep, under every back end."""
+
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from lora import Manager
+from rollout.runtime.state import State
+from sleepwake import Sleeper
+from weightsync import Receipt, Update
+from weightsync.receiver import Receiver, Staged
+
+
+class Worker:
+    def __init__(self, model: Any, device: torch.device, sleeper: Sleeper, fused_lora: bool) -> None:
+        self.device = device
+        self.sleeper = sleeper
+        self.state = State()
+        self._manager = Manager(model, device=device, max_cached_adapters=sys.maxsize, fused=fused_lora)
+        self._receiver = Receiver(self._manager)
+        self._lora_on_host = False
+        self._freed = {"device": 0, "host": 0}
+
+    def stage(self, update: Update, *, versioned: bool = True) -> Staged:
+        return self._receiver.stage(update, versioned=versioned)
+
+    def commit(self, staged: Staged, in_use: Collection[Receipt]) -> None:
+        replaced = self.state.displaced_by(staged.receipt, in_use)
+        self._receiver.commit(staged, replaced, on_host=self._lora_on_host)
+        self.state.record(staged.receipt, in_use)
+
+    def discard(self, staged: Staged) -> None:
+        """Staging has left nothing here."""
+
+    def release(self, receipt: Receipt) -> None:
+        if self.state.release(receipt):
+            self._receiver.remove(receipt)
+
+    def remove(self, name: str) -> None:
+        self._receiver.remove(self.state.named(name))
+        del self.state.adapters[name]
+
+    def sleep(self, level: int, release_lora: bool) -> None:
+        if not self.sleeper.asleep:
+            self._freed = {"device": 0, "host": 0}
+        for place, nbytes in self.sleeper.sleep(level).items():
+            self._freed[place] += nbytes
+        self.state.level = self.sleeper.level
+        if release_lora and not self._lora_on_host:
+            on_device = self._manager.memory()["device"]
+            self._manager.release()
+            self._lora_on_host = True
+            if self.device.type != "cpu":
+                self._freed["device"] += on_device
+                torch.accelerator.empty_cache()
+
+    def wake(self) -> None:
+        level = self.sleeper.level
+        if level:
+            self.sleeper.wake()
+            try:
+                self._manager.restore()
+            except BaseException:
+                self._manager.release()
+                self.sleeper.sleep(level)
+                raise
+            self._lora_on_host = False
+        self.state.level = 0
+
+    def activate(self, adapter: Receipt | None, scale: float) -> None:
+        """Make the model compute with this adapter, or with none."""
+        self.state.check_awake()
+        self._receiver.activate(adapter, scale)
+
+    def encoder_key(self, adapter: Receipt | None, scale: float, denoisers: Sequence[str]) -> tuple[str, float] | None:
+        """What cached prompts depend on: the adapter, if it reaches anything but the denoisers."""
+        if adapter is None or self._receiver.components(adapter) <= set(denoisers):
+            return None
+        return adapter.digest, scale
+
+    def measure(self) -> dict[str, Any]:
+        weights, adapters = self.sleeper.memory(), self._manager.memory()
+        if self.device.type == "cpu":
+            adapters = {"device": 0, "host": sum(adapters.values())}
+        sizes = {f"{place}_bytes": nbytes + adapters.get(place, 0) for place, nbytes in weights.items()}
+        sizes["lora_device_bytes"] = adapters["device"]
+        for place, nbytes in self._freed.items():
+            sizes[f"freed_{place}_bytes"] = nbytes if self.sleeper.asleep else 0
+        return {"device": str(self.device), **sizes}
+
+    def close(self) -> None:
+        self._manager.detach()
+        self.sleeper.close()
