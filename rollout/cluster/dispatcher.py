@@ -52,8 +52,9 @@ class Dispatcher:
         if self._gathering:
             return
         serving = self._replicas.serving()
+        unreported = {handle for handle, _ in self._running.values()}  # what they did decides what they do next
         for handle in serving:
-            if not handle.busy:
+            if not handle.busy and handle not in unreported:
                 task = scheduler.next_task(len(serving))
                 if task is None:
                     break

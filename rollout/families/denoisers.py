@@ -48,6 +48,7 @@ class Denoisers:
         return view
 
     def dtype(self, name: str) -> torch.dtype:
+        """What the denoiser `name` takes its inputs in."""
         return self._dtypes[self._present(name)]
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -38,7 +38,8 @@ class Family(ABC):
         """Of one sample."""
 
     @abstractmethod
-    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule: ...
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        """The noise levels and timesteps of that many steps."""
 
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
@@ -68,6 +69,7 @@ class Family(ABC):
         return [tensor.tolist() if name.startswith("host_") else tensor.shape for name, tensor in conditioning.items()]
 
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
+        """Several samples' conditioning as one batch. They have the same `batch_key`."""
         return {name: torch.stack([one[name] for one in conditionings]) for name in conditionings[0]}
 
 

@@ -63,6 +63,7 @@ class Schedule:
         return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), alphas, tuple(table), clip)
 
     def at_step(self, step: int, size: int) -> torch.Tensor:
+        """That step's timestep for each of `size` rows, on the host."""
         timestep = self.timesteps[step]
         dtype = torch.int64 if isinstance(timestep, int) else torch.float32
         return torch.full((size,), timestep, dtype=dtype, device="cpu")

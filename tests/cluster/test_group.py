@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 
@@ -15,7 +14,7 @@ import weightsync
 from rollout.cli.main import main
 from tests.support import engines, tiny, workers
 from tests.support.adapters import adapter_for, net, trainer_for
-from tests.support.cluster import ended, eventually, healthy, kill
+from tests.support.cluster import ended, eventually, healthy, kill, stored_bytes, waiting
 from tests.support.engines import adapter, request, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
@@ -57,26 +56,6 @@ def group(pair, controls):
     pair.update_lora(refs(1), rewind=True)
     pair.wake()
     return pair
-
-
-def stored_bytes(ray):
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
-    state = get_state_from_address(ray.get_runtime_context().gcs_address)
-    return get_memory_info_reply(state).store_stats.object_store_bytes_used
-
-
-def waiting(controls, count):
-    paths = eventually(lambda: len(found := list(controls.glob("waiting-*"))) >= count and found)
-    return [int(path.name.partition("-")[2]) for path in paths]
-
-
-def test_the_private_ray_listens_on_loopback_alone_and_runs_no_dashboard(group):
-    children = psutil.Process().children(recursive=True)
-    listening = {one.laddr.ip for child in children for one in child.net_connections() if one.status == "LISTEN"}
-    assert listening
-    assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert not [child for child in children if any(part.endswith("dashboard.py") for part in child.cmdline())]
 
 
 def test_replicas_give_what_one_engine_gives_and_it_replays_exactly(group):

@@ -53,3 +53,16 @@ def kill(pid):
     """A process of the test's own Ray."""
     psutil.Process(pid).kill()
     eventually(lambda: ended(pid))
+
+
+def stored_bytes(ray):
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(state).store_stats.object_store_bytes_used
+
+
+def waiting(controls, count):
+    """The processes of `workers.controlled` that have been held, once there are that many."""
+    paths = eventually(lambda: len(found := list(controls.glob("waiting-*"))) >= count and found)
+    return [int(path.name.partition("-")[2]) for path in paths]

@@ -14,7 +14,10 @@ class Publisher:
 
 
 def controlled(folder):
-    """The tiny DDPM, steered by files. The first to be built takes the file "odd", and lacks a layer."""
+    """The tiny DDPM, steered by files. The first to be built takes the file "odd", and lacks a layer.
+
+    Its denoiser adds each call's rows to "calls", and then waits while there is a "hold", or a "hold-PID" of its own.
+    """
     folder, pipeline = Path(folder), tiny.make("ddpm")
     try:
         (folder / "odd").unlink()
@@ -22,8 +25,10 @@ def controlled(folder):
     except FileNotFoundError:
         pass
 
-    def pause(*_):
-        while (folder / "hold").exists():
+    def pause(_, inputs):
+        with (folder / "calls").open("a") as calls:
+            print(len(inputs[0]), file=calls)
+        while (folder / "hold").exists() or (folder / f"hold-{os.getpid()}").exists():
             (folder / f"waiting-{os.getpid()}").touch()
             time.sleep(0.02)
 
