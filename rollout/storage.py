@@ -23,19 +23,19 @@ def write(
     version: int | None,
     digest: str | None,
 ) -> None:
-    specs = {id(sample.spec): sample.spec for sample in samples if sample.spec}
+    specs = {id(sample.spec): (sample.call, sample.spec) for sample in samples if sample.spec}
     conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
     numbers = {identity: number for number, identity in enumerate(conditionings)}
-    encoded: dict[str, int] = {}  # a request's batches have equal specs
-    for identity, spec in specs.items():
-        numbers[identity] = encoded.setdefault(json.dumps(schema.encode_spec(spec)), len(encoded))
+    encoded: dict[tuple[str, str], int] = {}  # each of a call's batches brings its own copy of the spec
+    for identity, (call, spec) in specs.items():
+        numbers[identity] = encoded.setdefault((call, json.dumps(schema.encode_spec(spec))), len(encoded))
     policies = {policy: number for number, policy in enumerate(dict.fromkeys(one.policy for one in samples))}
     description = {
         "format": FORMAT,
         "version": version,
         "digest": digest,
         "policies": [schema.encode_policy(policy) for policy in policies],
-        "recipes": [json.loads(text) for text in encoded],
+        "recipes": [json.loads(text) for _, text in encoded],
         "samples": [
             schema.encode_sample(
                 sample, policies[sample.policy], numbers.get(id(sample.spec)), numbers.get(id(sample.conditioning))

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import cluster, devices
@@ -49,3 +50,11 @@ def pytest_ignore_collect(collection_path):
 def ray():
     with cluster.private_ray() as ray:
         yield ray
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,9 +84,7 @@ class Coordinator:
         parts: asyncio.Queue[Any] = asyncio.Queue()
         job = Job(call, parts.put_nowait, parts.put_nowait)
         with self._entered(stamp, "generate", job), self._patience(job):
-            while (part := await parts.get()) is not None:
-                if isinstance(part, BaseException):
-                    raise part
+            while (part := await _get_or_raise(parts)) is not None:
                 yield [part]
         assert job.began is not None
         self._metrics.took("generate", time.monotonic() - job.began)
@@ -151,14 +150,14 @@ class Coordinator:
         overtakes: bool = False,
     ) -> Any:
         await self._sequencer.admit(stamp)
-        ended = asyncio.get_running_loop().create_future()
+        ended: asyncio.Queue[Any] = asyncio.Queue()
 
         async def action() -> None:
             with self._metrics.timing(phase):
-                ended.set_result(await change())
+                ended.put_nowait(await change())
 
-        with self._entered(stamp, phase, Barrier(action, ended.set_exception, adapter, overtakes)):
-            return await asyncio.shield(ended)
+        with self._entered(stamp, phase, Barrier(action, ended.put_nowait, adapter, overtakes)):
+            return await _get_or_raise(ended)
 
     @contextlib.contextmanager
     def _entered(self, stamp: Stamp, phase: str, entry: Job | Barrier) -> Iterator[None]:
@@ -240,3 +239,16 @@ class Coordinator:
             for place in ("device", "host", "disk"):
                 tags = {"replica": str(handle.index), "place": place}
                 self._metrics.memory.set(handle.report.get(f"{place}_bytes", 0), tags)
+
+
+async def _get_or_raise(outcomes: "asyncio.Queue[Any]") -> Any:
+    """An error is left in none of the frames that it holds, as that cycle would keep their refs in the object store."""
+    outcome = await outcomes.get()
+    if not isinstance(outcome, BaseException):
+        return outcome
+    if outcome.__traceback__ and not hasattr(outcome, "__notes__"):
+        outcome.add_note("Raised in\n" + "".join(traceback.format_tb(outcome.__traceback__)))
+    try:
+        raise outcome.with_traceback(None)
+    finally:
+        del outcome

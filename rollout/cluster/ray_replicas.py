@@ -50,7 +50,7 @@ class RayReplica:
     async def stage(self, number: int, source: Source, timeout: float, keep: bool, aside: bool) -> StagedUpdate:
         method = self.actor.stage.options(num_returns=3, concurrency_group="staging" if aside else None)
         summary, manifest, buffer = method.remote(number, source, timeout, keep)
-        receipt, nbytes = await _answer(summary)
+        receipt, nbytes = await _answer(summary, [manifest, buffer])
         copy = UpdateRefs(manifest, buffer, receipt.name, receipt.version, receipt.digest) if keep else None
         return StagedUpdate(receipt, nbytes, copy)
 
@@ -83,11 +83,12 @@ class RayReplica:
         size = -(-len(groups) // _BUNDLES)
         bundles = [groups[at : at + size] for at in range(0, len(groups), size)]
         plan, *refs = self.actor.prepare.options(num_returns=1 + len(bundles)).remote(number, request, share, bundles)
-        return await _answer(plan), {group: ref for bundle, ref in zip(bundles, refs, strict=True) for group in bundle}
+        inputs = {group: ref for bundle, ref in zip(bundles, refs, strict=True) for group in bundle}
+        return await _answer(plan, refs), inputs
 
     async def run(self, number: int, work: Work, inputs: Sequence[Any]) -> Sequence[Any]:
         ended, *results = self.actor.run.options(num_returns=1 + len(work.rows)).remote(number, work, inputs)
-        await _answer(ended)
+        await _answer(ended, results)
         return results
 
     async def drop(self, number: int, calls: Collection[str]) -> None:
@@ -130,12 +131,18 @@ def _beside_work(method: Any) -> Any:
     return method.options(concurrency_group="control")
 
 
-async def _answer(ref: Any) -> Any:
+async def _answer(ref: Any, others: Sequence[Any] = ()) -> Any:
+    """The call's `others` results fail with it, and Ray would print each as an error that nobody handled."""
     import ray
 
     try:
         return await ref
-    except ray.exceptions.RayTaskError as error:
-        raise original(error) from None
-    except ray.exceptions.RayError as error:
-        raise ReplicaDied(f"{type(error).__name__}: {error}") from None
+    except ray.exceptions.RayTaskError as wrapper:
+        error = original(wrapper)
+    except ray.exceptions.RayError as death:
+        error = ReplicaDied(f"{type(death).__name__}: {death}")
+    await asyncio.gather(*others, return_exceptions=True)
+    try:
+        raise error
+    finally:
+        del error  # a cycle through this frame would keep the call's refs until a garbage collection

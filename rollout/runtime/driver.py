@@ -14,6 +14,8 @@ from collections import ChainMap, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from rollout.errors import Cancelled
 from rollout.runtime.batch import Control
 from rollout.runtime.executor import Executor, Monitor
@@ -220,6 +222,9 @@ class Driver:
         if not isinstance(error, Exception) and threading.current_thread() is not self._thread:
             raise error
         traceback.clear_frames(error.__traceback__)
+        if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
+            error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
+            error.__traceback__ = None
         return error
 
     def _take_turn(self) -> None:

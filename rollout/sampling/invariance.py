@@ -107,8 +107,10 @@ def _layer(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
         dtype = torch.get_autocast_dtype(args[0].device.type)
         args = tuple(one.to(dtype) if getattr(one, "dtype", None) in _AUTOCAST else one for one in args)
     plain = all(type(one) in _PLAIN for one in args)
-    if function is functional.linear and plain and not kwargs and rows.can_fill(args[0]):
-        return _Linear.apply(*args)
+    if function is functional.linear and plain and not kwargs:
+        args = args[0], rows.aligned(args[1]), *args[2:]  # a weight may be mapped from a file, or be part of a shard
+        if rows.can_fill(args[0]):
+            return _Linear.apply(*args)
     return _first_argument(function, args, kwargs)
 
 

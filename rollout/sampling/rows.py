@@ -42,7 +42,7 @@ def split(batch: Tensor) -> list[Tensor]:
 def split_whole(batch: Tensor) -> list[Tensor]:
     shape = (1, *batch.shape[1:])
     rows = batch.contiguous().view(len(batch), math.prod(batch.shape[1:])).unbind()
-    return [(row if _aligned(row) else row.clone()).view(shape) for row in rows]
+    return [aligned(row).view(shape) for row in rows]
 
 
 def each(function: Callable[..., Tensor], *batches: Tensor, by: Callable[[Tensor], list[Tensor]] = split) -> Tensor:
@@ -69,12 +69,17 @@ def fill(function: Callable[..., Tensor], shape: Sequence[int], *batches: Tensor
     """As `each`, but with no copy of the result, for a function that has an `out`. Rows have no batch dimension."""
     result = batches[0].new_zeros(shape) if padding_of(batches[0]) else batches[0].new_empty(shape)
     for target, *own in zip(*map(_real_parts, (result, *batches)), strict=True):
-        own = [row if _aligned(row) else row.clone() for row in own]
-        if _aligned(target):
+        own = [aligned(row) for row in own]
+        if _is_aligned(target):
             function(*own, out=target)
         else:
             target.copy_(function(*own, out=torch.empty_like(target)))
     return result
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Itself, or a copy that starts where a new tensor would. Kernels are chosen by that too."""
+    return tensor if _is_aligned(tensor) else tensor.clone()
 
 
 def _real_parts(batch: Tensor) -> Sequence[Tensor]:
@@ -83,7 +88,7 @@ def _real_parts(batch: Tensor) -> Sequence[Tensor]:
     return [row[: runs[0]] for row, runs in zip(rows, padding, strict=True)] if padding else rows
 
 
-def _aligned(tensor: Tensor) -> bool:
+def _is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % (64 if tensor.is_cpu else 256) == 0
 
 

@@ -6,6 +6,7 @@ import torch
 
 import rollout
 import weightsync
+from rollout.sampling import noise
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import FAMILIES, PROMPTS, arguments, request
@@ -184,9 +185,7 @@ def test_any_other_pipeline_gives_media_with_adapters_and_sleep(tmp_path):
     engine.update_lora(weightsync.pack(trainer_for(stock), version=4))
     engine.wake()
     batch = engine.generate(rollout.Request(**ask))
-    seeds = [
-        torch.Generator().manual_seed(rollout.runners.pixels.torch_seed(rollout.Request(**ask), at)) for at in (2, 3)
-    ]
+    seeds = [torch.Generator().manual_seed(noise.key(0, 1, member, noise.START) % 2**63) for member in (0, 1)]
     expected = stock(
         PROMPTS[1],
         num_inference_steps=2,

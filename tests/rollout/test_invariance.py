@@ -99,6 +99,14 @@ def test_prompts_of_any_length_and_mask_share_a_batch(cells):
     assert torch.equal(means[-1:], alone.means)
 
 
+def test_where_the_trainers_weights_lie_in_memory_changes_nothing():
+    trainer, batch = tiny.make("sd35"), engines.engine("sd35", batch_invariant=True).generate(request("sd35"))
+    for layer in trainer.transformer.modules():
+        if isinstance(layer, torch.nn.Linear):  # as they are when mapped from a file whose header has an odd length
+            layer.weight.data = torch.cat([torch.zeros(1), layer.weight.flatten()])[1:].view_as(layer.weight)
+    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_real_weights_at_any_thread_count(threads):
     before = torch.get_num_threads()
