@@ -4,7 +4,7 @@ OMNI := .venv-vllm/bin
 LOOPBACK := tests/support/bin/loopback-only
 INSTALL := -m pip install --quiet
 
-.PHONY: demo setup setup-vllm test test-vllm lint bench
+.PHONY: demo setup setup-vllm test test-slow test-vllm lint bench
 
 demo: .venv/installed
 	$(BIN)/lorasync demo $(ARGS)
@@ -14,7 +14,10 @@ setup: .venv/dev .venv/model
 setup-vllm: .venv-vllm/installed
 
 test: setup
-	$(LOOPBACK) $(BIN)/python -m pytest $(ARGS)
+	$(LOOPBACK) $(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(LOOPBACK) $(BIN)/python -m pytest -m slow $(ARGS)
 
 test-vllm: setup-vllm
 	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(OMNI)/python -m pytest tests/omni $(ARGS)

@@ -22,10 +22,27 @@ def demo(*options, command=(sys.executable, "-m", "rollout.cli.main"), **setting
     return done.stdout
 
 
-def test_it_learns_on_real_weights_with_exact_log_probs(tmp_path):
+NEGATED = """
+import sys
+from rollout.cli import demo, main
+reward = demo.reward
+demo.reward = lambda media: -reward(media)
+sys.exit(main.main(sys.argv[1:]))
+"""
+
+
+def rewards(printed):
+    return map(float, re.search(r"unseen seeds: (\S+) before, (\S+) after", printed).groups())
+
+
+@pytest.mark.slow
+def test_it_learns_on_real_weights_with_exact_log_probs_and_the_opposite_from_the_negated_reward(tmp_path):
     printed = demo("--output", tmp_path, "--iterations", 5)
-    before, after = map(float, re.search(r"unseen seeds: (\S+) before, (\S+) after", printed).groups())
-    assert after > before + 0.2
+    before, after = rewards(printed)
+    _, negated = rewards(
+        demo("--output", tmp_path / "negated", "--iterations", 5, command=(sys.executable, "-c", NEGATED))
+    )
+    assert -negated < before < after
     assert "and the trainer's: 0\n" in printed
     assert len(re.findall(r"reward .* version \d .*generate .*sleep .*train .*publish .*update .*wake", printed)) == 5
     assert set(lora.Adapter.load(tmp_path / "adapter").ranks.values()) == {4}

@@ -3,15 +3,19 @@
 import json
 import re
 
+import pytest
+
 import lora
 from tests.support import engines, tiny
-from tests.support.pages import ROOT
+from tests.support.pages import ROOT, with_negated_reward
 from tests.support.ranks import torchrun
 
+EXAMPLE = ROOT / "examples/accelerate_grpo.py"
 
-def run(output, iterations, *options):
+
+def run(output, iterations, *options, script=EXAMPLE):
     """Each iteration's (version, digest, gap), and the EMA adapter's rewards at the start and the end."""
-    log = torchrun(ROOT / "examples/accelerate_grpo.py", f"--output={output}", f"--iterations={iterations}", *options)
+    log = torchrun(script, f"--output={output}", f"--iterations={iterations}", *options)
     rows = re.findall(r"version (\d+)  digest (\w+) .* gap (\S+)", log)
     return rows, [float(reward) for reward in re.findall(r"unseen seeds (\S+)", log)]
 
@@ -33,10 +37,12 @@ def guided_in_bf16(name, folder):
     return f"--model={folder}", f"--request={json.dumps(fields)}", "--mixed-precision=bf16", *sizes
 
 
-def test_it_learns_on_the_real_model_with_no_gap(tmp_path):
+@pytest.mark.slow
+def test_it_learns_on_the_real_model_with_no_gap_and_the_opposite_from_the_negated_reward(tmp_path):
     rows, (before, after) = run(tmp_path, 5)
     assert [(version, gap) for version, _, gap in rows] == [(str(version), "0") for version in range(5)]
-    assert after > before + 0.1  # of a reward that runs from -1 to 1
+    _, (_, negated) = run(tmp_path / "negated", 5, script=with_negated_reward(EXAMPLE, tmp_path))
+    assert -negated < before < after
 
 
 def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):

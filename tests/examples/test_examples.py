@@ -8,24 +8,12 @@ import rollout
 import weightsync
 from tests.support import engines, tiny
 
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """Training amplifies rounding, so keep the runs the same on any number of cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-def redness(engine, name):
-    media = engine.generate(engines.request(name, False, seed=-1, group_size=8, eta=0)).media
-    return importlib.import_module("examples.flow_grpo").reward(media, None).mean().item()
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]  # training amplifies rounding
 
 
 @pytest.mark.parametrize("name", ["sd35", "flux", "qwen", "wan22"])
 @pytest.mark.parametrize("example", ["flow_grpo", "diffusion_nft"])
-def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypatch, request):
+def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(example, name, tmp_path, monkeypatch, request):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     if name == "sd35":
         request.getfixturevalue("ray")
@@ -42,14 +30,13 @@ def test_it_raises_its_reward_on_unseen_seeds(example, name, tmp_path, monkeypat
         "steps": 4,
         "inputs": inputs,
     }
-    main = importlib.import_module(f"examples.{example}").main
-    # This random decoder's colours follow its latents least of all, so the policy gradient needs longer.
-    iterations, rate = (100, 5e-2) if (example, name) == ("flow_grpo", "qwen") else (40, 2e-2)
-    rewards = main(str(tmp_path / "model"), iterations, rate, "float32", fields, str(tmp_path / "adapter"))
-
-    engine = rollout.Engine(pipeline, device="cpu")
-    before = redness(engine, name)
-    engine.update_lora(weightsync.pack(lora.Adapter.load(tmp_path / "adapter"), version=0))
-    print(f"REWARD {example} {name} {before:.4f} {redness(engine, name):.4f}")
-    assert redness(engine, name) > before + 0.005
-    assert sum(rewards[-3:]) > sum(rewards[:3])
+    module = importlib.import_module(f"examples.{example}")
+    reward, engine, scores = module.reward, rollout.Engine(pipeline, device="cpu"), {}
+    for sign in (1, -1):
+        monkeypatch.setattr(module, "reward", lambda *made, sign=sign: sign * reward(*made))
+        module.main(str(tmp_path / "model"), 40, 2e-2, "float32", fields, str(tmp_path / f"adapter{sign}"))
+        engine.update_lora(weightsync.pack(lora.Adapter.load(tmp_path / f"adapter{sign}"), version=1 - sign))
+        scores[sign] = reward(engine.generate(engines.request(name, False, seed=-1, group_size=16, eta=0)).media, None)
+    gains = scores[1] - scores[-1]
+    print("GAIN", example, name, gains.mean(), gains.std() / len(gains) ** 0.5)
+    assert gains.mean() > 3 * gains.std() / len(gains) ** 0.5  # three standard errors
