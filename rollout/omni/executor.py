@@ -14,6 +14,7 @@ import xxhash
 
 from rollout.config import EngineConfig
 from rollout.families.text import of_group
+from rollout.omni import stopping
 from rollout.omni.rpc import WORKER_EXTENSION, Ranks
 from rollout.omni.workers import Workers
 from rollout.policy import Base, Policy
@@ -62,7 +63,7 @@ class _GroupCall(NamedTuple):
 
 
 class OmniExecutor:
-    """`options` that are not named here go to `vllm_omni.Omni`. A batch that has begun there runs to its end."""
+    """`options` that are not named here go to `vllm_omni.Omni`."""
 
     device = torch.device("cpu")  # this process computes nothing
 
@@ -71,10 +72,11 @@ class OmniExecutor:
         self._rank_options = {"sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir), "fused_lora": fused_lora}
         self._max_batch_size = config.max_batch_size
         self.state = State()
-        # vLLM-Omni shuts down when a request fails, so keep what it takes to bring a new engine to the same state.
+        # A failed request can leave vLLM-Omni unusable, so keep what it takes to bring a new one to the same state.
         self._held: dict[Receipt, _Staged] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
+        self._stop_signal = stopping.new_signal()
         self._start()
         if config.asleep:
             self.sleep(1, False)
@@ -127,7 +129,7 @@ class OmniExecutor:
             control.check()
             group = inputs[rows.call, rows.identities()[0][0]]
             self._call("select_version", work.adapter and dataclasses.asdict(work.adapter), work.scale)
-            output = self._generate(group.prompt, _parameters(group, rows))
+            output = self._generate(group.prompt, _parameters(group, rows), control)
             if not len(output.images):
                 raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
             policy = Policy.serving(self._base, work.adapter, work.scale)
@@ -145,15 +147,19 @@ class OmniExecutor:
             self._call("close")
         self._omni.close()
 
-    def _generate(self, prompt: dict[str, Any], parameters: Any) -> Any:
-        with self._lock:
-            try:
-                return self._omni.generate(dict(prompt), parameters, use_tqdm=False)[0]
-            except Exception as error:
-                logger.warning("vLLM-Omni shuts down when a request fails, so it is started again: %.500r", error)
+    def _generate(self, prompt: dict[str, Any], parameters: Any, control: Control) -> Any:
+        def generate() -> Any:
+            with self._lock:  # as a generator, so that a stopped request does not shut vLLM-Omni down
+                outputs = list(self._omni.generate(dict(prompt), parameters, use_tqdm=False, py_generator=True))
+            return outputs[0]
+
+        outcome = stopping.run_stoppably(generate, control, self._stop_signal)
+        if error := outcome.exception():
+            logger.warning("a request failed in vLLM-Omni, so that is started again: %.500r", error)
+            with self._lock:
                 self._omni.close()
                 self._start()
-                raise
+        return outcome.result()
 
     def _call(self, verb: str, *args: Any) -> Any:
         """The first rank's result."""
@@ -165,6 +171,7 @@ class OmniExecutor:
 
         self._omni = Omni(**self._options)
         self._call("configure", self._rank_options)
+        self._call("stop_at", str(self._stop_signal))
         digest = xxhash.xxh3_128_hexdigest("".join(Ranks(self._omni).call("base")).encode())
         self._base = Base(digest, weights={}, attention="", platform="vllm-omni")
         retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]

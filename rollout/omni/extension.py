@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
+from rollout.omni import stopping
 from rollout.omni.worker import OmniWorker, update_of
 from rollout.runtime.updates import take_update_here
 from weightsync import Receipt, Update
@@ -16,7 +17,7 @@ from weightsync.receiver import Staged
 
 _VERBS = {  # the methods of OmniWorker that a caller may name
     *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
-    *("remove", "select", "sleep", "wake", "status", "base", "close"),
+    *("remove", "select", "sleep", "wake", "status", "base", "close", "stop_at"),
 }
 
 
@@ -51,17 +52,18 @@ class Extension:
     def execute_model(self, req: Any, *args: Any, **kwargs: Any) -> Any:
         self._lorasync_admit()
         output = super().execute_model(req, *args, **kwargs)  # type: ignore[misc]
+        stopping.report(output)
         if self.rank and not isinstance(req, list):  # a list is for data parallelism, in which several ranks reply
             _keep_placeholder(output)
         return output
 
     def execute_model_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._lorasync_admit()
-        return self._lorasync_trimmed(super().execute_model_batch(*args, **kwargs))  # type: ignore[misc]
+        return self._lorasync_finished(super().execute_model_batch(*args, **kwargs))  # type: ignore[misc]
 
     def execute_stepwise(self, *args: Any, **kwargs: Any) -> Any:
         self._lorasync_admit()
-        return self._lorasync_trimmed(super().execute_stepwise(*args, **kwargs))  # type: ignore[misc]
+        return self._lorasync_finished(super().execute_stepwise(*args, **kwargs))  # type: ignore[misc]
 
     def _lorasync_started(self, **options: Any) -> OmniWorker:
         if self._lorasync_worker is None:
@@ -72,11 +74,12 @@ class Extension:
         if self._lorasync_worker is not None:
             self._lorasync_worker.before_request()
 
-    def _lorasync_trimmed(self, batch: Any) -> Any:
-        if self.rank and self.model_runner.od_config.parallel_config.data_parallel_size == 1:
-            for one in getattr(batch, "runner_outputs", [batch]):
-                if one.result is not None:
-                    _keep_placeholder(one.result)
+    def _lorasync_finished(self, batch: Any) -> Any:
+        replies = not self.rank or self.model_runner.od_config.parallel_config.data_parallel_size > 1
+        for one in getattr(batch, "runner_outputs", [batch]):
+            stopping.report(one.result)
+            if one.result is not None and not replies:
+                _keep_placeholder(one.result)
         return batch
 
 

@@ -1,5 +1,6 @@
 """One vLLM-Omni worker's pipeline, with our adapters and our sleep."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from lora.names import denoisers_of
 from rollout import base_weights
+from rollout.omni import stopping
 from rollout.runtime.state import POLICY
 from rollout.runtime.worker import Worker
 from sleepwake import Sleeper
@@ -50,6 +52,10 @@ class OmniWorker(Worker):
     def select_version(self, fields: Fields | None, scale: float) -> None:
         """Choose one version, which may be retired."""
         self._selected, self._scale = Receipt(**fields) if fields else None, scale
+
+    def stop_at(self, signal: str) -> None:
+        """From now on, stop a request when this file appears."""
+        stopping.obey(self._runner, Path(signal))
 
     def base(self) -> str:
         """The digest of this rank's part of the denoisers."""

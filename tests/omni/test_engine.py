@@ -1,6 +1,9 @@
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -10,7 +13,7 @@ import rollout
 import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import adapter_for, net, trainer_for
-from tests.support.cluster import private_ray, require_loopback
+from tests.support.cluster import eventually, private_ray, require_loopback
 
 LATENTS = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
 ASK = engines.request("qwen", inputs={"latents": LATENTS}, eta=0, lora_scale=3)
@@ -26,6 +29,21 @@ def distance(one, other):
     return (one.media.int() - other.media.int()).abs().max()
 
 
+def steps_of_a_cancelled_request(engine, folder, ranks):
+    logs = [folder / f"steps{rank}" for rank in range(ranks)]
+    for log in logs:
+        log.unlink()
+    (folder / "hold").touch()
+    pending = engine.submit.generate(engines.request("qwen", steps=50))
+    eventually(lambda: all(log.exists() for log in logs))
+    assert pending.cancel()
+    eventually(lambda: list(Path(tempfile.gettempdir()).glob("lorasync-stop-*")))
+    (folder / "hold").unlink()
+    with pytest.raises(rollout.Cancelled):
+        pending.result()
+    return [log.read_text() for log in logs]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
     ours = engines.engine("qwen")
@@ -36,8 +54,8 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         "threads": 1,
         "tensor_parallel_size": ranks,
     }
-    if ranks == 2:
-        options["worker_extension_cls"] = "tests.support.omni_spy.Spy"
+    options["worker_extension_cls"] = "tests.support.omni_spy.Spy"
+    (folder / "rank0.log").unlink(missing_ok=True)
     with private_ray(), rollout.launch(folder, backend="vllm-omni", **options) as engine:
         base = engine.generate(ASK)
         assert (base.version, base.media.shape) == (None, (4, 32, 48, 3))
@@ -64,6 +82,10 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         assert distance(engine.generate(seeded)[1:2], engine.generate(seeded, samples=range(1, 2))) <= 1
         status = engine.status()["replicas"][0]
         assert [rank["adapters"]["policy"]["version"] for rank in status["ranks"]] == [1] * ranks
+        processes = psutil.Process(status["pid"]).children(recursive=True)
+        assert steps_of_a_cancelled_request(engine, folder, ranks) == ["."] * ranks
+        assert distance(engine.generate(ASK), batch) == 0
+        assert psutil.Process(status["pid"]).children(recursive=True) == processes
         if ranks == 2:
             sizes = [[int(size) for size in (folder / f"rank{rank}.log").read_text().split()] for rank in range(2)]
             assert len(sizes[0]) == len(sizes[1])

@@ -1,11 +1,25 @@
-"""Our worker extension, noting beside the model how much media each rank holds after a request."""
+"""Our worker extension, noting beside the model each rank's steps, and how much media it holds after a request."""
 
+import time
 from pathlib import Path
 
 from rollout.omni.extension import Extension
 
 
 class Spy(Extension):
+    def lorasync(self, verb, *args):
+        if verb == "configure":
+            self.model_runner.pipeline.transformer.register_forward_hook(self._step)
+        return super().lorasync(verb, *args)
+
+    def _step(self, *_):
+        """It waits for as long as there is a file "hold"."""
+        folder = Path(self.od_config.model)
+        with (folder / f"steps{self.rank}").open("a") as steps:
+            steps.write(".")
+        while (folder / "hold").exists():
+            time.sleep(0.02)
+
     def execute_model(self, *args, **kwargs):
         return self._note(super().execute_model(*args, **kwargs))
 
@@ -16,6 +30,7 @@ class Spy(Extension):
         return batch
 
     def _note(self, output):
-        with Path(self.od_config.model, f"rank{self.rank}.log").open("a") as log:
-            print(output.output.numel(), file=log)
+        if not output.error:
+            with Path(self.od_config.model, f"rank{self.rank}.log").open("a") as log:
+                print(output.output.numel(), file=log)
         return output
