@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import Row, spread
 
-GROUPS = ("updates", "layers", "sleep", "sampling", "invariance", "exactness")
+GROUPS = ("updates", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness")
 
 
 def measure(group: str) -> list[Row]:
