@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 OMNI := .venv-vllm/bin
 LOOPBACK := tests/support/bin/loopback-only
+# Two files at a time. Idle threads must sleep, not spin, or each process slows the other many times over.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(BIN)/python -m pytest -n 2 --dist loadfile
 INSTALL := -m pip install --quiet
 
 .PHONY: demo setup setup-vllm test test-slow test-vllm lint bench
@@ -14,10 +16,10 @@ setup: .venv/dev .venv/model
 setup-vllm: .venv-vllm/installed
 
 test: setup
-	$(LOOPBACK) $(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: setup
-	$(LOOPBACK) $(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-vllm: setup-vllm
 	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(OMNI)/python -m pytest tests/omni $(ARGS)

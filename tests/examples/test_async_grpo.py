@@ -38,5 +38,4 @@ def test_it_learns_on_the_real_model_from_samples_at_most_one_version_old(tmp_pa
             engine.update_lora(weightsync.pack(lora.Adapter.load(tmp_path / name), version=0, name=name))
         unseen = rollout.Request(group_size=8, steps=4, seed=-1, window=(0, 0), adapter=name)
         scores.append(reward(engine.generate(unseen).media).mean().item())
-    print("SCORES", scores, sampled)
     assert scores[0] < scores[1] < scores[2]

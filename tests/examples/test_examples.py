@@ -38,5 +38,4 @@ def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(example, name, tmp
         engine.update_lora(weightsync.pack(lora.Adapter.load(tmp_path / f"adapter{sign}"), version=1 - sign))
         scores[sign] = reward(engine.generate(engines.request(name, False, seed=-1, group_size=16, eta=0)).media, None)
     gains = scores[1] - scores[-1]
-    print("GAIN", example, name, gains.mean(), gains.std() / len(gains) ** 0.5)
     assert gains.mean() > 3 * gains.std() / len(gains) ** 0.5  # three standard errors

@@ -104,6 +104,7 @@ def test_any_sequence_gives_a_fresh_engines_output(sim, offload, tmp_path):
     run_state_machine_as_test(lambda: Life(offload=offload, sleep_dir=tmp_path), settings=quick)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_levels_off_over_a_thousand_cycles(device, tmp_path):
     engine, readings = engines.engine("ddpm", device=device, sleep_dir=tmp_path), []
