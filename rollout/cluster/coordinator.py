@@ -39,7 +39,10 @@ class GroupConfig:
 
 
 class Coordinator:
-    """A verb that takes a `stamp` joins the queue in the order in which its caller sent it."""
+    """A verb that takes a `stamp` joins the queue in the order in which its caller sent it.
+
+    One that is cancelled returns a `Cancelled`, as Ray prints any error that is raised and never fetched.
+    """
 
     def __init__(self, config: GroupConfig, factory: ReplicaFactory, metrics: Metrics | None = None) -> None:
         self._config = config
@@ -52,7 +55,9 @@ class Coordinator:
         self._reservations: list[Reservation] = []
         self._watchers: list[asyncio.Future[None]] = []
 
-    async def update_lora(self, stamp: Stamp, refs: UpdateRefs, rewind: bool, timeout: float, overtake: bool) -> Pushed:
+    async def update_lora(
+        self, stamp: Stamp, refs: UpdateRefs, rewind: bool, timeout: float, overtake: bool
+    ) -> Pushed | Cancelled:
         async def push() -> Pushed:
             # The group ends with its launcher, so what that process published lasts as long as a copy of our own would.
             lasting = refs.owner == self._config.launcher
@@ -65,18 +70,21 @@ class Coordinator:
 
         return await self._change(stamp, "update_lora", push, refs.name, overtake)
 
-    async def remove_lora(self, stamp: Stamp, name: str) -> None:
-        await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
+    async def remove_lora(self, stamp: Stamp, name: str) -> Cancelled | None:
+        return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
 
-    async def sleep(self, stamp: Stamp, level: int, release_lora: bool) -> None:
-        await self._change(stamp, "sleep", lambda: self._replicas.sleep(level, release_lora))
+    async def sleep(self, stamp: Stamp, level: int, release_lora: bool) -> Cancelled | None:
+        return await self._change(stamp, "sleep", lambda: self._replicas.sleep(level, release_lora))
 
-    async def wake(self, stamp: Stamp) -> None:
-        await self._change(stamp, "wake", self._replicas.wake)
+    async def wake(self, stamp: Stamp) -> Cancelled | None:
+        return await self._change(stamp, "wake", self._replicas.wake)
 
-    async def generate(self, stamp: Stamp, call: GenerateCall) -> list[Any]:
+    async def generate(self, stamp: Stamp, call: GenerateCall) -> list[Any] | Cancelled:
         """A ref to each batch."""
-        return [ref async for refs in self.stream(stamp, call) for ref in refs]
+        try:
+            return [ref async for refs in self.stream(stamp, call) for ref in refs]
+        except Cancelled as reason:
+            return Cancelled(*reason.args)
 
     async def stream(self, stamp: Stamp, call: GenerateCall) -> AsyncIterator[list[Any]]:
         """Each batch's ref, in a list of one so that Ray passes it on and does not fetch it."""
@@ -156,8 +164,11 @@ class Coordinator:
             with self._metrics.timing(phase):
                 ended.put_nowait(await change())
 
-        with self._entered(stamp, phase, Barrier(action, ended.put_nowait, adapter, overtakes)):
-            return await _get_or_raise(ended)
+        try:
+            with self._entered(stamp, phase, Barrier(action, ended.put_nowait, adapter, overtakes)):
+                return await _get_or_raise(ended)
+        except Cancelled as reason:
+            return Cancelled(*reason.args)
 
     @contextlib.contextmanager
     def _entered(self, stamp: Stamp, phase: str, entry: Job | Barrier) -> Iterator[None]:

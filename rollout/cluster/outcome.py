@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.cluster.ray_replicas import original
 from rollout.cluster.sequencer import Stamp
+from rollout.errors import Cancelled
 from rollout.result import Rollout
+
+_WAIT_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -19,17 +24,17 @@ class RemoteOutcome:
     gives_refs: bool = False  # whose values are what the caller wants
 
     def wait(self, timeout: float | None) -> bool:
-        import ray
-
-        return bool(ray.wait([self.ref], timeout=timeout)[0])
+        return _wait([self.ref], timeout)
 
     def get(self, timeout: float | None) -> Any:
-        answer = fetch(self.ref, timeout)
+        if not self.wait(timeout):
+            raise TimeoutError(f"the call has not ended after {timeout:g} s, and goes on")
+        answer = _unless_cancelled(fetch(self.ref))
         return fetch(answer) if self.gives_refs else answer
 
     async def get_async(self) -> Any:
         with _own_errors():
-            answer = await self.ref
+            answer = _unless_cancelled(await self.ref)
             return await asyncio.gather(*answer) if self.gives_refs else answer
 
     def cancel(self) -> bool:
@@ -41,15 +46,15 @@ class RemoteOutcome:
         return fetch(self.coordinator.progress.remote(self.stamp))
 
 
-def fetch(refs: Any, timeout: float | None = None) -> Any:
+def fetch(refs: Any) -> Any:
     import ray
 
     with _own_errors():
-        return ray.get(refs, timeout=timeout)
+        return ray.get(refs)
 
 
 def streamed(answers: Iterator[Any]) -> Iterator[Rollout]:
-    for answer in answers:
+    while _wait([answers], None) and (answer := next(answers, None)) is not None:
         yield from fetch(fetch(answer))
 
 
@@ -60,6 +65,23 @@ def abandon(coordinator: Any, stamp: Stamp) -> None:
     if ray.is_initialized():
         with contextlib.suppress(Exception):  # the handle may be from a cluster that has ended
             coordinator.cancel.remote(stamp)
+
+
+def _wait(refs: list[Any], timeout: float | None) -> bool:
+    """A little at a time, as inside one wait Ray looks for Ctrl-C only once a second."""
+    import ray
+
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not ray.wait(refs, timeout=min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS))[0]:
+        if time.monotonic() >= deadline:
+            return False
+    return True
+
+
+def _unless_cancelled(answer: Any) -> Any:
+    if isinstance(answer, Cancelled):
+        raise answer
+    return answer
 
 
 @contextlib.contextmanager

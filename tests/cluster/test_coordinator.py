@@ -85,8 +85,7 @@ async def test_cancelling_stops_every_replica_and_the_next_request_is_served(gro
     pending = group.generate(20)
     await until(lambda: all("run" in replica.inside for replica in group.replicas.values()))
     assert await group.coordinator.cancel(pending.stamp)
-    with pytest.raises(rollout.Cancelled):
-        await pending
+    assert isinstance(await pending, rollout.Cancelled)
     for replica in group.replicas.values():
         assert (replica.inside, replica.batches) == ([], [])
         replica.held.clear()
@@ -101,8 +100,7 @@ async def test_a_change_can_be_cancelled_until_it_begins(group):
     assert [await group.coordinator.cancel(push.stamp) for push in (first, second)] == [False, True]
     group.replicas[0].held.clear()
     await first
-    with pytest.raises(rollout.Cancelled):
-        await second
+    assert isinstance(await second, rollout.Cancelled)
     assert group.versions() == [[1], [1]]
 
 
