@@ -32,6 +32,8 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
 
 
 def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
+    if isinstance(index, bool | np.bool_):  # as from comparing a list, such as `versions`, with a number
+        raise OutOfRange(f"{what} must be picked {_WAYS}, not by a lone {index}; a mask has one value for each")
     picks = index if index is Ellipsis or isinstance(index, slice) else _as_tensor(index, what)
     try:
         return torch.arange(size, device="cpu")[picks].reshape(-1).tolist()

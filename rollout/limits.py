@@ -6,6 +6,7 @@ from rollout.request import Request
 
 SAMPLES = 1 << 18  # in one call
 STEPS = 10_000
+TOKENS = 1 << 14  # max_sequence_length
 QUEUE = 1 << 15  # requests that have not begun
 SAMPLE_BYTES = 8 << 30  # one sample's pixels, or one of its latents
 CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
@@ -19,9 +20,9 @@ def check_request(request: Request, samples: int) -> None:
         )
     if request.steps > STEPS:
         raise ValueError(f"a request can have at most {STEPS:,} steps, not {request.steps:,}")
-    frames = (request.inputs or {}).get("num_frames")
-    frames = int(frames) if isinstance(frames, numbers.Integral) else 1
-    check_bytes("pixels", 3 * frames * (request.height or 1) * (request.width or 1), samples)
+    if (tokens := _count(request, "max_sequence_length")) > TOKENS:
+        raise ValueError(f"max_sequence_length can be at most {TOKENS:,}, not {tokens:,}")
+    check_bytes("pixels", 3 * _count(request, "num_frames") * (request.height or 1) * (request.width or 1), samples)
 
 
 def check_bytes(what: str, each: int, count: int) -> None:
@@ -35,3 +36,9 @@ def check_bytes(what: str, each: int, count: int) -> None:
             f"this call's {what} would take {each * count >> 30:,} GiB, and the limit is {CALL_BYTES >> 30:,}; "
             "ask for fewer samples at a time, or a shorter window"
         )
+
+
+def _count(request: Request, name: str) -> int:
+    """What is not a whole number is for the model's family to refuse."""
+    value = (request.inputs or {}).get(name)
+    return int(value) if isinstance(value, numbers.Integral) else 1

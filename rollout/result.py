@@ -86,7 +86,9 @@ class Rollout:
     def adapters(self) -> tuple[Applied, ...]:
         """(name, version, digest, scale) of each adapter, as applied. A file of format 1 has no name or scale."""
         if self._mixed:
-            raise ValueError("this rollout mixes versions, so no one set of adapters made it; index it by `versions`")
+            raise ValueError(
+                "this rollout mixes versions; take one first, as in rollout[[v == 3 for v in rollout.versions]]"
+            )
         policies = {sample.policy for sample in self._samples}
         policy = policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
         return policy.adapters
@@ -162,6 +164,8 @@ class Rollout:
         rollouts = list(rollouts)
         if not rollouts:
             raise ValueError("there are no rollouts to concatenate")
+        if strangers := [type(one).__name__ for one in rollouts if not isinstance(one, Rollout)]:
+            raise TypeError(f"only Rollouts concatenate, and one of these is a {strangers[0]}")
         samples = [sample for rollout in rollouts for sample in rollout._samples]
         versions = {(sample.policy.version, sample.policy.digest) for sample in samples}
         if len(versions) > 1 and not mixed:

@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 
 from rollout.request import Request
 from rollout.result import Rollout
@@ -89,7 +91,7 @@ class LocalCalls:
         return self._change(lambda driver: driver.executor.wake(), awaited)
 
     def generate(self, request: Request, samples: Any, progress: bool, *, awaited: bool) -> Pending[Rollout]:
-        call, future = _call_of(request, samples), _running_future()
+        call, future = _call_of(request, samples, awaited), _running_future()
         parts: list[Rollout] = []
 
         def end(error: BaseException | None) -> None:
@@ -101,7 +103,7 @@ class LocalCalls:
         return Pending(outcome, Rollout.concat, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, progress: bool) -> Stream:
-        call, driver = _call_of(request, samples), self._open()
+        call, driver = _call_of(request, samples, awaited=False), self._open()
         parts: queue.SimpleQueue[Rollout | BaseException | None] = queue.SimpleQueue()
         job = Job(call, parts.put, parts.put)
         driver.submit(job)
@@ -147,10 +149,22 @@ class LocalCalls:
         return self._driver
 
 
-def _call_of(request: Request, samples: Any) -> GenerateCall:
+def _call_of(request: Request, samples: Any, awaited: bool) -> GenerateCall:
     """Callers who use different numbers of threads get different bits, so they share no batch."""
     call = GenerateCall.of(request, samples)
-    return dataclasses.replace(call, likeness=(call.likeness, torch.get_num_threads()))
+    if not awaited:  # the caller may go on to write to its inputs
+        request = dataclasses.replace(
+            request, inputs={name: _copy(one) for name, one in (request.inputs or {}).items()}
+        )
+    return dataclasses.replace(call, request=request, likeness=(call.likeness, torch.get_num_threads()))
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray | Image) else value
 
 
 def _running_future() -> "concurrent.futures.Future[Any]":

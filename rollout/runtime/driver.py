@@ -173,7 +173,9 @@ class Driver:
             with self._as_caller_of(barrier):
                 barrier.action()
         except BaseException as error:
-            barrier.on_refused(self._deliverable(error))
+            if self._interrupts(error):
+                raise
+            barrier.on_refused(_without_tensors(error))
         with self._lock:
             self._scheduler.end_barrier()
         return True
@@ -196,8 +198,10 @@ class Driver:
             with self._as_caller_of(task.jobs[0]), self._monitor.working():
                 report = self._execute(task, control)
         except BaseException as error:
+            if self._interrupts(error):
+                raise
             with self._lock:
-                self._scheduler.failed(task, self._deliverable(error))
+                self._scheduler.failed(task, _without_tensors(error))
         else:
             with self._lock:
                 report()
@@ -217,15 +221,9 @@ class Driver:
     def _as_caller_of(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
         return self._settings[entry].applied()
 
-    def _deliverable(self, error: BaseException) -> BaseException:
-        """Ctrl-C belongs to the thread that got it. Another error goes to its call, without its frames' tensors."""
-        if not isinstance(error, Exception) and threading.current_thread() is not self._thread:
-            raise error
-        traceback.clear_frames(error.__traceback__)
-        if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
-            error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
-            error.__traceback__ = None
-        return error
+    def _interrupts(self, error: BaseException) -> bool:
+        """Ctrl-C belongs to the thread that got it. Any other error goes to its call."""
+        return not isinstance(error, Exception) and threading.current_thread() is not self._thread
 
     def _take_turn(self) -> None:
         try:
@@ -233,6 +231,15 @@ class Driver:
         finally:
             with self._lock:
                 self._hand_over()
+
+
+def _without_tensors(error: BaseException) -> BaseException:
+    """Its frames would hold them for as long as anyone holds the error."""
+    traceback.clear_frames(error.__traceback__)
+    if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
+        error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
+        error.__traceback__ = None
+    return error
 
 
 def _serve(wakeups: "queue.SimpleQueue[Driver | None]") -> None:

@@ -1,10 +1,13 @@
 """A call that has been made and may not have finished."""
 
+import math
 import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
 from tqdm.auto import tqdm
+
+from rollout.request import check_float
 
 T = TypeVar("T")
 _BAR_SECONDS = 0.2
@@ -64,6 +67,7 @@ class Pending(Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """The value, or the call's own error. TimeoutError and Ctrl-C leave the call running."""
+        timeout = None if timeout in (None, math.inf) else check_float("timeout", timeout)
         if outcome := self._outcome:
             if self._bar_steps:
                 timeout = _show_bar(outcome, self._bar_steps, timeout)

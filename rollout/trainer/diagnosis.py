@@ -21,11 +21,13 @@ from rollout.trainer.scoring import Scorer
 class Diagnosis:
     gap: float  # the largest difference from the rollout's log-probs
     causes: list[str]  # empty when the gap is 0
+    skipped: int = 0  # samples of a mixed rollout that are older than its newest version
 
     def __str__(self) -> str:
+        scope = f" on the newest version ({self.skipped} older samples were left out)" if self.skipped else ""
         if not self.gap:
-            return "replay is exact"
-        return "\n- ".join([f"replay differs by up to {self.gap:.2g}:", *self.causes])
+            return f"replay is exact{scope}"
+        return "\n- ".join([f"replay differs by up to {self.gap:.2g}{scope}:", *self.causes])
 
 
 @torch.no_grad()
@@ -38,6 +40,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     check_call(rollout)
     if not rollout.log_probs.shape[1]:
         raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
+    given = len(rollout)
     if len(set(rollout.digests)) > 1:
         rollout = rollout[newest(rollout, range(len(rollout)))]
     rows = list(range(len(rollout)))
@@ -48,14 +51,14 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     for denoiser in denoisers.modules.values():
         fsdp.reshard(denoiser)
     if not _most(denoisers, int(gap > 0)):
-        return Diagnosis(gap, [])
+        return Diagnosis(gap, [], given - len(rows))
     found = causes.local(denoisers, rollout, rows, watch)
     base = causes.base_of(rollout, rows)
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
         found += _weights(denoisers, base) + _adapter(model, denoisers, rollout)
-    return Diagnosis(gap, (found or [_unexplained(base)]) if gap else [])
+    return Diagnosis(gap, (found or [_unexplained(base)]) if gap else [], given - len(rows))
 
 
 def _gap(denoisers: Denoisers, rollout: Rollout) -> float:

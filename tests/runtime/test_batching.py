@@ -149,3 +149,22 @@ def test_versions_are_joined_only_on_request_and_each_sample_keeps_its_own(tmp_p
     trainer_for(trainer, seed=2, r=4)
     exact = (rollout.replay(trainer, mixed) == mixed.log_probs).all(1)
     assert exact.tolist() == [False, False, True, True]
+    assert (
+        str(rollout.diagnose(trainer, mixed)) == "replay is exact on the newest version (2 older samples were left out)"
+    )
+    with pytest.raises(IndexError, match="a lone False"):
+        mixed[mixed.versions == 2]
+    with pytest.raises(TypeError, match="is a Pending"):
+        rollout.Rollout.concat([engine.submit.status()])
+
+
+def test_a_queued_request_keeps_the_inputs_that_it_was_sent_with():
+    watched = Watched()
+    latents = watched.engine.generate(request("ddpm")).final_latents
+    ask, sent = request("ddpm", inputs={"latents": latents}), latents.clone()
+    watched.pause_in(1, lambda: watched.engine.submit.generate(request("ddpm")))
+    pending, stream = watched.engine.submit.generate(ask), watched.engine.stream(ask)
+    latents.zero_()
+    watched.resume()
+    assert pending.result(float("inf")).latents[:, 0].equal(sent)
+    assert next(stream).latents[:, 0].equal(sent)
