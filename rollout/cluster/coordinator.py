@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -140,6 +141,10 @@ class Coordinator:
 
     async def actors(self) -> list[Any]:
         return [handle.client.actor for handle in self._replicas.handles]
+
+    async def lifetime(self) -> None:
+        """It never returns, so its caller hears of this actor's death."""
+        await asyncio.sleep(math.inf)
 
     async def close(self) -> None:
         for watcher in self._watchers:

@@ -105,12 +105,13 @@ class EngineGroup:
         if not ray.is_initialized():
             return
         with contextlib.suppress(ray.exceptions.RayError, ray.exceptions.ActorHandleNotFoundError):
+            # Killing is asynchronous. This is sent first, as a call that begins in a dying actor can abort it noisily.
+            death = self._coordinator.lifetime.remote()
             try:
                 ray.get(self._coordinator.close.remote(), timeout=30)
             finally:
                 ray.kill(self._coordinator)
-            while True:  # killing is asynchronous
-                ray.get(self._coordinator.actors.remote(), timeout=30)
+                ray.get(death, timeout=30)
 
     def __enter__(self) -> Self:
         return self
