@@ -75,6 +75,7 @@ def installed(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_from_a_wheel_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, installed):
     tiny.make("ddpm").save_pretrained(tmp_path / "model")
     demo("--model", "model", "--iterations", 4, "--output", "whole", **installed)

@@ -76,6 +76,7 @@ def run(environment, *command):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_training_example_as_a_job(cluster, model, tmp_path):
     assert fetch(f"{DASHBOARD}/api/jobs/") == "HTTP 401"
     script = ["python", "train.py", f"--model={model}", "--iterations=3", "--replicas=2", f"--output={tmp_path}"]
@@ -85,6 +86,7 @@ def test_the_training_example_as_a_job(cluster, model, tmp_path):
     assert lora.Adapter.load(tmp_path).ranks
 
 
+@pytest.mark.slow
 def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
     log = run(cluster, sys.executable, EXAMPLES / "fsdp_trainer.py", f"--model={model}", "--iterations=3")
     rows = re.findall(r"rank (\d)  version (\d)  digest (\w+) .* ratio gap (\S+)", log)

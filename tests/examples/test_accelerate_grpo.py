@@ -45,6 +45,7 @@ def test_it_learns_on_the_real_model_with_no_gap_and_the_opposite_from_the_negat
     assert -negated < before < after
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
     options = guided_in_bf16("sd3", tmp_path / "model")
     straight, rewards = run(tmp_path / "straight", 3, *options)

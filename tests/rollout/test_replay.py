@@ -45,7 +45,7 @@ def test_float16_is_finite_from_the_first_step_to_the_last(sampler):
     assert torch.equal((rollout.replay(trainer, batch) - batch.log_probs).exp(), torch.ones(4, 4))
 
 
-@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+@pytest.mark.parametrize("autocast", [None, pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_real_weights_match_ddim_and_replay_exactly_after_a_sleep(autocast):
     """Wide layers with non-contiguous inputs show differences of kernel that tiny ones hide."""
     engine = rollout.Engine("google/ddpm-cifar10-32", device="cpu", autocast=autocast)
