@@ -8,13 +8,14 @@ Each rank has an engine in its own process, or with --shared all use one group o
 """
 
 import argparse
+import gc
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import gather_object
 from diffusers import DiffusionPipeline
 from peft import LoraConfig, get_peft_model
@@ -184,7 +185,6 @@ def main(options: argparse.Namespace) -> None:
         trainer.averaged().save(options.output / "ema")
     if sampler.leads:
         sampler.engine.close()
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
@@ -203,3 +203,5 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=5e-3)
     parser.add_argument("--output", type=Path, default=Path("lorasync-output"))
     main(parser.parse_args())
+    gc.collect()  # the model goes first, as DDP can deadlock if it outlives its gloo group
+    PartialState().destroy_process_group()

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import json
 import sys
 import types
@@ -201,4 +202,5 @@ if __name__ == "__main__":
     warnings.simplefilter("error", rollout.ReplayMismatch)
     results = {name: SCENARIOS[name]() for name in SCENARIOS}
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
+    gc.collect()  # DDP can deadlock if it outlives its gloo group
     distributed.destroy_process_group()
