@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from sleepwake.tensors import clear_caches
 from tests.support import cluster, devices
 
 settings.register_profile(
@@ -19,14 +20,22 @@ if not os.environ.get("VLLM_TARGET_DEVICE"):
     devices.sim()  # autograd must know of it before the first backward pass
 
 
+@pytest.fixture
+def _no_leftovers():
+    """diffusers keeps Qwen's rotary tables on their class, where an earlier test's would count as memory in use."""
+    from diffusers.models.transformers.transformer_qwenimage import QwenEmbedRope
+
+    clear_caches(QwenEmbedRope(theta=10000, axes_dim=[2, 2, 2]))
+
+
 @pytest.fixture(params=["sim", "cuda"])
-def device(request):
+def device(request, _no_leftovers):
     devices.skip_unless(request.param)
     return f"{request.param}:0"
 
 
 @pytest.fixture
-def sim():
+def sim(_no_leftovers):
     devices.skip_unless("sim")
     return "sim:0"
 
