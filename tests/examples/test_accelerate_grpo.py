@@ -62,6 +62,7 @@ def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
     assert digests[0][0] != digests[0][1]
 
 
+@pytest.mark.slow
 def test_ranks_share_one_group(tmp_path):
     rows, _ = run(tmp_path, 2, *guided_in_bf16("qwen", tmp_path / "model"), "--dtype=bfloat16", "--shared=1")
     assert [gap for _, _, gap in rows] == ["0"] * 2

@@ -98,6 +98,7 @@ class Life(RuleBasedStateMachine):
         self.engine.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
 def test_any_sequence_gives_a_fresh_engines_output(sim, offload, tmp_path):
     quick = settings(max_examples=8, stateful_step_count=16)
