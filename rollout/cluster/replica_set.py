@@ -83,6 +83,7 @@ class ReplicaSet:
                 await self._send(handle, stored, retired)
             if not level:
                 await handle.call(self._to_present_level)
+            handle.report |= await handle.call(lambda client: client.status())  # the last is from when it loaded
         except ReplicaDied:
             return
         except Exception as error:
