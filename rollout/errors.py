@@ -1,5 +1,7 @@
 """The package's errors."""
 
+import traceback
+
 
 class EngineAsleep(RuntimeError):
     """The engine's weights are off the device."""
@@ -23,3 +25,9 @@ class OutOfRange(IndexError, ValueError):
 
 class ReplayMismatch(UserWarning):
     """A trainer that holds the rollout's own adapter does not get the rollout's log-probs."""
+
+
+def traceback_to_note(error: BaseException) -> None:
+    """Keep where it was raised as text, and let go of those frames and all that they hold."""
+    error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
+    error.__traceback__ = None

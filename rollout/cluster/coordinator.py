@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import time
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from rollout.cluster.metrics import Metrics
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.cluster.sequencer import Sequencer, Stamp
 from rollout.cluster.transaction import GroupTransaction
-from rollout.errors import Cancelled
+from rollout.errors import Cancelled, traceback_to_note
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.job import Job
 from rollout.runtime.tasks import Barrier
@@ -263,7 +262,7 @@ async def _get_or_raise(outcomes: "asyncio.Queue[Any]") -> Any:
     if not isinstance(outcome, BaseException):
         return outcome
     if outcome.__traceback__ and not hasattr(outcome, "__notes__"):
-        outcome.add_note("Raised in\n" + "".join(traceback.format_tb(outcome.__traceback__)))
+        traceback_to_note(outcome)
     try:
         raise outcome.with_traceback(None)
     finally:

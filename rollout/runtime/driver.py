@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from rollout.errors import Cancelled
+from rollout.errors import Cancelled, traceback_to_note
 from rollout.runtime.batch import Control
 from rollout.runtime.executor import Executor, Monitor
 from rollout.runtime.job import Job
@@ -237,8 +237,7 @@ def _without_tensors(error: BaseException) -> BaseException:
     """Its frames would hold them for as long as anyone holds the error."""
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
-        error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
-        error.__traceback__ = None
+        traceback_to_note(error)
     return error
 
 
