@@ -36,11 +36,6 @@ def versions(group):
 
 
 @pytest.fixture(scope="module")
-def controls(tmp_path_factory):
-    return tmp_path_factory.mktemp("controls")
-
-
-@pytest.fixture(scope="module")
 def pair(ray, controls):
     with rollout.launch(
         functools.partial(workers.controlled, controls), replicas=2, name="pair", max_batch_size=2
@@ -49,13 +44,10 @@ def pair(ray, controls):
 
 
 @pytest.fixture
-def group(pair, controls):
-    for path in controls.iterdir():
-        path.unlink()
-    healthy(pair)
-    pair.update_lora(refs(1), rewind=True)
-    pair.wake()
-    return pair
+def group(healthy_pair):
+    healthy_pair.update_lora(refs(1), rewind=True)
+    healthy_pair.wake()
+    return healthy_pair
 
 
 def test_replicas_give_what_one_engine_gives_and_it_replays_exactly(group):

@@ -33,11 +33,6 @@ def calls(controls):
 
 
 @pytest.fixture(scope="module")
-def controls(tmp_path_factory):
-    return tmp_path_factory.mktemp("controls")
-
-
-@pytest.fixture(scope="module")
 def pair(ray, controls):
     make = functools.partial(workers.controlled, controls)
     with rollout.launch(make, replicas=2, max_batch_size=4, batch_invariant=True, threads=1) as group:
@@ -45,12 +40,9 @@ def pair(ray, controls):
 
 
 @pytest.fixture
-def group(pair, controls):
-    for path in controls.iterdir():
-        path.unlink()
-    healthy(pair)
-    pair.update_lora(refs(0), rewind=True)
-    return pair
+def group(healthy_pair):
+    healthy_pair.update_lora(refs(0), rewind=True)
+    return healthy_pair
 
 
 def hold_one(group, controls):
