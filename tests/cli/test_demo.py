@@ -39,6 +39,7 @@ def rewards(printed):
 def test_it_learns_on_real_weights_with_exact_log_probs_and_the_opposite_from_the_negated_reward(tmp_path):
     printed = demo("--output", tmp_path, "--iterations", 5)
     before, after = rewards(printed)
+    assert after > before + 0.2
     _, negated = rewards(
         demo("--output", tmp_path / "negated", "--iterations", 5, command=(sys.executable, "-c", NEGATED))
     )

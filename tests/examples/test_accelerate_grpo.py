@@ -41,6 +41,7 @@ def guided_in_bf16(name, folder):
 def test_it_learns_on_the_real_model_with_no_gap_and_the_opposite_from_the_negated_reward(tmp_path):
     rows, (before, after) = run(tmp_path, 5)
     assert [(version, gap) for version, _, gap in rows] == [(str(version), "0") for version in range(5)]
+    assert after > before + 0.1  # of a reward that runs from -1 to 1
     _, (_, negated) = run(tmp_path / "negated", 5, script=with_negated_reward(EXAMPLE, tmp_path))
     assert -negated < before < after
 
