@@ -87,6 +87,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         assert distance(engine.generate(ASK), batch) == 0
         assert psutil.Process(status["pid"]).children(recursive=True) == processes
         if ranks == 2:
+            engine.wake()  # the first rank alone answers a request; this waits for the other too
             sizes = [[int(size) for size in (folder / f"rank{rank}.log").read_text().split()] for rank in range(2)]
             assert len(sizes[0]) == len(sizes[1])
             assert all(sizes[0])
