@@ -1,5 +1,7 @@
 """The package's error."""
 
+from lora.errors import BriefError
 
-class UpdateError(RuntimeError):
+
+class UpdateError(BriefError, RuntimeError):
     """An update is stale, corrupt or lost. Whatever was serving still is."""
