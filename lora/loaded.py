@@ -1,5 +1,6 @@
 """One adapter's bytes, in an arena on the device or offloaded to the host, and the weights that view them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -32,9 +33,8 @@ class _Gains(NamedTuple):
 class LoadedAdapter:
     """A manager's own copy of an adapter: one arena, a copy of the whole buffer, on each device that needs it."""
 
-    def __init__(self, plan: Plan, digest: str) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.digest = digest
         self.loras: dict[HookKey, tuple[LoraWeights, ...]] = {}
         self.offloaded = True
         self._layout = plan.layout
@@ -63,13 +63,12 @@ class LoadedAdapter:
     def can_overwrite(self) -> bool:
         return not self.offloaded and not self._copies
 
-    def overwrite(self, buffer: torch.Tensor, digest: str) -> None:
+    def overwrite(self, buffer: torch.Tensor) -> None:
         """New values in the same layout: one copy, no allocation, and every tensor keeps its address."""
         if self.precut:
             buffer = self._cut_to_shards(buffer)
         for arena in self._arenas.values():
             arena.copy_(buffer)
-        self.digest = digest
 
     @torch.inference_mode(False)
     def place(self, devices: Mapping[str, torch.device]) -> None:
@@ -90,6 +89,7 @@ class LoadedAdapter:
 
     def set_scale(self, scale: float) -> None:
         if scale != self._scale:
+            self._scale = math.nan  # equal to none, should this be cut short
             for gains in self._gains.values():
                 torch.mul(gains.own, scale, out=gains.live)
             self._scale = scale

@@ -77,7 +77,8 @@ class Manager:
         return found
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
-        """Copy an adapter in, replacing any of that name. On any error, nothing has changed.
+        """Copy an adapter in, replacing any of that name. On any error nothing has changed, with one exception: if the
+        device fails as the new values are written over the old, the name is dropped rather than left half written.
 
         If the cache is full, the least recently used adapter that is neither pinned nor active makes room.
         With `on_host` the new one waits there, inactive, until `restore` or its activation.
@@ -86,10 +87,9 @@ class Manager:
         old = self._adapters.get(name)
         evicted = None if old else self._next_to_evict()
         if old and old.plan is plan and old.can_overwrite() and not on_host:
-            old.overwrite(buffer_in(adapter), adapter.digest)
-            self._adapters.move_to_end(name)
+            self._overwrite(name, adapter)
             return
-        loaded = LoadedAdapter(plan, adapter.digest)
+        loaded = LoadedAdapter(plan)
         self._find_devices()
         loaded.fill(buffer_in(adapter), None if on_host else self._devices)
         if on_host and name == self._active:
@@ -132,25 +132,36 @@ class Manager:
             self.deactivate()
             return
         self._adapters.move_to_end(name)
-        if loaded.offloaded:
-            loaded.place(self._devices)
-            self._rewire()
-        loaded.set_scale(scale)
-        self._context.scale = scale
-        if name != self._active:
-            self._switch(name)
+        before = self._active, self._context.scale
+        try:
+            if loaded.offloaded:
+                loaded.place(self._devices)
+                self._rewire()
+            loaded.set_scale(scale)
+            self._context.scale = scale
+            if name != self._active:
+                self._switch(name)
+        except BaseException:
+            self._start_over(*before)
+            raise
 
     def deactivate(self) -> None:
         """Compute as the base model, with `requires_grad` as it was. The adapters stay where they are."""
-        if self._active is not None:
-            self._switch(None)
+        if (active := self._active) is not None:
+            try:
+                self._switch(None)
+            except BaseException:
+                self._start_over(active, self._context.scale)
+                raise
 
     def release(self) -> None:
         """Deactivate, and move every adapter's buffers to the host."""
         self.deactivate()
-        for loaded in self._adapters.values():
-            loaded.offload()
-        self._rewire()
+        try:
+            for loaded in self._adapters.values():
+                loaded.offload()
+        finally:
+            self._rewire()
 
     def restore(self) -> None:
         """Bring back every adapter that waits on the host."""
@@ -178,6 +189,26 @@ class Manager:
         if name not in self._adapters:
             raise AdapterError(f"there is no adapter named {name!r}; the model has {self.names()}")
         return self._adapters[name]
+
+    def _overwrite(self, name: str, adapter: Adapter) -> None:
+        loaded = self._adapters[name]
+        try:
+            loaded.overwrite(buffer_in(adapter))
+        except Exception:
+            self.remove(name)
+            raise
+        except BaseException:  # Ctrl-C may have come between two devices' copies
+            loaded.overwrite(buffer_in(adapter))
+            raise
+        self._adapters.move_to_end(name)
+
+    def _start_over(self, active: str | None, scale: float) -> None:
+        """After a switch that was cut short, when any hook may have either adapter's weights."""
+        for hook in self._hooks.values():
+            hook.loras = ()
+        self._active, self._context.scale = active, scale
+        self._freeze(False)
+        self._rewire()
 
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
