@@ -51,7 +51,7 @@ class Chunk:
         self.host: torch.Tensor | None = None
         self._shared: SharedFile | None = None
         self._disk: SharedFile | None = None
-        self._written = (0, 0, 0)
+        self._written = (0, 0)
         self._fill(self._read_regions)
 
     @property
@@ -66,10 +66,10 @@ class Chunk:
     def write(self, folder: Path) -> None:
         """Make sure that the disk has these bytes. It gets them at most once."""
         if self._disk is not None:
-            if self._stamp() != self._written and (self._stamp() is None or self._disk.digest() != self.digest):
+            if self._stamp() != self._written and self._disk.digest() != self.digest:
                 path = self._disk.path
                 self._disk = None
-                raise SleepError(f"{path} has changed or gone since it was written; sleep again to write it anew")
+                raise SleepError(f"{path} has changed since it was written; sleep again to write it anew")
             return
         assert self.host is not None
         file = None
@@ -89,7 +89,7 @@ class Chunk:
                 f"cannot write {self.nbytes:,} bytes of weights to the disk at {folder}: {error}"
             ) from None
         self._disk = file
-        self._written = self._stamp() or self._written
+        self._written = self._stamp()
 
     def forget_disk(self) -> None:
         if self._disk:
@@ -118,13 +118,10 @@ class Chunk:
             self._shared.close()
         self.host = self._shared = None
 
-    def _stamp(self) -> tuple[int, int, int] | None:
+    def _stamp(self) -> tuple[int, int]:
         assert self._disk is not None
-        try:
-            status = self._disk.path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        status = os.fstat(self._disk.descriptor)
+        return status.st_size, status.st_mtime_ns
 
     def _read_regions(self, target: torch.Tensor) -> None:
         for region in self.regions:
@@ -132,9 +129,11 @@ class Chunk:
         self.digest = xxhash.xxh3_128_hexdigest(target.numpy().data)
 
     def _read_disk(self, target: torch.Tensor) -> None:
+        """Through the descriptor, which has the bytes even if a cleaner of temporary files has taken their name."""
         assert self._disk is not None
         try:
-            with self._disk.path.open("rb") as stream:
+            with open(self._disk.descriptor, "rb", closefd=False) as stream:
+                stream.seek(0)
                 whole = stream.readinto(target.numpy().data) == self.nbytes and not stream.read(1)
         except OSError as error:
             raise SleepError(f"cannot read the weights back from {self._disk.path}: {error}") from None

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ class Sleeper:
 
     @property
     def asleep(self) -> bool:
-        """True from a successful `sleep` until a successful `wake`."""
+        """True from when `sleep` moves the weights until a successful `wake`."""
         return self._level > 0
 
     @property
@@ -93,19 +94,11 @@ class Sleeper:
             "device": sum(region.nbytes for region in on_device),
             "host": sum(chunk.nbytes for chunk in self._weights.chunks) if level == 2 else 0,
         }
-        for evict in foreign.values():
-            evict()
-        self._weights.evict_all()
-        for root in roots.values():
-            tensors.clear_caches(root)
-        if level == 2:
-            self._weights.drop_host()
-        devices = self._weights.devices
-        accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
-        if accelerator:
-            devices = devices | {accelerator}
-        transfer.return_device_memory(devices)
-        self._level = level
+        try:
+            self._go_down(level, foreign.values())
+        except BaseException:  # weights have begun to move, so the only whole state is the new one
+            self._go_down(level, foreign.values())
+            raise
         return freed
 
     def wake(self) -> None:
@@ -114,18 +107,7 @@ class Sleeper:
             return
         if self._weights.disturbed():
             self._weights.update(self._tensors())
-        try:
-            self._weights.restore_host()
-            if self._offloader is None:
-                self._weights.load("all")
-                transfer.synchronize(self._weights.devices)
-        except BaseException:
-            self._weights.evict_all()
-            if self._level == 2:
-                self._weights.drop_host()
-            transfer.return_device_memory(self._weights.devices)
-            raise
-        self._level = 0
+        self._come_up(0)
 
     def evict(self) -> None:
         """Under an offload strategy, take whatever is on the device off it now."""
@@ -168,6 +150,34 @@ class Sleeper:
             self._offloader = None
         self._weights.close()
 
+    def _go_down(self, level: int, foreign: Collection[Callable[[], object]] = ()) -> None:
+        """`foreign` evicts what other libraries offload. It can be repeated, and `wake` undoes any part of it."""
+        self._level = level
+        for evict in foreign:
+            evict()
+        self._weights.evict_all()
+        for root in tensors.components_of(self._model).values():
+            tensors.clear_caches(root)
+        if level == 2:
+            self._weights.drop_host()
+        devices = self._weights.devices
+        accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
+        if accelerator:
+            devices = devices | {accelerator}
+        transfer.return_device_memory(devices)
+
+    def _come_up(self, level: int) -> None:
+        before = self._level
+        try:
+            self._weights.restore_host()
+            if level == 0 and self._offloader is None:
+                self._weights.load("all")
+                transfer.synchronize(self._weights.devices)
+            self._level = level
+        except BaseException:
+            self._go_down(before)
+            raise
+
     def _tensors(self) -> list[tensors.TensorRef]:
         """Those of every component that no other library offloads."""
         refs: list[tensors.TensorRef] = []
@@ -175,3 +185,9 @@ class Sleeper:
             if not foreign_offload(root):
                 refs += tensors.tensors_in(name, root)
         return refs
+
+
+def back_to_host(sleeper: Sleeper) -> None:
+    """From level 2 to level 1 without touching the device, to undo a deeper sleep."""
+    if sleeper.level == 2:
+        sleeper._come_up(1)
