@@ -1,27 +1,42 @@
 """From an engine's options to an executor that holds its starting adapter."""
 
+import os
 from collections.abc import Callable
 
 from lora import Adapter
 from rollout.config import EngineConfig
+from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runtime.executor import Executor
 from rollout.runtime.state import POLICY
 from rollout.runtime.updates import take_update_here
-from weightsync import pack
-from weightsync.checkpoints import Checkpoints
+from weightsync import Update, pack
+from weightsync.checkpoint_dir import CheckpointDir
 
 
-def start_executor(config: EngineConfig, resume_from: Checkpoints | None = None) -> Executor:
+def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = None) -> Executor:
+    try:
+        return _start(config, resume_from)
+    except Exception as error:
+        shortened(error)
+        raise
+
+
+def starting_adapter(path: str | os.PathLike[str]) -> Update:
+    """It is taken as not `versioned`, so its number means nothing."""
+    return pack(Adapter.load(path), version=0, name=POLICY)
+
+
+def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
     make = _executor_class(config.backend)
-    fixed = None if config.lora_path is None else pack(Adapter.load(config.lora_path), version=0, name=POLICY)
+    fixed = None if config.lora_path is None else starting_adapter(config.lora_path)
     executor = make(config, **config.backend_options)
     try:
         if fixed:
             take_update_here(executor, fixed, versioned=False)
         if resume_from:
-            for name in resume_from.names():
-                take_update_here(executor, resume_from.newest(name), rewind=True)
+            for update in resume_from.resume(executor.base_record()):
+                take_update_here(executor, update, rewind=True)
     except BaseException:
         executor.close()
         raise

@@ -12,6 +12,7 @@ from lora import fsdp
 from lora.names import unwrapped
 from lora.placement import base_tensor
 from rollout.policy import Base, Weight
+from weightsync.base_record import BaseRecord, Sketch
 
 _PEFT_WRAPPERS = ("base_layer", "original_module")
 
@@ -43,6 +44,20 @@ def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
     weights = {tensor.name: tensor.described() for tensor in base_tensors(denoisers)}
     stored = sorted((name, weight.dtype, weight.digest) for name, weight in weights.items() if weight.digest)
     return Base(xxhash.xxh3_128_hexdigest(json.dumps(stored).encode()), weights, attention(denoisers), platform(device))
+
+
+def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, str]:
+    """Each one's own digest."""
+    return {name: describe({name: module}, device).digest for name, module in components.items()}
+
+
+def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseRecord:
+    """`base` is their description."""
+    weights = {}
+    for tensor in base_tensors(denoisers):
+        if digest := base.weights[tensor.name].digest:
+            weights[tensor.name] = Sketch.of(tensor.stored, digest)
+    return BaseRecord(layout, weights)
 
 
 def base_tensors(denoisers: Mapping[str, nn.Module]) -> Iterator[BaseTensor]:

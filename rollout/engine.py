@@ -17,8 +17,8 @@ from rollout.runtime.pending import Known, Pending, as_is, blocking
 from rollout.runtime.stream import Stream
 from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
+from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Checkpoints
-from weightsync.refs import TIMEOUT, as_update
 
 
 class Engine:
@@ -44,6 +44,7 @@ class Engine:
         sleep_dir: str | os.PathLike[str] | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         keep_checkpoints: int = 3,
+        allow_other_base: bool = False,
         backend: str = "diffusers",
         **options: Any,
     ) -> None:
@@ -61,18 +62,23 @@ class Engine:
             backend=backend,
             backend_options=options,
         )
-        checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir), keep_checkpoints)
+        checkpoints = None
+        if checkpoint_dir is not None:
+            checkpoints = CheckpointDir(
+                Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints), allow_other_base
+            )
         self._calls = LocalCalls(Driver(start_executor(config, checkpoints), config.max_batch_size), checkpoints)
         self.submit = Submit(self._calls)
 
     def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
     ) -> Receipt:
         """Verify the update and take a copy, asleep or awake. If it is refused, what was serving still is.
 
         With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
+        `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
         """
-        outcome = self._calls.update_lora(as_update(update, timeout), rewind, overtake, timeout, awaited=True)
+        outcome = self._calls.update_lora(update, rewind, overtake, timeout, awaited=True)
         return blocking(Pending(outcome, as_is)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
@@ -120,7 +126,7 @@ class Submit:
         self._calls = calls
 
     def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
     ) -> Pending[Receipt]:
         """As `Engine.update_lora`."""
         return Pending(self._calls.update_lora(update, rewind, overtake, timeout, awaited=False), Pushed.acknowledged)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollout import storage
 from rollout.errors import NoTrajectory
+from rollout.finite import finite_rows
 from rollout.groups import relabelled
 from rollout.indexing import rows_of
 from rollout.policy import Applied, Policy, refuse_mix
@@ -136,6 +137,14 @@ class Rollout:
     def stochastic(self) -> Tensor:
         """[N, S]: which steps have a density."""
         return self.stds > 0
+
+    @property
+    def finite(self) -> Tensor:
+        """[N], bool: which samples have no NaN or Inf in their latents, log-probs or pixels."""
+        finite = torch.tensor([sample.finite_pixels for sample in self._samples], dtype=torch.bool)
+        for name in self._tensors.keys() - {"media"}:
+            finite &= finite_rows(self._tensors[name])
+        return finite
 
     @property
     def exact(self) -> bool:

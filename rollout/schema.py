@@ -61,6 +61,7 @@ def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: i
         "policy": policy,
         "recipe": spec,
         "conditioning": conditioning,
+        **({} if sample.finite_pixels else {"finite_pixels": False}),
     }
 
 
@@ -85,6 +86,7 @@ def decode_sample(
         policy=policies[row["policy"]],
         spec=None if row["recipe"] is None else specs[row["recipe"]],
         conditioning={} if row["conditioning"] is None else conditionings[row["conditioning"]],
+        finite_pixels=row.get("finite_pixels", True),
     )
 
 

@@ -4,6 +4,7 @@ Each is compared with its own raw contents or with known values, and what we wri
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from safetensors.torch import load_file
 import lora
 import rollout
 import weightsync
+from rollout import base_weights
 from rollout.cli import demo_state
-from tests.support import tiny
+from tests.support import engines, tiny
 from tests.support.adapters import serving, trainer_for
 from weightsync.checkpoints import Checkpoints
 from weightsync.update import unpack
@@ -74,13 +76,35 @@ def test_an_update_and_a_peft_folder_are_written_as_they_were(tmp_path):
 @pytest.mark.parametrize(
     ("name", "version", "digest"), [("policy", 7, DIGEST), ("experts/1", 2, "a889dfefe2f90499817853f772a63b4a")]
 )
-def test_a_checkpoint_is_read_and_written_as_it_was(name, version, digest, tmp_path):
-    update = Checkpoints(FIRST / "checkpoints").newest(name)
-    assert (update.name, update.version, update.digest) == (name, version, digest)
-    Checkpoints(tmp_path).save(update)
+def test_a_checkpoint_of_format_1_is_read_whole(name, version, digest):
+    update, base = Checkpoints(FIRST / "checkpoints").read(name)
+    assert (update.name, update.version, update.digest, base) == (name, version, digest, None)
+
+
+def test_a_checkpoint_of_format_1_resumes_and_is_followed_by_later_ones(tmp_path):
+    shutil.copytree(FIRST / "checkpoints/adapter-policy", tmp_path / "adapter-policy")
+    with engines.engine("sd", checkpoint_dir=tmp_path) as engine:
+        assert engine.generate(engines.request("sd", min_version=7)).digest == DIGEST
+        engine.update_lora(weightsync.pack(engines.adapter("sd"), version=8))
+    assert sorted(path.name for path in tmp_path.glob("*/*.json")) == ["v00000007.json", "v00000008.json"]
+
+
+def small_base(dtype=torch.float32):
+    layer = torch.nn.Linear(7, 5, bias=False)
+    layer.weight.data = (torch.arange(35.0).view(5, 7) / 3).to(dtype)
+    denoisers = {"unet": layer}
+    return base_weights.record(denoisers, base_weights.describe(denoisers, torch.device("cpu")), "diffusers")
+
+
+def test_a_checkpoint_of_format_2_knows_its_base_and_is_written_as_it_was(tmp_path):
+    update, base = Checkpoints(stored := STORED / "2/checkpoints").read("policy")
+    assert (update.version, update.digest, base) == (7, DIGEST, small_base())
+    assert not base.differences(small_base(torch.bfloat16))
+    Checkpoints(tmp_path).save(update, base)
     tensors, manifest = sorted(path.relative_to(tmp_path) for path in tmp_path.glob("*/*"))
+    assert_same_file(tmp_path / tensors, stored / tensors)
     assert_same_file(tmp_path / tensors, FIRST / "checkpoints" / tensors)
-    assert (tmp_path / manifest).read_text() == (FIRST / "checkpoints" / manifest).read_text()
+    assert (tmp_path / manifest).read_text() == (stored / manifest).read_text()
 
 
 @pytest.mark.parametrize("resaved", [False, True])

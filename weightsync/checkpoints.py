@@ -3,22 +3,34 @@
 The manifest is renamed into place last, and is the mark that a version is whole.
 """
 
+import contextlib
 import json
+import logging
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from safetensors import SafetensorError
 
 from lora import Adapter, wire
+from weightsync.base_record import BaseRecord
 from weightsync.errors import UpdateError
 from weightsync.update import Update, pack, unpack
 
-FORMAT = 1
+logger = logging.getLogger(__name__)
+
+FORMAT = 2
 _PREFIX = "adapter-"
+
+
+class Checkpoint(NamedTuple):
+    update: Update
+    base: BaseRecord | None  # format 1 recorded none
 
 
 @dataclass(frozen=True)
@@ -31,63 +43,128 @@ class Checkpoints:
             raise ValueError(f"keep_checkpoints must be at least 1, not {self.keep}")
 
     def names(self) -> list[str]:
-        return sorted(
-            {unquote(path.parent.name.removeprefix(_PREFIX)) for path in self.root.glob(f"{_PREFIX}*/v*.json")}
-        )
+        return sorted({unquote(path.parent.name.removeprefix(_PREFIX)) for path in self.files("v*.json")})
 
-    def save(self, update: Update) -> None:
-        """Store `update` as its name's newest version. Any later ones, which a rewind has left behind, go."""
-        (name, version, digest, _), adapter = unpack(update)
-        folder = self._folder(name)
-        tensors = folder / f"v{version:08}-{digest}.safetensors"
-        partial = folder / "manifest.partial"
-        try:
-            wire.write_file(adapter, tensors)
-            _flush(tensors)
-            partial.write_text(json.dumps({"format": FORMAT, "name": name, "version": version, "digest": digest}))
-            _flush(partial)
-            partial.replace(folder / f"v{version:08}.json")
-            _flush(folder)
-        except (OSError, SafetensorError) as error:
-            raise UpdateError(f"version {version} of {name!r} could not be stored in {folder}: {error}") from None
-        manifests = self._manifests(name)
-        kept = [number for number in manifests if number <= version][: self.keep]
-        # Oldest first, so that a kill during a rewind leaves either the old newest version or the new one on top.
-        for number in sorted(manifests.keys() - kept):
-            manifests[number].unlink()
-        earlier = tuple(f"v{number:08}-" for number in kept[1:])
-        for path in folder.iterdir():
-            unfinished = path.suffix == ".partial" or path.name.startswith(".tmp")  # a write that was killed
-            if unfinished or (path.match("v*-*.safetensors") and path != tensors and not path.name.startswith(earlier)):
-                path.unlink()
-        _flush(folder)
+    def files(self, pattern: str) -> set[Path]:
+        return set(self.root.glob(f"{_PREFIX}*/{pattern}"))
+
+    def draft(self, update: Update, base: BaseRecord | None) -> "Draft":
+        return Draft(self._folder(update.name), self.keep, update, base)
+
+    def save(self, update: Update, base: BaseRecord | None = None) -> None:
+        """All of a draft's steps."""
+        draft = self.draft(update, base)
+        draft.publish()
+        draft.tidy()
 
     def newest(self, name: str) -> Update:
-        for version, path in self._manifests(name).items():
+        return self.read(name).update
+
+    def read(self, name: str) -> Checkpoint:
+        """The newest that is whole."""
+        for version, path in _manifests(self._folder(name)).items():
             try:
                 manifest = json.loads(path.read_bytes())
-                if manifest["format"] != FORMAT:
+                if manifest["format"] not in range(1, FORMAT + 1):
                     raise UpdateError(f"{path} has format version {manifest['format']}; upgrade lorasync to read it")
                 adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
                 if adapter.digest != manifest["digest"]:
                     raise ValueError("its tensors do not have its digest")
-                return pack(adapter, version=version, name=name)
-            except (ValueError, KeyError, TypeError) as error:
-                warnings.warn(f"passing over the damaged checkpoint {path}: {error}", stacklevel=2)
+                base = manifest["base"] if manifest["format"] > 1 else None
+                return Checkpoint(pack(adapter, version=version, name=name), base and BaseRecord.decode(base))
+            except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+                warnings.warn(f"passing over the damaged checkpoint {path}: {error!s:.500}", stacklevel=2)
         raise UpdateError(f"every checkpoint in {self._folder(name)} is damaged; remove the folder to start afresh")
 
     def remove(self, name: str) -> None:
-        for path in reversed(self._manifests(name).values()):
+        for path in reversed(_manifests(self._folder(name)).values()):
             path.unlink()
         shutil.rmtree(self._folder(name), ignore_errors=True)
 
     def _folder(self, name: str) -> Path:
         return self.root / f"{_PREFIX}{quote(name, safe='')}"
 
-    def _manifests(self, name: str) -> dict[int, Path]:
-        """Newest first."""
-        paths = [path for path in self._folder(name).glob("v*.json") if path.stem[1:].isdigit()]
-        return dict(sorted(((int(path.stem[1:]), path) for path in paths), reverse=True))
+
+class Draft:
+    """A version on its way to being its name's newest. A kill at any point leaves the old newest, or this.
+
+    made (all is written; no reader sees it) -> published (it is the newest) -> tidied (older files have gone)
+    Until it is tidied, `withdraw` leaves the folder as it was found.
+    """
+
+    def __init__(self, folder: Path, keep: int, update: Update, base: BaseRecord | None) -> None:
+        (name, version, digest, _), adapter = unpack(update)
+        self._folder, self._keep, self._name, self._version = folder, keep, name, version
+        self._tensors = folder / f"v{version:08}-{digest}.safetensors"
+        self._manifest = folder / f"v{version:08}.json"
+        self._partial = folder / "manifest.partial"
+        self._own: list[Path] = []  # the files that were not there before, the manifest first
+        self._displaced: dict[Path, bytes] = {}  # manifests, the newest first
+        fields = {"format": FORMAT, "name": name, "version": version, "digest": digest, "base": base and base.encode()}
+        with self._or_withdrawn():
+            self._own = [path for path in (self._manifest, self._tensors) if not path.exists()]
+            wire.write_file(adapter, self._tensors)
+            _flush(self._tensors)
+            self._write_partial(json.dumps(fields).encode())
+
+    def publish(self) -> None:
+        """Any later versions, which a rewind has left behind, go."""
+        with self._or_withdrawn():
+            manifests = _manifests(self._folder).items()
+            self._displaced = {path: path.read_bytes() for number, path in manifests if number >= self._version}
+            self._partial.replace(self._manifest)
+            _flush(self._folder)
+            for path in reversed(self._displaced):
+                if path != self._manifest:
+                    path.unlink()
+            _flush(self._folder)
+
+    def withdraw(self) -> None:
+        try:
+            for path, content in self._displaced.items():
+                if not path.exists() or path.read_bytes() != content:
+                    self._write_partial(content)
+                    self._partial.replace(path)
+            for path in (*self._own, self._partial):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            logger.warning(
+                "the refused version %d could not be cleared from %s: %s", self._version, self._folder, error
+            )
+
+    def tidy(self) -> None:
+        """The version stands, whatever becomes of this."""
+        try:
+            manifests = list(_manifests(self._folder).values())
+            for path in reversed(manifests[self._keep :]):
+                path.unlink()
+            earlier = tuple(f"{path.stem}-" for path in manifests[1 : self._keep])
+            for path in self._folder.iterdir():
+                unfinished = path.suffix == ".partial" or path.name.startswith(".tmp")  # a write that was killed
+                unlisted = path != self._tensors and not path.name.startswith(earlier)
+                if unfinished or (path.match("v*-*.safetensors") and unlisted):
+                    path.unlink()
+        except OSError as error:
+            logger.warning("old checkpoints could not be cleared from %s: %s", self._folder, error)
+
+    def _write_partial(self, content: bytes) -> None:
+        self._partial.write_bytes(content)
+        _flush(self._partial)
+
+    @contextlib.contextmanager
+    def _or_withdrawn(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            self.withdraw()
+            what = f"version {self._version} of {self._name!r}"
+            raise UpdateError(f"{what} could not be stored in {self._folder}: {error}") from None
+
+
+def _manifests(folder: Path) -> dict[int, Path]:
+    """Newest first."""
+    paths = [path for path in folder.glob("v*.json") if path.stem[1:].isdigit()]
+    return dict(sorted(((int(path.stem[1:]), path) for path in paths), reverse=True))
 
 
 def _flush(path: Path) -> None:

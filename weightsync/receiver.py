@@ -23,6 +23,7 @@ class Staged(NamedTuple):
 class _Slot(NamedTuple):
     key: str  # its name in the manager
     components: frozenset[str]
+    due: Adapter | None = None  # it is still to be copied in
 
 
 class Receiver:
@@ -42,31 +43,52 @@ class Receiver:
         return Staged(adapter, receipt, plan.components)
 
     def commit(self, staged: Staged, replaced: Receipt | None, *, on_host: bool) -> None:
-        """Copy it in, over `replaced` if that is given. If the device is full, it waits on the host."""
+        """Copy it in, over `replaced` if that is given. If the device is full, it waits on the host.
+
+        If this raises, nothing has changed.
+        """
         receipt = staged.receipt
         if receipt in self._slots:
             if replaced:
                 self.remove(replaced)
             return
         key = self._slots[replaced].key if replaced else f"{receipt.name}#{next(self._numbers)}"
+        slot = _Slot(key, staged.components)
         try:
-            self._manager.add(key, staged.adapter, on_host=on_host)
-        except torch.OutOfMemoryError:
-            logger.warning("the device is full, so version %s of %r waits on the host", receipt.version, receipt.name)
-            self._manager.add(key, staged.adapter, on_host=True)
+            self._add(key, staged, on_host)
+        except Exception as error:
+            if not replaced or key in self._manager.names():
+                raise
+            # The old values are spoilt, so the only whole state is the new one.
+            logger.warning("version %s will be copied in again at its first use: %.500r", receipt.version, error)
+            slot = slot._replace(due=staged.adapter)
         if replaced:
             del self._slots[replaced]
-        self._slots[receipt] = _Slot(key, staged.components)
+        self._slots[receipt] = slot
 
     def activate(self, receipt: Receipt | None, scale: float) -> None:
         if receipt is None:
             self._manager.deactivate()
-        else:
-            self._manager.activate(self._slots[receipt].key, scale)
+            return
+        slot = self._slots[receipt]
+        if slot.due:
+            self._manager.add(slot.key, slot.due)
+            self._slots[receipt] = slot._replace(due=None)
+        self._manager.activate(slot.key, scale)
 
     def components(self, receipt: Receipt) -> frozenset[str]:
         """Those that the adapter reaches."""
         return self._slots[receipt].components
 
     def remove(self, receipt: Receipt) -> None:
-        self._manager.remove(self._slots.pop(receipt).key)
+        key = self._slots.pop(receipt).key
+        if key in self._manager.names():
+            self._manager.remove(key)
+
+    def _add(self, key: str, staged: Staged, on_host: bool) -> None:
+        try:
+            self._manager.add(key, staged.adapter, on_host=on_host)
+        except torch.OutOfMemoryError:
+            name, version = staged.receipt.name, staged.receipt.version
+            logger.warning("the device is full, so version %s of %r waits on the host", version, name)
+            self._manager.add(key, staged.adapter, on_host=True)

@@ -1,5 +1,9 @@
 """Updates in Ray's object store."""
 
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,19 +50,31 @@ def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:
     """Fetch the bytes behind refs within `timeout` seconds, or raise `UpdateError`. An update is returned as it is."""
     if isinstance(_checked(source), Update):
         return source  # type: ignore[return-value]
-    ray = connected_ray()
-    what = f"version {source.version} of {source.name!r}"
-    try:
-        return Update(*ray.get([source.manifest, source.buffer], timeout=timeout))
-    except ray.exceptions.GetTimeoutError:
-        raise UpdateError(f"{what} is lost: its refs timed out, unresolved after {timeout:g} s") from None
-    except ray.exceptions.RayError as error:
-        raise UpdateError(f"{what} is lost ({type(error).__name__}); did its publisher die? Publish it again") from None
+    with _or_lost(source, timeout) as limit:
+        return Update(*connected_ray().get([source.manifest, source.buffer], timeout=limit))
+
+
+async def awaited_update(refs: UpdateRefs, timeout: float) -> Update:
+    """`as_update` for an async actor."""
+    with _or_lost(refs, timeout) as limit:
+        return Update(*await asyncio.wait_for(asyncio.gather(refs.manifest, refs.buffer), limit))
 
 
 def name_of(source: Update | UpdateRefs) -> str:
     """The adapter that an update is for, without fetching it."""
     return _checked(source).name
+
+
+@contextlib.contextmanager
+def _or_lost(refs: Update | UpdateRefs, timeout: float) -> Iterator[float | None]:
+    """It gives the timeout as Ray and asyncio take it."""
+    what = f"version {refs.version} of {refs.name!r}"
+    try:
+        yield None if timeout == math.inf else timeout
+    except TimeoutError:
+        raise UpdateError(f"{what} is lost: its refs timed out, unresolved after {timeout:.3g} s") from None
+    except connected_ray().exceptions.RayError as error:
+        raise UpdateError(f"{what} is lost ({type(error).__name__}); did its publisher die? Publish it again") from None
 
 
 def _checked(source: Any) -> Any:

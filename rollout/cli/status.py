@@ -35,6 +35,10 @@ def run(arguments: argparse.Namespace) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        for group in groups:
+            for replica in group["replicas"]:
+                if "error" in replica:
+                    print(f"{group['name']} {replica['index']}: {replica['error']}")
 
 
 def _rows(group: str, replica: dict[str, Any]) -> list[list[str]]:

@@ -1,46 +1,54 @@
-"""What a coordinator needs of the outside world. Ray provides it in `ray_replicas`; tests provide fakes."""
+"""What a coordinator needs of the outside world. `ray_replicas` and `ray_store` provide it; tests provide fakes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from rollout.runtime.batch import Plan, Share, Work
-from weightsync import Receipt, UpdateRefs
-from weightsync.checkpoints import Checkpoints
+from rollout.runtime.state import Depth
+from weightsync import Receipt, Update, UpdateRefs
+from weightsync.base_record import BaseRecord
 
-Source = UpdateRefs | tuple[Checkpoints, str]  # of an update: the object store, or a name's newest checkpoint
+Condition = Literal["computing", "idle", "stopped"]
 
 
-class ReplicaDied(Exception):
-    """The replica died during a call. Its replacement is on the way."""
+class ReplicaDied(RuntimeError):
+    """The replica died during a call, or is of no more use. Its replacement is on the way."""
 
 
 class InputLost(Exception):
     """What one replica prepared went with its node before another could run it."""
 
 
+class Started(NamedTuple):
+    report: dict[str, Any]  # its status, and where it is
+    identity: dict[str, str]
+
+
 class StagedUpdate(NamedTuple):
     receipt: Receipt
     nbytes: int
-    copy: UpdateRefs | None  # on the replica's node, and owned by the coordinator
 
 
 class ReplicaClient(Protocol):
     """One life of one replica. Any call may raise `ReplicaDied`.
 
-    Callers make one call at a time, except that `stage` with `aside`, `save`, `drop`, `progress`, `status`, `ping` and
-    `kill` may be made beside any other. Updates and tasks are known by the numbers that the caller gives them.
+    Callers make one call at a time, except that `stage` with `aside`, and those from `drop` on, may be made beside any
+    other. Updates and tasks are known by the numbers that the caller gives them.
     """
 
     @property
     def actor(self) -> Any: ...
 
-    async def start(self, asleep: bool) -> dict[str, Any]:
-        """Load the model. Returns its status, and where it is."""
+    async def start(self, asleep: bool, founder: bool) -> Started:
+        """Load the model, with no adapter. The `founder` first reads `lora_path`, for the whole group."""
 
-    async def stage(self, number: int, source: Source, timeout: float, keep: bool, aside: bool) -> StagedUpdate:
-        """With `keep` it makes a `copy`."""
+    async def starting_adapter(self) -> Update | None:
+        """What it read as the founder."""
 
-    async def save(self, number: int, checkpoints: Checkpoints) -> None: ...
+    async def base_record(self) -> BaseRecord: ...
+
+    async def stage(self, number: int, refs: UpdateRefs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
+        """It waits up to `timeout` for the bytes."""
 
     async def commit(self, number: int, in_use: Collection[Receipt]) -> None: ...
 
@@ -48,13 +56,9 @@ class ReplicaClient(Protocol):
 
     async def release_all_but(self, retired: Collection[Receipt]) -> None: ...
 
-    async def stored_names(self, checkpoints: Checkpoints) -> list[str]: ...
+    async def remove_all_but(self, names: Collection[str]) -> None: ...
 
-    async def remove(self, names: Sequence[str], checkpoints: Checkpoints | None) -> None: ...
-
-    async def sleep(self, level: int, release_lora: bool) -> None: ...
-
-    async def wake(self) -> None: ...
+    async def set_depth(self, depth: Depth) -> None: ...
 
     async def prepare(self, number: int, request: Any, share: Share, group_size: int) -> tuple[Plan, Mapping[int, Any]]:
         """The plan, and for each group a ref to its inputs."""
@@ -69,7 +73,11 @@ class ReplicaClient(Protocol):
 
     async def status(self) -> dict[str, Any]: ...
 
-    async def ping(self) -> None: ...
+    async def pulse(self) -> int:
+        """How many steps it has begun. No work of its own holds this up, unless that keeps Python's lock."""
+
+    async def condition(self) -> Condition:
+        """As its node's kernel sees it. Only after a `pulse` has been answered."""
 
     async def close(self) -> None: ...
 
@@ -86,3 +94,33 @@ class Reservation(NamedTuple):
 
 class ReplicaFactory(Protocol):
     async def reserve(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> Reservation: ...
+
+
+class StoredDraft(Protocol):
+    """The steps of `weightsync.checkpoints.Draft`."""
+
+    async def publish(self) -> None: ...
+
+    async def withdraw(self) -> None: ...
+
+    async def tidy(self) -> None: ...
+
+
+class UpdateStore(Protocol):
+    """Where a group holds its versions. The refs that it returns last as long as the launcher and its node."""
+
+    @property
+    def has_checkpoints(self) -> bool:
+        """The methods from `resume` to `remove` are only for one that has."""
+
+    async def keep(self, source: Update | UpdateRefs, timeout: float) -> UpdateRefs: ...
+
+    async def resume(self, base: BaseRecord) -> list[UpdateRefs]: ...
+
+    async def newest(self, name: str) -> UpdateRefs: ...
+
+    async def draft(self, refs: UpdateRefs) -> StoredDraft: ...
+
+    async def remove(self, name: str) -> None: ...
+
+    async def close(self) -> None: ...

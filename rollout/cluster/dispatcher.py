@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
 from typing import Any
 
+from rollout.cluster.background import spawn
 from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
-from rollout.cluster.handle import Life, ReplicaHandle
+from rollout.cluster.life import Life, Phase
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.job import Job
 from rollout.runtime.scheduler import MERGED_SAMPLES, Scheduler
@@ -22,8 +22,7 @@ class Dispatcher:
         self.scheduler = Scheduler(replicas.state, max_batch_size)
         self._replicas = replicas
         self._small = (max_batch_size or MERGED_SAMPLES) if merges else 0
-        self._running: dict[Task, tuple[ReplicaHandle, int]] = {}
-        self._background: set[asyncio.Future[None]] = set()
+        self._running: dict[Task, tuple[Life, int]] = {}
         self._rescue: asyncio.Future[None] | None = None
         self._gathering: tuple[asyncio.TimerHandle, float] | None = None  # and the time at which it must end
 
@@ -48,39 +47,26 @@ class Dispatcher:
         if unneeded := scheduler.unneeded_adapters():
             self._replicas.release(unneeded)
         if barrier := scheduler.next_barrier():
-            self.spawn(self._pass(barrier))
+            spawn(self._pass(barrier))
         if self._gathering:
             return
-        serving = self._replicas.serving()
-        unreported = {handle for handle, _ in self._running.values()}  # what they did decides what they do next
-        for handle in serving:
-            if not handle.busy and handle not in unreported:
+        serving = self._replicas.roster.lives(Phase.SERVING)
+        unreported = {life for life, _ in self._running.values()}  # what they did decides what they do next
+        for life in serving:
+            if not (life.busy or life.unresponsive or life in unreported):
                 task = scheduler.next_task(len(serving))
                 if task is None:
                     break
-                self._start(task, handle)
+                self._start(task, life)
         if not serving and self._rescue is None and scheduler.needs_executor:
-            self._rescue = self.spawn(self._find_a_replica())
+            self._rescue = spawn(self._find_a_replica())
 
     async def refresh_progress(self) -> None:
-        async def ask(task: Task, handle: ReplicaHandle, number: int) -> None:
-            with contextlib.suppress(ReplicaDied):
-                task.progress = await handle.aside(lambda client: client.progress(number))
+        async def ask(task: Task, life: Life, number: int) -> None:
+            with contextlib.suppress(Exception):
+                task.progress = await life.call(lambda client: client.progress(number), aside=True)
 
         await asyncio.gather(*(ask(task, *where) for task, where in self._running.items()))
-
-    async def mend(self, handle: ReplicaHandle) -> None:
-        if handle.life is Life.BEHIND:
-            async with self._replicas.changing:
-                await self._replicas.catch_up(handle)
-            self.pump()
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
-        """It goes on whatever becomes of the call that caused it."""
-        future = asyncio.ensure_future(work)
-        self._background.add(future)
-        future.add_done_callback(self._background.discard)
-        return future
 
     def stop(self, reason: BaseException) -> None:
         for entry in self.scheduler.entries():
@@ -89,31 +75,26 @@ class Dispatcher:
     async def _pass(self, barrier: Barrier) -> None:
         try:
             async with self._replicas.changing:
-                await barrier.action()
+                barrier.on_done(await barrier.action())
         except Exception as error:
             barrier.on_refused(error)
         finally:
             self.scheduler.end_barrier()
             self.pump()
 
-    def _start(self, task: Task, handle: ReplicaHandle) -> None:
+    def _start(self, task: Task, life: Life) -> None:
         number = next(self._replicas.numbers)
-        self._running[task] = handle, number
-
-        async def drop() -> None:
-            with contextlib.suppress(ReplicaDied):
-                await handle.aside(lambda client: client.drop(number, set(task.dropped)))
-
-        task.on_drop = lambda: self.spawn(drop())
-        answer = handle.call(lambda client: _execute(client, number, task))
+        self._running[task] = life, number
+        task.on_drop = lambda: life.call(lambda client: client.drop(number, set(task.dropped)), aside=True)
+        answer = life.call(lambda client: _execute(client, number, task))
         answer.add_done_callback(lambda _: self._report(task, answer))
 
     def _report(self, task: Task, answer: "asyncio.Future[Any]") -> None:
         del self._running[task]
         task.on_drop = lambda: None  # it refers to the task
-        error = ReplicaDied() if answer.cancelled() else answer.exception()
+        error = answer.exception()
         if isinstance(error, ReplicaDied | InputLost):
-            self.scheduler.lost(task, inputs_too=isinstance(error, InputLost))
+            self.scheduler.lost(task, str(error), inputs_too=isinstance(error, InputLost))
         elif error:
             self.scheduler.failed(task, error)
         elif isinstance(task, PrepareTask):

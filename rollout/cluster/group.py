@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import numbers
 import os
 import time
 import uuid
@@ -10,11 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from rollout.cluster import discovery
+from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
+from rollout.cluster.life import Patience
 from rollout.cluster.outcome import fetch
 from rollout.cluster.placement import Placement
 from rollout.cluster.ray_replicas import RayReplicas
+from rollout.cluster.ray_store import RayStore
 from rollout.cluster.replica import ReplicaConfig
 from rollout.cluster.submit import Sender, Submit
 from rollout.config import EngineConfig
@@ -26,10 +29,10 @@ from rollout.runtime.stream import Stream
 from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
-from weightsync.refs import TIMEOUT
 from weightsync.runtime import connected_ray
 
 NAMESPACE = "lorasync"
+_PROBE_SECONDS = 10.0
 
 
 class EngineGroup:
@@ -52,11 +55,12 @@ class EngineGroup:
         return fetch(self._coordinator.actors.remote())
 
     def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
     ) -> Receipt:
         """Every replica verifies the update before any serves it. If one refuses, none changes.
 
         With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
+        `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
         """
         return blocking(self._sender.push(as_is, update, rewind, timeout, overtake)).acknowledged()
 
@@ -136,8 +140,11 @@ def launch(
     threads: int | None = None,
     placement_timeout: float = 120.0,
     start_timeout: float = 1800.0,
+    stall_timeout: float = 30.0,
+    step_timeout: float = 1800.0,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     keep_checkpoints: int = 3,
+    allow_other_base: bool = False,
     asleep: bool = False,
     **engine_options: Any,
 ) -> EngineGroup:
@@ -146,6 +153,7 @@ def launch(
     The group lives until `close()`, or until this process ends. See docs/clusters.md for the options.
     """
     check_int("replicas", replicas, 1)
+    patience = Patience(start_timeout, _seconds("stall_timeout", stall_timeout), _seconds("step_timeout", step_timeout))
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
     precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
     if threads is not None:
@@ -159,33 +167,27 @@ def launch(
             raise ValueError("say with gpus_per_replica how much of each bundle's GPU the trainer leaves, such as 0.1")
         gpus_per_replica = engine_options.get("tensor_parallel_size", 1) if wants_gpu else 0
     name = name or f"engine-{uuid.uuid4().hex[:8]}"
+    if _coordinator_named(name):
+        raise ValueError(f"an engine group named {name!r:.200} is already running; connect to it, or use another name")
     options = {
         key: _located(value) if key in ("lora_path", "sleep_dir") else value for key, value in engine_options.items()
     }
     engine = EngineConfig.of(_located(model), **options)
+    context, this_launch = ray.get_runtime_context(), uuid.uuid4().hex
     factory = RayReplicas(
         ray.put(ReplicaConfig(engine, registered(), precision)),
-        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout),
+        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, name, this_launch),
     )
-    config = GroupConfig(
-        name=name,
-        launcher=ray.get_runtime_context().get_worker_id(),
-        checkpoints=checkpoints,
-        max_batch_size=engine.max_batch_size,
-        batch_invariant=engine.batch_invariant,
-        asleep=asleep,
-        restart_timeout=start_timeout,
-    )
-    # On this node, so that losing a node of replicas does not lose the group.
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-        ray.get_runtime_context().get_node_id(), soft=True
-    )
+    config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant, asleep, patience)
+    store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)
+    # On this node, so that losing a node of replicas loses neither the group nor its versions.
     actor = ray.remote(Coordinator).options(
-        name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here, max_concurrency=100_000
+        name=name, namespace=NAMESPACE, max_concurrency=100_000, **errands.on_node(context.get_node_id())
     )
-    group = EngineGroup(name, actor.remote(config, factory))
+    group = EngineGroup(name, actor.remote(config, factory, store))
     atexit.register(group.close)
     try:
+        errands.free_rooms_after(group._coordinator, name, this_launch, NAMESPACE)
         group.add_replicas(replicas, placement_group=placement_group, bundles=bundles)
     except BaseException:
         group.close()
@@ -204,9 +206,9 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
     ray = discovery.joined_ray(name, address, deadline)
 
     def running() -> EngineGroup | None:
-        with contextlib.suppress(ValueError):
-            group = EngineGroup(name, ray.get_actor(name, namespace=NAMESPACE))
-            return group if group.actors or not wait else None  # it has none while they load
+        if coordinator := _coordinator_named(name):
+            group = EngineGroup(name, coordinator)
+            return group if not wait or group.actors else None  # it has none while they load
         return None
 
     if group := discovery.until(deadline, running):
@@ -221,6 +223,28 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
 def group_names() -> list[str]:
     named = connected_ray().util.list_named_actors(all_namespaces=True)
     return sorted(actor["name"] for actor in named if actor["namespace"] == NAMESPACE)
+
+
+def _coordinator_named(name: str) -> Any:
+    """None if there is none. A process goes on finding a dead actor by its name until it has killed that actor."""
+    ray = connected_ray()
+    with contextlib.suppress(ValueError):
+        coordinator = ray.get_actor(name, namespace=NAMESPACE)
+        try:
+            ray.get(coordinator.actors.remote(), timeout=_PROBE_SECONDS)
+        except ray.exceptions.ActorDiedError:
+            ray.kill(coordinator)
+            return ray.get_actor(name, namespace=NAMESPACE)
+        except ray.exceptions.RayError:  # it is slow, or out of reach for now
+            pass
+        return coordinator
+    return None
+
+
+def _seconds(name: str, value: float) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"{name} must be a positive number of seconds, or math.inf, not {value!r:.200}")
+    return float(value)
 
 
 def _located(source: Any) -> Any:

@@ -1,161 +1,130 @@
-"""The coordinator's hold on one replica, through any number of its deaths."""
+"""One replica's place in a group, through any number of its deaths."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
-from enum import Enum, auto
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from lora.errors import brief
+from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaClient, ReplicaDied
+from rollout.cluster.life import Life, Patience, Phase
+from rollout.runtime.identity import OtherWeights
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Call = Callable[[ReplicaClient], Awaitable[T]]
-_START_ATTEMPTS = 3
-_CLOSE_SECONDS = 10
+_FALSE_STARTS = 3  # lives running that end before they have served
+_REVIVE_SECONDS = 300.0
+_CLOSE_SECONDS = 10.0
 
 
-class Life(Enum):
-    LOADING = auto()
-    BEHIND = auto()  # it has loaded, and may lack the group's adapters or sleep state
-    SERVING = auto()
-    ENDED = auto()  # it would not load, or the group is closed
+class Terms(NamedTuple):
+    """What all of a group's handles have in common."""
+
+    patience: Patience
+    check_identity: Callable[[Mapping[str, str]], None]
+    on_death: Callable[[], None]
+    on_change: Callable[[], None]  # as a `Life`'s, and also when one has loaded or failed
 
 
 class ReplicaHandle:
     """A dead replica is replaced by a new one, not restarted by Ray, which would let it take calls before it caught up.
 
-    `on_change` is called whenever it becomes free, dies or has loaded.
+    One that cannot be replaced has `failed`. It is tried again now and then, or when `revive` is called.
     """
 
     def __init__(
-        self,
-        index: int,
-        place: Callable[[], ReplicaClient],
-        asleep: bool,
-        on_death: Callable[[], None],
-        on_change: Callable[[], None],
+        self, index: int, place: Callable[[], ReplicaClient], terms: Terms, asleep: bool, founder: bool
     ) -> None:
         self.index = index
         self.restarts = 0
-        self.error: BaseException | None = None
-        self.report: dict[str, Any] = {}
-        self._place, self._on_death, self._on_change = place, on_death, on_change
-        self._calls: set[asyncio.Future[Any]] = set()
-        self._turn = asyncio.Lock()
-        self._spawn(asleep, 1)
+        self.failed = False
+        self._place, self._terms = place, terms
+        self._false_start: Exception | None = None
+        self._where: dict[str, Any] = {"node": None, "host": None}
+        self._revived = asyncio.Event()
+        self.life = Life(place(), terms.patience, terms.on_change)
+        self._living = spawn(self._live(asleep, founder))
 
     @property
-    def serving(self) -> bool:
-        return self.life is Life.SERVING
+    def loading(self) -> bool:
+        return self.life.phase in (Phase.LOADING, Phase.DEAD) and not self.failed and not self._living.done()
 
     @property
-    def busy(self) -> bool:
-        return bool(self._calls)
+    def error(self) -> Exception | None:
+        """Why it does not serve, if that is more than a matter of time."""
+        return self._false_start if self.failed else self.life.error if self.life.phase is Phase.BEHIND else None
 
-    def call(self, call: Call[T]) -> "asyncio.Future[T]":
-        """After the calls that were made before it, and whether or not anyone awaits it."""
-
-        async def in_turn(client: ReplicaClient) -> T:
-            async with self._turn:
-                return await self._call_on(client, call)
-
-        future = asyncio.ensure_future(in_turn(self.client))
-        self._calls.add(future)
-        future.add_done_callback(self._ended)
-        return future
-
-    def change(self, call: Call[None]) -> "asyncio.Future[None]":
-        """A call that brings it to the group's state. If that fails, it serves nothing until it has caught up."""
-
-        async def or_fall_behind(client: ReplicaClient) -> None:
-            try:
-                await call(client)
-            except ReplicaDied:
-                raise
-            except Exception as error:
-                logger.warning("replica %d fell behind the group, and will catch up: %.500r", self.index, error)
-                if self.serving:
-                    self.life = Life.BEHIND
-
-        return self.call(or_fall_behind)
-
-    async def aside(self, call: Call[T]) -> T:
-        """At once, beside whatever it is doing."""
-        return await self._call_on(self.client, call)
+    def revive(self) -> None:
+        self.failed = False
+        self._revived.set()
 
     async def close(self) -> None:
-        loaded = self.life in (Life.BEHIND, Life.SERVING)
-        self.life = Life.ENDED
-        self.loading.cancel()
-        if loaded:
+        self._living.cancel()
+        await asyncio.wait([self._living])
+        life, self.failed = self.life, False
+        if life.phase in (Phase.BEHIND, Phase.SERVING):
             with contextlib.suppress(Exception):  # busy or dead: it is killed either way
-                await asyncio.wait_for(self.client.close(), _CLOSE_SECONDS)
-        await self.client.kill()
+                await asyncio.wait_for(life.call(lambda client: client.close(), aside=True), _CLOSE_SECONDS)
+        life.end("the engine group is closed")
+        await life.gone.wait()
+        self._terms.on_change()
 
     def describe(self) -> dict[str, Any]:
+        life = self.life
         known: dict[str, Any] = {"index": self.index, "restarts": self.restarts}
-        if self.serving:
-            return known | self.report
-        known |= {"node": self.report.get("node"), "host": self.report.get("host"), "adapters": {}}
-        if self.error and self.life is not Life.LOADING:
-            return known | {"state": "failed", "error": str(self.error)}
+        if life.phase is Phase.SERVING and not life.unresponsive:
+            return known | life.report
+        known |= self._where | {"adapters": {}}
+        if life.phase is Phase.SERVING:
+            error = f"process {life.report.get('pid')} has not answered for {life.silence:.0f} s"
+            return known | {"state": "unresponsive", "error": error}
+        if self.error:
+            return known | {"state": "failed", "error": brief(str(self.error))}
         return known | {"state": "restarting"}
 
-    async def _call_on(self, client: ReplicaClient, call: Call[T]) -> T:
-        if client is not self.client or self.life in (Life.LOADING, Life.ENDED):
-            raise ReplicaDied(f"replica {self.index} is down")
+    async def _live(self, asleep: bool, founder: bool) -> None:
+        tries = 1  # whoever is adding it hears of a failure at once
+        while True:
+            life, self._false_start = self.life, await self._until_death(asleep, founder)
+            tries = _FALSE_STARTS if life.has_served else tries - 1
+            if not tries or isinstance(self._false_start, OtherWeights):
+                await self._rest()
+                tries = 1
+            self.life = Life(self._place(), self._terms.patience, self._terms.on_change)
+            asleep, founder = True, False  # the trainer may have the device just now
+
+    async def _until_death(self, asleep: bool, founder: bool) -> Exception:
+        """Returns what ended its present life."""
+        life, limit = self.life, self._terms.patience.start
         try:
-            return await call(client)
-        except ReplicaDied as death:
-            if client is self.client and self.life is not Life.ENDED:
-                logger.warning("replica %d died, and is being replaced: %.500s", self.index, death)
-                self.restarts += 1
-                self._on_death()
-                self._spawn(True, _START_ATTEMPTS, client)  # asleep, as the trainer may have the device just now
-                self._on_change()
-            raise
+            start = life.call(lambda client: client.start(asleep, founder))
+            if not (await asyncio.wait([start], timeout=limit))[0]:
+                raise TimeoutError(f"the replica did not start within {limit:g} s, which is its start_timeout")
+            life.report, identity = start.result()
+            self._where = {key: life.report.get(key) for key in self._where}
+            self._terms.check_identity(identity)
+        except Exception as error:
+            life.end(str(error))
+            await life.gone.wait()
+            return RuntimeError(f"the replica died as it loaded: {error}") if isinstance(error, ReplicaDied) else error
+        if life.phase is Phase.LOADING:
+            life.phase = Phase.BEHIND
+            self._terms.on_change()
+        await life.gone.wait()
+        logger.warning("replica %d died, and is being replaced: %.500s", self.index, life.cause)
+        self.restarts += 1
+        self._terms.on_death()
+        return RuntimeError(f"the replica died as it caught up with the group: {life.cause}")
 
-    def _ended(self, future: "asyncio.Future[Any]") -> None:
-        self._calls.remove(future)
-        if not future.cancelled():
-            future.exception()  # so that asyncio does not report one that nobody awaited
-        self._on_change()
-
-    def _spawn(self, asleep: bool, attempts: int, dead: ReplicaClient | None = None) -> None:
-        self.life = Life.LOADING
-        self.client = self._place()
-        self.loading = asyncio.ensure_future(self._load(asleep, attempts, dead))
-
-    async def _load(self, asleep: bool, attempts: int, dead: ReplicaClient | None) -> None:
-        if dead:
-            await dead.kill()
-        for attempt in range(attempts):
-            if attempt:
-                self.client = self._place()
-            try:
-                self.report = await self.client.start(asleep)
-            except Exception as error:
-                self.error = RuntimeError(f"the replica died as it loaded: {error}") if _is_death(error) else error
-                await self.client.kill()
-            else:
-                self.error, self.life = None, Life.BEHIND
-                break
-        else:
-            self.life = Life.ENDED
-            if dead:
-                logger.error("replica %d could not be replaced: %.500r", self.index, self.error)
-        self._on_change()
-
-
-def _is_death(error: BaseException) -> bool:
-    return isinstance(error, ReplicaDied)
-
-
-def raise_first(results: list[Any]) -> None:
-    """Of several replicas' outcomes. A refusal comes before a death, which is worth another try."""
-    errors = [result for result in results if isinstance(result, BaseException)]
-    if errors:
-        raise min(errors, key=_is_death)
+    async def _rest(self) -> None:
+        if self.restarts:
+            logger.error("replica %d could not be replaced: %.500s", self.index, self._false_start)
+        self.failed = True
+        self._revived.clear()
+        self._terms.on_change()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REVIVE_SECONDS):
+                await self._revived.wait()
+        self.failed = False

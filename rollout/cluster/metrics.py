@@ -2,8 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from rollout.cluster.carried import Carried
+from weightsync import Receipt
 
 _SECONDS = [0.001, 0.01, 0.05, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 300]
 
@@ -20,10 +23,10 @@ class Metrics:
             Histogram, "phase_seconds", "Time in each verb, after its wait.", "phase", boundaries=_SECONDS
         )
         self.update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
-        self.version = make(Gauge, "adapter_version", "The version being served.", "adapter")
+        self._version = make(Gauge, "adapter_version", "The version being served.", "adapter")
         self._refusals = make(Counter, "refusals", "Calls that ended in an error.", "phase", "error")
         self.restarts = make(Counter, "restarts", "Replicas replaced.")
-        self.memory = make(Gauge, "memory_bytes", "Weights and adapters held.", "replica", "place")
+        self._memory = make(Gauge, "memory_bytes", "Weights and adapters held.", "replica", "place")
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -35,4 +38,14 @@ class Metrics:
         self._phases.observe(seconds, {"phase": phase})
 
     def refused(self, phase: str, error: BaseException) -> None:
-        self._refusals.inc(tags={"phase": phase, "error": type(error).__name__})
+        kind = error.kind if isinstance(error, Carried) else type(error).__name__
+        self._refusals.inc(tags={"phase": phase, "error": kind})
+
+    def show(self, adapters: Iterable[Receipt], reports: Iterable[Mapping[str, Any]]) -> None:
+        """Ray drops a gauge that has not been set for a while, so these are set again and again."""
+        for receipt in adapters:
+            if receipt.version is not None:
+                self._version.set(receipt.version, {"adapter": receipt.name})
+        for report in reports:
+            for place in ("device", "host", "disk"):
+                self._memory.set(report.get(f"{place}_bytes", 0), {"replica": str(report["index"]), "place": place})

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rollout.cluster.carried import Carried
 from rollout.cluster.ray_replicas import original
 from rollout.cluster.sequencer import Stamp
 from rollout.errors import Cancelled
 from rollout.result import Rollout
+from weightsync import UpdateError
 
 _WAIT_SECONDS = 0.02
 
@@ -28,7 +30,7 @@ class RemoteOutcome:
 
     def get(self, timeout: float | None) -> Any:
         if not self.wait(timeout):
-            raise TimeoutError(f"the call has not ended after {timeout:g} s, and goes on")
+            raise _going_on(timeout)
         answer = _unless_cancelled(fetch(self.ref))
         return fetch(answer) if self.gives_refs else answer
 
@@ -44,6 +46,39 @@ class RemoteOutcome:
 
     def progress(self) -> float:
         return fetch(self.coordinator.progress.remote(self.stamp))
+
+
+@dataclass(frozen=True)
+class TimedOutcome(RemoteOutcome):
+    """A push with a timeout. The coordinator keeps to that, so `end` is reached only if it has stopped answering."""
+
+    end: float = math.inf  # by time.monotonic
+
+    def wait(self, timeout: float | None) -> bool:
+        left = max(self.end - time.monotonic(), 0.0)
+        return super().wait(left if timeout is None else min(timeout, left)) or time.monotonic() >= self.end
+
+    def get(self, timeout: float | None) -> Any:
+        if not self.wait(timeout):
+            raise _going_on(timeout)
+        if not super().wait(_WAIT_SECONDS):
+            raise self._given_up()
+        return _unless_cancelled(fetch(self.ref))
+
+    async def get_async(self) -> Any:
+        try:
+            async with asyncio.timeout(max(self.end - time.monotonic(), 1.0)) as limit:
+                return await super().get_async()
+        except TimeoutError:
+            if limit.expired():
+                raise self._given_up() from None
+            raise
+
+    def _given_up(self) -> UpdateError:
+        abandon(self.coordinator, self.stamp)
+        return UpdateError(
+            "the update timed out with no word from the group's coordinator, and may yet be taken; status() will tell"
+        )
 
 
 def fetch(refs: Any) -> Any:
@@ -78,6 +113,10 @@ def _wait(refs: list[Any], timeout: float | None) -> bool:
     return True
 
 
+def _going_on(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the call has not ended after {timeout:g} s, and goes on")
+
+
 def _unless_cancelled(answer: Any) -> Any:
     if isinstance(answer, Cancelled):
         raise answer
@@ -91,6 +130,10 @@ def _own_errors() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayTaskError as error:
-        raise original(error) from None
+        cause = original(error)
+        raise cause.opened() if isinstance(cause, Carried) else cause from None
+    except ray.exceptions.ObjectLostError as error:
+        raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
     except ray.exceptions.RayActorError as error:
-        raise RuntimeError("the engine group is closed, or the process that launched it has ended") from error
+        message = "the engine group is closed, or its coordinator or the process that launched it has ended"
+        raise RuntimeError(message) from error

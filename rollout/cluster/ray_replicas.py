@@ -7,14 +7,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.cluster.client import ReplicaDied, Reservation, Source, StagedUpdate
+from lora.errors import brief
+from rollout.cluster.carried import Carried
+from rollout.cluster.client import Condition, ReplicaDied, Reservation, StagedUpdate, Started
+from rollout.cluster.errands import condition_of
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Replica
 from rollout.runtime.batch import Plan, Share, Work
-from weightsync import Receipt, UpdateRefs
-from weightsync.checkpoints import Checkpoints
+from rollout.runtime.state import Depth
+from weightsync import Receipt, Update, UpdateRefs
+from weightsync.base_record import BaseRecord
 
-_LANES = {"staging": 1, "control": 2}  # an actor's threads, beside the one that does its work
+_LANES = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
 _BUNDLES = 64  # the most objects that one share's inputs are cut into
 
 
@@ -44,18 +48,18 @@ class RayReplica:
         self._config = config
         self.actor = ray.remote(concurrency_groups=_LANES)(Replica).options(**options).remote()
 
-    async def start(self, asleep: bool) -> dict[str, Any]:
-        return await _answer(self.actor.start.remote(self._config, asleep))
+    async def start(self, asleep: bool, founder: bool) -> Started:
+        return await _answer(self.actor.start.remote(self._config, asleep, founder))
 
-    async def stage(self, number: int, source: Source, timeout: float, keep: bool, aside: bool) -> StagedUpdate:
-        method = self.actor.stage.options(num_returns=3, concurrency_group="staging" if aside else None)
-        summary, manifest, buffer = method.remote(number, source, timeout, keep)
-        receipt, nbytes = await _answer(summary, [manifest, buffer])
-        copy = UpdateRefs(manifest, buffer, receipt.name, receipt.version, receipt.digest) if keep else None
-        return StagedUpdate(receipt, nbytes, copy)
+    async def starting_adapter(self) -> Update | None:
+        return await _answer(self.actor.starting_adapter.remote())
 
-    async def save(self, number: int, checkpoints: Checkpoints) -> None:
-        await _answer(self.actor.save.options(concurrency_group="staging").remote(number, checkpoints))
+    async def base_record(self) -> BaseRecord:
+        return await _answer(self.actor.base_record.remote())
+
+    async def stage(self, number: int, refs: UpdateRefs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
+        method = self.actor.stage.options(concurrency_group="staging" if aside else None)
+        return await _answer(method.remote(number, refs, timeout, versioned))
 
     async def commit(self, number: int, in_use: Collection[Receipt]) -> None:
         await _answer(self.actor.commit.remote(number, in_use))
@@ -66,17 +70,11 @@ class RayReplica:
     async def release_all_but(self, retired: Collection[Receipt]) -> None:
         await _answer(self.actor.release_all_but.remote(retired))
 
-    async def stored_names(self, checkpoints: Checkpoints) -> list[str]:
-        return await _answer(self.actor.stored_names.remote(checkpoints))
+    async def remove_all_but(self, names: Collection[str]) -> None:
+        await _answer(self.actor.remove_all_but.remote(names))
 
-    async def remove(self, names: Sequence[str], checkpoints: Checkpoints | None) -> None:
-        await _answer(self.actor.remove.remote(names, checkpoints))
-
-    async def sleep(self, level: int, release_lora: bool) -> None:
-        await _answer(self.actor.sleep.remote(level, release_lora))
-
-    async def wake(self) -> None:
-        await _answer(self.actor.wake.remote())
+    async def set_depth(self, depth: Depth) -> None:
+        await _answer(self.actor.set_depth.remote(depth))
 
     async def prepare(self, number: int, request: Any, share: Share, group_size: int) -> tuple[Plan, Mapping[int, Any]]:
         groups = list(share.members(group_size))
@@ -100,8 +98,12 @@ class RayReplica:
     async def status(self) -> dict[str, Any]:
         return await _answer(_beside_work(self.actor.status).remote())
 
-    async def ping(self) -> None:
-        await _answer(_beside_work(self.actor.ping).remote())
+    async def pulse(self) -> int:
+        steps, self._node, self._pid = await _answer(self.actor.pulse.options(concurrency_group="pulse").remote())
+        return steps
+
+    async def condition(self) -> Condition:
+        return await condition_of(self._node, self._pid)
 
     async def close(self) -> None:
         await _answer(self.actor.close.remote())
@@ -112,7 +114,7 @@ class RayReplica:
         ray.kill(self.actor)
         with contextlib.suppress(ReplicaDied):
             while True:  # killing is asynchronous
-                await self.ping()
+                await self.pulse()
                 await asyncio.sleep(0.02)
 
 
@@ -122,8 +124,8 @@ def original(error: BaseException) -> BaseException:
 
     while isinstance(error, ray.exceptions.RayTaskError):
         wrapper, error = error, error.cause
-        if not getattr(error, "__notes__", None):  # the first hop knows where it happened
-            error.add_note(f"Raised in {wrapper}")
+        if not (isinstance(error, Carried) or hasattr(error, "__notes__")):  # the first hop knows where it happened
+            error.add_note(brief(f"Raised in {wrapper}"))
     return error
 
 
@@ -139,8 +141,12 @@ async def _answer(ref: Any, others: Sequence[Any] = ()) -> Any:
         return await ref
     except ray.exceptions.RayTaskError as wrapper:
         error = original(wrapper)
-    except ray.exceptions.RayError as death:
+    except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as death:
         error = ReplicaDied(f"{type(death).__name__}: {death}")
+    except ray.exceptions.RayError as failure:
+        # A process that is killed for memory, or with its node, fails its calls in words of their own.
+        died = isinstance(failure, ray.exceptions.OutOfMemoryError | ray.exceptions.NodeDiedError)
+        error = (ReplicaDied if died else RuntimeError)(f"{type(failure).__name__}: {failure}")
     await asyncio.gather(*others, return_exceptions=True)
     try:
         raise error

@@ -1,23 +1,28 @@
 """The actor that hosts one executor. It decides nothing: versions, order and batches are the coordinator's."""
 
 import dataclasses
+import functools
 import os
 import socket
 from collections import ChainMap
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
-from rollout.backends import start_executor
-from rollout.cluster.client import InputLost, Source
+from rollout.backends import start_executor, starting_adapter
+from rollout.cluster.carried import Carried
+from rollout.cluster.client import InputLost, ReplicaDied, StagedUpdate, Started
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
 from rollout.request import Request
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Monitor
+from rollout.runtime.state import Depth
 from rollout.sampling.precision import Precision
-from weightsync import Receipt, Update, UpdateRefs
-from weightsync.checkpoints import Checkpoints
+from weightsync import Receipt, Update, UpdateError, UpdateRefs
+from weightsync.base_record import BaseRecord
 from weightsync.refs import as_update
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,69 +34,92 @@ class ReplicaConfig:
     precision: Precision
 
 
+def _answering(method: Callable[..., T]) -> Callable[..., T]:
+    """An error is carried to the caller, but for those that the coordinator acts on."""
+
+    @functools.wraps(method)
+    def answer(self: "Replica", *arguments: Any) -> T:
+        try:
+            return method(self, *arguments)
+        except Exception as error:
+            if type(error) in (InputLost, UpdateError):
+                raise
+            if hasattr(self, "_executor") and not self._executor.usable_after(error):
+                raise ReplicaDied(f"its device is unusable after {error!r:.500}") from None
+            raise Carried.of(error) from None
+
+    return answer
+
+
 class Replica:
     """Its methods are those of `ReplicaClient`. What the coordinator must not fetch comes as further results."""
 
     def __init__(self) -> None:
-        self._staged: dict[int, tuple[Update, Any]] = {}
-        self._dropped: dict[int, set[str]] = {}  # by task; a drop can arrive before its task
-        self._running: tuple[int, Control] | None = None
-
-    def start(self, config: ReplicaConfig, asleep: bool) -> dict[str, Any]:
-        """Apart from `__init__`, so that a failure keeps its type."""
         import ray
 
+        self._node = ray.get_runtime_context().get_node_id()
+        self._starting: Update | None = None
+        self._staged: dict[int, Any] = {}
+        self._dropped: dict[int, set[str]] = {}  # by task; a drop can arrive before its task
+        self._running: tuple[int, Control] | None = None
+        self._steps = 0
+
+    @_answering
+    def start(self, config: ReplicaConfig, asleep: bool, founder: bool) -> Started:
+        """Apart from `__init__`, so that a failure keeps its type."""
         config.precision.install()
         for family in config.families:
             register_family(family)
-        self._executor = start_executor(dataclasses.replace(config.engine, asleep=asleep))
+        if founder and config.engine.lora_path is not None:
+            self._starting = starting_adapter(config.engine.lora_path)
+        self._executor = start_executor(dataclasses.replace(config.engine, asleep=asleep, lora_path=None))
         self._monitor = Monitor(self._executor)
-        where = {"node": ray.get_runtime_context().get_node_id(), "host": socket.gethostname(), "pid": os.getpid()}
-        return where | self.status()
+        where = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
+        return Started(where | self._monitor.status(), self._executor.identity())
 
-    def stage(self, number: int, source: Source, timeout: float, keep: bool) -> tuple[Any, Any, Any]:
-        """With `keep` it also returns the update, which Ray stores on this node as the coordinator's own."""
-        update = as_update(source, timeout) if isinstance(source, UpdateRefs) else source[0].newest(source[1])
-        staged = self._executor.stage(update)
-        self._staged[number] = update, staged
-        summary = staged.receipt, update.buffer.nbytes
-        return (summary, update.manifest, update.buffer) if keep else (summary, None, None)
+    def starting_adapter(self) -> Update | None:
+        update, self._starting = self._starting, None
+        return update
 
-    def save(self, number: int, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self._staged[number][0])
+    @_answering
+    def base_record(self) -> BaseRecord:
+        with self._monitor.working():
+            return self._executor.base_record()
 
+    @_answering
+    def stage(self, number: int, refs: UpdateRefs, timeout: float, versioned: bool) -> StagedUpdate:
+        update = as_update(refs, timeout)
+        self._staged[number] = staged = self._executor.stage(update, versioned=versioned)
+        return StagedUpdate(staged.receipt, update.buffer.nbytes)
+
+    @_answering
     def commit(self, number: int, in_use: Collection[Receipt]) -> None:
         with self._monitor.changing():
-            self._executor.commit(self._staged.pop(number)[1], in_use)
+            self._executor.commit(self._staged.pop(number), in_use)
 
+    @_answering
     def discard(self, number: int) -> None:
         if number in self._staged:
-            self._executor.discard(self._staged.pop(number)[1])
+            self._executor.discard(self._staged.pop(number))
 
+    @_answering
     def release_all_but(self, retired: Collection[Receipt]) -> None:
         with self._monitor.changing():
             for receipt in set(self._executor.state.retired).difference(retired):
                 self._executor.release(receipt)
 
-    def stored_names(self, checkpoints: Checkpoints) -> list[str]:
-        return checkpoints.names()
-
-    def remove(self, names: Sequence[str], checkpoints: Checkpoints | None) -> None:
+    @_answering
+    def remove_all_but(self, names: Collection[str]) -> None:
         with self._monitor.changing():
-            for name in names:
-                if checkpoints:
-                    checkpoints.remove(name)
-                if name in self._executor.state.adapters:
-                    self._executor.remove(name)
+            for name in set(self._executor.state.adapters).difference(names):
+                self._executor.remove(name)
 
-    def sleep(self, level: int, release_lora: bool) -> None:
+    @_answering
+    def set_depth(self, depth: Depth) -> None:
         with self._monitor.changing():
-            self._executor.sleep(level, release_lora)
+            self._executor.set_depth(depth)
 
-    def wake(self) -> None:
-        with self._monitor.changing():
-            self._executor.wake()
-
+    @_answering
     def prepare(self, number: int, request: Request, share: Share, bundles: Sequence[Sequence[int]]) -> tuple[Any, ...]:
         """The plan, and then the inputs of each bundle of groups."""
         call = share.ticket.call
@@ -99,6 +127,7 @@ class Replica:
             plan, inputs = self._executor.prepare(request, share, self._control(number, {call}))
         return plan, *({(call, group): inputs[call, group] for group in groups} for groups in bundles)
 
+    @_answering
     def run(self, number: int, work: Work, refs: Sequence[Any]) -> tuple[Any, ...]:
         """None, and then each result."""
         import ray
@@ -120,17 +149,20 @@ class Replica:
     def status(self) -> dict[str, Any]:
         return self._monitor.status()
 
-    def ping(self) -> None:
-        pass
+    def pulse(self) -> tuple[int, str, int]:
+        """With where its process is."""
+        return self._steps, self._node, os.getpid()
 
     def close(self) -> None:
-        if hasattr(self, "_monitor"):
-            with self._monitor.changing():
-                self._executor.close()
+        with self._monitor.changing():
+            self._executor.close()
 
     def _control(self, number: int, calls: set[str]) -> Control:
         for earlier in [other for other in list(self._dropped) if other < number]:
             del self._dropped[earlier]
-        control = Control(calls, self._dropped.setdefault(number, set()))
+        control = Control(calls, self._dropped.setdefault(number, set()), self._count_step)
         self._running = number, control
         return control
+
+    def _count_step(self) -> None:
+        self._steps += 1

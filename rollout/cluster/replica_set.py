@@ -1,185 +1,150 @@
 """The state that every replica must have, and bringing each replica to it before it serves."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from rollout.cluster.client import ReplicaClient, ReplicaDied, Source, StagedUpdate
-from rollout.cluster.handle import Call, Life, ReplicaHandle, raise_first
-from rollout.runtime.scheduler import ATTEMPTS
-from rollout.runtime.state import State
+from rollout.cluster.client import ReplicaDied, StagedUpdate, UpdateStore
+from rollout.cluster.life import Call, Life, Phase
+from rollout.cluster.roster import Roster
+from rollout.runtime.state import Depth, State
 from weightsync import Receipt, UpdateError, UpdateRefs
-from weightsync.checkpoints import Checkpoints
 from weightsync.refs import TIMEOUT
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class StoredUpdate:
-    receipt: Receipt
-    # By node. The coordinator or its launcher owns these, so they outlive any other publisher, and the replicas.
-    copies: dict[str, UpdateRefs] = field(default_factory=dict)
+_DEPTH_ATTEMPTS = 2  # one death may be chance
 
 
 class ReplicaSet:
     """Its coroutines are awaited only while holding `changing`, so the state cannot change under them."""
 
-    def __init__(self, checkpoints: Checkpoints | None, asleep: bool, restart_timeout: float) -> None:
-        self.handles: list[ReplicaHandle] = []
+    def __init__(self, roster: Roster, store: UpdateStore, asleep: bool) -> None:
+        self.roster, self.store = roster, store
         self.state = State()
         self.state.level = int(asleep)
-        self.checkpoints = checkpoints
+        self.depth = Depth(int(asleep))
         self.changing = asyncio.Lock()
         self.numbers = itertools.count()  # for staged updates and for tasks
-        self._stored: dict[Receipt, StoredUpdate] = {}
-        self._removed: set[str] = set()
-        self._release_lora = False
-        self._restart_timeout = restart_timeout
+        self._kept: dict[Receipt, UpdateRefs] = {}
 
-    def serving(self) -> list[ReplicaHandle]:
-        return [handle for handle in self.handles if handle.serving]
+    async def found(self, founder: Life) -> None:
+        """Learn what the group starts with: `lora_path`, and then the checkpoints."""
+        if update := await founder.call(lambda client: client.starting_adapter()):
+            await self._adopt(founder, await self.store.keep(update, TIMEOUT), versioned=False)
+        if self.store.has_checkpoints:
+            for refs in await self.store.resume(await founder.call(lambda client: client.base_record())):
+                await self._adopt(founder, refs, versioned=True)
 
-    async def at_least_one(self) -> list[ReplicaHandle]:
-        """The replicas that are up to date. Waits for a restart only if there is none."""
-        while True:
-            await asyncio.gather(*(self.catch_up(handle) for handle in self.handles if not handle.error))
-            if serving := self.serving():
-                return serving
-            if loading := self._loading():
-                await self._wait_for_one(loading)
-            elif all(handle.error or handle.life is Life.ENDED for handle in self.handles):
-                await asyncio.gather(*map(self.catch_up, self.handles))
-                if not (self.serving() or self._loading()):
-                    errors = (handle.error for handle in self.handles if handle.error)
-                    raise RuntimeError(f"no replica can serve: {next(errors, 'the group is starting, or closed')}")
+    async def at_least_one(self) -> None:
+        """Returns once a replica is serving."""
+        tried: list[Life] = []
 
-    async def resume(self, handle: ReplicaHandle) -> None:
-        """Learn from the first replica what the group starts with: `lora_path`, and the checkpoints."""
-        for name, fields in handle.report["adapters"].items():
-            self.record(StoredUpdate(Receipt(name, **fields)), ())
-        if checkpoints := self.checkpoints:
-            number = next(self.numbers)
-            for name in await handle.call(lambda client: client.stored_names(checkpoints)):
-                staged = await self.stage(handle, number, (checkpoints, name), TIMEOUT, keep=True)
-                await handle.call(lambda client: client.discard(number))
-                self.record(StoredUpdate(staged.receipt, copies_on(handle, staged)), ())
-                logger.info("resumed version %s of %r from %s", staged.receipt.version, name, checkpoints.root)
+        async def caught_up() -> list[Life]:
+            while untried := [life for life in self.roster.lives(Phase.BEHIND) if life not in tried]:
+                tried.extend(untried)
+                await asyncio.gather(*map(self.catch_up, untried))
+            return self.roster.lives(Phase.SERVING)
 
-    async def catch_up(self, handle: ReplicaHandle) -> None:
-        if handle.life is not Life.BEHIND:
+        await self.roster.until_some(caught_up)
+
+    async def catch_up(self, life: Life) -> None:
+        """From whatever state it is in."""
+        if life.phase is not Phase.BEHIND:
             return
-        life, level, retired = handle.client, self.state.level, list(self.state.retired)
-        wanted = [self._stored[receipt] for receipt in self.state.held() if receipt.version is not None]
+        depth, retired = self.depth, list(self.state.retired)
+        wanted = {receipt: self._kept[receipt] for receipt in self.state.held()}
         try:
-            await handle.call(lambda client: client.remove(sorted(self._removed), None))
-            if level:
-                await handle.call(self._to_present_level)
-            for stored in wanted:
-                await self._send(handle, stored, retired)
-            if not level:
-                await handle.call(self._to_present_level)
-            handle.report |= await handle.call(lambda client: client.status())  # the last is from when it loaded
+            if depth.level:
+                await life.call(lambda client: client.set_depth(depth))
+            await life.call(lambda client: client.remove_all_but({receipt.name for receipt in wanted}))
+            for receipt, refs in wanted.items():
+                await self._send(life, receipt, refs, retired)
+            if not depth.level:
+                await life.call(lambda client: client.set_depth(depth))
         except ReplicaDied:
             return
         except Exception as error:
-            if handle.error is None:
-                logger.warning("replica %d cannot catch up with the group: %.500r", handle.index, error)
-            handle.error = error
-        else:
-            if handle.client is life and handle.life is Life.BEHIND:
-                handle.error, handle.life = None, Life.SERVING
-                self._release_on([handle])  # requests may have ended meanwhile
+            if life.error is None:
+                logger.warning("a replica cannot catch up with the group: %.500r", error)
+            life.error = error.with_traceback(None)
+            return
+        await life.refresh()
+        if life.phase is Phase.BEHIND:
+            life.error, life.phase, life.has_served = None, Phase.SERVING, True
+            self._release_on([life])  # requests may have ended meanwhile
 
-    async def stage(
-        self, handle: ReplicaHandle, number: int, source: Source, timeout: float, *, keep: bool
-    ) -> StagedUpdate:
-        aside = handle.busy
-        send = handle.aside if aside else handle.call
-        return await send(lambda client: client.stage(number, source, timeout, keep, aside))
+    async def stage(self, life: Life, number: int, refs: UpdateRefs, timeout: float, versioned: bool) -> StagedUpdate:
+        aside = life.busy
+        timeout = min(timeout, self.roster.patience.step / 2)  # or it would be taken for stuck
+        return await life.call(lambda client: client.stage(number, refs, timeout, versioned, aside), aside=aside)
 
-    def record(self, stored: StoredUpdate, in_use: Collection[Receipt]) -> None:
-        if displaced := self.state.displaced_by(stored.receipt, in_use):
-            del self._stored[displaced]
-        self.state.record(stored.receipt, in_use)
-        self._stored[stored.receipt] = stored
-        self._removed.discard(stored.receipt.name)
+    def record(self, receipt: Receipt, kept: UpdateRefs, in_use: Collection[Receipt]) -> None:
+        if displaced := self.state.displaced_by(receipt, in_use):
+            del self._kept[displaced]
+        self.state.record(receipt, in_use)
+        self._kept[receipt] = kept
 
     def release(self, receipts: Sequence[Receipt]) -> None:
         """Retired versions that no request needs any more."""
         for receipt in receipts:
             self.state.release(receipt)
-            del self._stored[receipt]
-        self._release_on(self.serving())
+            del self._kept[receipt]
+        self._release_on(self.roster.lives(Phase.SERVING))
 
     async def remove(self, name: str) -> None:
         receipt = self.state.named(name)
-        await self._on_one(lambda client: client.remove([name], self.checkpoints))
-        del self.state.adapters[name], self._stored[receipt]
-        self._removed.add(name)
-        await self._change_each(self.serving(), lambda client: client.remove([name], None))
+        if self.store.has_checkpoints:
+            await self.store.remove(name)
+        del self.state.adapters[name], self._kept[receipt]
+        names = set(self.state.adapters)
+        await _change_each(self.roster.lives(Phase.SERVING), lambda client: client.remove_all_but(names))
 
-    async def sleep(self, level: int, release_lora: bool) -> None:
-        await self._on_all_or_none(lambda client: client.sleep(level, release_lora))
-        self.state.level = max(level, self.state.level)
-        self._release_lora = release_lora or self._release_lora
+    async def set_depth(self, depth: Depth) -> None:
+        """On all the replicas or none."""
+        asked: list[Life] = []
 
-    async def wake(self) -> None:
-        await self._on_all_or_none(lambda client: client.wake())
-        self.state.level, self._release_lora = 0, False
+        def ask(life: Life) -> "asyncio.Future[None]":
+            asked.append(life)
+            return life.call(lambda client: client.set_depth(depth))
 
-    def _release_on(self, handles: Sequence[ReplicaHandle]) -> None:
-        retired = list(self.state.retired)
-        for handle in handles:
-            handle.change(lambda client: client.release_all_but(retired))
+        try:
+            await self.roster.with_survivors("sleep" if depth.level else "wake", _DEPTH_ATTEMPTS, ask)
+        except Exception:
+            await _change_each(asked, lambda client: client.set_depth(self.depth))
+            raise
+        self.depth, self.state.level = depth, depth.level
+        if depth.level:  # the trainer is about to use the memory, of those that do not serve too
+            behind = [life for life in self.roster.lives(Phase.BEHIND) if life not in asked]
+            await _change_each(behind, lambda client: client.set_depth(depth))
+            for life in self.roster.lives(Phase.DEAD):
+                await life.gone.wait()
 
-    async def _on_all_or_none(self, call: Call[None]) -> None:
-        """A replica that dies will catch up by itself."""
-        handles = await self.at_least_one()
-        results = await asyncio.gather(*(handle.call(call) for handle in handles), return_exceptions=True)
-        if refusals := [result for result in results if result and not isinstance(result, ReplicaDied)]:
-            await self._change_each(handles, self._to_present_level)
-            raise_first(refusals)
-
-    async def _on_one(self, call: Call[None]) -> None:
-        for _ in range(ATTEMPTS):
-            with contextlib.suppress(ReplicaDied):
-                return await (await self.at_least_one())[0].call(call)
-        raise RuntimeError(f"replicas died {ATTEMPTS} times running during this call; see their logs")
-
-    async def _change_each(self, handles: Sequence[ReplicaHandle], call: Call[None]) -> None:
-        await asyncio.gather(*(handle.change(call) for handle in handles), return_exceptions=True)
-
-    async def _to_present_level(self, client: ReplicaClient) -> None:
-        await (client.sleep(self.state.level, self._release_lora) if self.state.level else client.wake())
-
-    async def _send(self, handle: ReplicaHandle, stored: StoredUpdate, in_use: Collection[Receipt]) -> None:
-        node, receipt = handle.report["node"], stored.receipt
-        sources: list[Source] = [stored.copies[where] for where in sorted(stored.copies, key=lambda at: at != node)]
-        if self.checkpoints:
-            sources.append((self.checkpoints, receipt.name))
+    async def _adopt(self, life: Life, refs: UpdateRefs, versioned: bool) -> None:
         number = next(self.numbers)
-        for source in sources:
-            with contextlib.suppress(UpdateError):
-                staged = await self.stage(handle, number, source, TIMEOUT, keep=node not in stored.copies)
-                if staged.receipt == receipt:
-                    stored.copies |= copies_on(handle, staged)
-                    return await handle.call(lambda client: client.commit(number, in_use))
-                await handle.call(lambda client: client.discard(number))
-        raise UpdateError(f"version {receipt.version} of {receipt.name!r} was lost with the nodes that held it")
+        staged = await self.stage(life, number, refs, TIMEOUT, versioned)
+        await life.call(lambda client: client.discard(number))
+        self.record(staged.receipt, refs, ())
 
-    def _loading(self) -> list["asyncio.Future[Any]"]:
-        return [handle.loading for handle in self.handles if handle.life is Life.LOADING]
+    def _release_on(self, lives: Sequence[Life]) -> None:
+        retired = list(self.state.retired)
+        for life in lives:
+            life.change(lambda client: client.release_all_but(retired))
 
-    async def _wait_for_one(self, loading: list["asyncio.Future[Any]"]) -> None:
-        done, _ = await asyncio.wait(loading, timeout=self._restart_timeout, return_when=asyncio.FIRST_COMPLETED)
-        if not done:
-            raise TimeoutError(f"no replica came back within {self._restart_timeout:g} s")
+    async def _send(self, life: Life, receipt: Receipt, refs: UpdateRefs, in_use: Collection[Receipt]) -> None:
+        number, versioned = next(self.numbers), receipt.version is not None
+        try:
+            await self.stage(life, number, refs, TIMEOUT, versioned)
+        except UpdateError as error:
+            stored = await self.store.newest(receipt.name) if versioned and self.store.has_checkpoints else None
+            if stored is None or (stored.version, stored.digest) != (receipt.version, receipt.digest):
+                raise UpdateError(f"the next push of {receipt.name!r} will mend the group: {error}") from None
+            if receipt in self._kept:
+                self._kept[receipt] = stored
+            await self.stage(life, number, stored, TIMEOUT, versioned)
+        await life.call(lambda client: client.commit(number, in_use))
 
 
-def copies_on(handle: ReplicaHandle, staged: StagedUpdate) -> dict[str, UpdateRefs]:
-    return {handle.report["node"]: staged.copy} if staged.copy else {}
+async def _change_each(lives: Sequence[Life], call: Call[None]) -> None:
+    await asyncio.gather(*(life.change(call) for life in lives), return_exceptions=True)

@@ -1,8 +1,11 @@
 """Ray may deliver one caller's calls to an async actor out of order. This puts them back."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from typing import NamedTuple
+
+_GAP_SECONDS = 10.0  # after which a call that has not arrived is taken to have been cancelled on its way
 
 
 class Stamp(NamedTuple):
@@ -15,16 +18,25 @@ class Stamp(NamedTuple):
 class Sequencer:
     def __init__(self) -> None:
         self._next: dict[str, int] = defaultdict(int)
+        self._arrived: set[Stamp] = set()  # and not yet admitted
         self._awaited: dict[Stamp, asyncio.Event] = {}
 
     async def admit(self, stamp: Stamp) -> None:
         """Returns in the caller's order. The next call cannot run until this one first awaits something."""
-        await self.admitted(Stamp(stamp.caller, stamp.number - 1))
-        self._next[stamp.caller] = stamp.number + 1
+        self._arrived.add(stamp)
+        try:
+            await self.admitted(Stamp(stamp.caller, stamp.number - 1))
+        finally:
+            self._arrived.discard(stamp)
+        self._next[stamp.caller] = max(self._next[stamp.caller], stamp.number + 1)
         if event := self._awaited.pop(stamp, None):
             event.set()
 
     async def admitted(self, stamp: Stamp) -> None:
-        """Returns once that call has been."""
-        if stamp.number >= self._next[stamp.caller]:
-            await self._awaited.setdefault(stamp, asyncio.Event()).wait()
+        """Returns once that call has been, or will not be."""
+        while stamp.number >= self._next[stamp.caller]:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_GAP_SECONDS):
+                    await self._awaited.setdefault(stamp, asyncio.Event()).wait()
+            if not any(other.caller == stamp.caller and other <= stamp for other in self._arrived):
+                return

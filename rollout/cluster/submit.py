@@ -2,25 +2,30 @@
 
 import dataclasses
 import functools
+import math
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from rollout.cluster.outcome import RemoteOutcome, abandon, streamed
+from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, streamed
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
+from rollout.runtime.deadline import check_timeout
+from rollout.runtime.delivery import delivered
 from rollout.runtime.pending import Pending, as_is
 from rollout.runtime.state import check_level
 from rollout.runtime.stream import Stream
 from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
-from weightsync.refs import TIMEOUT, as_refs
+from weightsync.refs import as_refs
 from weightsync.runtime import connected_ray
 
 T = TypeVar("T")
+_GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
 
 
 class Sender:
@@ -35,14 +40,22 @@ class Sender:
         return Pending(RemoteOutcome(self.coordinator, *self._send(method, *args)), finish)
 
     def push(
-        self, finish: Callable[[Pushed], T], update: Update | UpdateRefs, rewind: bool, timeout: float, overtake: bool
+        self,
+        finish: Callable[[Pushed], T],
+        update: Update | UpdateRefs,
+        rewind: bool,
+        timeout: float | None,
+        overtake: bool,
     ) -> Pending[T]:
-        return self.pending(finish, self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
+        timeout = check_timeout(timeout)
+        end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
+        sent = self._send(self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
+        return Pending(TimedOutcome(self.coordinator, *sent, end=end), finish)
 
     def generate(self, request: Request, samples: Any, wait: float, progress: bool) -> Pending[Rollout]:
         call = _call_of(request, samples, wait)
         outcome = RemoteOutcome(self.coordinator, *self._send(self.coordinator.generate, call), gives_refs=True)
-        return Pending(outcome, Rollout.concat, call.steps * len(call.samples) if progress else None)
+        return Pending(outcome, delivered, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, wait: float, progress: bool) -> Stream:
         call = _call_of(request, samples, wait)
@@ -69,7 +82,7 @@ class Submit:
         self._coordinator = sender.coordinator
 
     def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT, overtake: bool = False
+        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
     ) -> Pending[Receipt]:
         """As `EngineGroup.update_lora`."""
         return self._sender.push(Pushed.acknowledged, update, rewind, timeout, overtake)

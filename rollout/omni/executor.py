@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +23,13 @@ from rollout.result import Rollout
 from rollout.runners import pixels
 from rollout.runners.labels import GroupLabel
 from rollout.runners.loading import dtype_named
+from rollout.runtime import interrupts
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
-from rollout.runtime.state import State
+from rollout.runtime.identity import check_identity
+from rollout.runtime.state import Depth, State
 from weightsync import Receipt, Update
+from weightsync.base_record import BaseRecord
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +80,9 @@ class OmniExecutor:
         self._numbers = itertools.count()
         self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
         self._stop_signal = stopping.new_signal()
+        self._depth = Depth()
+        self._identity: dict[str, str] = {}
+        self._omni: Any = None  # while it is not running
         self._start()
         if config.asleep:
             self.sleep(1, False)
@@ -91,31 +97,48 @@ class OmniExecutor:
         return _Staged(Receipt(**fields), number, update.manifest, buffer)
 
     def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
-        self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
+        with self._on_all_or_none():
+            self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
         if displaced := self.state.displaced_by(staged.receipt, in_use):
             del self._held[displaced]
         self.state.record(staged.receipt, in_use)
         self._held[staged.receipt] = staged
 
     def discard(self, staged: _Staged) -> None:
-        self._call("discard_numbered", staged.number)
+        if self._omni:
+            self._call("discard_numbered", staged.number)
 
     def release(self, receipt: Receipt) -> None:
         if self.state.release(receipt):
             del self._held[receipt]
-            self._call("release_version", dataclasses.asdict(receipt))
+            if self._omni:
+                self._call("release_version", dataclasses.asdict(receipt))
 
     def remove(self, name: str) -> None:
-        self._call("remove", name)
+        self.state.named(name)
+        with self._on_all_or_none():
+            self._call("remove", name)
         del self._held[self.state.adapters.pop(name)]
 
     def sleep(self, level: int, release_lora: bool) -> None:
-        self._call("sleep", level, release_lora)
-        self.state.level = max(level, self.state.level)
+        self.set_depth(self._depth.deepened(level, release_lora))
 
     def wake(self) -> None:
-        self._call("wake")
-        self.state.level = 0
+        self.set_depth(Depth())
+
+    def set_depth(self, depth: Depth) -> None:
+        self._call("set_level", *depth)
+        self._depth, self.state.level = depth, depth.level
+
+    def identity(self) -> dict[str, str]:
+        return self._identity
+
+    def base_record(self) -> BaseRecord:
+        return BaseRecord.decode(self._call("base_record"))
+
+    def usable_after(self, error: Exception) -> bool:
+        """A failed request has started new workers, with new devices' contexts, unless that failed too."""
+        return self._omni is not None
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         pixels.refuse_trajectory(request, "the vllm-omni back end")
@@ -133,19 +156,20 @@ class OmniExecutor:
             if not len(output.images):
                 raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
             policy = Policy.serving(self._base, work.adapter, work.scale)
-            results.append(pixels.rollout_of(output.images, group.label, rows, policy))
+            results.append(pixels.rollout_of(output.images, group.label, rows, policy, self._call("finite")))
         return results
 
     def measure(self) -> dict[str, Any]:
         with self._lock:
-            status = Workers(self._omni).status()
+            status = Workers(self._omni).status() if self._omni else {}
         known = self.state.describe()
         return {key: value for key, value in status.items() if key not in known}
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):  # the workers may be gone already
-            self._call("close")
-        self._omni.close()
+        if self._omni:
+            with contextlib.suppress(Exception):  # the workers may be gone already
+                self._call("close")
+        self._stop()
 
     def _generate(self, prompt: dict[str, Any], parameters: Any, control: Control) -> Any:
         def generate() -> Any:
@@ -157,21 +181,52 @@ class OmniExecutor:
         if error := outcome.exception():
             logger.warning("a request failed in vLLM-Omni, so that is started again: %.500r", error)
             with self._lock:
-                self._omni.close()
+                self._stop()
                 self._start()
         return outcome.result()
+
+    @contextlib.contextmanager
+    def _on_all_or_none(self) -> Iterator[None]:
+        """If some ranks have made a change and others not, all start again from the state before it."""
+        try:
+            yield
+        except Exception as error:
+            logger.warning("a change failed in vLLM-Omni, so that is started again: %.500r", error)
+            with self._lock:
+                self._stop()
+            raise
 
     def _call(self, verb: str, *args: Any) -> Any:
         """The first rank's result."""
         with self._lock:
-            return Ranks(self._omni).call(verb, *args)[0]
+            if self._omni is None:
+                self._start()
+            with interrupts.held():
+                return Ranks(self._omni).call(verb, *args)[0]
 
     def _start(self) -> None:
         from vllm_omni.entrypoints.omni import Omni
 
         self._omni = Omni(**self._options)
+        try:
+            self._restore()
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        omni, self._omni = self._omni, None
+        if omni:
+            omni.close()
+
+    def _restore(self) -> None:
+        """Bring new workers to this engine's state."""
         self._call("configure", self._rank_options)
         self._call("stop_at", str(self._stop_signal))
+        ranks = Ranks(self._omni).call("identity")
+        identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
+        self._identity = self._identity or identity
+        check_identity(identity, self._identity)
         digest = xxhash.xxh3_128_hexdigest("".join(Ranks(self._omni).call("base")).encode())
         self._base = Base(digest, weights={}, attention="", platform="vllm-omni")
         retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]
@@ -179,6 +234,8 @@ class OmniExecutor:
             _, number, manifest, buffer = self._held[receipt]
             self._call("stage_numbered", number, manifest, buffer, receipt.version is not None)
             self._call("commit_numbered", number, retired)
+        if self._depth.level:
+            self.set_depth(self._depth)
 
 
 def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options: Any) -> dict[str, Any]:

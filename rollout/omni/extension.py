@@ -17,7 +17,8 @@ from weightsync.receiver import Staged
 
 _VERBS = {  # the methods of OmniWorker that a caller may name
     *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
-    *("remove", "select", "sleep", "wake", "status", "base", "close", "stop_at"),
+    *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at"),
+    *("base", "identity", "base_record", "finite"),
 }
 
 
@@ -42,17 +43,17 @@ class Extension:
             self._lorasync_started(**args[0])
             return _answer(lambda: None)
         worker = self._lorasync_started()
-        level = worker.sleeper.level
+        depth = worker.depth
         answer = _answer(lambda: _method(worker, verb)(*args))
-        if "error" in answer and worker.sleeper.level != level:  # back to where the rank that failed still is
+        if "error" in answer and worker.depth != depth:  # back to where the rank that failed still is
             with contextlib.suppress(Exception):
-                worker.sleep(level, False) if level else worker.wake()
+                worker.set_depth(depth)
         return answer
 
     def execute_model(self, req: Any, *args: Any, **kwargs: Any) -> Any:
         self._lorasync_admit()
         output = super().execute_model(req, *args, **kwargs)  # type: ignore[misc]
-        stopping.report(output)
+        self._lorasync_note(output)
         if self.rank and not isinstance(req, list):  # a list is for data parallelism, in which several ranks reply
             _keep_placeholder(output)
         return output
@@ -74,10 +75,15 @@ class Extension:
         if self._lorasync_worker is not None:
             self._lorasync_worker.before_request()
 
+    def _lorasync_note(self, output: Any) -> None:
+        stopping.report(output)
+        if self._lorasync_worker is not None:
+            self._lorasync_worker.note_pixels(getattr(output, "output", None))
+
     def _lorasync_finished(self, batch: Any) -> Any:
         replies = not self.rank or self.model_runner.od_config.parallel_config.data_parallel_size > 1
         for one in getattr(batch, "runner_outputs", [batch]):
-            stopping.report(one.result)
+            self._lorasync_note(one.result)
             if one.result is not None and not replies:
                 _keep_placeholder(one.result)
         return batch

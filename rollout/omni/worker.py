@@ -1,15 +1,18 @@
 """One vLLM-Omni worker's pipeline, with our adapters and our sleep."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lora.names import denoisers_of
+from lora.names import components_of, denoisers_of
 from rollout import base_weights
+from rollout.finite import finite_rows
 from rollout.omni import stopping
-from rollout.runtime.state import POLICY
+from rollout.policy import Base
+from rollout.runtime.state import POLICY, Depth
 from rollout.runtime.worker import Worker
 from sleepwake import Sleeper
 from weightsync import Receipt, Update
@@ -29,6 +32,7 @@ class OmniWorker(Worker):
         self._scale = 1.0
         self._encoders: object = None
         self._staged: dict[int, Staged] = {}
+        self._finite: torch.Tensor | None = None
 
     def stage_numbered(self, number: int, manifest: bytes, buffer: bytes, versioned: bool) -> Receipt:
         self._staged[number] = self.stage(update_of(manifest, buffer), versioned=versioned)
@@ -57,9 +61,33 @@ class OmniWorker(Worker):
         """From now on, stop a request when this file appears."""
         stopping.obey(self._runner, Path(signal))
 
+    def remove(self, name: str) -> None:
+        """If it was selected, the requests that follow get the base model."""
+        super().remove(name)
+        if self._selected == name != POLICY:
+            self._selected = None
+
     def base(self) -> str:
         """The digest of this rank's part of the denoisers."""
-        return base_weights.describe(denoisers_of(self._runner.pipeline), self.device).digest
+        return self._base.digest
+
+    def identity(self) -> dict[str, str]:
+        pipeline = self._runner.pipeline
+        denoisers = denoisers_of(pipeline)
+        others = {name: one for name, one in components_of(pipeline).items() if name not in denoisers}
+        return {" and ".join(denoisers): self._base.digest} | base_weights.identity(others, self.device)
+
+    def base_record(self) -> dict[str, Any]:
+        layout = f"vllm-omni on {torch.distributed.get_world_size()} ranks"
+        return base_weights.record(denoisers_of(self._runner.pipeline), self._base, layout).encode()
+
+    def note_pixels(self, pixels: object) -> None:
+        """vLLM-Omni makes pictures of these, in which NaN would be black."""
+        self._finite = finite_rows(pixels) if isinstance(pixels, torch.Tensor) and pixels.dim() > 1 else None
+
+    def finite(self) -> list[bool] | None:
+        """For each of the last batch's samples, where that is known."""
+        return None if self._finite is None else self._finite.tolist()
 
     def status(self) -> dict[str, Any]:
         return self.state.describe() | self.measure()
@@ -74,18 +102,21 @@ class OmniWorker(Worker):
             self._runner.clear_prompt_embed_cache()
             self._encoders = encoders
 
-    def sleep(self, level: int, release_lora: bool) -> None:
+    def set_level(self, level: int, lora_released: bool) -> None:
+        self.set_depth(Depth(level, lora_released))
+
+    def set_depth(self, depth: Depth) -> None:
         """vLLM-Omni's offloaders keep weights to themselves, so they hand them back for the length of a sleep."""
-        if not self.sleeper.asleep and (offloader := self._runner.offload_backend):
+        if depth.level and not self.sleeper.asleep and (offloader := self._runner.offload_backend):
             offloader.disable()
         try:
-            super().sleep(level, release_lora)
+            super().set_depth(depth)
         finally:
             self._resume_offloading()
 
-    def wake(self) -> None:
-        super().wake()
-        self._resume_offloading()
+    @functools.cached_property
+    def _base(self) -> Base:
+        return base_weights.describe(denoisers_of(self._runner.pipeline), self.device)
 
     def _resume_offloading(self) -> None:
         offloader = self._runner.offload_backend

@@ -19,12 +19,14 @@ from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
 from rollout.runners.prompt_cache import PromptCache
+from rollout.runtime import device_health
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.worker import Worker
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
 from weightsync import Receipt
+from weightsync.base_record import BaseRecord
 
 
 class DiffusersExecutor(Worker):
@@ -64,7 +66,7 @@ class DiffusersExecutor(Worker):
         else:
             self._runner = PipelineCall(pipeline, device, config.max_batch_size, autocast)
             denoisers = denoisers_of(pipeline)
-        self._denoiser_names = tuple(denoisers)
+        self._denoisers = dict(denoisers)
         self._base = base_weights.describe(denoisers, device)
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(pipeline, device, sleeper, fused_lora)
@@ -77,12 +79,22 @@ class DiffusersExecutor(Worker):
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         with self._computing(share.adapter, share.scale):
-            encoders = self.encoder_key(share.adapter, share.scale, self._denoiser_names)
+            encoders = self.encoder_key(share.adapter, share.scale, tuple(self._denoisers))
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.adapter, work.scale):
             return self._runner.run(work, inputs, control, Policy.serving(self._base, work.adapter, work.scale))
+
+    def identity(self) -> dict[str, str]:
+        others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
+        return {" and ".join(self._denoisers): self._base.digest} | base_weights.identity(others, self.device)
+
+    def base_record(self) -> BaseRecord:
+        return base_weights.record(self._denoisers, self._base, "diffusers")
+
+    def usable_after(self, error: Exception) -> bool:
+        return device_health.usable_after(error, self.device)
 
     def measure(self) -> dict[str, Any]:
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}

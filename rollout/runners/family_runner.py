@@ -15,6 +15,7 @@ from torch import Tensor
 from rollout import limits
 from rollout.families import Denoisers, Family
 from rollout.families.family import Cached
+from rollout.finite import finite_rows
 from rollout.groups import frozen
 from rollout.policy import Policy
 from rollout.request import Request
@@ -152,17 +153,21 @@ class FamilyRunner:
             own[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
         )
         # One at a time, each on the host as bytes before the next begins: decoding is where memory peaks.
-        media = []
-        for latents in tensors["final_latents"].split(1):
+        media, samples = [], []
+        for at, (one, latents) in enumerate(zip(own, tensors["final_latents"].split(1), strict=True)):
             control.check()
             if rows.call in control.dropped:
                 return None
-            media.append(self._decode(latents, spec))
-        samples = [one.label.sample(rows, at, policy, spec, one.conditioning) for at, one in enumerate(own)]
+            picture, finite = self._decode(latents, spec)
+            media.append(picture)
+            samples.append(one.label.sample(rows, at, policy, spec, one.conditioning, finite_pixels=finite))
         return Rollout(samples, tensors | {"media": torch.cat(media)}, policy.version, policy.digest)
 
-    def _decode(self, latents: Tensor, spec: SamplingSpec) -> Tensor:
-        return pixels.quantised(self.family.decode(self.pipeline, self.denoisers.upload(latents), spec.settings)).cpu()
+    def _decode(self, latents: Tensor, spec: SamplingSpec) -> tuple[Tensor, bool]:
+        """The bytes, and whether what they were made from was finite."""
+        decoded = self.family.decode(self.pipeline, self.denoisers.upload(latents), spec.settings)
+        finite = finite_rows(decoded)
+        return pixels.quantised(decoded).cpu(), bool(finite)
 
 
 class _Kinds:

@@ -31,6 +31,8 @@ class GroupLabel:
         policy: Policy,
         spec: SamplingSpec | None = None,
         conditioning: Conditioning | None = None,
+        *,
+        finite_pixels: bool,
     ) -> Sample:
         return Sample(
             call=self.ticket.call,
@@ -47,4 +49,5 @@ class GroupLabel:
             policy=policy,
             spec=spec,
             conditioning=conditioning,
+            finite_pixels=finite_pixels,
         )

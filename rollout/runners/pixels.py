@@ -1,11 +1,13 @@
 """Rollouts that hold pixels and no trajectory, from a loop that is not ours."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rollout.errors import NoTrajectory
+from rollout.finite import finite_rows
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
@@ -33,21 +35,34 @@ def generators(label: GroupLabel, rows: Rows) -> list[torch.Generator]:
 
 def quantised(pixels: torch.Tensor) -> torch.Tensor:
     """From [B, C, ...] in −1 to 1, to uint8 [B, ..., C], on the same device."""
-    return (pixels.float() / 2 + 0.5).clamp_(0, 1).mul_(255).round_().to(torch.uint8).movedim(1, -1).contiguous()
+    return (
+        (pixels.float() / 2 + 0.5)
+        .nan_to_num_(0)
+        .clamp_(0, 1)
+        .mul_(255)
+        .round_()
+        .to(torch.uint8)
+        .movedim(1, -1)
+        .contiguous()
+    )
 
 
-def as_bytes(output: Any) -> torch.Tensor:
-    """From a pipeline's PIL images, or its arrays in 0 to 1, to uint8."""
-    array = np.array(output)
-    return torch.from_numpy(array if array.dtype == np.uint8 else (array.clip(0, 1) * 255).round().astype(np.uint8))
+def rollout_of(
+    output: Any, label: GroupLabel, rows: Rows, policy: Policy, finite: Sequence[bool] | None = None
+) -> Rollout:
+    """From what a pipeline gave for one batch of one prompt: PIL images, or arrays in 0 to 1.
 
-
-def rollout_of(output: Any, label: GroupLabel, rows: Rows, policy: Policy) -> Rollout:
-    """From what a pipeline gave for one batch of one prompt."""
-    media = as_bytes(output)
+    `finite` is what was seen of the pixels before they became pictures.
+    """
+    media = torch.from_numpy(np.array(output))
     if media.dim() == 6:  # video can come as one array for the whole batch
         media = media[0]
     if len(media) != len(rows.samples):
         raise RuntimeError(f"this pipeline gave {len(media)} outputs for {len(rows.samples)}; use max_batch_size=1")
-    samples = [label.sample(rows, position, policy) for position in range(len(media))]
+    if media.dtype != torch.uint8:
+        finite = finite_rows(media).tolist()
+        media = media.nan_to_num_(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+    if finite is None or len(finite) != len(media):
+        finite = [all(finite or ())] * len(media)
+    samples = [label.sample(rows, position, policy, finite_pixels=one) for position, one in enumerate(finite)]
     return Rollout(samples, {"media": media}, policy.version, policy.digest)

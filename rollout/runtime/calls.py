@@ -2,8 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import queue
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,15 +18,17 @@ from PIL.Image import Image
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
+from rollout.runtime.deadline import Deadline, Step, check_timeout
+from rollout.runtime.delivery import delivered
 from rollout.runtime.driver import Driver, Entry
 from rollout.runtime.job import Job
 from rollout.runtime.pending import Pending
 from rollout.runtime.state import check_level
 from rollout.runtime.stream import Stream
 from rollout.runtime.tasks import Barrier
-from rollout.runtime.updates import take_update_here
+from rollout.runtime.updates import Pushed, take_update_here
 from weightsync import Update, UpdateRefs
-from weightsync.checkpoints import Checkpoints
+from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.refs import as_update, name_of
 
 
@@ -58,28 +63,34 @@ class LocalOutcome:
 class LocalCalls:
     """With `awaited`, the caller is about to wait for the call, and its thread may do the work."""
 
-    def __init__(self, driver: Driver, checkpoints: Checkpoints | None) -> None:
+    def __init__(self, driver: Driver, checkpoints: CheckpointDir | None) -> None:
         self._driver: Driver | None = driver
         self._checkpoints = checkpoints
 
     def update_lora(
-        self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float, *, awaited: bool
+        self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> LocalOutcome:
-        checkpoints = self._checkpoints
+        checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
+        if awaited:  # here, so that nothing else waits for the bytes
+            update = as_update(update, deadline.to_fetch)
 
-        def push(driver: Driver) -> Any:
-            fetched, in_use = as_update(update, timeout), driver.adapters_in_use()
-            return take_update_here(driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, in_use=in_use)
+        def push(driver: Driver) -> Pushed:
+            deadline.enter(Step.STAGING)
+            fetched, in_use = as_update(update, deadline.to_fetch), driver.adapters_in_use()
+            return take_update_here(
+                driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, in_use=in_use, deadline=deadline
+            )
 
-        return self._change(push, awaited, name_of(update), overtake)
+        return self._change(push, awaited, name_of(update), overtake, deadline)
 
     def remove_lora(self, name: str, *, awaited: bool) -> LocalOutcome:
         checkpoints = self._checkpoints
 
         def remove(driver: Driver) -> None:
-            driver.executor.remove(name)
+            driver.executor.state.named(name)
             if checkpoints:
                 checkpoints.remove(name)
+            driver.executor.remove(name)
 
         return self._change(remove, awaited, name)
 
@@ -99,8 +110,11 @@ class LocalCalls:
             parts.clear()
             future.set_exception(error) if error else future.set_result(made)
 
-        outcome = self._send(Job(call, parts.append, end), future, awaited and not progress)
-        return Pending(outcome, Rollout.concat, call.steps * len(call.samples) if progress else None)
+        driver, job = self._open(), Job(call, parts.append, end)
+        driver.run(job, future.done) if awaited and not progress else driver.submit(job)
+        return Pending(
+            LocalOutcome(driver, job, future), delivered, call.steps * len(call.samples) if progress else None
+        )
 
     def stream(self, request: Request, samples: Any, progress: bool) -> Stream:
         call, driver = _call_of(request, samples, awaited=False), self._open()
@@ -122,26 +136,28 @@ class LocalCalls:
         if driver := self._driver:
             driver.close()
             self._driver = None
+        if self._checkpoints:
+            self._checkpoints.close()
 
     def _change(
-        self, change: Callable[[Driver], Any], awaited: bool, adapter: str | None = None, overtakes: bool = False
+        self,
+        change: Callable[[Driver], Any],
+        awaited: bool,
+        adapter: str | None = None,
+        overtakes: bool = False,
+        deadline: Deadline | None = None,
     ) -> LocalOutcome:
         driver, future = self._open(), _running_future()
 
-        def action() -> None:
+        def action() -> Any:
             with driver.changing():
-                result = change(driver)
-            future.set_result(result)
+                return change(driver)
 
-        return self._send(Barrier(action, future.set_exception, adapter, overtakes), future, awaited)
-
-    def _send(self, entry: Entry, future: "concurrent.futures.Future[Any]", awaited: bool) -> LocalOutcome:
-        driver = self._open()
-        if awaited:
-            driver.run(entry, future.done)
-        else:
-            driver.submit(entry)
-        return LocalOutcome(driver, entry, future)
+        barrier = Barrier(action, future.set_result, functools.partial(_refuse, future), adapter, overtakes)
+        if deadline and deadline.left is not None:
+            _expire_in_time(deadline, driver, barrier, future)
+        driver.change(barrier, future.exception) if awaited else driver.submit(barrier)
+        return LocalOutcome(driver, barrier, future)
 
     def _open(self) -> Driver:
         if self._driver is None:
@@ -172,6 +188,25 @@ def _running_future() -> "concurrent.futures.Future[Any]":
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def _refuse(future: "concurrent.futures.Future[Any]", error: BaseException) -> None:
+    with contextlib.suppress(concurrent.futures.InvalidStateError):  # it has timed out
+        future.set_exception(error)
+
+
+def _expire_in_time(
+    deadline: Deadline, driver: Driver, barrier: Barrier, future: "concurrent.futures.Future[Any]"
+) -> None:
+    def expire() -> None:
+        if (error := deadline.expire()) and not driver.cancel(barrier, error):
+            _refuse(future, error)  # it has begun, and will undo itself at its next step
+
+    timer = threading.Timer(min(deadline.left or 0.0, threading.TIMEOUT_MAX), expire)
+    timer.daemon = True
+    stopped = timer.finished
+    future.add_done_callback(lambda _: stopped.set())  # not the timer itself, which holds the update
+    timer.start()
 
 
 def _until_the_end(parts: "queue.SimpleQueue[Rollout | BaseException | None]") -> Iterator[Rollout]:

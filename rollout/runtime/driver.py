@@ -1,11 +1,13 @@
 """Carrying out a scheduler's work in this process, on one thread at a time.
 
-A blocking call on an idle engine is carried out on the caller's own thread, where profilers, debuggers and Ctrl-C find
-it. The rest goes to a thread that starts at first need, and that holds the driver only while there is work.
+A blocking request on an idle engine is carried out on the caller's own thread, where profilers, debuggers and Ctrl-C
+find it. The rest goes to a thread that starts at first need, and that holds the driver only while there is work. No
+signal reaches that thread, so none can stop a change halfway.
 """
 
 import atexit
 import contextlib
+import functools
 import queue
 import threading
 import traceback
@@ -16,7 +18,8 @@ from typing import Any
 
 import torch
 
-from rollout.errors import Cancelled, traceback_to_note
+from rollout.errors import Cancelled, shortened, traceback_to_note
+from rollout.runtime import interrupts
 from rollout.runtime.batch import Control
 from rollout.runtime.executor import Executor, Monitor
 from rollout.runtime.job import Job
@@ -48,36 +51,52 @@ class Driver:
         _drivers.add(self)
 
     def submit(self, entry: Entry) -> None:
-        with self._lock:
+        with interrupts.held(), self._lock:
             self._add(entry)
             if self._driving is None:
                 self._hand_over()
 
-    def run(self, entry: Entry, ended: Callable[[], bool]) -> None:
+    def run(self, job: Job, ended: Callable[[], bool]) -> None:
         """Submit it for a caller who will wait. If the engine is idle, carry it out here."""
         here = threading.current_thread()
         self._refuse_reentry()
         try:
-            with self._lock:
-                self._awaited.add(entry)
-                self._add(entry)
+            with self._up_to_date():
+                self._awaited.add(job)
+                self._add(job)
                 self._driving = self._driving or here
             while self._driving is here and not ended():
                 self._advance()
-        except BaseException:
-            with self._lock:
-                self._scheduler.cancel(entry, Cancelled("the call was interrupted"))
-                if self._driving is here:
-                    self._scheduler.interrupted()
-            raise
-        finally:
-            with self._lock:
+            with self._up_to_date():
                 if self._driving is here:
                     self._hand_over()
+        except BaseException:
+            with self._up_to_date():
+                self._scheduler.cancel(job, Cancelled("the call was interrupted"))
+                if self._driving is here:
+                    self._scheduler.interrupted()
+                    self._hand_over()
+            raise
 
-    def cancel(self, entry: Entry) -> bool:
-        with self._lock:
-            return self._scheduler.cancel(entry, Cancelled("the call was cancelled"))
+    def change(self, barrier: Barrier, wait: Callable[[], object]) -> None:
+        """Submit it and `wait`. An interrupt cancels it; or if it has begun, waits once more for its end."""
+        self._refuse_reentry()
+        try:
+            self.submit(barrier)
+            wait()
+        except BaseException:
+            with self._up_to_date():
+                self._scheduler.cancel(barrier, Cancelled("the call was interrupted"))
+                begun = self._scheduler.barrier is barrier
+                if self._driving is not None and self._driving is self._thread:
+                    self._wakeups.put(self)  # the interrupt may have come just before the thread was woken
+            if begun:
+                wait()
+            raise
+
+    def cancel(self, entry: Entry, reason: BaseException | None = None) -> bool:
+        with interrupts.held(), self._lock:
+            return self._scheduler.cancel(entry, reason or Cancelled("the call was cancelled"))
 
     def abandon(self, job: Job) -> None:
         """Cancel it before the next step, without taking the lock."""
@@ -107,7 +126,7 @@ class Driver:
         self._refuse_reentry()
         self.stop(lambda job: job in self._awaited and job.began is not None, None)
         self._end_thread()
-        with self._monitor.changing():
+        with interrupts.held(), self._monitor.changing():
             self.executor.close()
 
     def stop(self, spared: Callable[[Job], bool], timeout: float | None) -> None:
@@ -133,7 +152,7 @@ class Driver:
 
     @contextlib.contextmanager
     def _up_to_date(self) -> Iterator[None]:
-        with self._lock:
+        with interrupts.held(), self._lock:
             while self._abandoned:
                 with contextlib.suppress(IndexError):
                     self.cancel(self._abandoned.popleft())
@@ -164,21 +183,28 @@ class Driver:
 
     def _change_state(self) -> bool:
         """Whether a barrier was due. Between a task's steps, only one that overtakes can be."""
-        self._release_adapters()
-        with self._up_to_date():
-            barrier = self._scheduler.next_barrier()
-        if barrier is None:
-            return False
+        with interrupts.held():
+            self._release_adapters()
+            with self._up_to_date():
+                barrier = self._scheduler.next_barrier()
+            if barrier:
+                self._pass(barrier)
+        return barrier is not None
+
+    def _pass(self, barrier: Barrier) -> None:
         try:
             with self._as_caller_of(barrier):
-                barrier.action()
+                report = functools.partial(barrier.on_done, barrier.action())
         except BaseException as error:
             if self._interrupts(error):
                 raise
-            barrier.on_refused(_without_tensors(error))
+            report = functools.partial(barrier.on_refused, _for_the_caller(error))
         with self._lock:
             self._scheduler.end_barrier()
-        return True
+            if self._scheduler.idle:  # before its caller hears, so that the next request runs on the caller's thread
+                self._hand_over()
+            report()
+        del report  # an error refers to this frame
 
     def _between_steps(self) -> None:
         while self._change_state():
@@ -188,7 +214,7 @@ class Driver:
         with self._lock:
             unneeded = self._scheduler.unneeded_adapters()
         for receipt in unneeded:
-            with self._monitor.changing():
+            with interrupts.held(), self._monitor.changing():
                 self.executor.release(receipt)
 
     def _carry_out(self, task: Task) -> None:
@@ -200,10 +226,10 @@ class Driver:
         except BaseException as error:
             if self._interrupts(error):
                 raise
-            with self._lock:
-                self._scheduler.failed(task, _without_tensors(error))
+            with self._up_to_date():
+                self._scheduler.failed(task, _for_the_caller(error))
         else:
-            with self._lock:
+            with self._up_to_date():
                 report()
         finally:
             self._current = None
@@ -226,19 +252,22 @@ class Driver:
         return not isinstance(error, Exception) and threading.current_thread() is not self._thread
 
     def _take_turn(self) -> None:
+        if self._driving is not self._thread:  # it was woken once too often
+            return
         try:
             self._advance()
         finally:
             with self._lock:
-                self._hand_over()
+                if self._driving is self._thread:
+                    self._hand_over()
 
 
-def _without_tensors(error: BaseException) -> BaseException:
-    """Its frames would hold them for as long as anyone holds the error."""
+def _for_the_caller(error: BaseException) -> BaseException:
+    """Short, and without the tensors that its frames would hold for as long as anyone holds it."""
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
         traceback_to_note(error)
-    return error
+    return shortened(error)
 
 
 def _serve(wakeups: "queue.SimpleQueue[Driver | None]") -> None:

@@ -10,8 +10,10 @@ import torch
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import Control, Plan, Share, Work
+from rollout.runtime.state import Depth
 from rollout.runtime.updates import Holder
 from weightsync import Receipt
+from weightsync.base_record import BaseRecord
 
 Inputs = Mapping[tuple[str, int], Any]  # for each call and group, what `run` needs of it; all on the host
 
@@ -39,6 +41,18 @@ class Executor(Holder, Protocol):
     def sleep(self, level: int, release_lora: bool) -> None: ...
 
     def wake(self) -> None: ...
+
+    def set_depth(self, depth: Depth) -> None:
+        """Exactly that, from any other."""
+
+    def identity(self) -> dict[str, str]:
+        """A hash of each component's weights. It reads them all."""
+
+    def base_record(self) -> BaseRecord:
+        """What a checkpoint is to say of the denoisers."""
+
+    def usable_after(self, error: Exception) -> bool:
+        """Whether this process could still compute."""
 
     def measure(self) -> dict[str, Any]:
         """The part of `status` that is not in the state: where it computes, and the memory that it holds."""

@@ -47,6 +47,11 @@ class Scheduler:
         return not (self._queue or self._begun or self._barrier or self._tasks)
 
     @property
+    def barrier(self) -> Barrier | None:
+        """The one that is running."""
+        return self._barrier
+
+    @property
     def needs_executor(self) -> bool:
         return bool(self._begun) or (self._barrier is None and isinstance(self._front(), Job))
 
@@ -150,7 +155,7 @@ class Scheduler:
             self._put_back(task)
         self._retire(task)
 
-    def lost(self, task: Task, *, inputs_too: bool = False) -> None:
+    def lost(self, task: Task, cause: str = "", *, inputs_too: bool = False) -> None:
         """Its executor died, or what was prepared for it is gone. It is handed out again."""
         self._put_back(task)
         for share, place in _starts(task):
@@ -159,7 +164,7 @@ class Scheduler:
             share.job.losses[place] += 1
             if share.job.losses[place] >= ATTEMPTS:
                 message = f"replicas died, or lost their inputs, {ATTEMPTS} times during this generate; see their logs"
-                self._stop(share.job, RuntimeError(message))
+                self._stop(share.job, RuntimeError(f"{message}. The last time: {cause:.1000}"))
         self._retire(task)
 
     def interrupted(self) -> None:
@@ -172,8 +177,8 @@ class Scheduler:
             self.end_barrier()
 
     def fail_runnable(self, error: BaseException) -> None:
-        """No executor is left for the jobs whose turn it is."""
-        for job in [*self._begun, *self._upcoming()]:
+        """No executor is left for the jobs whose turn it is. There may be for the rest, once those have let go."""
+        for job in list(self._begun or self._upcoming()):
             self.cancel(job, error)
 
     def progress(self, job: Job) -> float:

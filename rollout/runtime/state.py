@@ -1,7 +1,7 @@
 """What an engine, a rank or a group is serving: its sleep level, its adapters and their versions."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from lora import AdapterError
 from rollout.errors import EngineAsleep, StaleVersion
@@ -9,6 +9,17 @@ from weightsync import Receipt
 from weightsync.versions import Versions
 
 POLICY = "policy"
+
+
+class Depth(NamedTuple):
+    """How deeply an engine sleeps. The default is awake."""
+
+    level: int = 0
+    lora_released: bool = False
+
+    def deepened(self, level: int, release_lora: bool) -> "Depth":
+        """After a call of `sleep`, which never goes up."""
+        return Depth(max(level, self.level), bool(release_lora) or self.lora_released)
 
 
 class State:

@@ -6,6 +6,7 @@ from typing import Self
 
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
+from rollout.runtime.delivery import warned_of
 from rollout.runtime.pending import progress_bar
 
 
@@ -22,7 +23,7 @@ class Stream(Iterator[Rollout]):
 
     def __next__(self) -> Rollout:
         try:
-            return next(self._parts)
+            return warned_of(next(self._parts))
         except StopIteration:
             self._abandon.detach()
             raise

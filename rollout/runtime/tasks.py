@@ -13,10 +13,11 @@ class Barrier:
     """A verb that changes the state. It runs after the requests that came before it, and before those that follow.
 
     One that `overtakes` waits only for earlier barriers on the same `adapter`, and runs beside the requests that have
-    begun. If it never runs, `on_refused` gets the reason.
+    begun. `on_done` gets what `action` returns; if that raises or never runs, `on_refused` gets the reason.
     """
 
     action: Callable[[], Any]
+    on_done: Callable[[Any], None]
     on_refused: Callable[[BaseException], None]
     adapter: str | None = None
     overtakes: bool = False

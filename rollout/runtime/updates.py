@@ -4,9 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.state import State
 from weightsync import Receipt, Update
-from weightsync.checkpoints import Checkpoints
+from weightsync.checkpoint_dir import CheckpointDir
+from weightsync.checkpoints import Draft
 from weightsync.versions import warn_if_unchanged
 
 
@@ -27,21 +29,24 @@ class Transaction(Protocol):
         """Make every check that could refuse it. Nothing that serves is touched."""
 
     async def store(self) -> None:
-        """Write its checkpoint, if any are kept."""
+        """Write its checkpoint, if any are kept, where no reader sees it yet."""
 
     async def commit(self) -> None:
-        """Serve it."""
+        """Make it the newest checkpoint, and serve it."""
 
     async def discard(self) -> None:
-        """Forget whatever has been staged."""
+        """Undo whichever steps were taken."""
 
 
-async def take_update(transaction: Transaction, state: State, *, rewind: bool) -> Pushed:
+async def take_update(transaction: Transaction, state: State, deadline: Deadline, *, rewind: bool) -> Pushed:
     try:
+        deadline.enter(Step.STAGING)
         receipt = await transaction.stage()
         state.check_version(receipt, rewind=rewind)
         previous = state.adapters.get(receipt.name)
+        deadline.enter(Step.STORING)
         await transaction.store()
+        deadline.enter(Step.STANDING)
         await transaction.commit()
     except BaseException:
         await transaction.discard()
@@ -59,7 +64,10 @@ class Holder(Protocol):
         """An update that is not `versioned` stands outside the order of versions, and any push replaces it."""
 
     def commit(self, staged: Any, in_use: Collection[Receipt]) -> None:
-        """The version that it replaces is retired if it is `in_use`, and otherwise dropped."""
+        """The version that it replaces is retired if it is `in_use`, and otherwise dropped.
+
+        If this raises, nothing has changed.
+        """
 
     def discard(self, staged: Any) -> None: ...
 
@@ -70,13 +78,14 @@ def take_update_here(
     *,
     rewind: bool = False,
     versioned: bool = True,
-    checkpoints: Checkpoints | None = None,
+    checkpoints: CheckpointDir | None = None,
     in_use: Collection[Receipt] = (),
+    deadline: Deadline | None = None,
 ) -> Pushed:
     """`take_update` with no event loop: none of these steps ever suspends it."""
     transaction = _LocalTransaction(holder, update, versioned, checkpoints, in_use)
     try:
-        take_update(transaction, holder.state, rewind=rewind).send(None)
+        take_update(transaction, holder.state, deadline or Deadline(), rewind=rewind).send(None)
     except StopIteration as end:
         return end.value
     raise AssertionError("a local transaction waited")
@@ -87,9 +96,10 @@ class _LocalTransaction:
     holder: Holder
     update: Update
     versioned: bool
-    checkpoints: Checkpoints | None
+    checkpoints: CheckpointDir | None
     in_use: Collection[Receipt]
     staged: Any = None
+    draft: Draft | None = None
 
     async def stage(self) -> Receipt:
         self.staged = self.holder.stage(self.update, versioned=self.versioned)
@@ -97,11 +107,18 @@ class _LocalTransaction:
 
     async def store(self) -> None:
         if self.checkpoints:
-            self.checkpoints.save(self.update)
+            self.draft = self.checkpoints.draft(self.update)
 
     async def commit(self) -> None:
+        if self.draft:
+            self.draft.publish()
         self.holder.commit(self.staged, self.in_use)
+        draft, self.draft = self.draft, None
+        if draft:
+            draft.tidy()
 
     async def discard(self) -> None:
+        if self.draft:
+            self.draft.withdraw()
         if self.staged is not None:
             self.holder.discard(self.staged)

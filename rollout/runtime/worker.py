@@ -1,5 +1,6 @@
 """One process's model with its adapters and its sleep, under every back end."""
 
+import contextlib
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from lora import Manager
-from rollout.runtime.state import State
+from rollout.runtime.state import Depth, State
 from sleepwake import Sleeper
+from sleepwake.sleeper import back_to_host
 from weightsync import Receipt, Update
 from weightsync.receiver import Receiver, Staged
 
@@ -42,32 +44,27 @@ class Worker:
         self._receiver.remove(self.state.named(name))
         del self.state.adapters[name]
 
+    @property
+    def depth(self) -> Depth:
+        return Depth(self.sleeper.level, self._lora_on_host)
+
     def sleep(self, level: int, release_lora: bool) -> None:
-        if not self.sleeper.asleep:
-            self._freed = {"device": 0, "host": 0}
-        for place, nbytes in self.sleeper.sleep(level).items():
-            self._freed[place] += nbytes
-        self.state.level = self.sleeper.level
-        if release_lora and not self._lora_on_host:
-            on_device = self._manager.memory()["device"]
-            self._manager.release()
-            self._lora_on_host = True
-            if self.device.type != "cpu":
-                self._freed["device"] += on_device
-                torch.accelerator.empty_cache()
+        self.set_depth(self.depth.deepened(level, release_lora))
 
     def wake(self) -> None:
-        level = self.sleeper.level
-        if level:
-            self.sleeper.wake()
-            try:
-                self._manager.restore()
-            except BaseException:
-                self._manager.release()
-                self.sleeper.sleep(level)
-                raise
-            self._lora_on_host = False
-        self.state.level = 0
+        self.set_depth(Depth())
+
+    def set_depth(self, depth: Depth) -> None:
+        """If that fails it goes back, or failing that too, stays truly as deep as it got."""
+        before = self.depth
+        try:
+            self._move_to(depth)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._move_to(before)
+            raise
+        finally:
+            self.state.level = self.sleeper.level
 
     def activate(self, adapter: Receipt | None, scale: float) -> None:
         """Make the model compute with this adapter, or with none."""
@@ -93,3 +90,29 @@ class Worker:
     def close(self) -> None:
         self._manager.detach()
         self.sleeper.close()
+
+    def _move_to(self, depth: Depth) -> None:
+        was_asleep = self.sleeper.asleep
+        if not was_asleep:
+            self._freed = {"device": 0, "host": 0}
+        if depth.level == 0:
+            self.sleeper.wake()
+        elif depth.level < self.sleeper.level:
+            back_to_host(self.sleeper)
+            self._freed["host"] = 0
+        else:
+            for place, nbytes in self.sleeper.sleep(depth.level).items():
+                self._freed[place] += nbytes
+        if depth.lora_released:
+            self._release_lora()
+        elif self._lora_on_host or (was_asleep and depth.level == 0):
+            self._manager.restore()
+            self._lora_on_host = False
+
+    def _release_lora(self) -> None:
+        on_device = self._manager.memory()["device"]
+        self._lora_on_host = True
+        self._manager.release()
+        if self.device.type != "cpu" and on_device:
+            self._freed["device"] += on_device
+            torch.accelerator.empty_cache()

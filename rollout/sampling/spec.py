@@ -58,3 +58,4 @@ class Sample:
     policy: Policy
     spec: SamplingSpec | None = None  # None where there is no trajectory
     conditioning: Conditioning | None = None  # one object for the whole group
+    finite_pixels: bool = True  # before they became bytes

@@ -166,11 +166,12 @@ async def test_a_replacement_is_logged(group, caplog):
 @with_group()
 async def test_a_replica_that_catches_up_during_a_status_call_is_shown_as_it_then_is(group):
     slow, dead = group.replicas.values()
-    slow.held.add("status")
     dead.dead = True
+    await until(lambda: group.replicas[1] is not dead)
+    slow.held.add("status")
     status = group.send("status")
-    while group.replicas[1] is dead or not group.replicas[1].state.adapters:
-        await group.send("wake")  # any change brings a new replica up to date first
+    await until(lambda: group.replicas[1].state.adapters and not group.replicas[1].state.level)
+    await asyncio.sleep(0.01)
     slow.held.clear()
     shown = (await status)["replicas"][1]
     assert (shown["state"], shown["restarts"], list(shown["adapters"])) == ("awake", 1, ["policy"])

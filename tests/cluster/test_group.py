@@ -200,9 +200,9 @@ def test_a_replica_added_later_catches_up_and_one_refusal_changes_none(ray, tmp_
     with rollout.launch(make, checkpoint_dir=tmp_path / "store") as group:
         group.update_lora(weightsync.pack(trainer_for(tiny.make("ddpm"), ["to_v"]), version=1))
         group.sleep()
-        (tmp_path / "odd").touch()
         group.add_replicas(1)
-        with pytest.raises(lora.AdapterError, match=r"mid_block\.attentions\.0\.to_q"):
+        (tmp_path / f"full-stage-{healthy(group)['replicas'][1]['pid']}").touch()
+        with pytest.raises(RuntimeError, match="No space"):
             group.update_lora(refs(2))
         assert versions(group) == [1, 1]
         replicas = group.status()["replicas"]

@@ -48,7 +48,7 @@ class Bench:
         return asked
 
     def change(self, action, adapter=None, overtakes=False):
-        barrier = Barrier(action, lambda reason: None, adapter, overtakes)
+        barrier = Barrier(action, lambda result: None, lambda reason: None, adapter, overtakes)
         self.scheduler.add(barrier)
         return barrier
 

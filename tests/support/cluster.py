@@ -66,3 +66,11 @@ def waiting(controls, count):
     """The processes of `workers.controlled` that have been held, once there are that many."""
     paths = eventually(lambda: len(found := list(controls.glob("waiting-*"))) >= count and found)
     return [int(path.name.partition("-")[2]) for path in paths]
+
+
+def of_each(group, key):
+    return [replica.get(key) for replica in group.status()["replicas"]]
+
+
+def coordinator_pid(ray, group):
+    return ray.get(ray.get_actor(group.name, namespace="lorasync").__ray_call__.remote(lambda _: os.getpid()))

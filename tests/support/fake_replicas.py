@@ -1,4 +1,4 @@
-"""Replicas with no model and no Ray, for testing a coordinator. A batch's result is a `Made`."""
+"""Replicas and a store with no model, Ray or disk, for testing a coordinator. A batch's result is a `Made`."""
 
 import asyncio
 import contextlib
@@ -6,99 +6,141 @@ import dataclasses
 import inspect
 import itertools
 from typing import NamedTuple
-from unittest import mock
 
 import rollout
-from rollout.cluster.client import ReplicaDied, Reservation, StagedUpdate
+from rollout.cluster.client import InputLost, ReplicaDied, Reservation, StagedUpdate, Started
 from rollout.cluster.coordinator import Coordinator, GroupConfig
 from rollout.cluster.sequencer import Stamp
 from rollout.runtime.batch import GenerateCall, Plan
 from rollout.runtime.state import State
-from weightsync import Receipt, UpdateRefs
+from tests.support import virtual_time
+from weightsync import Receipt, UpdateError, UpdateRefs
 
 
 class Made(NamedTuple):
     samples: list[int]
     version: int | None
     replica: int
+    digest: str | None
+    base: str
 
 
-class FakeReplica:
+class Blob:
+    """Something in the object store."""
+
+    lost = False
+
+
+def published(version, digest=None, name="policy"):
+    return UpdateRefs(None, Blob(), name, version, digest or str(version))
+
+
+class Steered:
     """It stays inside any method that is in `held`, and raises once from any that is in `faults`."""
 
-    actor = None
+    def __init__(self):
+        self.held, self.faults, self.inside = set(), {}, []
 
-    def __init__(self, index, config):
-        self.index, self.config = index, config
-        self.state = State()
-        self.staged, self.dropped, self.faults = {}, {}, {}
-        self.held, self.inside, self.batches = set(), [], []
-        self.dead = False
-
-    async def _enter(self, method, stop=lambda: False):
+    async def enter(self, method, stop=lambda: False):
         self.inside.append(method)
         try:
             await asyncio.sleep(0)
-            while method in self.held and not (self.dead or stop()):
-                await asyncio.sleep(0.001)
+            pause = 0.001
+            while method in self.held and not stop():
+                await asyncio.sleep(pause := min(1.1 * pause, 1))
         finally:
             self.inside.remove(method)
-        fault = self.faults.pop(method, None)
-        self.dead = self.dead or isinstance(fault, ReplicaDied)
-        if self.dead or fault:
-            raise fault or ReplicaDied()
+        if fault := self.faults.pop(method, None):
+            raise fault
 
-    async def start(self, asleep):
+
+class FakeReplica(Steered):
+    """While it is `stopped` it answers nothing. Its node sees it as `seen`."""
+
+    actor = None
+
+    def __init__(self, index, group):
+        super().__init__()
+        self.index, self.group, self.base = index, group, group.base
+        self.state = State()
+        self.staged, self.dropped, self.batches = {}, {}, []
+        self.faults |= group.faults_of_all
+        self.held |= group.held_by_all
+        self.dead = self.stopped = False
+        self.seen, self.steps = "stopped", 0
+
+    @contextlib.asynccontextmanager
+    async def call(self, method, stop=lambda: False):
+        try:
+            await self.enter(method, lambda: self.dead or stop())
+        except ReplicaDied:
+            self.dead = True
+        while self.stopped and not self.dead:
+            await asyncio.sleep(0.5)
+        if self.dead:
+            raise ReplicaDied("it was killed")
+        yield
+
+    async def start(self, asleep, founder):
         self.state.level = int(asleep)
-        return {"node": "node"} | await self.status()
+        async with self.call("start"):
+            return Started({"node": "node", "pid": 1} | self.state.describe(), {"unet": self.base})
 
-    async def stage(self, number, source, timeout, keep, aside):
-        await self._enter("stage")
-        self.staged[number] = Receipt(source.name, source.version, source.digest, 1)
-        return StagedUpdate(self.staged[number], 0, source if keep else None)
+    async def starting_adapter(self):
+        return self.group.lora_path
+
+    async def base_record(self):
+        return None
+
+    async def stage(self, number, refs, timeout, versioned, aside):
+        async with self.call("stage"):
+            check_there(refs)
+            self.staged[number] = Receipt(refs.name, refs.version if versioned else None, refs.digest, 1)
+            return StagedUpdate(self.staged[number], 0)
 
     async def commit(self, number, in_use):
-        await self._enter("commit")
-        self.state.record(self.staged.pop(number), in_use)
+        staged = self.staged.pop(number)
+        async with self.call("commit"):
+            self.state.record(staged, in_use)
 
     async def discard(self, number):
-        await self._enter("discard")
         self.staged.pop(number, None)
+        async with self.call("discard"):
+            pass
 
     async def release_all_but(self, retired):
-        await self._enter("release")
-        for receipt in set(self.state.retired).difference(retired):
-            self.state.release(receipt)
+        async with self.call("release"):
+            for receipt in set(self.state.retired).difference(retired):
+                self.state.release(receipt)
 
-    async def remove(self, names, checkpoints):
-        await self._enter("remove")
-        for name in names:
-            self.state.adapters.pop(name, None)
+    async def remove_all_but(self, names):
+        async with self.call("remove"):
+            self.state.adapters = {name: one for name, one in self.state.adapters.items() if name in names}
 
-    async def sleep(self, level, release_lora):
-        await self._enter("sleep")
-        self.state.level = level
-
-    async def wake(self):
-        await self._enter("wake")
-        self.state.level = 0
+    async def set_depth(self, depth):
+        async with self.call("sleep" if depth.level else "wake"):
+            self.state.level = depth.level
 
     async def prepare(self, number, request, share, group_size):
-        await self._enter("prepare")
-        self._check_serves(share.adapter)
-        groups = dict.fromkeys(share.members(group_size), "kind")
-        return Plan(groups, self.config.max_batch_size, self.config.batch_invariant), groups
+        async with self.call("prepare"):
+            self._check_serves(share.adapter)
+            config, groups = self.group.config, share.members(group_size)
+            plan = Plan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.batch_invariant)
+            return plan, dict.fromkeys(groups, Blob())
 
     async def run(self, number, work, inputs):
         def unwanted():
             return {rows.call for rows in work.rows} <= self.dropped.get(number, set())
 
-        await self._enter("run", unwanted)
-        if unwanted():
-            raise rollout.Cancelled
-        self._check_serves(work.adapter)
-        self.batches.append(sum(len(rows.samples) for rows in work.rows))
-        return [Made(list(rows.samples), work.adapter and work.adapter.version, self.index) for rows in work.rows]
+        async with self.call("run", unwanted):
+            if unwanted():
+                raise rollout.Cancelled
+            if any(blob.lost for blob in inputs):
+                raise InputLost
+            self._check_serves(work.adapter)
+            self.batches.append(sum(len(rows.samples) for rows in work.rows))
+            version, digest = (work.adapter.version, work.adapter.digest) if work.adapter else (None, None)
+            return [Made(list(rows.samples), version, self.index, digest, self.base) for rows in work.rows]
 
     async def drop(self, number, calls):
         self.dropped.setdefault(number, set()).update(calls)
@@ -107,11 +149,16 @@ class FakeReplica:
         return 0.5
 
     async def status(self):
-        await self._enter("status")
-        return self.state.describe()
+        async with self.call("status"):
+            return self.state.describe()
 
-    async def ping(self):
-        await self._enter("ping")
+    async def pulse(self):
+        async with self.call("pulse"):
+            return self.steps
+
+    async def condition(self):
+        await self.enter("condition")
+        return self.seen
 
     async def close(self):
         pass
@@ -120,35 +167,115 @@ class FakeReplica:
         self.dead = True
 
     def _check_serves(self, adapter):
-        assert not self.state.level
-        assert adapter is None or adapter in self.state.held()
+        if self.state.level or not (adapter is None or adapter in self.state.held()):
+            self.group.broken.append(f"replica {self.index} was given work on {adapter} at {self.state.describe()}")
+
+
+def check_there(refs):
+    if refs.buffer.lost:
+        raise UpdateError(f"version {refs.version} is lost")
+
+
+class FakeStore(Steered):
+    """`stored` has each name's newest checkpoint."""
+
+    def __init__(self, has_checkpoints):
+        super().__init__()
+        self.has_checkpoints, self.stored, self.kept = has_checkpoints, {}, []
+
+    async def keep(self, source, timeout):
+        await self.enter("keep")
+        check_there(source)
+        return self._copy(source)
+
+    async def resume(self, base):
+        return list(map(self._copy, self.stored.values()))
+
+    async def newest(self, name):
+        await self.enter("newest")
+        if name not in self.stored:
+            raise UpdateError(f"there is no checkpoint of {name}")
+        return self._copy(self.stored[name])
+
+    async def draft(self, refs):
+        await self.enter("draft")
+        check_there(refs)
+        return FakeDraft(self, refs)
+
+    async def remove(self, name):
+        await self.enter("unlink")
+        self.stored.pop(name, None)
+
+    async def close(self):
+        pass
+
+    def _copy(self, refs):
+        self.kept.append(Blob())
+        return dataclasses.replace(refs, buffer=self.kept[-1])
+
+
+class FakeDraft:
+    def __init__(self, store, refs):
+        self.store, self.refs, self.found = store, refs, dict(store.stored)
+
+    async def publish(self):
+        self.store.stored[self.refs.name] = self.refs
+        await self.store.enter("publish")
+
+    async def withdraw(self):
+        self.store.stored = self.found
+
+    async def tidy(self):
+        pass
+
+
+class NoMetrics:
+    timing = contextlib.nullcontext
+
+    def __getattr__(self, name):
+        return self
+
+    def __call__(self, *arguments):
+        pass
 
 
 class FakeGroup:
-    """A coordinator's factory and its caller. Each verb returns a task."""
+    """A coordinator's factory and its caller. Each verb returns a task.
 
-    def __init__(self, **options):
-        self.config = GroupConfig("fake", "launcher", **options)
-        self.coordinator = Coordinator(self.config, self, mock.MagicMock(timing=contextlib.nullcontext))
+    A new replica loads `base`, and starts with `faults_of_all` and `held_by_all`. `broken` lists the misuses of any.
+    """
+
+    replica_class = FakeReplica
+
+    def __init__(self, store=None, lora_path=None, **options):
+        self.config = GroupConfig("fake", **options)
+        self.store, self.lora_path = store or FakeStore(False), lora_path
+        self.coordinator = Coordinator(self.config, self, self.store, NoMetrics())
         self.replicas = {}  # the latest life of each
+        self.base, self.faults_of_all, self.held_by_all = "base", {}, set()
+        self.broken, self.rooms = [], []
         self._indices, self._numbers = itertools.count(), itertools.count()
 
     async def reserve(self, count, placement_group, bundles):
         def place(index):
-            self.replicas[index] = FakeReplica(index, self.config)
+            self.replicas[index] = self.replica_class(index, self)
             return self.replicas[index]
 
-        indices = itertools.islice(self._indices, count)
-        return Reservation([lambda index=index: place(index) for index in indices], lambda: None)
+        indices = list(itertools.islice(self._indices, count))
+        self.rooms.append(indices)
+        return Reservation([lambda index=index: place(index) for index in indices], lambda: self.rooms.remove(indices))
+
+    def stamp(self):
+        return Stamp("caller", next(self._numbers))
 
     def send(self, verb, *arguments):
-        stamp = Stamp("caller", next(self._numbers))
+        stamp = self.stamp()
         task = asyncio.ensure_future(getattr(self.coordinator, verb)(stamp, *arguments))
         task.stamp = stamp
         return task
 
-    def push(self, version, overtake=False):
-        return self.send("update_lora", UpdateRefs(None, None, "policy", version, str(version)), False, 30, overtake)
+    def push(self, version, overtake=False, timeout=None):
+        return self.send("update_lora", published(version), False, timeout, overtake)
 
     def generate(self, size, wait=0, **fields):
         call = GenerateCall.of(rollout.Request(group_size=size, steps=2, seed=0, **fields), None)
@@ -157,26 +284,31 @@ class FakeGroup:
     def versions(self):
         return [[receipt.version for receipt in one.state.held()] for one in self.replicas.values()]
 
+    async def shown(self, key):
+        return [replica.get(key) for replica in (await self.send("status"))["replicas"]]
+
 
 async def until(condition):
+    pause = 0.001
     while not condition():
-        await asyncio.sleep(0.001)
+        await asyncio.sleep(pause := min(1.05 * pause, 0.5))
 
 
-def with_group(replicas=2, **options):
-    """Makes a test of a coroutine function, whose first argument is a group that serves version 0."""
+def with_group(replicas=2, checkpoints=False, **options):
+    """Makes a test of a coroutine function, whose first argument is a group that serves version 0. Time is virtual."""
 
     def decorate(scenario):
         async def run(arguments):
-            group = FakeGroup(**options)
-            async with asyncio.timeout(60):
+            group = FakeGroup(FakeStore(checkpoints), **options)
+            async with asyncio.timeout(10_000):
                 await group.send("add_replicas", replicas, None, None)
                 await group.push(0)
                 await scenario(group, **arguments)
                 await group.coordinator.close()
+            assert (group.broken, group.rooms) == ([], [])
 
         def test(**arguments):
-            asyncio.run(run(arguments))
+            virtual_time.run(run(arguments))
 
         test.__signature__ = inspect.Signature(list(inspect.signature(scenario).parameters.values())[1:])
         return test

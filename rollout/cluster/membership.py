@@ -1,0 +1,100 @@
+"""Adding replicas to a group, keeping them up to date between its verbs, and ending them."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from rollout.cluster.background import spawn
+from rollout.cluster.client import ReplicaFactory, Reservation
+from rollout.cluster.dispatcher import Dispatcher
+from rollout.cluster.handle import ReplicaHandle, Terms
+from rollout.cluster.life import Phase
+from rollout.cluster.metrics import Metrics
+from rollout.cluster.replica_set import ReplicaSet
+
+_WATCH_SECONDS = 1.0
+_REPORT_SECONDS = 10.0
+_RETRY_SECONDS = 30.0  # the longest between tries to catch up, each of which holds up the group's changes
+
+
+class Membership:
+    def __init__(self, replicas: ReplicaSet, dispatcher: Dispatcher, factory: ReplicaFactory, metrics: Metrics) -> None:
+        self._replicas, self._dispatcher, self._factory, self._metrics = replicas, dispatcher, factory, metrics
+        self._roster = replicas.roster
+        self._terms = Terms(self._roster.patience, self._roster.check_identity, metrics.restarts.inc, self._changed)
+        self._reservations: list[Reservation] = []
+        self._duties: list[asyncio.Future[None]] = []
+
+    async def add(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> None:
+        """All of them or none. The others go on serving while these load."""
+        reservation = await self._factory.reserve(count, placement_group, bundles)
+        self._reservations.append(reservation)
+        known = len(self._roster.handles)
+        asleep = bool(self._replicas.depth.level or known)
+        added = [
+            ReplicaHandle(index, place, self._terms, asleep, founder=not index)
+            for index, place in enumerate(reservation.places, known)
+        ]
+        try:
+            await self._roster.until_loaded(added)
+            await self._enlist(added)
+        except BaseException:
+            await asyncio.shield(spawn(self._end(added, [reservation])))
+            raise
+
+    async def close(self) -> None:
+        for duty in self._duties:
+            duty.cancel()
+        await self._end(self._roster.handles, list(self._reservations))
+
+    def show_gauges(self) -> None:
+        self._metrics.show(self._replicas.state.adapters.values(), [one.describe() for one in self._roster.handles])
+
+    def _changed(self) -> None:
+        self._roster.notify()
+        self._dispatcher.pump()
+
+    async def _enlist(self, added: Sequence[ReplicaHandle]) -> None:
+        handles = self._roster.handles
+        async with self._replicas.changing:
+            if not handles:
+                await self._replicas.found(added[0].life)
+            await asyncio.gather(*(self._replicas.catch_up(handle.life) for handle in added))
+            for handle in added:
+                if handle.life.phase is not Phase.SERVING:
+                    raise handle.error or RuntimeError(f"a new replica died as it caught up: {handle.life.cause}")
+            if not handles:
+                self._duties.append(spawn(self._keep_reporting()))
+            for handle in added:
+                handle.index = len(handles)  # another call may have added some meanwhile
+                handles.append(handle)
+                self._duties.append(spawn(self._keep_up_to_date(handle)))
+        self._dispatcher.scheduler.replicas = len(handles)
+        self._dispatcher.pump()
+
+    async def _end(self, handles: Sequence[ReplicaHandle], reservations: Sequence[Reservation]) -> None:
+        await asyncio.gather(*(handle.close() for handle in handles))
+        for reservation in reservations:
+            if reservation in self._reservations:
+                self._reservations.remove(reservation)
+                reservation.release()
+
+    async def _keep_up_to_date(self, handle: ReplicaHandle) -> None:
+        """Without waiting for a request to need it."""
+        pause = _WATCH_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            if handle.life.phase is Phase.BEHIND:
+                async with self._replicas.changing:
+                    await self._replicas.catch_up(handle.life)
+                self._dispatcher.pump()
+            pause = min(2 * pause, _RETRY_SECONDS) if handle.error and not handle.failed else _WATCH_SECONDS
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            for life in self._roster.lives(Phase.SERVING):
+                if not (life.busy or life.unresponsive):
+                    spawn(life.refresh())
+            for _ in range(round(_REPORT_SECONDS / _WATCH_SECONDS)):
+                self.show_gauges()
+                await asyncio.sleep(_WATCH_SECONDS)

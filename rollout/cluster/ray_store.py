@@ -1,0 +1,67 @@
+"""A group's own copies of its versions, in the object store of the launcher's node and in its checkpoint directory."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from weightsync import Update, UpdateRefs
+from weightsync.base_record import BaseRecord
+from weightsync.checkpoint_dir import CheckpointDir
+from weightsync.checkpoints import Checkpoints, Draft
+from weightsync.refs import TIMEOUT, as_refs, awaited_update
+
+T = TypeVar("T")
+
+
+class RayStore:
+    """An `UpdateStore`. `launcher` is a Ray worker id."""
+
+    def __init__(self, launcher: str, checkpoints: Checkpoints | None, allow_other_base: bool) -> None:
+        self.has_checkpoints = checkpoints is not None
+        self._launcher = launcher
+        self._thread: ThreadPoolExecutor | None = None  # made in the coordinator
+        if checkpoints:
+            self._directory = CheckpointDir(checkpoints, allow_other_base)
+
+    async def keep(self, source: Update | UpdateRefs, timeout: float) -> UpdateRefs:
+        if isinstance(source, UpdateRefs):
+            if source.owner == self._launcher:  # the group ends with that process anyway
+                return source
+            source = await awaited_update(source, timeout)
+        return await asyncio.to_thread(as_refs, source)
+
+    async def resume(self, base: BaseRecord) -> list[UpdateRefs]:
+        return await self.on_disk(lambda: [as_refs(update) for update in self._directory.resume(base)])
+
+    async def newest(self, name: str) -> UpdateRefs:
+        return await self.on_disk(lambda: as_refs(self._directory.checkpoints.newest(name)))
+
+    async def draft(self, refs: UpdateRefs) -> "_Draft":
+        return _Draft(self, await self.on_disk(self._directory.draft, await awaited_update(refs, TIMEOUT)))
+
+    async def remove(self, name: str) -> None:
+        await self.on_disk(self._directory.remove, name)
+
+    async def close(self) -> None:
+        if self.has_checkpoints:
+            await self.on_disk(self._directory.close)
+
+    async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        """On one thread, so that each step follows the last even if nobody waited for that."""
+        self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+
+class _Draft:
+    def __init__(self, store: RayStore, draft: Draft) -> None:
+        self._store, self._draft = store, draft
+
+    async def publish(self) -> None:
+        await self._store.on_disk(self._draft.publish)
+
+    async def withdraw(self) -> None:
+        await self._store.on_disk(self._draft.withdraw)
+
+    async def tidy(self) -> None:
+        await self._store.on_disk(self._draft.tidy)
