@@ -1,0 +1,92 @@
+"""A failure names its seed, and `simulate(seed)` repeats it."""
+
+import asyncio
+import collections
+
+import pytest
+
+from rollout.cluster import replica_set, roster
+from rollout.cluster.life import Life
+from rollout.cluster.sequencer import Sequencer
+from rollout.cluster.transaction import GroupTransaction
+from rollout.runtime.deadline import Deadline
+from rollout.runtime.scheduler import Scheduler
+from tests.support import fake_replicas
+from tests.support.simulation.promises import UNHEARD
+from tests.support.simulation.schedule import simulate
+
+
+def ending(call):
+    return "unheard" if call.outcome is UNHEARD else type(call.outcome).__name__ if call.failed else "done"
+
+
+def test_three_hundred_schedules_keep_the_promises_and_meet_every_kind_of_ending():
+    endings = collections.defaultdict(set)
+    for seed in range(300):
+        for call in simulate(seed):
+            endings[call.verb].add(ending(call))
+    for verb in ("generate", "update_lora", "sleep", "wake"):
+        assert endings[verb] >= {"done", "unheard", "Cancelled", "Refusal"}, verb
+    assert endings["generate"] >= {"EngineAsleep", "StaleVersion", "AdapterError"}
+    assert "UpdateError" in endings["update_lora"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 11_000, 1000))
+def test_a_thousand_more_schedules_keep_the_promises(first):
+    for seed in range(first, first + 1000):
+        assert simulate(seed)
+
+
+def test_a_seed_fixes_the_whole_schedule():
+    def story(seed):
+        return [(call.verb, call.began, call.ended, ending(call)) for call in simulate(seed)]
+
+    stories = [story(seed) for seed in range(20)]
+    assert stories == [story(seed) for seed in range(20)]
+    assert len(set(map(tuple, stories))) == 20
+
+
+async def nothing(*_):
+    pass
+
+
+async def the_publishers_refs(store, source, timeout):
+    return source
+
+
+async def stopped(life):
+    return "stopped"
+
+
+async def however_long(transaction, answers):
+    if answers:
+        await asyncio.wait(answers)
+
+
+def survivors_or_not(outcomes, real=roster._unless_refused):
+    return real(outcomes) or [None]
+
+
+PLANTED = {
+    "a replica with other weights serves": (roster.Roster, "check_identity", lambda *_: None),
+    "the group keeps no copy of its own": (fake_replicas.FakeStore, "keep", the_publishers_refs),
+    "a refused checkpoint stays": (fake_replicas.FakeDraft, "withdraw", nothing),
+    "a refused sleep is not undone": (replica_set, "_change_each", nothing),
+    "a refused update stays staged": (GroupTransaction, "discard", nothing),
+    "a replica that failed to commit goes on serving": (Life, "change", Life.call),
+    "a wake that killed every replica succeeds": (roster, "_unless_refused", survivors_or_not),
+    "a stopped replica is never noticed": (Life, "_watch", nothing),
+    "a slow replica is killed": (Life, "_condition", stopped),
+    "an update that timed out still stands": (Deadline, "enter", lambda *_: None),
+    "a timeout does not bound the commit": (GroupTransaction, "_while_there_is_time", however_long),
+    "a running request loses its version": (Scheduler, "adapters_in_use", lambda _: set()),
+    "calls take effect as they arrive": (Sequencer, "admit", nothing),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    monkeypatch.setattr(*PLANTED[fault])
+    with pytest.raises(AssertionError, match=r"^seed \d+: "):
+        list(map(simulate, range(300)))
