@@ -1,0 +1,156 @@
+"""Real signals, kills and cancels, on one node."""
+
+import functools
+import os
+import shutil
+import time
+
+import psutil
+import pytest
+
+import rollout
+import weightsync
+from rollout.cli.main import main
+from tests.support import engines, tiny, workers
+from tests.support.cluster import coordinator_pid, ended, eventually, healthy, kill, of_each, waiting
+from tests.support.engines import adapter, request, same
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
+ASK = request("ddpm", group_size=4)
+STALL_SECONDS = 6
+
+
+def update(version, seed=0):
+    return weightsync.pack(adapter("ddpm", seed), version=version)
+
+
+@pytest.fixture(scope="module")
+def pair(ray, controls):
+    make = functools.partial(workers.controlled, controls)
+    with rollout.launch(make, replicas=2, max_batch_size=2, stall_timeout=STALL_SECONDS) as group:
+        yield group
+
+
+@pytest.fixture
+def group(healthy_pair):
+    healthy_pair.update_lora(update(1), rewind=True)
+    healthy_pair.wake()
+    return healthy_pair
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return engines.engine("ddpm", 1, max_batch_size=2).generate(ASK)
+
+
+@pytest.mark.parametrize(("verb", "state"), [("sleep", "asleep"), ("wake", "awake")])
+def test_a_change_whose_callers_task_is_cancelled_is_made_on_all(ray, group, controls, verb, state):
+    if verb == "wake":
+        group.sleep()
+    (hold := controls / f"hold-{verb}").touch()
+    task = ray.remote(num_cpus=0)(lambda engine: getattr(engine, verb)()).remote(group)
+    waiting(controls, 2)
+    ray.cancel(task)
+    with pytest.raises(ray.exceptions.TaskCancelledError):
+        ray.get(task)
+    hold.unlink()
+    group.update_lora(update(2))  # it follows that change
+    assert [group.status()["state"], *of_each(group, "state")] == [state] * 3
+
+
+def test_a_deeper_sleep_that_one_replica_refuses_changes_none(group, controls, expected):
+    group.sleep(1)
+    (controls / f"full-sleep-{of_each(group, 'pid')[1]}").touch()
+    with pytest.raises(RuntimeError, match="No space"):
+        group.sleep(2)
+    assert [group.status()["level"], *of_each(group, "level")] == [1] * 3
+    group.wake()
+    assert same(group.generate(ASK), expected)
+
+
+def test_an_error_that_cannot_be_pickled_reaches_the_caller_and_costs_no_replica(group, controls):
+    pids = of_each(group, "pid")
+    (controls / "fussy").touch()
+    with pytest.raises(workers.Fussy) as raised:
+        group.generate(request("ddpm"))
+    assert (str(raised.value), raised.value.code) == ("the kernel failed with code 7", 7)
+    assert "in denoising" in raised.value.__notes__[-1]
+    assert of_each(group, "pid") == pids
+
+
+def test_a_replica_that_is_silent_as_it_computes_is_left_alone(group, controls, expected):
+    pids = of_each(group, "pid")
+    (controls / f"spin-{pids[0]}").write_text(str(2.5 * STALL_SECONDS))
+    pending = group.submit.generate(ASK)
+    eventually(lambda: of_each(group, "state")[0] == "unresponsive")
+    assert same(pending.result(), expected)
+    eventually(lambda: of_each(group, "pid") == pids, 10)
+
+
+def test_a_stopped_replica_shows_holds_up_no_timeout_and_is_replaced(group, expected, capsys):
+    pid, restarts = of_each(group, "pid")[1], of_each(group, "restarts")
+    psutil.Process(pid).suspend()
+    with pytest.raises(weightsync.UpdateError, match="timed out after 1 s, and nothing has changed"):
+        group.update_lora(update(2, seed=1), timeout=1)
+    eventually(lambda: of_each(group, "state")[1] == "unresponsive", 10)
+    assert main(["status", group.name]) == 0
+    assert f"process {pid} has not answered" in capsys.readouterr().out
+    assert same(group.generate(ASK), expected)
+    eventually(lambda: ended(pid), 60)
+    assert [one["adapters"]["policy"]["version"] for one in healthy(group)["replicas"]] == [1, 1]
+    assert of_each(group, "restarts") == [restarts[0], restarts[1] + 1]
+
+
+def test_an_unusable_device_costs_its_replica_and_not_the_request(group, controls, expected):
+    pid = of_each(group, "pid")[0]
+    (controls / f"sticky-{pid}").touch()
+    assert same(group.generate(ASK), expected)
+    eventually(lambda: ended(pid), 30)
+
+
+def test_a_timeout_holds_even_if_the_coordinator_has_stopped(ray, group, monkeypatch):
+    monkeypatch.setattr(rollout.cluster.submit, "_GRACE_SECONDS", 1)
+    pids, coordinator = of_each(group, "pid"), psutil.Process(coordinator_pid(ray, group))
+    coordinator.suspend()
+    try:
+        with pytest.raises(weightsync.UpdateError, match="no word from the group's coordinator"):
+            group.update_lora(update(2), timeout=1)
+        time.sleep(STALL_SECONDS)
+    finally:
+        coordinator.resume()
+    assert group.update_lora(update(3)).version == 3
+    assert of_each(group, "pid") == pids  # its own pause is held against no replica
+
+
+@pytest.mark.slow
+def test_a_wake_that_kills_the_replica_fails_and_leaves_the_group_asleep(ray, tmp_path):
+    with rollout.launch(functools.partial(workers.controlled, tmp_path), asleep=True) as group:
+        (tmp_path / "die-wake").touch()
+        with pytest.raises(RuntimeError, match="every replica died during wake"):
+            group.wake()
+        with pytest.raises(rollout.EngineAsleep):
+            group.generate(ASK)
+        assert [(one["state"], one["restarts"]) for one in healthy(group)["replicas"]] == [("asleep", 2)]
+        (tmp_path / "die-wake").unlink()
+        group.wake()
+        assert len(group.generate(ASK)) == 4
+
+
+def test_a_replacement_has_the_weights_and_the_adapter_of_the_launch_or_does_not_serve(ray, tmp_path):
+    (pipeline := tiny.make("ddpm")).save_pretrained(model := tmp_path / "model")
+    adapter("ddpm").save(latest := tmp_path / "latest")
+    with rollout.launch(model, lora_path=latest) as group:
+        before = group.generate(ASK)
+        adapter("ddpm", 1).save(latest)
+        model.rename(tmp_path / "launched")
+        pipeline.unet.conv_out.bias.data[0] += 1e-3
+        pipeline.save_pretrained(model)
+        kill(of_each(group, "pid")[0])
+        eventually(lambda: of_each(group, "state") == ["failed"])
+        assert "other base weights for unet" in of_each(group, "error")[0]
+
+        shutil.rmtree(model)
+        os.rename(tmp_path / "launched", model)
+        after = group.generate(ASK)
+    assert same(after, before)
+    assert (after.digest, after.base) == (adapter("ddpm").digest, before.base)
