@@ -12,7 +12,7 @@ from torch import nn
 from lora.binding import original_names
 from lora.binding.bindings import BindError, Binding, Destination, bindings_for
 from lora.binding.index import Index, has_weights
-from lora.errors import AdapterError, listing
+from lora.errors import LISTED, AdapterError, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
 from lora.packing import Packing, spans
@@ -52,7 +52,9 @@ class Planner:
                 try:
                     destinations = _locate(index, layer, prefix)
                     if not destinations:
-                        raise BindError(_no_such_layer(index, layer))
+                        # A hint searches the whole model, so only the failures that will be shown get one.
+                        hint = _hint(index, layer) if len(failures) < LISTED else ""
+                        raise BindError(f"the model has no such layer{hint}")
                     self._claim(claimed, component, index, layer, destinations)
                     bindings += bindings_for(index, component, number, layer, destinations)
                 except BindError as error:
@@ -164,10 +166,10 @@ def _locate_translated(index: Index, translation: original_names.Translation, pr
     return [Destination(name, span, sum(sizes)) for name, span in zip(names, spans(sizes), strict=True)]
 
 
-def _no_such_layer(index: Index, layer: Layer) -> str:
+def _hint(index: Index, layer: Layer) -> str:
     parent = layer.name.rpartition(".")[0]
     siblings = [name for name in index.targets if name.startswith(parent)][:200]
     close = difflib.get_close_matches(layer.name, siblings, n=1, cutoff=0.8)
     if close and "qkv" in close[0].rpartition(".")[2] and close[0] not in index.fused:
-        return f"the model has no such layer (if it is part of {close[0]}, declare that with lora.Packing)"
-    return "the model has no such layer" + (f" (the nearest is {close[0]})" if close else "")
+        return f" (if it is part of {close[0]}, declare that with lora.Packing)"
+    return f" (the nearest is {close[0]})" if close else ""

@@ -1,13 +1,16 @@
 """PEFT's LoraConfig, as far as it bears on arithmetic."""
 
 import math
-import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from lora.errors import AdapterError
+from lora.formats.patterns import Patterns
 from lora.layout import TargetParameter
+
+MAX_TARGETS = 100  # of one module
 
 _REWRITES_BASE = {
     "pissa": "PiSSA",
@@ -62,7 +65,7 @@ class Config:
         self._rslora = bool(config.get("use_rslora"))
         self._rank = _Patterned(config, "r", "rank_pattern")
         self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern")
-        self._parameters = [str(name) for name in config.get("target_parameters") or ()]
+        self._parameters = _Parameters(config.get("target_parameters") or ())
 
     def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
         """PEFT's scale for a layer. An `alpha` stored with the tensors stands in for the config's."""
@@ -81,16 +84,14 @@ class Config:
     def targets(self, name: str) -> tuple[TargetParameter, ...]:
         """The parameters of the module behind the key `name` that `target_parameters` selects."""
         module = name.replace(".base_layer", "")
-        found = set()
-        for entry in self._parameters:
-            owner, _, parameter = entry.rpartition(".")
-            if not owner or module == owner or module.endswith(f".{owner}"):
-                path = f"{module}.{parameter}"
-                rank = int(self._rank.at(path) or 0)
-                if rank < 1:
-                    raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
-                found.add(TargetParameter(parameter, rank, self.scale(path, rank)))
-        return tuple(sorted(found))
+        found = []
+        for parameter in sorted(self._parameters.of(module)):
+            path = f"{module}.{parameter}"
+            rank = int(self._rank.at(path) or 0)
+            if rank < 1:
+                raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
+            found.append(TargetParameter(parameter, rank, self.scale(path, rank)))
+        return tuple(found)
 
 
 class _Patterned:
@@ -104,10 +105,32 @@ class _Patterned:
         for value in (self._default, *exceptions.values()):
             if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
                 raise AdapterError(f"the config's {field} and {pattern_field} must hold numbers, not {value!r}")
-        try:
-            self._exceptions = [(re.compile(rf"(?:^|\.)(?:{key})$"), value) for key, value in exceptions.items()]
-        except re.error as error:
-            raise AdapterError(f"the config's {pattern_field} has a bad regex, {error.pattern!r}: {error}") from None
+        self._exceptions = {str(key): value for key, value in exceptions.items()}
+        self._patterns = Patterns(f"the config's {pattern_field}", self._exceptions)
 
     def at(self, path: str) -> float | None:
-        return next((value for pattern, value in self._exceptions if pattern.search(path)), self._default)
+        key = self._patterns.first(path)
+        return self._exceptions.get(path if key is None else key, self._default)  # PEFT too tries the path as it is
+
+
+class _Parameters:
+    """PEFT's `target_parameters`: each is a parameter's name, perhaps after the end of its module's path."""
+
+    def __init__(self, entries: Any) -> None:
+        self._by_owner: dict[str, set[str]] = defaultdict(set)
+        for entry in entries:
+            owner, _, parameter = str(entry).rpartition(".")
+            self._by_owner[f".{owner}" if owner else ""].add(parameter)
+        self._lengths = set(map(len, self._by_owner))
+
+    def of(self, module: str) -> set[str]:
+        path = f".{module}"
+        found: set[str] = set()
+        for length in self._lengths:
+            found.update(self._by_owner.get(path[-length:] if length else "", ()))
+        if len(found) > MAX_TARGETS:
+            raise AdapterError(
+                f"the config's target_parameters gives {module} {len(found):,} parameters, "
+                f"past the limit of {MAX_TARGETS}"
+            )
+        return found
