@@ -6,6 +6,7 @@ is always one copy. Offsets follow from the description and are never stored.
 
 import functools
 import math
+import re
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import msgpack
 import torch
 
-from lora.errors import AdapterError
+from lora.errors import AdapterError, quoted
 from lora.names import DENOISERS, joined
 
 ALIGNMENT = 256  # cuBLAS picks kernels by alignment up to this, and PEFT's tensors always have it
 MAX_BYTES = 16 << 30
+MAX_DIMENSIONS = 64
 MAX_RANK = 4096
 MAX_TENSORS = 200_000
 
@@ -32,6 +34,7 @@ SUFFIXES = {
     "diff": "diff",
     "diff_b": "diff_b",
 }
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and UTF-8 cannot
 
 
 class Part(NamedTuple):
@@ -100,8 +103,13 @@ class Layout:
         self.layers = tuple(sorted(with_sorted_parts, key=_identity))
         if not self.layers:
             raise AdapterError("the adapter has no LoRA tensors")
+        seen: set[tuple[str, str]] = set()
         for layer in self.layers:
+            _check_description(layer)
             _check(layer)
+            if (layer.component, layer.name) in seen:
+                raise AdapterError(f"the adapter has two sets of tensors for {layer.path}")
+            seen.add((layer.component, layer.name))
         parts: list[tuple[int, Part]] = []
         for index, layer in enumerate(self.layers):
             parts += [(index, part) for part in layer.parts]
@@ -152,7 +160,7 @@ def decode_layout(encoded: bytes) -> Layout:
         return Layout(_decode_layer(*row) for row in msgpack.unpackb(encoded, use_list=False))
     except AdapterError:
         raise
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise AdapterError(f"the adapter's layout is unreadable: {error!r}") from None
 
 
@@ -186,6 +194,26 @@ def check_limits(what: str, tensors: int, nbytes: int) -> None:
         raise AdapterError(f"{what} has {tensors:,} tensors, past the limit of {MAX_TENSORS:,}")
     if nbytes > MAX_BYTES:
         raise AdapterError(f"{what} is {nbytes / 2**30:.1f} GiB, past the size limit of {MAX_BYTES >> 30} GiB")
+
+
+def _check_description(layer: Layer) -> None:
+    """What a stored layout can get wrong, and a config's names."""
+    for name in (layer.path, *(target.name for target in layer.targets)):
+        if not name.isascii() and _SURROGATE.search(name):
+            raise AdapterError(f"the name {quoted(name)} is not valid Unicode")
+    roles = [part.role for part in layer.parts]
+    if not roles or len(SUFFIXES.keys() & roles) != len(roles):
+        raise AdapterError(f"{layer.path} has the parts {quoted(roles)}, not some of {list(SUFFIXES)}, once each")
+    for part in layer.parts:
+        if part.dtype not in DTYPES:
+            raise AdapterError(f"{layer.path} has the unknown dtype {quoted(part.dtype)}")
+        if len(part.shape) > MAX_DIMENSIONS:
+            raise AdapterError(f"{layer.path} has {len(part.shape):,} dimensions, past the limit of {MAX_DIMENSIONS}")
+    for target in layer.targets:
+        if not 1 <= target.rank <= MAX_RANK:
+            raise AdapterError(
+                f"{layer.path}.{target.name} has rank {target.rank}, not from 1 to the rank limit of {MAX_RANK}"
+            )
 
 
 def _check(layer: Layer) -> None:

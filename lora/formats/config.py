@@ -1,14 +1,20 @@
 """PEFT's LoraConfig, as far as it bears on arithmetic."""
 
 import math
+import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
+from enum import Enum
+from numbers import Real
+from types import UnionType
 from typing import Any
 
-from lora.errors import AdapterError
+import numpy as np
+
+from lora.errors import AdapterError, quoted
 from lora.formats.patterns import Patterns
-from lora.layout import TargetParameter
+from lora.layout import MAX_TENSORS, TargetParameter
 
 MAX_TARGETS = 100  # of one module
 
@@ -36,6 +42,16 @@ _UNDERSTOOD = {"use_dora", "use_rslora", "eva_config", "megatron_config", "runti
 }
 
 
+# Anything empty or null stands for the default.
+_TYPES: dict[str, tuple[type | UnionType, str]] = {
+    "peft_type": (str | Enum, "a name"),
+    "init_lora_weights": (str | int, "a name, true or false"),
+    "target_parameters": (list | tuple | Set, "a list of names"),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), (Mapping, "a mapping")),
+    **dict.fromkeys(("use_dora", "use_rslora", "lora_bias"), (Real | np.bool_, "true or false")),
+}
+
+
 def refuse_unsupported(config: Mapping[str, Any]) -> None:
     kind = config.get("peft_type") or "LORA"
     if str(getattr(kind, "value", kind)).upper() != "LORA":
@@ -49,22 +65,28 @@ def refuse_unsupported(config: Mapping[str, Any]) -> None:
                 "(PEFT's path_initial_model_for_weight_conversion)"
             )
     if config.get("bias") not in (None, "none"):
-        raise AdapterError(f"bias={config['bias']!r} trains the base model's biases, which an adapter cannot carry")
+        bias = quoted(config["bias"])
+        raise AdapterError(f"bias={bias} trains the base model's biases, which an adapter cannot carry")
     for key, value in config.items():
         if value and key in _CHANGES_ARITHMETIC:
-            raise AdapterError(f"the config sets {key}={value!r}, which changes the arithmetic and is not supported")
+            raise AdapterError(
+                f"the config sets {key}={quoted(value)}, which changes the arithmetic and is not supported"
+            )
         if value and key not in _UNDERSTOOD and (key.startswith("use_") or key.endswith("_config")):
-            warnings.warn(f"the config sets {key}, which is unknown here; loading as plain LoRA", stacklevel=2)
+            warnings.warn(f"the config sets {key:.200}, which is unknown here; loading as plain LoRA", stacklevel=2)
 
 
 class Config:
     def __init__(self, config: Mapping[str, Any]) -> None:
+        for field, (kinds, wanted) in _TYPES.items():
+            if (value := config.get(field)) and not isinstance(value, kinds):
+                raise AdapterError(f"the config's {field} must be {wanted}, not {quoted(value)}")
         refuse_unsupported(config)
         self.use_dora = bool(config.get("use_dora"))
         self.lora_bias = bool(config.get("lora_bias"))
         self._rslora = bool(config.get("use_rslora"))
-        self._rank = _Patterned(config, "r", "rank_pattern")
-        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern")
+        self._rank = _Patterned(config, "r", "rank_pattern", _is_rank, "numbers that are ranks")
+        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern", _is_number, "numbers that fit a float")
         self._parameters = _Parameters(config.get("target_parameters") or ())
 
     def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
@@ -79,7 +101,7 @@ class Config:
     def plain_scale(self, name: str) -> float:
         """The scale at the config's own rank, for factors whose rank cannot be read from their shape."""
         path = name.replace(".base_layer", "")
-        return self.scale(path, int(self._rank.at(path) or 1))
+        return self.scale(path, int(self._rank.at(path) or 0) or 1)
 
     def targets(self, name: str) -> tuple[TargetParameter, ...]:
         """The parameters of the module behind the key `name` that `target_parameters` selects."""
@@ -94,17 +116,32 @@ class Config:
         return tuple(found)
 
 
+def _is_number(value: Any) -> bool:
+    """NaN and Inf pass, so that the layout can name a layer that gets one."""
+    return isinstance(value, float) or (
+        type(value) is not bool and isinstance(value, int) and abs(value) <= sys.float_info.max
+    )
+
+
+def _is_rank(value: Any) -> bool:
+    return _is_number(value) and 0 <= value < math.inf
+
+
 class _Patterned:
     """A number with exceptions: each key is a regex on the end of a module path, and the first match wins."""
 
-    def __init__(self, config: Mapping[str, Any], field: str, pattern_field: str) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], field: str, pattern_field: str, valid: Callable[[Any], bool], wanted: str
+    ) -> None:
         self._default = config.get(field)
         exceptions = config.get(pattern_field) or {}
-        if not isinstance(exceptions, Mapping):
-            raise AdapterError(f"the config's {pattern_field} must be a mapping, not {exceptions!r}")
+        if len(exceptions) > MAX_TENSORS:
+            raise AdapterError(
+                f"the config's {pattern_field} has {len(exceptions):,} keys, past the limit of {MAX_TENSORS:,}"
+            )
         for value in (self._default, *exceptions.values()):
-            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
-                raise AdapterError(f"the config's {field} and {pattern_field} must hold numbers, not {value!r}")
+            if value is not None and not valid(value):
+                raise AdapterError(f"the config's {field} and {pattern_field} must hold {wanted}, not {quoted(value)}")
         self._exceptions = {str(key): value for key, value in exceptions.items()}
         self._patterns = Patterns(f"the config's {pattern_field}", self._exceptions)
 
@@ -119,7 +156,9 @@ class _Parameters:
     def __init__(self, entries: Any) -> None:
         self._by_owner: dict[str, set[str]] = defaultdict(set)
         for entry in entries:
-            owner, _, parameter = str(entry).rpartition(".")
+            if not isinstance(entry, str):
+                raise AdapterError(f"the config's target_parameters must hold names, not {quoted(entry)}")
+            owner, _, parameter = entry.rpartition(".")
             self._by_owner[f".{owner}" if owner else ""].add(parameter)
         self._lengths = set(map(len, self._by_owner))
 

@@ -4,38 +4,47 @@ import base64
 import json
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
-from lora.errors import AdapterError
+from lora.errors import AdapterError, listing, quoted
 from lora.formats import state_dict
 from lora.formats.state_dict import Layers
 from lora.formats.writing import COMPONENT_ENTRY, CONFIG, DIFFUSERS_ENTRY, DIFFUSERS_FILE, FORMAT, PEFT_FILE
-from lora.layout import check_limits, decode_layout
+from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
 
+MAX_CONFIG_BYTES = 64 << 20
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def read(
     source: str | os.PathLike[str], weight_name: str | None, adapter_name: str | None, component: str | None
 ) -> tuple[Layers, str]:
-    path = Path(source).expanduser()
-    if path.is_file():
-        files = [path]
-    elif path.is_dir():
-        nearby = [*path.glob("*"), *path.glob("*/*")]
-        present = [str(file.relative_to(path)) for file in nearby]
-        files = [path / name for name in _choose(str(path), present, weight_name)]
-    else:
-        files = _download(os.fspath(source), weight_name)
     layers: Layers = []
-    for file in files:
-        found, dialect = _read_file(file, adapter_name)
-        layers += state_dict.assign_component(found, file.parent.name if len(files) > 1 else None)
+    try:
+        files = _find(os.fspath(source), weight_name)
+        for file in files:
+            found, dialect = _read_file(file, adapter_name)
+            layers += state_dict.assign_component(found, file.parent.name if len(files) > 1 else None)
+    except OSError as error:
+        raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from None
     return state_dict.assign_component(layers, component), dialect
+
+
+def _find(source: str, weight_name: str | None) -> list[Path]:
+    path = Path(os.path.expanduser(source))
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        return _download(source, weight_name)
+    nearby = [*path.glob("*"), *path.glob("*/*")]
+    present = [str(file.relative_to(path)) for file in nearby]
+    return [path / name for name in _choose(str(path), present, weight_name)]
 
 
 def _choose(where: str, present: list[str], weight_name: str | None) -> list[str]:
@@ -79,20 +88,22 @@ def _download(repository: str, weight_name: str | None) -> list[Path]:
         except Exception:  # offline, in any of the client's ways: the cache may still have it
             folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
             names = _choose(repository, [str(file.relative_to(folder)) for file in folder.rglob("*")], weight_name)
-    except OSError as error:
+    except AdapterError:
+        raise
+    except (OSError, ValueError) as error:  # the client refuses some ids
         raise AdapterError(f"{repository} is neither a path nor a hub repository within reach: {error}") from error
     return [folder / name for name in names]
 
 
 def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
     _refuse_pickle(str(path))
+    check_limits(str(path), 0, _size_of(path))
     try:
-        check_limits(str(path), 0, path.stat().st_size)
         with safe_open(path, framework="pt") as file:
             names = file.keys()
             check_limits(str(path), len(names), 0)
             header = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in names}
+            tensors = {name: _tensor(file, path, name) for name in names}
     except (SafetensorError, OSError) as error:
         raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None
     if header.get("lorasync.format", str(FORMAT)) != str(FORMAT):
@@ -103,12 +114,29 @@ def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
     return state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
 
 
+def _size_of(path: Path) -> int:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+        raise AdapterError(f"{path} is not a regular file")
+    return status.st_size
+
+
+def _tensor(file: Any, path: Path, name: str) -> torch.Tensor:
+    try:
+        return file.get_tensor(name)
+    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise AdapterError(f"{path}: {name} has a shape or dtype that torch cannot hold: {cause}") from None
+
+
 def _config_of(path: Path, header: dict[str, str]) -> Any:
     """From the file's header, or else from beside it, unless that config is another file's."""
     if DIFFUSERS_ENTRY in header:
         return _json(f"the header of {path}", header[DIFFUSERS_ENTRY])
     beside = path.with_name(CONFIG)
-    if beside.is_file() and (path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()):
+    if os.path.lexists(beside) and (path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()):
+        if (size := _size_of(beside)) > MAX_CONFIG_BYTES:
+            raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
         return _json(str(beside), beside.read_bytes())
     return None
 
@@ -121,14 +149,21 @@ def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
     layers: Layers = [(layer, {}) for layer in layout.layers]
     for extent in layout.extents:
         tensor = tensors.get(layout.key(extent))
-        if tensor is None or (tensor.shape, tensor.nbytes) != (extent.part.shape, extent.nbytes):
+        if tensor is None or (tensor.shape, tensor.dtype) != (extent.part.shape, DTYPES[extent.part.dtype]):
             raise AdapterError(f"{path}: {layout.key(extent)} is missing, or not as its header describes")
         layers[extent.layer][1][extent.part.role] = tensor
+    if strays := sorted(tensors.keys() - map(layout.key, layout.extents)):
+        raise AdapterError(f"{path} has tensors that its header does not describe:{listing(strays)}")
     return layers
 
 
 def _json(where: str, text: str | bytes) -> Any:
     try:
-        return json.loads(text)
+        config = json.loads(text)
     except ValueError as error:
         raise AdapterError(f"{where} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise AdapterError(f"{where} is nested too deeply to be a config") from None
+    if not isinstance(config, dict):
+        raise AdapterError(f"{where} must be a mapping of fields to values, not {quoted(config)}")
+    return config

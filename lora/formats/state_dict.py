@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lora.errors import AdapterError, listing
+from lora.errors import AdapterError, listing, quoted
 from lora.flat import describe
 from lora.formats.config import Config
 from lora.formats.keys import Key, parse_key
@@ -60,18 +60,29 @@ def plain_tensor(name: str, tensor: Any) -> torch.Tensor:
         raise AdapterError(f"{name} is a {type(tensor).__name__}, not a tensor")
     if type(tensor) is not torch.nn.Parameter and hasattr(tensor, "full_tensor"):  # a shard under FSDP2
         tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise AdapterError(f"{name} is a sparse or nested tensor; LoRA factors must be dense")
     if tensor.dtype in DTYPE_NAMES:
         return tensor
     if not tensor.dtype.is_floating_point:
         raise AdapterError(f"{name} has the dtype {tensor.dtype}; LoRA factors must be floating point")
-    return tensor.to(torch.bfloat16)  # which holds every fp8 value
+    try:
+        return tensor.to(torch.bfloat16)  # which holds every fp8 value
+    except NotImplementedError:
+        raise AdapterError(f"{name} has the dtype {tensor.dtype}, which torch cannot convert") from None
 
 
 def _alpha(name: str, value: Any) -> torch.Tensor:
-    alpha = torch.as_tensor(value)
+    try:
+        alpha = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise AdapterError(f"{name} must be one number, not {quoted(value)}") from None
     if alpha.numel() != 1:
         raise AdapterError(f"{name} must be one number, but has the shape {tuple(alpha.shape)}")
-    return alpha
+    try:
+        return torch.tensor(float(alpha.detach()), dtype=torch.float64, device="cpu")
+    except RuntimeError as error:
+        raise AdapterError(f"{name}, of {alpha.dtype} on {alpha.device}, holds no real number: {error}") from None
 
 
 def _configs(config: Any) -> dict[str, Config]:
@@ -91,6 +102,9 @@ def _configs(config: Any) -> dict[str, Config]:
 
 
 def _keys(tensors: Mapping[str, Any], adapter_name: str | None) -> dict[str, Key]:
+    for name in tensors:
+        if not isinstance(name, str):
+            raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
     parsed = {name: parse_key(name) for name in tensors}
     keys = {name: key for name, key in parsed.items() if key}
     if not keys:

@@ -29,6 +29,9 @@ def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str
     configs = {component: _config(layers) for component, layers in components.items()}
     if len(components) > 1 and "" in components:
         raise AdapterError("the adapter has several components but does not name its denoiser; load it with component=")
+    for component in components if len(components) > 1 else ():
+        if component == ".." or Path(component).name != component:  # a file's header can give any name
+            raise AdapterError(f"the component {component!r} cannot be a folder's name; load it with component=")
     for component, layers in components.items():
         place = Path(folder, component if len(components) > 1 else "")
         header = {COMPONENT_ENTRY: component} if component else {}
