@@ -1,8 +1,10 @@
 """The package's error, and how messages are kept short."""
 
+import contextlib
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+_LIMIT = 2000
 LISTED = 8  # the causes that a message names
 _HEAD, _TAIL = 1200, 500  # the characters that are kept of a long message: its subject, and its advice
 _REPR = reprlib.Repr()
@@ -24,6 +26,32 @@ def quoted(value: object) -> str:
         return f"{_REPR.repr(value):.200}"
     except ValueError:  # Python does not print an integer of thousands of digits
         return f"<a huge {type(value).__name__}>"
+
+
+def shortened(error: BaseException) -> BaseException:
+    """The same error, with a message of under 2,000 characters: it may quote any input, and be any library's."""
+    error.args = tuple(brief(one) if isinstance(one, str) else one for one in error.args)
+    if len(str(error)) < _LIMIT:
+        return error
+    # What is left prints something other than its arguments, or their reprs, in which a character can take ten.
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror!s:.300}"
+        for field in ("filename", "filename2"):
+            if (path := getattr(error, field)) is not None:
+                setattr(error, field, f"{path!s:.70}...")
+    else:
+        error.args = tuple(one if len(repr(one)) <= 200 else quoted(one) for one in error.args[:4])
+    return error
+
+
+@contextlib.contextmanager
+def briefly() -> Iterator[None]:
+    """Shorten whatever is raised in this block, or in the function that this decorates."""
+    try:
+        yield
+    except Exception as error:
+        shortened(error)
+        raise
 
 
 class BriefError(Exception):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from lora.errors import briefly
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -20,6 +22,7 @@ class Packing:
     sizes: Sequence[int] | None = None
     groups: int = 1
 
+    @briefly()
     def __post_init__(self) -> None:
         if isinstance(self.members, str) or not self.members:
             raise ValueError(f"the packing of {self.fused} needs a list of member names")

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lora.errors import briefly
 
+
+@briefly()
 def concrete(device: torch.device | str | int) -> torch.device:
     """`device` as its tensors will report it, index and all."""
     return torch.empty(0, device=device).device

@@ -2,7 +2,8 @@
 
 import traceback
 
-from lora.errors import BriefError, brief
+from lora.errors import BriefError
+from lora.errors import shortened as shortened
 
 
 class EngineAsleep(RuntimeError):
@@ -33,11 +34,3 @@ def traceback_to_note(error: BaseException) -> None:
     """Keep where it was raised as text, and let go of those frames and all that they hold."""
     error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
     error.__traceback__ = None
-
-
-def shortened(error: BaseException) -> BaseException:
-    """The same error, with a message of under 2,000 characters: it may quote any input, and be any library's."""
-    error.args = tuple(brief(one) if isinstance(one, str) else one for one in error.args)
-    if isinstance(error, OSError) and isinstance(error.filename, str):
-        error.filename = brief(error.filename)
-    return error

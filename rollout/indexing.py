@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
 from rollout.errors import OutOfRange
 
 _WAYS = "by number, slice, list or mask"
@@ -16,7 +17,7 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
     """The numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
     if samples is None:
         return range(size)
-    wanted = f"samples must be a non-empty range or list of numbers within the request's {size}"
+    wanted = f"samples must be a non-empty range or list of numbers within the request's {quoted(size)}"
     if not isinstance(samples, range):
         try:
             given = _as_tensor(samples, "samples")
@@ -34,6 +35,7 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
 def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
     if isinstance(index, bool | np.bool_):  # as from comparing a list, such as `versions`, with a number
         raise OutOfRange(f"{what} must be picked {_WAYS}, not by a lone {index}; a mask has one value for each")
+    _refuse_long_range(index, size, what)
     picks = index if index is Ellipsis or isinstance(index, slice) else _as_tensor(index, what)
     try:
         return torch.arange(size, device="cpu")[picks].reshape(-1).tolist()
@@ -45,6 +47,7 @@ def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
     """The same number of the window's columns for each of `rows` samples."""
     if steps is None or isinstance(steps, slice):
         return [rows_of(steps or slice(None), width, "steps")] * rows
+    _refuse_long_range(steps, width, "steps")
     given = _as_tensor(steps, "steps")
     if given.dim() < 2:
         return [rows_of(given, width, "steps")] * rows
@@ -56,6 +59,12 @@ def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
     if outside := [column for column in given.flatten().tolist() if not -width <= column < width]:
         raise OutOfRange(f"steps has the column {outside[0]}, and the rollout's window has {width}")
     return [[column % width for column in own] for own in given.tolist()]
+
+
+def _refuse_long_range(index: Any, size: int, what: str) -> None:
+    """Before it is spelt out."""
+    if isinstance(index, range) and index and not (-size <= index[0] < size and -size <= index[-1] < size):
+        raise OutOfRange(f"{what} must pick from the rollout's {size}, {_WAYS}: {quoted(index)} is out of bounds")
 
 
 def _as_tensor(index: Any, what: str) -> Tensor:

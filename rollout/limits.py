@@ -2,6 +2,7 @@
 
 import numbers
 
+from lora.errors import briefly
 from rollout.request import Request
 
 SAMPLES = 1 << 18  # in one call
@@ -12,6 +13,7 @@ SAMPLE_BYTES = 8 << 30  # one sample's pixels, or one of its latents
 CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
 
 
+@briefly()
 def check_request(request: Request, samples: int) -> None:
     """As far as that can be told without the model."""
     if samples > SAMPLES:
@@ -25,6 +27,7 @@ def check_request(request: Request, samples: int) -> None:
     check_bytes("pixels", 3 * _count(request, "num_frames") * (request.height or 1) * (request.width or 1), samples)
 
 
+@briefly()
 def check_bytes(what: str, each: int, count: int) -> None:
     if each > SAMPLE_BYTES:
         raise ValueError(

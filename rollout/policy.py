@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lora.errors import briefly
 from weightsync import Receipt
 
 
@@ -53,6 +54,7 @@ class Policy:
         return cls(None, () if digest is None else (Applied(None, version, digest, None),))
 
 
+@briefly()
 def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
     """What was not recorded conflicts with nothing."""
     recorded = {policy for policy in policies if policy.base}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from lora.errors import quoted
 from rollout.sampling.samplers import SAMPLERS
 
 
@@ -56,7 +57,7 @@ class Request:
                 raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
             start, stop = (check_int("window", edge, None) for edge in self.window)
             if not 0 <= start <= stop <= self.steps:
-                raise ValueError(f"the window {(start, stop)} is not within the {self.steps} steps")
+                raise ValueError(f"the window {quoted((start, stop))} is not within the {quoted(self.steps)} steps")
             put("window", (start, stop))
         if self.adapter is None and self.min_version is not None:
             raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
@@ -78,7 +79,7 @@ def check_int(name: str, value: Any, least: int | None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, not {value!r:.200}")
     if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+        raise ValueError(f"{name} must be at least {least}, not {quoted(int(value))}")
     return int(value)
 
 

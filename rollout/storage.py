@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from lora.errors import briefly
 from rollout import schema
 from rollout.sampling.spec import Conditioning, Sample
 from rollout.schema import FORMAT
@@ -16,6 +17,7 @@ from rollout.schema import FORMAT
 _ENTRY = "lorasync.rollout"
 
 
+@briefly()
 def write(
     path: str | os.PathLike[str],
     samples: Sequence[Sample],
@@ -57,6 +59,7 @@ def write(
         partial.unlink(missing_ok=True)
 
 
+@briefly()
 def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Tensor], int | None, str | None]:
     what = "rollout file"
     try:
@@ -79,5 +82,5 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Te
             if len(tensors[name]) != len(samples):
                 raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
         return samples, tensors, description["version"], description["digest"]
-    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+    except (SafetensorError, KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a whole {what}: {error!r}") from None

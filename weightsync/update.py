@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from lora import Adapter, AdapterError, wire
+from lora.errors import quoted
 from weightsync.errors import UpdateError
 
 FORMAT = 1
@@ -82,9 +83,9 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     if not isinstance(adapter, Adapter):
         raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
     if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
-        raise ValueError(f"version must be a whole number from 0, not {version!r}")
+        raise ValueError(f"version must be a whole number from 0, not {quoted(version)}")
     if not isinstance(name, str) or not name:
-        raise ValueError(f"name must be a non-empty string, not {name!r}")
+        raise ValueError(f"name must be a non-empty string, not {quoted(name)}")
     layout, buffer = wire.to_bytes(adapter)
     return Update(Manifest(name, int(version), adapter.digest, layout).encode(), buffer)
 

@@ -43,7 +43,7 @@ class Versions:
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
         warnings.warn(
-            f"version {receipt.version} of {receipt.name!r} has the same digest as version {before.version}: "
+            f"version {receipt.version} of {receipt.name!r:.200} has the same digest as version {before.version}: "
             "the weights did not change. Is the trainer publishing a frozen adapter?",
             stacklevel=4,
         )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from lora.errors import AdapterError
+from lora.errors import AdapterError, briefly
 from lora.formats.state_dict import Layers, assign_component
 from lora.layout import SUFFIXES, Layout
 
@@ -57,6 +57,7 @@ def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str
     _write(Path(path), tensors, {"lorasync.layout": base64.b64encode(layout.encoded).decode()})
 
 
+@briefly()
 def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")

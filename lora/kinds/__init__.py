@@ -13,7 +13,7 @@ _kinds: list[LayerKind] = [Linear(), Convolution()]
 def register_kind(kind: LayerKind) -> None:
     """Teach every Manager in this process another kind of layer. Later registrations are asked first."""
     if not isinstance(kind, LayerKind):
-        raise TypeError(f"expected an instance of a LayerKind subclass, got {kind!r}")
+        raise TypeError(f"expected an instance of a LayerKind subclass, got {kind!r:.200}")
     _kinds.insert(0, kind)
 
 

@@ -4,12 +4,15 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from lora import Adapter
+from lora.errors import brief
+from rollout import limits
 from rollout.cli import pictures, prompts
 from rollout.cli.arguments import positive, setting
 from rollout.cli.prompts import Row
@@ -51,11 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.samples > limits.SAMPLES:
+        raise ValueError(f"--samples can be at most {limits.SAMPLES:,}, not {arguments.samples:,}")
     rows = _rows(arguments)
     if arguments.compare and not arguments.adapter:
         raise ValueError("--compare needs an --adapter")
     adapter = Adapter.load(arguments.adapter, component=arguments.component) if arguments.adapter else None
-    jobs = _jobs(rows, arguments)
+    requests = _requests(rows, arguments)
     output: Path = arguments.output
     output.mkdir(parents=True, exist_ok=True)
     variants = {"base": None, "adapter": "policy"} if arguments.compare else {"": "policy"}
@@ -71,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         if adapter:
             engine.update_lora(pack(adapter, version=0))
-        for request, first, samples in jobs:
+        for request, first, samples in _batches(requests, arguments.batch_size):
             request = _with_images(request, rows[first : first + request.groups])
             made = {}
             for label, name in variants.items():
@@ -101,7 +106,7 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
         found, unused = prompts.read(arguments.prompts_file)
         rows += found
         if unused:
-            print(f"Not using the fields {unused} of {arguments.prompts_file}", file=sys.stderr)
+            print(brief(f"Not using the fields {unused} of {arguments.prompts_file}"), file=sys.stderr)
     for image in arguments.image:
         prompts.open_image(image)
     return [
@@ -115,8 +120,8 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
-def _jobs(rows: list[Row], arguments: argparse.Namespace) -> list[tuple[Request, int, range]]:
-    """Each batch: its request, that request's first row, and its samples. Noise does not depend on the batch size."""
+def _requests(rows: list[Row], arguments: argparse.Namespace) -> list[tuple[Request, int]]:
+    """Each request and its first row, checked before the model is loaded."""
     runs: list[list[int]] = []
     for number, row in enumerate(rows):
         last = rows[number - 1]
@@ -124,7 +129,7 @@ def _jobs(rows: list[Row], arguments: argparse.Namespace) -> list[tuple[Request,
         if not runs or alone or (row.negative_prompt is None) != (last.negative_prompt is None):
             runs.append([])
         runs[-1].append(number)
-    jobs = []
+    requests = []
     for numbers in runs:
         head = rows[numbers[0]]
         negative = {"negative_prompt": [rows[number].negative_prompt for number in numbers]}
@@ -140,9 +145,16 @@ def _jobs(rows: list[Row], arguments: argparse.Namespace) -> list[tuple[Request,
             lora_scale=arguments.scale,
             inputs=dict(arguments.input) | (negative if head.negative_prompt is not None else {}),
         )
-        size = arguments.batch_size
-        jobs += [(request, numbers[0], range(request.size)[at : at + size]) for at in range(0, request.size, size)]
-    return jobs
+        limits.check_request(request, min(request.size, arguments.batch_size))
+        requests.append((request, numbers[0]))
+    return requests
+
+
+def _batches(requests: list[tuple[Request, int]], size: int) -> Iterator[tuple[Request, int, range]]:
+    """Each batch: its request, that request's first row, and its samples. Noise does not depend on the batch size."""
+    for request, first in requests:
+        for at in range(0, request.size, size):
+            yield request, first, range(request.size)[at : at + size]
 
 
 def _with_images(request: Request, rows: list[Row]) -> Request:

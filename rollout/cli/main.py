@@ -3,14 +3,21 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from lora.errors import brief, briefly
 from rollout.cli import demo, generate, inspect, status
 from sleepwake import SleepError
 from weightsync import UpdateError
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(message if len(message) < 500 else f"{message[:200]} ... {message[-200:]}")  # after the usage
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
+    parser = _Parser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (demo, generate, inspect, status):
         command = commands.add_parser(
@@ -20,9 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        with briefly():
+            arguments.run(arguments)
     except (ValueError, LookupError, OSError, SleepError, UpdateError) as error:
-        print(f"lorasync {arguments.command}: {error}", file=sys.stderr)
+        print(brief(f"lorasync {arguments.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"lorasync {arguments.command}: interrupted", file=sys.stderr)

@@ -83,6 +83,8 @@ def _json_lines(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise ValueError(
                 f"line {number}: not one JSON object on a line ({error.msg} at column {error.colno})"
             ) from None
+        except RecursionError:
+            raise ValueError(f"line {number}: the JSON is nested too deeply") from None
         if not isinstance(record, dict | str):
             raise ValueError(f'line {number}: expected an object such as {{"prompt": "..."}}')
         yield number, {"prompt": record} if isinstance(record, str) else record
@@ -97,7 +99,11 @@ def _table(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         for delimiter in ",;\t|"
         if "prompt" in map(_field, names := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
     )
-    if (header := next(headers, None)) is None:
+    try:
+        header = next(headers, None)
+    except csv.Error as error:
+        raise ValueError(f"the header: {error}") from None
+    if header is None:
         raise ValueError("line 1: no header has a column named prompt")
     offset, delimiter, names = header
     if twice := [name for name in names if _field(name) and names.count(name) > 1]:

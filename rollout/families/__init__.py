@@ -21,7 +21,7 @@ _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
 def register_family(family: Family) -> None:
     """Add a family, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
     if not isinstance(family, Family):
-        raise TypeError(f"expected an instance of a Family subclass, got {family!r}")
+        raise TypeError(f"expected an instance of a Family subclass, got {family!r:.200}")
     _families.pop(family.name, None)
     _families[family.name] = family
 
@@ -42,5 +42,7 @@ def family_for(pipeline: Any) -> Family | None:
 
 def family_named(name: str) -> Family:
     if name not in _families:
-        raise ValueError(f"the rollout is of the family {name!r}, which this process lacks; call register_family first")
+        raise ValueError(
+            f"the rollout is of the family {name!r:.200}, which this process lacks; call register_family first"
+        )
     return _families[name]

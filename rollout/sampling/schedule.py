@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lora.errors import quoted
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -37,7 +39,7 @@ class Schedule:
         sigmas = tuple(scheduler.sigmas.tolist())
         if len(sigmas) != steps + 1 or not all(1 >= one > then >= 0 for one, then in itertools.pairwise(sigmas)):
             raise ValueError(
-                f"for steps={steps} the scheduler gives the sigmas {sigmas}, which do not fall from 1 to 0"
+                f"for steps={steps} the scheduler gives the sigmas {quoted(sigmas)}, which do not fall from 1 to 0"
             )
         return cls(tuple(scheduler.timesteps.tolist()), sigmas, train_steps=scheduler.config.num_train_timesteps)
 

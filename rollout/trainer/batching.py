@@ -31,7 +31,7 @@ def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[li
         if other != first:
             name = next(name for name in first | other if first.get(name) != other.get(name))
             raise ValueError(
-                f"samples {rows[0]} and {row} cannot share a batch, as they differ in {name}: "
+                f"samples {rows[0]} and {row} cannot share a batch, as they differ in {name:.200}: "
                 f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Replay each kind in a call of its own"
             )
     return [list(range(len(rows)))], True

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
@@ -125,7 +126,9 @@ def predict(
         raise ValueError(f"latents has the shape {tuple(latents.shape)}, not {tuple(rollout.final_latents.shape)}")
     sigmas = torch.as_tensor(sigma).detach().to("cpu", torch.float32).flatten()
     if len(sigmas) not in (1, len(rollout)) or not ((sigmas >= 0) & (sigmas <= 1)).all():
-        raise ValueError(f"sigma must be one number from 0 to 1, or {len(rollout)} of them, not {sigmas.tolist()}")
+        raise ValueError(
+            f"sigma must be one number from 0 to 1, or {len(rollout)} of them, not {quoted(sigmas[:8].tolist())}"
+        )
     sigmas = sigmas.expand(len(rollout))
     denoisers = denoisers_for(pipeline, rollout, list(range(len(rollout))))
     batches, together = batches_of(rollout, range(len(rollout)), rebatch)
@@ -154,7 +157,7 @@ def check_call(rollout: Any, guidance: str = "full") -> None:
     if not isinstance(rollout, Rollout):
         raise TypeError(f"expected a model and then a rollout.Rollout, but the second is a {type(rollout).__name__}")
     if guidance not in ("full", "detached", "off"):
-        raise ValueError(f"guidance must be 'full', 'detached' or 'off', not {guidance!r}")
+        raise ValueError(f"guidance must be 'full', 'detached' or 'off', not {quoted(guidance)}")
 
 
 def _warn_of_dropout(denoisers: Denoisers) -> None:
