@@ -3,6 +3,7 @@
 import errno
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import lora
 import rollout
+import sleepwake
 import weightsync
 from lora.errors import shortened
 from rollout.cli.main import main
 from tests.support import engines, tiny
-from tests.support.adapters import adapter_for, net
+from tests.support.adapters import LAYERS, adapter_for, net, with_peft
 
 LONG = "x" * 10**6
 MANY = [f"key{number}" for number in range(5000)]
@@ -104,6 +106,7 @@ def test_adapters():
     refused(lora.AdapterError, "4992 more", read, factors("a") | dict.fromkeys(MANY, torch.ones(1)))
     refused(lora.AdapterError, "adapter_name=", read, {f"a.lora_A.{name}.weight": torch.ones(1, 1) for name in MANY})
     refused(lora.AdapterError, "no LoRA adapter named", lora.Adapter.from_peft, net(), LONG)
+    refused(RuntimeError, "x" * 50, lora.Adapter.from_peft, with_peft(net(), LAYERS), dtype=LONG)
     refused(lora.AdapterError, "has no file", lora.Adapter.load, ".", weight_name=LONG)
     refused(OSError, "name too long", read(factors("a")).save, LONG)
     refused(OSError, "name too long", read(factors("a")).save_diffusers, LONG, component="unet")
@@ -118,10 +121,18 @@ def test_a_manager():
         refused(lora.AdapterError, "no adapter named", method, LONG)
     refused(lora.AdapterError, "do not bind", manager.add, "a", lora.Adapter.from_state_dict(factors([LONG, *MANY])))
     refused(RuntimeError, "device", lora.Manager, net(), device=LONG)
+    refused(re.error, "group name", lora.Manager(net(), target_modules=f"(?P<{LONG}!>a)").plan, adapter_for(net()))
     refused(ValueError, "member names", lora.Packing, LONG, [])
     refused(ValueError, "multiples of groups", lora.Packing, "qkv", MANY, [1] * len(MANY), groups=2)
     refused(TypeError, "LayerKind", lora.register_kind, MANY)
     refused(TypeError, "Family", rollout.register_family, MANY)
+
+
+def test_a_sleep_that_cannot_write():
+    directory = Path(*["d" * 200] * 15)
+    directory.parent.mkdir(parents=True)
+    directory.touch()
+    refused(sleepwake.SleepError, "cannot write", sleepwake.Sleeper(net(), directory=directory).sleep, 2)
 
 
 def test_updates():

@@ -12,7 +12,7 @@ from torch import nn
 from lora.binding import original_names
 from lora.binding.bindings import BindError, Binding, Destination, bindings_for
 from lora.binding.index import Index, has_weights
-from lora.errors import LISTED, AdapterError, listing
+from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
 from lora.packing import Packing, spans
@@ -37,6 +37,7 @@ class Planner:
         self._allowed = allowed
         self._indexes: dict[str, Index] = {}
 
+    @briefly()
     def plan(self, layout: Layout) -> Plan:
         groups: dict[str, list[int]] = defaultdict(list)
         for number, layer in enumerate(layout.layers):

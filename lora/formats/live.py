@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lora import fsdp
-from lora.errors import AdapterError
+from lora.errors import AdapterError, briefly
 from lora.flat import describe
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
@@ -15,6 +15,7 @@ from lora.layout import Layer
 from lora.names import components_of, unwrapped
 
 
+@briefly()
 def snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> Layers:
     layers: Layers = []
     present: set[str] = set()
