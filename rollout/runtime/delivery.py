@@ -22,9 +22,10 @@ def warned_of(rollout: Rollout) -> Rollout:
     if rows:
         first = samples_of(rollout)[rows[0]]
         shown = ", ".join(map(str, rows[:_SHOWN])) + (", ..." if len(rows) > _SHOWN else "")
+        version = "" if first.policy.version is None else f" and version {first.policy.version}"
         warnings.warn(
-            f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed!s:.30} and version "
-            f"{first.policy.version}. The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
+            f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed!s:.30}{version}. "
+            f"The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
             "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged",
             stacklevel=_outside(),
         )
