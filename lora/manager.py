@@ -13,7 +13,7 @@ from lora import fusion
 from lora.adapter import Adapter, buffer_in, layout_in
 from lora.binding.bindings import Binding
 from lora.binding.plan import Plan, Planner
-from lora.errors import AdapterError
+from lora.errors import AdapterError, quoted
 from lora.hooks import ForwardContext, LayerHook, LoraHook
 from lora.layout import Layout
 from lora.loaded import HOST, HookKey, LoadedAdapter, hook_key
@@ -41,7 +41,7 @@ class Manager:
         target_modules: str | Sequence[str] | None = None,
     ) -> None:
         if max_cached_adapters < 1:
-            raise ValueError(f"max_cached_adapters must be at least 1, not {max_cached_adapters}")
+            raise ValueError(f"max_cached_adapters must be at least 1, not {quoted(max_cached_adapters)}")
         self._model = model
         self._capacity = max_cached_adapters
         self._packing = tuple(packing)

@@ -31,7 +31,7 @@ class Sleeper:
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
         if offload not in STRATEGIES:
-            raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r}")
+            raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r:.200}")
         self._model = model
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0
@@ -73,7 +73,7 @@ class Sleeper:
         since it was copied to the host, or if level 2 cannot write the weights.
         """
         if level not in (1, 2):
-            raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
+            raise ValueError(f"the sleep level must be 1 or 2, not {level!r:.200}")
         if level <= self._level:
             return {"device": 0, "host": 0}
         roots = tensors.components_of(self._model)

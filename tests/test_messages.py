@@ -135,6 +135,16 @@ def test_a_sleep_that_cannot_write():
     refused(sleepwake.SleepError, "cannot write", sleepwake.Sleeper(net(), directory=directory).sleep, 2)
 
 
+def test_options():
+    refused(ValueError, "offload must", sleepwake.Sleeper, net(), offload=LONG)
+    refused(ValueError, "sleep level", sleepwake.Sleeper(net()).sleep, LONG)
+    refused(ValueError, "sleep level", engines.engine("ddpm").sleep, LONG)
+    refused(ValueError, "max_cached_adapters", lora.Manager, net(), max_cached_adapters=-HUGE)
+    refused(ValueError, "keep_checkpoints", engines.engine, "ddpm", checkpoint_dir=".", keep_checkpoints=-HUGE)
+    refused(ValueError, "stall_timeout", rollout.launch, "model", stall_timeout=LONG)
+    refused(ValueError, "timeout must", engines.engine("ddpm").update_lora, None, timeout=LONG)
+
+
 def test_updates():
     adapter = adapter_for(net())
     refused(ValueError, "version must", weightsync.pack, adapter, version=LONG)

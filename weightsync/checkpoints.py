@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote
 from safetensors import SafetensorError
 
 from lora import Adapter, wire
+from lora.errors import brief, quoted
 from weightsync.base_record import BaseRecord
 from weightsync.errors import UpdateError
 from weightsync.update import Update, pack, unpack
@@ -40,7 +41,7 @@ class Checkpoints:
 
     def __post_init__(self) -> None:
         if self.keep < 1:
-            raise ValueError(f"keep_checkpoints must be at least 1, not {self.keep}")
+            raise ValueError(f"keep_checkpoints must be at least 1, not {quoted(self.keep)}")
 
     def names(self) -> list[str]:
         return sorted({unquote(path.parent.name.removeprefix(_PREFIX)) for path in self.files("v*.json")})
@@ -129,7 +130,7 @@ class Draft:
                 path.unlink(missing_ok=True)
         except OSError as error:
             logger.warning(
-                "the refused version %d could not be cleared from %s: %s", self._version, self._folder, error
+                brief(f"the refused version {self._version} could not be cleared from {self._folder}: {error}")
             )
 
     def tidy(self) -> None:

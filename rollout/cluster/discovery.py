@@ -30,8 +30,9 @@ def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
     if address is None:
         others = "no rank of this job has launched it" if _store() else "torch.distributed is not initialised"
         raise LookupError(
-            f"cannot find the engine group {name!r}: this process has joined no Ray cluster, RAY_ADDRESS is not set, "
-            f"and {others}. Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
+            f"cannot find the engine group {name!r:.200}: this process has joined no Ray cluster, "
+            f"RAY_ADDRESS is not set, and {others}. "
+            "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
         )
     ray.init(address=address, logging_level=logging.WARNING)
     return ray

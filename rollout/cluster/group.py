@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from lora.errors import briefly
 from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
 from rollout.cluster.life import Patience
@@ -127,6 +128,7 @@ class EngineGroup:
         return EngineGroup, (self.name, self._coordinator)
 
 
+@briefly()
 def launch(
     model: Any,
     *,
@@ -196,6 +198,7 @@ def launch(
     return group
 
 
+@briefly()
 def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> EngineGroup:
     """The running group that was launched with this name. It waits up to `wait` seconds for it, and starts no Ray.
 

@@ -27,7 +27,7 @@ class GroupTransaction:
 
     async def stage(self) -> Receipt:
         """The group takes its own copy meanwhile, so that the publisher may die."""
-        what = f"version {self._refs.version} of {self._refs.name!r}"
+        what = f"version {self._refs.version} of {self._refs.name!r:.200}"
         staged, kept = await asyncio.gather(
             self._replicas.roster.with_survivors(f"the push of {what}", ATTEMPTS, self._stage_on),
             self._replicas.store.keep(self._refs, self._deadline.to_fetch),

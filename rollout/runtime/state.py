@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from lora import AdapterError
+from lora.errors import quoted
 from rollout.errors import EngineAsleep, StaleVersion
 from weightsync import Receipt
 from weightsync.versions import Versions
@@ -91,5 +92,5 @@ class State:
 
 def check_level(level: int) -> int:
     if level not in (1, 2):
-        raise ValueError(f"the sleep level must be 1 or 2, not {level!r}")
+        raise ValueError(f"the sleep level must be 1 or 2, not {quoted(level)}")
     return level
