@@ -21,7 +21,7 @@ def spoiling(pipeline, path, call, row, value=torch.nan):
 
     def spoil(module, inputs, output):
         if len(calls) == call:
-            output[row].view(-1)[0] = value
+            output[(row, *[0] * (output.dim() - 1))] = value
         calls.append(None)
 
     getattr(pipeline, component).get_submodule(name).register_forward_hook(spoil)
