@@ -96,7 +96,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
 
 
 OWN_ENGINE = """
-import sys, numpy, pytest, rollout, weightsync
+import sys, numpy, pytest, torch, rollout, weightsync
 from vllm_omni.entrypoints.omni import Omni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from rollout.omni import WORKER_EXTENSION, Workers
@@ -113,22 +113,36 @@ assert (adapted != base).any()
 with pytest.raises(weightsync.UpdateError, match="stale"):
     workers.update_lora(weightsync.pack(engines.adapter("qwen"), version=2))
 assert workers.select(None) is None and (image() == base).all()
+workers.update_lora(weightsync.pack(engines.adapter("qwen", r=64), version=0, name="brief"))
+assert workers.select("brief").name == "brief" and (image() == adapted).all()
+workers.remove_lora("brief")
+assert (image() == base).all()
 omni.close()
 
-with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
-    engine.update_lora(update)
+with engines.engine("qwen", checkpoint_dir=sys.argv[2]) as ours:
+    ours.update_lora(update)
+options = {"dtype": "float32", "enforce_eager": True, "checkpoint_dir": sys.argv[2]}
+with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
     before = engine.generate(engines.request("qwen"))
     with pytest.raises(Exception):
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(engines.request("qwen"))
     assert after.media.equal(before.media) and after.version == 3
+    latents = torch.ones(4, 6, 16)
+    latents[1] = torch.nan
+    with pytest.warns(UserWarning, match="non-finite"):
+        spoilt = engine.generate(engines.request("qwen", inputs={"latents": latents}))
+    assert spoilt.finite.tolist() == [True, False, True, True] and after.finite.all()
+    engine.update_lora(weightsync.pack(engines.adapter("qwen"), version=4))
+assert engines.engine("qwen", checkpoint_dir=sys.argv[2]).status()["adapters"]["policy"]["version"] == 4
 print("all well")
 """
 
 
-def test_in_a_users_own_engine_and_after_a_failed_request(folder):
+def test_in_a_users_own_engine_and_after_a_failed_request(folder, tmp_path):
     require_loopback()
-    done = subprocess.run([sys.executable, "-c", OWN_ENGINE, folder], capture_output=True, text=True, timeout=600)
+    command = [sys.executable, "-c", OWN_ENGINE, folder, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "all well" in done.stdout, done.stderr[-4000:]
 
 
