@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 
 from lora.errors import briefly
+from lora.tensor_files import opened, write_whole
 from rollout import schema
 from rollout.sampling.spec import Conditioning, Sample
 from rollout.schema import FORMAT
@@ -50,20 +50,14 @@ def write(
         for name, tensor in conditioning.items():
             # Groups can share a negative prompt's tensor, which safetensors refuses.
             stored[f"conditioning.{numbers[identity]}.{name}"] = tensor.clone(memory_format=torch.contiguous_format)
-    partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-    try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        save_file(stored, partial, {_ENTRY: json.dumps(description)})
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(Path(path), stored, {_ENTRY: json.dumps(description)})
 
 
 @briefly()
 def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Tensor], int | None, str | None]:
     what = "rollout file"
     try:
-        with safe_open(path, framework="pt") as file:
+        with opened(path) as file:
             description = json.loads((file.metadata() or {})[_ENTRY])
             if description["format"] not in range(1, FORMAT + 1):
                 raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from lora.errors import AdapterError, listing, quoted
 from lora.formats import state_dict
@@ -17,6 +17,7 @@ from lora.formats.state_dict import Layers
 from lora.formats.writing import COMPONENT_ENTRY, CONFIG, DIFFUSERS_ENTRY, DIFFUSERS_FILE, FORMAT, PEFT_FILE
 from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
+from lora.tensor_files import opened
 
 MAX_CONFIG_BYTES = 64 << 20
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -32,7 +33,7 @@ def read(
             found, dialect = _read_file(file, adapter_name)
             layers += state_dict.assign_component(found, file.parent.name if len(files) > 1 else None)
     except OSError as error:
-        raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from None
+        raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
     return state_dict.assign_component(layers, component), dialect
 
 
@@ -99,12 +100,12 @@ def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
     _refuse_pickle(str(path))
     check_limits(str(path), 0, _size_of(path))
     try:
-        with safe_open(path, framework="pt") as file:
+        with opened(path) as file:
             names = file.keys()
             check_limits(str(path), len(names), 0)
             header = file.metadata() or {}
             tensors = {name: _tensor(file, path, name) for name in names}
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None
     if header.get("lorasync.format", str(FORMAT)) != str(FORMAT):
         raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from lora.errors import AdapterError, briefly
 from lora.formats.state_dict import Layers, assign_component
 from lora.layout import SUFFIXES, Layout
+from lora.tensor_files import write_whole
 
 FORMAT = 1
 CONFIG = "adapter_config.json"
@@ -59,13 +59,7 @@ def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str
 
 @briefly()
 def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        save_file(tensors, partial, {"format": "pt", "lorasync.format": str(FORMAT), **header})
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, tensors, {"format": "pt", "lorasync.format": str(FORMAT), **header})
 
 
 def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> dict[str, Layers]:

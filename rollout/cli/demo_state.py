@@ -1,12 +1,12 @@
 """The demo's trainer as one safetensors file, so that a run that was stopped goes on exactly where it was."""
 
 import json
-import os
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+
+from lora.tensor_files import opened, write_whole
 
 FORMAT = 1
 _ENTRY = "lorasync.demo"
@@ -19,11 +19,7 @@ def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list
         tensors[f"{number}.weight"] = weight.detach().cpu()
         if state := optimiser.state[weight]:
             tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
-    partial = path.with_suffix(".partial")
-    save_file(tensors, partial, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})})
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_whole(path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True)
 
 
 def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
@@ -33,7 +29,7 @@ def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[fl
     weights = optimiser.param_groups[0]["params"]
     state: dict[int, dict[str, torch.Tensor]] = {}
     try:
-        with safe_open(path, framework="pt") as file:
+        with opened(path) as file:
             header = json.loads((file.metadata() or {})[_ENTRY])
             if header["format"] != FORMAT:
                 raise ValueError(f"it has format version {header['format']}")

@@ -1,0 +1,34 @@
+"""Opening and writing safetensors files, with the permissions and the errors that other files have."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+
+def opened(path: str | os.PathLike[str]) -> Any:
+    """A `safe_open` context. Alone, that calls every file that it cannot open missing."""
+    open(path, "rb").close()
+    return safe_open(path, framework="pt")
+
+
+def write_whole(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str], flush: bool = False) -> None:
+    """The file appears whole or not at all. Alone, safetensors lets only its owner read it, whatever the umask."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(tensors, partial, header)
+        with contextlib.suppress(OSError):  # a mounted bucket has no modes
+            partial.chmod(mode)
+        if flush:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
