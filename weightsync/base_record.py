@@ -10,6 +10,7 @@ import torch
 _VALUES = 16
 _STRIDE = 2654435761  # a prime, so that the values come from all over a tensor of any shape
 _NARROW = (torch.bfloat16, torch.float16)
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
 class Sketch(NamedTuple):
@@ -59,6 +60,8 @@ class BaseRecord:
             name: Sketch(dtype=dtype, shape=shape, digest=digest, values=values)
             for name, (dtype, shape, digest, values) in dict(row["weights"]).items()
         }
+        if unknown := {one.dtype for one in weights.values() if one.values} - _DTYPES:
+            raise ValueError(f"its base has the unknown dtype {min(unknown)!r:.100}")
         return cls(row["layout"], weights)
 
     def differences(self, other: "BaseRecord") -> list[str]:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from lora.errors import listing
+from lora.errors import listing, quoted
 from weightsync.base_record import BaseRecord
 from weightsync.checkpoints import Checkpoints, Draft
 from weightsync.errors import UpdateError
@@ -20,21 +20,24 @@ logger = logging.getLogger(__name__)
 
 _LOCK = ".writer"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_WRITERS: "weakref.WeakSet[CheckpointDir]" = weakref.WeakSet()
 
 
 class CheckpointDir:
     """Any number may resume from a directory. The first to write to it is its writer, until it closes or dies."""
 
     def __init__(self, checkpoints: Checkpoints, allow_other_base: bool) -> None:
+        if allow_other_base not in (True, False):
+            raise ValueError(f"allow_other_base must be True or False, not {quoted(allow_other_base)}")
         self.checkpoints = checkpoints
         self._allow_other_base = allow_other_base
         self._base: BaseRecord | None = None
-        self._found: set[Path] = set()
+        self._known: set[Path] = set()  # the files that it resumed from, or wrote
         self._unlock: weakref.finalize | None = None
 
     def resume(self, base: BaseRecord) -> Iterator[Update]:
         """The newest version of each name. `base` is the engine's, and goes into all that it stores."""
-        self._base, self._found = base, self._versions()
+        self._base, self._known = base, self.checkpoints.files()
         for name in self.checkpoints.names():
             update, recorded = self.checkpoints.read(name)
             what = f"version {update.version} of {name!r} in {self.checkpoints.root}"
@@ -47,11 +50,12 @@ class CheckpointDir:
             yield update
 
     def draft(self, update: Update) -> Draft:
-        self._become_writer()
+        self._may_write(update.name)
+        self._known.update(self.checkpoints.files_for(update))
         return self.checkpoints.draft(update, self._base)
 
     def remove(self, name: str) -> None:
-        self._become_writer()
+        self._may_write(name)
         try:
             self.checkpoints.remove(name)
         except OSError as error:
@@ -62,35 +66,38 @@ class CheckpointDir:
             self._unlock()
         self._unlock = None
 
-    def _become_writer(self) -> None:
-        if self._unlock:
-            return
-        root = self.checkpoints.root
+    def _may_write(self, name: str) -> None:
+        """Each write looks for another's files, as a lock can be deleted, or hold only within a node."""
+        root, first = self.checkpoints.root, not self._unlock
         try:
-            root.mkdir(parents=True, exist_ok=True)
-            self._lock(os.open(root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
+            if first:
+                root.mkdir(parents=True, exist_ok=True)
+                self._lock(os.open(root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
+            present = self.checkpoints.files(None if first else name)
         except OSError as error:
             self.close()
             raise UpdateError(f"the change could not be stored in {root}: {error}") from None
-        if self._versions() != self._found:
+        except UpdateError:
+            if first:
+                self.close()
+            raise
+        if foreign := present - self._known:
             self.close()
             raise UpdateError(
-                f"another engine has written to the checkpoint_dir {root} since this one started, and writing now "
-                "could delete its versions. Start this engine again to resume from them, or use another directory"
+                f"another engine has written {max(foreign)} to the checkpoint_dir since this one started, and writing "
+                "now could delete its versions. Start this engine again to resume from them, or use another directory"
             )
-
-    def _versions(self) -> set[Path]:
-        """These files' names hold each version and digest."""
-        return self.checkpoints.files("v*.json") | self.checkpoints.files("v*.safetensors")
+        folder = self.checkpoints.folder(name)
+        self._known = {path for path in self._known if path in present or path.parent != folder}
 
     def _lock(self, descriptor: int) -> None:
         """The kernel lets go of it if this process dies."""
         self._unlock = weakref.finalize(self, _unlock, descriptor, os.getpid())
+        _WRITERS.add(self)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             holder = os.read(descriptor, 200).decode(errors="replace")
-            self.close()
             raise UpdateError(
                 f"the checkpoint_dir {self.checkpoints.root} is in use by another engine ({holder}), and can have one "
                 "writer at a time. Close that engine, or use another directory"
@@ -98,13 +105,24 @@ class CheckpointDir:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-            logger.warning("%s has no file locks, so nothing keeps a second writer out", self.checkpoints.root)
+            logger.warning(
+                "%s has no file locks, so a second writer is noticed only once it has written", self.checkpoints.root
+            )
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
 def _unlock(descriptor: int, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child, such as a data loader's, shares the lock and would keep it
+    if os.getpid() == owner:  # a forked child shares the lock, and must not undo it
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
+
+
+def _close_in_child() -> None:
+    """A forked child, such as a data loader's, would keep the lock after its parent was killed."""
+    for writer in list(_WRITERS):
+        writer.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

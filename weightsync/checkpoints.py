@@ -6,7 +6,9 @@ The manifest is renamed into place last, and is the mark that a version is whole
 import contextlib
 import json
 import logging
+import numbers
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 2
 _PREFIX = "adapter-"
+_MANIFEST = re.compile(r"v[0-9]+\.json")
+_TENSORS = re.compile(r"v[0-9]+-[0-9a-f]{32}\.safetensors")
 
 
 class Checkpoint(NamedTuple):
@@ -40,17 +44,30 @@ class Checkpoints:
     keep: int = 3
 
     def __post_init__(self) -> None:
-        if self.keep < 1:
-            raise ValueError(f"keep_checkpoints must be at least 1, not {quoted(self.keep)}")
+        if not isinstance(self.keep, numbers.Integral) or self.keep < 1:
+            raise ValueError(f"keep_checkpoints must be at least 1, and a whole number, not {quoted(self.keep)}")
 
     def names(self) -> list[str]:
-        return sorted({unquote(path.parent.name.removeprefix(_PREFIX)) for path in self.files("v*.json")})
+        folders = {path.parent for path in self.files()}
+        whole = set(filter(_manifests, folders))
+        for folder in folders - whole:
+            warnings.warn(brief(f"passing over {folder}, which has tensors but no manifest"), stacklevel=2)
+        return sorted(unquote(folder.name.removeprefix(_PREFIX)) for folder in whole)
 
-    def files(self, pattern: str) -> set[Path]:
-        return set(self.root.glob(f"{_PREFIX}*/{pattern}"))
+    def files(self, name: str | None = None) -> set[Path]:
+        """The manifests and tensors of one adapter or of all. Their names hold each version and digest."""
+        if name is None:
+            folders = [path for path in _listed(self.root) if path.name.startswith(_PREFIX) and not path.is_file()]
+        else:
+            folders = [self.folder(name)]
+        paths = (path for folder in folders for path in _listed(folder))
+        return {path for path in paths if _MANIFEST.fullmatch(path.name) or _TENSORS.fullmatch(path.name)}
+
+    def files_for(self, update: Update) -> tuple[Path, Path]:
+        return _files(self.folder(update.name), update.version, update.digest)
 
     def draft(self, update: Update, base: BaseRecord | None) -> "Draft":
-        return Draft(self._folder(update.name), self.keep, update, base)
+        return Draft(self.folder(update.name), self.keep, update, base)
 
     def save(self, update: Update, base: BaseRecord | None = None) -> None:
         """All of a draft's steps."""
@@ -62,27 +79,23 @@ class Checkpoints:
         return self.read(name).update
 
     def read(self, name: str) -> Checkpoint:
-        """The newest that is whole."""
-        for version, path in _manifests(self._folder(name)).items():
+        """The newest that is whole. One that is only out of reach is not passed over, as a push would delete it."""
+        for version, path in _manifests(self.folder(name)).items():
             try:
-                manifest = json.loads(path.read_bytes())
-                if manifest["format"] not in range(1, FORMAT + 1):
-                    raise UpdateError(f"{path} has format version {manifest['format']}; upgrade lorasync to read it")
-                adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
-                if adapter.digest != manifest["digest"]:
-                    raise ValueError("its tensors do not have its digest")
-                base = manifest["base"] if manifest["format"] > 1 else None
-                return Checkpoint(pack(adapter, version=version, name=name), base and BaseRecord.decode(base))
-            except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+                return _read(path, name, version)
+            except (ValueError, KeyError, TypeError, RecursionError, OSError) as error:
+                cause = error.__cause__ or error
+                if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                    raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
                 warnings.warn(f"passing over the damaged checkpoint {path}: {error!s:.500}", stacklevel=2)
-        raise UpdateError(f"every checkpoint in {self._folder(name)} is damaged; remove the folder to start afresh")
+        raise UpdateError(f"every checkpoint in {self.folder(name)} is damaged; remove the folder to start afresh")
 
     def remove(self, name: str) -> None:
-        for path in reversed(_manifests(self._folder(name)).values()):
+        for path in reversed(_manifests(self.folder(name)).values()):
             path.unlink()
-        shutil.rmtree(self._folder(name), ignore_errors=True)
+        shutil.rmtree(self.folder(name), ignore_errors=True)
 
-    def _folder(self, name: str) -> Path:
+    def folder(self, name: str) -> Path:
         return self.root / f"{_PREFIX}{quote(name, safe='')}"
 
 
@@ -96,8 +109,7 @@ class Draft:
     def __init__(self, folder: Path, keep: int, update: Update, base: BaseRecord | None) -> None:
         (name, version, digest, _), adapter = unpack(update)
         self._folder, self._keep, self._name, self._version = folder, keep, name, version
-        self._tensors = folder / f"v{version:08}-{digest}.safetensors"
-        self._manifest = folder / f"v{version:08}.json"
+        self._manifest, self._tensors = _files(folder, version, digest)
         self._partial = folder / "manifest.partial"
         self._own: list[Path] = []  # the files that were not there before, the manifest first
         self._displaced: dict[Path, bytes] = {}  # manifests, the newest first
@@ -143,9 +155,9 @@ class Draft:
             for path in self._folder.iterdir():
                 unfinished = path.suffix == ".partial" or path.name.startswith(".tmp")  # a write that was killed
                 unlisted = path != self._tensors and not path.name.startswith(earlier)
-                if unfinished or (path.match("v*-*.safetensors") and unlisted):
+                if unfinished or (_TENSORS.fullmatch(path.name) and unlisted):
                     path.unlink()
-        except OSError as error:
+        except (OSError, UpdateError) as error:
             logger.warning("old checkpoints could not be cleared from %s: %s", self._folder, error)
 
     def _write_partial(self, content: bytes) -> None:
@@ -156,15 +168,40 @@ class Draft:
     def _or_withdrawn(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, UpdateError) as error:
             self.withdraw()
             what = f"version {self._version} of {self._name!r}"
             raise UpdateError(f"{what} could not be stored in {self._folder}: {error}") from None
 
 
+def _read(path: Path, name: str, version: int) -> Checkpoint:
+    manifest = json.loads(path.read_bytes())
+    if manifest["format"] not in range(1, FORMAT + 1):
+        raise UpdateError(f"{path} has format version {quoted(manifest['format'])}; upgrade lorasync to read it")
+    adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
+    if adapter.digest != manifest["digest"]:
+        raise ValueError("its tensors do not have its digest")
+    base = manifest["base"] if manifest["format"] > 1 else None
+    return Checkpoint(pack(adapter, version=version, name=name), base and BaseRecord.decode(base))
+
+
+def _files(folder: Path, version: int, digest: str) -> tuple[Path, Path]:
+    return folder / f"v{version:08}.json", folder / f"v{version:08}-{digest}.safetensors"
+
+
+def _listed(folder: Path) -> list[Path]:
+    """Not `glob`, which takes a folder that it may not read for an empty one."""
+    try:
+        return list(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UpdateError(f"checkpoints cannot be read from {folder}, or stored there: {error.strerror}") from None
+
+
 def _manifests(folder: Path) -> dict[int, Path]:
     """Newest first."""
-    paths = [path for path in folder.glob("v*.json") if path.stem[1:].isdigit()]
+    paths = [path for path in _listed(folder) if _MANIFEST.fullmatch(path.name)]
     return dict(sorted(((int(path.stem[1:]), path) for path in paths), reverse=True))
 
 

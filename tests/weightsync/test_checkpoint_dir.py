@@ -1,5 +1,12 @@
 """A checkpoint directory resumes only its own base, and has one writer."""
 
+import contextlib
+import multiprocessing
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 
@@ -90,3 +97,117 @@ def test_a_reader_cannot_remove_the_writers_checkpoints_and_takes_over_once_it_c
     writer.close()
     reader.update_lora(update(2))
     assert resumed(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    "lose_lock",
+    [lambda root: (root / ".writer").unlink(), lambda root: root.rename(root.with_name("old"))],
+    ids=["its file is deleted", "the directory is moved away"],
+)
+def test_a_writer_that_has_lost_its_lock_deletes_nothing_of_the_next_one(lose_lock, tmp_path):
+    root = tmp_path / "run"
+    first = engines.engine("ddpm", 4, checkpoint_dir=root)
+    lose_lock(root)
+    second = engines.engine("ddpm", 6, checkpoint_dir=root)
+    for change in (lambda: first.update_lora(update(5)), lambda: first.remove_lora("policy")):
+        with pytest.raises(UpdateError, match=r"another engine"):
+            change()
+    second.update_lora(update(7))
+    assert (first.status()["adapters"]["policy"]["version"], resumed(root)) == (4, 7)
+
+
+def test_a_users_own_files_neither_stop_the_writer_nor_go(tmp_path):
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path, keep_checkpoints=1) as engine:
+        (tmp_path / "adapter-notes").mkdir()
+        names = ["adapter-policy/v00000001-best.safetensors", "adapter-policy.zip", "adapter-notes/val.json"]
+        for name in names:
+            (tmp_path / name).write_text("{}")
+        for version in (2, 3):
+            engine.update_lora(update(version))
+    assert resumed(tmp_path) == 3
+    assert all((tmp_path / name).exists() for name in names)
+
+
+@pytest.mark.parametrize("pattern", ["", "adapter-policy", "*/v00000002.json", "*/v00000002-*"])
+def test_what_may_not_be_read_fails_the_launch_and_is_not_taken_for_damaged_or_absent(pattern):
+    pipeline = tiny.make("ddpm")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        with engines.engine("ddpm", 1, checkpoint_dir=root) as engine:
+            engine.update_lora(update(2))
+        for path in (root, *root.rglob("*")):
+            path.chmod(0o755)
+        forbidden = next(root.glob(pattern)) if pattern else root
+        forbidden.chmod(0)
+        with unprivileged(), pytest.raises(UpdateError, match=r"cannot be read.*Permission denied"):
+            resumed(root, pipeline)
+        forbidden.chmod(0o755)
+        assert resumed(root) == 2
+
+
+@contextlib.contextmanager
+def unprivileged():
+    """Root may read anything."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: "[" * 100_000, lambda text: text.replace("float32", "flaot32")], ids=["deep", "dtype"]
+)
+def test_a_garbled_manifest_is_passed_over_aloud(damage, tmp_path):
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path) as engine:
+        engine.update_lora(update(2))
+    manifest = tmp_path / "adapter-policy/v00000002.json"
+    manifest.write_text(damage(manifest.read_text()))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert resumed(tmp_path, dtype="bfloat16") == 1
+
+
+def test_tensors_whose_manifests_have_gone_are_passed_over_aloud(tmp_path):
+    engines.engine("ddpm", 1, checkpoint_dir=tmp_path).close()
+    (tmp_path / "adapter-policy/v00000001.json").unlink()
+    with pytest.warns(UserWarning, match="tensors but no manifest"):
+        assert engines.engine("ddpm", checkpoint_dir=tmp_path).status()["adapters"] == {}
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("keep_checkpoints", 1.5), ("keep_checkpoints", "3"), ("allow_other_base", "false")]
+)
+def test_a_bad_option_fails_the_launch(option, value, tmp_path):
+    with pytest.raises(ValueError, match=f"{option} must be"):
+        resumed(tmp_path, **{option: value})
+
+
+def test_a_checkpoint_dir_that_is_a_file_fails_the_launch(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UpdateError, match="Not a directory"):
+        resumed(tmp_path / "file")
+
+
+def test_stored_files_have_the_permissions_of_any_other(tmp_path):
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path) as engine:
+        engine.generate(rollout.Request(steps=2, seed=0)).save(tmp_path / "rollout.safetensors")
+    adapter("ddpm").save(tmp_path / "peft")
+    (tmp_path / "other").touch()
+    modes = [path.stat().st_mode for path in tmp_path.rglob("*.safetensors")]
+    assert modes == [(tmp_path / "other").stat().st_mode] * 3
+
+
+def test_a_forked_child_does_not_hold_the_lock(tmp_path):
+    """Or a data loader's worker would keep it after the trainer was killed."""
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path):
+        lock = str(tmp_path / ".writer")
+        assert lock in open_files()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert lock not in pool.apply(open_files)
+        with pytest.raises(UpdateError, match="in use"):
+            engines.engine("ddpm", 2, checkpoint_dir=tmp_path)
+
+
+def open_files():
+    return [file.path for file in psutil.Process().open_files()]
