@@ -119,7 +119,8 @@ class UpdateStore(Protocol):
 
     async def newest(self, name: str) -> UpdateRefs: ...
 
-    async def draft(self, refs: UpdateRefs) -> StoredDraft: ...
+    async def draft(self, refs: UpdateRefs) -> StoredDraft:
+        """If this is cancelled, whatever it goes on to write is withdrawn."""
 
     async def remove(self, name: str) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from weightsync import Update, UpdateRefs
@@ -38,7 +38,12 @@ class RayStore:
         return await self.on_disk(lambda: as_refs(self._directory.checkpoints.newest(name)))
 
     async def draft(self, refs: UpdateRefs) -> "_Draft":
-        return _Draft(self, await self.on_disk(self._directory.draft, await awaited_update(refs, TIMEOUT)))
+        made = self._submit(self._directory.draft, await awaited_update(refs, TIMEOUT))
+        try:
+            return _Draft(self, await asyncio.wrap_future(made))
+        except asyncio.CancelledError:
+            self._submit(lambda: made.result().withdraw())  # before any later draft
+            raise
 
     async def remove(self, name: str) -> None:
         await self.on_disk(self._directory.remove, name)
@@ -48,9 +53,12 @@ class RayStore:
             await self.on_disk(self._directory.close)
 
     async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._submit(work, *arguments))
+
+    def _submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """On one thread, so that each step follows the last even if nobody waited for that."""
         self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        return self._thread.submit(work, *arguments)
 
 
 class _Draft:

@@ -10,7 +10,7 @@ from rollout.cluster.life import Call, Life
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.scheduler import ATTEMPTS
-from weightsync import Receipt, UpdateRefs
+from weightsync import Receipt, UpdateError, UpdateRefs
 
 
 class GroupTransaction:
@@ -41,8 +41,17 @@ class GroupTransaction:
         return self._receipt
 
     async def store(self) -> None:
-        if self._replicas.store.has_checkpoints:
-            self._draft = await self._replicas.store.draft(self._kept)
+        """A disk that hangs fails this push, and does not hold up the calls behind it."""
+        if not self._replicas.store.has_checkpoints:
+            return
+        left, step = self._deadline.left, self._replicas.roster.patience.step
+        own = left is not None and left <= step
+        try:
+            async with asyncio.timeout(left if own else step):
+                self._draft = await self._replicas.store.draft(self._kept)
+        except TimeoutError:
+            late = UpdateError(f"nothing has changed: the checkpoint was not written in {step:g} s, the step_timeout")
+            raise (self._deadline.expire() if own else None) or late from None
 
     async def commit(self) -> None:
         """Once it is recorded it stands: a replica that fails to commit serves nothing until it has caught up."""
