@@ -17,22 +17,22 @@ class Carried(Exception):
         self.kind, self._message, self._trace, self._forms = kind, message, trace, forms
 
     @classmethod
-    def of(cls, error: Exception) -> Self:
+    def of(cls, error: BaseException) -> Self:
         """It is packed in several forms, from the whole to just a message under one of its base classes."""
         message = brief(str(shortened(error)))
         fields = {name: value for name, value in vars(error).items() if _pickled(value)}
-        kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
+        kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         forms = [error, (kinds[0], error.args, fields), *((kind, (message,), fields) for kind in kinds)]
         trace = "".join(map(brief, traceback.format_exception(error)))
         return cls(type(error).__name__, message, trace, [packed for form in forms if (packed := _pickled(form))])
 
-    def opened(self) -> Exception:
+    def opened(self) -> BaseException:
         """The fullest form that this process can load, and that says what the error said."""
-        error: Exception = RuntimeError(f"{self.kind}: {self._message}")
+        error: BaseException = RuntimeError(f"{self.kind}: {self._message}")
         for packed in self._forms:
             with contextlib.suppress(Exception):
                 form = pickle.loads(packed)
-                if str(found := form if isinstance(form, Exception) else _unbuilt(*form)) == self._message:
+                if str(found := form if isinstance(form, BaseException) else _unbuilt(*form)) == self._message:
                     error = found
                     break
         error.add_note(f"Raised in a replica. {self._trace}")
@@ -54,7 +54,7 @@ def _pickled(value: object) -> bytes | None:
         return None
 
 
-def _unbuilt(kind: type[Exception], arguments: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+def _unbuilt(kind: type[BaseException], arguments: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
     """Without its `__init__`, which may take other arguments than those that it keeps."""
     error = kind.__new__(kind)
     error.args = arguments

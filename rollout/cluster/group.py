@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
 import time
@@ -155,7 +156,12 @@ def launch(
     The group lives until `close()`, or until this process ends. See docs/clusters.md for the options.
     """
     check_int("replicas", replicas, 1)
-    patience = Patience(start_timeout, _seconds("stall_timeout", stall_timeout), _seconds("step_timeout", step_timeout))
+    placement_timeout = _seconds("placement_timeout", placement_timeout)
+    patience = Patience(
+        _seconds("start_timeout", start_timeout),
+        _seconds("stall_timeout", stall_timeout),
+        _seconds("step_timeout", step_timeout),
+    )
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
     precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
     if threads is not None:
@@ -244,7 +250,9 @@ def _coordinator_named(name: str) -> Any:
     return None
 
 
-def _seconds(name: str, value: float) -> float:
+def _seconds(name: str, value: float | None) -> float:
+    if value is None:
+        return math.inf
     if not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ValueError(f"{name} must be a positive number of seconds, or math.inf, not {value!r:.200}")
     return float(value)

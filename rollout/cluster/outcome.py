@@ -134,6 +134,11 @@ def _own_errors() -> Iterator[None]:
         raise cause.opened() if isinstance(cause, Carried) else cause from None
     except ray.exceptions.ObjectLostError as error:
         raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
+    except ray.exceptions.ActorUnavailableError as error:
+        message = (
+            "the engine group is closed, or its coordinator has ended or is paused; if paused, the call may yet be made"
+        )
+        raise RuntimeError(message) from error
     except ray.exceptions.RayActorError as error:
         message = "the engine group is closed, or its coordinator or the process that launched it has ended"
         raise RuntimeError(message) from error

@@ -41,10 +41,12 @@ def _answering(method: Callable[..., T]) -> Callable[..., T]:
     def answer(self: "Replica", *arguments: Any) -> T:
         try:
             return method(self, *arguments)
-        except Exception as error:
+        except (SystemExit, KeyboardInterrupt):  # how Ray ends an actor, or a call
+            raise
+        except BaseException as error:  # Ray would never answer for one that is not an Exception
             if type(error) in (InputLost, UpdateError):
                 raise
-            if hasattr(self, "_executor") and not self._executor.usable_after(error):
+            if isinstance(error, Exception) and hasattr(self, "_executor") and not self._executor.usable_after(error):
                 raise ReplicaDied(f"its device is unusable after {error!r:.500}") from None
             raise Carried.of(error) from None
 

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from lora.errors import briefly
 from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, streamed
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
@@ -117,6 +118,9 @@ class Submit:
         return self._sender.pending(as_is, self._coordinator.add_replicas, count, placement_group, bundles)
 
 
+@briefly()
 def _call_of(request: Request, samples: Any, wait: float) -> GenerateCall:
+    if math.isnan(float(wait)):  # it would put the coordinator's other timers out of order
+        raise ValueError("wait must be a number of seconds, not nan")
     call = GenerateCall.of(request, samples)
     return dataclasses.replace(call, request=connected_ray().put(request), wait=float(wait))

@@ -1,5 +1,6 @@
 """What Ray tests run in other processes."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -34,6 +35,7 @@ class Fussy(ValueError):
 
 
 ERRORS = {
+    "cancelled": lambda: asyncio.CancelledError("by a client inside the model"),
     "fussy": lambda: Fussy("the kernel", code=7),
     "full": lambda: sleepwake.SleepError("No space left on device"),
     "sticky": lambda: RuntimeError("CUDA error: an illegal memory access was encountered"),
