@@ -82,6 +82,8 @@ class ReplicaHandle:
             return known | {"state": "unresponsive", "error": error}
         if self.error:
             return known | {"state": "failed", "error": brief(str(self.error))}
+        if life.overdue:
+            known["error"] = "no process has answered for it yet: Ray has no room for one, or it is slow to import"
         return known | {"state": "restarting"}
 
     async def _live(self, asleep: bool, founder: bool) -> None:

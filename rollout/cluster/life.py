@@ -50,6 +50,7 @@ class Life:
         self.report: dict[str, Any] = {}
         self.cause = ""  # of its death
         self.silence = 0.0
+        self.overdue = False  # no process has answered for it yet, and by now one should have
         self.gone = asyncio.Event()  # it is dead, and has been killed
         self._patience, self._on_change = patience, on_change
         self._owed: dict[asyncio.Future[Any], bool] = {}  # oldest first, and whether each was made aside
@@ -142,7 +143,9 @@ class Life:
         stall, step = self._patience.stall, self._patience.step
         tick = min(1.0, stall / 10, step / 10)
         pulse = self.call(lambda client: client.pulse(), aside=True)
+        self.overdue = not (await asyncio.wait([pulse], timeout=stall))[0]
         await asyncio.wait([pulse])  # until then it may have no process
+        self.overdue = False
         steps, mark, stuck, excused = 0, None, 0.0, 0.0
         while True:
             await asyncio.sleep(tick)

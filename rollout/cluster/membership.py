@@ -37,8 +37,12 @@ class Membership:
         ]
         try:
             await self._roster.until_loaded(added)
+            if known:  # a call that has no replica keeps `changing` until it finds one
+                self._roster.joining += added
+                self._roster.notify()
             await self._enlist(added)
         except BaseException:
+            self._no_longer_joining(added)
             await asyncio.shield(spawn(self._end(added, [reservation])))
             raise
 
@@ -65,12 +69,16 @@ class Membership:
                     raise handle.error or RuntimeError(f"a new replica died as it caught up: {handle.life.cause}")
             if not handles:
                 self._duties.append(spawn(self._keep_reporting()))
+            self._no_longer_joining(added)
             for handle in added:
                 handle.index = len(handles)  # another call may have added some meanwhile
                 handles.append(handle)
                 self._duties.append(spawn(self._keep_up_to_date(handle)))
         self._dispatcher.scheduler.replicas = len(handles)
         self._dispatcher.pump()
+
+    def _no_longer_joining(self, added: Sequence[ReplicaHandle]) -> None:
+        self._roster.joining = [handle for handle in self._roster.joining if handle not in added]
 
     async def _end(self, handles: Sequence[ReplicaHandle], reservations: Sequence[Reservation]) -> None:
         await asyncio.gather(*(handle.close() for handle in handles))

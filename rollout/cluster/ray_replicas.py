@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora.errors import brief
+from rollout.cluster.background import spawn
 from rollout.cluster.carried import Carried
 from rollout.cluster.client import Condition, ReplicaDied, Reservation, StagedUpdate, Started
 from rollout.cluster.errands import condition_of
@@ -20,6 +21,7 @@ from weightsync.base_record import BaseRecord
 
 _LANES = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
 _BUNDLES = 64  # the most objects that one share's inputs are cut into
+_ROOM_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,19 @@ class RayReplica:
     def __init__(self, config: Any, options: dict[str, Any]) -> None:
         import ray
 
-        self._config = config
+        self._config, self._room = config, options["scheduling_strategy"].placement_group
         self.actor = ray.remote(concurrency_groups=_LANES)(Replica).options(**options).remote()
 
     async def start(self, asleep: bool, founder: bool) -> Started:
-        return await _answer(self.actor.start.remote(self._config, asleep, founder))
+        """Ray lets an actor wait for ever for a placement group that has gone."""
+        import ray
+
+        started = spawn(_answer(self.actor.start.remote(self._config, asleep, founder)))
+        while not (await asyncio.wait([started], timeout=_ROOM_SECONDS))[0]:
+            if (await asyncio.to_thread(ray.util.placement_group_table, self._room)).get("state") == "REMOVED":
+                started.cancel()
+                raise RuntimeError("its placement group has been removed; add_replicas() can start others")
+        return started.result()
 
     async def starting_adapter(self) -> Update | None:
         return await _answer(self.actor.starting_adapter.remote())

@@ -15,12 +15,13 @@ T = TypeVar("T")
 class Roster:
     def __init__(self, patience: Patience) -> None:
         self.handles: list[ReplicaHandle] = []
+        self.joining: list[ReplicaHandle] = []  # loaded, and of use to a call that is waiting for a replica
         self.patience = patience
         self._identity: Mapping[str, str] | None = None
         self._changed = asyncio.Event()
 
     def lives(self, *phases: Phase) -> list[Life]:
-        return [handle.life for handle in self.handles if handle.life.phase in phases]
+        return [handle.life for handle in (*self.handles, *self.joining) if handle.life.phase in phases]
 
     def check_identity(self, found: Mapping[str, str]) -> None:
         """The first replica to load pins it."""

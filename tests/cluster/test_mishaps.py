@@ -1,8 +1,11 @@
 """Real signals, kills and cancels, on one node."""
 
+import asyncio
 import functools
+import math
 import os
 import shutil
+import threading
 import time
 
 import psutil
@@ -11,9 +14,12 @@ import pytest
 import rollout
 import weightsync
 from rollout.cli.main import main
+from rollout.cluster.ray_store import RayStore
 from tests.support import engines, tiny, workers
 from tests.support.cluster import coordinator_pid, ended, eventually, healthy, kill, of_each, waiting
 from tests.support.engines import adapter, request, same
+from weightsync import checkpoints
+from weightsync.refs import as_refs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=4)
@@ -76,6 +82,21 @@ def test_an_error_that_cannot_be_pickled_reaches_the_caller_and_costs_no_replica
     assert (str(raised.value), raised.value.code) == ("the kernel failed with code 7", 7)
     assert "in denoising" in raised.value.__notes__[-1]
     assert of_each(group, "pid") == pids
+
+
+def test_an_error_that_is_not_an_exception_reaches_the_caller(group, controls, expected):
+    (controls / "cancelled").touch()
+    with pytest.raises(asyncio.CancelledError, match="inside the model"):
+        group.submit.generate(request("ddpm")).result(timeout=30)
+    assert same(group.generate(ASK), expected)
+
+
+def test_nan_is_no_number_of_seconds(group):
+    with pytest.raises(ValueError, match="wait must be"):
+        group.generate(ASK, wait=math.nan)
+    for option in ("placement_timeout", "start_timeout", "stall_timeout", "step_timeout"):
+        with pytest.raises(ValueError, match=f"{option} must be"):
+            rollout.launch("unread", **{option: math.nan})
 
 
 def test_a_replica_that_is_silent_as_it_computes_is_left_alone(group, controls, expected):
@@ -154,3 +175,35 @@ def test_a_replacement_has_the_weights_and_the_adapter_of_the_launch_or_does_not
         after = group.generate(ASK)
     assert same(after, before)
     assert (after.digest, after.base) == (adapter("ddpm").digest, before.base)
+
+
+@pytest.mark.slow
+def test_a_removed_placement_group_fails_its_replica_and_another_can_be_added(ray):
+    room = ray.util.placement_group([{"memory": 1 << 20}])
+    with rollout.launch(engines.factory("ddpm"), placement_group=room, gpus_per_replica=0) as group:
+        group.update_lora(update(1))
+        ray.util.remove_placement_group(room)
+        eventually(lambda: of_each(group, "state") == ["failed"])
+        with pytest.raises(RuntimeError, match="placement group has been removed"):
+            group.generate(ASK)
+        group.add_replicas()
+        assert group.generate(ASK).version == 1
+
+
+def test_a_checkpoint_that_was_given_up_is_withdrawn_before_the_next_is_written(ray, tmp_path, monkeypatch):
+    entered, disk_is_back = threading.Event(), threading.Event()
+    monkeypatch.setattr(checkpoints, "_flush", lambda path: entered.set() or disk_is_back.wait())
+    store = RayStore("launcher", checkpoints.Checkpoints(tmp_path), False)
+
+    async def scenario():
+        first = asyncio.ensure_future(store.draft(as_refs(update(1))))
+        await asyncio.to_thread(entered.wait)
+        first.cancel()
+        second = asyncio.ensure_future(store.draft(as_refs(update(2))))
+        await asyncio.sleep(0.2)
+        disk_is_back.set()
+        await (await second).publish()
+        await store.close()
+
+    asyncio.run(scenario())
+    assert [path.name[:9] for path in tmp_path.glob("*/*")] == ["v00000002"] * 2

@@ -241,3 +241,31 @@ async def test_a_call_that_never_arrives_holds_up_its_callers_next_ones_for_ten_
     start = now()
     pushed, version = await asyncio.gather(group.push(1), served(group))
     assert (pushed.receipt.version, version, round(now() - start)) == (1, 1, 10)
+
+
+@pytest.mark.parametrize("verb", ["generate", "push", "sleep"])
+@with_group(replicas=1)
+async def test_a_call_whose_only_replica_finds_no_room_is_served_by_one_that_is_added(group, verb):
+    group.held_by_all |= {"pulse", "start"}
+    kill_all(group)
+    await asyncio.sleep(35)
+    assert (await group.shown("state"), "no room" in (await group.shown("error"))[0]) == (["restarting"], True)
+    call = {"generate": lambda: group.generate(1), "push": lambda: group.push(1)}.get(
+        verb, lambda: group.send("sleep", 1, False)
+    )()
+    await asyncio.sleep(5)
+    group.held_by_all.clear()
+    async with asyncio.timeout(5):
+        await asyncio.gather(group.send("add_replicas", 1, None, None), call)
+    assert await group.shown("state") == ["restarting", "asleep" if verb == "sleep" else "awake"]
+    assert group.versions()[1] == [int(verb == "push")]
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(2, 2), (None, 1800)])
+@with_group(checkpoints=True)
+async def test_a_disk_that_hangs_fails_the_push_and_holds_up_nothing_else(group, timeout, seconds):
+    group.store.held.add("draft")
+    began = now()
+    with pytest.raises(UpdateError, match=r"nothing has changed.*checkpoint"):
+        await group.push(1, timeout=timeout)
+    assert (await served(group), now() - began) == (0, pytest.approx(seconds, abs=0.5))
