@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -53,6 +54,12 @@ def small_edits(monkeypatch):
 def pytest_ignore_collect(collection_path):
     """vLLM's tests have an environment of their own: `make test-vllm`."""
     return (collection_path.name == "omni" and not os.environ.get("VLLM_TARGET_DEVICE")) or None
+
+
+def pytest_collection_finish():
+    """Each reading of device memory collects garbage, and need not walk all of torch and diffusers to do it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
