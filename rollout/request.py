@@ -8,6 +8,7 @@ from typing import Any
 
 from lora.errors import quoted
 from rollout.sampling.samplers import SAMPLERS
+from rollout.travel import for_travel
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Request:
             put("window", (start, stop))
         if self.adapter is None and self.min_version is not None:
             raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled, its tensors are compact, detached and on the host."""
+        return vars(self) | {"inputs": for_travel(self.inputs or {})}
 
     @property
     def groups(self) -> int:
