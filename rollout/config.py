@@ -10,6 +10,7 @@ import torch
 from rollout.request import check_int
 
 DType = torch.dtype | str
+AUTO = "auto"  # as a `dtype`: that in which the weights are stored
 
 
 @dataclasses.dataclass(frozen=True)

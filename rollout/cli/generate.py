@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=positive, default=1, help="(default: %(default)s)")
     add("--offload", choices=STRATEGIES, default="none")
     add("--device")
-    add("--dtype", help="such as bfloat16")
+    add("--dtype", help="such as bfloat16, or auto for each component as it is stored")
     add("--backend", choices=("diffusers", "vllm-omni"), default="diffusers")
     add("--input", type=setting, action="append", default=[], metavar="NAME=VALUE", help="such as num_frames=33")
     add(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from rollout.config import EngineConfig
+from rollout.config import AUTO, EngineConfig
 from rollout.families.text import of_group
 from rollout.omni import stopping
 from rollout.omni.rpc import WORKER_EXTENSION, Ranks
@@ -245,6 +245,11 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
         raise ValueError("the vllm-omni back end loads its own model classes, so it needs a folder or a hub id")
     if config.autocast is not None or isinstance(config.dtype, Mapping):
         raise ValueError("the vllm-omni back end has no autocast, and one dtype for all components")
+    if config.dtype == AUTO:
+        raise ValueError(
+            'the vllm-omni back end has no dtype="auto": it loads all components in one dtype, whatever is stored. '
+            "Name that dtype, or leave it out for bfloat16"
+        )
     if config.offload not in _OFFLOADS:
         raise ValueError(f"offload must be one of {tuple(_OFFLOADS)}, not {config.offload!r}")
     try:

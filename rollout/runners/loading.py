@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from lora.names import components_of
-from rollout.config import DType
+from rollout.config import AUTO, DType
+from rollout.runners import notices
+from rollout.runners.stored_dtypes import stored_in, widening
 
 _ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
@@ -29,18 +32,15 @@ def default_device() -> torch.device:
 
 
 def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
-    """`dtype` is one for all, or a mapping from component names, in which "default" stands for the rest."""
+    """`dtype` is one for all, or a mapping from component names, in which "default" stands for the rest.
+
+    "auto" is the dtype that a component is stored in, or already has.
+    """
     wanted = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"default": dtype}
-    dtypes = {name: dtype_named(one) for name, one in wanted.items()}
+    dtypes = {name: None if one == AUTO else dtype_named(one) for name, one in wanted.items()}
     from_disk = isinstance(model, str | os.PathLike)
     if from_disk:
-        from diffusers import DiffusionPipeline
-
-        source = os.fspath(model)
-        if source.startswith((".", "/", "~")) and not os.path.isdir(source := os.path.expanduser(source)):
-            raise FileNotFoundError(f"there is no model folder {source}")
-        options = {"torch_dtype": {"default": torch.float32, **dtypes}} if dtypes else {}
-        pipeline = DiffusionPipeline.from_pretrained(source, **options)
+        pipeline = _from_disk(os.fspath(model), dtypes)
     else:
         is_factory = callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
         pipeline = model() if is_factory else model
@@ -55,6 +55,29 @@ def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
         module.eval().requires_grad_(False)
     if hasattr(pipeline, "set_progress_bar_config"):
         pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def _from_disk(source: str, dtypes: Mapping[str, torch.dtype | None]) -> Any:
+    """None in `dtypes` is for as stored."""
+    from diffusers import DiffusionPipeline
+
+    is_path = source.startswith((".", "/", "~")) or source.count("/") > 1
+    if is_path and not os.path.isdir(source := os.path.expanduser(source)):
+        raise FileNotFoundError(f"there is no model folder {source}")
+    folder = Path(source if os.path.isdir(source) else DiffusionPipeline.download(source))
+    chosen = {name: one for name, one in dtypes.items() if one}
+    if None in dtypes.values():
+        for name, stored in stored_in(folder).items():
+            if dtypes.get(name, dtypes.get("default", torch.float32)) is None:
+                chosen[name] = stored.dtype
+    options = {"torch_dtype": {"default": torch.float32, **chosen}} if dtypes else {}
+    pipeline = DiffusionPipeline.from_pretrained(str(folder), **options)
+    pipeline.register_to_config(_name_or_path=source)
+    if "default" not in dtypes:
+        unstated = {name: module for name, module in components_of(pipeline).items() if name not in dtypes}
+        if message := widening(folder, unstated):
+            notices.warn(message)
     return pipeline
 
 

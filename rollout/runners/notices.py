@@ -1,0 +1,35 @@
+"""Warnings about how an engine started, for whoever started it, in this process or another."""
+
+import contextlib
+import contextvars
+import inspect
+import warnings
+from collections.abc import Iterator
+
+_collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("notices")
+
+
+def warn(message: str) -> None:
+    """At the user's own line, unless it is being collected."""
+    if (collected := _collected.get(None)) is not None:
+        collected.append(message)
+        return
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rollout", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[str]]:
+    """The messages, to be passed on. An error takes them as notes, since they may be why it happened."""
+    collected: list[str] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    except Exception as error:
+        for message in collected:
+            error.add_note(message)
+        raise
+    finally:
+        _collected.reset(token)
