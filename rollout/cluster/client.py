@@ -22,6 +22,7 @@ class InputLost(Exception):
 class Started(NamedTuple):
     report: dict[str, Any]  # its status, and where it is
     identity: dict[str, str]
+    notices: Sequence[str] = ()  # warnings for whoever is adding it
 
 
 class StagedUpdate(NamedTuple):

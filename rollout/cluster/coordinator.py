@@ -126,10 +126,13 @@ class Coordinator:
         totals = {key: sum(replica.get(key, 0) for replica in replicas) for key in sizes}
         return {"name": self._name, **own, **self._dispatcher.scheduler.describe(), **totals, "replicas": replicas}
 
-    async def add_replicas(self, stamp: Stamp, count: int, placement_group: Any, bundles: Sequence[int] | None) -> None:
+    async def add_replicas(
+        self, stamp: Stamp, count: int, placement_group: Any, bundles: Sequence[int] | None
+    ) -> list[str]:
+        """Returns what the caller is to be warned of."""
         await self._sequencer.admit(stamp)
         try:
-            await self._membership.add(count, placement_group, bundles)
+            return await self._membership.add(count, placement_group, bundles)
         except Exception as error:
             self._metrics.refused("add_replicas", error)
             shortened(error)

@@ -3,9 +3,14 @@
 Each is a nested function that names nothing of this package's, so Ray sends it whole and its worker imports no torch.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.cluster.client import Condition
+
+
+class Card(NamedTuple):
+    node: str
+    gpu: str  # Ray's id for it there
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -35,6 +40,21 @@ async def condition_of(node: str, pid: int) -> Condition:
         return "idle"
 
     return await ray.remote(look).options(max_retries=0, **on_node(node)).remote(pid)
+
+
+async def card_of(room: Any, gpus: float) -> Card:
+    """Where a placement group's first bundle has its share of a GPU. Ray tells only a task that runs in it."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    def look() -> tuple[str, str]:
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
+
+    inside = PlacementGroupSchedulingStrategy(room, placement_group_bundle_index=0)
+    task = ray.remote(max_calls=0)(look)  # or Ray would start a process for each task that has a GPU
+    return Card(*await task.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=inside).remote())
 
 
 def room_name(group: str, launch: str, unique: str) -> str:

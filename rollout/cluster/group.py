@@ -21,6 +21,7 @@ from rollout.cluster.placement import Placement
 from rollout.cluster.ray_replicas import RayReplicas
 from rollout.cluster.ray_store import RayStore
 from rollout.cluster.replica import ReplicaConfig
+from rollout.cluster.rooms import Rooms
 from rollout.cluster.submit import Sender, Submit
 from rollout.config import EngineConfig
 from rollout.families import registered
@@ -184,7 +185,7 @@ def launch(
     context, this_launch = ray.get_runtime_context(), uuid.uuid4().hex
     factory = RayReplicas(
         ray.put(ReplicaConfig(engine, registered(), precision)),
-        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, name, this_launch),
+        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, Rooms(name, this_launch)),
     )
     config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant, asleep, patience)
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lora.errors import brief
@@ -40,6 +40,7 @@ class ReplicaHandle:
         self.index = index
         self.restarts = 0
         self.failed = False
+        self.notices: Sequence[str] = ()
         self._place, self._terms = place, terms
         self._false_start: Exception | None = None
         self._where: dict[str, Any] = {"node": None, "host": None}
@@ -104,9 +105,10 @@ class ReplicaHandle:
             start = life.call(lambda client: client.start(asleep, founder))
             if not (await asyncio.wait([start], timeout=limit))[0]:
                 raise TimeoutError(f"the replica did not start within {limit:g} s, which is its start_timeout")
-            life.report, identity = start.result()
+            life.report, identity, notices = start.result()
             self._where = {key: life.report.get(key) for key in self._where}
             self._terms.check_identity(identity)
+            self._take_notices(notices)
         except Exception as error:
             life.end(str(error))
             await life.gone.wait()
@@ -119,6 +121,13 @@ class ReplicaHandle:
         self.restarts += 1
         self._terms.on_death()
         return RuntimeError(f"the replica died as it caught up with the group: {life.cause}")
+
+    def _take_notices(self, notices: Sequence[str]) -> None:
+        """No caller waits for a replacement, so what is new in its notices goes to the log."""
+        for notice in notices:
+            if self.restarts and notice not in self.notices:
+                logger.warning("replica %d: %s", self.index, notice)
+        self.notices = notices
 
     async def _rest(self) -> None:
         if self.restarts:

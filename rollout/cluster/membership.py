@@ -23,10 +23,11 @@ class Membership:
         self._roster = replicas.roster
         self._terms = Terms(self._roster.patience, self._roster.check_identity, metrics.restarts.inc, self._changed)
         self._reservations: list[Reservation] = []
+        self._told: set[str] = set()
         self._duties: list[asyncio.Future[None]] = []
 
-    async def add(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> None:
-        """All of them or none. The others go on serving while these load."""
+    async def add(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> list[str]:
+        """All of them or none. The others go on serving while these load. Returns the notices that are new."""
         reservation = await self._factory.reserve(count, placement_group, bundles)
         self._reservations.append(reservation)
         known = len(self._roster.handles)
@@ -45,6 +46,9 @@ class Membership:
             self._no_longer_joining(added)
             await asyncio.shield(spawn(self._end(added, [reservation])))
             raise
+        notices = sorted({notice for handle in added for notice in handle.notices} - self._told)
+        self._told.update(notices)
+        return notices
 
     async def close(self) -> None:
         for duty in self._duties:

@@ -30,14 +30,7 @@ class RayReplicas:
     placement: Placement
 
     async def reserve(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> Reservation:
-        import ray
-
-        options, made = await self.placement.reserve(count, placement_group, bundles)
-
-        def release() -> None:
-            if made:
-                ray.util.remove_placement_group(made)
-
+        options, release = await self.placement.reserve(count, placement_group, bundles)
         return Reservation([functools.partial(RayReplica, self.config, one) for one in options], release)
 
 

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from rollout.backends import start_executor, starting_adapter
 from rollout.cluster.carried import Carried
 from rollout.cluster.client import InputLost, ReplicaDied, StagedUpdate, Started
+from rollout.cluster.gpus import on_assigned_gpu
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
 from rollout.request import Request
+from rollout.runners import notices
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Monitor
 from rollout.runtime.state import Depth
@@ -60,6 +62,7 @@ class Replica:
         import ray
 
         self._node = ray.get_runtime_context().get_node_id()
+        self._gpus = ray.get_gpu_ids()
         self._starting: Update | None = None
         self._staged: dict[int, Any] = {}
         self._dropped: dict[int, set[str]] = {}  # by task; a drop can arrive before its task
@@ -74,10 +77,12 @@ class Replica:
             register_family(family)
         if founder and config.engine.lora_path is not None:
             self._starting = starting_adapter(config.engine.lora_path)
-        self._executor = start_executor(dataclasses.replace(config.engine, asleep=asleep, lora_path=None))
+        with notices.collecting() as collected:
+            engine = on_assigned_gpu(config.engine, self._gpus)
+            self._executor = start_executor(dataclasses.replace(engine, asleep=asleep, lora_path=None))
         self._monitor = Monitor(self._executor)
         where = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
-        return Started(where | self._monitor.status(), self._executor.identity())
+        return Started(where | self._monitor.status(), self._executor.identity(), collected)
 
     def starting_adapter(self) -> Update | None:
         update, self._starting = self._starting, None

@@ -14,6 +14,7 @@ from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, stream
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
 from rollout.result import Rollout
+from rollout.runners import notices
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.deadline import check_timeout
 from rollout.runtime.delivery import delivered
@@ -115,7 +116,12 @@ class Submit:
     ) -> Pending[None]:
         """As `EngineGroup.add_replicas`."""
         count = check_int("replicas", count, 1)
-        return self._sender.pending(as_is, self._coordinator.add_replicas, count, placement_group, bundles)
+        return self._sender.pending(_warn_of, self._coordinator.add_replicas, count, placement_group, bundles)
+
+
+def _warn_of(messages: Sequence[str]) -> None:
+    for message in messages:
+        notices.warn(message)
 
 
 @briefly()
