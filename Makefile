@@ -6,12 +6,20 @@ LOOPBACK := tests/support/bin/loopback-only
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(BIN)/python -m pytest -n 2 --dist loadfile
 INSTALL := -m pip install --quiet
 
-.PHONY: demo setup setup-vllm test test-slow test-vllm lint bench
+# pip's arguments for a build of torch, such as TORCH=torch==2.11.0 or TORCH="--index-url URL"; see docs/install.md.
+TORCH :=
+ifneq ($(TORCH),$(shell cat .venv/torch-arguments 2>/dev/null))
+NEW_TORCH := $(TORCH)
+endif
+TORCH_FLOOR := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
+TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch.__version__ < "$(TORCH_FLOOR)")'
 
-demo: .venv/installed
+.PHONY: demo setup setup-vllm check-gpu test test-slow test-vllm lint bench $(if $(NEW_TORCH),.venv/installed)
+
+demo: check-gpu
 	$(BIN)/lorasync demo $(ARGS)
 
-setup: .venv/dev .venv/model
+setup: check-gpu .venv/dev .venv/model
 
 setup-vllm: .venv-vllm/installed
 
@@ -33,14 +41,32 @@ lint: .venv/dev
 bench: setup
 	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(if $(wildcard .venv-vllm/installed),$(OMNI),$(BIN))/python -m benchmarks $(ARGS)
 
+# It runs a kernel, as a build can find a card for which it has no code. An empty CUDA_VISIBLE_DEVICES asks for the CPU.
+check-gpu: .venv/installed
+	@if [ -n "$${CUDA_VISIBLE_DEVICES-all}" ] && nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
+	    ! why=$$($(BIN)/python -c 'import torch; torch.ones(1, device="cuda").add(1).item()' 2>&1); then \
+	  echo "This machine has an NVIDIA GPU, but the torch in .venv cannot use it:"; \
+	  echo "$$why" | grep -E '^[A-Za-z.]*Error' || echo "$$why"; \
+	  echo 'Choose a build for your driver with TORCH, as in: make demo TORCH="--index-url URL" (see docs/install.md).'; \
+	  echo 'To run on the CPU all the same: make demo CUDA_VISIBLE_DEVICES='; \
+	  exit 1; \
+	fi >&2
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -r constraints.txt
-	$(BIN)/python $(INSTALL) -c constraints.txt -e .
+ifdef NEW_TORCH
+	rm -f $@ .venv/torch-arguments
+	$(BIN)/python $(INSTALL) --force-reinstall torch $(patsubst %,'%',$(TORCH))
+	@$(TORCH_FITS) || { echo "TORCH must give a torch that imports, $(TORCH_FLOOR) or later." >&2; exit 1; }
+	echo '$(TORCH)' >.venv/torch-arguments
+else
+	$(TORCH_FITS) 2>/dev/null || $(BIN)/python $(INSTALL) -c constraints.txt torch
+endif
+	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
 .venv/dev: .venv/installed
-	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[dev]'
+	$(BIN)/python $(INSTALL) -e '.[dev]'
 	touch $@
 
 # Tests have no network, so the one real model is fetched first.
