@@ -7,6 +7,7 @@ import torch
 
 from rollout.cli.main import main
 from tests.support import engines, tiny
+from tests.support.cluster import require_ray
 from tests.support.pages import PAGES, ROOT, blocks
 from tests.support.ranks import torchrun
 
@@ -29,6 +30,8 @@ def _as_a_reader_has_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_python_examples_run(code, request):
     if code.startswith("# on each rank"):
+        if "launch" in code:
+            require_ray()
         Path("example.py").write_text(f'MODEL = "MODEL"\n{code}')
         torchrun("example.py")
         return

@@ -1,6 +1,5 @@
 import json
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,6 +8,7 @@ from rollout.cli import prompts
 from rollout.cli.main import main
 from tests.support import engines, tiny
 from tests.support.adapters import adapter_for, net
+from tests.support.needs import require_module
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,7 @@ def test_compare_writes_base_and_adapter_from_the_same_seed(tmp_path, capsys):
 
 
 def test_video_is_written_as_mp4():
+    av = require_module("av")
     saved("wan")
     assert generate("waves", "--height=32", "--width=48", "--input=num_frames=5", "--negative-prompt=blur") == 0
     with av.open("out/0000-0.mp4") as video:

@@ -10,13 +10,13 @@ from PIL import Image
 
 import lora
 from tests.support import tiny
-from tests.support.cluster import require_loopback
+from tests.support.cluster import require_ray
 
 ROOT = Path(__file__).parents[2]
 
 
 def demo(*options, command=(sys.executable, "-m", "rollout.cli.main"), **settings):
-    require_loopback()
+    require_ray()
     done = subprocess.run([*command, "demo", *map(str, options)], capture_output=True, text=True, **settings)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -71,7 +71,7 @@ def installed(tmp_path):
     }
     return {
         "command": [tmp_path / "site/bin/lorasync"],
-        "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""},  # CUDA's gradients vary
         "cwd": tmp_path,
     }
 

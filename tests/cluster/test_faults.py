@@ -12,7 +12,7 @@ import rollout
 import weightsync
 from rollout.result import samples_of
 from tests.support import engines, workers
-from tests.support.cluster import ended, eventually, healthy, kill, require_loopback
+from tests.support.cluster import ended, eventually, healthy, kill
 from tests.support.engines import adapter, request, same
 
 
@@ -79,7 +79,6 @@ group.generate(engines.request("ddpm"), wait=600)
 
 
 def test_ctrl_c_leaves_no_actor_or_file_on_a_cluster_that_lives_on(ray, tmp_path, monkeypatch):
-    require_loopback()
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     command = [sys.executable, "-c", DRIVER.format(folder=str(tmp_path))]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (background jobs ignore it)

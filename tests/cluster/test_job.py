@@ -14,7 +14,7 @@ import pytest
 
 import lora
 from tests.support import tiny
-from tests.support.cluster import eventually, require_loopback
+from tests.support.cluster import eventually, require_ray
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BIN = Path(sys.executable).parent
@@ -34,6 +34,13 @@ sys.stdin.read()
 cluster.shutdown()
 """
 
+# Runs an example whose replicas take the pretend GPUs, but compute on the CPU.
+ON_CPU = (
+    "import functools, runpy, sys, rollout; "
+    "rollout.launch = functools.partial(rollout.launch, device='cpu', gpus_per_replica=1); "
+    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
 
 def fetch(url, token=None):
     try:
@@ -49,14 +56,14 @@ def fetch(url, token=None):
 @pytest.fixture(scope="module")
 def cluster():
     """The head has no GPU and the worker has a pretend one, so replicas that ask for a share of it go there."""
-    require_loopback()
+    require_ray()
     token = secrets.token_hex(16)
     environment = os.environ | {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "RAY_metrics_report_interval_ms": "500",
-        "CUDA_VISIBLE_DEVICES": "0,1",
+        "CUDA_VISIBLE_DEVICES": "98,99",  # no real card, whatever the machine has
     }
     with subprocess.Popen([sys.executable, "-c", NODES], env=environment, stdin=subprocess.PIPE) as nodes:
         eventually(lambda: nodes.poll() is not None or fetch(f"{DASHBOARD}/api/v0/nodes", token).count('"ALIVE"') == 2)
@@ -79,8 +86,20 @@ def run(environment, *command):
 @pytest.mark.slow
 def test_the_training_example_as_a_job(cluster, model, tmp_path):
     assert fetch(f"{DASHBOARD}/api/jobs/") == "HTTP 401"
-    script = ["python", "train.py", f"--model={model}", "--iterations=3", "--replicas=2", f"--output={tmp_path}"]
-    submit = [BIN / "ray", "job", "submit", "--working-dir", EXAMPLES, "--", *script]
+    options = [f"--model={model}", "--iterations=3", "--replicas=2", f"--output={tmp_path}"]
+    submit = [
+        BIN / "ray",
+        "job",
+        "submit",
+        "--working-dir",
+        EXAMPLES,
+        "--",
+        "python",
+        "-c",
+        ON_CPU,
+        "train.py",
+        *options,
+    ]
     log = run(cluster | {"RAY_ADDRESS": DASHBOARD}, *submit)
     assert re.findall(r"version (\d) .* ratio gap (\S+)", log) == [("0", "0"), ("1", "0"), ("2", "0")]
     assert lora.Adapter.load(tmp_path).ranks
@@ -88,7 +107,7 @@ def test_the_training_example_as_a_job(cluster, model, tmp_path):
 
 @pytest.mark.slow
 def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
-    log = run(cluster, sys.executable, EXAMPLES / "fsdp_trainer.py", f"--model={model}", "--iterations=3")
+    log = run(cluster, sys.executable, "-c", ON_CPU, EXAMPLES / "fsdp_trainer.py", f"--model={model}", "--iterations=3")
     rows = re.findall(r"rank (\d)  version (\d)  digest (\w+) .* ratio gap (\S+)", log)
     assert [(rank, version, gap) for rank, version, _, gap in rows] == [(r, v, "0") for r in "01" for v in "012"]
     assert len({(version, digest) for _, version, digest, _ in rows}) == len({digest for _, _, digest, _ in rows}) == 3
@@ -97,7 +116,7 @@ def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
 DRIVER = """
 import contextlib, sys, ray, rollout, weightsync
 from tests.support import engines
-with rollout.launch(sys.argv[1], replicas=2, gpus_per_replica=0.25, name="watched") as group:
+with rollout.launch(sys.argv[1], replicas=2, gpus_per_replica=0.25, device="cpu", name="watched") as group:
     group.update_lora(weightsync.publish(engines.adapter("ddpm", r=256), version=7))
     with contextlib.suppress(weightsync.UpdateError):
         group.update_lora(weightsync.publish(engines.adapter("ddpm"), version=6))

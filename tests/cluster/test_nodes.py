@@ -5,23 +5,26 @@ import pytest
 import rollout
 import weightsync
 from tests.support import engines, workers
-from tests.support.cluster import coordinator_pid, ended, eventually, kill, of_each, require_loopback
+from tests.support.cluster import coordinator_pid, ended, eventually, kill, of_each, require_ray, without_gpus
 from tests.support.engines import adapter, request, same
 
 ASK = request("ddpm")
-NODE = {"object_store_memory": 80 << 20}
+
+
+def add_node(cluster, **options):
+    with without_gpus():
+        return cluster.add_node(object_store_memory=80 << 20, **options)
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    import ray
+    ray = require_ray()
     from ray.cluster_utils import Cluster
 
-    require_loopback()
     cluster = Cluster()
     try:
-        cluster.add_node(num_cpus=0, include_dashboard=False, **NODE)
-        cluster.add_node(num_cpus=1, **NODE)
+        add_node(cluster, num_cpus=0, include_dashboard=False)
+        add_node(cluster, num_cpus=1)
         ray.init(address=cluster.address)
         yield cluster
     finally:
@@ -49,7 +52,7 @@ def test_a_version_survives_the_node_of_its_publisher_and_of_every_replica(ray, 
         assert of_each(group, "node") == [worker.node_id]
 
         cluster.remove_node(worker, allow_graceful=False)
-        other = cluster.add_node(num_cpus=1, **NODE)
+        other = add_node(cluster, num_cpus=1)
         after = group.submit.generate(ASK).result(300)
         assert (after.version, after.digest, of_each(group, "node")) == (1, refs.digest, [other.node_id])
         assert same(after, before)

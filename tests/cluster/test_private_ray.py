@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.cluster import require_loopback
+from tests.support.cluster import require_ray, without_gpus
 
 PRIVATE = """
 import json, psutil, rollout
@@ -18,8 +18,9 @@ print(json.dumps([list(listening), dashboards]))
 
 def test_a_private_ray_listens_on_loopback_alone_and_runs_no_dashboard():
     """Still inside the wrapper's network namespace, but without the switch that the wrapper sets for Ray."""
-    require_loopback()
-    plain = {name: value for name, value in os.environ.items() if name != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
+    require_ray()
+    with without_gpus():
+        plain = {name: value for name, value in os.environ.items() if name != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
     done = subprocess.run([sys.executable, "-c", PRIVATE], env=plain, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     listening, dashboards = json.loads(done.stdout.splitlines()[-1])

@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
-from tests.support.needs import unavailable
+from tests.support.needs import require_module, unavailable
 
 
 def require_loopback():
@@ -18,12 +19,30 @@ def require_loopback():
         unavailable("Ray and vLLM tests run under tests/support/bin/loopback-only, as `make test` arranges")
 
 
+def require_ray():
+    require_loopback()
+    return require_module("ray")
+
+
+@contextlib.contextmanager
+def without_gpus():
+    """Processes started inside see no GPU, so a Ray among them counts none and its replicas run on the CPU.
+
+    Groups then fit any machine, and give what the tests' CPU engines give. Do not use torch's CUDA inside: it reads the
+    variable once for the whole process.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @contextlib.contextmanager
 def private_ray():
     from weightsync.runtime import connected_ray
 
-    require_loopback()
-    ray = connected_ray()
+    require_ray()
+    with without_gpus():
+        ray = connected_ray()
     try:
         yield ray
     finally:

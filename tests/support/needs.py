@@ -1,5 +1,7 @@
 """What tests need of the machine."""
 
+import importlib
+import importlib.util
 import os
 
 import pytest
@@ -10,3 +12,10 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(f"{reason}, and CI skips no such test")
     pytest.skip(reason)
+
+
+def require_module(name):
+    """The module, for a test that cannot do without it. One that is installed but broken is an error."""
+    if importlib.util.find_spec(name) is None:
+        unavailable(f"{name} is not installed")
+    return importlib.import_module(name)
