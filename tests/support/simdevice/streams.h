@@ -1,0 +1,104 @@
+// Streams. The default one works at once; a side stream's uploads land as late as CUDA would allow.
+#pragma once
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "driver.h"
+
+namespace sim {
+
+inline int64_t clock = 0;  // it ticks for each allocation, late copy and event
+
+struct LateCopy {
+  int64_t time;
+  at::Tensor to, from;  // aliases, which keep neither side's memory alive
+};
+
+struct SideStream {
+  std::deque<LateCopy> queue;
+  int64_t waited_until = 0;  // it comes after all that the default stream had been given by then
+};
+
+struct Event {
+  c10::StreamId stream;
+  int64_t time;
+};
+
+inline auto& sides = *new std::map<c10::StreamId, SideStream>;
+inline thread_local c10::StreamId current_stream = 0;
+
+inline void land(c10::StreamId stream, int64_t until = INT64_MAX) {
+  std::lock_guard lock(mutex);
+  if (stream == 0) return;
+  for (auto& queue = sides[stream].queue; !queue.empty() && queue.front().time <= until; queue.pop_front())
+    std::memcpy(queue.front().to.data_ptr(), queue.front().from.data_ptr(), queue.front().to.nbytes());
+}
+
+inline void land_all() {
+  std::lock_guard lock(mutex);
+  for (auto& [stream, _] : sides) land(stream);
+}
+
+// This memory is going. Copies that still need it are dropped, and are a fault.
+inline void withdraw(const char* data, size_t size, const char* what) {
+  auto within = [&](const at::Tensor& t) { return overlap(data, size, static_cast<char*>(t.data_ptr()), t.nbytes()); };
+  for (auto& [_, side] : sides)
+    if (std::erase_if(side.queue, [&](const LateCopy& copy) { return within(copy.to) || within(copy.from); }))
+      note_fault(what);
+}
+
+struct Guard final : c10::impl::NoOpDeviceGuardImpl<kSim> {
+  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
+  c10::Device getDevice() const override { return kDevice; }
+  c10::Stream getStream(c10::Device) const noexcept override { return numbered(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return numbered(0); }
+  c10::Stream getNewStream(c10::Device, int) const override {
+    use_context();
+    static std::atomic<c10::StreamId> made;
+    return numbered(++made);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    return numbered(std::exchange(current_stream, stream.id()));
+  }
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
+    std::lock_guard lock(mutex);
+    if (!*event) *event = new Event;
+    of(*event) = {stream.id(), ++clock};
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (!event) return;
+    std::lock_guard lock(mutex);
+    synchronizeEvent(event);
+    if (stream.id() != 0 && of(event).stream == 0) {
+      auto& side = sides[stream.id()];
+      side.waited_until = std::max(side.waited_until, of(event).time);
+    }
+  }
+  bool queryEvent(void* event) const override { return !event || done(of(event).stream, of(event).time); }
+  bool queryStream(const c10::Stream& stream) const override { return done(stream.id(), INT64_MAX); }
+  void synchronizeEvent(void* event) const override {
+    if (event) land(of(event).stream, of(event).time);
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    use_context();
+    land(stream.id());
+  }
+  void synchronizeDevice(c10::DeviceIndex) const override {
+    use_context();
+    land_all();
+  }
+
+  static c10::Stream numbered(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+  static Event& of(void* event) { return *static_cast<Event*>(event); }
+  static bool done(c10::StreamId stream, int64_t time) {
+    std::lock_guard lock(mutex);
+    return stream == 0 || sides[stream].queue.empty() || sides[stream].queue.front().time > time;
+  }
+};
+
+}  // namespace sim
