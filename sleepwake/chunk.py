@@ -1,6 +1,7 @@
 """The one off-device copy of a run of regions: in shared memory, on disk, or both."""
 
 import contextlib
+import logging
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,10 @@ import xxhash
 from sleepwake import transfer
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region
-from sleepwake.shared_file import SharedFile
+from sleepwake.room import room_in
+from sleepwake.shared_file import SharedFile, offered
+
+logger = logging.getLogger(__name__)
 
 SHARED_MEMORY = Path("/dev/shm")
 # Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
@@ -35,9 +39,24 @@ def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
         yield run
 
 
+def fit_in_shared_memory(chunks: Sequence["Chunk"]) -> bool:
+    """One answer for them all, so that a model that does not fit takes none of the room."""
+    room = room_in(SHARED_MEMORY)
+    spare, needed = max(room.spare, 0), sum(chunk.nbytes for chunk in chunks)
+    if needed > spare:
+        needed = sum(chunk.nbytes for chunk in chunks if not chunk.seems_shared())
+    if needed > spare:
+        logger.warning(
+            "the weights need %.0f MiB of %s, which can spare %.0f MiB once Ray's object store has its %.0f MiB, so "
+            "this process keeps a host copy of its own",
+            *(needed / 2**20, SHARED_MEMORY, spare / 2**20, room.promised / 2**20),
+        )
+    return needed <= spare
+
+
 class Chunk:
     def __init__(self, regions: Sequence[Region]) -> None:
-        """Lay the regions out and copy their bytes to the host. Their tensors are not yet touched."""
+        """Lay the regions out. Nothing is copied yet."""
         self.regions = list(regions)
         self.home = regions[0].home
         self.nbytes = 0
@@ -49,14 +68,40 @@ class Chunk:
             self.nbytes = region.start + region.nbytes
         self.digest = ""
         self.host: torch.Tensor | None = None
+        self._unpinned: np.ndarray | None = None  # the host copy's pages, until their first upload
         self._shared: SharedFile | None = None
         self._disk: SharedFile | None = None
         self._written = (0, 0)
-        self._fill(self._read_regions)
 
     @property
     def on_disk(self) -> bool:
         return self._disk is not None
+
+    @property
+    def private(self) -> bool:
+        return self.host is not None and self._shared is None
+
+    def seems_shared(self) -> bool:
+        """Whether another holder has these bytes in shared memory, judged by a few of them while they are unread."""
+        paths = offered(SHARED_MEMORY, self.nbytes)
+        if self.digest:
+            return any(path.name.endswith(self.digest) for path in paths)
+        at, sample = max(self.regions, key=lambda region: region.nbytes).sample()
+        for path in paths:
+            with contextlib.suppress(OSError), path.open("rb") as stream:
+                if os.pread(stream.fileno(), len(sample), at) == sample:
+                    return True
+        return False
+
+    def copy_to_host(self, share: bool) -> None:
+        """The regions' tensors are not yet touched."""
+        self._fill(self._read_regions, share)
+
+    def pin(self) -> None:
+        """Not before the first upload: it makes a CUDA context, for which a full card has no room."""
+        if self._unpinned is not None:
+            transfer.pin(self._unpinned, self.home)
+            self._unpinned = None
 
     def point_at_host(self) -> None:
         assert self.host is not None
@@ -106,17 +151,17 @@ class Chunk:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._disk.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def restore_host(self) -> None:
+    def restore_host(self, share: bool) -> None:
         """Get the host copy back, from a replica that is awake or else from the disk."""
         if shared := SharedFile.join(SHARED_MEMORY, self.digest):
             self._adopt(shared)
         else:
-            self._fill(self._read_disk)
+            self._fill(self._read_disk, share)
 
     def free_host(self) -> None:
         if self._shared:
             self._shared.close()
-        self.host = self._shared = None
+        self.host = self._unpinned = self._shared = None
 
     def _stamp(self) -> tuple[int, int]:
         assert self._disk is not None
@@ -140,30 +185,43 @@ class Chunk:
         if not whole or xxhash.xxh3_128_hexdigest(target.numpy().data) != self.digest:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
 
-    def _fill(self, read: Callable[[torch.Tensor], None]) -> None:
-        try:
-            file = SharedFile.create(SHARED_MEMORY, self.nbytes)
-        except OSError:  # none, or a container's small default: do without sharing
-            pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
-            read(_tensor(pages))
-            self.host = _tensor(pages, self.home)
+    def _fill(self, read: Callable[[torch.Tensor], None], share: bool) -> None:
+        if share and (file := _new_shared_file(self.nbytes)):
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(file.close)
+                read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
+                self._adopt(file.share(self.digest))
+                on_failure.pop_all()
             return
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(file.close)
-            read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
-            self._adopt(file.share(self.digest))
-            on_failure.pop_all()
+        pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
+        read(_tensor(pages))
+        if twin := SharedFile.join(SHARED_MEMORY, self.digest):  # which takes no more room
+            self._adopt(twin)
+        else:
+            self._hold(pages)
 
     def _adopt(self, file: SharedFile) -> None:
         # A private mapping keeps a stray write from the other replicas, but pinning one would copy every page.
         flags = mmap.MAP_SHARED if transfer.pins(self.home) else mmap.MAP_PRIVATE
-        self.host = _tensor(mmap.mmap(file.descriptor, self.nbytes, flags=flags), self.home)
+        self._hold(mmap.mmap(file.descriptor, self.nbytes, flags=flags))
         self._shared = file
 
+    def _hold(self, pages: mmap.mmap) -> None:
+        self._unpinned = np.frombuffer(pages, dtype=np.uint8)
+        self.host = _tensor(self._unpinned)
 
-def _tensor(pages: mmap.mmap, pinned_for: torch.device | None = None) -> torch.Tensor:
-    array = np.frombuffer(pages, dtype=np.uint8)
-    if pinned_for is not None:
-        transfer.pin(array, pinned_for)
-    with torch.inference_mode(False):
-        return torch.from_numpy(array)
+
+def _new_shared_file(nbytes: int) -> SharedFile | None:
+    """None if there is no room. That is asked again afterwards, as others may be taking it at the same moment."""
+    with contextlib.suppress(OSError):
+        if nbytes <= room_in(SHARED_MEMORY).spare:
+            file = SharedFile.create(SHARED_MEMORY, nbytes)
+            if room_in(SHARED_MEMORY).spare >= 0:
+                return file
+            file.close()
+    return None
+
+
+@torch.inference_mode(False)
+def _tensor(pages: mmap.mmap | np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pages if isinstance(pages, np.ndarray) else np.frombuffer(pages, dtype=np.uint8))

@@ -17,6 +17,13 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
+def _raw(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """The bytes between two addresses in the tensor's storage."""
+    storage = tensor.untyped_storage()
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
+
+
 def _edits(ref: TensorRef) -> int:
     return sum(tensor._version for tensor in (ref.tensor, ref.outer) if not tensor.is_inference())
 
@@ -80,11 +87,14 @@ class Region:
             start, stop = _extent(tensor)
             start = max(start, done)
             if start < stop:
-                storage = tensor.untyped_storage()
-                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-                raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
-                target[start - self.address : stop - self.address].copy_(raw)
+                target[start - self.address : stop - self.address].copy_(_raw(tensor, start, stop))
                 done = stop
+
+    def sample(self) -> tuple[int, bytes]:
+        """A few of its present bytes, and their place in the chunk."""
+        tensor = self.views[0].ref.tensor
+        start, stop = _extent(tensor)
+        return self.start + start - self.address, _raw(tensor, start, min(stop, start + 4096)).cpu().numpy().tobytes()
 
     def storage_in(self, memory: torch.UntypedStorage, origin: int = 0) -> torch.UntypedStorage:
         """Its own storage within `memory`, which holds the chunk from byte `origin`. Saving it saves nothing else."""

@@ -87,6 +87,16 @@ class SharedFile:
         return hashed.hexdigest()
 
 
+def offered(folder: Path, nbytes: int) -> list[Path]:
+    """The files of this size that are there now."""
+    found = []
+    for path in folder.glob(f"{_prefix()}*"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_size == nbytes:
+                found.append(path)
+    return found
+
+
 def sweep(folder: Path) -> None:
     """Delete what killed processes left."""
     for path in folder.glob(f"{_prefix()}*"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sleepwake import tensors, transfer
+from sleepwake import tensors, trainable, transfer
 from sleepwake.chunk import SHARED_MEMORY
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
@@ -20,6 +20,8 @@ class Sleeper:
     """Puts a module, or a pipeline of them, to sleep. Wake returns each tensor to where it was, or to `device`.
 
     `offload` is "none", "model" or "layerwise". Level 2 writes under `directory`, by default the temporary one.
+    `keep_trainable` is for a trainer's model: PEFT's adapters and whatever requires grad stay on the device, or go to
+    `device` now, and are free to change.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Sleeper:
         device: torch.device | str | None = None,
         offload: str = "none",
         directory: str | os.PathLike[str] | None = None,
+        keep_trainable: bool = False,
     ) -> None:
         if offload not in STRATEGIES:
             raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r:.200}")
@@ -36,7 +39,12 @@ class Sleeper:
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0
         roots = tensors.components_of(model)
-        home = None if device is None else torch.empty(0, device=device).device
+        home = None if device is None else transfer.indexed(device)
+        self._home, self._keep_trainable = home, keep_trainable
+        if keep_trainable:
+            self._check_trainer(offload)
+            if home:
+                trainable.bring(self._trainable(), home)
         self._offloader = None if offload == "none" else Offloader(roots, offload == "layerwise")
         for folder in (SHARED_MEMORY, self._directory):
             sweep(folder)
@@ -172,19 +180,36 @@ class Sleeper:
             self._weights.restore_host()
             if level == 0 and self._offloader is None:
                 self._weights.load("all")
+                self._weights.wait("all")
                 transfer.synchronize(self._weights.devices)
+                self._bring_trainable()
             self._level = level
         except BaseException:
             self._go_down(before)
             raise
 
     def _tensors(self) -> list[tensors.TensorRef]:
-        """Those of every component that no other library offloads."""
+        """Those of every component that no other library offloads, less what is being trained."""
+        kept = set(map(id, self._trainable()))
         refs: list[tensors.TensorRef] = []
         for name, root in tensors.components_of(self._model).items():
             if not foreign_offload(root):
-                refs += tensors.tensors_in(name, root)
+                refs += [ref for ref in tensors.tensors_in(name, root) if not {id(ref.outer), id(ref.tensor)} & kept]
         return refs
+
+    def _trainable(self) -> list[torch.nn.Parameter]:
+        return trainable.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []
+
+    def _check_trainer(self, offload: str) -> None:
+        if offload != "none":
+            raise ValueError(f"keep_trainable=True cannot go with offload={offload!r}, which has no backward pass")
+        if not any(ref.weight for ref in self._tensors()):
+            raise ValueError("every parameter of this model requires grad, so with keep_trainable=True none can sleep")
+
+    def _bring_trainable(self) -> None:
+        """PEFT puts an adapter that is added during sleep where the base weights then are."""
+        if home := self._home or next(iter(self._weights.devices), None):
+            trainable.bring(self._trainable(), home)
 
 
 def back_to_host(sleeper: Sleeper) -> None:

@@ -1,13 +1,16 @@
 """Finding every tensor that a model holds."""
 
 import functools
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-_TORCH_FIELDS = frozenset(vars(nn.Module()))
+# torch's own fields, and what other libraries hang on a module to move its tensors themselves.
+_PASSED_OVER = frozenset((*vars(nn.Module()), "forward", "_hf_hook", "_diffusers_hook", "_hook_registry"))
+_NOT_HELPERS = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
 
 
 class TensorRef(NamedTuple):
@@ -34,7 +37,7 @@ def components_of(model: Any) -> dict[str, nn.Module]:
 
 def tensors_in(component: str, root: nn.Module) -> Iterator[TensorRef]:
     for path, module in root.named_modules(prefix=component):
-        attributes = {name: value for name, value in vars(module).items() if name not in _TORCH_FIELDS}
+        attributes = {name: value for name, value in vars(module).items() if name not in _PASSED_OVER}
         for table in (module._parameters, module._buffers, attributes):
             weight = table is module._parameters
             registered = table is not attributes
@@ -59,6 +62,12 @@ def _held(value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
         for key, item in items:
             for suffix, tensor in _held(item, depth - 1):
                 yield f"[{key}]{suffix}", tensor
+    elif (
+        depth and type(value).__dictoffset__ and not isinstance(value, _NOT_HELPERS)
+    ):  # such as Z-Image's rotary tables
+        for name, item in vars(value).items():
+            for suffix, tensor in _held(item, depth - 1):
+                yield f".{name}{suffix}", tensor
 
 
 def _plain(tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -11,23 +11,38 @@ import numpy as np
 import torch
 
 
+def indexed(device: torch.device | str) -> torch.device:
+    """`device` as its tensors will report it. The accelerator is not touched, as that could make a context on it."""
+    device, accelerator = torch.device(device), torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count():
+        index = torch.accelerator.current_device_index() if device.index is None else device.index
+        return torch.device(device.type, index)
+    return torch.empty(0, device=device).device
+
+
 def pins(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return hasattr(getattr(torch, device.type, None), "cudart")
 
 
 def pin(array: np.ndarray, device: torch.device) -> None:
     """Register our own pages, as torch's pinned allocator rounds sizes up to a power of two and cannot share."""
     if not pins(device):
         return
-    runtime = torch.cuda.cudart()
-    with torch.cuda.device(device):
+    with torch.accelerator.device_index(device.index):
+        torch.accelerator.synchronize(device)  # with no room for a context, this raises and pinning can be tried again
+        runtime = torch.get_device_module(device).cudart()
         status = int(runtime.cudaHostRegister(array.ctypes.data, array.nbytes, 1))  # 1: for every device
         if status == 0:
-            weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
+            weakref.finalize(array, _unpin, array.ctypes.data, device).atexit = False
             return
         with contextlib.suppress(RuntimeError):
             torch.zeros(1, device=device)  # the next kernel reports the failure again, and clears it
     warnings.warn(f"could not pin host memory (CUDA error {status}), so waking will be slower", stacklevel=2)
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    with torch.accelerator.device_index(device.index):  # or it would make a context on the thread's current device
+        torch.get_device_module(device).cudart().cudaHostUnregister(address)
 
 
 @functools.cache
@@ -36,30 +51,34 @@ def _side_stream(device: torch.device) -> torch.Stream:
 
 
 class Upload:
-    """Host memory on its way to the device, beside whatever the device is computing."""
+    """Host memory on its way to the device, beside whatever the device is computing.
+
+    Call `wait()` before using the bytes: it holds the compute stream, not the host, until they are there. Neither
+    side's memory can be freed before that, and an upload that is dropped waits by itself.
+    """
 
     def __init__(self, sources: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._device = device
         # Allocated on the compute stream, and so safe to free there. Its queued work may still use what these blocks
         # held before, so the copies wait for it.
         self.memory: list[torch.Tensor] = []
+        side = _side_stream(device)
         try:
             self.memory.extend(torch.empty(len(source), dtype=torch.uint8, device=device) for source in sources)
+            side.wait_stream(torch.accelerator.current_stream(device))
+            with torch.accelerator.device_index(device.index), side:
+                for target, source in zip(self.memory, sources, strict=True):
+                    target.copy_(source, non_blocking=True)
+            self.wait = weakref.finalize(self, _land, side.record_event(), device, self.memory, sources)
+            self.wait.atexit = False
         except BaseException:
+            side.synchronize()
             self.memory.clear()  # the traceback would keep them
             raise
-        side = _side_stream(device)
-        side.wait_stream(torch.accelerator.current_stream(device))
-        with side:
-            for target, source in zip(self.memory, sources, strict=True):
-                target.copy_(source, non_blocking=True)
-        self._done: torch.Event | None = side.record_event()
 
-    def wait(self) -> None:
-        """Hold the compute stream, not the host, until the bytes are there. Call it before using or freeing them."""
-        if self._done is not None:
-            torch.accelerator.current_stream(self._device).wait_event(self._done)
-            self._done = None
+
+def _land(done: torch.Event, device: torch.device, memory: list[torch.Tensor], sources: object) -> None:
+    torch.accelerator.current_stream(device).wait_event(done)
+    memory.clear()
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

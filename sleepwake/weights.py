@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from sleepwake import transfer
-from sleepwake.chunk import Chunk, runs
+from sleepwake.chunk import Chunk, fit_in_shared_memory, runs
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef, is_recast
@@ -50,10 +50,7 @@ class Weights:
         self.chunks: list[Chunk] = []
         self._slabs: dict[object, list[Slab]] = {}
         self._loaded: dict[object, list[transfer.Upload]] = {}
-
-    @property
-    def devices(self) -> set[torch.device]:
-        return {chunk.home for chunk in self.chunks}
+        self.devices: set[torch.device] = set()  # those that have held weights; to touch another would make a context
 
     def regions(self) -> Iterator[Region]:
         for chunk in self.chunks:
@@ -73,7 +70,8 @@ class Weights:
         for chunk in self.chunks:
             for region in chunk.regions:
                 changed = _first_changed(chunk, region, parameters)
-                if changed and region.weight and not accept_changes:
+                ours = changed and id(_current_tensor(changed, parameters)) in present_ids
+                if changed and ours and region.weight and not accept_changes:
                     raise _changed_error(changed)
                 ids = {id(view.ref.tensor) for view in region.views}
                 if not changed and ids <= present_ids:
@@ -107,6 +105,9 @@ class Weights:
         self._loaded[offload_group] = []
         try:
             for device, slabs in by_device.items():
+                for slab in slabs:
+                    slab.chunk.pin()
+                self.devices.add(device)
                 sources = [slab.host_bytes() for slab in slabs]
                 self._loaded[offload_group].append(transfer.Upload(sources, device))
         except BaseException:
@@ -115,7 +116,6 @@ class Weights:
         for upload, slabs in zip(self._loaded[offload_group], by_device.values(), strict=True):
             for slab, memory in zip(slabs, upload.memory, strict=True):
                 slab.point_at(memory)
-            upload.memory.clear()  # the tensors own it now
 
     def wait(self, offload_group: object) -> None:
         for upload in self._loaded.get(offload_group, ()):
@@ -156,10 +156,11 @@ class Weights:
         transfer.return_host_memory()
 
     def restore_host(self) -> None:
-        for chunk in self.chunks:
-            if chunk.host is None:
-                chunk.restore_host()
-                chunk.point_at_host()
+        dropped = [chunk for chunk in self.chunks if chunk.host is None]
+        share = self._may_share(dropped)
+        for chunk in dropped:
+            chunk.restore_host(share)
+            chunk.point_at_host()
 
     def close(self) -> None:
         """Let the files go. Tensors keep what they point at."""
@@ -179,19 +180,26 @@ class Weights:
             if region.source.type == "cpu":
                 wanted = self._device if any(ref.registered for ref in members) else None
                 region.home = homes.get(id(members[0].tensor)) or wanted or region.source
+            else:
+                self.devices.add(region.source)
             region.offload_group = self._offload_group_of(members)
             region.recast = any(is_recast(ref.module) for ref in members)
             alike[members[0].component, region.home, region.weight].append(region)
-        for regions in alike.values():
-            for run in runs(_by_offload_group(regions)):
-                self._add_chunk(run)
+        chunks = [Chunk(run) for regions in alike.values() for run in runs(_by_offload_group(regions))]
+        share = self._may_share(chunks)
+        for chunk in chunks:
+            self._add_chunk(chunk, share)
         transfer.return_host_memory()
 
-    def _add_chunk(self, regions: Sequence[Region]) -> None:
-        chunk = Chunk(regions)
+    def _may_share(self, chunks: Sequence[Chunk]) -> bool:
+        """What comes later follows a model that did not fit."""
+        return bool(chunks) and not any(chunk.private for chunk in self.chunks) and fit_in_shared_memory(chunks)
+
+    def _add_chunk(self, chunk: Chunk, share: bool) -> None:
+        chunk.copy_to_host(share)
         self.chunks.append(chunk)
         assert chunk.host is not None
-        for region in regions:
+        for region in chunk.regions:
             if region.source.type == "cpu":  # free the original now, so the host never holds the model twice
                 region.point_into(chunk.host.untyped_storage())
 
@@ -263,5 +271,6 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def _changed_error(view: View) -> SleepError:
     return SleepError(
         f"the base weight {view.ref.name} has changed since it was copied to the host, and going on would lose the "
-        "change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first"
+        "change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first. For a "
+        "model whose LoRA is being trained, make the Sleeper with keep_trainable=True"
     )

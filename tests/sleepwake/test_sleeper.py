@@ -219,6 +219,24 @@ def test_fp8_layerwise_casting_is_no_change_and_holds_no_extra_memory(sim):
     assert counted(lambda: cycle(sleeper)).to_host_copies == 0
 
 
+def test_tables_on_a_plain_helper_object_sleep_too(device):
+    from diffusers.models.transformers.transformer_z_image import RopeEmbedder
+
+    before, model = allocated(), nn.Linear(4, 4).requires_grad_(False).to(device)
+    model.rope_embedder = RopeEmbedder()
+
+    def rotations():
+        return model.rope_embedder(torch.tensor([[1, 2, 3]]).to(device)).cpu()
+
+    expected, sleeper = rotations(), Sleeper(model)
+    assert sleeper.memory()["device"] > sum(table.nbytes for table in model.rope_embedder.freqs_cis)
+    sleeper.sleep()
+    assert allocated() == before
+    sleeper.wake()
+    assert not any(table.is_cpu for table in model.rope_embedder.freqs_cis)
+    assert torch.equal(rotations(), expected)
+
+
 def test_a_model_made_in_inference_mode(device):
     with torch.inference_mode():
         model = Awkward(device)
@@ -246,7 +264,8 @@ def test_cuda_pins_the_copy_and_gives_memory_back_to_the_driver():
     expected, size, free = model(x), sleeper.memory()["device"], torch.cuda.mem_get_info()[0]
     sleeper.sleep()
     assert torch.cuda.mem_get_info()[0] - free >= 0.99 * size
-    assert model[0].weight.is_pinned()
     assert sleeper.memory()["host"] <= 1.05 * size
     sleeper.wake()
     assert torch.equal(model(x), expected)
+    sleeper.sleep()
+    assert model[0].weight.is_pinned()

@@ -1,0 +1,91 @@
+"""A model is shared whole or not at all, and never in the room that Ray's object store has yet to write."""
+
+import os
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from sleepwake import Sleeper, chunk, room
+
+LAYER = 128 * 128 * 4
+SIZE = 8 * LAYER
+
+
+def model(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8))).requires_grad_(False)
+
+
+@pytest.fixture
+def shm(tmp_path, monkeypatch):
+    """A folder that reports itself as a file system of `size` bytes, in which Ray has a sparse file."""
+    folder = tmp_path / "shm"
+    folder.mkdir()
+    state = types.SimpleNamespace(size=0, used=lambda: sum(path.stat().st_size for path in folder.iterdir()))
+    store = tmp_path / "plasma"
+    store.touch()
+    state.promise = lambda nbytes: os.truncate(store, nbytes)
+    monkeypatch.setattr(chunk, "SHARED_MEMORY", folder)
+    monkeypatch.setattr(chunk, "CHUNK_BYTES", LAYER)
+    monkeypatch.setattr(room, "_object_stores", lambda: [store.stat()])
+    monkeypatch.setattr(
+        os,
+        "statvfs",
+        lambda _: types.SimpleNamespace(f_frsize=1, f_blocks=state.size, f_bavail=state.size - state.used()),
+    )
+    return state
+
+
+def asleep(seed=0, level=1, **options):
+    sleeper = Sleeper(made := model(seed), **options)
+    sleeper.sleep(level)
+    torch.testing.assert_close(made.state_dict(), model(seed).state_dict(), rtol=0, atol=0)
+    return sleeper
+
+
+@pytest.mark.parametrize(("size", "promised", "used"), [(0.9, 0, 0), (1.1, 0, 1), (2, 1, 0), (2.2, 1, 1)])
+def test_all_or_nothing_at_each_level(shm, size, promised, used, tmp_path, caplog):
+    shm.size = int(size * SIZE)
+    shm.promise(promised * SIZE)
+    sleeper = asleep(directory=tmp_path / "disk")
+    assert shm.used() == used * SIZE
+    assert ("a host copy of its own" in caplog.text) == (not used)
+    sleeper.sleep(2)
+    sleeper.wake()
+    assert shm.used() == used * SIZE
+
+
+def test_a_twin_needs_no_room_and_another_model_of_its_shape_takes_none(shm, tmp_path, caplog):
+    shm.size = int(1.1 * SIZE)
+    first, twin = asleep(), asleep(directory=tmp_path / "disk")
+    twin.sleep(2)
+    twin.wake()
+    first.close()
+    assert (shm.used(), caplog.text) == (SIZE, "")
+    shm.size = int(1.6 * SIZE)
+    other = asleep(seed=1)
+    assert (shm.used(), other.memory()["host"]) == (SIZE, SIZE)
+
+
+def test_room_that_goes_after_the_decision_is_still_left_to_the_store(shm, monkeypatch):
+    shm.size, decide = 2 * SIZE, chunk.fit_in_shared_memory
+
+    def then_ray_starts(chunks):
+        answer = decide(chunks)
+        shm.promise(3 * SIZE // 2)
+        return answer
+
+    monkeypatch.setattr("sleepwake.weights.fit_in_shared_memory", then_ray_starts)
+    sleeper = asleep()
+    assert 0 < shm.used() <= SIZE // 2 < sleeper.memory()["host"]
+
+
+def test_a_real_object_store_is_found_and_counted_by_what_it_has_not_written(ray):
+    size = ray.cluster_resources()["object_store_memory"]
+    held = ray.put(np.ones(64 << 20, np.uint8))
+    stores = [(file.st_size, 512 * file.st_blocks) for file in room._object_stores()]
+    assert any(abs(whole - size) < 1 << 20 and 64 << 20 <= written < size / 2 for whole, written in stores), held
+    assert room.room_in(chunk.SHARED_MEMORY).promised > size / 2

@@ -1,0 +1,85 @@
+"""A trainer's model asleep while its adapters and optimiser go on changing."""
+
+import peft
+import pytest
+import torch
+
+import lora
+from sleepwake import Sleeper, SleepError
+from tests.support.adapters import net, pixels, with_peft
+from tests.support.devices import allocated, counted
+
+CONFIG = peft.LoraConfig(r=2, target_modules=["first"], init_lora_weights=False)
+
+
+def trainer():
+    model = with_peft(net(64), ["conv", "first"], modules_to_save=["second"])
+    torch.manual_seed(0)
+    model.add_adapter("old", CONFIG)
+    return model
+
+
+def train(model, device, pause):
+    """The optimiser steps, and a frozen adapter follows the trained one, during `pause`."""
+    optimiser = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.01)
+    old = model.base_model.model.first.lora_B["old"].weight
+    for _ in range(3):
+        model(pixels(device)).square().mean().backward()
+        pause(lambda: (optimiser.step(), optimiser.zero_grad(), old.mul_(0.5)))
+    return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_training_ends_where_it_would_have_without_sleep(device, level, tmp_path):
+    expected = train(trainer().to(device), device, lambda work: work())
+    model, before = trainer(), allocated()
+    sleeper = Sleeper(model, device=device, keep_trainable=True, directory=tmp_path)
+    kept = [weight for name, weight in model.named_parameters() if "lora_" in name or "modules_to_save" in name]
+    sleeper.sleep()
+    assert sleeper.memory()["device"] == sum(weight.nbytes for weight in kept)
+    assert allocated() - before <= sum(weight.nbytes + 512 for weight in kept)
+    sleeper.wake()
+
+    def asleep(work):
+        sleeper.sleep(level)
+        assert model.base_model.model.first.base_layer.weight.is_cpu
+        work()
+        sleeper.wake()
+
+    torch.testing.assert_close(train(model, device, asleep), expected, rtol=0, atol=0)
+
+
+def test_later_sleeps_copy_nothing_and_the_adapter_can_be_read_or_added(sim):
+    model = with_peft(net(), ["first"]).to(sim)
+    sleeper, expected = Sleeper(model, keep_trainable=True), lora.Adapter.from_peft(model).digest
+    sleeper.sleep()
+    assert lora.Adapter.from_peft(model).digest == expected
+    model.add_adapter("late", CONFIG)
+    sleeper.wake()
+    model.set_adapter("late")
+    model(pixels(sim)).sum().backward()
+    assert counted(sleeper.sleep).to_host_copies == 0
+
+
+def test_a_weight_that_is_unfrozen_later_stays_too(sim):
+    model = with_peft(net(), ["first"]).to(sim)
+    sleeper, weight = Sleeper(model, keep_trainable=True), model.base_model.model.second.weight
+    sleeper.sleep()
+    sleeper.wake()
+    with torch.no_grad():
+        expected = weight.requires_grad_().add_(1).cpu()
+    sleeper.sleep()
+    assert not weight.is_cpu
+    sleeper.wake()
+    assert torch.equal(weight.cpu(), expected)
+
+
+def test_mistakes_say_what_to_do(sim):
+    model = trainer().to(sim)
+    sleeper = Sleeper(model)
+    with pytest.raises(SleepError, match="keep_trainable=True"):
+        train(model, sim, lambda work: (sleeper.sleep(), sleeper.wake(), work()))
+    with pytest.raises(ValueError, match="no backward pass"):
+        Sleeper(trainer(), keep_trainable=True, offload="model")
+    with pytest.raises(ValueError, match="every parameter"):
+        Sleeper(net(), keep_trainable=True)
