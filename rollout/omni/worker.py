@@ -31,6 +31,7 @@ class OmniWorker(Worker):
         self._selected: str | Receipt | None = POLICY  # a name stands for whichever version it has at the time
         self._scale = 1.0
         self._encoders: object = None
+        self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged] = {}
         self._finite: torch.Tensor | None = None
 
@@ -97,6 +98,7 @@ class OmniWorker(Worker):
         if isinstance(adapter, str):
             adapter = self.state.resolve_adapter(adapter, self._scale, None)
         self.activate(adapter, self._scale)
+        self._release_graphs_unless((adapter, self._scale, self.lora_addresses))
         encoders = self.encoder_key(adapter, self._scale, _DENOISERS)
         if encoders != self._encoders:
             self._runner.clear_prompt_embed_cache()
@@ -107,8 +109,10 @@ class OmniWorker(Worker):
 
     def set_depth(self, depth: Depth) -> None:
         """vLLM-Omni's offloaders keep weights to themselves, so they hand them back for the length of a sleep."""
-        if depth.level and not self.sleeper.asleep and (offloader := self._runner.offload_backend):
-            offloader.disable()
+        if depth.level and not self.sleeper.asleep:
+            self._release_graphs_unless(None)
+            if offloader := self._runner.offload_backend:
+                offloader.disable()
         try:
             super().set_depth(depth)
         finally:
@@ -117,6 +121,12 @@ class OmniWorker(Worker):
     @functools.cached_property
     def _base(self) -> Base:
         return base_weights.describe(denoisers_of(self._runner.pipeline), self.device)
+
+    def _release_graphs_unless(self, captured: object) -> None:
+        """A graph runs no hook and keeps its addresses, so it must not outlive a sleep or a change of adapter."""
+        if captured is None or captured != self._captured:
+            self._runner.release_captured_graphs()
+        self._captured = captured
 
     def _resume_offloading(self) -> None:
         offloader = self._runner.offload_backend

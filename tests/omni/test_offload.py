@@ -1,6 +1,7 @@
 """vLLM-Omni's own offload back ends on its own transformer, with the simulated device as the execution device."""
 
 import contextlib
+import functools
 import types
 from unittest import mock
 
@@ -10,7 +11,7 @@ from torch import nn
 import lora
 import weightsync
 from tests.support import omni
-from tests.support.adapters import call, denoiser_and_inputs, moved, with_peft
+from tests.support.adapters import adapter_for, call, denoiser_and_inputs, moved, net, with_peft
 from tests.support.devices import require_compiler
 
 
@@ -18,6 +19,15 @@ class Pipeline(nn.Module):
     def __init__(self, transformer):
         super().__init__()
         self.transformer, self.text_encoder = transformer, nn.Linear(4, 4).requires_grad_(False)
+
+
+def runner_of(pipeline, offloader=None):
+    return types.SimpleNamespace(
+        pipeline=pipeline,
+        offload_backend=offloader,
+        clear_prompt_embed_cache=lambda: None,
+        release_captured_graphs=mock.Mock(),
+    )
 
 
 def each_strategy(rank, ranks, config):
@@ -43,9 +53,7 @@ def each_strategy(rank, ranks, config):
             )
             backend.enable(pipeline)
             worker = OmniWorker(
-                types.SimpleNamespace(
-                    pipeline=pipeline, offload_backend=backend, clear_prompt_embed_cache=lambda: None
-                ),
+                runner_of(pipeline, backend),
                 device,
             )
             for version, level in enumerate((0, 1, 2)):
@@ -70,3 +78,30 @@ def each_strategy(rank, ranks, config):
 def test_buffers_stay_on_the_device_through_each_offload_strategy_and_sleep():
     require_compiler()
     omni.on_ranks(1, each_strategy)
+
+
+def test_captured_graphs_outlive_no_sleep_and_no_change_of_adapter():
+    from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
+
+    from rollout.omni.worker import OmniWorker
+
+    runner = runner_of(Pipeline(net()))
+    runner.release_captured_graphs = functools.partial(DiffusionModelRunner.release_captured_graphs, runner)
+    worker = OmniWorker(runner, torch.device("cpu"))
+
+    def push(version):
+        update = weightsync.pack(adapter_for(net(), seed=version), version=version)
+        worker.commit(worker.stage(update), in_use=())
+
+    def survives(change):
+        worker.before_request()
+        runner.graph_runners = {"captured": object()}
+        change()
+        worker.before_request()
+        return bool(runner.graph_runners)
+
+    assert not survives(lambda: push(0))
+    assert survives(worker.status)
+    assert not survives(lambda: (worker.sleep(1, False), worker.wake()))
+    assert not survives(lambda: push(1))
+    assert not survives(lambda: worker.select("policy", 0.5, None))
