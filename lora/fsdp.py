@@ -50,6 +50,18 @@ def param_dtype(model: Any) -> torch.dtype | None:
     return model.mixed_precision.param_dtype if hasattr(model, "_fsdp_wrapped_module") else None
 
 
+def compute_device(model: nn.Module) -> torch.device | None:
+    """Where a sharded model gathers its weights. With CPU offload, that is not where its shards are."""
+    units = _units(model)
+    devices = [*(unit._get_fsdp_state()._device for unit in units.second), *(one.compute_device for one in units.first)]
+    return devices[0] if devices else None
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """FSDP2's shard gathered, on its mesh's device: NCCL cannot gather one that is offloaded to the host."""
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+
+
 def input_casts(model: nn.Module) -> set[str]:
     """The settings by which FSDP rounds the inputs of the model or of its blocks."""
     found, units = set(), _units(model)

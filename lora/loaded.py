@@ -50,6 +50,11 @@ class LoadedAdapter:
         held = chain(self._arenas.values(), self._copies)
         return sum(tensor.nbytes for tensor in held)
 
+    @property
+    def addresses(self) -> set[int]:
+        """Of its arenas on accelerators."""
+        return {arena.data_ptr() for arena in self._arenas.values() if not arena.is_cpu}
+
     @torch.inference_mode(False)
     def fill(self, buffer: torch.Tensor, devices: Mapping[str, torch.device] | None) -> None:
         """Take a copy of an adapter's buffer, on the devices or, given None, on the host."""

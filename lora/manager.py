@@ -328,3 +328,8 @@ class Manager:
 def plan_for(manager: Manager, adapter: Adapter) -> Plan:
     """Where `manager.add` would bind the adapter. It changes nothing, and may run beside a forward pass."""
     return manager._plan(adapter)
+
+
+def addresses_in(manager: Manager) -> set[int]:
+    """Where its adapters lie on accelerators. They change only when one is allocated or freed."""
+    return {address for loaded in manager._adapters.values() for address in loaded.addresses}

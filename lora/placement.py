@@ -7,17 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from lora import fsdp
 from lora.errors import briefly
 
 
 @briefly()
 def concrete(device: torch.device | str | int) -> torch.device:
-    """`device` as its tensors will report it, index and all."""
+    """`device` as its tensors will report it, index and all. It makes no context, for which a card may be too full."""
+    device, accelerator = torch.device(device), torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count():
+        index = torch.accelerator.current_device_index() if device.index is None else device.index
+        return torch.device(device.type, index)
     return torch.empty(0, device=device).device
 
 
+def is_full(error: RuntimeError) -> bool:
+    """Whether a device ran out of memory. With no room even for a context, CUDA raises no `OutOfMemoryError`."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def execution_device(model: nn.Module) -> torch.device | None:
-    """The device of the model's offload hook, else the accelerator that holds its weights, else None."""
+    """The device of the model's offload hook or of FSDP, else the accelerator that holds its weights, else None."""
     for module in model.modules():
         for hook in _hooks(module):
             device = getattr(hook, "execution_device", None)
@@ -25,6 +35,8 @@ def execution_device(model: nn.Module) -> torch.device | None:
                 device = getattr(getattr(hook, "config", None), "onload_device", None)
             if device is not None:
                 return concrete(device)
+    if (device := fsdp.compute_device(model)) and device.type != "cpu":
+        return concrete(device)
     tensors = chain(model.parameters(), model.buffers())
     return next((tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")), None)
 

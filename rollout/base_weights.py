@@ -33,7 +33,7 @@ class BaseTensor(NamedTuple):
             return Weight(self.dtype_name, None)
         tensor = self.stored.detach()
         if hasattr(tensor, "full_tensor"):
-            tensor = tensor.full_tensor()
+            tensor = fsdp.whole(tensor)
         hasher = xxhash.xxh3_64(str(tuple(tensor.shape)).encode())
         for plain in _plain(tensor.to(self.dtype)):
             hasher.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -4,10 +4,9 @@ import itertools
 import logging
 from typing import NamedTuple
 
-import torch
-
 from lora import Adapter, Manager
 from lora.manager import plan_for
+from lora.placement import is_full
 from weightsync.update import Update, unpack
 from weightsync.versions import Receipt
 
@@ -88,7 +87,9 @@ class Receiver:
     def _add(self, key: str, staged: Staged, on_host: bool) -> None:
         try:
             self._manager.add(key, staged.adapter, on_host=on_host)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_full(error):
+                raise
             name, version = staged.receipt.name, staged.receipt.version
             logger.warning("the device is full, so version %s of %r waits on the host", version, name)
             self._manager.add(key, staged.adapter, on_host=True)

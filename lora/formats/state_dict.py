@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lora import fsdp
 from lora.errors import AdapterError, listing, quoted
 from lora.flat import describe
 from lora.formats.config import Config
@@ -59,7 +60,7 @@ def plain_tensor(name: str, tensor: Any) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise AdapterError(f"{name} is a {type(tensor).__name__}, not a tensor")
     if type(tensor) is not torch.nn.Parameter and hasattr(tensor, "full_tensor"):  # a shard under FSDP2
-        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+        tensor = fsdp.whole(tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise AdapterError(f"{name} is a sparse or nested tensor; LoRA factors must be dense")
     if tensor.dtype in DTYPE_NAMES:

@@ -105,7 +105,12 @@ class DiffusersExecutor(Worker):
         self.activate(adapter, scale)
         torch.clear_autocast_cache()
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with (
+                torch.accelerator.device_index(self.device.index),  # for code that says "cuda", and for Triton
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
                 yield
         except torch.OutOfMemoryError as error:
             # Its frames would hold the activations for as long as the caller holds the error.

@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from lora.placement import is_full
+
 # CUDA's sticky errors. Every later call in the process fails in the same way.
 _STICKY = re.compile(
     r"CUDA.*(illegal (memory access|instruction)|device-side assert|unspecified launch failure|misaligned address"
@@ -13,7 +15,7 @@ _STICKY = re.compile(
 
 def usable_after(error: Exception, device: torch.device) -> bool:
     """A library may report a sticky error in words of its own, so the device is asked too."""
-    if not isinstance(error, RuntimeError) or _is_full(error):
+    if not isinstance(error, RuntimeError) or is_full(error):
         return True
     if _STICKY.search(str(error)[:2000]):
         return False
@@ -21,9 +23,5 @@ def usable_after(error: Exception, device: torch.device) -> bool:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
     except RuntimeError as failure:
-        return _is_full(failure)
+        return is_full(failure)
     return True
-
-
-def _is_full(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)

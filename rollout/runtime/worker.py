@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from lora import Manager
+from lora.manager import addresses_in
+from lora.placement import is_full
 from rollout.runtime.state import Depth, State
 from sleepwake import Sleeper
 from sleepwake.sleeper import back_to_host
@@ -23,6 +25,7 @@ class Worker:
         self._manager = Manager(model, device=device, max_cached_adapters=sys.maxsize, fused=fused_lora)
         self._receiver = Receiver(self._manager)
         self._lora_on_host = False
+        self._seated: set[int] = set()  # the adapters' buffers that were allocated with torch's cache empty
         self._freed = {"device": 0, "host": 0}
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
@@ -47,6 +50,10 @@ class Worker:
     @property
     def depth(self) -> Depth:
         return Depth(self.sleeper.level, self._lora_on_host)
+
+    @property
+    def lora_addresses(self) -> set[int]:
+        return addresses_in(self._manager)
 
     def sleep(self, level: int, release_lora: bool) -> None:
         self.set_depth(self.depth.deepened(level, release_lora))
@@ -108,6 +115,24 @@ class Worker:
         elif self._lora_on_host or (was_asleep and depth.level == 0):
             self._manager.restore()
             self._lora_on_host = False
+        if depth.level:
+            self._reseat_lora()
+
+    def _reseat_lora(self) -> None:
+        """A buffer that was cut from a large cached block, such as an activation's, keeps all of it from the driver.
+
+        So each new one goes through the host once. Later pushes write over it, and it stays where it is.
+        """
+        if self.lora_addresses <= self._seated:
+            return
+        self._manager.release()
+        torch.accelerator.empty_cache()
+        try:
+            self._manager.restore()
+        except RuntimeError as error:  # another process has taken the memory, so they wait on the host until wake
+            if not is_full(error):
+                raise
+        self._seated = self.lora_addresses
 
     def _release_lora(self) -> None:
         on_device = self._manager.memory()["device"]

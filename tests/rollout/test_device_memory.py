@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rollout
-from tests.support import engines, tiny
+from tests.support import devices, engines, tiny
 from tests.support.devices import allocated, counted, peak, room_for
 from tests.support.engines import adapter, request, same
 from weightsync import pack
@@ -76,6 +76,36 @@ def test_offloading_changes_no_output(device, name, offload, tmp_path):
         assert engine.status()["device_bytes"] == engine.status()["lora_device_bytes"] > 0
         engine.sleep(2)
         engine.wake()
+
+
+@pytest.mark.parametrize("offload", ["none", "layerwise"])
+def test_an_engine_starts_asleep_and_catches_up_on_a_card_with_no_room_for_a_context(sim, offload, tmp_path):
+    with devices.sim().no_context():
+        engine = engines.engine("flux", 0, device="sim", asleep=True, offload=offload, sleep_dir=tmp_path)
+        engine.sleep(2)
+        if offload == "none":
+            with pytest.raises(RuntimeError, match="out of memory"):
+                engine.wake()
+        assert (engine.status()["level"], engine.status()["device"]) == (2, sim)
+    assert counted(engine.wake).unpinned_bytes <= adapter("flux").nbytes + 1024
+    assert same(engine.generate(request("flux")), engines.engine("flux", 0, device=sim).generate(request("flux")))
+
+
+def test_an_adapter_that_came_while_awake_holds_no_cached_segment_through_sleep(sim):
+    update = pack(adapter("flux", r=8), version=0)
+    with devices.sim().caching():
+        allocated()
+        before = torch.accelerator.memory_reserved()
+        engine = engines.engine("flux", device=sim)
+        torch.empty(8 << 20, dtype=torch.uint8, device=sim)  # as an activation leaves it
+        engine.update_lora(update)
+        expected = engine.generate(request("flux"))
+        engine.sleep()
+        assert engine.status()["lora_device_bytes"] == update.buffer.nbytes
+        assert torch.accelerator.memory_reserved() - before <= update.buffer.nbytes + (32 << 10)  # two granules
+        engine.wake()
+        assert same(engine.generate(request("flux")), expected)
+        assert counted(engine.sleep).to_host_copies == 0
 
 
 def on_device(module):
