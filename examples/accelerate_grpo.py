@@ -22,6 +22,7 @@ from peft import LoraConfig, get_peft_model
 
 import lora
 import rollout
+import sleepwake
 import weightsync
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "time_emb_proj"]
@@ -46,11 +47,14 @@ class Trainer:
         pipeline = DiffusionPipeline.from_pretrained(options.model, torch_dtype=getattr(torch, options.dtype))
         torch.manual_seed(0)
         denoiser = pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
+        if not hasattr(pipeline, "unet"):
+            denoiser.enable_gradient_checkpointing()
         model = get_peft_model(denoiser, LoraConfig(r=4, lora_alpha=4, target_modules=TARGETS))
         self.weights = torch.nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad)
         # Log-probs are means over thousands of elements, so their gradients would drown in the usual epsilon.
         optimiser = torch.optim.Adam(self.weights, lr=options.rate, betas=(0.5, 0.99), eps=1e-12)
         self.model, self.optimiser = self.accelerator.prepare(model, optimiser)
+        self.base = sleepwake.Sleeper(denoiser, keep_trainable=True)
         self.ema = torch.nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
         # A checkpoint holds the adapter and its average, and leaves the base model out.
         self.accelerator.register_for_checkpointing(self.weights, self.ema)
@@ -112,8 +116,9 @@ class Trainer:
 class Sampler:
     """The engine as one rank sees it. A shared one takes its pushes, wakes and sleeps from the first rank alone."""
 
-    def __init__(self, options: argparse.Namespace, accelerator: Accelerator) -> None:
+    def __init__(self, options: argparse.Namespace, accelerator: Accelerator, base: sleepwake.Sleeper) -> None:
         self.accelerator = accelerator
+        self.base = base  # the trainer's frozen weights, which leave the card while the engine has it
         self.leads = accelerator.is_main_process or not options.shared
         settings = {
             "dtype": options.dtype,
@@ -131,8 +136,7 @@ class Sampler:
 
     def sample(self, adapter: lora.Adapter, version: int, request: rollout.Request) -> rollout.Rollout:
         """This rank's share. Every rank asks with the same seed, and so each gets other samples."""
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
+        self.base.sleep()
         self.accelerator.wait_for_everyone()
         if self.leads:
             self.engine.update_lora(weightsync.pack(adapter, version=version, name=request.adapter))
@@ -145,6 +149,7 @@ class Sampler:
         if self.leads:
             self.engine.sleep()
         self.accelerator.wait_for_everyone()
+        self.base.wake()
         return batch
 
 
@@ -164,7 +169,7 @@ def main(options: argparse.Namespace) -> None:
     unseen = rollout.Request(options.prompts, **fields | {"shared_noise": False}, seed=-1, adapter="ema")
     if unseen.size % accelerator.num_processes or unseen.group_size < 2:
         raise SystemExit(f"{unseen.size} samples must go evenly into the ranks, in groups of two or more")
-    start, sampler = trainer.resume(), Sampler(options, accelerator)
+    start, sampler = trainer.resume(), Sampler(options, accelerator, trainer.base)
 
     def evaluate(version: int) -> None:
         mean, _ = scored(sampler.sample(trainer.averaged(), version, unseen))

@@ -1,6 +1,7 @@
 """DiffusionNFT on SD3, Flux, Qwen-Image or Wan: sample clean images from an `old` adapter, and learn by flow matching.
 
 It needs no log-probs, so it uses the deterministic second-order sampler and keeps no trajectory.
+The trainer and the engine take turns on one card, which needs room for the larger of the two.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 
 import lora
 import rollout
+import sleepwake
 import weightsync
 
 PROMPTS = ["a lighthouse at dusk", "a bowl of fruit"]
@@ -33,23 +35,23 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     torch.manual_seed(0)
     trainer = DiffusionPipeline.from_pretrained(model, torch_dtype=getattr(torch, dtype))
     config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
-    denoisers = [
-        get_peft_model(module, config)
-        for name, module in trainer.components.items()
-        if module and name.startswith("transformer")
-    ]
+    parts = {name: module for name, module in trainer.components.items() if module and name.startswith("transformer")}
+    denoisers = [get_peft_model(module, config) for module in parts.values()]
     pairs = []  # each weight of the policy, with its twin in the old adapter
     for denoiser in denoisers:
         denoiser.add_adapter("old", config)
-        named = dict(denoiser.to(device).named_parameters())
+        denoiser.enable_gradient_checkpointing()
+        named = dict(denoiser.named_parameters())
         pairs += [
             (weight, named[name.replace(".default.", ".old.")]) for name, weight in named.items() if ".default." in name
         ]
+    base = sleepwake.Sleeper(parts, device=device, keep_trainable=True)  # both adapters are on the device from here on
     optimiser = torch.optim.Adam([weight for weight, _ in pairs], lr=rate)
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP) as engine:
+    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP, asleep=True) as engine:
         for version in range(iterations):
+            base.sleep()
             for weight, old in pairs:
                 old.data = torch.lerp(weight.data, old.data.to(weight.dtype), DECAY if version else 0.0)
             engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer, "old"), version=version, name="old"))
@@ -59,6 +61,7 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
                 rollout.Request(PROMPTS, group_size=GROUP, seed=version, min_version=version, **asked)
             )
             engine.sleep()
+            base.wake()
 
             scores = reward(batch.media, batch.prompts).view(-1, GROUP)
             goodness = 0.5 + 0.5 * ((scores - scores.mean(1, keepdim=True)) / (scores.std() + 1e-6)).clamp(-1, 1)

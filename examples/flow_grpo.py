@@ -1,4 +1,7 @@
-"""Flow-GRPO, with clipping and a KL term against the base model, on SD3, Flux, Qwen-Image or Wan."""
+"""Flow-GRPO, with clipping and a KL term against the base model, on SD3, Flux, Qwen-Image or Wan.
+
+The trainer and the engine take turns on one card, which needs room for the larger of the two.
+"""
 
 import argparse
 import json
@@ -10,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 import lora
 import rollout
+import sleepwake
 import weightsync
 
 PROMPTS = ["a lighthouse at dusk", "a bowl of fruit"]
@@ -31,17 +35,18 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     trainer = DiffusionPipeline.from_pretrained(model, torch_dtype=getattr(torch, dtype))
     config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
     # Only the denoisers go to the device: replay needs no text encoder or VAE.
-    denoisers = [
-        get_peft_model(module, config).to(device)
-        for name, module in trainer.components.items()
-        if module and name.startswith("transformer")
-    ]
+    parts = {name: module for name, module in trainer.components.items() if module and name.startswith("transformer")}
+    denoisers = [get_peft_model(module, config) for module in parts.values()]
+    for module in parts.values():
+        module.enable_gradient_checkpointing()
+    base = sleepwake.Sleeper(parts, device=device, keep_trainable=True)  # the LoRA is on the device from here on
     weights = [weight for denoiser in denoisers for weight in denoiser.parameters() if weight.requires_grad]
     optimiser = torch.optim.Adam(weights, lr=rate, eps=1e-12)
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP) as engine:
+    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP, asleep=True) as engine:
         for version in range(iterations):
+            base.sleep()
             engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version))
             engine.wake()
             asked = {"steps": 10, "window": (1, 3), "shared_noise": True, **request}
@@ -49,6 +54,7 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
                 rollout.Request(PROMPTS, group_size=GROUP, seed=version, min_version=version, **asked)
             )
             engine.sleep()
+            base.wake()
 
             scores = reward(batch.media, batch.prompts).view(-1, GROUP)
             advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)).to(device)

@@ -28,6 +28,8 @@ def main(model: str, iterations: int, replicas: int, output: str) -> None:
     with rollout.launch(model, replicas=replicas) as engine:
         for version in range(iterations):
             engine.update_lora(weightsync.publish(lora.Adapter.from_peft(unet), version=version))
+            if device != "cpu":
+                torch.accelerator.empty_cache()  # for a model that fills the card, see flow_grpo.py
             engine.wake()
             batch = engine.generate(
                 rollout.Request(
