@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lora.errors import brief, briefly
-from rollout.cli import demo, generate, inspect, status
+from rollout.cli import check, demo, generate, inspect, status
 from sleepwake import SleepError
 from weightsync import UpdateError
 
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (demo, generate, inspect, status):
+    for module in (check, demo, generate, inspect, status):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
@@ -28,14 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         with briefly():
-            arguments.run(arguments)
+            return arguments.run(arguments) or 0
     except (ValueError, LookupError, OSError, SleepError, UpdateError) as error:
         print(brief(f"lorasync {arguments.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"lorasync {arguments.command}: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollout import limits
 from rollout.families import Denoisers, Family
-from rollout.families.family import Cached
+from rollout.families.family import Cached, Settings
 from rollout.finite import finite_rows
 from rollout.groups import frozen
 from rollout.policy import Policy
@@ -76,10 +76,7 @@ class FamilyRunner:
     def _check(self, request: Request, samples: int) -> tuple[SamplingSpec, tuple[int, ...]]:
         """How the request is to be sampled, and the shape of one latent."""
         family = self.family
-        accepted = [*family.inputs, "latents"]
-        if unknown := [name for name in request.inputs or () if name not in accepted]:
-            raise ValueError(f"{unknown[0]} would be ignored: {family.name} takes the inputs {accepted}")
-        settings = family.settings(self.pipeline, request)
+        settings = settings_for(family, self.pipeline, request)
         shape = tuple(family.latent_shape(self.pipeline, settings))
         start, stop = request.window or (0, request.steps)
         limits.check_bytes("latents", 4 * math.prod(shape), samples * (stop - start + 2))
@@ -209,3 +206,11 @@ def _of_group(given: Tensor, request: Request, group: int, members: Sequence[int
     if request.shared_noise:
         return {0: given[group].clone()}
     return {member: given[group * request.group_size + member].clone() for member in members}
+
+
+def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:
+    """A `ValueError` if the family cannot take the request."""
+    accepted = [*family.inputs, "latents"]
+    if unknown := [name for name in request.inputs or () if name not in accepted]:
+        raise ValueError(f"{unknown[0]} would be ignored: {family.name} takes the inputs {accepted}")
+    return family.settings(pipeline, request)

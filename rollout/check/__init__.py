@@ -1,0 +1,1 @@
+"""The product's promises, run on the machine at hand: `lorasync check`."""

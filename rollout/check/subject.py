@@ -1,0 +1,154 @@
+"""The model under check, with a trainer and an engine that take turns on the device."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from lora import Adapter
+from lora.names import components_of, denoisers_of
+from rollout.check import random_model
+from rollout.check.result import NotRun, size
+from rollout.engine import Engine
+from rollout.families import family_for
+from rollout.request import Request
+from rollout.result import Rollout
+from rollout.runners.family_runner import settings_for
+from rollout.runners.loading import load_pipeline
+from rollout.runtime.state import POLICY
+from sleepwake import Sleeper
+from weightsync import Update, pack
+
+_PROMPTS = ("a red fox", "a lighthouse on a cliff at dusk, with gulls above it")
+
+
+class Subject:
+    """With no `model` it is a random one. `fields` go into each request."""
+
+    def __init__(
+        self, model: str | None, device: torch.device, dtype: torch.dtype, sleep_dir: Path, fields: Mapping[str, Any]
+    ) -> None:
+        self.device, self.sleep_dir = device, sleep_dir
+        self._size = None if model else random_model.size_for(device, dtype)
+        self._fields = {"steps": 2, "seed": 0, "inputs": {}, **fields}
+        self._versions = itertools.count()
+        self._engine: tuple[dict[str, Any], Engine] | None = None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            source = random_model.pipeline_of(self._size, dtype) if self._size else model
+            self.pipeline = load_pipeline(source, dtype)
+            self.family = family_for(self.pipeline)
+            self._denoisers = {name: _with_lora(module) for name, module in denoisers_of(self.pipeline).items()}
+        self.trainer = types.SimpleNamespace(**self._denoisers)
+        self.small_adapter, self.adapter = (Adapter.from_peft(self.trainer, name) for name in ("small", "default"))
+        tensors = (tensor for module in components_of(self.pipeline).values() for tensor in module.parameters())
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
+        what = f"a random Qwen-Image, {self._size.layers} blocks of width {self._size.width:,}" if self._size else model
+        self.description = f"{what}; {size(self.nbytes)} in {str(dtype).removeprefix('torch.')}"
+
+    def request(self, unequal: bool = False, **more: Any) -> Request:
+        """Two samples. Prompts of `unequal` length make some models' attention take a mask."""
+        fields = self._fields | ({"window": (0, 1)} if self.family else {}) | more
+        if self._size:
+            return random_model.request_of(self._size, unequal, **fields)
+        if self.family and "image" in self.family.inputs:
+            fields["inputs"] = {"image": Image.radial_gradient("L").convert("RGB"), **fields["inputs"]}
+        if "prompt" not in inspect.signature(self.pipeline.__call__).parameters:
+            return Request(**fields | {"group_size": 2 * fields.get("group_size", 1)})
+        return Request(_PROMPTS if unequal else _PROMPTS[:1] * 2, **fields)
+
+    def check_request(self) -> None:
+        """A size or an input that the model does not take is the user's mistake, and no failure of a check."""
+        if self.family:
+            settings_for(self.family, self.pipeline, self.request())
+
+    def packed(self, adapter: Adapter) -> Update:
+        return pack(adapter, version=next(self._versions))
+
+    def same(self, one: Rollout, other: Rollout) -> bool:
+        names = ("media", "latents", "log_probs", "final_latents") if self.family else ("media",)
+        return all(torch.equal(getattr(one, name), getattr(other, name)) for name in names)
+
+    def require_accelerator(self) -> None:
+        if self.device.type == "cpu":
+            raise NotRun("it needs a device apart from the host")
+
+    @contextlib.contextmanager
+    def engine(self, **options: Any) -> Iterator[Engine]:
+        """Asleep, and with no adapter. A large model takes long to start, so it is kept for the next check."""
+        if self._engine is None or self._engine[0] != options:
+            self.close_engine()
+            settings = {"device": self.device, "asleep": True, "sleep_dir": self.sleep_dir}
+            self._engine = options, Engine(self.pipeline, **settings | options)
+        engine = self._engine[1]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*the same digest")
+                yield engine
+            engine.sleep()
+            if POLICY in engine.status()["adapters"]:
+                engine.remove_lora(POLICY)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.close_engine()
+            raise
+
+    @contextlib.contextmanager
+    def serving(self, **options: Any) -> Iterator[Engine]:
+        """Awake, and with the trainer's adapter."""
+        with self.engine(**options) as engine:
+            engine.update_lora(self.packed(self.adapter))
+            engine.wake()
+            yield engine
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """The trainer has the device."""
+        self._base.wake()
+        try:
+            yield
+        finally:
+            for denoiser in self._denoisers.values():
+                denoiser.zero_grad()
+            self._base.sleep()
+
+    def trained(self) -> list[torch.nn.Parameter]:
+        return [weight for model in self._denoisers.values() for weight in model.parameters() if weight.requires_grad]
+
+    def close_engine(self) -> None:
+        """Its weights are left on the host."""
+        if self._engine is not None:
+            (_, engine), self._engine = self._engine, None
+            with engine:
+                engine.sleep()
+
+    @functools.cached_property
+    def _base(self) -> Sleeper:
+        sleeper = Sleeper(self.trainer, device=self.device, keep_trainable=True)
+        sleeper.sleep()
+        return sleeper
+
+
+def _with_lora(denoiser: Any) -> Any:
+    """A copy as trainers have it: float32 factors, and checkpoints. The adapter "small" is idle."""
+    import peft
+
+    model = copy.deepcopy(denoiser)
+    if getattr(model, "_supports_gradient_checkpointing", False):
+        model.enable_gradient_checkpointing()
+
+    def config(rank: int, *targets: str) -> Any:
+        return peft.LoraConfig(r=rank, lora_alpha=rank // 2, target_modules=list(targets), init_lora_weights=False)
+
+    model = peft.get_peft_model(model, config(16, "to_q", "to_k", "to_v", "to_out.0"))
+    model.add_adapter("small", config(4, "to_v"))
+    return model.eval()

@@ -1,0 +1,31 @@
+"""Every check by name, in an order that starts few engines."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rollout.check import exactness, machine, memory, speed
+from rollout.check.result import Result
+from rollout.check.subject import Subject
+
+Check = Callable[[Subject], Result]
+
+
+def checks(device_chosen: bool) -> dict[str, Check]:
+    table: dict[str, Check] = {
+        "a GPU is in use": partial(machine.usable_gpu, chosen=device_chosen),
+        "room in /dev/shm": machine.shared_memory,
+    }
+    for offload in ("layerwise", "model", "none"):
+        table[f"adapter grown asleep, offload={offload}"] = partial(memory.adapter_placement, offload=offload)
+    for level in (1, 2):
+        table[f"memory returned at level {level}"] = partial(memory.returned_memory, level=level)
+        table[f"equal output after level {level}"] = partial(memory.equal_output, level=level)
+    for kernel in exactness.KERNELS:
+        for masked, words in ((False, "no mask"), (True, "with a mask")):
+            table[f"replay, {kernel} attention, {words}"] = partial(
+                exactness.replay_under, kernel=kernel, masked=masked
+            )
+    table["batch invariance"] = exactness.batch_invariance
+    table["time of a push"] = speed.push
+    table["time of sleep and wake"] = speed.sleep_and_wake
+    return table

@@ -1,0 +1,72 @@
+"""Run lorasync's promises on this machine, and write the results for a bug report."""
+
+import argparse
+import functools
+import gc
+import logging
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from lora.placement import concrete
+from rollout.check import machine, report
+from rollout.check.result import Result, Verdict, attempt
+from rollout.check.subject import Subject
+from rollout.check.table import checks
+from rollout.cli.arguments import positive, setting
+from rollout.runners.loading import default_device, dtype_named
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", help="a pipeline's folder or hub id (default: a random one, sized to the device)")
+    add("--device", help="(default: the accelerator, else the CPU)")
+    add("--dtype", default="bfloat16", help="(default: %(default)s)")
+    add("--height", type=positive)
+    add("--width", type=positive)
+    add("--input", type=setting, action="append", default=[], metavar="NAME=VALUE", help="such as num_frames=5")
+    add("--sleep-dir", type=Path, metavar="DIR", help="for level 2 (default: the temporary folder)")
+    add("--output", type=Path, default="lorasync-check.json", metavar="FILE", help="(default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device, dtype = _device(arguments.device), dtype_named(arguments.dtype)
+    sleep_dir = arguments.sleep_dir or Path(tempfile.gettempdir())
+    for folder in (sleep_dir, arguments.output.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    fields = {name: getattr(arguments, name) for name in ("height", "width") if getattr(arguments, name)}
+    subject = Subject(arguments.model, device, dtype, sleep_dir, fields | {"inputs": dict(arguments.input)})
+    subject.check_request()
+    table = checks(device_chosen=arguments.device is not None)
+    results = dict.fromkeys(table, Result(Verdict.NOT_RUN, "the run ended before this check did"))
+    # After every row, so that a crash in a kernel still leaves a report.
+    save = functools.partial(report.write, arguments.output, subject.description, machine.environment(device), results)
+    save()
+    print(f"On {machine.name_of(device)}: {subject.description}\n", flush=True)
+    log = logging.getLogger("sleepwake.chunk")
+    log.disabled = True  # the trainer's copy takes room too; the row on /dev/shm has the truth for a replica
+    try:
+        for name, check in table.items():
+            results[name] = result = attempt(functools.partial(check, subject))
+            save()
+            verdict = "FAIL" if result.verdict is Verdict.FAIL else result.verdict
+            print(f"{verdict:7}  {name:{max(map(len, table))}}  {result.detail}", flush=True)
+            gc.collect()
+    finally:
+        log.disabled = False
+        subject.close_engine()
+    counts = Counter(result.verdict for result in results.values())
+    print(
+        f"\n{counts[Verdict.PASS]} passed, {counts[Verdict.FAIL]} failed, {counts[Verdict.NOT_RUN]} not run. "
+        f"The report is in {arguments.output}"
+    )
+    return int(counts[Verdict.FAIL] > 0)
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return concrete(name or default_device())
+    except (RuntimeError, AssertionError) as error:  # the second is a torch without CUDA
+        raise ValueError(f"torch {torch.__version__} cannot use the device {name!r}: {error}") from None
