@@ -51,29 +51,31 @@ class Extension:
         return answer
 
     def execute_model(self, req: Any, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit()
+        self._lorasync_admit([one.req for one in req] if isinstance(req, list) else [req])
         output = super().execute_model(req, *args, **kwargs)  # type: ignore[misc]
         self._lorasync_note(output)
         if self.rank and not isinstance(req, list):  # a list is for data parallelism, in which several ranks reply
             _keep_placeholder(output)
         return output
 
-    def execute_model_batch(self, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit()
-        return self._lorasync_finished(super().execute_model_batch(*args, **kwargs))  # type: ignore[misc]
+    def execute_model_batch(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._lorasync_admit([one.req for one in scheduler_output.scheduled_new_reqs])
+        batch = super().execute_model_batch(scheduler_output, *args, **kwargs)  # type: ignore[misc]
+        return self._lorasync_finished(batch)
 
-    def execute_stepwise(self, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit()
-        return self._lorasync_finished(super().execute_stepwise(*args, **kwargs))  # type: ignore[misc]
+    def execute_stepwise(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._lorasync_admit([one.req for one in scheduler_output.scheduled_new_reqs])
+        batch = super().execute_stepwise(scheduler_output, *args, **kwargs)  # type: ignore[misc]
+        return self._lorasync_finished(batch)
 
     def _lorasync_started(self, **options: Any) -> OmniWorker:
         if self._lorasync_worker is None:
             self._lorasync_worker = OmniWorker(self.model_runner, self.device, **options)
         return self._lorasync_worker
 
-    def _lorasync_admit(self) -> None:
+    def _lorasync_admit(self, requests: list[Any]) -> None:
         if self._lorasync_worker is not None:
-            self._lorasync_worker.before_request()
+            self._lorasync_worker.before_request(requests)
 
     def _lorasync_note(self, output: Any) -> None:
         stopping.report(output)

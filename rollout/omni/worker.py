@@ -1,6 +1,7 @@
 """One vLLM-Omni worker's pipeline, with our adapters and our sleep."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,10 @@ class OmniWorker(Worker):
     def status(self) -> dict[str, Any]:
         return self.state.describe() | self.measure()
 
-    def before_request(self) -> None:
+    def before_request(self, requests: Sequence[Any] = ()) -> None:
+        """Embeddings travel on the host, and vLLM-Omni's pipelines use them where they find them."""
+        for prompt in (request.prompt for request in requests if isinstance(request.prompt, dict)):
+            prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
         adapter = self._selected
         if isinstance(adapter, str):
             adapter = self.state.resolve_adapter(adapter, self._scale, None)

@@ -18,6 +18,7 @@ from rollout.runners.labels import GroupLabel
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.precision import Precision
+from rollout.travel import map_nested
 
 _COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 _OURS = (*_COUNTS, "generator", "output_type", "return_dict")
@@ -60,7 +61,7 @@ class PipelineCall:
             return [self._call(rows, inputs[rows.call, rows.identities()[0][0]], policy) for rows in work.rows]
 
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
-        arguments = dict(group.arguments)
+        arguments = map_nested(self._on_device, dict(group.arguments))
         if "latents" in arguments:
             arguments["latents"] = arguments["latents"][list(rows.samples)]
         if count := self._count():
@@ -71,6 +72,10 @@ class PipelineCall:
         return pixels.rollout_of(
             output.frames if hasattr(output, "frames") else output.images, group.label, rows, policy
         )
+
+    def _on_device(self, value: Any) -> Any:
+        """A request's tensors travel on the host. Lists of numbers, such as sigmas, stay there."""
+        return value.to(self.device) if isinstance(value, torch.Tensor) and value.dim() > 1 else value
 
     def _accepted(self) -> Any:
         return inspect.signature(self.pipeline.__call__).parameters

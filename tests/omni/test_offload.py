@@ -66,8 +66,10 @@ def each_strategy(rank, ranks, config):
                 worker.commit(worker.stage(weightsync.pack(adapter, version=version)), in_use=())
                 assert (simdevice.counters() - before).to_device_bytes >= adapter.nbytes, flag
                 worker.wake()
-                worker.before_request()
+                prompt = {"prompt": "", "prompt_embeds": torch.ones(3, 16)}
+                worker.before_request([types.SimpleNamespace(prompt=prompt)])
                 assert backend.enabled
+                assert prompt["prompt_embeds"].device == device
                 output = call(pipeline.transformer, **moved(inputs, device))
                 assert output.device == device
                 expected = call(reference, **{name: value for name, value in inputs.items() if name != "txt_seq_lens"})
