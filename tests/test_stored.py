@@ -42,6 +42,16 @@ def stored_update():
     return weightsync.Update((FIRST / "update.msgpack").read_bytes(), np.fromfile(FIRST / "update.raw", np.uint8))
 
 
+def sd_as_stored():
+    """The UNet that made the stored rollouts. How many numbers CLIP draws before it varies with transformers."""
+    pipeline = tiny.make("sd")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        torch.rand(57103)  # what the VAE and CLIP drew then
+        pipeline.unet.load_state_dict(type(pipeline.unet).from_config(pipeline.unet.config).state_dict())
+    return pipeline
+
+
 ADAPTERS = {
     "update": lambda: unpack(stored_update())[1],
     "checkpoint": lambda: unpack(Checkpoints(FIRST / "checkpoints").newest("policy"))[1],
@@ -132,7 +142,7 @@ def test_a_rollout_has_all_that_its_file_has(name, resaved, tmp_path):
 
 # These were made on another processor, whose kernels round in their own way. Without the adapter the gap is 8e-3.
 def test_a_rollout_replays_to_its_log_probs():
-    batch, pipeline = rollout.Rollout.load(FIRST / "rollout.safetensors"), tiny.make("sd")
+    batch, pipeline = rollout.Rollout.load(FIRST / "rollout.safetensors"), sd_as_stored()
     assert (batch.prompts, batch.seeds, batch.windows) == (["a cat"] * 2, [(3, 0, 0), (3, 0, 1)], [(1, 2)] * 2)
     serving(pipeline, lora.Adapter.load(FIRST / "adapter"))
     torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
@@ -150,7 +160,7 @@ def test_a_rollout_of_format_2_keeps_its_labels_and_is_written_as_it_was(tmp_pat
     batch = rollout.Rollout.load(path := STORED / "2/rollout.safetensors")
     assert (batch.prompts, batch.group.tolist()) == (["a fox", "a cat", "a dog"], [2, 0, 1])
     assert (batch.base, batch.adapters) == ("67047d825e15dbcd1926d5b84fa0fb1a", (("ema", 9, DIGEST, 0.5),))
-    serving(pipeline := tiny.make("sd"), lora.Adapter.load(FIRST / "adapter"), 0.5)
+    serving(pipeline := sd_as_stored(), lora.Adapter.load(FIRST / "adapter"), 0.5)
     calls = []
     pipeline.unet.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
