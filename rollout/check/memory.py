@@ -54,7 +54,6 @@ def returned_memory(subject: Subject, level: int) -> Result:
         engine.sleep(level)
         returned = torch.accelerator.get_memory_info(subject.device)[0] - free
         left = torch.accelerator.memory_reserved(subject.device) - reserved - subject.adapter.nbytes
-        engine.wake()
     return Result.judged(
         f"{size(returned)} back to the driver, for {size(subject.nbytes)} of weights; {size(max(left, 0))} left",
         {"returned_bytes": returned, "weight_bytes": subject.nbytes, "left_bytes": left},

@@ -37,12 +37,17 @@ def size_for(device: torch.device, dtype: torch.dtype) -> Size:
 def pipeline_of(size: Size, dtype: torch.dtype) -> Any:
     import diffusers
 
-    transformer = diffusers.QwenImageTransformer2DModel(
-        num_layers=size.layers, num_attention_heads=size.heads, joint_attention_dim=size.width
-    )
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)  # or the host would need room for it in float32
+    try:
+        transformer = diffusers.QwenImageTransformer2DModel(
+            num_layers=size.layers, num_attention_heads=size.heads, joint_attention_dim=size.width
+        )
+    finally:
+        torch.set_default_dtype(default)
     vae = diffusers.AutoencoderKLQwenImage(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return diffusers.QwenImagePipeline(scheduler, vae, None, None, torch.nn.Module.to(transformer, dtype))
+    return diffusers.QwenImagePipeline(scheduler, vae, None, None, transformer)
 
 
 def request_of(size: Size, unequal: bool, **fields: Any) -> Request:
@@ -50,4 +55,5 @@ def request_of(size: Size, unequal: bool, **fields: Any) -> Request:
     embeds = torch.randn(2, size.text, size.width, generator=torch.Generator().manual_seed(0))
     lengths = torch.tensor([[size.text], [size.text // 2 if unequal else size.text]])
     inputs = {"prompt_embeds": embeds, "prompt_embeds_mask": torch.arange(size.text) < lengths}
-    return Request(**{"height": size.side, "width": size.side} | fields | {"inputs": inputs | fields["inputs"]})
+    fields = {"height": size.side, "width": size.side, **fields, "inputs": inputs | fields["inputs"]}
+    return Request(**fields)

@@ -39,7 +39,7 @@ class Subject:
     ) -> None:
         self.device, self.sleep_dir = device, sleep_dir
         self._size = None if model else random_model.size_for(device, dtype)
-        self._fields = {"steps": 2, "seed": 0, "inputs": {}, **fields}
+        self._fields: dict[str, Any] = {"steps": 2, "seed": 0, "inputs": {}, **fields}
         self._versions = itertools.count()
         self._engine: tuple[dict[str, Any], Engine] | None = None
         with torch.random.fork_rng(devices=[]):
@@ -57,7 +57,7 @@ class Subject:
 
     def request(self, unequal: bool = False, **more: Any) -> Request:
         """Two samples. Prompts of `unequal` length make some models' attention take a mask."""
-        fields = self._fields | ({"window": (0, 1)} if self.family else {}) | more
+        fields: dict[str, Any] = self._fields | ({"window": (0, 1)} if self.family else {}) | more
         if self._size:
             return random_model.request_of(self._size, unequal, **fields)
         if self.family and "image" in self.family.inputs:
@@ -87,7 +87,7 @@ class Subject:
         """Asleep, and with no adapter. A large model takes long to start, so it is kept for the next check."""
         if self._engine is None or self._engine[0] != options:
             self.close_engine()
-            settings = {"device": self.device, "asleep": True, "sleep_dir": self.sleep_dir}
+            settings: dict[str, Any] = {"device": self.device, "asleep": True, "sleep_dir": self.sleep_dir}
             self._engine = options, Engine(self.pipeline, **settings | options)
         engine = self._engine[1]
         try:
