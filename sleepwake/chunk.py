@@ -1,9 +1,9 @@
 """The one off-device copy of a run of regions: in shared memory, on disk, or both."""
 
 import contextlib
-import logging
 import mmap
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,15 +15,14 @@ from sleepwake import transfer
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region
 from sleepwake.room import room_in
-from sleepwake.shared_file import SharedFile, offered
-
-logger = logging.getLogger(__name__)
+from sleepwake.shared_file import SharedFile, being_written, offered
 
 SHARED_MEMORY = Path("/dev/shm")
 # Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
 # each allocation on the device, stay modest.
 CHUNK_BYTES = 512 << 20
 _LINE = 64
+_TWIN_SECONDS = 10.0
 
 
 def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
@@ -37,21 +36,6 @@ def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
         size += region.nbytes
     if run:
         yield run
-
-
-def fit_in_shared_memory(chunks: Sequence["Chunk"]) -> bool:
-    """One answer for them all, so that a model that does not fit takes none of the room."""
-    room = room_in(SHARED_MEMORY)
-    spare, needed = max(room.spare, 0), sum(chunk.nbytes for chunk in chunks)
-    if needed > spare:
-        needed = sum(chunk.nbytes for chunk in chunks if not chunk.seems_shared())
-    if needed > spare:
-        logger.warning(
-            "the weights need %.0f MiB of %s, which can spare %.0f MiB once Ray's object store has its %.0f MiB, so "
-            "this process keeps a host copy of its own",
-            *(needed / 2**20, SHARED_MEMORY, spare / 2**20, room.promised / 2**20),
-        )
-    return needed <= spare
 
 
 class Chunk:
@@ -68,7 +52,8 @@ class Chunk:
             self.nbytes = region.start + region.nbytes
         self.digest = ""
         self.host: torch.Tensor | None = None
-        self._unpinned: np.ndarray | None = None  # the host copy's pages, until their first upload
+        self._pages: np.ndarray | None = None  # those of `host`
+        self._pinned: torch.Tensor | None = None
         self._shared: SharedFile | None = None
         self._disk: SharedFile | None = None
         self._written = (0, 0)
@@ -97,11 +82,27 @@ class Chunk:
         """The regions' tensors are not yet touched."""
         self._fill(self._read_regions, share)
 
-    def pin(self) -> None:
-        """Not before the first upload: it makes a CUDA context, for which a full card has no room."""
-        if self._unpinned is not None:
-            transfer.pin(self._unpinned, self.home)
-            self._unpinned = None
+    def pinned(self) -> torch.Tensor:
+        """The bytes to upload. Pinning waits until now: it makes a CUDA context, for which a card may be too full."""
+        if self._pinned is None:
+            assert self._pages is not None
+            pages = self._pages
+            if self._shared and transfer.pins(self.home):  # to pin the tensors' private mapping would copy every page
+                pages = np.frombuffer(mmap.mmap(self._shared.descriptor, self.nbytes), dtype=np.uint8)
+            transfer.pin(pages, self.home)
+            self._pinned = _tensor(pages)
+        return self._pinned
+
+    def unshare(self) -> None:
+        """Swap the shared file for a copy of its own."""
+        assert self.host is not None
+        pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
+        _tensor(pages).copy_(self.host)
+        self.free_host()
+        self._hold(pages)
+        for region in self.regions:
+            if region.views[0].ref.tensor.is_cpu:
+                region.point_into(self.host.untyped_storage())
 
     def point_at_host(self) -> None:
         assert self.host is not None
@@ -161,7 +162,7 @@ class Chunk:
     def free_host(self) -> None:
         if self._shared:
             self._shared.close()
-        self.host = self._unpinned = self._shared = None
+        self.host = self._pages = self._pinned = self._shared = None
 
     def _stamp(self) -> tuple[int, int]:
         assert self._disk is not None
@@ -186,29 +187,42 @@ class Chunk:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
 
     def _fill(self, read: Callable[[torch.Tensor], None], share: bool) -> None:
-        if share and (file := _new_shared_file(self.nbytes)):
-            with contextlib.ExitStack() as on_failure:
-                on_failure.callback(file.close)
-                read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
-                self._adopt(file.share(self.digest))
-                on_failure.pop_all()
+        if share and self._fill_shared(read):
             return
         pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
         read(_tensor(pages))
-        if twin := SharedFile.join(SHARED_MEMORY, self.digest):  # which takes no more room
+        if twin := self._twin(_TWIN_SECONDS if share else 0):  # which takes no more room
             self._adopt(twin)
-        else:
+        elif not (share and self._fill_shared(lambda target: target.copy_(_tensor(pages)))):
             self._hold(pages)
 
+    def _fill_shared(self, read: Callable[[torch.Tensor], object]) -> bool:
+        """False if there is no room."""
+        if not (file := _new_shared_file(self.nbytes)):
+            return False
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(file.close)
+            read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
+            self._adopt(file.share(self.digest))
+            on_failure.pop_all()
+        return True
+
+    def _twin(self, patience: float) -> SharedFile | None:
+        """Replicas that sleep together each write a chunk before they find it equal, so the room may be a twin's."""
+        end = time.monotonic() + patience
+        while True:
+            more_to_come = time.monotonic() < end and being_written(SHARED_MEMORY)
+            if (twin := SharedFile.join(SHARED_MEMORY, self.digest)) or not more_to_come:
+                return twin
+            time.sleep(0.02)
+
     def _adopt(self, file: SharedFile) -> None:
-        # A private mapping keeps a stray write from the other replicas, but pinning one would copy every page.
-        flags = mmap.MAP_SHARED if transfer.pins(self.home) else mmap.MAP_PRIVATE
-        self._hold(mmap.mmap(file.descriptor, self.nbytes, flags=flags))
+        self._hold(mmap.mmap(file.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))  # a write reaches no other holder
         self._shared = file
 
     def _hold(self, pages: mmap.mmap) -> None:
-        self._unpinned = np.frombuffer(pages, dtype=np.uint8)
-        self.host = _tensor(self._unpinned)
+        self._pages = np.frombuffer(pages, dtype=np.uint8)
+        self.host = _tensor(self._pages)
 
 
 def _new_shared_file(nbytes: int) -> SharedFile | None:

@@ -97,6 +97,10 @@ def offered(folder: Path, nbytes: int) -> list[Path]:
     return found
 
 
+def being_written(folder: Path) -> bool:
+    return any(folder.glob(f"{_prefix()}new-*"))
+
+
 def sweep(folder: Path) -> None:
     """Delete what killed processes left."""
     for path in folder.glob(f"{_prefix()}*"):

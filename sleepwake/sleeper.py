@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sleepwake import tensors, trainable, transfer
-from sleepwake.chunk import SHARED_MEMORY
+from sleepwake.chunk import SHARED_MEMORY, Chunk
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
 from sleepwake.shared_file import sweep
@@ -20,8 +20,8 @@ class Sleeper:
     """Puts a module, or a pipeline of them, to sleep. Wake returns each tensor to where it was, or to `device`.
 
     `offload` is "none", "model" or "layerwise". Level 2 writes under `directory`, by default the temporary one.
-    `keep_trainable` is for a trainer's model: PEFT's adapters and whatever requires grad stay on the device, or go to
-    `device` now, and are free to change.
+    `keep_trainable` is for a trainer's model: PEFT's adapters and whatever requires grad stay on the device, and are
+    free to change. If the model is still on the host, they go to `device` now, and the rest starts asleep.
     """
 
     def __init__(
@@ -41,15 +41,17 @@ class Sleeper:
         roots = tensors.components_of(model)
         home = None if device is None else transfer.indexed(device)
         self._home, self._keep_trainable = home, keep_trainable
+        self._merges = trainable.Merges()
         if keep_trainable:
             self._check_trainer(offload)
-            if home:
-                trainable.bring(self._trainable(), home)
         self._offloader = None if offload == "none" else Offloader(roots, offload == "layerwise")
         for folder in (SHARED_MEMORY, self._directory):
             sweep(folder)
         if self._offloader is None:
             self._weights = Weights(home, lambda members: "all")
+            if keep_trainable and home and any(ref.weight and ref.tensor.device != home for ref in self._tensors()):
+                self._bring_trainable()
+                self.sleep()
             return
         if any(foreign_offload(root) for root in roots.values()):
             raise ValueError(
@@ -94,7 +96,9 @@ class Sleeper:
                 f"level 2 cannot free {list(foreign)}, whose weights accelerate or diffusers offloads; "
                 'use offload="model" or "layerwise" in place of their hooks'
             )
+        self._merges.check()
         self._weights.update(self._tensors())
+        self._note_merges()
         if level == 2:
             self._weights.write(self._directory)
         on_device = (region for region in self._weights.regions() if not region.views[0].ref.tensor.is_cpu)
@@ -113,6 +117,7 @@ class Sleeper:
         """Bring everything back, or raise and stay asleep."""
         if not self._level:
             return
+        self._merges.check()
         if self._weights.disturbed():
             self._weights.update(self._tensors())
         self._come_up(0)
@@ -124,7 +129,9 @@ class Sleeper:
 
     def accept_changes(self) -> None:
         """Take base weights that were changed on purpose as the new frozen ones."""
+        self._merges.accept()
         self._weights.update(self._tensors(), accept_changes=True)
+        self._note_merges()
         if self._level or self._offloader:
             self._weights.evict_all()
 
@@ -157,6 +164,7 @@ class Sleeper:
             self._offloader.detach()
             self._offloader = None
         self._weights.close()
+        self._merges = trainable.Merges()
 
     def _go_down(self, level: int, foreign: Collection[Callable[[], object]] = ()) -> None:
         """`foreign` evicts what other libraries offload. It can be repeated, and `wake` undoes any part of it."""
@@ -200,6 +208,10 @@ class Sleeper:
     def _trainable(self) -> list[torch.nn.Parameter]:
         return trainable.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []
 
+    def _note_merges(self) -> None:
+        if self._keep_trainable:
+            self._merges.note(tensors.components_of(self._model))
+
     def _check_trainer(self, offload: str) -> None:
         if offload != "none":
             raise ValueError(f"keep_trainable=True cannot go with offload={offload!r}, which has no backward pass")
@@ -216,3 +228,7 @@ def back_to_host(sleeper: Sleeper) -> None:
     """From level 2 to level 1 without touching the device, to undo a deeper sleep."""
     if sleeper.level == 2:
         sleeper._come_up(1)
+
+
+def host_copy_of(sleeper: Sleeper) -> list[Chunk]:
+    return list(sleeper._weights.chunks)

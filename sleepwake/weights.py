@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from sleepwake import transfer
-from sleepwake.chunk import Chunk, fit_in_shared_memory, runs
+from sleepwake import sharing, transfer
+from sleepwake.chunk import Chunk, runs
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef, is_recast
@@ -22,9 +22,8 @@ class Slab(NamedTuple):
     regions: list[Region]
 
     def host_bytes(self) -> torch.Tensor:
-        assert self.chunk.host is not None
         first, last = self.regions[0], self.regions[-1]
-        return self.chunk.host[first.start : last.start + last.nbytes]
+        return self.chunk.pinned()[first.start : last.start + last.nbytes]
 
     def point_at(self, memory: torch.Tensor) -> None:
         """`memory` is a copy of `host_bytes()`."""
@@ -105,10 +104,8 @@ class Weights:
         self._loaded[offload_group] = []
         try:
             for device, slabs in by_device.items():
-                for slab in slabs:
-                    slab.chunk.pin()
-                self.devices.add(device)
                 sources = [slab.host_bytes() for slab in slabs]
+                self.devices.add(device)
                 self._loaded[offload_group].append(transfer.Upload(sources, device))
         except BaseException:
             self.evict(offload_group)
@@ -156,11 +153,11 @@ class Weights:
         transfer.return_host_memory()
 
     def restore_host(self) -> None:
-        dropped = [chunk for chunk in self.chunks if chunk.host is None]
-        share = self._may_share(dropped)
-        for chunk in dropped:
+        def restore(chunk: Chunk, share: bool) -> None:
             chunk.restore_host(share)
             chunk.point_at_host()
+
+        self._fill([chunk for chunk in self.chunks if chunk.host is None], restore)
 
     def close(self) -> None:
         """Let the files go. Tensors keep what they point at."""
@@ -186,14 +183,12 @@ class Weights:
             region.recast = any(is_recast(ref.module) for ref in members)
             alike[members[0].component, region.home, region.weight].append(region)
         chunks = [Chunk(run) for regions in alike.values() for run in runs(_by_offload_group(regions))]
-        share = self._may_share(chunks)
-        for chunk in chunks:
-            self._add_chunk(chunk, share)
+        self._fill(chunks, self._add_chunk)
         transfer.return_host_memory()
 
-    def _may_share(self, chunks: Sequence[Chunk]) -> bool:
+    def _fill(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None]) -> None:
         """What comes later follows a model that did not fit."""
-        return bool(chunks) and not any(chunk.private for chunk in self.chunks) and fit_in_shared_memory(chunks)
+        sharing.fill_all(chunks, fill, may_share=not any(chunk.private for chunk in self.chunks))
 
     def _add_chunk(self, chunk: Chunk, share: bool) -> None:
         chunk.copy_to_host(share)
@@ -269,8 +264,8 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _changed_error(view: View) -> SleepError:
+    advice = ". To train a LoRA, make the Sleeper with keep_trainable=True" if "lora_" in view.ref.name else ""
     return SleepError(
         f"the base weight {view.ref.name} has changed since it was copied to the host, and going on would lose the "
-        "change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first. For a "
-        "model whose LoRA is being trained, make the Sleeper with keep_trainable=True"
+        f"change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first{advice}"
     )

@@ -1,14 +1,17 @@
 """A model is shared whole or not at all, and never in the room that Ray's object store has yet to write."""
 
 import os
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from sleepwake import Sleeper, chunk, room
+from sleepwake import Sleeper, chunk, room, sharing
+from sleepwake.sleeper import host_copy_of
 
 LAYER = 128 * 128 * 4
 SIZE = 8 * LAYER
@@ -70,17 +73,40 @@ def test_a_twin_needs_no_room_and_another_model_of_its_shape_takes_none(shm, tmp
     assert (shm.used(), other.memory()["host"]) == (SIZE, SIZE)
 
 
-def test_room_that_goes_after_the_decision_is_still_left_to_the_store(shm, monkeypatch):
-    shm.size, decide = 2 * SIZE, chunk.fit_in_shared_memory
+def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, monkeypatch, caplog):
+    shm.size, decide = 2 * SIZE, sharing.fit
 
     def then_ray_starts(chunks):
         answer = decide(chunks)
         shm.promise(3 * SIZE // 2)
         return answer
 
-    monkeypatch.setattr("sleepwake.weights.fit_in_shared_memory", then_ray_starts)
+    monkeypatch.setattr(sharing, "fit", then_ray_starts)
     sleeper = asleep()
-    assert 0 < shm.used() <= SIZE // 2 < sleeper.memory()["host"]
+    assert (shm.used(), sleeper.memory()["host"]) == (0, SIZE)
+    assert "a host copy of its own" in caplog.text
+
+
+def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch):
+    monkeypatch.setattr(chunk, "CHUNK_BYTES", SIZE)
+    monkeypatch.setattr(sharing, "fit", lambda _: True)  # both have decided before either has begun
+    shm.size, read = int(1.1 * SIZE), chunk.Chunk._read_regions
+    first, second = Sleeper(model()), Sleeper(model())
+    with ThreadPoolExecutor(1) as pool:
+        later, waiting = [], threading.Event()
+
+        def reading(one, target):
+            if not later:
+                later.append(pool.submit(second.sleep))
+                assert waiting.wait(60)
+            read(one, target)
+
+        monkeypatch.setattr(chunk.Chunk, "_read_regions", reading)
+        monkeypatch.setattr(chunk, "time", types.SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: waiting.set()))
+        first.sleep()
+        later[0].result()
+    assert shm.used() == SIZE
+    assert not any(one.private for sleeper in (first, second) for one in host_copy_of(sleeper))
 
 
 def test_a_real_object_store_is_found_and_counted_by_what_it_has_not_written(ray):

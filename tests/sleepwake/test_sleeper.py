@@ -7,6 +7,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from sleepwake import Sleeper, SleepError, chunk
+from sleepwake.sleeper import host_copy_of
 from tests.support.devices import allocated, counted, room_for
 from tests.support.memory import Awkward, full_disk
 
@@ -267,5 +268,4 @@ def test_cuda_pins_the_copy_and_gives_memory_back_to_the_driver():
     assert sleeper.memory()["host"] <= 1.05 * size
     sleeper.wake()
     assert torch.equal(model(x), expected)
-    sleeper.sleep()
-    assert model[0].weight.is_pinned()
+    assert all(one.pinned().is_pinned() for one in host_copy_of(sleeper))

@@ -6,6 +6,7 @@ import torch
 
 import lora
 from sleepwake import Sleeper, SleepError
+from sleepwake.sleeper import host_copy_of
 from tests.support.adapters import net, pixels, with_peft
 from tests.support.devices import allocated, counted
 
@@ -35,7 +36,7 @@ def test_training_ends_where_it_would_have_without_sleep(device, level, tmp_path
     model, before = trainer(), allocated()
     sleeper = Sleeper(model, device=device, keep_trainable=True, directory=tmp_path)
     kept = [weight for name, weight in model.named_parameters() if "lora_" in name or "modules_to_save" in name]
-    sleeper.sleep()
+    assert sleeper.asleep
     assert sleeper.memory()["device"] == sum(weight.nbytes for weight in kept)
     assert allocated() - before <= sum(weight.nbytes + 512 for weight in kept)
     sleeper.wake()
@@ -72,6 +73,38 @@ def test_a_weight_that_is_unfrozen_later_stays_too(sim):
     assert not weight.is_cpu
     sleeper.wake()
     assert torch.equal(weight.cpu(), expected)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_write_to_sleeping_weights_reaches_no_other_holder_of_the_copy(device, closed):
+    ours, theirs = (net(64).requires_grad_(False).to(device) for _ in range(2))
+    expected, sleepers = theirs(pixels(device)), [Sleeper(ours), Sleeper(theirs)]
+    for sleeper in sleepers:
+        sleeper.sleep()
+        sleeper.wake()
+        sleeper.sleep()
+    assert not any(one.private for sleeper in sleepers for one in host_copy_of(sleeper))
+    if closed:
+        sleepers[0].close()
+    ours.first.weight.data += 1
+    sleepers[1].wake()
+    assert torch.equal(theirs(pixels(device)), expected)
+
+
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_merge_is_refused_until_accepted(sim, merge):
+    model = with_peft(net(), ["first"]).to(sim)
+    sleeper = Sleeper(model, keep_trainable=True)
+    sleeper.sleep()
+    sleeper.wake()
+    getattr(model, merge)()
+    expected = model(pixels(sim)).cpu()
+    with pytest.raises(SleepError, match=r"merged into base_model\.model\.first"):
+        sleeper.sleep()
+    sleeper.accept_changes()
+    sleeper.sleep()
+    sleeper.wake()
+    assert torch.equal(model(pixels(sim)).cpu(), expected)
 
 
 def test_mistakes_say_what_to_do(sim):

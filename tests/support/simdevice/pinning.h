@@ -24,6 +24,7 @@ inline bool is_mapped(const char* data, size_t size) {
 inline int64_t host_register(int64_t address, int64_t size) {
   std::lock_guard lock(mutex);
   use_context();
+  at::globalContext().lazyInitDevice(kSim);  // or `is_pinned()` would not ask
   auto* data = reinterpret_cast<const char*>(address);
   if (size == 0 || !is_mapped(data, size)) return 1;
   for (const auto& [other, other_size] : pinned)
