@@ -11,28 +11,23 @@ import torch
 @dataclass(frozen=True)
 class ThreadSettings:
     threads: int
-    device_index: int | None = None
     stream: torch.Stream | None = None  # of the engine's device
 
     @classmethod
     def current(cls, device: torch.device) -> Self:
         if device.type == "cpu":
             return cls(torch.get_num_threads())
-        accelerator = torch.accelerator
-        return cls(torch.get_num_threads(), accelerator.current_device_index(), accelerator.current_stream(device))
+        return cls(torch.get_num_threads(), torch.accelerator.current_stream(device))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        before = self.current(self.stream.device if self.stream is not None else torch.device("cpu"))
-        self._replace(before)
-        try:
+        with contextlib.ExitStack() as stack:
+            if (threads := torch.get_num_threads()) != self.threads:
+                torch.set_num_threads(self.threads)
+                stack.callback(torch.set_num_threads, threads)
+            if self.stream is not None:
+                # A new thread's device is the first. Only this way back to it makes no CUDA context there.
+                stack.enter_context(torch.accelerator.device_index(self.stream.device_index))
+                stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream(self.stream.device))
+                torch.accelerator.set_stream(self.stream)
             yield
-        finally:
-            before._replace(self)
-
-    def _replace(self, other: Self) -> None:
-        if self.threads != other.threads:
-            torch.set_num_threads(self.threads)
-        if self.stream is not None and (self.stream, self.device_index) != (other.stream, other.device_index):
-            torch.accelerator.set_stream(self.stream)  # which also makes its device the current one
-            torch.accelerator.set_device_index(self.device_index)

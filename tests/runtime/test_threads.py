@@ -51,17 +51,23 @@ def test_the_engines_thread_takes_the_callers_thread_count_and_neither_takes_its
     assert (seen, torch.get_num_threads()) == ({threads + 1}, threads)
 
 
-def test_the_engines_thread_takes_each_callers_current_device(sim, monkeypatch):
+def test_an_engine_computes_with_its_own_device_current_and_makes_no_context_on_another(sim, monkeypatch):
     """There is one simulated device, so the current one is kept here, for each thread as CUDA keeps it."""
-    watched, current, seen = Watched(device=sim), threading.local(), []
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: getattr(current, "index", 0))
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: setattr(current, "index", index))
+    watched, current, seen, contexts = Watched(device=sim), threading.local(), [], set()
+
+    def exchange(index, lazily=False):
+        before, current.index = torch.accelerator.current_device_index(), index
+        contexts.update(() if lazily else [index])
+        return before
+
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: getattr(current, "index", 3))
+    monkeypatch.setattr(torch.accelerator, "set_device_index", exchange)
+    monkeypatch.setattr(torch._C, "_accelerator_exchangeDevice", exchange)
+    monkeypatch.setattr(torch._C, "_accelerator_maybeExchangeDevice", lambda index: exchange(index, lazily=True))
     watched.on_call = lambda _: seen.append(torch.accelerator.current_device_index())
-    for index in (3, 0, 1):
-        torch.accelerator.set_device_index(index)
-        pending = watched.engine.submit.generate(ASK)
-    pending.result()
-    assert seen == [3] * 4 + [0] * 4 + [1] * 4
+    watched.engine.submit.generate(ASK).result()
+    watched.engine.generate(ASK)
+    assert (seen, contexts, torch.accelerator.current_device_index()) == ([0] * 8, {0}, 3)
 
 
 def test_calls_from_many_threads_are_each_whole():
