@@ -37,12 +37,12 @@ def replay_under(subject: Subject, kernel: str, masked: bool) -> Result:
     with subject.training():
         log_probs = _replayed(subject, batch)
         used = _kernels_behind(log_probs)
-        if kernel not in ("default", *used):
+        gap = causes.gap_between(log_probs.detach().cpu(), batch.log_probs).item()
+        if kernel not in ("default", *used) and not gap:  # with a gap, the engine alone may have had it
             raise NotRun(f"the device has no such kernel for this call with gradients, and chose {', '.join(used)}")
         log_probs.sum().backward()
         gradients = [weight.grad.norm() for weight in subject.trained() if weight.grad is not None]
         norm = torch.stack(gradients).norm().item() if gradients else 0.0
-        gap = causes.gap_between(log_probs.detach().cpu(), batch.log_probs).item()
     return Result.judged(
         f"gap {gap:.2g}, on {', '.join(used)}",
         {"gap": gap, "gradient_norm": norm, "kernels": used},

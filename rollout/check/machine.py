@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 
 from rollout.check.result import NotRun, Result, Verdict, size
 from rollout.check.subject import Subject
-from sleepwake import chunk
+from sleepwake import Sleeper, chunk
 from sleepwake.room import room_in
+from sleepwake.sleeper import host_copy_of
+from sleepwake.transfer import pins
 
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _PACKAGES = ("lorasync", "torch", "diffusers", "peft", "transformers", "accelerate", "ray", "vllm-omni")
@@ -33,13 +36,37 @@ def usable_gpu(subject: Subject, chosen: bool) -> Result:
 
 
 def shared_memory(subject: Subject) -> Result:
+    """The weights are put there, as a running group may have them already."""
     room = room_in(chunk.SHARED_MEMORY)
+    with _host_copy(subject) as chunks:
+        private = any(one.private for one in chunks)
     ray = f"Ray's object store its {size(room.promised)}" if room.promised else "nothing to Ray, which is not running"
     return Result.judged(
         f"{size(max(room.spare, 0))} to spare for {size(subject.nbytes)} of weights, leaving {ray}",
         {**{f"{name}_bytes": value for name, value in room._asdict().items()}, "weight_bytes": subject.nbytes},
-        {"each replica would keep its own host copy, so enlarge it (Docker: --shm-size)": room.spare < subject.nbytes},
+        {"each replica would keep its own host copy, so enlarge it (Docker: --shm-size)": private},
     )
+
+
+def pinning(subject: Subject) -> Result:
+    if not pins(subject.device):
+        raise NotRun("it needs a CUDA device")
+    with _host_copy(subject) as chunks:
+        wanted = [one for one in chunks if one.home == subject.device]
+        pinned, total = sum(one.nbytes for one in wanted if one.pinned().is_pinned()), sum(one.nbytes for one in wanted)
+    return Result.judged(
+        f"{size(pinned)} of {size(total)}",
+        {"pinned_bytes": pinned, "host_bytes": total},
+        {"the driver refuses to pin the host copy, so waking is slower": pinned < total},
+    )
+
+
+@contextlib.contextmanager
+def _host_copy(subject: Subject) -> Iterator[list[chunk.Chunk]]:
+    subject.close_engine()
+    with contextlib.closing(Sleeper(subject.pipeline, device=subject.device, directory=subject.sleep_dir)) as sleeper:
+        sleeper.sleep()
+        yield host_copy_of(sleeper)
 
 
 def name_of(device: torch.device) -> str:

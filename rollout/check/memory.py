@@ -66,18 +66,22 @@ def returned_memory(subject: Subject, level: int) -> Result:
 
 def equal_output(subject: Subject, level: int) -> Result:
     _require_disk(subject, level)
-    request = subject.request()
-    with subject.serving() as engine:
+    request, options = subject.request(), {} if _fits(subject) else {"offload": "layerwise"}
+    with subject.serving(**options) as engine:
         before = engine.generate(request)
         engine.sleep(level)
         engine.wake()
         after = engine.generate(request)
     pixels = int((before.media != after.media).sum())
     return Result.judged(
-        f"{pixels:,} of {before.media.numel():,} pixel values differ",
+        f"{pixels:,} of {before.media.numel():,} pixel values differ{', with layerwise offload' if options else ''}",
         {"differing_values": pixels},
         {"the samples changed": not subject.same(before, after), "they are not finite": not after.finite.all()},
     )
+
+
+def _fits(subject: Subject) -> bool:
+    return subject.device.type == "cpu" or subject.nbytes < torch.accelerator.get_memory_info(subject.device)[0]
 
 
 def _require_disk(subject: Subject, level: int) -> None:

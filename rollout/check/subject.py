@@ -57,7 +57,9 @@ class Subject:
 
     def request(self, unequal: bool = False, **more: Any) -> Request:
         """Two samples. Prompts of `unequal` length make some models' attention take a mask."""
-        fields: dict[str, Any] = self._fields | ({"window": (0, 1)} if self.family else {}) | more
+        fields: dict[str, Any] = self._fields | more
+        if self.family:  # a second denoiser, as in Wan 2.2, has only the later steps
+            fields |= {"steps": 4, "window": (0, 4)} if len(self._denoisers) > 1 else {"window": (0, 1)}
         if self._size:
             return random_model.request_of(self._size, unequal, **fields)
         if self.family and "image" in self.family.inputs:
@@ -70,6 +72,16 @@ class Subject:
         """A size or an input that the model does not take is the user's mistake, and no failure of a check."""
         if self.family:
             settings_for(self.family, self.pipeline, self.request())
+            return
+        try:
+            with self.serving() as engine:  # only the pipeline's own call can tell
+                engine.generate(self.request())
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{type(self.pipeline).__name__} does not take the check's request: {error}") from None
+        except RuntimeError:  # the rows will have it
+            pass
+        finally:
+            self.close_engine()
 
     def packed(self, adapter: Adapter) -> Update:
         return pack(adapter, version=next(self._versions))
@@ -133,15 +145,15 @@ class Subject:
 
     @functools.cached_property
     def _base(self) -> Sleeper:
-        sleeper = Sleeper(self.trainer, device=self.device, keep_trainable=True)
-        sleeper.sleep()
-        return sleeper
+        return Sleeper(self.trainer, device=self.device, keep_trainable=True)
 
 
 def _with_lora(denoiser: Any) -> Any:
     """A copy as trainers have it: float32 factors, and checkpoints. The adapter "small" is idle."""
     import peft
 
+    if not any(name.endswith(".to_v") for name, _ in denoiser.named_modules()):
+        raise ValueError(f"the check adapts attention layers named to_v, and {type(denoiser).__name__} has none")
     model = copy.deepcopy(denoiser)
     if getattr(model, "_supports_gradient_checkpointing", False):
         model.enable_gradient_checkpointing()

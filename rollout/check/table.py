@@ -8,12 +8,14 @@ from rollout.check.result import Result
 from rollout.check.subject import Subject
 
 Check = Callable[[Subject], Result]
+OF_THE_MACHINE = ("a GPU is in use", "room in /dev/shm", "the host copy is pinned", "time of a push")  # no model runs
 
 
 def checks(device_chosen: bool) -> dict[str, Check]:
     table: dict[str, Check] = {
         "a GPU is in use": partial(machine.usable_gpu, chosen=device_chosen),
         "room in /dev/shm": machine.shared_memory,
+        "the host copy is pinned": machine.pinning,
     }
     for offload in ("layerwise", "model", "none"):
         table[f"adapter grown asleep, offload={offload}"] = partial(memory.adapter_placement, offload=offload)

@@ -14,7 +14,7 @@ from lora.placement import concrete
 from rollout.check import machine, report
 from rollout.check.result import Result, Verdict, attempt
 from rollout.check.subject import Subject
-from rollout.check.table import checks
+from rollout.check.table import OF_THE_MACHINE, checks
 from rollout.cli.arguments import positive, setting
 from rollout.runners.loading import default_device, dtype_named
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a pipeline's folder or hub id (default: a random one, sized to the device)")
     add("--device", help="(default: the accelerator, else the CPU)")
-    add("--dtype", default="bfloat16", help="(default: %(default)s)")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: %(default)s)")
     add("--height", type=positive)
     add("--width", type=positive)
     add("--input", type=setting, action="append", default=[], metavar="NAME=VALUE", help="such as num_frames=5")
@@ -34,8 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     device, dtype = _device(arguments.device), dtype_named(arguments.dtype)
     sleep_dir = arguments.sleep_dir or Path(tempfile.gettempdir())
-    for folder in (sleep_dir, arguments.output.parent):
-        folder.mkdir(parents=True, exist_ok=True)
+    _check_writable("--sleep-dir", sleep_dir)
+    _check_writable("--output", arguments.output.parent)
+    if arguments.output.is_dir():
+        raise ValueError(f"--output must name a file, but {arguments.output} is a folder")
     fields = {name: getattr(arguments, name) for name in ("height", "width") if getattr(arguments, name)}
     subject = Subject(arguments.model, device, dtype, sleep_dir, fields | {"inputs": dict(arguments.input)})
     subject.check_request()
@@ -45,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     save = functools.partial(report.write, arguments.output, subject.description, machine.environment(device), results)
     save()
     print(f"On {machine.name_of(device)}: {subject.description}\n", flush=True)
-    log = logging.getLogger("sleepwake.chunk")
+    log = logging.getLogger("sleepwake.sharing")
     log.disabled = True  # the trainer's copy takes room too; the row on /dev/shm has the truth for a replica
     try:
         for name, check in table.items():
@@ -62,11 +64,27 @@ def run(arguments: argparse.Namespace) -> int:
         f"\n{counts[Verdict.PASS]} passed, {counts[Verdict.FAIL]} failed, {counts[Verdict.NOT_RUN]} not run. "
         f"The report is in {arguments.output}"
     )
+    if all(result.verdict is Verdict.NOT_RUN for name, result in results.items() if name not in OF_THE_MACHINE):
+        raise ValueError(
+            "no check of the engine could run, so nothing is shown; free the device, or use a smaller model"
+        )
     return int(counts[Verdict.FAIL] > 0)
+
+
+def _check_writable(option: str, folder: Path) -> None:
+    """Now, as a model takes long to load."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"{option} needs {folder} to be a folder that can be written: {error.strerror}") from None
 
 
 def _device(name: str | None) -> torch.device:
     try:
-        return concrete(name or default_device())
+        device = concrete(name or default_device())
     except (RuntimeError, AssertionError) as error:  # the second is a torch without CUDA
         raise ValueError(f"torch {torch.__version__} cannot use the device {name!r}: {error}") from None
+    if device.type == "meta":
+        raise ValueError("the meta device computes nothing")
+    return device

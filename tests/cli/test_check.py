@@ -86,7 +86,7 @@ def test_on_a_cpu_it_needs_no_ray_or_download_and_passes_nothing_that_it_cannot_
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = verdicts(tmp_path / "lorasync-check.json")
-    unseen = ("GPU", "adapter grown", "memory returned", "efficient", "cudnn", "sleep and wake")
+    unseen = ("GPU", "pinned", "adapter grown", "memory returned", "efficient", "cudnn", "sleep and wake")
     assert found == {name: "not run" if any(words in name for words in unseen) else "pass" for name in CHECKS}
     assert all(f"{verdict:7}  {name}" in done.stdout for name, verdict in found.items())
 
@@ -116,12 +116,26 @@ def test_a_users_model_with_a_failure_an_error_and_an_interrupt(tmp_path, monkey
     monkeypatch.setattr(memory, "equal_output", mock.Mock(side_effect=KeyboardInterrupt))
     assert main(command) == 130
     assert "pass" not in verdicts(report).values()
+    assert main([*command, f"--sleep-dir={report}"]) == 1
+    assert "--sleep-dir needs" in capsys.readouterr().err
     for wrong, words in (
         ("--input=frames=3", "frames would be ignored"),
         ("--device=cuda:99", "cannot use the device"),
     ):
         assert main([*command, wrong]) == 1
         assert words in capsys.readouterr().err
+
+
+def test_a_pipeline_with_no_family_has_no_replay_and_its_refusal_is_no_failed_row(tmp_path, monkeypatch, capsys):
+    tiny.make("ddpm").save_pretrained(tmp_path)
+    for module in ("rollout.check.subject", "rollout.runners.diffusers"):
+        monkeypatch.setattr(f"{module}.family_for", lambda _: None)
+    command = ["check", str(tmp_path), "--device=cpu", "--dtype=float32", f"--output={tmp_path}/report.json"]
+    assert main([*command, "--height=32"]) == 1
+    assert "does not take the check's request" in capsys.readouterr().err
+    assert main(command) == 0
+    found = verdicts(tmp_path / "report.json")
+    assert (found["equal output after level 2"], found["batch invariance"]) == ("pass", "not run")
 
 
 def test_a_driver_that_torch_cannot_use(tmp_path, monkeypatch):
@@ -131,10 +145,38 @@ def test_a_driver_that_torch_cannot_use(tmp_path, monkeypatch):
     fails("a GPU is in use", on_cpu, "there is an NVIDIA driver")
 
 
-def test_a_model_that_does_not_fit_is_not_run_and_spoils_no_later_row(subject):
-    with devices.room_for(subject.nbytes * 3 // 4):
-        assert result_of("equal output after level 1", subject).verdict == "not run"
-    assert result_of("equal output after level 1", subject).verdict == "pass"
+def test_a_model_that_does_not_fit_is_not_run_or_is_offloaded_and_spoils_no_later_row(subject):
+    with devices.room_for(subject.nbytes * 9 // 10):
+        assert result_of("memory returned at level 1", subject).verdict == "not run"
+        result = result_of("equal output after level 1", subject)
+        assert (result.verdict, "layerwise" in result.detail) == ("pass", True)
+    assert result_of("memory returned at level 1", subject).verdict == "pass"
+
+
+def test_a_run_in_which_nothing_fits_is_no_success(sim, tmp_path, capsys):
+    tiny.make("ddpm").save_pretrained(tmp_path)
+    with devices.room_for(1000):
+        assert main(["check", str(tmp_path), "--dtype=float32", f"--output={tmp_path}/report.json"]) == 1
+    assert "no check of the engine could run" in capsys.readouterr().err
+
+
+def test_a_driver_that_refuses_to_pin(subject, monkeypatch):
+    monkeypatch.setattr(torch.sim.cudart(), "cudaHostRegister", lambda *_: 1)
+    with pytest.warns(UserWarning, match="could not pin"):
+        fails("the host copy is pinned", subject, "refuses to pin")
+
+
+def test_a_gap_fails_even_where_the_trainer_falls_back_to_another_kernel(subject):
+    subject.pipeline.transformer.img_in.register_forward_hook(lambda _, __, output: 1.01 * output)
+    fails("replay, cudnn attention, no mask", subject, "the log-probs differ")
+
+
+def test_a_second_denoiser_is_replayed_too(tmp_path):
+    tiny.make("wan22").save_pretrained(tmp_path)
+    fields = {"height": 16, "width": 16, "guidance_scale": 1, "inputs": {"num_frames": 1, "max_sequence_length": 4}}
+    subject = Subject(str(tmp_path), torch.device("cpu"), torch.float32, tmp_path, fields)
+    subject.trainer.transformer_2.proj_out.register_forward_hook(lambda _, __, output: 1.1 * output)
+    fails("replay, default attention, no mask", subject, "the log-probs differ")
 
 
 @pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
@@ -174,7 +216,7 @@ def test_a_host_copy_that_is_damaged_after_the_first_request(subject, level, ste
 
     def damaging(weights):
         original(weights)
-        max((one.host for one in weights.chunks), key=len)[-4096:-2048] = 0
+        max((one.pinned() for one in weights.chunks), key=len)[-4096:-2048] = 0
 
     subject.pipeline.transformer.register_forward_hook(lambda *_: monkeypatch.setattr(Weights, step, damaging))
     fails(f"equal output after level {level}", subject, "the samples changed")
