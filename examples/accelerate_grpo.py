@@ -44,7 +44,7 @@ class Trainer:
             mixed_precision=options.mixed_precision,
             gradient_accumulation_steps=options.accumulate,
         )
-        pipeline = DiffusionPipeline.from_pretrained(options.model, torch_dtype=getattr(torch, options.dtype))
+        pipeline = DiffusionPipeline.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
         torch.manual_seed(0)
         denoiser = pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
         if not hasattr(pipeline, "unet"):

@@ -32,7 +32,7 @@ def reward(media: torch.Tensor, prompts: list[Any]) -> torch.Tensor:
 def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str, Any], output: str) -> list[float]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     torch.manual_seed(0)
-    trainer = DiffusionPipeline.from_pretrained(model, torch_dtype=getattr(torch, dtype))
+    trainer = DiffusionPipeline.from_pretrained(model, dtype=getattr(torch, dtype))
     config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
     # Only the denoisers go to the device: replay needs no text encoder or VAE.
     parts = {name: module for name, module in trainer.components.items() if module and name.startswith("transformer")}

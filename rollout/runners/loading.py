@@ -62,7 +62,7 @@ def _from_disk(source: str, dtypes: Mapping[str, torch.dtype | None]) -> Any:
     """None in `dtypes` is for as stored."""
     from diffusers import DiffusionPipeline
 
-    is_path = source.startswith((".", "/", "~")) or source.count("/") > 1
+    is_path = source.startswith((".", "/", "~")) or source.endswith("/") or source.count("/") > 1
     if is_path and not os.path.isdir(source := os.path.expanduser(source)):
         raise FileNotFoundError(f"there is no model folder {source}")
     folder = Path(source if os.path.isdir(source) else DiffusionPipeline.download(source))
@@ -71,7 +71,7 @@ def _from_disk(source: str, dtypes: Mapping[str, torch.dtype | None]) -> Any:
         for name, stored in stored_in(folder).items():
             if dtypes.get(name, dtypes.get("default", torch.float32)) is None:
                 chosen[name] = stored.dtype
-    options = {"torch_dtype": {"default": torch.float32, **chosen}} if dtypes else {}
+    options = {"dtype": {"default": torch.float32, **chosen}} if dtypes else {}
     pipeline = DiffusionPipeline.from_pretrained(str(folder), **options)
     pipeline.register_to_config(_name_or_path=source)
     if "default" not in dtypes:

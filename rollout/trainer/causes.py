@@ -137,7 +137,7 @@ def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
     return [
         f"the base weights have another dtype: {other[0].dtype_name} on the trainer and "
         f"{weights[other[0].name].dtype} on the engine, in {some_of([one.name for one in other])}. Load both with "
-        "from_pretrained(torch_dtype=...), as .to() and mixed-precision policies also narrow what it keeps in float32"
+        "from_pretrained(dtype=...), as .to() and mixed-precision policies also narrow what it keeps in float32"
     ]
 
 

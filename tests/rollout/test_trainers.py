@@ -139,7 +139,7 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
 def test_a_pipeline_is_cast_as_a_folder_is_loaded(name, dtype, tmp_path):
     tiny.make(name).save_pretrained(tmp_path)
     cast = load_pipeline(tiny.make(name), dtype)
-    for key, loaded in diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=dtype).components.items():
+    for key, loaded in diffusers.DiffusionPipeline.from_pretrained(tmp_path, dtype=dtype).components.items():
         if isinstance(loaded, torch.nn.Module):
             tensors = [dict(one.named_parameters()) | dict(one.named_buffers()) for one in (getattr(cast, key), loaded)]
             torch.testing.assert_close(*tensors, rtol=0, atol=0)
