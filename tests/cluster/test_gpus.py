@@ -134,8 +134,7 @@ def test_vllm_omni_sees_only_the_assigned_cards(node, visible, assigned, shown):
 @pytest.fixture(scope="module")
 def ray():
     """With three pretend GPUs, which it leaves visible to every worker, as under verl."""
-    cluster.require_loopback()
-    ray = pytest.importorskip("ray")
+    ray = cluster.require_ray()
 
     def init(real=ray.init, **options):
         return real(**options, num_gpus=len(CARDS), num_cpus=3)

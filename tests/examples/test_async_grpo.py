@@ -9,7 +9,7 @@ import lora
 import rollout
 import weightsync
 from examples.async_grpo import reward
-from tests.support.cluster import require_loopback
+from tests.support.cluster import require_ray
 from tests.support.pages import ROOT, with_negated_reward
 
 EXAMPLE = ROOT / "examples/async_grpo.py"
@@ -26,7 +26,7 @@ def run(script, output):
 
 @pytest.mark.slow
 def test_it_learns_on_the_real_model_from_samples_at_most_one_version_old(tmp_path):
-    require_loopback()
+    require_ray()
     sampled = run(EXAMPLE, tmp_path / "learned")
     lags = {version - one for version, versions in enumerate(sampled) for one in versions}
     assert (len(sampled), lags) == (4, {0, 1})
