@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.timing import Row, spread
 
-GROUPS = ("updates", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness")
+GROUPS = ("updates", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness", "omni")
+NEEDS = {"updates": "ray", "omni": "vllm_omni"}
 
 
 def measure(group: str) -> list[Row]:
@@ -52,8 +53,8 @@ def main() -> None:
     arguments = parser.parse_args()
     rows: list[Row] = []
     for group in arguments.only:
-        if group == "updates" and importlib.util.find_spec("ray") is None:
-            print("Skipping updates: Ray is not installed")
+        if group in NEEDS and importlib.util.find_spec(NEEDS[group]) is None:
+            print(f"Skipping {group}: {NEEDS[group]} is not installed")
             continue
         # A process each, so that one's Ray, allocator state or simulated device is no part of the next.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

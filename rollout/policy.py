@@ -7,6 +7,8 @@ from typing import NamedTuple
 from lora.errors import briefly
 from weightsync import Receipt
 
+VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
+
 
 class Applied(NamedTuple):
     """An adapter as it was applied. Files of format 1 recorded neither its name nor its scale."""

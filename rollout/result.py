@@ -148,7 +148,7 @@ class Rollout:
 
     @property
     def exact(self) -> bool:
-        """False if the engine was compiled or fused, so that `replay` agrees only to rounding."""
+        """False if the engine was compiled, fused or vLLM-Omni, so that `replay` agrees only to rounding."""
         return all(sample.spec is not None and sample.spec.exact for sample in self._samples)
 
     def __len__(self) -> int:
@@ -212,7 +212,8 @@ class Rollout:
         if name not in self._tensors:
             raise NoTrajectory(
                 f"this rollout has no trajectory, and so no {name}: it came from a pipeline's own loop. "
-                "Trajectories need the diffusers back end and a model family; see rollout.register_family"
+                "Trajectories need a model family (see rollout.register_family), and on the vllm-omni back end a "
+                "request that asks for one, as with sampler='flow'"
             )
         return self._tensors[name]
 

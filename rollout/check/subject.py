@@ -22,8 +22,8 @@ from rollout.engine import Engine
 from rollout.families import family_for
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners.family_runner import settings_for
 from rollout.runners.loading import load_pipeline
+from rollout.runners.specs import settings_for
 from rollout.runtime.state import POLICY
 from sleepwake import Sleeper
 from weightsync import Update, pack

@@ -10,21 +10,19 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from rollout.config import AUTO, EngineConfig
-from rollout.families.text import of_group
 from rollout.omni import stopping
+from rollout.omni.calls import calls_for
+from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import WORKER_EXTENSION, Ranks
 from rollout.omni.workers import Workers
-from rollout.policy import Base, Policy
+from rollout.policy import Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
-from rollout.runners import pixels
-from rollout.runners.labels import GroupLabel
 from rollout.runners.loading import dtype_named
 from rollout.runtime import interrupts
-from rollout.runtime.batch import Control, Plan, Rows, Share, Work
+from rollout.runtime.batch import Control, Plan, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.identity import check_identity
 from rollout.runtime.state import Depth, State
@@ -34,35 +32,13 @@ from weightsync.base_record import BaseRecord
 logger = logging.getLogger(__name__)
 
 _OFFLOADS = {"none": {}, "model": {"enable_cpu_offload": True}, "layerwise": {"enable_layerwise_offload": True}}
-_PROMPT_FIELDS = (
-    "negative_prompt",
-    "prompt_embeds",
-    "prompt_embeds_mask",
-    "negative_prompt_embeds",
-    "negative_prompt_embeds_mask",
-)
-_OURS = (
-    "seed",
-    "generator",
-    "num_outputs_per_prompt",
-    "num_inference_steps",
-    "output_type",
-    "lora_request",
-    "lora_scale",
-)
 
 
 class _Staged(NamedTuple):
     receipt: Receipt
     number: int  # under which the ranks hold it
     manifest: bytes
-    buffer: bytes
-
-
-class _GroupCall(NamedTuple):
-    label: GroupLabel
-    prompt: dict[str, Any]
-    parameters: dict[str, Any]
+    parcel: Parcel
 
 
 class OmniExecutor:
@@ -78,6 +54,7 @@ class OmniExecutor:
         # A failed request can leave vLLM-Omni unusable, so keep what it takes to bring a new one to the same state.
         self._held: dict[Receipt, _Staged] = {}
         self._numbers = itertools.count()
+        self._post = Post()
         self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
         self._stop_signal = stopping.new_signal()
         self._depth = Depth()
@@ -88,19 +65,19 @@ class OmniExecutor:
             self.sleep(1, False)
 
     def stage(self, update: Update, *, versioned: bool = True) -> _Staged:
-        number, buffer = next(self._numbers), bytes(update.buffer)
+        number, parcel = next(self._numbers), self._post.pack(update.buffer)
         try:
-            fields = self._call("stage_numbered", number, update.manifest, buffer, versioned)
+            fields = self._send(number, update.manifest, parcel, versioned)
         except Exception:
             self._call("discard_numbered", number)  # on the ranks that took it
             raise
-        return _Staged(Receipt(**fields), number, update.manifest, buffer)
+        return _Staged(Receipt(**fields), number, update.manifest, parcel)
 
     def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
         with self._on_all_or_none():
             self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
         if displaced := self.state.displaced_by(staged.receipt, in_use):
-            del self._held[displaced]
+            self._post.take_back(self._held.pop(displaced).parcel)
         self.state.record(staged.receipt, in_use)
         self._held[staged.receipt] = staged
 
@@ -110,9 +87,10 @@ class OmniExecutor:
 
     def release(self, receipt: Receipt) -> None:
         if self.state.release(receipt):
-            del self._held[receipt]
+            parcel = self._held.pop(receipt).parcel
             if self._omni:
                 self._call("release_version", dataclasses.asdict(receipt))
+            self._post.take_back(parcel)
 
     def remove(self, name: str) -> None:
         self.state.named(name)
@@ -141,10 +119,9 @@ class OmniExecutor:
         return self._omni is not None
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        pixels.refuse_trajectory(request, "the vllm-omni back end")
-        groups = share.members(request.group_size)
-        inputs = {(share.ticket.call, group): _group_call(request, share, group) for group in groups}
-        return Prepared(Plan({group: group for group in groups}, self._max_batch_size), inputs)
+        calls = calls_for(request, share, lambda: self._call("outline"))
+        inputs = {(share.ticket.call, group): call for group, call in calls.items()}
+        return Prepared(Plan({group: group for group in calls}, self._max_batch_size), inputs)
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         results: list[Rollout | None] = []
@@ -152,11 +129,9 @@ class OmniExecutor:
             control.check()
             group = inputs[rows.call, rows.identities()[0][0]]
             self._call("select_version", work.adapter and dataclasses.asdict(work.adapter), work.scale)
-            output = self._generate(group.prompt, _parameters(group, rows), control)
-            if not len(output.images):
-                raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
+            output = self._generate(group.prompt, group.sampling_parameters(rows), control)
             policy = Policy.serving(self._base, work.adapter, work.scale)
-            results.append(pixels.rollout_of(output.images, group.label, rows, policy, self._call("finite")))
+            results.append(group.rollout(output, rows, policy, self._call("finite")))
         return results
 
     def measure(self) -> dict[str, Any]:
@@ -170,12 +145,12 @@ class OmniExecutor:
             with contextlib.suppress(Exception):  # the workers may be gone already
                 self._call("close")
         self._stop()
+        self._held, self._post = {}, Post()
 
     def _generate(self, prompt: dict[str, Any], parameters: Any, control: Control) -> Any:
         def generate() -> Any:
-            with self._lock:  # as a generator, so that a stopped request does not shut vLLM-Omni down
-                outputs = list(self._omni.generate(dict(prompt), parameters, use_tqdm=False, py_generator=True))
-            return outputs[0]
+            with self._lock:
+                return Ranks(self._omni).generate(prompt, parameters)
 
         outcome = stopping.run_stoppably(generate, control, self._stop_signal)
         if error := outcome.exception():
@@ -195,6 +170,9 @@ class OmniExecutor:
             with self._lock:
                 self._stop()
             raise
+
+    def _send(self, number: int, manifest: bytes, parcel: Parcel, versioned: bool) -> dict[str, Any]:
+        return self._post.send(parcel, lambda sent: self._call("stage_numbered", number, manifest, sent, versioned))
 
     def _call(self, verb: str, *args: Any) -> Any:
         """The first rank's result."""
@@ -227,12 +205,11 @@ class OmniExecutor:
         identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
         self._identity = self._identity or identity
         check_identity(identity, self._identity)
-        digest = xxhash.xxh3_128_hexdigest("".join(Ranks(self._omni).call("base")).encode())
-        self._base = Base(digest, weights={}, attention="", platform="vllm-omni")
+        self._base = Ranks(self._omni).base()
         retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]
         for receipt in self.state.held():
-            _, number, manifest, buffer = self._held[receipt]
-            self._call("stage_numbered", number, manifest, buffer, receipt.version is not None)
+            _, number, manifest, parcel = self._held[receipt]
+            self._send(number, manifest, parcel, receipt.version is not None)
             self._call("commit_numbered", number, retired)
         if self._depth.level:
             self.set_depth(self._depth)
@@ -270,31 +247,3 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
     if config.dtype is not None:
         made["dtype"] = str(dtype_named(config.dtype)).removeprefix("torch.")
     return made
-
-
-def _group_call(request: Request, share: Share, group: int) -> _GroupCall:
-    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
-    inputs = dict(request.inputs or {})
-    if request.prompts is None and "prompt_embeds" not in inputs:
-        raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
-    prompt = {"prompt": of_group(request.prompts, group) or ""}
-    prompt |= {name: of_group(inputs.pop(name), group) for name in _PROMPT_FIELDS if name in inputs}
-    if "image" in inputs:
-        prompt["multi_modal_data"] = {"image": inputs.pop("image")}
-    accepted = {field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)} - {*_OURS}
-    if unknown := [name for name in inputs if name not in accepted or "trajectory" in name]:
-        raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
-    sizes = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
-    parameters = sizes | inputs | {"num_inference_steps": request.steps}
-    return _GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
-
-
-def _parameters(group: _GroupCall, rows: Rows) -> Any:
-    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
-    parameters = dict(group.parameters)
-    if "latents" in parameters:
-        parameters["latents"] = parameters["latents"][list(rows.samples)]
-    generators = pixels.generators(group.label, rows)
-    return OmniDiffusionSamplingParams(**parameters, num_outputs_per_prompt=len(generators), generator=generators)

@@ -10,6 +10,7 @@ import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from rollout.omni import stopping
+from rollout.omni.parcels import Address
 from rollout.omni.worker import OmniWorker, update_of
 from rollout.runtime.updates import take_update_here
 from weightsync import Receipt, Update
@@ -18,7 +19,7 @@ from weightsync.receiver import Staged
 _VERBS = {  # the methods of OmniWorker that a caller may name
     *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
     *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at"),
-    *("base", "identity", "base_record", "finite"),
+    *("base", "identity", "base_record", "finite", "outline", "resolve", "deselect_version"),
 }
 
 
@@ -33,7 +34,7 @@ class Extension:
     rank: int
     _lorasync_worker: OmniWorker | None = None
 
-    def update_lora(self, manifest: bytes, buffer: bytes, rewind: bool = False) -> dict[str, Any]:
+    def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool = False) -> dict[str, Any]:
         ranks = _AllRanks(self._lorasync_started())
         return _answer(lambda: take_update_here(ranks, update_of(manifest, buffer), rewind=rewind).receipt)
 
@@ -94,6 +95,7 @@ class Extension:
 def _keep_placeholder(output: Any) -> None:
     """The worker's loop would hold this until the next request: on the device, and so through a sleep."""
     output.output, output.media = torch.empty(0, device="cpu"), None
+    output.trajectory_latents = output.trajectory_log_probs = output.trajectory_timesteps = None
 
 
 class _AllRanks:

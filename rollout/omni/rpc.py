@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
+import xxhash
 
 from lora import AdapterError
-from rollout.errors import EngineAsleep, StaleVersion
+from rollout.errors import EngineAsleep, NoTrajectory, StaleVersion
+from rollout.omni.parcels import Address, OutOfReach
+from rollout.policy import VLLM_OMNI, Base
 from sleepwake import SleepError
 from weightsync import UpdateError
 
-_ERRORS = {
-    cls.__name__: cls
-    for cls in (AdapterError, EngineAsleep, SleepError, StaleVersion, UpdateError, ValueError, torch.OutOfMemoryError)
-}
+_OUR_ERRORS = (AdapterError, EngineAsleep, NoTrajectory, OutOfReach, SleepError, StaleVersion, UpdateError)
+_ERRORS = {cls.__name__: cls for cls in (*_OUR_ERRORS, ValueError, torch.OutOfMemoryError)}
 WORKER_EXTENSION = "rollout.omni.extension.Extension"
 
 
@@ -26,8 +27,18 @@ class Ranks:
         """A method of `OmniWorker` that the extension lets through."""
         return self._send("lorasync", verb, *args)
 
-    def update_lora(self, manifest: bytes, buffer: bytes, rewind: bool) -> list[Any]:
+    def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool) -> list[Any]:
         return self._send("update_lora", manifest, buffer, rewind)
+
+    def base(self) -> Base:
+        """All the ranks' parts of the denoisers. Their layout is vLLM-Omni's, so no weight is described."""
+        digest = xxhash.xxh3_128_hexdigest("".join(self.call("base")).encode())
+        return Base(digest, weights={}, attention="", platform=VLLM_OMNI)
+
+    def generate(self, prompt: dict[str, Any], parameters: Any) -> Any:
+        """The one output. It comes from a generator, so that a stopped request does not shut vLLM-Omni down."""
+        (output,) = self._omni.generate(dict(prompt), parameters, use_tqdm=False, py_generator=True)
+        return output
 
     def _send(self, method: str, *args: Any) -> list[Any]:
         answer = self._omni.engine.collective_rpc(method, args=args)

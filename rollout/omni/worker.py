@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lora.names import components_of, denoisers_of
 from rollout import base_weights
 from rollout.finite import finite_rows
 from rollout.omni import stopping
+from rollout.omni.models import Outline, outline_of
+from rollout.omni.parcels import Address, opened
+from rollout.omni.recording import Recorder, order_in
 from rollout.policy import Base
 from rollout.runtime.state import POLICY, Depth
 from rollout.runtime.worker import Worker
@@ -29,14 +31,15 @@ class OmniWorker(Worker):
     ) -> None:
         super().__init__(runner.pipeline, device, Sleeper(runner.pipeline, directory=sleep_dir), fused_lora)
         self._runner = runner
-        self._selected: str | Receipt | None = POLICY  # a name stands for whichever version it has at the time
-        self._scale = 1.0
+        self._selected: tuple[str | None, float] = POLICY, 1.0  # whichever version the name has at the time
+        self._version: tuple[Receipt | None, float] | None = None  # this comes before it
+        self._recorder: Recorder | None = None
         self._encoders: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged] = {}
         self._finite: torch.Tensor | None = None
 
-    def stage_numbered(self, number: int, manifest: bytes, buffer: bytes, versioned: bool) -> Receipt:
+    def stage_numbered(self, number: int, manifest: bytes, buffer: Address | bytes, versioned: bool) -> Receipt:
         self._staged[number] = self.stage(update_of(manifest, buffer), versioned=versioned)
         return self._staged[number].receipt
 
@@ -51,13 +54,23 @@ class OmniWorker(Worker):
 
     def select(self, name: str | None, scale: float, min_version: int | None) -> Receipt | None:
         """Choose the adapter for the requests that follow."""
-        served = self.state.resolve_adapter(name, scale, min_version)
-        self._selected, self._scale = name, scale
+        served = self.resolve(name, scale, min_version)
+        self._selected = name, scale
         return served
 
+    def resolve(self, name: str | None, scale: float, min_version: int | None) -> Receipt | None:
+        return self.state.resolve_adapter(name, scale, min_version)
+
     def select_version(self, fields: Fields | None, scale: float) -> None:
-        """Choose one version, which may be retired."""
-        self._selected, self._scale = Receipt(**fields) if fields else None, scale
+        """Choose one version, which may be retired, until `deselect_version`."""
+        self.state.check_awake()
+        self._version = Receipt(**fields) if fields else None, scale
+
+    def deselect_version(self) -> None:
+        self._version = None
+
+    def outline(self) -> Outline:
+        return outline_of(self._runner.pipeline, self._runner.od_config)
 
     def stop_at(self, signal: str) -> None:
         """From now on, stop a request when this file appears."""
@@ -66,8 +79,8 @@ class OmniWorker(Worker):
     def remove(self, name: str) -> None:
         """If it was selected, the requests that follow get the base model."""
         super().remove(name)
-        if self._selected == name != POLICY:
-            self._selected = None
+        if self._selected[0] == name != POLICY:
+            self._selected = None, 1.0
 
     def base(self) -> str:
         """The digest of this rank's part of the denoisers."""
@@ -98,12 +111,12 @@ class OmniWorker(Worker):
         """Embeddings travel on the host, and vLLM-Omni's pipelines use them where they find them."""
         for prompt in (request.prompt for request in requests if isinstance(request.prompt, dict)):
             prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
-        adapter = self._selected
-        if isinstance(adapter, str):
-            adapter = self.state.resolve_adapter(adapter, self._scale, None)
-        self.activate(adapter, self._scale)
-        self._release_graphs_unless((adapter, self._scale, self.lora_addresses))
-        encoders = self.encoder_key(adapter, self._scale, _DENOISERS)
+        if self._recorder is None and any(order_in(request.sampling_params) for request in requests):
+            self._recorder = Recorder(self._runner.pipeline)
+        adapter, scale = self._version or (self.resolve(*self._selected, None), self._selected[1])
+        self.activate(adapter, scale)
+        self._release_graphs_unless((adapter, scale, self.lora_addresses))
+        encoders = self.encoder_key(adapter, scale, _DENOISERS)
         if encoders != self._encoders:
             self._runner.clear_prompt_embed_cache()
             self._encoders = encoders
@@ -139,5 +152,5 @@ class OmniWorker(Worker):
             offloader.enable(self._runner.pipeline)
 
 
-def update_of(manifest: bytes, buffer: bytes) -> Update:
-    return Update(manifest, np.frombuffer(buffer, np.uint8))
+def update_of(manifest: bytes, buffer: Address | bytes) -> Update:
+    return Update(manifest, opened(buffer))

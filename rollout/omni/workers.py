@@ -1,8 +1,17 @@
 """Our verbs on the workers of a running vLLM-Omni engine."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+from rollout.omni.calls import calls_for
+from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import Ranks
+from rollout.policy import Policy
+from rollout.request import Request, check_int
+from rollout.result import Rollout
+from rollout.runtime.batch import GenerateCall, Rows, Share
+from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.refs import TIMEOUT, as_update
 
@@ -12,15 +21,46 @@ class Workers:
 
     def __init__(self, omni: Any) -> None:
         self._ranks = Ranks(omni)
+        self._post = Post()
+        self._parcels: dict[str, Parcel] = {}  # by adapter
+
+    def generate(
+        self, request: Request, *, samples: Sequence[int] | None = None, max_batch_size: int | None = None
+    ) -> Rollout:
+        """As `Engine.generate` on this back end, under the request's own adapter. What `select` chose stays chosen."""
+        call, size = GenerateCall.of(request, samples), request.group_size
+        if max_batch_size is not None:
+            check_int("max_batch_size", max_batch_size, 1)
+        served = self._ranks.call("resolve", request.adapter, request.lora_scale, request.min_version)[0]
+        share = Share(call.ticket, call.samples, len(call.samples), served and Receipt(**served), request.lora_scale)
+        groups = calls_for(request, share, lambda: self._ranks.call("outline")[0])
+        self._ranks.call("select_version", served, share.scale)
+        parts: list[Rollout] = []
+        try:
+            policy = Policy.serving(self._ranks.base(), share.adapter, share.scale)
+            for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
+                rows, group = Rows(call.ticket.call, sum(map(len, parts)), batch, size), groups[batch[0] // size]
+                output = self._ranks.generate(group.prompt, group.sampling_parameters(rows))
+                parts.append(group.rollout(output, rows, policy, self._ranks.call("finite")[0]))
+        finally:
+            self._ranks.call("deselect_version")
+        return Rollout.concat(parts)
 
     def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
         """Every rank verifies it and keeps its own shard. If one refuses, none changes."""
         update = as_update(update, timeout)
-        return Receipt(**self._ranks.update_lora(update.manifest, bytes(update.buffer), rewind)[0])
+        parcel = self._post.pack(update.buffer)
+        send = functools.partial(self._ranks.update_lora, update.manifest, rewind=rewind)
+        receipt = Receipt(**self._post.send(parcel, send)[0])
+        if replaced := self._parcels.get(receipt.name):
+            self._post.take_back(replaced)
+        self._parcels[receipt.name] = parcel
+        return receipt
 
     def remove_lora(self, name: str) -> None:
         """Drop an adapter on every rank."""
         self._ranks.call("remove", name)
+        self._parcels.pop(name, None)
 
     def select(self, name: str | None, scale: float = 1.0, *, min_version: int | None = None) -> Receipt | None:
         """Choose the adapter for the requests that follow. Returns it, or None for the base model."""

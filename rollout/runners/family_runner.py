@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import math
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -12,9 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from rollout import limits
 from rollout.families import Denoisers, Family
-from rollout.families.family import Cached, Settings
+from rollout.families.family import Cached
 from rollout.finite import finite_rows
 from rollout.groups import frozen
 from rollout.policy import Policy
@@ -23,9 +21,9 @@ from rollout.result import Rollout
 from rollout.runners import pixels
 from rollout.runners.denoise import Batch, GroupInputs, Trajectory
 from rollout.runners.labels import GroupLabel
+from rollout.runners.specs import given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
-from rollout.sampling import samplers
 from rollout.sampling.batches import batches
 from rollout.sampling.precision import Precision
 from rollout.sampling.spec import Conditioning, SamplingSpec
@@ -43,8 +41,11 @@ class FamilyRunner:
     offloaded: bool
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
-        spec, shape = self._check(request, share.total)
-        given = _given_latents(request, shape)
+        spec, shape = spec_for(self.family, self.pipeline, request, share.total)
+        spec = dataclasses.replace(
+            spec, precision=Precision.current(self.autocast), exact=self.exact, batch_invariant=self.batch_invariant
+        )
+        given = given_latents(request, shape)
         kinds = _Kinds(self.family, spec, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():
@@ -52,7 +53,7 @@ class FamilyRunner:
             encoded = self.family.condition(self.pipeline, request, group, spec.settings, cached)
             conditioning = {name: tensor.cpu() for name, tensor in encoded.items()}
             label = GroupLabel.of(request, share.ticket, group)
-            own = None if given is None else _of_group(given, request, group, members)
+            own = None if given is None else latents_of_group(given, request, group, members)
             groups[group] = GroupInputs(label, spec, shape, kinds.of(conditioning), conditioning, own)
         by_group = {group: one.kind for group, one in groups.items()}
         inputs = {(share.ticket.call, group): one for group, one in groups.items()}
@@ -72,30 +73,6 @@ class FamilyRunner:
             self._finish(rows, groups, tensors, control, policy)
             for rows, tensors in zip(work.rows, denoised, strict=True)
         ]
-
-    def _check(self, request: Request, samples: int) -> tuple[SamplingSpec, tuple[int, ...]]:
-        """How the request is to be sampled, and the shape of one latent."""
-        family = self.family
-        settings = settings_for(family, self.pipeline, request)
-        shape = tuple(family.latent_shape(self.pipeline, settings))
-        start, stop = request.window or (0, request.steps)
-        limits.check_bytes("latents", 4 * math.prod(shape), samples * (stop - start + 2))
-        schedule = family.schedule(self.pipeline, request.steps, settings)
-        sampler, eta = samplers.choose(request.sampler, request.eta, schedule)
-        spec = SamplingSpec(
-            family=family.name,
-            settings=settings,
-            schedule=schedule,
-            sampler=sampler,
-            eta=eta,
-            window=(start, stop),
-            shared_noise=request.shared_noise,
-            precision=Precision.current(self.autocast),
-            exact=self.exact,
-            batch_invariant=self.batch_invariant,
-            wide_outputs=None,
-        )
-        return spec, shape
 
     def _with_shared_starts(
         self, groups: Iterable[GroupInputs], control: Control
@@ -186,31 +163,3 @@ class _Kinds:
             kind = uuid.uuid4().hex
         self._known.append((key, kind))
         return kind
-
-
-def _given_latents(request: Request, shape: tuple[int, ...]) -> Tensor | None:
-    latents = (request.inputs or {}).get("latents")
-    if latents is None:
-        return None
-    wanted = (request.groups if request.shared_noise else request.size, *shape)
-    if not isinstance(latents, Tensor) or latents.shape != wanted:
-        each = "group, as the noise is shared" if request.shared_noise else "sample"
-        raise ValueError(
-            f"latents must have the shape {wanted}, one for each {each}, not {tuple(getattr(latents, 'shape', ()))}"
-        )
-    return latents.detach().to("cpu", torch.float32).contiguous()
-
-
-def _of_group(given: Tensor, request: Request, group: int, members: Sequence[int]) -> dict[int, Tensor]:
-    """Copies, as a view would take the whole tensor along to another process."""
-    if request.shared_noise:
-        return {0: given[group].clone()}
-    return {member: given[group * request.group_size + member].clone() for member in members}
-
-
-def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:
-    """A `ValueError` if the family cannot take the request."""
-    accepted = [*family.inputs, "latents"]
-    if unknown := [name for name in request.inputs or () if name not in accepted]:
-        raise ValueError(f"{unknown[0]} would be ignored: {family.name} takes the inputs {accepted}")
-    return family.settings(pipeline, request)

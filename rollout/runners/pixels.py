@@ -16,14 +16,19 @@ from rollout.runtime.batch import Rows
 from rollout.sampling import noise
 
 
-def refuse_trajectory(request: Request, who: str) -> None:
+def trajectory_fields(request: Request) -> list[str]:
+    """Those of its fields that only our own step can honour."""
     asked = {
         "sampler": request.sampler is not None,
         "eta": bool(request.eta),
         "window": request.window is not None and request.window[0] < request.window[1],
         "shared_noise": request.shared_noise,
     }
-    if names := [name for name, present in asked.items() if present]:
+    return [name for name, present in asked.items() if present]
+
+
+def refuse_trajectory(request: Request, who: str) -> None:
+    if names := trajectory_fields(request):
         raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
 
 

@@ -14,7 +14,7 @@ from lora import fsdp
 from lora.formats import live
 from rollout import base_weights
 from rollout.families import Denoisers
-from rollout.policy import Base
+from rollout.policy import VLLM_OMNI, Base
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
 from rollout.trainer.batching import spec_of
@@ -57,6 +57,10 @@ def local(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: Au
 
 def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
     return next(filter(None, (samples_of(rollout)[row].policy.base for row in rows)), None)
+
+
+def by_vllm_omni(base: Base | None) -> bool:
+    return base is not None and base.platform == VLLM_OMNI
 
 
 def active_adapters(denoisers: Denoisers) -> list[str]:
@@ -172,7 +176,7 @@ def _other_adapters(denoisers: Denoisers) -> list[str]:
 def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) -> list[str]:
     specs = [spec_of(samples_of(rollout)[row]) for row in rows]
     found = []
-    if not all(spec.exact for spec in specs):
+    if not all(spec.exact for spec in specs) and not by_vllm_omni(base_of(rollout, rows)):
         found.append("compilation or fused kernels on the engine: it has compile=True or fused_lora=True")
     if denoisers.compiled and not all(spec.batch_invariant for spec in specs):
         found.append(
@@ -193,6 +197,11 @@ def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
 
 
 def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: Base | None) -> list[str]:
+    if by_vllm_omni(base):
+        return [
+            "the engine was vLLM-Omni, whose model code rounds in its own way; docs/backends.md has the usual gaps. "
+            "Its base weights cannot be compared with the trainer's, so for a larger gap check those and their dtype"
+        ]
     found = []
     if base and (attention := base_weights.attention(denoisers.modules)) != base.attention:
         found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")

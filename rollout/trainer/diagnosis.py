@@ -84,7 +84,7 @@ def _most(denoisers: Denoisers, number: int) -> int:
 def _weights(denoisers: Denoisers, base: Base | None) -> list[str]:
     # Read first, whatever the rollout has: the other ranks are gathering too.
     own = {tensor.name: (tensor, tensor.described()) for tensor in base_weights.base_tensors(denoisers.modules)}
-    if base is None:
+    if base is None or causes.by_vllm_omni(base):
         return causes.trained(causes.trainable(denoisers))
     changed = []
     for name, (tensor, weight) in own.items():

@@ -14,6 +14,7 @@ import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import adapter_for, net, trainer_for
 from tests.support.cluster import eventually, private_ray, require_loopback
+from tests.support.trajectories import check_trajectories
 
 LATENTS = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
 ASK = engines.request("qwen", inputs={"latents": LATENTS}, eta=0, lora_scale=3)
@@ -73,9 +74,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
             assert distance(batch, ours.generate(ASK)) <= 1 < distance(batch, base)
         with pytest.raises(lora.AdapterError, match="no such layer"):
             engine.update_lora(weightsync.publish(adapter_for(net()), version=5))
-        with pytest.raises(rollout.NoTrajectory, match="vllm-omni"):
-            engine.generate(engines.request("qwen", window=(0, 2)))
-        with pytest.raises(rollout.NoTrajectory):
+        with pytest.raises(rollout.NoTrajectory, match="a request that asks for one"):
             rollout.replay(tiny.make("qwen"), batch)
         assert distance(engine.generate(ASK), batch) == 0
         seeded = engines.request("qwen")
@@ -86,6 +85,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         assert steps_of_a_cancelled_request(engine, folder, ranks) == ["."] * ranks
         assert distance(engine.generate(ASK), batch) == 0
         assert psutil.Process(status["pid"]).children(recursive=True) == processes
+        check_trajectories(engine, "qwen", version=2)
         if ranks == 2:
             engine.wake()  # the first rank alone answers a request; this waits for the other too
             sizes = [[int(size) for size in (folder / f"rank{rank}.log").read_text().split()] for rank in range(2)]
@@ -128,6 +128,7 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(engines.request("qwen"))
     assert after.media.equal(before.media) and after.version == 3
+    assert engine.generate(engines.request("qwen", sampler="flow")).log_probs.shape == (4, 4)
     latents = torch.ones(4, 6, 16)
     latents[1] = torch.nan
     with pytest.warns(UserWarning, match="non-finite"):

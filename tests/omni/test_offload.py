@@ -67,7 +67,9 @@ def each_strategy(rank, ranks, config):
                 assert (simdevice.counters() - before).to_device_bytes >= adapter.nbytes, flag
                 worker.wake()
                 prompt = {"prompt": "", "prompt_embeds": torch.ones(3, 16)}
-                worker.before_request([types.SimpleNamespace(prompt=prompt)])
+                worker.before_request(
+                    [types.SimpleNamespace(prompt=prompt, sampling_params=types.SimpleNamespace(extra_args={}))]
+                )
                 assert backend.enabled
                 assert prompt["prompt_embeds"].device == device
                 output = call(pipeline.transformer, **moved(inputs, device))

@@ -1,0 +1,145 @@
+"""From a request to calls of `Omni.generate`, one prompt's samples at a time, and from their outputs to rollouts."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rollout import schema
+from rollout.families import family_named
+from rollout.families.text import of_group
+from rollout.omni.models import MODELS, Outline, as_stock_pipeline
+from rollout.omni.recording import EMBEDDINGS, ORDER
+from rollout.policy import Policy
+from rollout.request import Request
+from rollout.result import Rollout, samples_of
+from rollout.runners import pixels
+from rollout.runners.labels import GroupLabel
+from rollout.runners.specs import given_latents, latents_of_group, spec_for
+from rollout.runtime.batch import Rows, Share
+from rollout.sampling.spec import SamplingSpec
+
+_PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
+_PLAIN_PROMPT_FIELDS = tuple(name for name in _PROMPT_FIELDS if "pooled" not in name)
+_OURS = (
+    "seed",
+    "generator",
+    "num_outputs_per_prompt",
+    "num_inference_steps",
+    "output_type",
+    "lora_request",
+    "lora_scale",
+)
+# A family's settings that vLLM-Omni has under the same names. All are given, as its defaults are not diffusers'.
+_SETTINGS = ("height", "width", "num_frames", "guidance_scale", "guidance_scale_2", "max_sequence_length", "sigmas")
+
+
+class GroupCall(NamedTuple):
+    label: GroupLabel
+    prompt: dict[str, Any]
+    parameters: dict[str, Any]
+    order: dict[str, Any] | None = None  # for the ranks' recorder, if a trajectory is wanted
+    starts: Mapping[int, torch.Tensor] | None = None  # its given latents, by member
+
+    def sampling_parameters(self, rows: Rows) -> Any:
+        from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+        parameters = dict(self.parameters)
+        if "latents" in parameters:
+            parameters["latents"] = parameters["latents"][list(rows.samples)]
+        if self.order:
+            members = [member for _, member in rows.identities()]
+            order = self.order | {"members": members, "latents": self._latents(members)}
+            parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
+        generators = pixels.generators(self.label, rows)
+        return OmniDiffusionSamplingParams(**parameters, num_outputs_per_prompt=len(generators), generator=generators)
+
+    def rollout(self, output: Any, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
+        if not len(output.images):
+            raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
+        plain = pixels.rollout_of(output.images, self.label, rows, policy, finite)
+        if not self.order:
+            return plain
+        recorded = output.trajectory_timesteps
+        spec, conditioning = schema.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
+        samples = [dataclasses.replace(one, spec=spec, conditioning=conditioning) for one in samples_of(plain)]
+        tensors = {
+            "media": plain.media,
+            "latents": output.trajectory_latents,
+            "log_probs": output.trajectory_log_probs,
+            "final_latents": recorded["final_latents"],
+        }
+        return Rollout(samples, tensors, policy.version, policy.digest)
+
+    def _latents(self, members: Sequence[int]) -> torch.Tensor | None:
+        """With shared noise there are only the first member's."""
+        if self.starts is None:
+            return None
+        return torch.stack([self.starts[member if member in self.starts else 0] for member in members])
+
+
+def calls_for(request: Request, share: Share, outline: Callable[[], Outline]) -> dict[int, GroupCall]:
+    """One for each of the share's groups. `outline` asks the ranks, and only if a trajectory is wanted."""
+    if pixels.trajectory_fields(request):
+        return _recorded_calls(request, share, outline())
+    return {group: _plain_call(request, share, group) for group in share.members(request.group_size)}
+
+
+def _plain_call(request: Request, share: Share, group: int) -> GroupCall:
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    inputs = {name: value for name, value in (request.inputs or {}).items() if name not in _PLAIN_PROMPT_FIELDS}
+    if request.prompts is None and "prompt_embeds" not in (request.inputs or {}):
+        raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
+    prompt = _prompt(request, group)
+    if "image" in inputs:
+        prompt["multi_modal_data"] = {"image": inputs.pop("image")}
+    accepted = {field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)} - {*_OURS}
+    if unknown := [name for name in inputs if name not in accepted or "trajectory" in name]:
+        raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
+    sizes = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
+    parameters = sizes | inputs | {"num_inference_steps": request.steps}
+    return GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
+
+
+def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    model = MODELS[outline["name"]]
+    inputs = {**model.defaults, **(request.inputs or {})}
+    ignored = model.ignores + (EMBEDDINGS if outline["stepwise"] else ())
+    if unread := [name for name in inputs if name in ignored]:
+        mode = " in step mode" if outline["stepwise"] else ""
+        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it{mode}")
+    extra_args = dict(inputs.pop("extra_args", {}))
+    request = dataclasses.replace(request, inputs=inputs)
+    spec, shape = spec_for(family_named(model.family), as_stock_pipeline(outline), request, share.total)
+    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": extra_args}
+    order = {"spec": json.dumps(schema.encode_spec(spec)), "seed": request.seed, "shape": list(shape)}
+    given = given_latents(request, shape)
+    calls = {}
+    for group, members in share.members(request.group_size).items():
+        prompt = _prompt(request, group)
+        for name in ("prompt_embeds", "negative_prompt_embeds"):
+            if name in prompt:  # Qwen-Image insists on a mask, and the others do not read one
+                prompt.setdefault(f"{name}_mask", torch.ones(len(prompt[name]), dtype=torch.int64))
+        label = GroupLabel.of(request, share.ticket, group)
+        starts = None if given is None else latents_of_group(given, request, group, members)
+        calls[group] = GroupCall(label, prompt, parameters, order | {"group": group}, starts)
+    return calls
+
+
+def _parameters(spec: SamplingSpec, outline: Outline) -> dict[str, Any]:
+    settings = spec.settings
+    if settings["guided"] and settings.get("guidance_scale_2", 1) < 1:
+        raise ValueError("guidance_scale_2 must be at least 1: vLLM-Omni would take a lower one for 1")
+    parameters = {name: settings[name] for name in _SETTINGS if name in settings}
+    parameters["true_cfg_scale"] = settings.get("true_cfg_scale") if settings["guided"] else 1.0
+    parameters["boundary_ratio"] = outline.get("config", {}).get("boundary_ratio")
+    return parameters
+
+
+def _prompt(request: Request, group: int) -> dict[str, Any]:
+    inputs = request.inputs or {}
+    given = {name: of_group(inputs[name], group) for name in _PROMPT_FIELDS if name in inputs}
+    return {"prompt": of_group(request.prompts, group) or "", **given}

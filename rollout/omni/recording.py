@@ -1,0 +1,178 @@
+"""Our step in the place of a stock vLLM-Omni pipeline's own, on each rank, for the requests that ask for it."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout import schema
+from rollout.families import Denoisers, family_named
+from rollout.groups import Ticket
+from rollout.runners.denoise import GroupInputs, Position, Trajectory
+from rollout.runners.labels import GroupLabel
+from rollout.sampling import noise
+from rollout.sampling.precision import Precision
+from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
+
+ORDER = "lorasync"  # the key, in a request's `extra_args`, of what `calls.py` asks for
+EMBEDDINGS = tuple(
+    side + name
+    for side in ("", "negative_")
+    for name in ("prompt_embeds", "prompt_embeds_mask", "pooled_prompt_embeds")
+)
+
+
+class Recording:
+    """One request's samples, all of one prompt. Their latents stay here, in float32; the pipeline gets copies."""
+
+    def __init__(self, order: Mapping[str, Any], pipeline: Any, schedule: Schedule, conditioning: Conditioning) -> None:
+        spec = schema.decode_spec(json.loads(order["spec"]))
+        self._spec = dataclasses.replace(spec, schedule=schedule, precision=Precision.current(), wide_outputs=False)
+        self._conditioning = conditioning
+        self._denoisers = Denoisers(pipeline, family_named(spec.family).denoisers, pipeline.device)
+        self._index = 0
+        seed, group, members, shape = order["seed"], order["group"], order["members"], tuple(order["shape"])
+        starts = order["latents"]
+        if starts is None:
+            drawn = [0] if spec.shared_noise else members
+            starts = noise.normal(seed, [(group, member) for member in drawn], noise.START, shape)
+        inputs = GroupInputs(
+            GroupLabel(Ticket("", ""), seed, None, group, group + 1),
+            self._spec,
+            shape,
+            kind=None,
+            conditioning=conditioning,
+            given=dict(zip(members, starts, strict=False)),
+            shared=Position(starts[0]) if spec.shared_noise else None,
+        )
+        self._trajectory = Trajectory([inputs] * len(members), members, range(len(schedule.timesteps)))
+        self._trajectory.upload(self._denoisers)
+        self._trajectory.keep_window()
+
+    @property
+    def latents(self) -> Tensor:
+        return self._trajectory.latents
+
+    def step(self, prediction: Tensor) -> None:
+        if self._spec.shared_noise and self._index <= self._spec.window[0]:
+            prediction = prediction[:1].expand_as(prediction)  # equal rows can round differently
+        self._trajectory.advance(self._index, prediction, self._denoisers)
+        self._index += 1
+
+    def attach(self, output: Any) -> None:
+        """Of an output's fields, only those of a trajectory reach the caller whatever the pipeline."""
+        if self._index < len(self._spec.schedule.timesteps):
+            raise RuntimeError(f"the pipeline took {self._index} of its {len(self._spec.schedule.timesteps)} steps")
+        results = _for_autograd(self._trajectory.results())
+        output.trajectory_latents, output.trajectory_log_probs = results["latents"], results["log_probs"]
+        output.trajectory_timesteps = {
+            "spec": json.dumps(schema.encode_spec(self._spec)),
+            "final_latents": results["final_latents"],
+            "conditioning": _for_autograd(self._conditioning),
+        }
+
+
+class Recorder:
+    """Wraps methods of one pipeline object. A request with no order goes through them untouched."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+        self._orders: list[Mapping[str, Any] | None] = []  # one for each request of the batch that is running
+        self._recordings: list[Recording | None] = []
+        wrappers: dict[str, Callable[..., Any]] = {
+            "forward": self._forward,
+            "diffuse": self._diffuse,
+            "scheduler_step": self._scheduler_step,
+            "prepare_encode": self._prepare_encode,
+            "post_decode": self._post_decode,
+        }
+        for name, wrapper in wrappers.items():
+            if hasattr(pipeline, name):
+                setattr(pipeline, name, _around(getattr(pipeline, name), wrapper))
+
+    def _forward(self, forward: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._orders = [order_in(one) for one in batch.sampling_params_list]
+        try:
+            outputs = forward(batch, *args, **kwargs)
+            for recording, output in zip(self._recordings, outputs if self._recordings else (), strict=True):
+                if recording:
+                    recording.attach(output)
+            return outputs
+        finally:
+            self._orders, self._recordings = [], []
+
+    def _diffuse(self, diffuse: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(self._orders):
+            return diffuse(*args, **kwargs)
+        given = inspect.signature(type(self._pipeline).diffuse).bind(None, *args, **kwargs).arguments
+        del given["self"]
+        self._recordings = [
+            self._begin(order, self._pipeline.scheduler, given, place, len(self._orders)) if order else None
+            for place, order in enumerate(self._orders)
+        ]
+        return diffuse(**given | {"latents": _with_ours(given["latents"], self._recordings)})
+
+    def _prepare_encode(self, prepare_encode: Any, state: Any, **kwargs: Any) -> Any:
+        """In step mode each request has a scheduler of its own, which lives as long as the request."""
+        result = prepare_encode(state, **kwargs)
+        if order := order_in(state.sampling):
+            given = {name: getattr(state, name, None) for name in ("latents", *EMBEDDINGS)}
+            state.scheduler.recording = self._begin(order, state.scheduler, given, 0, 1)
+            state.latents = _with_ours(state.latents, [state.scheduler.recording])
+        return result
+
+    def _post_decode(self, post_decode: Any, state: Any, **kwargs: Any) -> Any:
+        output = post_decode(state, **kwargs)
+        if recording := vars(state.scheduler).pop("recording", None):
+            recording.attach(output)
+        return output
+
+    def _scheduler_step(
+        self, step: Any, prediction: Tensor, timestep: Tensor, latents: Tensor, **kwargs: Any
+    ) -> Tensor:
+        own = kwargs.get("per_request_scheduler")
+        recordings = self._recordings if own is None else [getattr(own, "recording", None)]
+        if not any(recordings):
+            return step(prediction, timestep, latents, **kwargs)
+        for recording, rows in zip(recordings, prediction.chunk(len(recordings)), strict=True):
+            if recording:
+                recording.step(rows)
+        return _with_ours(latents if all(recordings) else step(prediction, timestep, latents, **kwargs), recordings)
+
+    def _begin(
+        self, order: Mapping[str, Any], scheduler: Any, given: Mapping[str, Any], place: int, requests: int
+    ) -> Recording:
+        """For request `place` of a batch, from the very tensors that the denoiser is about to be given."""
+        timesteps = scheduler.timesteps
+        if timesteps.is_floating_point():
+            timesteps = timesteps.to(given["latents"].dtype)  # as the pipeline rounds them
+        sigmas, train_steps = scheduler.sigmas.tolist(), scheduler.config.num_train_timesteps
+        schedule = Schedule(tuple(timesteps.tolist()), tuple(sigmas), train_steps=train_steps)
+        embeddings = {name: given[name] for name in EMBEDDINGS if given.get(name) is not None}
+        conditioning = {name: one.chunk(requests)[place][0] for name, one in embeddings.items()}
+        return Recording(order, self._pipeline, schedule, conditioning)
+
+
+@torch.inference_mode(False)
+def _for_autograd(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Host copies that a loss can use. A single rank runs in the caller's process, and in inference mode."""
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: wrapper(method, *args, **kwargs)
+
+
+def order_in(parameters: Any) -> Mapping[str, Any] | None:
+    return (parameters.extra_args or {}).get(ORDER)
+
+
+def _with_ours(latents: Tensor, recordings: list[Recording | None]) -> Tensor:
+    """The batch, with each recorded request's rows replaced."""
+    parts = zip(latents.chunk(len(recordings)), recordings, strict=True)
+    return torch.cat([one.latents.to(theirs.dtype).view_as(theirs) if one else theirs for theirs, one in parts])

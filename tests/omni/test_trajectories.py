@@ -1,0 +1,169 @@
+"""Trajectories from the real engine, beside the diffusers back end's and scored by a PEFT trainer."""
+
+import contextlib
+import copy
+import dataclasses
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import rollout
+import weightsync
+from rollout.omni import WORKER_EXTENSION, Workers
+from rollout.omni.extension import Extension
+from rollout.omni.models import outline_of
+from tests.support import engines, tiny
+from tests.support.cluster import require_loopback
+from tests.support.trajectories import ROUNDING, check_trajectories, gap, trained
+
+OPTIONS = {"dtype": "float32", "enforce_eager": True}
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """With no warm-up, whose picture is too large for these models."""
+    require_loopback()
+    monkeypatch.setattr("vllm_omni.diffusion.diffusion_engine.DiffusionEngine.run_startup_warmup", lambda _: None)
+
+    def save(name):
+        tiny.make(name).save_pretrained(tmp_path / name)
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize("name", ["sd35", "flux"])
+def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path):
+    with rollout.Engine(saved(name), backend="vllm-omni", **OPTIONS) as engine:
+        trainer = check_trajectories(engine, name)
+        batch = engine.generate(engines.request(name, sampler="flow"))
+        batch.save(tmp_path / "rollout")
+        assert gap(trainer, rollout.Rollout.load(tmp_path / "rollout")) < ROUNDING
+
+        embeddings = {key: one[None] for key, one in batch.conditioning[0].items()}
+        inputs = embeddings | {"negative_prompt": None}
+        embedded = engine.generate(engines.request(name, sampler="flow", prompts=None, inputs=inputs))
+        torch.testing.assert_close(embedded.latents, batch.latents[:2])
+
+        with pytest.raises(ValueError, match="prompt_2 would be ignored: vLLM-Omni's"):
+            engine.generate(engines.request(name, sampler="flow", inputs={"prompt_2": "a dog"}))
+        with pytest.raises(ValueError, match="height must be a multiple of 4"):
+            engine.generate(engines.request(name, sampler="flow", height=18))
+        with pytest.raises(ValueError, match="'ddim' does not suit"):
+            engine.generate(engines.request(name, sampler="ddim"))
+
+
+def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
+    with rollout.Engine(saved("wan22"), backend="vllm-omni", **OPTIONS) as engine:
+        trainer, adapter = trained("wan22")
+        engine.update_lora(weightsync.pack(adapter, version=0))
+        schedules = set()
+        for extra_args in ({}, {"flow_shift": 2.0}, {"sample_solver": "euler"}):  # the last two make a new scheduler
+            batch = engine.generate(engines.request("wan22", sampler="flow", inputs={"extra_args": extra_args}))
+            assert batch.media.shape == (4, 5, 32, 48, 3)
+            assert gap(trainer, batch) < ROUNDING < gap(tiny.make("wan22"), batch)
+            timesteps = batch.schedules[0].timesteps
+            assert timesteps[0] > 875 > timesteps[-1]
+            schedules.add(timesteps)
+        assert len(schedules) == 3
+        sigmas = list(batch.schedules[0].sigmas[:-1])
+        with pytest.raises(ValueError, match="sigmas would be ignored"):
+            engine.generate(engines.request("wan22", sampler="flow", inputs={"sigmas": sigmas}))
+
+
+@pytest.mark.parametrize("parallel", [{"cfg_parallel_size": 2}, {"ulysses_degree": 2}], ids=["cfg", "sequence"])
+def test_qwen_image_on_two_ranks(parallel, saved):
+    from vllm_omni.diffusion.data import DiffusionParallelConfig
+
+    config = DiffusionParallelConfig(**parallel)
+    with rollout.Engine(saved("qwen"), backend="vllm-omni", parallel_config=config, **OPTIONS) as engine:
+        assert len(engine.status()["ranks"]) == 2
+        check_trajectories(engine, "qwen")
+
+
+def test_in_step_mode_on_a_users_own_engine(saved):
+    from vllm_omni.entrypoints.omni import Omni
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    omni = Omni(model=saved("qwen"), worker_extension_cls=WORKER_EXTENSION, step_execution=True, **OPTIONS)
+
+    def own_picture():
+        parameters = OmniDiffusionSamplingParams(height=32, width=32, num_inference_steps=2, seed=0)
+        return np.array(omni.generate("a cat", parameters, use_tqdm=False)[0].images[0])
+
+    with contextlib.closing(omni):
+        workers, base = Workers(omni), own_picture()
+        workers.select(None)
+        trainer = check_trajectories(workers, "qwen")
+        assert (own_picture() == base).all()
+
+        request = engines.request("qwen", group_size=3, window=(1, 3), shared_noise=True)
+        whole, cut = workers.generate(request), workers.generate(request, samples=[5, 0, 1], max_batch_size=1)
+        assert (len(cut.batches()), cut.group.tolist()) == (3, [1, 0, 0])
+        torch.testing.assert_close(cut.latents, whole.latents[[5, 0, 1]])
+        assert gap(trainer, cut) < ROUNDING
+        with pytest.raises(rollout.StaleVersion):
+            workers.generate(dataclasses.replace(request, min_version=99))
+        with pytest.raises(ValueError, match=r"prompt_embeds would be ignored: .* in step mode"):
+            workers.generate(engines.request("qwen", sampler="flow", inputs={"prompt_embeds": torch.ones(1, 2, 16)}))
+
+
+def test_recorded_and_plain_requests_share_a_batch(saved):
+    """vLLM-Omni merges requests that wait together, and pads their prompts."""
+    from vllm_omni.entrypoints.omni import Omni
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    omni = Omni(model=saved("qwen"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)
+    seen = []
+
+    def admit(worker, requests, real=Extension._lorasync_admit):
+        seen.extend((worker, copy.deepcopy(request)) for request in requests)
+        real(worker, requests)
+
+    with contextlib.closing(omni), mock.patch.object(Extension, "_lorasync_admit", admit):
+        alone = Workers(omni).generate(engines.request("qwen", guided=False, sampler="flow"))
+        sizes = {"height": 32, "width": 48, "num_inference_steps": 4, "num_outputs_per_prompt": 2}
+        omni.generate("a plain one", OmniDiffusionSamplingParams(**sizes, seed=0), use_tqdm=False)
+        runner = seen[0][0].model_runner
+
+        def run(*places):
+            batch = runner._execute_request_list(
+                [copy.deepcopy(seen[place][1]) for place in places],
+                od_config=runner.od_config,
+                allow_single_output=False,
+                require_request_batch_support=True,
+                record_name="test",
+            )
+            return [one.result for one in batch.runner_outputs]
+
+        (first, plain, second), (plain_alone,) = run(0, 2, 1), run(2)
+    together = torch.cat([first.trajectory_latents, second.trajectory_latents])
+    torch.testing.assert_close(together, alone.latents, rtol=0, atol=1e-4)
+    assert plain.trajectory_latents is None
+    torch.testing.assert_close(plain.output, plain_alone.output, rtol=0, atol=1e-4)
+    for output, row in ((first, 0), (second, 2)):
+        kept, own = output.trajectory_timesteps["conditioning"], alone.conditioning[row]
+        torch.testing.assert_close(kept["prompt_embeds"][kept["prompt_embeds_mask"].bool()], own["prompt_embeds"])
+
+
+def test_a_pipeline_that_cannot_is_refused_before_any_work(saved):
+    options = OPTIONS | {"cache_backend": "tea_cache"}
+    with rollout.Engine(saved("qwen"), backend="vllm-omni", **options) as engine:
+        with (
+            mock.patch.object(Extension, "_lorasync_admit", side_effect=AssertionError),
+            pytest.raises(rollout.NoTrajectory, match="cache_backend='tea_cache' reuses"),
+        ):
+            engine.generate(engines.request("qwen", window=(0, 2)))
+        assert len(engine.generate(engines.request("qwen"))) == 4
+
+
+def test_a_subclass_or_pipeline_parallelism_is_refused():
+    from vllm_omni.diffusion.models.qwen_image.pipeline_qwen_image import QwenImageDMD2Pipeline, QwenImagePipeline
+
+    config = SimpleNamespace(cache_backend="none", parallel_config=SimpleNamespace(pipeline_parallel_size=2))
+    for cls, message in ((QwenImageDMD2Pipeline, "DMD2Pipeline gives media"), (QwenImagePipeline, "parallelism")):
+        with pytest.raises(rollout.NoTrajectory, match=message):
+            outline_of(cls.__new__(cls), config)
