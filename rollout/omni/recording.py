@@ -1,6 +1,7 @@
 """Our step in the place of a stock vLLM-Omni pipeline's own, on each rank, for the requests that ask for it."""
 
 import dataclasses
+import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -54,9 +55,9 @@ class Recording:
         self._trajectory.upload(self._denoisers)
         self._trajectory.keep_window()
 
-    @property
-    def latents(self) -> Tensor:
-        return self._trajectory.latents
+    def like(self, theirs: Tensor) -> Tensor:
+        """Our latents, in the place of the pipeline's."""
+        return self._trajectory.latents.to(theirs.dtype, copy=True).view_as(theirs)
 
     def step(self, prediction: Tensor) -> None:
         if self._spec.shared_noise and self._index <= self._spec.window[0]:
@@ -82,8 +83,8 @@ class Recorder:
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
-        self._orders: list[Mapping[str, Any] | None] = []  # one for each request of the batch that is running
-        self._recordings: list[Recording | None] = []
+        self._order: Mapping[str, Any] | None = None  # of the `forward` that is running
+        self._recording: Recording | None = None
         wrappers: dict[str, Callable[..., Any]] = {
             "forward": self._forward,
             "diffuse": self._diffuse,
@@ -93,37 +94,37 @@ class Recorder:
         }
         for name, wrapper in wrappers.items():
             if hasattr(pipeline, name):
-                setattr(pipeline, name, _around(getattr(pipeline, name), wrapper))
+                setattr(pipeline, name, functools.partial(wrapper, getattr(pipeline, name)))
 
     def _forward(self, forward: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._orders = [order_in(one) for one in batch.sampling_params_list]
+        orders = [order_in(one) for one in batch.sampling_params_list]
+        if not any(orders):
+            return forward(batch, *args, **kwargs)
+        if len(orders) > 1:  # its Qwen-Image then gives some samples another prompt's mask
+            raise RuntimeError("vLLM-Omni merged a request for a trajectory with another; make them one at a time")
+        self._order = orders[0]
         try:
             outputs = forward(batch, *args, **kwargs)
-            for recording, output in zip(self._recordings, outputs if self._recordings else (), strict=True):
-                if recording:
-                    recording.attach(output)
+            assert self._recording, "the pipeline did not call its diffuse method"
+            self._recording.attach(outputs[0])
             return outputs
         finally:
-            self._orders, self._recordings = [], []
+            self._order = self._recording = None
 
     def _diffuse(self, diffuse: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(self._orders):
+        if self._order is None:
             return diffuse(*args, **kwargs)
         given = inspect.signature(type(self._pipeline).diffuse).bind(None, *args, **kwargs).arguments
         del given["self"]
-        self._recordings = [
-            self._begin(order, self._pipeline.scheduler, given, place, len(self._orders)) if order else None
-            for place, order in enumerate(self._orders)
-        ]
-        return diffuse(**given | {"latents": _with_ours(given["latents"], self._recordings)})
+        self._recording = self._begin(self._order, self._pipeline.scheduler, given)
+        return diffuse(**given | {"latents": self._recording.like(given["latents"])})
 
     def _prepare_encode(self, prepare_encode: Any, state: Any, **kwargs: Any) -> Any:
         """In step mode each request has a scheduler of its own, which lives as long as the request."""
         result = prepare_encode(state, **kwargs)
         if order := order_in(state.sampling):
-            given = {name: getattr(state, name, None) for name in ("latents", *EMBEDDINGS)}
-            state.scheduler.recording = self._begin(order, state.scheduler, given, 0, 1)
-            state.latents = _with_ours(state.latents, [state.scheduler.recording])
+            state.scheduler.recording = self._begin(order, state.scheduler, vars(state))
+            state.latents = state.scheduler.recording.like(state.latents)
         return result
 
     def _post_decode(self, post_decode: Any, state: Any, **kwargs: Any) -> Any:
@@ -135,26 +136,20 @@ class Recorder:
     def _scheduler_step(
         self, step: Any, prediction: Tensor, timestep: Tensor, latents: Tensor, **kwargs: Any
     ) -> Tensor:
-        own = kwargs.get("per_request_scheduler")
-        recordings = self._recordings if own is None else [getattr(own, "recording", None)]
-        if not any(recordings):
+        recording = getattr(kwargs.get("per_request_scheduler"), "recording", self._recording)
+        if recording is None:
             return step(prediction, timestep, latents, **kwargs)
-        for recording, rows in zip(recordings, prediction.chunk(len(recordings)), strict=True):
-            if recording:
-                recording.step(rows)
-        return _with_ours(latents if all(recordings) else step(prediction, timestep, latents, **kwargs), recordings)
+        recording.step(prediction)
+        return recording.like(latents)
 
-    def _begin(
-        self, order: Mapping[str, Any], scheduler: Any, given: Mapping[str, Any], place: int, requests: int
-    ) -> Recording:
-        """For request `place` of a batch, from the very tensors that the denoiser is about to be given."""
+    def _begin(self, order: Mapping[str, Any], scheduler: Any, given: Mapping[str, Any]) -> Recording:
+        """From the very tensors that the denoiser is about to be given."""
         timesteps = scheduler.timesteps
         if timesteps.is_floating_point():
             timesteps = timesteps.to(given["latents"].dtype)  # as the pipeline rounds them
         sigmas, train_steps = scheduler.sigmas.tolist(), scheduler.config.num_train_timesteps
         schedule = Schedule(tuple(timesteps.tolist()), tuple(sigmas), train_steps=train_steps)
-        embeddings = {name: given[name] for name in EMBEDDINGS if given.get(name) is not None}
-        conditioning = {name: one.chunk(requests)[place][0] for name, one in embeddings.items()}
+        conditioning = {name: given[name][0] for name in EMBEDDINGS if given.get(name) is not None}
         return Recording(order, self._pipeline, schedule, conditioning)
 
 
@@ -164,15 +159,5 @@ def _for_autograd(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
-def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: wrapper(method, *args, **kwargs)
-
-
 def order_in(parameters: Any) -> Mapping[str, Any] | None:
     return (parameters.extra_args or {}).get(ORDER)
-
-
-def _with_ours(latents: Tensor, recordings: list[Recording | None]) -> Tensor:
-    """The batch, with each recorded request's rows replaced."""
-    parts = zip(latents.chunk(len(recordings)), recordings, strict=True)
-    return torch.cat([one.latents.to(theirs.dtype).view_as(theirs) if one else theirs for theirs, one in parts])

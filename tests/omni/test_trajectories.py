@@ -1,7 +1,6 @@
 """Trajectories from the real engine, beside the diffusers back end's and scored by a PEFT trainer."""
 
 import contextlib
-import copy
 import dataclasses
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +14,7 @@ import weightsync
 from rollout.omni import WORKER_EXTENSION, Workers
 from rollout.omni.extension import Extension
 from rollout.omni.models import outline_of
+from rollout.omni.recording import ORDER, Recorder
 from tests.support import engines, tiny
 from tests.support.cluster import require_loopback
 from tests.support.trajectories import ROUNDING, check_trajectories, gap, trained
@@ -111,42 +111,13 @@ def test_in_step_mode_on_a_users_own_engine(saved):
             workers.generate(engines.request("qwen", sampler="flow", inputs={"prompt_embeds": torch.ones(1, 2, 16)}))
 
 
-def test_recorded_and_plain_requests_share_a_batch(saved):
-    """vLLM-Omni merges requests that wait together, and pads their prompts."""
-    from vllm_omni.entrypoints.omni import Omni
-    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
-    omni = Omni(model=saved("qwen"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)
-    seen = []
-
-    def admit(worker, requests, real=Extension._lorasync_admit):
-        seen.extend((worker, copy.deepcopy(request)) for request in requests)
-        real(worker, requests)
-
-    with contextlib.closing(omni), mock.patch.object(Extension, "_lorasync_admit", admit):
-        alone = Workers(omni).generate(engines.request("qwen", guided=False, sampler="flow"))
-        sizes = {"height": 32, "width": 48, "num_inference_steps": 4, "num_outputs_per_prompt": 2}
-        omni.generate("a plain one", OmniDiffusionSamplingParams(**sizes, seed=0), use_tqdm=False)
-        runner = seen[0][0].model_runner
-
-        def run(*places):
-            batch = runner._execute_request_list(
-                [copy.deepcopy(seen[place][1]) for place in places],
-                od_config=runner.od_config,
-                allow_single_output=False,
-                require_request_batch_support=True,
-                record_name="test",
-            )
-            return [one.result for one in batch.runner_outputs]
-
-        (first, plain, second), (plain_alone,) = run(0, 2, 1), run(2)
-    together = torch.cat([first.trajectory_latents, second.trajectory_latents])
-    torch.testing.assert_close(together, alone.latents, rtol=0, atol=1e-4)
-    assert plain.trajectory_latents is None
-    torch.testing.assert_close(plain.output, plain_alone.output, rtol=0, atol=1e-4)
-    for output, row in ((first, 0), (second, 2)):
-        kept, own = output.trajectory_timesteps["conditioning"], alone.conditioning[row]
-        torch.testing.assert_close(kept["prompt_embeds"][kept["prompt_embeds_mask"].bool()], own["prompt_embeds"])
+def test_a_request_that_was_merged_with_another_is_refused():
+    pipeline = SimpleNamespace(forward=lambda batch: "as ever")
+    Recorder(pipeline)
+    plain, ours = SimpleNamespace(extra_args={}), SimpleNamespace(extra_args={ORDER: {"seed": 0}})
+    assert pipeline.forward(SimpleNamespace(sampling_params_list=[plain, plain])) == "as ever"
+    with pytest.raises(RuntimeError, match="merged"):
+        pipeline.forward(SimpleNamespace(sampling_params_list=[plain, ours]))
 
 
 def test_a_pipeline_that_cannot_is_refused_before_any_work(saved):
