@@ -43,7 +43,7 @@ class LoadedAdapter:
         self._copies: list[torch.Tensor] = []  # tensors that could not be cut from an arena as views
         self._scale = 1.0
         # A rank keeps only its shards, so it cuts the adapter before storing it rather than after.
-        self.precut = any(binding.sharded for binding in plan.bindings)
+        self.precut = plan.is_partial
 
     @property
     def nbytes(self) -> int:
@@ -100,7 +100,7 @@ class LoadedAdapter:
             self._scale = scale
 
     def _any_arena(self) -> torch.Tensor:
-        return next(iter(self._arenas.values()))
+        return next(iter(self._arenas.values())) if self.plan.bindings else flat.allocate(0)
 
     def _place(
         self, source: torch.Tensor, devices: Mapping[str, torch.device], held: Mapping[torch.device, torch.Tensor]
@@ -142,6 +142,8 @@ class LoadedAdapter:
 
     def _cut_to_shards(self, buffer: torch.Tensor) -> torch.Tensor:
         """A buffer of this rank's parts, with one layer for each binding, in order. Sets the layout to match."""
+        if not self.plan.bindings:  # it adapts only other ranks' experts
+            return flat.allocate(0)
         views = self.plan.layout.views(buffer)
         layers = []
         for number, binding in enumerate(self.plan.bindings):
@@ -182,6 +184,11 @@ def _cut(binding: Binding, tensors: Mapping[str, torch.Tensor]) -> dict[str, tor
         parts = {role: tensor for role, tensor in tensors.items() if role not in ("diff", "diff_b")}
     if "magnitude" in parts:
         parts["magnitude"] = parts["magnitude"].flatten()
+    if binding.held:
+        # A is expert-major and B is rank-major, as `ParameterHook` reads them.
+        numbers, among = list(binding.held.numbers), binding.held.among
+        parts["down"] = parts["down"].unflatten(0, (among, -1))[numbers].flatten(0, 1)
+        parts["up"] = parts["up"].unflatten(1, (-1, among))[:, :, numbers].flatten(1)
     for role in parts.keys() - {"down"}:
         parts[role] = _cut_rows(binding, parts[role])
     if binding.columns:

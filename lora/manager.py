@@ -68,12 +68,15 @@ class Manager:
         return list(self._adapters)
 
     def plan(self, adapter: Adapter) -> dict[str, list[str]]:
-        """The modules that each of the adapter's layers would bind to. Raises as `add` would, and changes nothing."""
+        """The modules that each of the adapter's layers would bind to. Raises as `add` would, and changes nothing.
+
+        An expert that another rank holds has none.
+        """
         plan = self._plan(adapter)
-        found: dict[str, list[str]] = {}
+        found: dict[str, list[str]] = {layer.path: [] for layer in plan.layout.layers}
         for binding in plan.bindings:
             layer = plan.layout.layers[binding.layer]
-            found.setdefault(layer.path, []).append(joined(binding.component, binding.path))
+            found[layer.path].append(joined(binding.component, binding.path))
         return found
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:

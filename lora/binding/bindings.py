@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lora.binding import vllm_experts
 from lora.binding.bypass import bypasser
 from lora.binding.index import Index, Target
+from lora.binding.vllm_experts import Cut, ExpertsHook
 from lora.hooks import ParameterHook
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import traits_of
@@ -27,6 +27,13 @@ class Destination(NamedTuple):
     rivals: tuple[str, ...] = ()
 
 
+class HeldExperts(NamedTuple):
+    """This rank's part of a stack, under expert parallelism."""
+
+    numbers: tuple[int, ...]
+    among: int
+
+
 class Binding(NamedTuple):
     """The plan for one `LoraWeights`: which of the adapter's tensors, cut how, applied where."""
 
@@ -44,6 +51,7 @@ class Binding(NamedTuple):
     columns: Span | None = None
     sharded: bool = False
     expert: int | None = None  # where it changes one matrix of a stack
+    held: HeldExperts | None = None  # where the factors are for a whole stack, and the rank has part of it
     hook_class: type[ParameterHook] = ParameterHook  # where there is no kind
 
 
@@ -57,8 +65,11 @@ def bindings_for(
         name = destination.name
         module = index.modules.get(name)
         binding = Binding(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
-        if name in index.experts or vllm_experts.experts_in(module) is not None:
-            bindings.append(_fused_experts(index, binding, layer))
+        if name in index.experts:
+            bindings += _expert_stack(index, binding, layer)
+            continue
+        if index.members(name)[0] in index.projections:
+            bindings += _one_expert(index, binding, layer)
             continue
         if module is not None and any(target.name in module._parameters for target in layer.targets):
             bindings.append(_stacked(binding, layer))
@@ -157,32 +168,50 @@ def _target_parameter(layer: Layer, parameters: Iterable[str]) -> TargetParamete
     return wrapped[-1 - depth]
 
 
-def _fused_experts(index: Index, binding: Binding, layer: Layer) -> Binding:
-    path, expert, name = index.experts.get(binding.path, (binding.path, None, ""))
-    experts = vllm_experts.experts_in(index.modules[path])
-    if why := vllm_experts.unreadable(experts):
+def _expert_stack(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
+    experts = index.experts[binding.path]
+    if why := experts.refusal(stacked=True):
         raise BindError(why)
-    rank = layer.rank
-    if expert is None:
-        target = _target_parameter(layer, vllm_experts.STACKS)
-        binding = binding._replace(scale=target.scale)
-        name = target.name
-        rank = target.rank * experts.global_num_experts
-    cut = vllm_experts.cuts(experts)[name]
-    wanted = {"down": (rank, cut.shape[1]), "up": (cut.shape[0], rank)}
-    if layer.shapes != wanted:
-        raise BindError(f"its shapes are {layer.shapes}, where the {name} of {path} needs {wanted}")
+    target = _target_parameter(layer, experts.stacks)
+    cut = experts.stacks[target.name]
+    _check_factors(layer, f"the {target.name} of {binding.path}", cut.shape, target.rank * experts.count)
+    if experts.held:
+        held = HeldExperts(experts.held, experts.count) if len(experts.held) < experts.count else None
+        yield _on_experts(binding, experts.module, cut)._replace(scale=target.scale, held=held)
+
+
+def _one_expert(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
+    """Another rank's expert yields nothing, but is checked all the same, so that every rank refuses alike."""
+    fused = index.fused.get(binding.path)
+    for member, span in fused.members if fused else [(binding.path, None)]:
+        path, number, name = index.projections[member]
+        experts = index.experts[path]
+        if why := experts.refusal(stacked=False):
+            raise BindError(why)
+        cut = experts.projections[name]
+        _check_factors(layer, binding.path, (fused.outputs, cut.shape[1]) if fused else cut.shape, layer.rank)
+        if number in experts.held:
+            own = binding._replace(path=path, rows=(span,) if span else (), expert=experts.held.index(number))
+            yield _on_experts(own, experts.module, cut)
+
+
+def _on_experts(binding: Binding, module: nn.Module, cut: Cut) -> Binding:
     return binding._replace(
-        path=path,
-        module=experts,
+        module=module,
         parameter=cut.parameter,
         span=cut.span,
-        rows=(cut.rows,) if cut.rows else (),
+        rows=(*binding.rows, cut.rows) if cut.rows else binding.rows,
         columns=cut.columns,
         sharded=True,
-        expert=expert,
-        hook_class=vllm_experts.ExpertsHook,
+        hook_class=ExpertsHook,
     )
+
+
+def _check_factors(layer: Layer, what: str, matrix: tuple[int, int], rank: int) -> None:
+    outputs, inputs = matrix
+    wanted = {"down": (rank, inputs), "up": (outputs, rank)}
+    if layer.shapes != wanted:
+        raise BindError(f"its shapes are {layer.shapes}, where {what} needs {wanted}")
 
 
 def _stacked(binding: Binding, layer: Layer) -> Binding:
@@ -193,7 +222,5 @@ def _stacked(binding: Binding, layer: Layer) -> Binding:
     experts, outputs, inputs = shape if len(shape) == 3 else (1, *shape)
     if len(shape) == 3 and getattr(binding.module, "is_transposed", False):
         outputs, inputs = inputs, outputs
-    wanted = {"down": (experts * target.rank, inputs), "up": (outputs, experts * target.rank)}
-    if layer.shapes != wanted:
-        raise BindError(f"its shapes are {layer.shapes}, where {binding.path}.{target.name} needs {wanted}")
+    _check_factors(layer, f"{binding.path}.{target.name}", (outputs, inputs), experts * target.rank)
     return binding._replace(parameter=target.name, scale=target.scale)

@@ -1,14 +1,14 @@
 """Every place in one component that an adapter's layer could name."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from lora.binding import vllm_experts
+from lora.binding import checkpoint_names
+from lora.binding.vllm_experts import Experts, experts_in
 from lora.errors import AdapterError
 from lora.kinds import kind_of, known_kinds
 from lora.kinds.kind import LayerKind
@@ -24,6 +24,14 @@ class Target(NamedTuple):
     module: nn.Module
     kind: LayerKind
     shard: Shard
+
+
+class Projection(NamedTuple):
+    """One matrix of one expert in a fused layer of experts, as it would be a module of its own."""
+
+    path: str  # of the layer
+    expert: int
+    name: str
 
 
 class Fused(NamedTuple):
@@ -44,15 +52,19 @@ class Index:
         self.root = self.modules[""]
         self.targets: dict[str, list[Target]] = defaultdict(list)
         self.fused: dict[str, Fused] = {}
-        self.experts: dict[str, tuple[str, int, str]] = {}  # names that a fused layer's experts have when apart
+        self.experts: dict[str, Experts] = {}
+        self.projections: dict[str, Projection] = {}
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
+        models = dict(checkpoint_names.models_in(self.modules))
         for path, module in self.modules.items():
             if kind := kind_of(module, kinds):
-                self._add_layer(path, module, kind, declared)
-            elif (experts := vllm_experts.experts_in(module)) is not None:
-                for number, name in itertools.product(range(experts.global_num_experts), vllm_experts.cuts(experts)):
-                    self.experts[f"{path}.{number}.{name}"] = path, number, name
+                known = next((names.members for model, names in models.items() if _is_in(path, model)), {})
+                self._add_layer(path, module, kind, {**declared, **known})
+            elif experts := experts_in(module):
+                self._add_experts(path, experts)
+        for path, names in models.items():
+            self._add_checkpoint_layers(path, names.layers(self.modules[path]))
         for path, module in self.modules.items():
             if module._modules:
                 for description in (*getattr(module, "lora_packing", ()), *packing, *DIFFUSERS):
@@ -67,6 +79,33 @@ class Index:
             members = [joined(parent, shard.name) for shard in shards]
             sizes = [shard.shape[0] for shard in shards]
             self._record(path, members, sizes, 1)
+
+    def _add_experts(self, path: str, experts: Experts) -> None:
+        self.experts[path] = experts
+        for number in range(experts.count):
+            for name in experts.projections:
+                self.projections[f"{path}.{number}.{name}"] = Projection(path, number, name)
+            for name, members in experts.other_names.items():
+                self._add_alias(f"{path}.{number}", Packing(name, members))
+
+    def _add_checkpoint_layers(self, model: str, layers: Sequence[Packing]) -> None:
+        parents = dict.fromkeys(name.rpartition(".")[0] for name in (*self.targets, *self.projections))
+        for parent in parents:
+            if _is_in(parent, model):
+                for layer in layers:
+                    self._add_alias(parent, layer)
+
+    def _add_alias(self, parent: str, packing: Packing) -> None:
+        """If `parent` has the members, an adapter's layer of this name has their rows, whatever the model's has."""
+        members = [joined(parent, member) for member in packing.members]
+        if all(member in self.targets or member in self.projections for member in members):
+            sizes = [self._outputs(member) for member in members]
+            self._record(joined(parent, packing.fused), members, sizes, packing.groups)
+
+    def _outputs(self, name: str) -> int:
+        if projection := self.projections.get(name):
+            return self.experts[projection.path].projections[projection.name].shape[0]
+        return self.targets[name][0].shard.shape[0]
 
     def _add_packing(self, parent: str, packing: Packing) -> None:
         path = joined(parent, packing.fused)
@@ -93,7 +132,22 @@ class Index:
         self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
 
     def takes_factors(self, name: str) -> bool:
-        return name in self.targets or name in self.fused or name in self.experts
+        return name in self.targets or name in self.fused or name in self.projections
+
+    def members(self, name: str) -> list[str]:
+        """The logical layers that an adapter's layer of this name changes."""
+        return [member for member, _ in self.fused[name].members] if name in self.fused else [name]
+
+    def first_name(self, name: str) -> str:
+        """One name for a layer that has several because a module above it has, as `model` is `transformer` too."""
+        parent, _, last = name.rpartition(".")
+        if parent in self.modules:
+            return joined(self._first_paths[id(self.modules[parent])], last)
+        return joined(self.first_name(parent), last)
+
+    @functools.cached_property
+    def _first_paths(self) -> dict[int, str]:
+        return {id(module): path for path, module in reversed(self.modules.items())}
 
     def find(self, name: str, flattened: bool) -> list[str]:
         """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
@@ -114,13 +168,17 @@ class Index:
     def _flattened(self) -> dict[str, list[str]]:
         table = defaultdict(list)
         weighted = (path for path, module in self.modules.items() if has_weights(module))
-        for path in dict.fromkeys([*self.targets, *self.fused, *weighted]):
+        for path in dict.fromkeys([*self.targets, *self.fused, *self.projections, *weighted]):
             table[path.replace(".", "_")].append(path)
         return table
 
 
 def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(recurse=False), None) is not None
+
+
+def _is_in(path: str, ancestor: str) -> bool:
+    return not ancestor or f"{path}.".startswith(f"{ancestor}.")
 
 
 def _spellings(name: str, dot: str) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Which module each layer of an adapter goes to. It yields a whole plan or raises, and changes nothing."""
 
 import difflib
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lora.binding import original_names
+from lora.binding import checkpoint_names, original_names
 from lora.binding.bindings import BindError, Binding, Destination, bindings_for
 from lora.binding.index import Index, has_weights
 from lora.errors import LISTED, AdapterError, briefly, listing
@@ -22,10 +21,13 @@ from lora.packing import Packing, spans
 class Plan:
     layout: Layout
     bindings: tuple[Binding, ...]
+    components: frozenset[str]  # the same on every rank, even one that holds none of the adapted experts
 
-    @functools.cached_property
-    def components(self) -> frozenset[str]:
-        return frozenset(binding.component for binding in self.bindings)
+    @property
+    def is_partial(self) -> bool:
+        """Whether other ranks have some of the adapter."""
+        bound = {binding.layer for binding in self.bindings}
+        return len(bound) < len(self.layout.layers) or any(binding.sharded for binding in self.bindings)
 
 
 class Planner:
@@ -43,11 +45,13 @@ class Planner:
         for number, layer in enumerate(layout.layers):
             groups[layer.component].append(number)
         bindings: list[Binding] = []
+        components: set[str] = set()
         failures: list[str] = []
         claimed: dict[tuple[str, str], Layer] = {}
         for stated, numbers in groups.items():
             layers = [layout.layers[number] for number in numbers]
             component, prefix = self._choose(stated, layers, alone=len(groups) == 1)
+            components.add(component)
             index = self._index(component)
             for number, layer in zip(numbers, layers, strict=True):
                 try:
@@ -64,7 +68,7 @@ class Planner:
             raise AdapterError(
                 f"{len(failures)} of the adapter's {len(layout.layers)} layers do not bind:{listing(failures)}"
             )
-        return Plan(layout, tuple(bindings))
+        return Plan(layout, tuple(bindings), frozenset(components))
 
     def _index(self, component: str) -> Index:
         if component not in self._indexes:
@@ -122,9 +126,8 @@ class Planner:
                 raise BindError(f"{name} is outside this manager's target_modules")
             if layer.targets:
                 continue
-            members = [member for member, _ in index.fused[name].members] if name in index.fused else [name]
-            for member in members:
-                other = claimed.setdefault((component, member), layer)
+            for member in index.members(name):
+                other = claimed.setdefault((component, index.first_name(member)), layer)
                 if other is not layer:
                     raise BindError(f"it adapts {member}, and so does {other.path}")
 
@@ -136,8 +139,11 @@ class Planner:
 
 def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
     name = layer.name.replace(".base_layer", "") if layer.targets else layer.name
+    dot = "_" if layer.flattened else "."
+    if in_checkpoint := checkpoint_names.names_of(index.modules[prefix]).prefix:
+        name = name.removeprefix(f"{in_checkpoint}{dot}")
     if prefix:
-        name = f"{prefix}{'_' if layer.flattened else '.'}{name}"
+        name = f"{prefix}{dot}{name}"
     found = index.find(name, layer.flattened)
     if len(found) > 1:
         return [Destination(found[0], rivals=tuple(found))]

@@ -13,8 +13,6 @@ from torch import nn
 from lora.hooks import ParameterHook
 from lora.packing import Span
 
-# PEFT's names for the stacks, in the order in which transformers' modules hold them, and vLLM's.
-STACKS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
 _UNREPACKED = ("TRITON", "BATCHED_TRITON")
 
 
@@ -37,42 +35,99 @@ class ExpertsHook(ParameterHook):
         return [functools.partial(delattr, self.module, name) for name in entries]
 
     def _run(self, entry: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.loras:
+            return entry(*args, **kwargs)
         try:
-            self.before(self.module, args)
+            self.before(self.module, (*args, *kwargs.values()))
             return entry(*args, **kwargs)
         finally:
             self.after(self.module, args, None)
 
 
-def experts_in(module: nn.Module | None) -> Any:
-    experts = None if module is None else module._modules.get("routed_experts")
-    return experts if hasattr(experts, "moe_config") else None
+class Experts:
+    """One layer as this rank holds it: a slice of every expert, or under expert parallelism some whole experts."""
+
+    def __init__(self, layer: Any) -> None:
+        self.module = layer.routed_experts  # it has the weights
+        self.count: int = self.module.global_num_experts
+        self._router = layer.router
+        self._config = self.module.moe_config
+
+    @functools.cached_property
+    def held(self) -> tuple[int, ...]:
+        """The numbers of this rank's experts, in the order of its weights, from the map that loaded them."""
+        expert_map = self.module.expert_map_manager.expert_map
+        if expert_map is None:
+            return tuple(range(self.count))
+        places = expert_map.tolist()
+        own = [number for number in range(self.count) if places[number] >= 0]
+        return tuple(sorted(own, key=places.__getitem__))
+
+    @functools.cached_property
+    def projections(self) -> dict[str, Cut]:
+        """Each expert's matrices, by their usual names."""
+        parallel = self._config.moe_parallel_config
+        hidden = self._config.hidden_dim_unpadded
+        own = self._config.intermediate_size_per_partition_unpadded
+        whole, shard = own * parallel.tp_size, Span(parallel.tp_rank * own, own)
+        first = Cut("w13_weight", (whole, hidden), None, shard, None)
+        down = Cut("w2_weight", (hidden, whole), None, None, shard)
+        if not self._config.is_act_and_mul:
+            return {"up_proj": first, "down_proj": down}
+        gate, up = first._replace(span=Span(0, own)), first._replace(span=Span(own, own))
+        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, Cut]:
+        """The matrices of all the experts together, named and ordered as in transformers' modules."""
+        if not self._config.is_act_and_mul:
+            return self.projections
+        gate = self.projections["gate_proj"]
+        assert gate.rows is not None
+        outputs, inputs = gate.shape
+        both = Cut("w13_weight", (2 * outputs, inputs), None, gate.rows._replace(groups=2), None)
+        return {"gate_up_proj": both, "down_proj": self.projections["down_proj"]}
+
+    @functools.cached_property
+    def other_names(self) -> dict[str, list[str]]:
+        """What else an adapter may call an expert's projections: the checkpoint's names, and two of them fused."""
+        module = self.module
+        if self._config.is_act_and_mul:
+            names = {module.ckpt_gate_proj_name: ["gate_proj"], module.ckpt_up_proj_name: ["up_proj"]}
+            names["gate_up_proj"] = ["gate_proj", "up_proj"]
+        else:
+            names = {module.ckpt_gate_proj_name: ["up_proj"]}
+        names[module.ckpt_down_proj_name] = ["down_proj"]
+        return {name: members for name, members in names.items() if name not in self.projections}
+
+    def refusal(self, stacked: bool) -> str | None:
+        """Why no adapter can be applied to the layer, if so."""
+        config = self._config
+        if why := self._kernel_refusal():
+            return why
+        if config.moe_parallel_config.enable_eplb or self._router.eplb_state is not None:
+            return "EPLB moves experts between ranks as the model runs, which we cannot follow; leave enable_eplb off"
+        if len(self.held) != self.module.local_num_experts:
+            return "its shared experts are fused into the routed experts' weights, which is not supported"
+        sizes = self.module.hidden_size, self.module.intermediate_size_per_partition
+        if sizes != (config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded):
+            return f"its weights are padded to {sizes}, which is not supported; choose another all2all_backend"
+        if "OAI" in config.activation.name or (stacked and self.module.is_fused_checkpoint_transposed):
+            return "its experts are not laid out as a gate above an up projection"
+        return None
+
+    def _kernel_refusal(self) -> str | None:
+        method = self.module.quant_method
+        backend = getattr(getattr(method, "unquantized_backend", None), "name", None)
+        if backend is None:
+            return f"its experts are quantised by {type(method).__name__}, whose weights we cannot read"
+        if backend in _UNREPACKED or (backend == "CPU" and method.moe_kernel is None):
+            return None
+        advice = "use moe_backend='triton'"
+        if self._config.is_lora_enabled:
+            advice += ", and switch off vLLM's own LoRA, which overrides that"
+        return f"the {backend} kernel repacks expert weights in a way that we cannot read; {advice}"
 
 
-def unreadable(experts: Any) -> str | None:
-    method, config = experts.quant_method, experts.moe_config
-    backend = getattr(getattr(method, "unquantized_backend", None), "name", None)
-    if backend is None:
-        return f"its experts are quantised by {type(method).__name__}, whose weights we cannot read"
-    if backend not in _UNREPACKED and (backend != "CPU" or method.moe_kernel is not None):
-        return f"the {backend} kernel repacks expert weights in a way that we cannot read; use moe_backend='triton'"
-    if config.moe_parallel_config.use_ep:
-        return "expert parallelism is not supported; shard the experts by tensor parallelism"
-    if not config.is_act_and_mul or experts.is_fused_checkpoint_transposed or "OAI" in config.activation.name:
-        return "its experts are not laid out as a gate above an up projection"
-    return None
-
-
-def cuts(experts: Any) -> dict[str, Cut]:
-    """By the name of a stack, or of one expert's projection."""
-    parallel = experts.moe_config.moe_parallel_config
-    hidden, own = experts.hidden_size, experts.intermediate_size_per_partition
-    whole, shard = own * parallel.tp_size, Span(parallel.tp_rank * own, own)
-    down = Cut("w2_weight", (hidden, whole), None, None, shard)
-    return {
-        "gate_up_proj": Cut("w13_weight", (2 * whole, hidden), None, shard._replace(groups=2), None),
-        "down_proj": down,
-        experts.ckpt_gate_proj_name: Cut("w13_weight", (whole, hidden), Span(0, own), shard, None),
-        experts.ckpt_up_proj_name: Cut("w13_weight", (whole, hidden), Span(own, own), shard, None),
-        experts.ckpt_down_proj_name: down,
-    }
+def experts_in(module: nn.Module) -> Experts | None:
+    return Experts(module) if hasattr(module._modules.get("routed_experts"), "moe_config") else None

@@ -3,22 +3,13 @@ import types
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import lora
 import weightsync
+from tests.omni.layers import experts, hunyuan
+from tests.omni.layers.factors import factors
 from tests.support import omni
 from tests.support.adapters import ATTENTION, call, denoiser_and_inputs, serving, with_peft
-
-
-def factors(shapes, bias=False):
-    tensors, dense = {}, {}
-    for rank, (name, (outputs, inputs)) in enumerate(shapes.items(), 2):
-        down, up = torch.randn(rank, inputs) / 4, torch.randn(outputs, rank) / 4
-        tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up, f"{name}.alpha": torch.tensor(3.0)}
-        tensors |= {f"{name}.lora_B.bias": torch.ones(outputs)} if bias else {}
-        dense[name] = 3 / rank * up @ down, 3 / rank
-    return lora.Adapter.from_state_dict(tensors), dense
 
 
 def collectives(work):
@@ -103,81 +94,6 @@ def one_rank_refuses(rank, ranks, config):
     torch.testing.assert_close(call(theirs, **inputs, txt_seq_lens=[3, 3]), call(first, **inputs))
 
 
-def dense_experts(x, w1, w2, weights, chosen):
-    gate, up = torch.einsum("th,tkih->tki", x, w1[chosen.long()]).chunk(2, dim=-1)
-    return torch.einsum("tki,tkhi,tk->th", functional.silu(gate) * up, w2[chosen.long()], weights)
-
-
-def experts(rank, ranks, config):
-    """The real layer, with PyTorch arithmetic in place of its compiled kernel, which this build lacks for CPUs."""
-    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-
-    class Stacks(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.gate_up_proj, self.down_proj = (
-                nn.Parameter(torch.randn(3, 128, 32) / 8),
-                nn.Parameter(torch.randn(3, 32, 64) / 8),
-            )
-
-        def forward(self, *routing):
-            return dense_experts(x, self.gate_up_proj, self.down_proj, *routing)
-
-    plain, x = nn.ModuleDict({"experts": Stacks()}), torch.randn(5, 32)
-    routing = torch.rand(5, 2), torch.randint(3, (5, 2))
-    model = nn.ModuleDict(
-        {"experts": FusedMoEFactory(3, 2, 32, 64, params_dtype=torch.float32, prefix="experts", dp_size=1, pcp_size=1)}
-    )
-    layer, seen = model.experts.routed_experts, []
-    for number in range(3):
-        gate, up = plain.experts.gate_up_proj[number].chunk(2)
-        for shard, weight, matrix in (
-            ("w1", layer.w13_weight, gate),
-            ("w3", layer.w13_weight, up),
-            ("w2", layer.w2_weight, plain.experts.down_proj[number]),
-        ):
-            weight.weight_loader(weight, matrix, "weight", shard, number)
-
-    def kernel(hidden_states, w1, w2, topk_weights, topk_ids, **_):
-        seen.append((w1, w2))
-        return dense_experts(hidden_states, w1, w2, topk_weights, topk_ids)
-
-    def run():
-        output = layer.forward_modular(x, *routing)
-        torch.distributed.all_reduce(output)
-        return output
-
-    layer.quant_method.moe_kernel = types.SimpleNamespace(
-        apply=kernel, is_monolithic=False, fused_experts=types.SimpleNamespace(consumes_expert_mask=False)
-    )
-    reference = with_peft(
-        plain, [], target_parameters=["experts.gate_up_proj", "experts.down_proj"], rank_pattern={"down_proj": 2}
-    )
-    for backend in ("CPU", "AITER", "FLASHINFER_TRTLLM", "FLASHINFER_CUTLASS"):
-        layer.quant_method.unquantized_backend = UnquantizedMoeBackend[backend]
-        with pytest.raises(lora.AdapterError, match=f"the {backend} kernel repacks"):
-            serving(model, lora.Adapter.from_peft(reference))
-    layer.quant_method.unquantized_backend = UnquantizedMoeBackend.TRITON
-    base = run()
-    torch.testing.assert_close(base, plain.experts(*routing))
-    manager = serving(model, lora.Adapter.from_peft(reference))
-    torch.testing.assert_close(run(), reference.base_model.model.experts(*routing))
-
-    apart, dense = factors(
-        {"experts.0.gate_proj": (64, 32), "experts.2.up_proj": (64, 32), "experts.2.down_proj": (32, 64)}
-    )
-    manager.add("policy", apart)
-    plain.experts.gate_up_proj[0, :64] += dense["experts.0.gate_proj"][0]
-    plain.experts.gate_up_proj[2, 64:] += dense["experts.2.up_proj"][0]
-    plain.experts.down_proj[2] += dense["experts.2.down_proj"][0]
-    torch.testing.assert_close(run(), plain.experts(*routing))
-    manager.deactivate()
-    assert torch.equal(run(), base)
-    assert seen[-1][0] is layer.w13_weight
-    assert seen[-1][1] is layer.w2_weight
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_real_ranks(ranks):
-    omni.on_ranks(ranks, linears, qwen_image, one_rank_refuses, experts)
+    omni.on_ranks(ranks, linears, qwen_image, one_rank_refuses, *experts.CHECKS, *hunyuan.CHECKS)
