@@ -83,14 +83,17 @@ def one_rank_refuses(rank, ranks, config):
     worker, theirs = Extension(), omni.qwen_like(model, config)
     worker.device = torch.device("cpu")
     worker.model_runner = types.SimpleNamespace(
-        pipeline=theirs, offload_backend=None, clear_prompt_embed_cache=lambda: None
+        pipeline=theirs,
+        offload_backend=None,
+        clear_prompt_embed_cache=lambda: None,
+        release_captured_graphs=lambda: None,
     )
     good, other = (weightsync.pack(lora.Adapter.from_peft(one), version=at) for at, one in enumerate((first, second)))
     assert len(worker.update_lora(good.manifest, bytes(good.buffer))["results"]) == ranks
     refusal = worker.update_lora(other.manifest, bytes(~other.buffer if rank == ranks - 1 else other.buffer))
     assert refusal["error"] == "UpdateError"
     assert [one["adapters"]["policy"]["version"] for one in worker.lorasync("status")["results"]] == [0] * ranks
-    worker._lorasync_admit()
+    worker._lorasync_admit([])
     torch.testing.assert_close(call(theirs, **inputs, txt_seq_lens=[3, 3]), call(first, **inputs))
 
 
