@@ -46,7 +46,7 @@ class Manager:
         self._capacity = max_cached_adapters
         self._packing = tuple(packing)
         self._target_modules = target_modules
-        self._device = None if device is None else concrete(device)
+        self._given_device = None if device is None else concrete(device)
         self._devices: dict[str, torch.device] = {}
         self._find_devices()
         self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first
@@ -235,7 +235,8 @@ class Manager:
 
     def _find_devices(self) -> None:
         """Weights on the host say nothing: the model may be asleep, so the last known device stands."""
-        found = {name: self._device or execution_device(root) for name, root in components_of(self._model).items()}
+        components = components_of(self._model)
+        found = {name: self._given_device or execution_device(root) for name, root in components.items()}
         self._devices = {name: device or self._devices.get(name, HOST) for name, device in found.items()}
 
     def _switch(self, name: str | None) -> None:
@@ -304,8 +305,10 @@ class Manager:
     @torch.compiler.disable
     def _follow(self, hook: LoraHook, device: torch.device) -> None:
         """A layer ran on another device than its buffers: the model has moved, or has been given an offload hook."""
-        if self._device is not None:
-            raise RuntimeError(f"the model ran on {device}, but this Manager was made with device={self._device}")
+        if self._given_device is not None:
+            raise RuntimeError(
+                f"the model ran on {device}, but this Manager was made with device={self._given_device}"
+            )
         self._devices[hook.component] = device
         self._place_again()
 

@@ -44,7 +44,7 @@ class Weights:
     """
 
     def __init__(self, device: torch.device | None, offload_group_of: Callable[[Sequence[TensorRef]], object]) -> None:
-        self._device = device
+        self._given_device = device
         self._offload_group_of = offload_group_of
         self.chunks: list[Chunk] = []
         self._slabs: dict[object, list[Slab]] = {}
@@ -175,7 +175,7 @@ class Weights:
         for region in regions_of(tensors):
             members = [view.ref for view in region.views]
             if region.source.type == "cpu":
-                wanted = self._device if any(ref.registered for ref in members) else None
+                wanted = self._given_device if any(ref.registered for ref in members) else None
                 region.home = homes.get(id(members[0].tensor)) or wanted or region.source
             else:
                 self.devices.add(region.source)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, dtype = _device(arguments.device), dtype_named(arguments.dtype)
+    device, dtype = _chosen_device(arguments.device), dtype_named(arguments.dtype)
     sleep_dir = arguments.sleep_dir or Path(tempfile.gettempdir())
     _check_writable("--sleep-dir", sleep_dir)
     _check_writable("--output", arguments.output.parent)
@@ -80,7 +80,7 @@ def _check_writable(option: str, folder: Path) -> None:
         raise ValueError(f"{option} needs {folder} to be a folder that can be written: {error.strerror}") from None
 
 
-def _device(name: str | None) -> torch.device:
+def _chosen_device(name: str | None) -> torch.device:
     try:
         device = concrete(name or default_device())
     except (RuntimeError, AssertionError) as error:  # the second is a torch without CUDA
