@@ -52,7 +52,5 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
-                page.name,
-                anchor,
-            )
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]  # as GitHub's
+            assert not anchor or anchor in anchors, (page.name, anchor)
