@@ -1,0 +1,1 @@
+"""Plug-ins for training frameworks. Each is loaded by its framework, and by nothing else in lorasync."""
