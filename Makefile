@@ -30,7 +30,7 @@ test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
 test-vllm: setup-vllm
-	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(OMNI)/python -m pytest tests/omni $(ARGS)
+	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(OMNI)/python -m pytest tests/omni tests/integrations/test_verl.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -74,10 +74,11 @@ endif
 	$(BIN)/python -c "from huggingface_hub import snapshot_download; snapshot_download('google/ddpm-cifar10-32')"
 	touch $@
 
-# vLLM's own dependency lists pull in packages that need a GPU, hence --no-deps and a list of our own.
-.venv-vllm/installed: pyproject.toml $(wildcard tests/omni/requirements*.txt tests/support/omnicpu/*.*)
+# vLLM's own dependency lists pull in packages that need a GPU, and verl's an older transformers; hence --no-deps and
+# lists of our own.
+.venv-vllm/installed: pyproject.toml $(wildcard tests/*/requirements*.txt tests/support/omnicpu/*.*)
 	$(PYTHON) -m venv .venv-vllm
-	$(OMNI)/python $(INSTALL) -r tests/omni/requirements.txt
-	$(OMNI)/python $(INSTALL) --no-deps -r tests/omni/requirements-no-deps.txt
+	$(OMNI)/python $(INSTALL) -r tests/omni/requirements.txt -r tests/integrations/requirements.txt
+	$(OMNI)/python $(INSTALL) --no-deps -r tests/omni/requirements-no-deps.txt -r tests/integrations/requirements-no-deps.txt
 	$(OMNI)/python $(INSTALL) --no-deps -e tests/support/omnicpu -e .
 	touch $@
