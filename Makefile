@@ -4,6 +4,8 @@ OMNI := .venv-vllm/bin
 LOOPBACK := tests/support/bin/loopback-only
 # Two files at a time. Idle threads must sleep, not spin, or each process slows the other many times over.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(BIN)/python -m pytest -n 2 --dist loadfile
+OMNI_PYTEST := VLLM_TARGET_DEVICE=cpu OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(OMNI)/python -m pytest
+NEWER := .venv-vllm/0.32
 INSTALL := -m pip install --quiet
 
 # pip's arguments for a build of torch, such as TORCH=torch==2.11.0 or TORCH="--index-url URL"; see docs/install.md.
@@ -14,14 +16,15 @@ endif
 TORCH_FLOOR := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch.__version__ < "$(TORCH_FLOOR)")'
 
-.PHONY: demo setup setup-vllm check-gpu test test-slow test-vllm lint bench $(if $(NEW_TORCH),.venv/installed)
+.PHONY: demo setup setup-vllm check-gpu test test-slow test-vllm test-vllm-0.32 lint bench
+.PHONY: $(if $(NEW_TORCH),.venv/installed)
 
 demo: check-gpu
 	$(BIN)/lorasync demo $(ARGS)
 
 setup: check-gpu .venv/dev .venv/model
 
-setup-vllm: .venv-vllm/installed
+setup-vllm: .venv-vllm/installed $(NEWER)/installed
 
 test: setup
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -29,8 +32,11 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
-test-vllm: setup-vllm
-	VLLM_TARGET_DEVICE=cpu $(LOOPBACK) $(OMNI)/python -m pytest tests/omni tests/integrations/test_verl.py $(ARGS)
+test-vllm: .venv-vllm/installed
+	$(OMNI_PYTEST) tests/omni tests/integrations/test_verl.py $(ARGS)
+
+test-vllm-0.32: $(NEWER)/installed
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(OMNI_PYTEST) tests/omni $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -81,4 +87,9 @@ endif
 	$(OMNI)/python $(INSTALL) -r tests/omni/requirements.txt -r tests/integrations/requirements.txt
 	$(OMNI)/python $(INSTALL) --no-deps -r tests/omni/requirements-no-deps.txt -r tests/integrations/requirements-no-deps.txt
 	$(OMNI)/python $(INSTALL) --no-deps -e tests/support/omnicpu -e .
+	touch $@
+
+$(NEWER)/installed: .venv-vllm/installed
+	rm -rf $(NEWER)
+	$(OMNI)/python $(INSTALL) --no-deps --no-compile --target $(NEWER) -r tests/omni/requirements-0.32.txt
 	touch $@

@@ -8,7 +8,7 @@ from tests.support.cluster import require_loopback
 from tests.support.pages import ROOT, blocks
 
 
-@pytest.mark.parametrize("code", blocks(ROOT / "docs/backends.md", "python"), ids=["launch", "own-engine"])
+@pytest.mark.parametrize("code", blocks(ROOT / "docs/backends.md", "python"), ids=["launch", "own-engine", "replay"])
 def test_examples_run(code, tmp_path):
     require_loopback()
     tiny.make("qwen").save_pretrained(tmp_path / "model")
