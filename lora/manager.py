@@ -309,9 +309,7 @@ class Manager:
     def _follow(self, hook: LoraHook, device: torch.device) -> None:
         """A layer ran on another device than its buffers: the model has moved, or has been given an offload hook."""
         if self._given_device is not None:
-            raise RuntimeError(
-                f"the model ran on {device}, but this Manager was made with device={self._given_device}"
-            )
+            raise RuntimeError(f"the model ran on {device}, but this Manager was made with device={self._given_device}")
         self._devices[hook.component] = device
         self._place_again()
 
