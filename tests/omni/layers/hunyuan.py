@@ -61,6 +61,7 @@ def loaded(weights, kv_heads, config, **parallel):
     with (
         tempfile.TemporaryDirectory() as config.model,
         mock.patch.multiple(module, get_config=lambda *_, **__: sizes, TokenizerWrapper=mock.DEFAULT),
+        mock.patch.object(torch.ops._C, "silu_and_mul", None, create=True),  # 0.30 looks it up, but does not call it
         omni.parallel(**parallel),
     ):
         module.GenerationConfig().save_pretrained(config.model)
