@@ -50,7 +50,7 @@ def _pusher(engine: Any, adapters: tuple[lora.Adapter, ...]) -> Work:
 
 @torch.no_grad()
 def _print_gap(name: str, dtype: torch.dtype, folder: str, device: torch.device) -> None:
-    made = tiny.make(name)
+    made = tiny.make(name).to(dtype)  # vLLM-Omni leaves some text encoders in the dtype that is stored
     made.save_pretrained(folder)
     stored = type(made.transformer).from_pretrained(folder, subfolder="transformer", dtype=dtype)
     trainer = models.with_peft(torch.nn.Module.to(stored, device), 4, models.ATTENTION)
@@ -60,6 +60,7 @@ def _print_gap(name: str, dtype: torch.dtype, folder: str, device: torch.device)
     gaps = (rollout.replay(trainer, batch).cpu() - batch.log_probs).abs()
     print(
         f"Log-prob gap from vLLM-Omni, {name} in {dtype}: median {gaps.quantile(0.5):.2g}, largest {gaps.max():.2g}, "
-        f"over 1e-4 in {(gaps > 1e-4).float().mean():.0%} of {gaps.numel()} steps",
+        f"over 1e-5 in {(gaps > 1e-5).float().mean():.0%} and over 1e-4 in {(gaps > 1e-4).float().mean():.0%} "
+        f"of {gaps.numel()} steps",
         flush=True,
     )

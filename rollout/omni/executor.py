@@ -224,7 +224,7 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
         raise ValueError("the vllm-omni back end has no autocast, and one dtype for all components")
     if config.dtype == AUTO:
         raise ValueError(
-            'the vllm-omni back end has no dtype="auto": it loads all components in one dtype, whatever is stored. '
+            'the vllm-omni back end has no dtype="auto": it takes one dtype, whatever is stored. '
             "Name that dtype, or leave it out for bfloat16"
         )
     if config.offload not in _OFFLOADS:
