@@ -182,6 +182,8 @@ class Rollout:
                 f"a Rollout has one version and digest, but these have {sorted(versions, key=str)[:8]}; "
                 "pass mixed=True to join them"
             )
+        if len({"final_latents" in rollout._tensors for rollout in rollouts}) > 1:
+            raise ValueError("a rollout with a trajectory and one without do not concatenate")
         forms = {
             (rollout.media.shape[1:], rollout._tensors.get("final_latents", rollout.media).shape[1:])
             for rollout in rollouts

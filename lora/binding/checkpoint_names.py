@@ -29,6 +29,9 @@ _MODELS = {
         ),
         prefix="model",
     ),
+    "WanTransformer3DModel": CheckpointNames(
+        layers=lambda model: (Packing("net.0.proj", ["net_0.proj"]), Packing("net.2", ["net_2"]))
+    ),
     "Siglip2VisionTransformer": CheckpointNames(members={"qkv_proj": _QKV}),
 }
 _NONE = CheckpointNames()

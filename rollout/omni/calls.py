@@ -111,10 +111,15 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
     if unread := [name for name in inputs if name in ignored]:
         mode = " in step mode" if outline["stepwise"] else ""
         raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it{mode}")
-    extra_args = dict(inputs.pop("extra_args", {}))
+    extra_args = inputs.pop("extra_args", {})
+    if not isinstance(extra_args, Mapping):
+        raise ValueError(f"extra_args must be a dict, not {extra_args!r:.200}")
+    if unread := [name for name in extra_args if name not in model.extra_args]:
+        raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
     request = dataclasses.replace(request, inputs=inputs)
     spec, shape = spec_for(family_named(model.family), as_stock_pipeline(outline), request, share.total)
-    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": extra_args}
+    request = model.adapted(dataclasses.replace(request, inputs=inputs | {"extra_args": extra_args}))
+    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "seed": request.seed, "shape": list(shape)}
     given = given_latents(request, shape)
     calls = {}

@@ -202,6 +202,11 @@ class OmniExecutor:
         self._call("configure", self._rank_options)
         self._call("stop_at", str(self._stop_signal))
         ranks = Ranks(self._omni).call("identity")
+        if len(ranks) < (wanted := getattr(self._options.get("parallel_config"), "world_size", 1)):
+            raise ValueError(
+                f"parallel_config asks for {wanted} ranks, but vLLM-Omni's own settings for this model overrode it "
+                f"and started {len(ranks)}. Give its fields as options of their own, such as cfg_parallel_size=2"
+            )
         identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
         self._identity = self._identity or identity
         check_identity(identity, self._identity)
@@ -239,11 +244,9 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
     made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}
     made |= options
     if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
-        from vllm_omni.diffusion.data import DiffusionParallelConfig
-
         if "parallel_config" in options:
             raise ValueError("give tensor_parallel_size or parallel_config, not both")
-        made["parallel_config"] = DiffusionParallelConfig(tensor_parallel_size=tensor_parallel_size)
+        made["tensor_parallel_size"] = tensor_parallel_size
     if config.dtype is not None:
         made["dtype"] = str(dtype_named(config.dtype)).removeprefix("torch.")
     return made

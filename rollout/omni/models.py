@@ -1,11 +1,13 @@
 """The pipelines of vLLM-Omni that give trajectories, and what a family needs to know of a running one."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from lora.names import denoisers_of
 from rollout.errors import NoTrajectory
+from rollout.request import Request, check_float
 
 Outline = dict[str, Any]  # plain values, as it crosses vLLM-Omni's RPC
 
@@ -16,6 +18,8 @@ def _packed(pipeline: Any) -> Outline:
 
 
 def _sd3(pipeline: Any) -> Outline:
+    if pipeline.scheduler.config.get("use_dynamic_shifting"):
+        raise NoTrajectory("with use_dynamic_shifting, vLLM-Omni shifts SD3's schedule by its channels, not its size")
     model = pipeline.transformer
     sizes = {"in_channels": model.in_channels, "patch_size": model.patch_size}
     return _image(pipeline) | {"default_sample_size": model.sample_size, "model": sizes}
@@ -49,11 +53,32 @@ def _wan(pipeline: Any) -> Outline:
     }
 
 
+def _for_wan(request: Request) -> Request:
+    """vLLM-Omni does not clean text as diffusers does, and fails on an empty prompt, though not on a space."""
+    from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+    def cleaned(texts: Sequence[str] | str) -> list[str]:
+        return [prompt_clean(text) or " " for text in ([texts] if isinstance(texts, str) else texts)]
+
+    inputs = dict(request.inputs or {})
+    if request.prompts and "negative_prompt_embeds" in inputs:
+        raise ValueError("negative_prompt_embeds would be ignored: vLLM-Omni's Wan reads it only beside prompt_embeds")
+    if (shift := check_float("flow_shift", inputs["extra_args"].get("flow_shift", 1))) <= 0:
+        raise ValueError(f"flow_shift must be above 0, not {shift}")
+    if (solver := inputs["extra_args"].get("sample_solver", "unipc")) not in ("unipc", "euler"):
+        raise ValueError(f"sample_solver must be 'unipc' or 'euler', not {solver!r}")
+    if "negative_prompt" in inputs:
+        inputs["negative_prompt"] = cleaned(inputs["negative_prompt"])
+    return dataclasses.replace(request, prompts=request.prompts and cleaned(request.prompts), inputs=inputs)
+
+
 class Model(NamedTuple):
     family: str
     outline: Callable[[Any], Outline]
     ignores: tuple[str, ...] = ()  # inputs of the family's that this pipeline does not read
     defaults: Mapping[str, Any] = MappingProxyType({})  # inputs for which its default stands, not the family's
+    extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that it reads
+    adapted: Callable[[Request], Request] = lambda request: request  # given one that the family has checked
 
 
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
@@ -63,7 +88,7 @@ MODELS = {
     "StableDiffusion3Pipeline": Model(
         "sd3", _sd3, ("prompt_2", "prompt_3", "negative_prompt_2", "negative_prompt_3", "clip_skip", "mu")
     ),
-    "Wan22Pipeline": Model("wan", _wan, ("sigmas",)),
+    "Wan22Pipeline": Model("wan", _wan, ("sigmas",), extra_args=("flow_shift", "sample_solver"), adapted=_for_wan),
 }
 
 

@@ -44,6 +44,8 @@ class Ranks:
         answer = self._omni.engine.collective_rpc(method, args=args)
         while isinstance(answer, list) and len(answer) == 1:
             answer = answer[0]
+        if answer == []:
+            raise RuntimeError("vLLM-Omni has stopped, as it can after a failed request; its log has the cause")
         if isinstance(answer, dict) and "results" in answer:
             return answer["results"]
         if isinstance(answer, dict) and "message" in answer:

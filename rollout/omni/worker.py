@@ -34,6 +34,7 @@ class OmniWorker(Worker):
         self._selected: tuple[str | None, float] = POLICY, 1.0  # whichever version the name has at the time
         self._version: tuple[Receipt | None, float] | None = None  # this comes before it
         self._recorder: Recorder | None = None
+        self._solver = getattr(runner.pipeline, "_sample_solver", None)
         self._encoders: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged] = {}
@@ -108,11 +109,8 @@ class OmniWorker(Worker):
         return self.state.describe() | self.measure()
 
     def before_request(self, requests: Sequence[Any] = ()) -> None:
-        """Embeddings travel on the host, and vLLM-Omni's pipelines use them where they find them."""
-        for prompt in (request.prompt for request in requests if isinstance(request.prompt, dict)):
-            prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
-        if self._recorder is None and any(order_in(request.sampling_params) for request in requests):
-            self._recorder = Recorder(self._runner.pipeline)
+        for request in requests:
+            self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
         adapter, scale = self._version or (self.resolve(*self._selected, None), self._selected[1])
         self.activate(adapter, scale)
         self._release_graphs_unless((adapter, scale, self.lora_addresses))
@@ -138,6 +136,16 @@ class OmniWorker(Worker):
     @functools.cached_property
     def _base(self) -> Base:
         return base_weights.describe(denoisers_of(self._runner.pipeline), self.device)
+
+    def _prepare(self, prompt: dict[str, Any], parameters: Any) -> None:
+        """Embeddings travel on the host, and vLLM-Omni's pipelines use them where and as they find them."""
+        prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
+        if order_in(parameters):
+            self._recorder = self._recorder or Recorder(self._runner.pipeline)
+            dtype = self._runner.od_config.dtype
+            prompt |= {name: one.to(dtype) for name, one in prompt.items() if name.endswith("_embeds")}
+        if self._solver:  # Wan would take the last request's
+            parameters.extra_args = {"sample_solver": self._solver, **(parameters.extra_args or {})}
 
     def _release_graphs_unless(self, captured: object) -> None:
         """A graph runs no hook and keeps its addresses, so it must not outlive a sleep or a change of adapter."""

@@ -1,5 +1,6 @@
 """Our verbs on the workers of a running vLLM-Omni engine."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -42,8 +43,11 @@ class Workers:
                 rows, group = Rows(call.ticket.call, sum(map(len, parts)), batch, size), groups[batch[0] // size]
                 output = self._ranks.generate(group.prompt, group.sampling_parameters(rows))
                 parts.append(group.rollout(output, rows, policy, self._ranks.call("finite")[0]))
-        finally:
-            self._ranks.call("deselect_version")
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the failure may have stopped vLLM-Omni
+                self._ranks.call("deselect_version")
+            raise
+        self._ranks.call("deselect_version")
         return Rollout.concat(parts)
 
     def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:

@@ -16,8 +16,9 @@ from rollout.omni.extension import Extension
 from rollout.omni.models import outline_of
 from rollout.omni.recording import ORDER, Recorder
 from tests.support import engines, tiny
+from tests.support.adapters import trainer_for
 from tests.support.cluster import require_loopback
-from tests.support.trajectories import ROUNDING, check_trajectories, gap, trained
+from tests.support.trajectories import ROUNDING, check_trajectories, gap
 
 OPTIONS = {"dtype": "float32", "enforce_eager": True}
 
@@ -43,13 +44,17 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path)
         batch.save(tmp_path / "rollout")
         assert gap(trainer, rollout.Rollout.load(tmp_path / "rollout")) < ROUNDING
 
-        embeddings = {key: one[None] for key, one in batch.conditioning[0].items()}
+        embeddings = {key: one[None].double() for key, one in batch.conditioning[0].items()}
         inputs = embeddings | {"negative_prompt": None}
         embedded = engine.generate(engines.request(name, sampler="flow", prompts=None, inputs=inputs))
         torch.testing.assert_close(embedded.latents, batch.latents[:2])
 
         with pytest.raises(ValueError, match="prompt_2 would be ignored: vLLM-Omni's"):
             engine.generate(engines.request(name, sampler="flow", inputs={"prompt_2": "a dog"}))
+        with pytest.raises(ValueError, match=r"flow_shift would be ignored: .* extra_args \[\]"):
+            engine.generate(engines.request(name, sampler="flow", inputs={"extra_args": {"flow_shift": 2}}))
+        with pytest.raises(ValueError, match="with a trajectory and one without"):
+            rollout.Rollout.concat([batch, engine.generate(engines.request(name))])
         with pytest.raises(ValueError, match="height must be a multiple of 4"):
             engine.generate(engines.request(name, sampler="flow", height=18))
         with pytest.raises(ValueError, match="'ddim' does not suit"):
@@ -58,9 +63,9 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path)
 
 def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
     with rollout.Engine(saved("wan22"), backend="vllm-omni", **OPTIONS) as engine:
-        trainer, adapter = trained("wan22")
-        engine.update_lora(weightsync.pack(adapter, version=0))
-        schedules = set()
+        trainer = tiny.make("wan22")
+        engine.update_lora(weightsync.pack(trainer_for(trainer, "all-linear", lora_alpha=40), version=0))
+        schedules, plain = set(), engine.generate(engines.request("wan22")).media
         for extra_args in ({}, {"flow_shift": 2.0}, {"sample_solver": "euler"}):  # the last two make a new scheduler
             batch = engine.generate(engines.request("wan22", sampler="flow", inputs={"extra_args": extra_args}))
             assert batch.media.shape == (4, 5, 32, 48, 3)
@@ -69,9 +74,43 @@ def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
             assert timesteps[0] > 875 > timesteps[-1]
             schedules.add(timesteps)
         assert len(schedules) == 3
-        sigmas = list(batch.schedules[0].sigmas[:-1])
-        with pytest.raises(ValueError, match="sigmas would be ignored"):
-            engine.generate(engines.request("wan22", sampler="flow", inputs={"sigmas": sigmas}))
+        assert engine.generate(engines.request("wan22")).media.equal(plain)  # the last solver does not stay
+        for inputs, message in (
+            ({"sigmas": list(batch.schedules[0].sigmas[:-1])}, "sigmas would be ignored"),
+            ({"negative_prompt": None, "negative_prompt_embeds": torch.ones(1, 2, 3)}, "only beside prompt_embeds"),
+            ({"extra_args": {"flow_shfit": 2}}, "flow_shfit would be ignored"),
+            ({"extra_args": {"flow_shift": 0}}, "above 0"),
+            ({"extra_args": {"sample_solver": "heun"}}, "'unipc' or 'euler'"),
+            ({"extra_args": "x"}, "must be a dict"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                engine.generate(engines.request("wan22", sampler="flow", inputs=inputs))
+
+
+def test_wan_reads_text_as_diffusers_does(saved):
+    request = engines.request("wan", prompts=["a&amp;b", ""], sampler="flow", inputs={"negative_prompt": "&lt;c"})
+    with rollout.Engine(saved("wan"), backend="vllm-omni", **OPTIONS) as engine:
+        batch = engine.generate(request)
+    torch.testing.assert_close(batch.conditioning, engines.engine("wan").generate(request).conditioning)
+    assert gap(tiny.make("wan"), batch) < ROUNDING
+
+
+def test_a_parallel_config_that_is_overridden_is_refused(saved):
+    from vllm_omni.diffusion.data import DiffusionParallelConfig
+
+    with pytest.raises(ValueError, match=r"asks for 2 ranks, .* started 1"):
+        rollout.Engine(saved("wan"), backend="vllm-omni", parallel_config=DiffusionParallelConfig(cfg_parallel_size=2))
+
+
+def test_a_failed_request_on_a_users_own_engine_raises_its_cause(saved):
+    from vllm_omni.entrypoints.omni import Omni
+
+    inputs = {"prompt_embeds": torch.ones(1, 5, 7), "pooled_prompt_embeds": torch.ones(1, 32)}
+    with (
+        contextlib.closing(Omni(model=saved("sd35"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)) as omni,
+        pytest.raises(RuntimeError, match="shapes cannot be multiplied"),
+    ):
+        Workers(omni).generate(engines.request("sd35", guided=False, prompts=None, sampler="flow", inputs=inputs))
 
 
 @pytest.mark.parametrize("parallel", [{"cfg_parallel_size": 2}, {"ulysses_degree": 2}], ids=["cfg", "sequence"])
@@ -129,6 +168,13 @@ def test_a_pipeline_that_cannot_is_refused_before_any_work(saved):
         ):
             engine.generate(engines.request("qwen", window=(0, 2)))
         assert len(engine.generate(engines.request("qwen"))) == 4
+
+
+def test_sd3_with_a_dynamic_shift_is_refused():
+    pipeline = type("StableDiffusion3Pipeline", (), {"scheduler": SimpleNamespace(config={"use_dynamic_shifting": 1})})
+    config = mock.Mock(cache_backend="none", parallel_config=SimpleNamespace(pipeline_parallel_size=1))
+    with pytest.raises(rollout.NoTrajectory, match="use_dynamic_shifting"):
+        outline_of(pipeline(), config)
 
 
 def test_a_subclass_or_pipeline_parallelism_is_refused():
