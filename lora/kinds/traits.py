@@ -58,8 +58,17 @@ class Traits:
 
     def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
         """Have the hook see every forward pass; return how to stop."""
+        if inner := vars(module).get("_omni_original_forward"):  # vLLM-Omni's wrapper can gather the ranks' outputs
+            module._omni_original_forward = functools.partial(_adapted_call, inner, module, hook)
+            return lambda: setattr(module, "_omni_original_forward", inner)
         # A forward hook runs outside accelerate's and diffusers' wrappers of `forward`, whichever came first.
         return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
+
+
+def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    adapted = hook.after(module, args, kwargs, output)
+    return output if adapted is None else adapted
 
 
 @functools.singledispatch

@@ -58,6 +58,23 @@ def linears(rank, ranks, config):
     assert all(torch.equal(layer(x)[0], base[name]) for name, layer in model.items())
 
 
+def gathered_outputs(rank, ranks, config):
+    """Of a plain layer, as Wan's last is under sequence parallelism."""
+    from vllm_omni.diffusion.hooks.base import HookRegistry, ModelHook
+
+    class Gather(ModelHook):
+        def post_forward(self, module, output):
+            return output.repeat(2, 1)
+
+    model, x = nn.ModuleDict({"last": nn.Linear(8, 6)}), torch.randn(3, 8)
+    HookRegistry.get_or_create(model.last).register_hook("gather", Gather())
+    base, (adapter, dense) = model.last(x), factors({"last": (6, 8)})
+    manager = serving(model, adapter)
+    torch.testing.assert_close(model.last(x), base + (x @ dense["last"][0].T).repeat(2, 1))
+    manager.detach()
+    assert model.last(x).equal(base)
+
+
 def qwen_image(rank, ranks, config):
     model, inputs = denoiser_and_inputs("qwen")
     theirs = omni.qwen_like(model, config)
@@ -99,4 +116,4 @@ def one_rank_refuses(rank, ranks, config):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_real_ranks(ranks):
-    omni.on_ranks(ranks, linears, qwen_image, one_rank_refuses, *experts.CHECKS, *hunyuan.CHECKS)
+    omni.on_ranks(ranks, linears, gathered_outputs, qwen_image, one_rank_refuses, *experts.CHECKS, *hunyuan.CHECKS)
