@@ -53,6 +53,7 @@ def _print_gap(name: str, dtype: torch.dtype, folder: str, device: torch.device)
     made = tiny.make(name).to(dtype)  # vLLM-Omni leaves some text encoders in the dtype that is stored
     made.save_pretrained(folder)
     stored = type(made.transformer).from_pretrained(folder, subfolder="transformer", dtype=dtype)
+    torch.manual_seed(0)
     trainer = models.with_peft(torch.nn.Module.to(stored, device), 4, models.ATTENTION)
     with rollout.Engine(folder, backend="vllm-omni", dtype=dtype, enforce_eager=True) as engine:
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))

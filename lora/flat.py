@@ -61,6 +61,8 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
     devices = {source.device for source in sources}
     if any(device.type == "meta" for device in devices):
         raise AdapterError("the adapter's tensors are on the meta device, so they have no values")
+    if all(device.type == "cpu" for device in devices) and not all(source.is_contiguous() for source in sources):
+        return layout, _copy_each(layout, sources)
     # Join on the accelerator where possible: one transfer and one wait, rather than one for each tensor.
     mixed = len(devices) != 1
     device = torch.device("cpu") if mixed else devices.pop()
@@ -81,6 +83,16 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
     except torch.OutOfMemoryError:  # a trainer can fill its device
         torch.cat([piece.cpu() for piece in pieces], out=flat)
     return layout, flat
+
+
+def _copy_each(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For a rank's shards, which are strided: to join them they would each be copied to fresh pages first."""
+    flat = allocate(layout.nbytes)
+    for source, (_, _, start, nbytes) in zip(sources, layout.extents, strict=True):
+        flat[start : start + nbytes].view(source.dtype).view(source.shape).copy_(source)
+        if padded(nbytes) > nbytes:
+            flat[start + nbytes : start + padded(nbytes)] = 0
+    return flat
 
 
 def examine(layout: Layout, flat: torch.Tensor) -> tuple[str, bool]:

@@ -11,7 +11,7 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from rollout.omni import stopping
 from rollout.omni.parcels import Address
-from rollout.omni.worker import OmniWorker, update_of
+from rollout.omni.worker import OmniWorker
 from rollout.runtime.updates import take_update_here
 from weightsync import Receipt, Update
 from weightsync.receiver import Staged
@@ -35,8 +35,9 @@ class Extension:
     _lorasync_worker: OmniWorker | None = None
 
     def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool = False) -> dict[str, Any]:
-        ranks = _AllRanks(self._lorasync_started())
-        return _answer(lambda: take_update_here(ranks, update_of(manifest, buffer), rewind=rewind).receipt)
+        worker = self._lorasync_started()
+        ranks = _AllRanks(worker)
+        return _answer(lambda: take_update_here(ranks, worker.update_of(manifest, buffer), rewind=rewind).receipt)
 
     def lorasync(self, verb: str, *args: Any) -> dict[str, Any]:
         """{"results": one for each rank}, or {"error": its type's name, "message": ...}."""

@@ -47,7 +47,7 @@ class Post:
         return parcel
 
     def send(self, parcel: Parcel, call: Callable[[Address | bytes], T]) -> T:
-        """`call` takes what `opened` does to the ranks."""
+        """`call` takes what `Mailbox.opened` does to the ranks."""
         if self._in_reach:
             try:
                 return call(parcel.address)
@@ -61,15 +61,29 @@ class Post:
         self._spare = {len(parcel.bytes): parcel}
 
 
-def opened(sent: Address | bytes) -> np.ndarray:
-    """On a rank: the bytes, read-only."""
-    if not isinstance(sent, dict):
-        return np.frombuffer(sent, np.uint8)
+class Mailbox:
+    """A rank's side. The sender uses a parcel again, and mapping it costs as much as a copy, so the mapping is kept."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[tuple[str, str], mmap.mmap] = {}
+
+    def opened(self, sent: Address | bytes) -> np.ndarray:
+        """The bytes, read-only."""
+        self._mapped = {key: memory for key, memory in self._mapped.items() if _is_there(*key)}
+        if not isinstance(sent, dict):
+            return np.frombuffer(sent, np.uint8)
+        key = sent["path"], sent["name"]
+        if key not in self._mapped:
+            if not _is_there(*key):
+                raise OutOfReach(f"a rank cannot map the sender's memory: {key[0]} is missing or another file here")
+            with open(sent["path"], "rb") as file:
+                self._mapped[key] = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+        return np.frombuffer(self._mapped[key], np.uint8, sent["nbytes"])
+
+
+def _is_there(path: str, name: str) -> bool:
+    """On another machine, that number can be another process's."""
     try:
-        if sent["name"] not in os.readlink(sent["path"]):  # elsewhere, that number can be another process's
-            raise FileNotFoundError(f"{sent['path']} is another file here")
-        with open(sent["path"], "rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-    except OSError as error:
-        raise OutOfReach(f"a rank cannot map the sender's memory: {error}") from None
-    return np.frombuffer(memory, np.uint8, sent["nbytes"])
+        return name in os.readlink(path) and os.access(path, os.R_OK)
+    except OSError:
+        return False

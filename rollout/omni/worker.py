@@ -12,7 +12,7 @@ from rollout import base_weights
 from rollout.finite import finite_rows
 from rollout.omni import stopping
 from rollout.omni.models import Outline, outline_of
-from rollout.omni.parcels import Address, opened
+from rollout.omni.parcels import Address, Mailbox
 from rollout.omni.recording import Recorder, order_in
 from rollout.policy import Base
 from rollout.runtime.state import POLICY, Depth
@@ -39,9 +39,13 @@ class OmniWorker(Worker):
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged] = {}
         self._finite: torch.Tensor | None = None
+        self._mailbox = Mailbox()
+
+    def update_of(self, manifest: bytes, buffer: Address | bytes) -> Update:
+        return Update(manifest, self._mailbox.opened(buffer))
 
     def stage_numbered(self, number: int, manifest: bytes, buffer: Address | bytes, versioned: bool) -> Receipt:
-        self._staged[number] = self.stage(update_of(manifest, buffer), versioned=versioned)
+        self._staged[number] = self.stage(self.update_of(manifest, buffer), versioned=versioned)
         return self._staged[number].receipt
 
     def commit_numbered(self, number: int, in_use: list[Fields]) -> None:
@@ -108,6 +112,10 @@ class OmniWorker(Worker):
     def status(self) -> dict[str, Any]:
         return self.state.describe() | self.measure()
 
+    def close(self) -> None:
+        self._mailbox = Mailbox()
+        super().close()
+
     def before_request(self, requests: Sequence[Any] = ()) -> None:
         for request in requests:
             self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
@@ -158,7 +166,3 @@ class OmniWorker(Worker):
         if offloader and not offloader.enabled and not self.sleeper.asleep:
             self.sleeper.close()  # the offloader is about to move the weights, so the next sleep starts afresh
             offloader.enable(self._runner.pipeline)
-
-
-def update_of(manifest: bytes, buffer: Address | bytes) -> Update:
-    return Update(manifest, opened(buffer))

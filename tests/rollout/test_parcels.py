@@ -4,14 +4,17 @@ import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import weightsync
 from rollout.omni import Workers
-from rollout.omni.parcels import OutOfReach, Post, opened
+from rollout.omni.parcels import Mailbox, OutOfReach, Post
 from tests.support import engines
+
+opened = Mailbox().opened
 
 
 @pytest.mark.parametrize("size", [0, 1, 5000])
@@ -29,6 +32,18 @@ def test_another_process_can_open_it_until_it_is_dropped():
     del parcel
     with pytest.raises(OutOfReach):
         opened(address)
+
+
+def test_a_rank_keeps_a_mapping_only_while_the_sender_keeps_the_parcel():
+    post, mailbox = Post(), Mailbox()
+    parcel = post.pack(b"abc")
+    name, first = parcel.address["name"], mailbox.opened(parcel.address).ctypes.data
+    post.take_back(parcel)
+    again = mailbox.opened(post.pack(b"xyz").address)
+    assert (again.tobytes(), again.ctypes.data) == (b"xyz", first)
+    del parcel, again
+    mailbox.opened(b"another")
+    assert name not in Path("/proc/self/maps").read_text()
 
 
 def test_a_file_that_only_has_its_number_is_not_read(tmp_path):
