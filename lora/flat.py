@@ -86,12 +86,16 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
 
 
 def _copy_each(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
-    """For a rank's shards, which are strided: to join them they would each be copied to fresh pages first."""
+    """For a rank's shards, which are strided: to join them they would each be copied to fresh pages first.
+
+    NumPy copies, as torch would wake its threads for each tensor, and the ranks of one machine fight over its cores.
+    """
     flat = allocate(layout.nbytes)
+    into = flat.numpy()
     for source, (_, _, start, nbytes) in zip(sources, layout.extents, strict=True):
-        flat[start : start + nbytes].view(source.dtype).view(source.shape).copy_(source)
-        if padded(nbytes) > nbytes:
-            flat[start + nbytes : start + padded(nbytes)] = 0
+        bits = source.detach().view(getattr(torch, f"int{8 * source.itemsize}")).numpy()
+        np.copyto(into[start : start + nbytes].view(bits.dtype).reshape(bits.shape), bits)
+        into[start + nbytes : start + padded(nbytes)] = 0
     return flat
 
 

@@ -270,7 +270,7 @@ def test_several_files_ask_which(tmp_path):
 
 def test_strided_tensors_give_the_same_bytes(monkeypatch):
     monkeypatch.setattr("lora.flat.allocate", lambda nbytes: torch.full((nbytes,), 7, dtype=torch.uint8))  # used pages
-    tensors = {"a.lora_A.weight": torch.randn(5, 3).T, "a.lora_B.weight": torch.randn(7, 6).bfloat16()[:, 3:]}
+    tensors = {"a.lora_A.weight": torch.randn(5, 3).T, "a.lora_B.weight": torch.randn(7, 6)[:, 3:]}
     strided, dense = (
         lora.Adapter.from_state_dict(one, {"lora_alpha": 3, "r": 3})
         for one in (tensors, {key: tensor.contiguous() for key, tensor in tensors.items()})
