@@ -48,7 +48,7 @@ def test_command_line_examples_run(tmp_path):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text())):
+        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):\s]+)\)", page.read_text())):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []

@@ -1,5 +1,6 @@
 """An update's bytes in memory that vLLM-Omni's ranks can map, so that an RPC carries only where they are."""
 
+import ctypes
 import logging
 import mmap
 import os
@@ -25,7 +26,10 @@ class Parcel:
 
     def __init__(self, nbytes: int) -> None:
         name = f"lorasync-{uuid.uuid4().hex}"
-        descriptor = os.memfd_create(name)
+        # From libc, as conda's builds of Python have no os.memfd_create. The flag is MFD_CLOEXEC.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, nbytes or 1)
         memory = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
