@@ -96,7 +96,7 @@ def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch)
         later, waiting = [], threading.Event()
 
         def reading(one, target):
-            if not later:
+            if threading.current_thread() is threading.main_thread():
                 later.append(pool.submit(second.sleep))
                 assert waiting.wait(60)
             read(one, target)
