@@ -78,16 +78,23 @@ class Mailbox:
             return np.frombuffer(sent, np.uint8)
         key = sent["path"], sent["name"]
         if key not in self._mapped:
-            if not _is_there(*key):
-                raise OutOfReach(f"a rank cannot map the sender's memory: {key[0]} is missing or another file here")
-            with open(sent["path"], "rb") as file:
-                self._mapped[key] = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            self._mapped[key] = _map(*key)
         return np.frombuffer(self._mapped[key], np.uint8, sent["nbytes"])
+
+
+def _map(path: str, name: str) -> mmap.mmap:
+    try:
+        if not _is_there(path, name):
+            raise FileNotFoundError(f"{path} is missing or another file here")
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+    except OSError as error:
+        raise OutOfReach(f"a rank cannot map the sender's memory: {error}") from None
 
 
 def _is_there(path: str, name: str) -> bool:
     """On another machine, that number can be another process's."""
     try:
-        return name in os.readlink(path) and os.access(path, os.R_OK)
+        return name in os.readlink(path)
     except OSError:
         return False

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -51,6 +52,12 @@ def test_a_file_that_only_has_its_number_is_not_read(tmp_path):
     (tmp_path / "other").write_bytes(b"xyz")
     with (tmp_path / "other").open() as other, pytest.raises(OutOfReach, match="another file"):
         opened(parcel.address | {"path": f"/proc/{os.getpid()}/fd/{other.fileno()}"})
+
+
+def test_a_file_that_cannot_be_mapped_is_out_of_reach():
+    parcel = Post().pack(b"abc")
+    with mock.patch("mmap.mmap", side_effect=PermissionError("denied")), pytest.raises(OutOfReach, match="denied"):
+        opened(parcel.address)
 
 
 def test_ranks_out_of_reach_get_the_bytes_after_one_warning(caplog):
