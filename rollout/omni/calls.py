@@ -118,7 +118,7 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
         raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
     request = dataclasses.replace(request, inputs=inputs)
     spec, shape = spec_for(family_named(model.family), as_stock_pipeline(outline), request, share.total)
-    request = model.adapted(dataclasses.replace(request, inputs=inputs | {"extra_args": extra_args}))
+    request = model.adapted(request, extra_args)
     parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "seed": request.seed, "shape": list(shape)}
     given = given_latents(request, shape)

@@ -53,7 +53,7 @@ def _wan(pipeline: Any) -> Outline:
     }
 
 
-def _for_wan(request: Request) -> Request:
+def _for_wan(request: Request, extra_args: Mapping[str, Any]) -> Request:
     """vLLM-Omni does not clean text as diffusers does, and fails on an empty prompt, though not on a space."""
     from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
@@ -63,9 +63,9 @@ def _for_wan(request: Request) -> Request:
     inputs = dict(request.inputs or {})
     if request.prompts and "negative_prompt_embeds" in inputs:
         raise ValueError("negative_prompt_embeds would be ignored: vLLM-Omni's Wan reads it only beside prompt_embeds")
-    if (shift := check_float("flow_shift", inputs["extra_args"].get("flow_shift", 1))) <= 0:
+    if (shift := check_float("flow_shift", extra_args.get("flow_shift", 1))) <= 0:
         raise ValueError(f"flow_shift must be above 0, not {shift}")
-    if (solver := inputs["extra_args"].get("sample_solver", "unipc")) not in ("unipc", "euler"):
+    if (solver := extra_args.get("sample_solver", "unipc")) not in ("unipc", "euler"):
         raise ValueError(f"sample_solver must be 'unipc' or 'euler', not {solver!r}")
     if "negative_prompt" in inputs:
         inputs["negative_prompt"] = cleaned(inputs["negative_prompt"])
@@ -78,7 +78,8 @@ class Model(NamedTuple):
     ignores: tuple[str, ...] = ()  # inputs of the family's that this pipeline does not read
     defaults: Mapping[str, Any] = MappingProxyType({})  # inputs for which its default stands, not the family's
     extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that it reads
-    adapted: Callable[[Request], Request] = lambda request: request  # given one that the family has checked
+    # Given a request that the family has checked, and its extra_args.
+    adapted: Callable[[Request, Mapping[str, Any]], Request] = lambda request, _: request
 
 
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
