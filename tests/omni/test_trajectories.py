@@ -74,6 +74,13 @@ def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
             assert timesteps[0] > 875 > timesteps[-1]
             schedules.add(timesteps)
         assert len(schedules) == 3
+        given = torch.randn(2, *batch.final_latents.shape[1:], generator=torch.Generator().manual_seed(0))
+        for sampler in ("cps", "dance"):
+            options = {"sampler": sampler, "window": (0, 2), "shared_noise": True, "inputs": {"latents": given}}
+            shared = engine.generate(engines.request("wan22", **options))
+            assert shared.latents[:, 0].equal(given.repeat_interleave(2, 0))
+            assert (shared.log_probs.shape, shared.final_latents[0].equal(shared.final_latents[1])) == ((4, 2), False)
+            assert gap(trainer, shared) < ROUNDING
         assert engine.generate(engines.request("wan22")).media.equal(plain)  # the last solver does not stay
         for inputs, message in (
             ({"sigmas": list(batch.schedules[0].sigmas[:-1])}, "sigmas would be ignored"),
