@@ -3,7 +3,7 @@
 from rollout.cluster.group import EngineGroup, connect, launch
 from rollout.engine import Engine
 from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
-from rollout.families import Denoisers, Family, register_family
+from rollout.families import Denoisers, Family, TextFamily, register_family
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.pending import Pending
@@ -27,6 +27,7 @@ __all__ = [
     "Rollout",
     "Schedule",
     "StaleVersion",
+    "TextFamily",
     "connect",
     "diagnose",
     "launch",

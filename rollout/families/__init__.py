@@ -10,9 +10,10 @@ from rollout.families.qwen_image import QwenImage
 from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from rollout.families.sd3 import Sd3
 from rollout.families.stable_diffusion import StableDiffusion, StableDiffusionXl
+from rollout.families.text import TextFamily
 from rollout.families.wan import Wan
 
-__all__ = ["Denoisers", "Family", "family_for", "family_named", "register_family", "registered"]
+__all__ = ["Denoisers", "Family", "TextFamily", "family_for", "family_named", "register_family", "registered"]
 
 _BUILT_IN = (Ddpm, Flux, QwenImage, QwenImageEdit, QwenImageEditPlus, Sd3, StableDiffusion, StableDiffusionXl, Wan)
 _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}

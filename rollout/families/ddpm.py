@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Family, Settings, image_size, pair
+from rollout.families.family import Family, Settings
+from rollout.families.sizes import image_size
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
@@ -23,7 +24,7 @@ class Ddpm(Family):
                     f"{name} would be ignored: this model is unconditional. group_size sets how many samples"
                 )
         config = pipeline.unet.config
-        return image_size(request, pair(config.sample_size), pair(2 ** (len(config.block_out_channels) - 1)))
+        return image_size(request, config.sample_size, 2 ** (len(config.block_out_channels) - 1))
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return pipeline.unet.config.in_channels, settings["height"], settings["width"]

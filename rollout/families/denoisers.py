@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from lora import fsdp
 from lora.placement import execution_device
 from rollout.base_weights import innermost
+from rollout.travel import map_nested
 
 
 class Denoisers:
     """Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile.
 
-    Families use `device`, `dtype`, `upload` and the call itself. The other members serve the package.
+    Families use `device`, `dtype`, `upload`, `outputs`, `routed` and the call itself. The rest serve the package.
     """
 
     def __init__(
@@ -53,7 +54,14 @@ class Denoisers:
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         """The first output of the denoiser `name`."""
-        output = self.modules[self._present(name)](*args, **kwargs, return_dict=False)[0]
+        return self.outputs(name, *args, **kwargs)[0]
+
+    def outputs(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """All its outputs, for a model with more than one kind of latent."""
+        outputs = self.modules[self._present(name)](*args, **kwargs, return_dict=False)
+        return map_nested(functools.partial(self._as_computed, name), outputs)
+
+    def _as_computed(self, name: str, output: Any) -> Any:
         kind = self.device.type
         computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._dtypes[name]
         if getattr(output, "dtype", None) != torch.float32 or computed.itemsize >= 4:

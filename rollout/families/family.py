@@ -60,6 +60,26 @@ class Family(ABC):
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         """Pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
 
+    def decode_audio(self, pipeline: Any, latents: Tensor, settings: Settings) -> tuple[Tensor, int] | None:
+        """For a model with sound: waveforms, as [B, channels, samples], and their samples a second."""
+        return None
+
+    def given_latents(self, pipeline: Any, request: Request, settings: Settings) -> Tensor | None:
+        """The request's own starting latents, if it has any, with rows of `latent_shape`."""
+        return (request.inputs or {}).get("latents")
+
+    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+        """For `check_family`: the stock pipeline's call for one sample of that prompt, from `latents`, [1, ...]."""
+        fields = {
+            "prompt": request.prompts and request.prompts[group],
+            "num_inference_steps": request.steps,
+            "guidance_scale": request.guidance_scale,
+            "height": request.height,
+            "width": request.width,
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        return {**given, **(request.inputs or {}), "latents": latents}
+
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         """Settings with which `predict` has the unconditional branch "detached" from the gradient, or "off"."""
         raise ValueError(f"the family {self.name!r} cannot do guidance={guidance!r}; it needs a `with_guidance` method")
@@ -71,15 +91,3 @@ class Family(ABC):
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
         """Several samples' conditioning as one batch. They have the same `batch_key`."""
         return {name: torch.stack([one[name] for one in conditionings]) for name in conditionings[0]}
-
-
-def image_size(request: Request, default: tuple[int, int], multiples: tuple[int, int]) -> Settings:
-    size = {"height": request.height or default[0], "width": request.width or default[1]}
-    for (name, value), multiple in zip(size.items(), multiples, strict=True):
-        if value % multiple:
-            raise ValueError(f"{name} must be a multiple of {multiple} for this model, not {value}")
-    return size
-
-
-def pair(value: int | Sequence[int]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[1])

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings
 from rollout.families.packed import PackedFamily
@@ -22,7 +21,7 @@ class Flux(PackedFamily):
     options = ("sigmas", "true_cfg_scale")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        guidance = text.true_guidance(self, pipeline, request, embedded=3.5, true=1.0)
+        guidance = self.true_guidance(pipeline, request, embedded=3.5, true=1.0)
         return self.grid_settings(pipeline, request) | guidance
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
@@ -51,7 +50,7 @@ class Flux(PackedFamily):
                 **shared,
             )
 
-        return text.guide(run, settings, settings["true_cfg_scale"])
+        return self.guide(run, settings, settings["true_cfg_scale"])
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return vae.decode_scaled(pipeline.vae, self.unpacked(pipeline, latents, settings))
+        return self.decode_scaled(pipeline.vae, self.unpacked(pipeline, latents, settings))

@@ -5,27 +5,28 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rollout.families import text
-from rollout.families.family import Settings, image_size, pair
+from rollout.families.family import Settings
+from rollout.families.sizes import pair
+from rollout.families.text import TextFamily
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 
 
-class PackedFamily(text.TextFamily):
+class PackedFamily(TextFamily):
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)
 
     def grid_settings(self, pipeline: Any, request: Request) -> Settings:
         token = 2 * pipeline.vae_scale_factor
-        size = image_size(request, self.default_size(pipeline, request), pair(token))
-        return size | {"grid": [edge // token for edge in size.values()], "sigmas": text.explicit_sigmas(request)}
+        size = self.image_size(request, self.default_size(pipeline, request), token)
+        return size | {"grid": [edge // token for edge in size.values()], "sigmas": self.explicit_sigmas(request)}
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
-        mu = text.resolution_shift(pipeline.scheduler, self.latent_shape(pipeline, settings)[0])
+        mu = self.resolution_shift(pipeline.scheduler, self.latent_shape(pipeline, settings)[0])
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
 
     def unpacked(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:

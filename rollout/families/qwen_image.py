@@ -1,18 +1,14 @@
 """Qwen-Image. Latents are packed into tokens of 2 × 2, and prompts differ in length."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
-from rollout.sampling.invariance import padded_text
 from rollout.sampling.spec import Conditioning
 
 
@@ -22,9 +18,10 @@ class QwenImage(PackedFamily):
     optional_embeddings = ("prompt_embeds_mask",)
     encoding: ClassVar[dict[str, Any]] = {"max_sequence_length": 512}
     options: ClassVar[tuple[str, ...]] = ("sigmas", "true_cfg_scale")
+    unequal_prompts = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        guidance = text.true_guidance(self, pipeline, request, embedded=None, true=4.0)
+        guidance = self.true_guidance(pipeline, request, embedded=None, true=4.0)
         return self.grid_settings(pipeline, request) | guidance
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
@@ -36,18 +33,6 @@ class QwenImage(PackedFamily):
         conditioning = super().condition(pipeline, request, group, settings, cached)
         return {name: tensor[: settings["max_sequence_length"]] for name, tensor in conditioning.items()}
 
-    def batch_key(self, conditioning: Conditioning) -> object:
-        return super().batch_key({name: tensor for name, tensor in conditioning.items() if "prompt" not in name})
-
-    def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
-        batch = super().collate([{name: one[name] for name in one if "prompt" not in name} for one in conditionings])
-        for name in {"prompt_embeds", "negative_prompt_embeds"} & conditionings[0].keys():
-            batch[name] = pad_sequence([one[name] for one in conditionings], batch_first=True)
-            masks = [one.get(f"{name}_mask", torch.ones(len(one[name]))).bool() for one in conditionings]
-            if not (mask := pad_sequence(masks, batch_first=True)).all():  # without one, attention has faster kernels
-                batch[f"host_{name}_mask"] = mask
-        return batch
-
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
@@ -58,9 +43,7 @@ class QwenImage(PackedFamily):
             grids += conditioning["host_image_grids"][0].tolist()
 
         def run(side: str) -> Tensor:
-            name = f"{side}prompt_embeds"
-            padding = padded_text(conditioning[name].to(dtype), conditioning.get(f"host_{name}_mask"), tokens.shape[1])
-            with padding as (embeds, mask):
+            with self.padded_text(conditioning, side, dtype, tokens.shape[1]) as (embeds, mask):
                 return denoisers(
                     "transformer",
                     hidden_states=tokens,
@@ -74,8 +57,8 @@ class QwenImage(PackedFamily):
         positive = run("")
         if not settings["guided"]:
             return positive
-        guided = text.guide(lambda side: run(side) if side else positive, settings, settings["true_cfg_scale"])
+        guided = self.guide(lambda side: run(side) if side else positive, settings, settings["true_cfg_scale"])
         return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return vae.decode_per_channel(pipeline.vae, self.unpacked(pipeline, latents, settings))[:, :, 0]
+        return self.decode_per_channel(pipeline.vae, self.unpacked(pipeline, latents, settings))[:, :, 0]

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 import torch
 from PIL.Image import Image
+from torch import Tensor
 
-from rollout.families import text
 from rollout.families.family import Cached, Settings
+from rollout.families.guidance import NEGATIVE
 from rollout.families.qwen_image import QwenImage
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
@@ -23,9 +24,10 @@ class QwenImageEdit(QwenImage):
     encoding: ClassVar[dict[str, Any]] = {}
     options = (*QwenImage.options, "image")
     _stock_module = "pipeline_qwenimage_edit"
+    _several = False
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
-        sizes = {self._fit(images[-1], _AREA) for images in self._images(request)}
+        sizes = {self._fit(images[-1], _AREA) for images in self.images(request, several=self._several)}
         if len(sizes) > 1 and not (request.height and request.width):
             raise ValueError("the input images differ in aspect ratio, so the request needs a height and a width")
         return sizes.pop()
@@ -33,9 +35,9 @@ class QwenImageEdit(QwenImage):
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        images = text.of_group(self._images(request), group)
+        images = self.images(request, several=self._several)[group]
         conditioning = dict(cached(self._encode_images, images=images))
-        for side in ("", text.NEGATIVE) if settings["guided"] else ("",):
+        for side in ("", NEGATIVE) if settings["guided"] else ("",):
             conditioning |= self.side(side, request, group, settings, cached, images=images)
         return conditioning
 
@@ -44,6 +46,10 @@ class QwenImageEdit(QwenImage):
             pipeline.image_processor.resize(one, *self._fit(one, self._areas()[0])) for one in arguments.pop("images")
         ]
         return super().encode(pipeline, image=resized, **arguments)
+
+    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+        images = self.images(request, several=self._several)[group]
+        return super().stock_arguments(request, group, latents, settings) | {"image": images}
 
     def _encode_images(self, pipeline: Any, images: list[Image]) -> Conditioning:
         tokens, grids = [], []
@@ -66,18 +72,6 @@ class QwenImageEdit(QwenImage):
         width, height, *_ = self._stock().calculate_dimensions(area, image.width / image.height)
         return height, width
 
-    def _by_prompt(self, given: list[Any]) -> list[Any]:
-        return [[image] for image in given]
-
-    def _images(self, request: Request) -> list[list[Image]]:
-        given = (request.inputs or {}).get("image")
-        found = self._by_prompt(list(given) if isinstance(given, list | tuple) else [given])
-        if not all(images and all(isinstance(image, Image) for image in images) for images in found):
-            raise ValueError(f"{self.name} needs PIL images under inputs['image']. {self.__doc__}")
-        if len(found) not in (1, request.groups):
-            raise ValueError(f"image has {len(found)} entries for {request.groups} prompts")
-        return found
-
 
 class QwenImageEditPlus(QwenImageEdit):
     """`image` is one image or a list of them, for all the prompts; or a list of lists, with one list for each."""
@@ -85,9 +79,7 @@ class QwenImageEditPlus(QwenImageEdit):
     name = "qwen-image-edit-plus"
     pipelines = ("QwenImageEditPlusPipeline",)
     _stock_module = "pipeline_qwenimage_edit_plus"
+    _several = True
 
     def _areas(self) -> tuple[int, int]:
         return self._stock().CONDITION_IMAGE_SIZE, self._stock().VAE_IMAGE_SIZE
-
-    def _by_prompt(self, given: list[Any]) -> list[Any]:
-        return given if given and all(isinstance(images, list | tuple) for images in given) else [given]

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Settings, image_size, pair
+from rollout.families.family import Settings
+from rollout.families.text import TextFamily
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 
-class Sd3(text.TextFamily):
+class Sd3(TextFamily):
     name = "sd3"
     pipelines = ("StableDiffusion3Pipeline",)
     texts = ("prompt", "prompt_2", "prompt_3")
@@ -24,18 +24,14 @@ class Sd3(text.TextFamily):
     def settings(self, pipeline: Any, request: Request) -> Settings:
         factor = pipeline.vae_scale_factor
         token = factor * pipeline.transformer.config.patch_size
-        size = image_size(request, pair(pipeline.default_sample_size * factor), pair(token))
+        size = self.image_size(request, pipeline.default_sample_size * factor, token)
         mu = (request.inputs or {}).get("mu")
         if pipeline.scheduler.config.get("use_dynamic_shifting"):
             tokens = size["height"] * size["width"] // token**2
-            mu = text.resolution_shift(pipeline.scheduler, tokens) if mu is None else float(mu)
+            mu = self.resolution_shift(pipeline.scheduler, tokens) if mu is None else float(mu)
         elif mu is not None:
             raise ValueError("mu would be ignored: this scheduler has no dynamic shifting")
-        return (
-            size
-            | text.scale_guidance(self, pipeline, request, 7.0)
-            | {"sigmas": text.explicit_sigmas(request), "mu": mu}
-        )
+        return size | self.scale_guidance(pipeline, request, 7.0) | {"sigmas": self.explicit_sigmas(request), "mu": mu}
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         factor = pipeline.vae_scale_factor
@@ -56,12 +52,12 @@ class Sd3(text.TextFamily):
             "transformer",
             hidden_states=torch.cat([latents.to(dtype)] * (1 + guided)),
             timestep=denoisers.upload(timesteps.repeat(1 + guided)),
-            encoder_hidden_states=text.both_sides(conditioning, "prompt_embeds", guided).to(dtype),
-            pooled_projections=text.both_sides(conditioning, "pooled_prompt_embeds", guided).to(dtype),
+            encoder_hidden_states=self.both_sides(conditioning, "prompt_embeds", guided).to(dtype),
+            pooled_projections=self.both_sides(conditioning, "pooled_prompt_embeds", guided).to(dtype),
         )
-        return text.guide(
+        return self.guide(
             lambda side: prediction.chunk(1 + guided)[0 if side else -1], settings, settings["guidance_scale"]
         )
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return vae.decode_scaled(pipeline.vae, latents)
+        return self.decode_scaled(pipeline.vae, latents)

@@ -5,15 +5,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Cached, Settings, image_size, pair
+from rollout.families.family import Cached, Settings
+from rollout.families.guidance import NEGATIVE
+from rollout.families.sizes import pair
+from rollout.families.text import TextFamily
 from rollout.request import Request, check_float
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 
-class StableDiffusion(text.TextFamily):
+class StableDiffusion(TextFamily):
     name = "stable-diffusion"
     pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionPipeline",)
     denoisers = ("unet",)
@@ -30,7 +32,7 @@ class StableDiffusion(text.TextFamily):
         if rescale and not guided:
             raise ValueError("guidance_rescale would be ignored: it needs classifier-free guidance")
         return (
-            image_size(request, (height * factor, width * factor), pair(factor))
+            self.image_size(request, (height * factor, width * factor), factor)
             | self.text_settings(pipeline, request, guided, "guidance_scale above 1, on a model that is not distilled")
             | {"guidance_scale": scale, "guidance_rescale": rescale}
         )
@@ -64,9 +66,7 @@ class StableDiffusion(text.TextFamily):
     ) -> Tensor:
         dtype, guided = denoisers.dtype("unet"), settings["guided"]
         sides = {
-            name: text.both_sides(conditioning, name, guided).to(dtype)
-            for name in conditioning
-            if text.NEGATIVE not in name
+            name: self.both_sides(conditioning, name, guided).to(dtype) for name in conditioning if NEGATIVE not in name
         }
         added = (
             {"text_embeds": sides["pooled_prompt_embeds"], "time_ids": sides["time_ids"]}
@@ -81,14 +81,14 @@ class StableDiffusion(text.TextFamily):
             timestep_cond=sides.get("timestep_cond"),
             added_cond_kwargs=added,
         ).chunk(1 + guided)
-        prediction = text.guide(lambda side: halves[0 if side else -1], settings, settings["guidance_scale"])
+        prediction = self.guide(lambda side: halves[0 if side else -1], settings, settings["guidance_scale"])
         if rescale := settings["guidance_rescale"]:
             spread, wanted = (one.std(dim=(1, 2, 3), keepdim=True) for one in (prediction, halves[-1]))
             prediction = rescale * (prediction * (wanted / spread)) + (1 - rescale) * prediction
         return prediction
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return vae.decode_scaled(pipeline.vae, latents)
+        return self.decode_scaled(pipeline.vae, latents)
 
 
 _GEOMETRY = ("original_size", "crops_coords_top_left", "target_size")
@@ -118,7 +118,7 @@ class StableDiffusionXl(StableDiffusion):
             pipeline, request, group, settings | ({"guided": False} if zeros else {}), cached
         )
         if zeros:
-            conditioning |= {text.NEGATIVE + name: torch.zeros_like(conditioning[name]) for name in self.embeddings}
+            conditioning |= {NEGATIVE + name: torch.zeros_like(conditioning[name]) for name in self.embeddings}
         size = settings["height"], settings["width"]
         geometry = [inputs.get(name, default) for name, default in zip(_GEOMETRY, (size, (0, 0), size), strict=True)]
         conditioning["time_ids"] = conditioning["negative_time_ids"] = torch.tensor(
@@ -128,9 +128,9 @@ class StableDiffusionXl(StableDiffusion):
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         if pipeline.vae.config.get("latents_mean") is not None:
-            return vae.decode_per_channel(pipeline.vae, latents, pipeline.vae.config.scaling_factor)
+            return self.decode_per_channel(pipeline.vae, latents, pipeline.vae.config.scaling_factor)
         return super().decode(pipeline, latents, settings)
 
 
 def _zero_negative(pipeline: Any, inputs: dict[str, Any]) -> bool:
-    return pipeline.config.force_zeros_for_empty_prompt and not any(name.startswith(text.NEGATIVE) for name in inputs)
+    return pipeline.config.force_zeros_for_empty_prompt and not any(name.startswith(NEGATIVE) for name in inputs)

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import text, vae
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Settings, image_size
-from rollout.request import Request, check_float, check_int
+from rollout.families.family import Settings
+from rollout.families.text import TextFamily
+from rollout.request import Request, check_float
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 
-class Wan(text.TextFamily):
+class Wan(TextFamily):
     name = "wan"
     pipelines = ("WanPipeline",)
     denoisers = ("transformer", "transformer_2")
@@ -24,18 +24,14 @@ class Wan(text.TextFamily):
         inputs = request.inputs or {}
         _, *patch = _config(pipeline).patch_size
         multiples = pipeline.vae_scale_factor_spatial * patch[0], pipeline.vae_scale_factor_spatial * patch[1]
-        settings = image_size(request, (480, 832), multiples) | text.scale_guidance(self, pipeline, request, 5.0)
-        frames = check_int("num_frames", inputs.get("num_frames", 81), 1)
-        if (frames - 1) % pipeline.vae_scale_factor_temporal:
-            raise ValueError(
-                f"num_frames must be 1 more than a multiple of {pipeline.vae_scale_factor_temporal}, not {frames}"
-            )
+        settings = self.image_size(request, (480, 832), multiples) | self.scale_guidance(pipeline, request, 5.0)
+        frames = self.frame_count(request, 81, pipeline.vae_scale_factor_temporal)
         ratio = pipeline.config.boundary_ratio
         if "guidance_scale_2" in inputs and (ratio is None or not settings["guided"]):
             raise ValueError("guidance_scale_2 would be ignored: it needs a transformer_2, and guidance_scale above 1")
         return settings | {
             "num_frames": frames,
-            "sigmas": text.explicit_sigmas(request),
+            "sigmas": self.explicit_sigmas(request),
             "boundary": None if ratio is None else ratio * pipeline.scheduler.config.num_train_timesteps,
             "guidance_scale_2": check_float(
                 "guidance_scale_2", inputs.get("guidance_scale_2", settings["guidance_scale"])
@@ -75,14 +71,14 @@ class Wan(text.TextFamily):
                 embeds = own(conditioning[f"{side}prompt_embeds"])
                 return denoisers(name, hidden_states=own(latents), timestep=timestep, encoder_hidden_states=embeds)
 
-            return text.guide(
+            return self.guide(
                 run, settings, settings["guidance_scale" if name == "transformer" else "guidance_scale_2"]
             )
 
         return denoisers.routed(routes, guided)
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return vae.decode_per_channel(pipeline.vae, latents)
+        return self.decode_per_channel(pipeline.vae, latents)
 
 
 def _config(pipeline: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from rollout import schema
 from rollout.families import family_named
-from rollout.families.text import of_group
+from rollout.families.per_prompt import of_group
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.policy import Policy
@@ -121,7 +121,7 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
     request = model.adapted(request, extra_args)
     parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "seed": request.seed, "shape": list(shape)}
-    given = given_latents(request, shape)
+    given = given_latents(family_named(model.family), as_stock_pipeline(outline), request, spec.settings, shape)
     calls = {}
     for group, members in share.members(request.group_size).items():
         prompt = _prompt(request, group)

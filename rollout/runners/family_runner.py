@@ -45,7 +45,7 @@ class FamilyRunner:
         spec = dataclasses.replace(
             spec, precision=Precision.current(self.autocast), exact=self.exact, batch_invariant=self.batch_invariant
         )
-        given = given_latents(request, shape)
+        given = given_latents(self.family, self.pipeline, request, spec.settings, shape)
         kinds = _Kinds(self.family, spec, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():

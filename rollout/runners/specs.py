@@ -40,8 +40,10 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
     return spec, shape
 
 
-def given_latents(request: Request, shape: tuple[int, ...]) -> Tensor | None:
-    latents = (request.inputs or {}).get("latents")
+def given_latents(
+    family: Family, pipeline: Any, request: Request, settings: Settings, shape: tuple[int, ...]
+) -> Tensor | None:
+    latents = family.given_latents(pipeline, request, settings)
     if latents is None:
         return None
     wanted = (request.groups if request.shared_noise else request.size, *shape)

@@ -2,26 +2,23 @@
 
 import functools
 
-import numpy as np
-from PIL import Image
-
 import rollout
 import weightsync
-from tests.support import tiny
+from tests.support import recent, tiny
 from tests.support.adapters import trainer_for
+from tests.support.tiny import image
 
 PROMPTS = ["a cat", "two dogs on a beach"]
 FAMILIES = ["ddpm", "sd", "sdxl", "sd35", "flux", "qwen", "qwen_edit", "qwen_edit_plus", "wan", "wan22", "wan22_5b"]
-
-
-def image(seed, width=32, height=32):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+FAMILIES += recent.models()
 
 
 def arguments(name, guided=True):
     """By the stock pipeline's names."""
     if name == "ddpm":
         return {}
+    if name in recent.models():
+        return recent.models()[name].arguments(guided)
     found = {"height": 32, "width": 48} if name.startswith(("qwen", "wan")) else {"height": 16, "width": 8}
     if name.startswith(("flux", "qwen")):
         found |= {"true_cfg_scale": 2.5, "negative_prompt": "blurry"} if guided else {}

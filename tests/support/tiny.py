@@ -1,12 +1,20 @@
 """The real diffusers pipelines at tiny sizes, with random weights and the published models' scheduler settings."""
 
 import diffusers as d
+import numpy as np
 import torch
 import transformers as t
+from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
+
+from tests.support import recent
 
 BYTES = sorted(ByteLevel.alphabet())
 SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+
+
+def image(seed, width=32, height=32):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
 def _clip(projection=False):
@@ -184,7 +192,7 @@ def make(name, **options):
     state = torch.get_rng_state()
     torch.default_generator.manual_seed(0)
     try:
-        pipeline = globals()[name](**options)
+        pipeline = (globals().get(name) or recent.models()[name].make)(**options)
     finally:
         torch.set_rng_state(state)
     for module in pipeline.components.values():

@@ -1,0 +1,29 @@
+"""Combining a prediction with its negative twin."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rollout.families.family import Settings
+from rollout.sampling.spec import Conditioning
+
+NEGATIVE = "negative_"
+
+
+def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Tensor:
+    """Classifier-free guidance. `run` gives one side's prediction, by the prefix of its conditioning's names."""
+    positive = run("")
+    if not settings["guided"]:
+        return positive
+    if settings.get("detached"):
+        with torch.no_grad():
+            negative = run(NEGATIVE).detach()
+    else:
+        negative = run(NEGATIVE)
+    return negative + scale * (positive - negative)
+
+
+def both_sides(conditioning: Conditioning, name: str, guided: bool) -> Tensor:
+    """Classifier-free guidance in one pass: the negative half, then the positive."""
+    return torch.cat([conditioning[NEGATIVE + name], conditioning[name]]) if guided else conditioning[name]
