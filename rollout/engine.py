@@ -10,8 +10,9 @@ import torch
 from rollout.backends import start_executor
 from rollout.config import DType, EngineConfig
 from rollout.request import Request
-from rollout.result import Rollout
+from rollout.result import Rollout, decoding
 from rollout.runtime.calls import LocalCalls
+from rollout.runtime.delivery import delivered, delivered_media
 from rollout.runtime.driver import Driver
 from rollout.runtime.pending import Known, Pending, as_is, blocking
 from rollout.runtime.stream import Stream
@@ -98,7 +99,11 @@ class Engine:
 
         `progress` shows a bar. Ctrl-C cancels the request.
         """
-        return blocking(self._calls.generate(request, samples, progress, awaited=True))
+        return blocking(self._calls.generate(delivered, request, samples, progress, awaited=True))
+
+    def decode(self, rollout: Rollout, latents: torch.Tensor) -> torch.Tensor:
+        """Pixels, laid out as `rollout.media`, of any latents of the shape of `rollout.final_latents`."""
+        return blocking(self._calls.generate(delivered_media, decoding(rollout, latents), None, False, awaited=True))
 
     def stream(self, request: Request, *, samples: Sequence[int] | None = None, progress: bool = False) -> Stream:
         """What `generate` would return, a batch at a time and in order. Closing or dropping it cancels the rest."""
@@ -147,7 +152,11 @@ class Submit:
         self, request: Request, *, samples: Sequence[int] | None = None, progress: bool = False
     ) -> Pending[Rollout]:
         """As `Engine.generate`. The bar shows while `result` waits."""
-        return self._calls.generate(request, samples, progress, awaited=False)
+        return self._calls.generate(delivered, request, samples, progress, awaited=False)
+
+    def decode(self, rollout: Rollout, latents: torch.Tensor) -> Pending[torch.Tensor]:
+        """As `Engine.decode`."""
+        return self._calls.generate(delivered_media, decoding(rollout, latents), None, False, awaited=False)
 
     def status(self) -> Pending[dict[str, Any]]:
         """As `Engine.status`, already done."""

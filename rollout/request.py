@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from lora.errors import quoted
-from rollout.sampling.samplers import SAMPLERS
+from rollout.sampling.samplers import sampler_named
+from rollout.sampling.start import Start
 from rollout.travel import for_travel
 
 
@@ -19,9 +20,9 @@ class Request:
     _: KW_ONLY
     group_size: int = 1
     steps: int
-    seed: int
+    seed: int | Sequence[int]
     sampler: str | None = None
-    eta: float | None = None
+    eta: float | Sequence[float] | None = None
     window: tuple[int, int] | None = None
     shared_noise: bool = False
     guidance_scale: float | None = None
@@ -31,17 +32,20 @@ class Request:
     lora_scale: float = 1.0
     min_version: int | None = None
     inputs: Mapping[str, Any] | None = field(default=None, repr=False)
+    decode: bool = True
+    tail_steps: int | None = None
+    starts: tuple[Start, ...] = field(default=(), repr=False)  # internal: one for each group, from `Rollout.branch`
 
     def __post_init__(self) -> None:
         def put(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        for name, least in (("group_size", 1), ("steps", 1), ("seed", None)):
+        for name, least in (("group_size", 1), ("steps", 1)):
             put(name, check_int(name, getattr(self, name), least))
-        for name, least in (("height", 1), ("width", 1), ("min_version", 0)):
+        for name, least in (("height", 1), ("width", 1), ("min_version", 0), ("tail_steps", 1)):
             if getattr(self, name) is not None:
                 put(name, check_int(name, getattr(self, name), least))
-        for name in ("eta", "guidance_scale", "lora_scale"):
+        for name in ("guidance_scale", "lora_scale"):
             if getattr(self, name) is not None or name == "lora_scale":
                 put(name, check_float(name, getattr(self, name)))
         put("inputs", {name: value for name, value in (self.inputs or {}).items() if value is not None})
@@ -49,10 +53,11 @@ class Request:
             put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
             if not self.prompts or not all(isinstance(prompt, str) for prompt in self.prompts):
                 raise ValueError(f"prompts must be one or more strings, not {self.prompts!r:.200}")
-        if self.sampler is not None and self.sampler not in SAMPLERS:
-            raise ValueError(f"unknown sampler {self.sampler!r:.200}; choose from {list(SAMPLERS)}")
-        if self.eta is not None and self.eta < 0:
-            raise ValueError(f"eta must not be negative, but is {self.eta}")
+        if self.sampler is not None:
+            sampler_named(self.sampler)
+        put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "prompts"))
+        if self.eta is not None:
+            put("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
         if self.window is not None:
             if not isinstance(self.window, Sequence) or len(self.window) != 2:
                 raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
@@ -62,6 +67,34 @@ class Request:
             put("window", (start, stop))
         if self.adapter is None and self.min_version is not None:
             raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
+        if not isinstance(self.decode, bool):
+            raise ValueError(f"decode must be True or False, not {self.decode!r:.200}")
+        left = self.steps - self.window[1] if self.window else 0
+        if self.tail_steps is not None and self.tail_steps > left:
+            raise ValueError(
+                f"tail_steps={quoted(self.tail_steps)} stands in for the steps after the window, and there are only "
+                f"{quoted(left)}; end the window sooner, or ask for fewer"
+            )
+        if self.starts:
+            self._check_branch()
+
+    def _check_branch(self) -> None:
+        """Its fields may have been changed since `Rollout.branch` made it."""
+        first = self.starts[0]
+        changed = {
+            "prompts": self.prompts not in (None, tuple(start.prompt for start in self.starts)),
+            "steps": self.steps != len(first.schedule.timesteps),
+            "shared_noise": not self.shared_noise,
+            "inputs": bool(self.inputs),
+            **{name: getattr(self, name) is not None for name in ("guidance_scale", "height", "width")},
+        }
+        if names := [name for name, differs in changed.items() if differs]:
+            raise ValueError(f"{names[0]} would be ignored: a branch has its parent's schedule and conditioning")
+        if self.window is None or self.window[0] < first.step:
+            raise ValueError(
+                f"the branch begins at step {first.step} of the schedule, so its window cannot be {self.window}; "
+                "a window counts the schedule's steps, not the parent's columns"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled, its tensors are compact, detached and on the host."""
@@ -70,6 +103,8 @@ class Request:
     @property
     def groups(self) -> int:
         """How many prompts it has; 1 for a model that takes none."""
+        if self.starts:
+            return len(self.starts)
         if self.prompts is not None:
             return len(self.prompts)
         return len((self.inputs or {}).get("prompt_embeds", [None]))
@@ -78,6 +113,25 @@ class Request:
     def size(self) -> int:
         """How many samples it asks for."""
         return self.groups * self.group_size
+
+
+def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int, of: str) -> Any:
+    listed = value.tolist() if getattr(value, "ndim", 0) else value
+    if not isinstance(listed, list | tuple | range):
+        return check(value)
+    if len(listed) != count:
+        raise ValueError(f"{name} has {len(listed)} entries for {quoted(count)} {of}; give a number, or one for each")
+    return tuple(map(check, listed))
+
+
+def _check_seed(value: Any) -> int:
+    return check_int("seed", value, None)
+
+
+def _check_eta(value: Any) -> float:
+    if (eta := check_float("eta", value)) < 0:
+        raise ValueError(f"eta must not be negative, but is {eta}")
+    return eta
 
 
 def check_int(name: str, value: Any, least: int | None) -> int:

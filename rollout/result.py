@@ -8,12 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rollout import storage
+from rollout import branching, storage
 from rollout.errors import NoTrajectory
 from rollout.finite import finite_rows
 from rollout.groups import relabelled
 from rollout.indexing import rows_of
 from rollout.policy import Applied, Policy, refuse_mix
+from rollout.request import Request
+from rollout.sampling.samplers import Eta
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
@@ -39,7 +41,22 @@ class Rollout:
     @property
     def media(self) -> Tensor:
         """uint8, [N, H, W, C] or [N, T, H, W, C]."""
+        if "media" not in self._tensors:
+            raise ValueError(
+                "this rollout was made with decode=False, so it has no media; "
+                "call engine.decode(rollout, rollout.final_latents)"
+            )
         return self._tensors["media"]
+
+    @property
+    def audio(self) -> Tensor | None:
+        """float32, [N, channels, samples]. None where the model makes no sound, and with `decode=False`."""
+        return self._tensors.get("audio")
+
+    @property
+    def audio_rate(self) -> int | None:
+        """How many of `audio`'s samples make a second."""
+        return self._samples[0].audio_rate if self._samples else None
 
     @property
     def latents(self) -> Tensor:
@@ -96,11 +113,14 @@ class Rollout:
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
-        """What each sample's noise was made from: (seed, prompt index, member of the group)."""
-        return [(sample.seed, sample.group, sample.member) for sample in self._samples]
+        """What each sample's noise was made from: (seed, prompt index, member of the group).
+
+        A prompt with a seed of its own has the index 0.
+        """
+        return [sample.noise[:] for sample in self._samples]
 
     @property
-    def samplers(self) -> list[tuple[str, float]]:
+    def samplers(self) -> list[tuple[str, Eta]]:
         """Each sample's (sampler, eta)."""
         return [(spec.sampler, spec.eta) for spec in self._specs()]
 
@@ -140,7 +160,7 @@ class Rollout:
 
     @property
     def finite(self) -> Tensor:
-        """[N], bool: which samples have no NaN or Inf in their latents, log-probs or pixels."""
+        """[N], bool: which samples have no NaN or Inf in their latents, log-probs, pixels or sound."""
         finite = torch.tensor([sample.finite_pixels for sample in self._samples], dtype=torch.bool)
         for name in self._tensors.keys() - {"media"}:
             finite &= finite_rows(self._tensors[name])
@@ -164,6 +184,22 @@ class Rollout:
         """Cut into the batches that the engine ran. Each replays exactly on its own."""
         return [self[rows] for rows in batch_rows(self)]
 
+    def branch(
+        self,
+        column: int,
+        *,
+        seed: int | Sequence[int],
+        group_size: int = 1,
+        window: tuple[int, int] | None = None,
+        eta: float | Sequence[float] | None = None,
+    ) -> Request:
+        """A request in which each sample's `latents[:, column]` starts a group, on the same schedule and conditioning.
+
+        `window` counts that schedule's steps, and by default is what is left of this one's. `eta` defaults to this
+        one's too, as do the sampler, the tail, and the adapter's name and scale.
+        """
+        return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
+
     @classmethod
     def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
         """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
@@ -184,12 +220,11 @@ class Rollout:
             )
         if len({"final_latents" in rollout._tensors for rollout in rollouts}) > 1:
             raise ValueError("a rollout with a trajectory and one without do not concatenate")
-        forms = {
-            (rollout.media.shape[1:], rollout._tensors.get("final_latents", rollout.media).shape[1:])
-            for rollout in rollouts
-        }
+        if len({"media" in rollout._tensors for rollout in rollouts}) > 1:
+            raise ValueError("a rollout with media and one made with decode=False do not concatenate")
+        forms = list(dict.fromkeys(rollout._form() for rollout in rollouts))
         if len(forms) > 1:
-            raise ValueError(f"rollouts of different sizes do not concatenate: {[tuple(form[0]) for form in forms]}")
+            raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(forms[:8])}")
         refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
         first = rollouts[0]
         if len(rollouts) == 1:
@@ -208,7 +243,13 @@ class Rollout:
 
     def __repr__(self) -> str:
         made_by = "mixed versions" if self._mixed else f"version {self.version}"
-        return f"Rollout({len(self)} samples of {tuple(self.media.shape[1:])}, {made_by})"
+        size = f"of {tuple(self.media.shape[1:])}" if "media" in self._tensors else "as latents"
+        return f"Rollout({len(self)} samples {size}, {made_by})"
+
+    def _form(self) -> str:
+        """The sizes of a sample."""
+        names = [name for name in ("media", "final_latents", "audio") if name in self._tensors]
+        return ", ".join(f"{name} of {tuple(self._tensors[name].shape[1:])}" for name in names)
 
     def _trajectory(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -227,6 +268,13 @@ class Rollout:
 def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
     """How each sample was made, for the rest of the package."""
     return rollout._samples
+
+
+def decoding(rollout: Rollout, latents: Tensor) -> Request:
+    """The request whose media are `latents`, decoded as the rollout's own would be."""
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"expected a rollout.Rollout and then latents, but the first is a {type(rollout).__name__}")
+    return branching.decoding(rollout._samples, rollout.final_latents.shape, latents)
 
 
 def batch_rows(rollout: Rollout, rows: Sequence[int] | None = None) -> list[list[int]]:

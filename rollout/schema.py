@@ -9,7 +9,7 @@ from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
-FORMAT = 2
+FORMAT = 3
 Row = dict[str, Any]
 
 
@@ -41,7 +41,17 @@ def _from_first(description: Row) -> Row:
     return description | {"policies": [{"base": None, "adapters": [adapter] if adapter["digest"] else []}]}
 
 
-_UPGRADES = {1: _from_first}
+def _from_second(description: Row) -> Row:
+    for row in description["samples"]:
+        row |= {"own_seed": False, "audio_rate": None}
+    for row in description["recipes"]:
+        row["tail"] = []
+    return description | {
+        "tensors": ["media", "latents", "log_probs", "final_latents"] if description["recipes"] else ["media"]
+    }
+
+
+_UPGRADES = {1: _from_first, 2: _from_second}
 
 
 def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: int | None) -> Row:
@@ -50,6 +60,7 @@ def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: i
         "call": sample.call,
         "origin": sample.origin,
         "seed": sample.seed,
+        "own_seed": sample.own_seed,
         "prompt": sample.prompt,
         "group": sample.group,
         "groups": sample.groups,
@@ -58,6 +69,7 @@ def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: i
         "batch": sample.batch,
         "position": sample.position,
         "batch_size": sample.batch_size,
+        "audio_rate": sample.audio_rate,
         "policy": policy,
         "recipe": spec,
         "conditioning": conditioning,
@@ -87,6 +99,8 @@ def decode_sample(
         spec=None if row["recipe"] is None else specs[row["recipe"]],
         conditioning={} if row["conditioning"] is None else conditionings[row["conditioning"]],
         finite_pixels=row.get("finite_pixels", True),
+        own_seed=row["own_seed"],
+        audio_rate=row["audio_rate"],
     )
 
 
@@ -132,6 +146,7 @@ def encode_spec(spec: SamplingSpec) -> Row:
         "sampler": spec.sampler,
         "eta": spec.eta,
         "window": spec.window,
+        "tail": spec.tail,
         "shared_noise": spec.shared_noise,
         "precision": {
             "autocast": precision.autocast,
@@ -163,8 +178,9 @@ def decode_spec(row: Row) -> SamplingSpec:
             clip=schedule["clip"],
         ),
         sampler=row["sampler"],
-        eta=row["eta"],
+        eta=tuple(row["eta"]) if isinstance(row["eta"], list) else row["eta"],
         window=(start, stop),
+        tail=tuple(row["tail"]),
         shared_noise=row["shared_noise"],
         precision=Precision(
             autocast=precision["autocast"],

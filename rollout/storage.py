@@ -36,6 +36,7 @@ def write(
         "format": FORMAT,
         "version": version,
         "digest": digest,
+        "tensors": sorted(tensors),
         "policies": [schema.encode_policy(policy) for policy in policies],
         "recipes": [json.loads(text) for _, text in encoded],
         "samples": [
@@ -72,7 +73,7 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, torch.Te
         policies = dict(enumerate(map(schema.decode_policy, description["policies"])))
         specs = dict(enumerate(map(schema.decode_spec, description["recipes"])))
         samples = [schema.decode_sample(row, policies, specs, conditionings) for row in description["samples"]]
-        for name in ("media", "latents", "log_probs", "final_latents") if specs else ("media",):
+        for name in description["tensors"]:
             if len(tensors[name]) != len(samples):
                 raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
         return samples, tensors, description["version"], description["digest"]

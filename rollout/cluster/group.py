@@ -12,7 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from lora.errors import briefly
+from rollout import families
 from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
 from rollout.cluster.life import Patience
@@ -24,11 +27,11 @@ from rollout.cluster.replica import ReplicaConfig
 from rollout.cluster.rooms import Rooms
 from rollout.cluster.submit import Sender, Submit
 from rollout.config import EngineConfig
-from rollout.families import registered
 from rollout.request import Request, check_float, check_int
 from rollout.result import Rollout
 from rollout.runtime.pending import as_is, blocking
 from rollout.runtime.stream import Stream
+from rollout.sampling import samplers
 from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
@@ -93,6 +96,10 @@ class EngineGroup:
     ) -> Stream:
         """What `generate` would return, a batch at a time and in order. Closing or dropping it cancels the rest."""
         return self._sender.stream(request, samples, wait, progress)
+
+    def decode(self, rollout: Rollout, latents: Tensor, *, wait: float = 0.0) -> Tensor:
+        """As `Engine.decode`, on whichever replicas are free. It waits up to `wait` seconds for wake."""
+        return blocking(self.submit.decode(rollout, latents, wait=wait))
 
     def status(self) -> dict[str, Any]:
         """As an engine's, with bytes summed over the replicas and each one's own under "replicas"."""
@@ -184,7 +191,7 @@ def launch(
     engine = EngineConfig.of(_located(model), **options)
     context, this_launch = ray.get_runtime_context(), uuid.uuid4().hex
     factory = RayReplicas(
-        ray.put(ReplicaConfig(engine, registered(), precision)),
+        ray.put(ReplicaConfig(engine, families.registered(), samplers.registered(), precision)),
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, Rooms(name, this_launch)),
     )
     config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant, asleep, patience)

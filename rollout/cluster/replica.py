@@ -20,6 +20,8 @@ from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Monitor
 from rollout.runtime.state import Depth
 from rollout.sampling.precision import Precision
+from rollout.sampling.samplers import register_sampler
+from rollout.sampling.stepping import Sampler
 from weightsync import Receipt, Update, UpdateError, UpdateRefs
 from weightsync.base_record import BaseRecord
 from weightsync.refs import as_update
@@ -33,6 +35,7 @@ class ReplicaConfig:
 
     engine: EngineConfig
     families: list[Family]
+    samplers: dict[str, Sampler]
     precision: Precision
 
 
@@ -75,6 +78,8 @@ class Replica:
         config.precision.install()
         for family in config.families:
             register_family(family)
+        for name, sampler in config.samplers.items():
+            register_sampler(name, sampler)
         if founder and config.engine.lora_path is not None:
             self._starting = starting_adapter(config.engine.lora_path)
         with notices.collecting() as collected:

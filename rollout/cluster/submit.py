@@ -9,15 +9,17 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from lora.errors import briefly
 from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, streamed
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
-from rollout.result import Rollout
+from rollout.result import Rollout, decoding
 from rollout.runners import notices
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.deadline import check_timeout
-from rollout.runtime.delivery import delivered
+from rollout.runtime.delivery import delivered, delivered_media
 from rollout.runtime.pending import Pending, as_is
 from rollout.runtime.state import check_level
 from rollout.runtime.stream import Stream
@@ -54,10 +56,12 @@ class Sender:
         sent = self._send(self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
         return Pending(TimedOutcome(self.coordinator, *sent, end=end), finish)
 
-    def generate(self, request: Request, samples: Any, wait: float, progress: bool) -> Pending[Rollout]:
+    def generate(
+        self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, wait: float, progress: bool
+    ) -> Pending[T]:
         call = _call_of(request, samples, wait)
         outcome = RemoteOutcome(self.coordinator, *self._send(self.coordinator.generate, call), gives_refs=True)
-        return Pending(outcome, delivered, call.steps * len(call.samples) if progress else None)
+        return Pending(outcome, finish, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, wait: float, progress: bool) -> Stream:
         call = _call_of(request, samples, wait)
@@ -105,7 +109,11 @@ class Submit:
         self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
     ) -> Pending[Rollout]:
         """As `EngineGroup.generate`. The bar shows while `result` waits."""
-        return self._sender.generate(request, samples, wait, progress)
+        return self._sender.generate(delivered, request, samples, wait, progress)
+
+    def decode(self, rollout: Rollout, latents: Tensor, *, wait: float = 0.0) -> Pending[Tensor]:
+        """As `EngineGroup.decode`."""
+        return self._sender.generate(delivered_media, decoding(rollout, latents), None, wait, False)
 
     def status(self) -> Pending[dict[str, Any]]:
         """As `EngineGroup.status`."""

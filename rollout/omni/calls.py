@@ -19,6 +19,7 @@ from rollout.runners import pixels
 from rollout.runners.labels import GroupLabel
 from rollout.runners.specs import given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Rows, Share
+from rollout.sampling.samplers import BUILT_IN
 from rollout.sampling.spec import SamplingSpec
 
 _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
@@ -51,7 +52,8 @@ class GroupCall(NamedTuple):
             parameters["latents"] = parameters["latents"][list(rows.samples)]
         if self.order:
             members = [member for _, member in rows.identities()]
-            order = self.order | {"members": members, "latents": self._latents(members)}
+            seed, group, _ = self.label.noise(0)
+            order = self.order | {"seed": seed, "group": group, "members": members, "latents": self._latents(members)}
             parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
         generators = pixels.generators(self.label, rows)
         return OmniDiffusionSamplingParams(**parameters, num_outputs_per_prompt=len(generators), generator=generators)
@@ -82,6 +84,14 @@ class GroupCall(NamedTuple):
 
 def calls_for(request: Request, share: Share, outline: Callable[[], Outline]) -> dict[int, GroupCall]:
     """One for each of the share's groups. `outline` asks the ranks, and only if a trajectory is wanted."""
+    refused = {
+        "branch from a rollout's latents, or decode them": bool(request.starts),
+        "take tail_steps": request.tail_steps is not None,
+        "take decode=False": not request.decode,
+        f"use {request.sampler!r}, or any sampler from register_sampler": request.sampler not in (None, *BUILT_IN),
+    }
+    if asked := [what for what, present in refused.items() if present]:
+        raise ValueError(f"the vllm-omni back end cannot {asked[0]}; use backend='diffusers'")
     if pixels.trajectory_fields(request):
         return _recorded_calls(request, share, outline())
     return {group: _plain_call(request, share, group) for group in share.members(request.group_size)}
@@ -120,7 +130,7 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
     spec, shape = spec_for(family_named(model.family), as_stock_pipeline(outline), request, share.total)
     request = model.adapted(request, extra_args)
     parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
-    order = {"spec": json.dumps(schema.encode_spec(spec)), "seed": request.seed, "shape": list(shape)}
+    order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
     given = given_latents(family_named(model.family), as_stock_pipeline(outline), request, spec.settings, shape)
     calls = {}
     for group, members in share.members(request.group_size).items():
@@ -130,7 +140,7 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
                 prompt.setdefault(f"{name}_mask", torch.ones(len(prompt[name]), dtype=torch.int64))
         label = GroupLabel.of(request, share.ticket, group)
         starts = None if given is None else latents_of_group(given, request, group, members)
-        calls[group] = GroupCall(label, prompt, parameters, order | {"group": group}, starts)
+        calls[group] = GroupCall(label, prompt, parameters, order, starts)
     return calls
 
 

@@ -38,12 +38,13 @@ class Recording:
         self._denoisers = Denoisers(pipeline, family_named(spec.family).denoisers, pipeline.device)
         self._index = 0
         seed, group, members, shape = order["seed"], order["group"], order["members"], tuple(order["shape"])
+        label = GroupLabel(Ticket("", ""), seed, None, group, group + 1)
         starts = order["latents"]
         if starts is None:
             drawn = [0] if spec.shared_noise else members
-            starts = noise.normal(seed, [(group, member) for member in drawn], noise.START, shape)
+            starts = noise.normal([label.noise(member) for member in drawn], noise.START, shape)
         inputs = GroupInputs(
-            GroupLabel(Ticket("", ""), seed, None, group, group + 1),
+            label,
             self._spec,
             shape,
             kind=None,
@@ -51,7 +52,7 @@ class Recording:
             given=dict(zip(members, starts, strict=False)),
             shared=Position(starts[0]) if spec.shared_noise else None,
         )
-        self._trajectory = Trajectory([inputs] * len(members), members, range(len(schedule.timesteps)))
+        self._trajectory = Trajectory([inputs] * len(members), members, 0)
         self._trajectory.upload(self._denoisers)
         self._trajectory.keep_window()
 

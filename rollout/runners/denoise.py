@@ -1,5 +1,6 @@
 """From conditioning and noise to latents and log-probs, a step at a time."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from rollout.runners.labels import GroupLabel
 from rollout.sampling import noise
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
-from rollout.sampling.samplers import SAMPLERS, step
 from rollout.sampling.spec import Conditioning, SamplingSpec
+from rollout.sampling.stepping import step
 
 
 class Position(NamedTuple):
@@ -45,15 +46,21 @@ class GroupInputs:
     conditioning: Conditioning
     given: Mapping[int, Tensor] | None  # the caller's starting latents, by member; with shared noise only member 0's
     shared: Position | None = None  # with shared noise, where all its members are at the start of the window
+    first: int = 0  # the step that `given` is about to take
+    resumed: Tensor | None = None  # if `given` is a step early, for a solver to remember: the latents after that step
+    decode: bool = True
 
 
 class Trajectory:
     """One call's samples in one batch, through some of their steps. Row `i` is `members[i]` of `groups[i]`."""
 
-    def __init__(self, groups: Sequence[GroupInputs], members: Sequence[int], steps: range) -> None:
+    def __init__(
+        self, groups: Sequence[GroupInputs], members: Sequence[int], first: int, stop: float = math.inf
+    ) -> None:
         self.groups = groups
-        self.steps = steps
         self.spec = groups[0].spec
+        self.steps = {index for index in self.spec.steps if first <= index < stop}
+        self._first = first
         self.call = groups[0].label.ticket.call
         self._identities = [(one.label.group, member) for one, member in zip(groups, members, strict=True)]
         self._position = self._start()
@@ -73,7 +80,7 @@ class Trajectory:
             self.latents.new_empty(rows, length + 1, *self.groups[0].shape),
             self.latents.new_empty(rows, length),
         )
-        self._keep(self.steps.start, None)
+        self._keep(self._first, None)
 
     def prediction_keys(self, index: int) -> list[Hashable]:
         """Rows with equal keys are alike at this step."""
@@ -89,8 +96,10 @@ class Trajectory:
 
         spec, (latents, solver_state) = self.spec, self._position
         with by_row(spec.batch_invariant):
-            taken = step(SAMPLERS[spec.sampler], spec.step_info(index), latents, prediction, draw, solver_state)
+            taken = step(spec.sampler_at(index), spec.step_info(index), latents, prediction, draw, solver_state)
         self._position = Position(taken.latents, taken.solver_state)
+        if index == self.groups[0].first and (known := [one.resumed for one in self.groups if one.resumed is not None]):
+            self._position = Position(denoisers.upload(torch.stack(known)), taken.solver_state)
         self._keep(index + 1, taken.log_prob)
 
     def position(self) -> Position:
@@ -121,14 +130,15 @@ class Trajectory:
         return Position(self._noise(noise.START))
 
     def _noise(self, draw: int) -> Tensor:
-        return noise.normal(self.groups[0].label.seed, self._identities, draw, self.groups[0].shape)
+        pairs = zip(self.groups, self._identities, strict=True)
+        return noise.normal([one.label.noise(member) for one, (_, member) in pairs], draw, self.groups[0].shape)
 
 
 class Batch:
     """Trajectories of one kind that share the denoiser's calls. Each has its own sampler, noise and steps."""
 
     def __init__(self, family: Family, denoisers: Denoisers, trajectories: Sequence[Trajectory]) -> None:
-        self.steps = range(min(one.steps.start for one in trajectories), max(one.steps.stop for one in trajectories))
+        self.steps = sorted({index for one in trajectories for index in one.steps})
         self._family = family
         self._denoisers = denoisers
         self._trajectories = trajectories

@@ -2,31 +2,28 @@
 
 import dataclasses
 import itertools
-import json
-import uuid
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from rollout.families import Denoisers, Family
 from rollout.families.family import Cached
 from rollout.finite import finite_rows
-from rollout.groups import frozen
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners import pixels
 from rollout.runners.denoise import Batch, GroupInputs, Trajectory
+from rollout.runners.kinds import Kinds
 from rollout.runners.labels import GroupLabel
-from rollout.runners.specs import given_latents, latents_of_group, spec_for
+from rollout.runners.specs import branch_spec, given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.batches import batches
 from rollout.sampling.precision import Precision
-from rollout.sampling.spec import Conditioning, SamplingSpec
+from rollout.sampling.spec import SamplingSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +38,7 @@ class FamilyRunner:
     offloaded: bool
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
-        spec, shape = spec_for(self.family, self.pipeline, request, share.total)
-        spec = dataclasses.replace(
-            spec, precision=Precision.current(self.autocast), exact=self.exact, batch_invariant=self.batch_invariant
-        )
-        given = given_latents(self.family, self.pipeline, request, spec.settings, shape)
-        kinds = _Kinds(self.family, spec, shape)
-        groups = {}
-        for group, members in share.members(request.group_size).items():
-            control.check()
-            encoded = self.family.condition(self.pipeline, request, group, spec.settings, cached)
-            conditioning = {name: tensor.cpu() for name, tensor in encoded.items()}
-            label = GroupLabel.of(request, share.ticket, group)
-            own = None if given is None else latents_of_group(given, request, group, members)
-            groups[group] = GroupInputs(label, spec, shape, kinds.of(conditioning), conditioning, own)
+        groups = self._resumed(request, share) if request.starts else self._encoded(request, share, control, cached)
         by_group = {group: one.kind for group, one in groups.items()}
         inputs = {(share.ticket.call, group): one for group, one in groups.items()}
         cut = batches(share.samples, self.max_batch_size, lambda sample: by_group[sample // request.group_size])
@@ -74,6 +58,51 @@ class FamilyRunner:
             for rows, tensors in zip(work.rows, denoised, strict=True)
         ]
 
+    def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
+        spec, shape = spec_for(self.family, self.pipeline, request, share.total)
+        spec, kinds = self._as_run(spec), Kinds(self.family)
+        given = given_latents(self.family, self.pipeline, request, spec.settings, shape)
+        groups = {}
+        for group, members in share.members(request.group_size).items():
+            control.check()
+            encoded = self.family.condition(self.pipeline, request, group, spec.settings, cached)
+            conditioning = {name: tensor.cpu() for name, tensor in encoded.items()}
+            label, kind = GroupLabel.of(request, share.ticket, group), kinds.of(spec, shape, conditioning)
+            own = None if given is None else latents_of_group(given, request, group, members)
+            groups[group] = GroupInputs(label, spec, shape, kind, conditioning, own, decode=request.decode)
+        return groups
+
+    def _resumed(self, request: Request, share: Share) -> dict[int, GroupInputs]:
+        kinds, groups = Kinds(self.family), {}
+        specs: dict[int, SamplingSpec] = {}  # a rollout that is only to be decoded may mix settings
+        for group in share.members(request.group_size):
+            start = request.starts[group]
+            if id(start.settings) not in specs:
+                spec = branch_spec(self.family, self.pipeline, request, start, share.total)
+                specs[id(start.settings)] = self._as_run(spec)
+            spec, shape = specs[id(start.settings)], tuple(start.latents.shape)
+            kind = kinds.of(spec, shape, start.conditioning if start.step < request.steps else None)
+            label = GroupLabel.of(request, share.ticket, group)
+            one = GroupInputs(
+                label,
+                spec,
+                shape,
+                kind,
+                start.conditioning,
+                {0: start.latents},
+                first=start.step,
+                decode=request.decode,
+            )
+            if start.earlier is not None:
+                one = dataclasses.replace(one, given={0: start.earlier}, first=start.step - 1, resumed=start.latents)
+            groups[group] = one
+        return groups
+
+    def _as_run(self, spec: SamplingSpec) -> SamplingSpec:
+        return dataclasses.replace(
+            spec, precision=Precision.current(self.autocast), exact=self.exact, batch_invariant=self.batch_invariant
+        )
+
     def _with_shared_starts(
         self, groups: Iterable[GroupInputs], control: Control
     ) -> dict[tuple[str, int], GroupInputs]:
@@ -84,7 +113,7 @@ class FamilyRunner:
             trajectories = []
             for _, of_call in itertools.groupby((waiting[place] for place in places), lambda one: one.label.ticket):
                 own = list(of_call)
-                trajectories.append(Trajectory(own, [0] * len(own), range(own[0].spec.window[0])))
+                trajectories.append(Trajectory(own, [0] * len(own), own[0].first, own[0].spec.window[0]))
             for trajectory in trajectories:
                 if trajectory.steps:
                     trajectory.upload(self.denoisers)
@@ -106,8 +135,8 @@ class FamilyRunner:
         for rows in rows_of_calls:
             own = [groups[rows.call, group] for group, _ in rows.identities()]
             spec = own[0].spec
-            steps = range(spec.window[0] if spec.shared_noise else 0, len(spec.schedule.timesteps))
-            trajectory = Trajectory(own, [member for _, member in rows.identities()], steps)
+            first = spec.window[0] if spec.shared_noise else 0
+            trajectory = Trajectory(own, [member for _, member in rows.identities()], first)
             trajectory.upload(self.denoisers)
             trajectory.keep_window()
             trajectories.append(trajectory)
@@ -127,39 +156,26 @@ class FamilyRunner:
             own[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
         )
         # One at a time, each on the host as bytes before the next begins: decoding is where memory peaks.
-        media, samples = [], []
+        decoded, samples = [], []
         for at, (one, latents) in enumerate(zip(own, tensors["final_latents"].split(1), strict=True)):
             control.check()
             if rows.call in control.dropped:
                 return None
-            picture, finite = self._decode(latents, spec)
-            media.append(picture)
-            samples.append(one.label.sample(rows, at, policy, spec, one.conditioning, finite_pixels=finite))
-        return Rollout(samples, tensors | {"media": torch.cat(media)}, policy.version, policy.digest)
+            made, finite, rate = self._decode(latents, one.spec) if one.decode else ({}, True, None)
+            decoded.append(made)
+            samples.append(
+                one.label.sample(rows, at, policy, spec, one.conditioning, finite_pixels=finite, audio_rate=rate)
+            )
+        tensors = tensors | {name: torch.cat([made[name] for made in decoded]) for name in decoded[0]}
+        return Rollout(samples, tensors, policy.version, policy.digest)
 
-    def _decode(self, latents: Tensor, spec: SamplingSpec) -> tuple[Tensor, bool]:
-        """The bytes, and whether what they were made from was finite."""
-        decoded = self.family.decode(self.pipeline, self.denoisers.upload(latents), spec.settings)
+    def _decode(self, latents: Tensor, spec: SamplingSpec) -> tuple[dict[str, Tensor], bool, int | None]:
+        """The bytes and any sound, whether what the bytes were made from was finite, and the sound's rate."""
+        latents = self.denoisers.upload(latents)
+        decoded = self.family.decode(self.pipeline, latents, spec.settings)
         finite = finite_rows(decoded)
-        return pixels.quantised(decoded).cpu(), bool(finite)
-
-
-class _Kinds:
-    """Short names for what samples must have in common to share a batch, the same in every process."""
-
-    def __init__(self, family: Family, spec: SamplingSpec, shape: tuple[int, ...]) -> None:
-        settings = {name: value for name, value in spec.settings.items() if name not in family.request_settings}
-        self._common = json.dumps(settings, sort_keys=True, default=repr), spec.schedule.timesteps, shape
-        self._family = family
-        self._known: list[tuple[object, Hashable]] = []  # a family's keys can be compared, but not always hashed
-
-    def of(self, conditioning: Conditioning) -> Hashable:
-        key = self._family.batch_key(conditioning)
-        for other, kind in reversed(self._known):
-            if other == key:
-                return kind
-        kind = xxhash.xxh3_128_hexdigest(repr((self._common, frozen(key))).encode())
-        if any(kind == taken for _, taken in self._known):  # unequal keys that print alike
-            kind = uuid.uuid4().hex
-        self._known.append((key, kind))
-        return kind
+        made, rate = {"media": pixels.quantised(decoded).cpu()}, None
+        del decoded
+        if sound := self.family.decode_audio(self.pipeline, latents, spec.settings):
+            made["audio"], rate = sound[0].to("cpu", torch.float32), sound[1]
+        return made, bool(finite), rate

@@ -7,6 +7,7 @@ from rollout.groups import Ticket
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.runtime.batch import Rows
+from rollout.sampling.noise import Identity
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
@@ -19,10 +20,19 @@ class GroupLabel:
     prompt: str | None
     group: int
     groups: int
+    own_seed: bool = False
 
     @classmethod
     def of(cls, request: Request, ticket: Ticket, group: int) -> Self:
-        return cls(ticket, request.seed, request.prompts[group] if request.prompts else None, group, request.groups)
+        prompt = request.prompts[group] if request.prompts else None
+        if request.starts:
+            prompt = request.starts[group].prompt
+        if isinstance(request.seed, int):
+            return cls(ticket, request.seed, prompt, group, request.groups)
+        return cls(ticket, request.seed[group], prompt, group, request.groups, own_seed=True)
+
+    def noise(self, member: int) -> Identity:
+        return Identity.of(self.seed, self.own_seed, self.group, member)
 
     def sample(
         self,
@@ -33,6 +43,7 @@ class GroupLabel:
         conditioning: Conditioning | None = None,
         *,
         finite_pixels: bool,
+        audio_rate: int | None = None,
     ) -> Sample:
         return Sample(
             call=self.ticket.call,
@@ -50,4 +61,6 @@ class GroupLabel:
             spec=spec,
             conditioning=conditioning,
             finite_pixels=finite_pixels,
+            own_seed=self.own_seed,
+            audio_rate=audio_rate,
         )

@@ -20,9 +20,12 @@ def trajectory_fields(request: Request) -> list[str]:
     """Those of its fields that only our own step can honour."""
     asked = {
         "sampler": request.sampler is not None,
-        "eta": bool(request.eta),
+        "eta": request.eta is not None and bool(np.any(request.eta)),
         "window": request.window is not None and request.window[0] < request.window[1],
-        "shared_noise": request.shared_noise,
+        "shared_noise": request.shared_noise and not request.starts,
+        "tail_steps": request.tail_steps is not None,
+        "decode=False": not request.decode,
+        "a rollout's latents to branch from or decode": bool(request.starts),
     }
     return [name for name, present in asked.items() if present]
 
@@ -34,7 +37,7 @@ def refuse_trajectory(request: Request, who: str) -> None:
 
 def generators(label: GroupLabel, rows: Rows) -> list[torch.Generator]:
     """One for each sample, for a loop that draws its own noise."""
-    seeds = [noise.key(label.seed, group, member, noise.START) % 2**63 for group, member in rows.identities()]
+    seeds = [noise.key(*label.noise(member), noise.START) % 2**63 for _, member in rows.identities()]
     return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
@@ -52,8 +55,21 @@ def quantised(pixels: torch.Tensor) -> torch.Tensor:
     )
 
 
+def audio_of(output: Any) -> torch.Tensor | None:
+    """The sound in a stock pipeline's output, on the host."""
+    audio = getattr(output, "audio", None)
+    return None if audio is None else torch.as_tensor(audio).to("cpu", torch.float32)
+
+
 def rollout_of(
-    output: Any, label: GroupLabel, rows: Rows, policy: Policy, finite: Sequence[bool] | None = None
+    output: Any,
+    label: GroupLabel,
+    rows: Rows,
+    policy: Policy,
+    finite: Sequence[bool] | None = None,
+    *,
+    audio: torch.Tensor | None = None,
+    audio_rate: int | None = None,
 ) -> Rollout:
     """From what a pipeline gave for one batch of one prompt: PIL images, or arrays in 0 to 1.
 
@@ -69,5 +85,9 @@ def rollout_of(
         media = media.nan_to_num_(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
     if finite is None or len(finite) != len(media):
         finite = [all(finite or ())] * len(media)
-    samples = [label.sample(rows, position, policy, finite_pixels=one) for position, one in enumerate(finite)]
-    return Rollout(samples, {"media": media}, policy.version, policy.digest)
+    samples = [
+        label.sample(rows, position, policy, finite_pixels=one, audio_rate=audio_rate)
+        for position, one in enumerate(finite)
+    ]
+    tensors = {"media": media} if audio is None else {"media": media, "audio": audio}
+    return Rollout(samples, tensors, policy.version, policy.digest)

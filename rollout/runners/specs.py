@@ -1,8 +1,10 @@
 """Checking a request against a model's family, before any work."""
 
+import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,17 +15,44 @@ from rollout.families.family import Settings
 from rollout.request import Request
 from rollout.sampling import samplers
 from rollout.sampling.precision import Precision
+from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import SamplingSpec
+from rollout.sampling.start import Start
+from rollout.sampling.tail import spread
 
 
 def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> tuple[SamplingSpec, tuple[int, ...]]:
     """How the request is to be sampled, and the shape of one latent. A back end that is exact has to say so."""
     settings = settings_for(family, pipeline, request)
     shape = tuple(family.latent_shape(pipeline, settings))
+    _check_size(request, shape, samples)
+    return _spec(family, request, settings, family.schedule(pipeline, request.steps, settings)), shape
+
+
+def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
+    """It keeps the parent's tail, unless it asks for another or its window reaches into that one."""
+    if start.family != family.name:
+        raise ValueError(f"the rollout is of the family {start.family!r:.200}, and this engine's is {family.name!r}")
+    shape = tuple(family.latent_shape(pipeline, start.settings))
+    if start.latents.shape != shape:
+        raise ValueError(f"the rollout is of another model: its latents are {tuple(start.latents.shape)}, not {shape}")
+    _check_size(request, shape, samples)
+    spec = _spec(family, request, start.settings, start.schedule)
+    stop = spec.window[1]
+    if spec.tail or not start.tail:
+        return spec
+    count = min(len(start.tail), request.steps - stop)
+    return dataclasses.replace(spec, tail=start.tail if stop <= start.tail[0] else spread(stop, request.steps, count))
+
+
+def _check_size(request: Request, shape: tuple[int, ...], samples: int) -> None:
     start, stop = request.window or (0, request.steps)
     limits.check_bytes("latents", 4 * math.prod(shape), samples * (stop - start + 2))
-    schedule = family.schedule(pipeline, request.steps, settings)
-    sampler, eta = samplers.choose(request.sampler, request.eta, schedule)
+
+
+def _spec(family: Family, request: Request, settings: Settings, schedule: Schedule) -> SamplingSpec:
+    start, stop = request.window or (0, request.steps)
+    sampler, eta = samplers.choose(request.sampler, cast(samplers.Eta | None, request.eta), schedule)
     spec = SamplingSpec(
         family=family.name,
         settings=settings,
@@ -36,8 +65,17 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
         exact=False,
         batch_invariant=False,
         wide_outputs=None,
+        tail=spread(stop, request.steps, request.tail_steps or 0),
     )
-    return spec, shape
+    for step in spec.steps if sampler not in samplers.BUILT_IN else ():
+        info = spec.step_info(step)
+        std = spec.sampler_at(step).std(info)
+        if not isinstance(std, numbers.Real) or not 0 <= float(std) < math.inf or (std and not info.eta):
+            raise ValueError(
+                f"the sampler {sampler!r} gives std={std!r:.50} at step {step}, where eta={info.eta:g}; "
+                "it must be a finite number, not negative, and 0 where eta is"
+            )
+    return spec
 
 
 def given_latents(

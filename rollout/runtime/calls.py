@@ -9,7 +9,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.deadline import Deadline, Step, check_timeout
-from rollout.runtime.delivery import delivered
 from rollout.runtime.driver import Driver, Entry
 from rollout.runtime.job import Job
 from rollout.runtime.pending import Pending
@@ -30,6 +29,8 @@ from rollout.runtime.updates import Pushed, take_update_here
 from weightsync import Update, UpdateRefs
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.refs import as_update, name_of
+
+T = TypeVar("T")
 
 
 class LocalOutcome:
@@ -101,7 +102,9 @@ class LocalCalls:
     def wake(self, *, awaited: bool) -> LocalOutcome:
         return self._change(lambda driver: driver.executor.wake(), awaited)
 
-    def generate(self, request: Request, samples: Any, progress: bool, *, awaited: bool) -> Pending[Rollout]:
+    def generate(
+        self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, progress: bool, *, awaited: bool
+    ) -> Pending[T]:
         call, future = _call_of(request, samples, awaited), _running_future()
         parts: list[Rollout] = []
 
@@ -112,9 +115,7 @@ class LocalCalls:
 
         driver, job = self._open(), Job(call, parts.append, end)
         driver.run(job, future.done) if awaited and not progress else driver.submit(job)
-        return Pending(
-            LocalOutcome(driver, job, future), delivered, call.steps * len(call.samples) if progress else None
-        )
+        return Pending(LocalOutcome(driver, job, future), finish, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, progress: bool) -> Stream:
         call, driver = _call_of(request, samples, awaited=False), self._open()

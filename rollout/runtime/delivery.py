@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from torch import Tensor
+
 from rollout.finite import finite_rows
 from rollout.result import Rollout, samples_of
 
@@ -14,6 +16,10 @@ _SHOWN = 8
 
 def delivered(parts: Iterable[Rollout]) -> Rollout:
     return warned_of(Rollout.concat(parts))
+
+
+def delivered_media(parts: Iterable[Rollout]) -> Tensor:
+    return delivered(parts).media
 
 
 def warned_of(rollout: Rollout) -> Rollout:
@@ -35,6 +41,8 @@ def warned_of(rollout: Rollout) -> Rollout:
 def _stage(one: Rollout) -> str:
     """The earliest that a sample still shows."""
     (sample,) = samples_of(one)
+    if sample.finite_pixels and one.audio is not None and (sample.spec is None or finite_rows(one.final_latents)):
+        return "its sound"
     if sample.spec is None:
         return "its pixels, from the pipeline's own denoising or decoding"
     if not all(tensor.isfinite().all() for tensor in (sample.conditioning or {}).values()):

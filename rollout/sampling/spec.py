@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from rollout.policy import Policy
+from rollout.sampling.noise import Identity
 from rollout.sampling.precision import Precision
-from rollout.sampling.samplers import SAMPLERS, StepInfo
+from rollout.sampling.samplers import BUILT_IN, Eta, sampler_named
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.stepping import Sampler, Solver, StepInfo
+from rollout.sampling.tail import thinned
 
 Conditioning = dict[str, torch.Tensor]
 
@@ -19,27 +22,40 @@ class SamplingSpec:
     settings: dict[str, Any]  # the family's own: sizes, guidance
     schedule: Schedule
     sampler: str
-    eta: float
+    eta: Eta
     window: tuple[int, int]
     shared_noise: bool
     precision: Precision
     exact: bool  # False if compiled or fused
     batch_invariant: bool
     wide_outputs: bool | None  # whether the denoiser gave float32 from narrower arithmetic; None in format 1
+    tail: tuple[int, ...] = ()  # if any, the only steps that are taken from the first of them on
 
     @property
     def length(self) -> int:
         return self.window[1] - self.window[0]
 
+    @property
+    def steps(self) -> list[int]:
+        """Those of the schedule that are taken."""
+        return [*range(self.tail[0] if self.tail else len(self.schedule.timesteps)), *self.tail]
+
+    def sampler_at(self, step: int) -> Sampler | Solver:
+        return BUILT_IN["dpm2"] if step in self.tail else sampler_named(self.sampler)
+
     def step_info(self, step: int) -> StepInfo:
-        return StepInfo(self.schedule, step, self.eta if self.window[0] <= step < self.window[1] else 0.0)
+        if step in self.tail:
+            return StepInfo(thinned(self.schedule, self.tail), self.tail.index(step), 0.0)
+        if not self.window[0] <= step < self.window[1]:
+            return StepInfo(self.schedule, step, 0.0)
+        return StepInfo(self.schedule, step, self.eta[step] if isinstance(self.eta, tuple) else self.eta)
 
     def shares_prediction(self, step: int) -> bool:
         """A group's members part only after the window's first prediction, so that one is shared too."""
         return self.shared_noise and step == self.window[0]
 
     def stds(self) -> list[float]:
-        return [SAMPLERS[self.sampler].std(self.step_info(step)) for step in range(*self.window)]
+        return [self.sampler_at(step).std(self.step_info(step)) for step in range(*self.window)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +75,9 @@ class Sample:
     spec: SamplingSpec | None = None  # None where there is no trajectory
     conditioning: Conditioning | None = None  # one object for the whole group
     finite_pixels: bool = True  # before they became bytes
+    own_seed: bool = False  # its prompt had a seed to itself
+    audio_rate: int | None = None
+
+    @property
+    def noise(self) -> Identity:
+        return Identity.of(self.seed, self.own_seed, self.group, self.member)

@@ -11,7 +11,8 @@ from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, samples_of
-from rollout.sampling.samplers import SAMPLERS
+from rollout.sampling.samplers import sampler_named
+from rollout.sampling.stepping import Solver
 from rollout.trainer import causes
 from rollout.trainer.batching import batches_of, spec_of
 from rollout.trainer.first_check import FirstCheck
@@ -74,7 +75,7 @@ def replay(
     denoisers = denoisers_for(pipeline, rollout, rows)
     columns = columns_of(steps, len(rows), width)
     for row in rows if moments else ():
-        if SAMPLERS[name := spec_of(samples_of(rollout)[row]).sampler].multistep:
+        if isinstance(sampler_named(name := spec_of(samples_of(rollout)[row]).sampler), Solver):
             raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
     batches, together = batches_of(rollout, rows, rebatch)
     _warn_of_dropout(denoisers)

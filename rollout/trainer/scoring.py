@@ -12,7 +12,8 @@ from rollout.families.denoisers import in_order, tied
 from rollout.result import Rollout, samples_of
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
-from rollout.sampling.samplers import SAMPLERS, StepInfo, step
+from rollout.sampling.samplers import sampler_named
+from rollout.sampling.stepping import StepInfo, step
 from rollout.trainer.batching import spec_of
 
 
@@ -51,7 +52,7 @@ class Scorer:
         for place, (spec, info) in enumerate(zip(self._specs, infos, strict=True)):
             alike[spec.sampler, info].append(place)
         landed = self._latents([column + 1 for column in columns])
-        needed = any(info and (moments or SAMPLERS[sampler].std(info)) for sampler, info in alike)
+        needed = any(info and (moments or sampler_named(sampler).std(info)) for sampler, info in alike)
         if not needed and not self._lockstep:
             return landed.new_zeros(len(landed)), landed if moments else None
 
@@ -66,7 +67,7 @@ class Scorer:
                     means.append(end)
                     continue
                 with by_row(self._common.batch_invariant):
-                    taken = step(SAMPLERS[sampler], info, start, predicted, lambda *_: end)  # noqa: B023
+                    taken = step(sampler_named(sampler), info, start, predicted, lambda *_: end)  # noqa: B023
                 log_probs.append(taken.log_prob)
                 means.append(taken.mean)
         order = [place for places in alike.values() for place in places]

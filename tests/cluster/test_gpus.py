@@ -223,7 +223,7 @@ def test_a_real_replica_from_its_launch_to_its_coordinators_death(ray, tmp_path)
         from rollout.cluster.replica import ReplicaConfig
         from rollout.sampling.precision import Precision
 
-        config = ReplicaConfig(EngineConfig(None), [], Precision.current())
+        config = ReplicaConfig(EngineConfig(None), [], {}, Precision.current())
         errors = []
         for cards in (0, 3):
             with (

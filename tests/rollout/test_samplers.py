@@ -37,7 +37,7 @@ def test_flow_densities_against_torch_distributions(name, sampler, eta):
         assert batch.stochastic[:, step].all() == (s > 0)
         expected = torch.distributions.Normal(mean, s).log_prob(landed).flatten(1).mean(1) if s else torch.zeros(4)
         torch.testing.assert_close(batch.log_probs[:, step], expected.float(), rtol=1e-4, atol=1e-4)
-        drawn = noise.normal(0, [seed[1:] for seed in batch.seeds], step, x.shape[1:])
+        drawn = noise.normal(batch.seeds, step, x.shape[1:])
         torch.testing.assert_close(landed, mean + s * drawn, rtol=1e-4, atol=1e-4)
 
 
@@ -84,7 +84,7 @@ def test_dpm2_on_a_noise_model_matches_diffusers_too():
 
 
 def test_noise_is_fixed_across_releases():
-    assert noise.normal(0, [(0, 0), (1, 2)], noise.START, (2,)).tolist() == [
+    assert noise.normal([(0, 0, 0), (0, 1, 2)], noise.START, (2,)).tolist() == [
         [-0.669877290725708, -0.4672514498233795],
         [0.07199426740407944, 1.704161286354065],
     ]
@@ -119,7 +119,7 @@ def test_shared_steps_are_computed_once_for_each_group(sampler):
     batch = engine.generate(request("flux", False, group_size=3, window=(2, 3), shared_noise=True, sampler=sampler))
     assert sizes == [2, 2, 2, 6]  # members part only after the window's first prediction
     assert len(batch.latents[:, 0].flatten(1).unique(dim=0)) == 2
-    start = noise.normal(0, [(group, 0) for group in batch.group.tolist()], noise.START, batch.latents.shape[2:])
+    start = noise.normal([(0, group, 0) for group in batch.group.tolist()], noise.START, batch.latents.shape[2:])
     alone = engine.generate(request("flux", False, {"latents": start}, group_size=3, window=(2, 3), sampler=sampler))
     torch.testing.assert_close(batch.final_latents, alone.final_latents, rtol=1e-4, atol=1e-4)
 

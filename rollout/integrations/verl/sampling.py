@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout.request import Request, check_float, check_int
 from rollout.result import Rollout
-from rollout.sampling.samplers import SAMPLERS
+from rollout.sampling.samplers import sampler_named
 
 Params = Mapping[str, Any]
 
@@ -46,7 +46,7 @@ def request_for(params: Params, **arguments: Any) -> Request:
         raise ValueError(f"sde_type must be one of {list(_SDE_TYPES)}, not {sde_type!r:.200}")
     sampler = _SDE_TYPES[sde_type]
     eta = check_float("noise_level", params.get("noise_level"))
-    if not 0 <= eta <= (most := SAMPLERS[sampler].max_eta):
+    if not 0 <= eta <= (most := sampler_named(sampler).max_eta):
         raise ValueError(f"noise_level must be from 0 to {most:g} with sde_type={sde_type}, not {eta}")
     steps = check_int("num_inference_steps", params.get("num_inference_steps"), 1)
     seed = secrets.randbits(63) if params.get("seed") is None else check_int("seed", params["seed"], None)

@@ -1,0 +1,87 @@
+"""Requests that go on from a rollout's latents: to branch from them, or only to decode them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.request import Request, check_int
+from rollout.sampling.samplers import sampler_named
+from rollout.sampling.spec import Sample, SamplingSpec
+from rollout.sampling.start import Start
+from rollout.sampling.stepping import Solver
+
+
+def branch(
+    samples: Sequence[Sample], latents: Tensor, column: int, seed: Any, group_size: int, window: Any, eta: Any
+) -> Request:
+    specs = _specs(samples, "branch from")
+    spec = specs[0]
+    alike = ["family", "settings", "schedule", "sampler", "window", "tail", *(["eta"] if eta is None else [])]
+    for name in alike:
+        if any(getattr(other, name) != getattr(spec, name) for other in specs):
+            raise ValueError(f"these samples differ in their {name}; branch from each kind in a request of its own")
+    column = check_int("column", column, None)
+    if not -spec.length - 1 <= column <= spec.length:
+        raise ValueError(f"column must be one of the {spec.length + 1} of rollout.latents, not {column!s:.30}")
+    column %= spec.length + 1
+    step = spec.window[0] + column
+    remembers = step > 0 and isinstance(sampler_named(spec.sampler), Solver)
+    if remembers and column == 0:
+        raise ValueError(
+            f"the sampler {spec.sampler!r} needs the latents of the step before, which were not kept; "
+            "branch from a later column, or begin the window a step sooner"
+        )
+    starts = [
+        _start(sample, spec, step, own[column])._replace(earlier=own[column - 1].clone() if remembers else None)
+        for sample, own in zip(samples, latents, strict=True)
+    ]
+    window = (step, spec.window[1]) if window is None else window
+    eta = spec.eta if eta is None else eta
+    return _request(samples, starts, seed=seed, group_size=group_size, window=window, sampler=spec.sampler, eta=eta)
+
+
+def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Request:
+    """A branch with no step left to take. `shape` is that of the rollout's final latents."""
+    specs = _specs(samples, "decode")
+    if not isinstance(latents, Tensor) or latents.shape != shape:
+        found = list(latents.shape) if isinstance(latents, Tensor) else f"a {type(latents).__name__}"
+        raise ValueError(f"latents must be a tensor of {list(shape)}, one for each sample of the rollout, not {found}")
+    schedule = specs[0].schedule
+    end = len(schedule.timesteps)
+    starts = [
+        _start(sample, spec, end, own)._replace(schedule=schedule, tail=(), conditioning={})
+        for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
+    ]
+    return _request(samples, starts, seed=0, window=(end, end))
+
+
+def _specs(samples: Sequence[Sample], verb: str) -> list[SamplingSpec]:
+    if not samples:
+        raise ValueError(f"there are no samples to {verb}")
+    return [sample.spec for sample in samples if sample.spec]
+
+
+def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> Start:
+    """With a copy of the latents, as a view would take the whole rollout along to another process."""
+    copy = latents.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    conditioning = sample.conditioning or {}
+    return Start(sample.prompt, spec.family, spec.settings, spec.schedule, spec.tail, conditioning, step, copy)
+
+
+def _request(samples: Sequence[Sample], starts: Sequence[Start], **fields: Any) -> Request:
+    """Under the adapter name and scale that made the samples."""
+    prompts = [start.prompt for start in starts if start.prompt is not None]
+    applied = next((sample.policy.adapters[-1] for sample in samples if sample.policy.adapters), None)
+    if applied is None:
+        fields["adapter"] = None
+    elif applied.name is not None:  # a file of format 1 does not say
+        fields |= {"adapter": applied.name, "lora_scale": applied.scale}
+    return Request(
+        prompts if len(prompts) == len(starts) else None,
+        steps=len(starts[0].schedule.timesteps),
+        shared_noise=True,
+        starts=tuple(starts),
+        **fields,
+    )
