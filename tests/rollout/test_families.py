@@ -7,7 +7,7 @@ import torch
 import rollout
 import weightsync
 from rollout.sampling import noise
-from tests.support import engines, tiny
+from tests.support import engines, recent, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import FAMILIES, PROMPTS, arguments, request
 
@@ -41,9 +41,15 @@ def assert_stock(pipeline, batch, options, pixels=True):
             assert (own.media - expected).abs().max() <= 1
 
 
-@pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.parametrize("guided", [False, True])
 @pytest.mark.parametrize("name", FAMILIES[1:])
+def test_it_agrees_with_its_stock_pipeline_and_its_replay(name, guided):
+    gaps = rollout.check_family(tiny.make(name), request(name, guided, group_size=1, steps=3))
+    assert gaps["denoiser"] < 1e-4
+
+
+@pytest.mark.parametrize(("guided", "adapted"), [(False, False), (True, True)])
+@pytest.mark.parametrize("name", [name for name in FAMILIES[1:] if name not in recent.models()])
 def test_at_eta_zero_it_matches_the_stock_pipeline(name, guided, adapted):
     engine, stock = engines.engine(name), first_order(tiny.make(name))
     batch = engine.generate(request(name, guided, eta=0))

@@ -1,0 +1,126 @@
+"""Two runs' calls of the denoisers, and the first place where they part.
+
+One run may put both sides of guidance in one call and the other in two, in either order. So a row of ours is looked for
+among all the rows of the stock run.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollout.travel import map_nested
+
+
+class Call(NamedTuple):
+    step: int
+    denoiser: str
+    arguments: dict[str, Any]
+    rows: list[Tensor]  # of all its outputs
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._step = -1
+
+    def next_step(self) -> None:
+        self._step += 1
+
+    def note(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        bound = inspect.signature(module.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = {key: _on_host(value) for key, value in bound.arguments.items() if key != "return_dict"}
+        rows = [row for one in _on_host(output[:]) if isinstance(one, Tensor | list) for row in one]
+        self.calls.append(Call(self._step, name, arguments, rows))
+
+
+@contextlib.contextmanager
+def recording(denoisers: Mapping[str, nn.Module]) -> Iterator[Recording]:
+    made = Recording()
+    with contextlib.ExitStack() as stack:
+        for name, module in denoisers.items():
+            stack.enter_context(module.register_forward_hook(functools.partial(made.note, name), with_kwargs=True))
+        yield made
+
+
+def compare(ours: Sequence[Call], theirs: Sequence[Call], steps: int, tolerance: float) -> tuple[float, str | None]:
+    """The largest gap between the outputs, and where that first passes `tolerance`, if it does."""
+    rows = [row for call in theirs for row in call.rows]
+    worst = 0.0
+    for call in ours:
+        gap = _gap_from(call.rows, rows)
+        if not gap <= tolerance:
+            start, stop = (len(theirs) * step // steps for step in (call.step, call.step + 1))
+            return gap, _parting(call, theirs[start:stop] or theirs, gap, tolerance)
+        worst = max(worst, gap)
+    return worst, None
+
+
+def gap_between(ours: Tensor | None, theirs: Tensor | None) -> float:
+    """Relative to the largest value, where that is above 1."""
+    if ours is None or theirs is None or ours.squeeze().shape != theirs.squeeze().shape:
+        return math.inf
+    if not ours.numel():
+        return 0.0
+    ours, theirs = (one.squeeze().double() for one in (ours, theirs))
+    return ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1)).nan_to_num(math.inf, math.inf).item()
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return f"a list that starts with {shown(value[0])}"
+    if not isinstance(value, Tensor):
+        return f"{value!r:.100}"
+    if value.numel() <= 4:
+        return f"[{', '.join(f'{one:.6g}' for one in value.flatten().tolist())}]"
+    return f"a {list(value.shape)} of mean {value.double().mean():.4g} and deviation {value.double().std():.4g}"
+
+
+def _parting(call: Call, theirs: Sequence[Call], gap: float, tolerance: float) -> str:
+    size = f"by {gap:.2g}" if math.isfinite(gap) else "in shape, or by NaN"
+    lines = [f"at step {call.step}: the output of {call.denoiser} differs {size}."]
+    alike = [other for other in theirs if other.denoiser == call.denoiser]
+    if not alike:
+        return f"{lines[0]} The stock pipeline calls {theirs[0].denoiser} there"
+    for name, value in call.arguments.items():
+        others = [other.arguments[name] for other in alike]
+        if not _is_among(value, others, tolerance):
+            lines.append(f"- its `{name}` is {shown(value)}, and the stock pipeline's is {shown(others[0])}")
+    if call.step:
+        lines.append(
+            f"It agreed at step {call.step - 1}. If the timestep differs, look at `schedule`; if only the latents do, "
+            "at its sigmas and at what `predict` makes of the outputs: guidance, sign and layout"
+        )
+    elif len(lines) == 1:
+        lines.append("Each argument has its like in the stock call: look at how rows are paired, or at the tolerance")
+    return "\n".join(lines)
+
+
+def _is_among(value: Any, others: Sequence[Any], tolerance: float) -> bool:
+    if isinstance(value, Mapping):
+        found = [other for other in others if isinstance(other, Mapping)]
+        return all(_is_among(one, [other.get(key) for other in found], tolerance) for key, one in value.items())
+    if rows := _rows(value):
+        return _gap_from(rows, [row for other in others for row in _rows(other)]) <= tolerance
+    return any(not _rows(other) and repr(other or None) == repr(value or None) for other in others)
+
+
+def _rows(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return list(torch.atleast_1d(value))
+    return [one for one in value if isinstance(one, Tensor)] if isinstance(value, list | tuple) else []
+
+
+def _gap_from(rows: Sequence[Tensor], others: Sequence[Tensor]) -> float:
+    """The furthest that any of `rows` is from the nearest of `others`."""
+    return max(min((gap_between(row, other) for other in others), default=math.inf) for row in rows)
+
+
+def _on_host(value: Any) -> Any:
+    return map_nested(lambda one: one.to("cpu", copy=True) if isinstance(one, Tensor) else one, value)

@@ -1,0 +1,42 @@
+"""The stock pipeline's own call, stepped as our sampler steps."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.runners import pixels
+from rollout.sampling.samplers import sampler_named
+from rollout.sampling.spec import SamplingSpec
+from rollout.sampling.stepping import Sampler
+
+
+def run(
+    pipeline: Any, arguments: dict[str, Any], spec: SamplingSpec, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Its pixels, from 0 to 255, and any sound."""
+    arguments = {name: one.to(device) if isinstance(one, Tensor) else one for name, one in arguments.items()}
+    scheduler = pipeline.scheduler
+    try:
+        if isinstance(sampler_named(spec.sampler), Sampler):
+            pipeline.scheduler = _first_order(scheduler, spec)
+        output = pipeline(**arguments, output_type="np")
+    except Exception as error:
+        error.add_note(f"This is the stock call, with {list(arguments)}. The family's `stock_arguments` chooses those")
+        raise
+    finally:
+        pipeline.scheduler = scheduler
+    media = torch.from_numpy(np.array(output[0]))
+    return (media * 255).round(), pixels.audio_of(output)
+
+
+def _first_order(scheduler: Any, spec: SamplingSpec) -> Any:
+    """Its own noise levels, stepped by Euler or DDIM."""
+    from diffusers import DDIMScheduler
+
+    if spec.schedule.prediction != "flow":
+        return DDIMScheduler.from_config(scheduler.config, clip_sample=spec.schedule.clip is not None)
+    options = {"solver_order": 1, "disable_corrector": list(range(len(spec.schedule.timesteps)))}
+    options = {name: value for name, value in options.items() if name in scheduler.config}
+    return type(scheduler).from_config(scheduler.config, **options) if options else scheduler
