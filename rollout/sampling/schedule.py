@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lora.errors import quoted
+from rollout.sampling import schedulers
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,10 @@ class Schedule:
 
     @classmethod
     def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
-        """From a flow scheduler's `set_timesteps(steps, **options)`."""
-        if "FlowMatch" not in type(scheduler).__name__ and not scheduler.config.get("use_flow_sigmas"):
-            raise ValueError(f"{type(scheduler).__name__} does not give a flow schedule; use the model's own scheduler")
-        scheduler = copy.deepcopy(scheduler)
+        """From a flow scheduler's `set_timesteps(steps, **options)`. One that we cannot follow is refused."""
         options = {name: value for name, value in options.items() if value is not None}
+        schedulers.check_flow(scheduler, options)
+        scheduler = copy.deepcopy(scheduler)
         if "sigmas" in options:
             options["sigmas"] = np.array(options["sigmas"])
         with np.errstate(all="ignore"):
@@ -45,13 +45,14 @@ class Schedule:
 
     @classmethod
     def ddim(cls, scheduler: Any, steps: int) -> Self:
-        """As diffusers' DDIMScheduler, made from the config of the model's own scheduler, would step."""
+        """As diffusers' DDIMScheduler, made from the config of the model's own scheduler, would step.
+
+        A scheduler or an option that this does not follow is refused. It clips only if that config says so.
+        """
         from diffusers import DDIMScheduler
 
-        ddim = DDIMScheduler.from_config(scheduler.config)
+        ddim = DDIMScheduler.from_config(schedulers.ddim_config(scheduler))
         config, table = ddim.config, ddim.alphas_cumprod.tolist()
-        if config.thresholding:
-            raise ValueError("the scheduler's dynamic thresholding is not supported")
         if steps > config.num_train_timesteps - config.steps_offset:
             raise ValueError(f"steps={steps} is more than the model's {config.num_train_timesteps} timesteps allow")
         ddim.set_timesteps(steps)
