@@ -15,6 +15,7 @@ from rollout.families import Denoisers, family_for
 from rollout.policy import Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
+from rollout.runners import step_caches
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
@@ -48,6 +49,7 @@ class DiffusersExecutor(Worker):
         components = components_of(pipeline).values()
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
+            step_caches.refuse(denoisers_of(pipeline))
             family.prepare(pipeline)
             self._runner = FamilyRunner(
                 pipeline=pipeline,
@@ -78,6 +80,8 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        if isinstance(self._runner, FamilyRunner):
+            step_caches.refuse(self._denoisers)
         with self._computing(share.adapter, share.scale):
             encoders = self.encoder_key(share.adapter, share.scale, tuple(self._denoisers))
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
