@@ -1,20 +1,19 @@
 """Any other diffusers pipeline, through its own `__call__`."""
 
 import contextlib
-import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from lora.names import denoisers_of
+from lora.names import components_of, denoisers_of
 from rollout.families.family import Cached
-from rollout.families.text import of_group
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import pixels
+from rollout.runners import call_checks, pixels, step_caches
 from rollout.runners.labels import GroupLabel
+from rollout.runners.per_prompt import Prompt
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.precision import Precision
@@ -22,11 +21,14 @@ from rollout.travel import map_nested
 
 _COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 _OURS = (*_COUNTS, "generator", "output_type", "return_dict")
+_OTHER_NOISE = ("audio_latents", "prior_latents")
 
 
 class _GroupCall(NamedTuple):
     label: GroupLabel
     arguments: dict[str, Any]
+    noise: dict[str, Any]  # arguments with a row for each of the request's samples
+    size: tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,17 @@ class PipelineCall:
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
         name = type(self.pipeline).__name__
         pixels.refuse_trajectory(request, f"{name} has no model family (see rollout.register_family), and")
-        fields = {field: getattr(request, field) for field in ("guidance_scale", "height", "width")}
-        given = {"prompt": request.prompts, "num_inference_steps": request.steps, **fields, **(request.inputs or {})}
-        given = {key: value for key, value in given.items() if value is not None}
-        if unknown := [key for key in given if key not in self._accepted() or key in _OURS]:
-            raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
+        given = self._given(request)
+        noise = _noise(given, request.size)
+        with_defaults = call_checks.defaults(self.pipeline) | given
         inputs = {}
         for group in share.members(request.group_size):
-            arguments = {key: _for_group(key, value, group) for key, value in given.items()}
-            inputs[share.ticket.call, group] = _GroupCall(GroupLabel.of(request, share.ticket, group), arguments)
+            prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
+            arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in noise}
+            arguments = {key: value for key, value in arguments.items() if value is not None}
+            call_checks.before(self.pipeline, request, arguments, adapted=share.adapter is not None)
+            label = GroupLabel.of(request, share.ticket, group)
+            inputs[share.ticket.call, group] = _GroupCall(label, arguments, noise, (request.height, request.width))
         kinds = {group: group for _, group in inputs}
         return Prepared(Plan(kinds, self.max_batch_size if self._count() else 1), inputs)
 
@@ -60,32 +64,65 @@ class PipelineCall:
             stack.enter_context(Precision.current(self.autocast).autocasting(self.device))
             return [self._call(rows, inputs[rows.call, rows.identities()[0][0]], policy) for rows in work.rows]
 
+    def _given(self, request: Request) -> dict[str, Any]:
+        """The request, by the pipeline's argument names."""
+        fields = {field: getattr(request, field) for field in ("guidance_scale", "height", "width")}
+        fields |= {"prompt": request.prompts, "num_inference_steps": request.steps}
+        given = {key: value for key, value in fields.items() if value is not None}
+        for key, value in (request.inputs or {}).items():
+            if key in given and not _same(value, given[key]):
+                raise ValueError(f"{key} in inputs would override the request's own; give it once, as a field")
+            given[key] = value
+        accepted = call_checks.defaults(self.pipeline)
+        if unknown := [key for key in given if key not in accepted or key in _OURS]:
+            name = type(self.pipeline).__name__
+            raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
+        return given
+
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
-        arguments = map_nested(self._on_device, dict(group.arguments))
-        if "latents" in arguments:
-            arguments["latents"] = arguments["latents"][list(rows.samples)]
+        noise = {key: value[list(rows.samples)] for key, value in group.noise.items()}
+        arguments = map_nested(self._on_device, group.arguments | noise)
         if count := self._count():
             arguments[count] = len(rows.samples)
-        generators = pixels.generators(group.label, rows)
+        output = self._seeded(arguments, pixels.generators(group.label, rows))
+        pictures = output.frames if hasattr(output, "frames") else output.images
+        made = pixels.rollout_of(pictures, group.label, rows, policy)
+        call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
+        return made
+
+    def _seeded(self, arguments: dict[str, Any], generators: list[torch.Generator]) -> Any:
+        """The pipeline's output. One that takes `generator` only through `**kwargs` has to show that it used it."""
+        unused = generators[0].get_state()
         generator = generators if len(generators) > 1 else generators[0]
-        output = self.pipeline(**arguments, generator=generator, output_type="np")
-        return pixels.rollout_of(
-            output.frames if hasattr(output, "frames") else output.images, group.label, rows, policy
-        )
+        with step_caches.emptied(components_of(self.pipeline)):
+            output = self.pipeline(**arguments, generator=generator, output_type="np")
+        in_doubt = "generator" not in call_checks.defaults(self.pipeline) and "latents" not in arguments
+        if in_doubt and generators[0].get_state().equal(unused):
+            name = type(self.pipeline).__name__
+            raise ValueError(f"seed would be ignored: {name} has to take a `generator`, and draw its noise from it")
+        return output
 
     def _on_device(self, value: Any) -> Any:
         """A request's tensors travel on the host. Lists of numbers, such as sigmas, stay there."""
         return value.to(self.device) if isinstance(value, torch.Tensor) and value.dim() > 1 else value
 
-    def _accepted(self) -> Any:
-        return inspect.signature(self.pipeline.__call__).parameters
-
     def _count(self) -> str | None:
         """The argument that says how many to make."""
-        return next((key for key in _COUNTS if key in self._accepted()), None)
+        accepted = call_checks.defaults(self.pipeline)
+        return next((key for key in _COUNTS if key in accepted), None)
 
 
-def _for_group(key: str, value: Any, group: int) -> Any:
-    if "prompt" not in key or not isinstance(value, torch.Tensor | list | tuple):
-        return value
-    return of_group(value, group)[None] if isinstance(value, torch.Tensor) else of_group(value, group)
+def _noise(given: dict[str, Any], samples: int) -> dict[str, Any]:
+    """The arguments that have a row for each sample. `latents` must; the others may go by prompt instead."""
+    noise = {}
+    for key in ("latents", *_OTHER_NOISE):
+        shape = tuple(getattr(given.get(key), "shape", ()))
+        if shape[:1] == (samples,):
+            noise[key] = given[key]
+        elif key == "latents" and key in given:
+            raise ValueError(f"latents must be a tensor with a row for each of the {samples} samples, not {shape}")
+    return noise
+
+
+def _same(value: Any, field: Any) -> bool:
+    return isinstance(value, int | float) and value == field
