@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lora.names import components_of, denoisers_of
@@ -11,7 +12,7 @@ from rollout.families.family import Cached
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import call_checks, pixels, step_caches
+from rollout.runners import call_checks, pixels, sound, step_caches
 from rollout.runners.labels import GroupLabel
 from rollout.runners.per_prompt import Prompt
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
@@ -85,8 +86,9 @@ class PipelineCall:
         if count := self._count():
             arguments[count] = len(rows.samples)
         output = self._seeded(arguments, pixels.generators(group.label, rows))
-        pictures = output.frames if hasattr(output, "frames") else output.images
-        made = pixels.rollout_of(pictures, group.label, rows, policy)
+        audio = sound.waveforms(output)
+        rate = None if audio is None else sound.rate(self.pipeline)
+        made = pixels.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
         return made
 
@@ -110,6 +112,12 @@ class PipelineCall:
         """The argument that says how many to make."""
         accepted = call_checks.defaults(self.pipeline)
         return next((key for key in _COUNTS if key in accepted), None)
+
+
+def _pictures(output: Any) -> Any:
+    if hasattr(output, "audios"):  # sound alone
+        return np.zeros((len(output.audios), 0, 0, 3), np.uint8)
+    return output.frames if hasattr(output, "frames") else output.images
 
 
 def _noise(given: dict[str, Any], samples: int) -> dict[str, Any]:
