@@ -67,17 +67,14 @@ class Dpm2(Solver):
     """DPM-Solver++(2M): second order from the last step's x̂₀, at one call of the denoiser a step."""
 
     def solve(self, info: StepInfo, x: Tensor, prediction: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-        flow = info.schedule.prediction == "flow"
-
-        def signal(sigma: float) -> float:
-            return 1 - sigma if flow else math.sqrt(1 - sigma * sigma)
+        flow, signal = info.schedule.prediction == "flow", info.schedule.signal
 
         def log_ratio(sigma: float) -> float:
             return math.log(signal(sigma) / sigma) if signal(sigma) else -math.inf
 
         clean = x - info.sigma * prediction if flow else clean_and_noise(info, x, prediction)[0]
         estimate = clean
-        if earlier is not None and 1 < info.step + 1 < len(info.schedule.timesteps):  # the last step is first order
+        if earlier is not None and info.step + 1 < len(info.schedule.timesteps):  # the last step is first order
             before, now, after = map(log_ratio, info.schedule.sigmas[info.step - 1 : info.step + 2])
             estimate = clean + (after - now) / (2 * (now - before)) * (clean - earlier)
         ratio = info.next_sigma / info.sigma

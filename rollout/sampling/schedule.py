@@ -65,6 +65,10 @@ class Schedule:
         clip = config.clip_sample_range if config.clip_sample else None
         return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), alphas, tuple(table), clip)
 
+    def signal(self, sigma: float) -> float:
+        """The clean sample's weight in a latent whose noise has the weight `sigma`."""
+        return 1 - sigma if self.prediction == "flow" else math.sqrt(1 - sigma * sigma)
+
     def at_step(self, step: int, size: int) -> torch.Tensor:
         """That step's timestep for each of `size` rows, on the host."""
         timestep = self.timesteps[step]

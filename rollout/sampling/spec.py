@@ -8,10 +8,10 @@ import torch
 from rollout.policy import Policy
 from rollout.sampling.noise import Identity
 from rollout.sampling.precision import Precision
-from rollout.sampling.samplers import BUILT_IN, Eta, sampler_named
+from rollout.sampling.samplers import Eta, sampler_named
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.stepping import Sampler, Solver, StepInfo
-from rollout.sampling.tail import thinned
+from rollout.sampling.tail import Tail, thinned
 
 Conditioning = dict[str, torch.Tensor]
 
@@ -41,7 +41,7 @@ class SamplingSpec:
         return [*range(self.tail[0] if self.tail else len(self.schedule.timesteps)), *self.tail]
 
     def sampler_at(self, step: int) -> Sampler | Solver:
-        return BUILT_IN["dpm2"] if step in self.tail else sampler_named(self.sampler)
+        return Tail() if step in self.tail else sampler_named(self.sampler)
 
     def step_info(self, step: int) -> StepInfo:
         if step in self.tail:
