@@ -18,8 +18,12 @@ _NOISE = (
     "DDPMParallelScheduler",
     "DDPMScheduler",
     "DEISMultistepScheduler",
+    "DPMSolverSDEScheduler",
     "EulerAncestralDiscreteScheduler",
     "EulerDiscreteScheduler",
+    "HeunDiscreteScheduler",
+    "KDPM2AncestralDiscreteScheduler",
+    "KDPM2DiscreteScheduler",
     "LMSDiscreteScheduler",
     "PNDMScheduler",
     "SASolverScheduler",
@@ -73,7 +77,8 @@ def ddim_config(scheduler: Any) -> dict[str, Any]:
     instead = "a DDIMScheduler with the betas that the model was trained on"
     stock = _stock_class(scheduler, _NOISE, "noise", instead)
     _check_options(scheduler, stock, _NOISE_OPTIONS, "noise")
-    return _chosen(scheduler, stock) | {"clip_sample": scheduler.config.get("clip_sample", False)}
+    betas = {name: value for name, value in scheduler.config.items() if name.startswith("beta_")}  # defaults differ
+    return _chosen(scheduler, stock) | betas | {"clip_sample": scheduler.config.get("clip_sample", False)}
 
 
 def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str) -> type:

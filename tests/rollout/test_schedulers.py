@@ -10,10 +10,10 @@ from tests.support import engines, tiny
 FLOW = {"use_flow_sigmas": True, "flow_shift": 3.0, "prediction_type": "flow_prediction"}
 ORDINARY = [
     "DDIM", "DDPM", "PNDM", "EulerDiscrete", "EulerAncestralDiscrete", "DPMSolverMultistep", "DPMSolverSinglestep",
-    "DEISMultistep", "UniPCMultistep", "SASolver",
+    "DEISMultistep", "UniPCMultistep", "SASolver", "HeunDiscrete",
 ]  # fmt: skip
 OTHERS = [
-    "LCM", "TCD", "EDMEuler", "EDMDPMSolverMultistep", "CMStochasticIterative", "SCM", "HeunDiscrete",
+    "LCM", "TCD", "EDMEuler", "EDMDPMSolverMultistep", "CMStochasticIterative", "SCM",
     "DDIMInverse", "CogVideoXDDIM", "IPNDM", "FlowMatchLCM", "FlowMatchHeunDiscrete",
 ]  # fmt: skip
 
