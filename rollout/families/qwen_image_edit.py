@@ -49,7 +49,9 @@ class QwenImageEdit(QwenImage):
 
     def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
         images = self.images(request, several=self._several)[group]
-        return super().stock_arguments(request, group, latents, settings) | {"image": images if self._several else images[0]}
+        return super().stock_arguments(request, group, latents, settings) | {
+            "image": images if self._several else images[0]
+        }
 
     def _encode_images(self, pipeline: Any, images: list[Image]) -> Conditioning:
         tokens, grids = [], []

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.runners import pixels
+from rollout.runners import sound
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import SamplingSpec
 from rollout.sampling.stepping import Sampler
@@ -28,7 +28,7 @@ def run(
     finally:
         pipeline.scheduler = scheduler
     media = torch.from_numpy(np.array(output[0]))
-    return (media * 255).round(), pixels.audio_of(output)
+    return (media * 255).round(), sound.of_output(output, 1)
 
 
 def _first_order(scheduler: Any, spec: SamplingSpec) -> Any:

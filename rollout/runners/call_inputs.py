@@ -72,6 +72,14 @@ class Prompt:
             return self._image(key, value)
         return self._unknown(key, value)
 
+    def is_batch(self, key: str, value: Any) -> bool:
+        """Whether the pipeline reads it as a batch of images."""
+        if not _IMAGE.search(key) or "ip_adapter" in key or _BATCHED.search(key):
+            return False
+        if isinstance(value, _ARRAYS):
+            return value.ndim == 4
+        return isinstance(value, _LISTS) and self._is(_BATCH_LISTS) and not self._is_for_several_controls(key)
+
     def _listed(self, key: str, entries: Any) -> Any:
         if not isinstance(entries, _LISTS) or len(entries) != self.groups:
             raise ValueError(f'{key} needs a list under "per_prompt", with an entry for each of {self.groups} prompts')

@@ -80,8 +80,6 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        if isinstance(self._runner, FamilyRunner):
-            step_caches.refuse(self._denoisers)
         with self._computing(share.adapter, share.scale):
             encoders = self.encoder_key(share.adapter, share.scale, tuple(self._denoisers))
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))

@@ -14,7 +14,7 @@ from rollout.finite import finite_rows
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import pixels
+from rollout.runners import pixels, step_caches
 from rollout.runners.denoise import Batch, GroupInputs, Trajectory
 from rollout.runners.kinds import Kinds
 from rollout.runners.labels import GroupLabel
@@ -38,6 +38,7 @@ class FamilyRunner:
     offloaded: bool
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
+        step_caches.refuse(self.denoisers.modules)
         groups = self._resumed(request, share) if request.starts else self._encoded(request, share, control, cached)
         by_group = {group: one.kind for group, one in groups.items()}
         inputs = {(share.ticket.call, group): one for group, one in groups.items()}

@@ -13,8 +13,8 @@ from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners import call_checks, pixels, sound, step_caches
+from rollout.runners.call_inputs import Prompt
 from rollout.runners.labels import GroupLabel
-from rollout.runners.per_prompt import Prompt
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.precision import Precision
@@ -28,7 +28,7 @@ _OTHER_NOISE = ("audio_latents", "prior_latents")
 class _GroupCall(NamedTuple):
     label: GroupLabel
     arguments: dict[str, Any]
-    noise: dict[str, Any]  # arguments with a row for each of the request's samples
+    by_sample: dict[str, Any]  # arguments with a row for each of the request's samples
     size: tuple[int | None, int | None]
 
 
@@ -45,16 +45,21 @@ class PipelineCall:
         name = type(self.pipeline).__name__
         pixels.refuse_trajectory(request, f"{name} has no model family (see rollout.register_family), and")
         given = self._given(request)
-        noise = _noise(given, request.size)
         with_defaults = call_checks.defaults(self.pipeline) | given
+        by_sample = _noise(given, request.size)
+        if request.groups == 1 and request.size > 1:  # a batch of images is then one for each sample, as in stock
+            lone = Prompt(self.pipeline, with_defaults, 0, 1)
+            by_sample |= {
+                key: one for key, one in given.items() if lone.is_batch(key, one) and len(one) == request.size
+            }
         inputs = {}
         for group in share.members(request.group_size):
             prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
-            arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in noise}
+            arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
             arguments = {key: value for key, value in arguments.items() if value is not None}
             call_checks.before(self.pipeline, request, arguments, adapted=share.adapter is not None)
             label = GroupLabel.of(request, share.ticket, group)
-            inputs[share.ticket.call, group] = _GroupCall(label, arguments, noise, (request.height, request.width))
+            inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, (request.height, request.width))
         kinds = {group: group for _, group in inputs}
         return Prepared(Plan(kinds, self.max_batch_size if self._count() else 1), inputs)
 
@@ -81,12 +86,12 @@ class PipelineCall:
         return given
 
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
-        noise = {key: value[list(rows.samples)] for key, value in group.noise.items()}
-        arguments = map_nested(self._on_device, group.arguments | noise)
+        own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
+        arguments = map_nested(self._on_device, group.arguments | own)
         if count := self._count():
             arguments[count] = len(rows.samples)
         output = self._seeded(arguments, pixels.generators(group.label, rows))
-        audio = sound.waveforms(output)
+        audio = sound.of_output(output, len(rows.samples))
         rate = None if audio is None else sound.rate(self.pipeline)
         made = pixels.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
@@ -112,6 +117,10 @@ class PipelineCall:
         """The argument that says how many to make."""
         accepted = call_checks.defaults(self.pipeline)
         return next((key for key in _COUNTS if key in accepted), None)
+
+
+def _picked(value: Any, rows: list[int]) -> Any:
+    return [value[row] for row in rows] if isinstance(value, list | tuple) else value[rows]
 
 
 def _pictures(output: Any) -> Any:

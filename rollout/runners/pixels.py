@@ -55,12 +55,6 @@ def quantised(pixels: torch.Tensor) -> torch.Tensor:
     )
 
 
-def audio_of(output: Any) -> torch.Tensor | None:
-    """The sound in a stock pipeline's output, on the host."""
-    audio = getattr(output, "audio", None)
-    return None if audio is None else torch.as_tensor(audio).to("cpu", torch.float32)
-
-
 def rollout_of(
     output: Any,
     label: GroupLabel,

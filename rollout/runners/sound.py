@@ -15,13 +15,16 @@ _RATES = (
 )
 
 
-def waveforms(output: Any) -> torch.Tensor | None:
-    """[N, channels, samples], in float32 on the host."""
-    audio = getattr(output, "audio", getattr(output, "audios", None))
+def of_output(output: Any, count: int) -> torch.Tensor | None:
+    return waveforms(getattr(output, "audio", getattr(output, "audios", None)), count)
+
+
+def waveforms(audio: Any, count: int) -> torch.Tensor | None:
+    """[count, channels, samples], in float32 on the host."""
     if audio is None:
         return None
     audio = torch.as_tensor(audio).to("cpu", torch.float32)
-    return audio[:, None] if audio.dim() == 2 else audio
+    return audio.reshape(count, -1, audio.shape[-1])
 
 
 def rate(pipeline: Any) -> int | None:

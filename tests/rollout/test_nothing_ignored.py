@@ -12,7 +12,7 @@ from PIL import Image
 
 import rollout
 import weightsync
-from rollout.runners.per_prompt import Prompt
+from rollout.runners.call_inputs import Prompt
 from rollout.sampling import noise
 from tests.support import engines, tiny
 
@@ -69,6 +69,13 @@ def test_chosen_samples_in_batches_of_one_get_their_own_inputs_and_latents():
     same = {"mask_image": MASKS[0]}
     assert_stock(media[:1], inpainting(), 1, [1], image=BLUE, latents=latents[3:], negative_prompt="y", **same)
     assert_stock(media[1:], inpainting(), 0, [0], image=RED, latents=latents[:1], negative_prompt="x", **same)
+
+
+@pytest.mark.parametrize("images", [[RED, BLUE], TENSOR])
+def test_a_lone_prompt_may_have_an_image_for_each_sample(images):
+    media = generate(inpainting(), ask({"image": images, "mask_image": MASKS[0]}, PROMPTS[:1]), max_batch_size=1)
+    for member, image in enumerate([RED, BLUE]):
+        assert_stock(media[member : member + 1], inpainting(), 0, [member], image=image, mask_image=MASKS[0])
 
 
 def test_a_list_for_two_controlnets_goes_to_every_prompt_and_a_batch_in_it_is_split():
