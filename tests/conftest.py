@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import rollout
 from sleepwake.tensors import clear_caches
 from tests.support import cluster, devices
 
@@ -49,6 +50,25 @@ def small_edits(monkeypatch):
     for module in (pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus):
         real = module.calculate_dimensions
         monkeypatch.setattr(module, "calculate_dimensions", lambda area, ratio, real=real: real(area // 128, ratio))
+
+
+@pytest.fixture
+def jitter(monkeypatch):
+    """The name of a user's own sampler, registered for this test alone."""
+    monkeypatch.setattr(rollout.sampling.samplers, "_registered", {})
+
+    class Jitter(rollout.Sampler):
+        suits = ("flow", "noise")
+        default_eta = 0.5
+
+        def std(self, info):
+            return info.eta * info.sigma / 4
+
+        def mean(self, info, latents, prediction):
+            return latents + (info.next_sigma - info.sigma) * prediction
+
+    rollout.register_sampler("jitter", Jitter())
+    return "jitter"
 
 
 def pytest_ignore_collect(collection_path):

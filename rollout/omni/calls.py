@@ -9,13 +9,14 @@ import torch
 
 from rollout import schema
 from rollout.families import family_named
-from rollout.families.per_prompt import of_group
+from rollout.families.per_prompt import check_embeddings, check_texts, of_group
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout, samples_of
-from rollout.runners import pixels
+from rollout.runners import pixels, sound
+from rollout.runners.call_inputs import Prompt
 from rollout.runners.labels import GroupLabel
 from rollout.runners.specs import given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Rows, Share
@@ -61,7 +62,9 @@ class GroupCall(NamedTuple):
     def rollout(self, output: Any, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
         if not len(output.images):
             raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
-        plain = pixels.rollout_of(output.images, self.label, rows, policy, finite)
+        others = output.multimodal_output or {}
+        audio, rate = sound.waveforms(others.get("audio"), len(rows.samples)), others.get("audio_sample_rate")
+        plain = pixels.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
         if not self.order:
             return plain
         recorded = output.trajectory_timesteps
@@ -103,9 +106,12 @@ def _plain_call(request: Request, share: Share, group: int) -> GroupCall:
     inputs = {name: value for name, value in (request.inputs or {}).items() if name not in _PLAIN_PROMPT_FIELDS}
     if request.prompts is None and "prompt_embeds" not in (request.inputs or {}):
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
+    if "latents" in inputs and len(inputs["latents"]) != request.size:
+        raise ValueError(f"latents has {len(inputs['latents'])} rows for {request.size} samples")
     prompt = _prompt(request, group)
     if "image" in inputs:
-        prompt["multi_modal_data"] = {"image": inputs.pop("image")}
+        image = Prompt(None, inputs, group, request.groups).part("image", inputs.pop("image"))
+        prompt["multi_modal_data"] = {"image": image}
     accepted = {field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)} - {*_OURS}
     if unknown := [name for name in inputs if name not in accepted or "trajectory" in name]:
         raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
@@ -156,5 +162,9 @@ def _parameters(spec: SamplingSpec, outline: Outline) -> dict[str, Any]:
 
 def _prompt(request: Request, group: int) -> dict[str, Any]:
     inputs = request.inputs or {}
-    given = {name: of_group(inputs[name], group) for name in _PROMPT_FIELDS if name in inputs}
+    names = [name for name in _PROMPT_FIELDS if name in inputs]
+    for name in names:
+        check = check_embeddings if name in EMBEDDINGS else check_texts
+        check(name, inputs[name], request.groups)
+    given = {name: of_group(inputs[name], group) for name in names}
     return {"prompt": of_group(request.prompts, group) or "", **given}

@@ -37,7 +37,7 @@ def saved(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["sd35", "flux"])
-def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path):
+def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path, jitter):
     with rollout.Engine(saved(name), backend="vllm-omni", **OPTIONS) as engine:
         trainer = check_trajectories(engine, name)
         batch = engine.generate(engines.request(name, sampler="flow"))
@@ -59,6 +59,21 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path)
             engine.generate(engines.request(name, sampler="flow", height=18))
         with pytest.raises(ValueError, match="'ddim' does not suit"):
             engine.generate(engines.request(name, sampler="ddim"))
+        with pytest.raises(ValueError, match="negative_prompt has 3 entries for 2 prompts"):
+            engine.generate(engines.request(name, inputs={"negative_prompt": ["a", "b", "c"]}))
+        with pytest.raises(ValueError, match="image could be one for each of the 2 prompts"):
+            engine.generate(engines.request(name, inputs={"image": [tiny.image(0), tiny.image(1)]}))
+        for asking, message in (
+            (lambda: engine.generate(batch.branch(1, seed=0)), "branch from"),
+            (lambda: engine.decode(batch, batch.final_latents), "branch from a rollout's latents, or decode them"),
+            (lambda: engine.generate(engines.request(name, window=(0, 1), tail_steps=2)), "take tail_steps"),
+            (lambda: engine.generate(engines.request(name, decode=False)), "take decode=False"),
+            (lambda: engine.generate(engines.request(name, sampler=jitter)), "use 'jitter'"),
+        ):
+            with pytest.raises(ValueError, match=f"the vllm-omni back end cannot {message}"):
+                asking()
+        ours = engines.engine(name, 0)  # the diffusers back end takes such a rollout
+        assert (ours.decode(batch, batch.final_latents).int() - batch.media).abs().max() <= 1
 
 
 def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):

@@ -33,6 +33,7 @@ def check_trajectories(engine, name, version=0):
         {"sampler": "dance", "eta": 0.5, "window": (0, 2), "guided": False, "inputs": {"latents": given}},
         {"window": (2, 3), "shared_noise": True, "inputs": {"latents": given[:2]}},
         {"sampler": "dpm2"},
+        {"seed": [7, 3], "eta": [0.3, 0, 0.9, 0.5], "group_size": 1},
     ):
         request = engines.request(name, **options)
         batch, expected = engine.generate(request), ours.generate(request)
