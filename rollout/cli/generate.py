@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--option", type=setting, action="append", default=[], metavar="NAME=VALUE", help="an engine or back-end option"
     )
-    add("--fps", type=positive, default=16, help="of video (default: %(default)s)")
+    add("--fps", type=positive, help="of video (default: 16, or what fits its sound)")
     add("--output", type=Path, default="lorasync-output", metavar="DIR", help="(default: %(default)s)")
 
 
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
                 row = rows[first + group]
                 for label, batch in made.items():
                     stem = output / "-".join(filter(None, (f"{first + group:04}", str(member), label)))
-                    path = pictures.write_media(batch.media[at], stem, arguments.fps)
+                    path = pictures.write_media(batch[at], stem, arguments.fps)
                     print(
                         json.dumps({"file": path.name, "prompt": row.prompt, "seed": request.seed}),
                         file=index,

@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from rollout.result import Rollout
+
+_FPS = 16
 _GAP = 6
 _LINE = 20
 
@@ -17,15 +20,25 @@ def picture(media: torch.Tensor) -> Image.Image:
     return Image.fromarray(frame.squeeze(-1).numpy())
 
 
-def write_media(media: torch.Tensor, stem: Path, fps: int) -> Path:
+def write_media(sample: Rollout, stem: Path, fps: int | None) -> Path:
+    """Without `fps`, a video that has sound lasts as long as that does."""
+    media, audio, rate = sample.media[0], sample.audio, sample.audio_rate
     if media.dim() == 3:
         picture(media).save(path := stem.with_name(f"{stem.name}.png"))
         return path
     import av
 
+    if fps is None:
+        fps = _FPS if audio is None or rate is None else max(round(len(media) * rate / audio.shape[-1]), 1)
     with av.open(str(path := stem.with_name(f"{stem.name}.mp4")), "w") as container:
         stream = container.add_stream("h264", rate=fps, options={"crf": "16"})
         stream.height, stream.width = media.shape[1:3]
+        if audio is not None:
+            layout = "mono" if audio.shape[1] == 1 else "stereo"
+            track = container.add_stream("aac", rate=rate, layout=layout)
+            sound = av.AudioFrame.from_ndarray(audio[0].contiguous().numpy(), format="fltp", layout=layout)
+            sound.sample_rate, sound.pts = rate, 0
+            container.mux([*track.encode(sound), *track.encode()])
         for frame in media:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.numpy(), format="rgb24")))
         container.mux(stream.encode())
