@@ -1,4 +1,5 @@
 import importlib
+import itertools
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from tests.support import engines, tiny
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]  # training amplifies rounding
 
 
-@pytest.mark.parametrize("name", ["sd35", "flux", "qwen", "wan22"])
-@pytest.mark.parametrize("example", ["flow_grpo", "diffusion_nft"])
+@pytest.mark.parametrize(
+    ("example", "name"),
+    [*itertools.product(["flow_grpo", "diffusion_nft"], ["sd35", "flux", "qwen", "wan22"]), ("mix_grpo", "flux")],
+)
 def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(example, name, tmp_path, monkeypatch, request):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     if name == "sd35":
@@ -27,7 +30,7 @@ def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(example, name, tmp
     pipeline.save_pretrained(tmp_path / "model")
     inputs = engines.arguments(name, guided=False)
     fields = {key: inputs.pop(key, None) for key in ("height", "width", "guidance_scale")} | {
-        "steps": 4,
+        "steps": 7 if example == "mix_grpo" else 4,  # room for its window to slide
         "inputs": inputs,
     }
     module = importlib.import_module(f"examples.{example}")
