@@ -223,6 +223,9 @@ class Rollout:
         if len({"media" in rollout._tensors for rollout in rollouts}) > 1:
             raise ValueError("a rollout with media and one made with decode=False do not concatenate")
         forms = list(dict.fromkeys(rollout._form() for rollout in rollouts))
+        if len(forms) == 1 and "media" not in rollouts[0]._tensors:  # a grid of tokens hides its shape
+            sizes = (sample.spec.settings for sample in samples if sample.spec)
+            forms = list(dict.fromkeys(f"{size.get('height')} × {size.get('width')}" for size in sizes))
         if len(forms) > 1:
             raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(forms[:8])}")
         refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)

@@ -61,6 +61,14 @@ def test_replicas_give_what_one_engine_gives_and_it_replays_exactly(group):
     assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
 
 
+def test_a_group_branches_and_decodes_as_one_engine_does(group):
+    parent = group.generate(request("ddpm", group_size=3, seed=[5], window=(1, 3), tail_steps=1, decode=False))
+    ask = parent.branch(1, seed=2, group_size=2)
+    children = group.generate(ask)
+    assert same(children, expected(ask=ask))
+    assert torch.equal(group.decode(children, children.final_latents), children.media)
+
+
 def test_errors_keep_their_type_and_nothing_changes(group):
     update = weightsync.pack(adapter("ddpm", 1), version=2)
     for error, message, call in [
@@ -240,7 +248,7 @@ def test_a_failed_launch_keeps_its_error_and_leaves_nothing(ray):
     assert "failing" not in rollout.cluster.group.group_names()
 
 
-def test_a_users_own_family_reaches_the_replicas(ray):
+def test_a_users_own_family_and_sampler_reach_the_replicas(ray, jitter):
     class Doubling(rollout.families.ddpm.Ddpm):
         name = "doubling"
         pipelines = ("OwnPipeline",)
@@ -257,7 +265,13 @@ def test_a_users_own_family_reaches_the_replicas(ray):
     try:
         with rollout.launch(make) as group:
             batch = group.generate(ASK)
+            own = group.generate(dataclasses.replace(ASK, sampler=jitter))
+            rollout.register_sampler("late", rollout.sampling.samplers.sampler_named(jitter))
+            with pytest.raises(ValueError, match=r"unknown sampler 'late'.*before launch"):
+                group.generate(dataclasses.replace(ASK, sampler="late"))
         assert torch.equal(rollout.replay(make(), batch), batch.log_probs)
+        assert torch.equal(rollout.replay(make(), own), own.log_probs)
+        assert torch.equal(own.stds, own.sigmas[:, :-1] / 8)
         assert not same(batch, engines.engine("ddpm").generate(ASK))
     finally:
         del rollout.families._families["doubling"]

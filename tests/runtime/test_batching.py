@@ -16,7 +16,7 @@ from tests.support.watched import Watched
 
 def queued_together(watched, requests):
     """Behind another, which takes two calls of the denoiser."""
-    blocker = rollout.Request(**vars(requests[0]) | {"steps": 2, "window": None})
+    blocker = rollout.Request(**vars(requests[0]) | {"steps": 2, "window": None, "tail_steps": None})
     watched.pause_in(1, lambda: watched.engine.submit.generate(blocker))
     watched.engine.submit.remove_lora("none such")  # a barrier, so that nothing joins the blocker
     pending = [watched.engine.submit.generate(ask) for ask in requests]
@@ -55,6 +55,18 @@ def test_requests_with_their_own_prompts_samplers_and_windows_keep_their_bits_an
     trainer, joined = tiny.make(name), rollout.Rollout.concat(made)
     trainer_for(trainer, seed=0, r=4)
     assert torch.equal(rollout.replay(trainer, joined), joined.log_probs)
+
+
+def test_tails_branches_and_undecoded_requests_share_a_batch_and_keep_their_bits():
+    watched = Watched(max_batch_size=8, batch_invariant=True)
+    asks = [
+        request("ddpm", steps=6, window=(0, 2), tail_steps=tail, seed=[tail], decode=tail > 1) for tail in (1, 2, 3)
+    ]
+    asks.append(watched.engine.generate(asks[1]).branch(1, seed=4))
+    made = [pending.result() for pending in queued_together(watched, asks)]
+    assert max(watched.calls) == 8
+    for ask, batch in zip(asks, made, strict=True):
+        assert torch.equal(batch.final_latents, watched.engine.generate(ask).final_latents)
 
 
 def test_a_bad_request_fails_alone_whether_it_is_refused_or_breaks_the_batch(caplog):
