@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
@@ -14,11 +13,11 @@ from rollout.sampling.spec import Conditioning
 
 class Flux(PackedFamily):
     name = "flux"
-    pipelines = ("FluxPipeline",)
+    pipelines: ClassVar[tuple[str, ...]] = ("FluxPipeline",)
     texts = ("prompt", "prompt_2")
     embeddings = ("prompt_embeds", "pooled_prompt_embeds")
     encoding: ClassVar = {"max_sequence_length": 512}
-    options = ("sigmas", "true_cfg_scale")
+    options: ClassVar[tuple[str, ...]] = ("sigmas", "true_cfg_scale")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         guidance = self.true_guidance(pipeline, request, embedded=3.5, true=1.0)
@@ -32,12 +31,12 @@ class Flux(PackedFamily):
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
         dtype = denoisers.dtype("transformer")
-        positions = torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in (1, *settings["grid"])))
+        tokens, grids = self.with_images(latents.to(dtype), conditioning, settings)
         shared = {
-            "hidden_states": latents.to(dtype),
+            "hidden_states": tokens,
             "timestep": denoisers.upload(timesteps.to(dtype) / 1000),
             "guidance": self.embedded_guidance(latents, settings),
-            "img_ids": denoisers.upload(positions.to(dtype)),
+            "img_ids": denoisers.upload(self.positions(grids).to(dtype)),
         }
 
         def run(side: str) -> Tensor:
@@ -48,7 +47,7 @@ class Flux(PackedFamily):
                 pooled_projections=conditioning[f"{side}pooled_prompt_embeds"].to(dtype),
                 txt_ids=embeds.new_zeros(embeds.shape[1], 3),
                 **shared,
-            )
+            )[:, : latents.shape[1]]
 
         return self.guide(run, settings, settings["true_cfg_scale"])
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rollout.families.family import Settings
@@ -10,6 +11,7 @@ from rollout.families.sizes import pair
 from rollout.families.text import TextFamily
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
 
 
 class PackedFamily(TextFamily):
@@ -28,6 +30,23 @@ class PackedFamily(TextFamily):
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
         mu = self.resolution_shift(pipeline.scheduler, self.latent_shape(pipeline, settings)[0])
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+
+    def with_images(
+        self, tokens: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> tuple[Tensor, list[list[int]]]:
+        """The tokens followed by those of any input images, and the grids that they all come from."""
+        if "image_latents" not in conditioning:
+            return tokens, [settings["grid"]]
+        joined = torch.cat([tokens, conditioning["image_latents"].to(tokens.dtype)], dim=1)
+        return joined, [settings["grid"], *conditioning["host_image_grids"][0].tolist()]
+
+    def positions(self, grids: list[list[int]]) -> Tensor:
+        """Each token's grid, row and column, on the host."""
+        parts = []
+        for index, grid in enumerate(grids):
+            rows, columns = (torch.arange(size, device="cpu") for size in grid)
+            parts.append(torch.cartesian_prod(torch.tensor([index], device="cpu"), rows, columns))
+        return torch.cat(parts)
 
     def unpacked(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
