@@ -1,0 +1,83 @@
+"""FLUX.1 Kontext: an input image joins the latents as extra tokens, and `max_area` sets how large the output is."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from rollout.families.family import Cached, Settings
+from rollout.families.flux import Flux
+from rollout.request import Request, check_int
+from rollout.sampling.spec import Conditioning
+
+
+class FluxKontext(Flux):
+    """`image` is optional: one for all the prompts, or a list with one for each."""
+
+    name = "flux-kontext"
+    pipelines = ("FluxKontextPipeline",)
+    options = (*Flux.options, "image", "max_area", "_auto_resize")
+    request_settings = (*Flux.request_settings, "_auto_resize")
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        inputs = request.inputs or {}
+        auto_resize = inputs.get("_auto_resize", True)
+        if not isinstance(auto_resize, bool):
+            raise ValueError(f"_auto_resize must be True or False, not {auto_resize!r:.200}")
+        if "image" in inputs:
+            for (image,) in self.images(request):
+                _check_image(pipeline, image)
+        elif "_auto_resize" in inputs:
+            raise ValueError("_auto_resize would be ignored: it needs an image")
+        height, width = self._output_size(pipeline, request)
+        sized = dataclasses.replace(request, height=height, width=width)
+        return super().settings(pipeline, sized) | {"_auto_resize": auto_resize}
+
+    def condition(
+        self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
+    ) -> Conditioning:
+        conditioning = super().condition(pipeline, request, group, settings, cached)
+        if "image" in (request.inputs or {}):
+            (image,) = self.images(request)[group]
+            conditioning |= cached(self._encode_image, image=image, auto_resize=settings["_auto_resize"])
+        return conditioning
+
+    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+        arguments = super().stock_arguments(request, group, latents, settings)
+        if "image" in arguments:
+            (arguments["image"],) = self.images(request)[group]
+        return arguments
+
+    def _output_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
+        """As in the stock pipeline, `height` and `width` give only the aspect ratio, and the image has no say."""
+        area = check_int("max_area", (request.inputs or {}).get("max_area", 1024 * 1024), 1)
+        asked = self.image_size(request, self.default_size(pipeline, request), 1)
+        ratio = asked["width"] / asked["height"]
+        token = 2 * pipeline.vae_scale_factor
+        height, width = (round(square**0.5) // token * token for square in (area / ratio, area * ratio))
+        if not height or not width:
+            raise ValueError(f"max_area={area} leaves a side of under {token} pixels at this aspect ratio; raise it")
+        return height, width
+
+    def _encode_image(self, pipeline: Any, image: Image, auto_resize: bool) -> Conditioning:
+        from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+        height, width = pipeline.image_processor.get_default_height_width(image)
+        if auto_resize:
+            ratio = width / height
+            width, height = min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(size[0] / size[1] - ratio))
+        pixels = pipeline.image_processor.preprocess(image, height, width)
+        latents = pipeline._encode_vae_image(pixels.to(pipeline._execution_device, pipeline.vae.dtype), None)
+        grid = [size // 2 for size in latents.shape[2:]]
+        tokens = pipeline._pack_latents(latents, *latents.shape)[0]
+        return {"image_latents": tokens, "host_image_grids": torch.tensor([grid])}
+
+
+def _check_image(pipeline: Any, image: Image) -> None:
+    if image.mode != "RGB":
+        raise ValueError(f'image must be RGB, not {image.mode}; call its convert("RGB")')
+    token = 2 * pipeline.vae_scale_factor
+    if min(image.size) < token:
+        raise ValueError(f"image must be at least {token} pixels on each side, not {image.width} × {image.height}")
