@@ -1,0 +1,96 @@
+"""FLUX.2. Reference images join the latents as extra tokens, and the schedule's shift depends on the steps too."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.families import flux2_images
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Cached, Settings
+from rollout.families.packed import PackedFamily
+from rollout.request import Request
+from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
+
+_IMAGE_SPACING = 10  # between one image and the next, on the first axis of positions
+
+
+class Flux2Family(PackedFamily):
+    """`image` is optional: one image or a list of them, for all the prompts; or a list of lists, one for each."""
+
+    options = ("sigmas", "image")
+    request_settings = (*PackedFamily.request_settings, "text_encoder_out_layers")
+
+    @abstractmethod
+    def prompt_settings(self, pipeline: Any, request: Request) -> Settings:
+        """`text_settings`, with the "guidance_scale" that the model takes as an input, and the "true_cfg_scale"."""
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        if "sigmas" in (request.inputs or {}) and pipeline.scheduler.config.get("use_flow_sigmas"):
+            raise ValueError("sigmas would be ignored: a scheduler with use_flow_sigmas chooses its own")
+        flux2_images.check(pipeline, request)
+        return self.grid_settings(pipeline, request) | self.prompt_settings(pipeline, request)
+
+    def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
+        if flux2_images.references(request) and not (request.height and request.width):
+            return flux2_images.output_size(pipeline, request)
+        return super().default_size(pipeline, request)
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        return pipeline.transformer.config.in_channels, *settings["grid"]
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
+
+        mu = compute_empirical_mu(math.prod(settings["grid"]), steps)
+        if pipeline.scheduler.config.get("use_flow_sigmas"):
+            return Schedule.flow(pipeline.scheduler, steps, mu=mu)
+        sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
+        return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        return {"prompt_embeds": pipeline.encode_prompt(**arguments)[0]}
+
+    def condition(
+        self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
+    ) -> Conditioning:
+        conditioning = super().condition(pipeline, request, group, settings, cached)
+        if references := flux2_images.references(request):
+            conditioning |= flux2_images.condition(references[group], cached)
+        return conditioning
+
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        dtype = denoisers.dtype("transformer")
+        own = latents.flatten(2).transpose(1, 2).to(dtype)
+        tokens, grids = self.with_images(own, conditioning, settings)
+        positions = functional.pad(self.positions(grids), (0, 1))  # the fourth axis is the text's
+        positions[:, 0] *= _IMAGE_SPACING
+        shared = {
+            "hidden_states": tokens,
+            "timestep": denoisers.upload(timesteps.to(dtype) / 1000),
+            "guidance": self.embedded_guidance(latents, settings),
+            "img_ids": denoisers.upload(positions[None]),
+        }
+
+        def run(side: str) -> Tensor:
+            embeds = conditioning[f"{side}prompt_embeds"].to(dtype)
+            places = functional.pad(torch.arange(embeds.shape[1], device=embeds.device)[None, :, None], (3, 0))
+            return denoisers("transformer", encoder_hidden_states=embeds, txt_ids=places, **shared)[:, : own.shape[1]]
+
+        return self.guide(run, settings, settings["true_cfg_scale"]).transpose(1, 2).contiguous().view(latents.shape)
+
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        return flux2_images.decode(pipeline, latents)
+
+    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+        arguments = super().stock_arguments(request, group, latents, settings)
+        if references := flux2_images.references(request):
+            arguments["image"] = references[group]
+        return arguments
