@@ -56,6 +56,30 @@ def padded_text(embeds: Tensor, mask: Tensor | None, others: int) -> Iterator[tu
         yield embeds, None if mask is None else mask.to(embeds.device, non_blocking=True)
 
 
+@contextlib.contextmanager
+def listed_text(texts: list[Tensor], others: int, multiple: int) -> Iterator[list[Tensor]]:
+    """For a model that takes a list of texts, [tokens, features], and lays out the batch itself.
+
+    It fills each text, and each sample's `others` tokens, up to a `multiple`. It embeds either kind with the samples
+    joined in one matrix, and pads the texts at the end, both alone and after the others.
+
+    This gives the texts to call with. Tensors are known by their lengths, so by row a spare text is added where the two
+    kinds' would be confused. Call with any sample for it, and drop its output.
+    """
+    if not _active.get():
+        yield texts
+        return
+    others += -others % multiple
+    own = [len(text) + -len(text) % multiple for text in texts]
+    lengths, spare = own, 0
+    while min(lengths) < max(lengths) and (max(lengths) == others or sum(lengths) == others * len(lengths)):
+        spare += multiple
+        lengths = [*own, spare]
+    joint = [others + length for length in lengths]
+    with rows.of_lengths(padded=[lengths, joint], joined=[lengths, [others] * len(lengths)]):
+        yield [*texts, texts[0].new_zeros(spare, texts[0].shape[1])] if spare else texts
+
+
 class _ByRow(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule = _RULES.get(function)

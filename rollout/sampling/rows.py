@@ -12,6 +12,7 @@ from torch import Tensor
 
 Runs = list[int]  # so many real tokens, so many of padding, so many real...; the first and the last may be none
 _padding: ContextVar[Mapping[int, list[Runs]]] = ContextVar("padding", default=MappingProxyType({}))
+_joined: ContextVar[Mapping[int, list[int]]] = ContextVar("joined", default=MappingProxyType({}))
 
 
 @contextlib.contextmanager
@@ -26,6 +27,21 @@ def leaving_out_padding(text: Tensor, others: int) -> Iterator[None]:
         _padding.reset(token)
 
 
+@contextlib.contextmanager
+def of_lengths(*, padded: Sequence[list[int]], joined: Sequence[list[int]]) -> Iterator[None]:
+    """Each list has every sample's number of tokens, in one kind of tensor.
+
+    Those `padded` apply to any batch as long as their longest, and those `joined` to any matrix as long as their sum.
+    """
+    runs = {max(own): [[length, max(own) - length, 0] for length in own] for own in padded if min(own) < max(own)}
+    padding, joining = _padding.set(runs), _joined.set({sum(own): own for own in joined})
+    try:
+        yield
+    finally:
+        _padding.reset(padding)
+        _joined.reset(joining)
+
+
 def padding_of(batch: Tensor) -> list[Runs] | None:
     padding = _padding.get().get(batch.shape[1]) if batch.dim() > 2 else None
     return padding if padding and len(padding) == len(batch) else None
@@ -33,6 +49,8 @@ def padding_of(batch: Tensor) -> list[Runs] | None:
 
 def split(batch: Tensor) -> list[Tensor]:
     """Each row as a batch of one, without padding, and with the strides and alignment of a new tensor."""
+    if samples := _joined_samples(batch):
+        return [aligned(sample) for sample in samples]
     if padding := padding_of(batch):
         pieces = (row.split(runs, 1)[::2] for row, runs in zip(batch.split(1), padding, strict=True))
         return [split_whole(torch.cat(real, 1))[0] for real in pieces]
@@ -82,7 +100,15 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor if _is_aligned(tensor) else tensor.clone()
 
 
+def _joined_samples(batch: Tensor) -> Sequence[Tensor]:
+    """Of a matrix in which samples' tokens follow one another, each sample's. Of any other tensor, none."""
+    lengths = _joined.get().get(len(batch)) if batch.dim() == 2 else None
+    return batch.contiguous().split(lengths) if lengths else ()
+
+
 def _real_parts(batch: Tensor) -> Sequence[Tensor]:
+    if samples := _joined_samples(batch):
+        return samples
     rows = batch.contiguous().view(-1).view(batch.shape).unbind()
     padding = padding_of(batch)
     return [row[: runs[0]] for row, runs in zip(rows, padding, strict=True)] if padding else rows
