@@ -1,0 +1,86 @@
+"""Z-Image. Its time runs from 0 to 1, so it predicts the velocity's negative, and it takes lists of samples."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rollout.families import z_image_inputs
+from rollout.families.denoisers import Denoisers
+from rollout.families.family import Settings
+from rollout.families.guidance import NEGATIVE
+from rollout.families.text import TextFamily
+from rollout.request import Request
+from rollout.sampling import invariance
+from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning
+
+_BLOCK = 32  # the model fills each image and each text up to a multiple of this many tokens
+
+
+class ZImage(TextFamily):
+    name = "z-image"
+    pipelines = ("ZImagePipeline",)
+    encoding: ClassVar = {"max_sequence_length": 512}
+    options = ("sigmas", "cfg_normalization", "cfg_truncation")
+    unequal_prompts = True
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        settings = self.image_size(request, 1024, 2 * pipeline.vae_scale_factor) | z_image_inputs.guidance(request)
+        stacked = z_image_inputs.without_lists(pipeline, request)
+        settings |= self.text_settings(pipeline, stacked, settings["guidance_scale"] > 0, "guidance_scale above 0")
+        z_image_inputs.check_lengths(pipeline, request, settings)
+        return settings | {"sigmas": self.explicit_sigmas(request)}
+
+    def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
+        factor = pipeline.vae_scale_factor
+        return pipeline.transformer.config.in_channels, settings["height"] // factor, settings["width"] // factor
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        sigmas = settings["sigmas"] or torch.linspace(1, 1 / steps, steps, device="cpu").tolist()
+        mu = self.resolution_shift(pipeline.scheduler, math.prod(self.latent_shape(pipeline, settings)[1:]) // 4)
+        return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        (embeds,), _ = pipeline.encode_prompt(**arguments, do_classifier_free_guidance=False)
+        return {"prompt_embeds": embeds[None]}
+
+    def predict(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> Tensor:
+        dtype, times, size = denoisers.dtype("transformer"), (1000 - timesteps) / 1000, len(latents)
+        early = [row for row, time in enumerate(times.tolist()) if time <= settings["cfg_truncation"]]
+        guided = early if settings["guided"] else []
+        texts = [_text(conditioning, "", row).to(dtype) for row in range(size)]
+        texts += [_text(conditioning, NEGATIVE, row).to(dtype) for row in guided]
+        images = latents.to(dtype).unsqueeze(2).unbind()
+        with invariance.listed_text(texts, math.prod(latents.shape[2:]) // 4, _BLOCK) as called:
+            rows = [*range(size), *guided, 0][: len(called)]
+            outputs = denoisers("transformer", [images[row] for row in rows], denoisers.upload(times[rows]), called)
+        predictions = [output.float() for output in outputs[:size]]
+        for row, negative in zip(guided, outputs[size:], strict=False):
+            predictions[row] = self._guided(predictions[row], negative.float(), settings)
+        return -torch.stack(predictions).squeeze(2)
+
+    def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
+        return self.decode_scaled(pipeline.vae, latents)
+
+    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+        arguments = super().stock_arguments(request, group, latents, settings)
+        given = [name for name in arguments if name.endswith("prompt_embeds")]
+        return arguments | {name: list(arguments[name].to(latents.device)) for name in given}
+
+    def _guided(self, positive: Tensor, negative: Tensor, settings: Settings) -> Tensor:
+        """For one sample. The scale counts from the positive prediction, so it is 1 less than in other models."""
+        guided = self.guide(lambda side: negative if side else positive, settings, 1 + settings["guidance_scale"])
+        if not settings["cfg_normalization"]:
+            return guided
+        norm, most = guided.norm(), positive.norm() * settings["cfg_normalization"]
+        return torch.where(norm > most, guided * (most / norm), guided)
+
+
+def _text(conditioning: Conditioning, side: str, row: int) -> Tensor:
+    """Without the batch's padding."""
+    embeds, mask = conditioning[f"{side}prompt_embeds"], conditioning.get(f"host_{side}prompt_embeds_mask")
+    return embeds[row] if mask is None else embeds[row, : int(mask[row].sum())]
