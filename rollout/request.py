@@ -11,6 +11,9 @@ from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
 from rollout.travel import for_travel
 
+# An input of None is as if it were left out, but for those where the stock pipelines take None for "off".
+_OFF = {"complex_human_instruction": ()}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -48,7 +51,8 @@ class Request:
         for name in ("guidance_scale", "lora_scale"):
             if getattr(self, name) is not None or name == "lora_scale":
                 put(name, check_float(name, getattr(self, name)))
-        put("inputs", {name: value for name, value in (self.inputs or {}).items() if value is not None})
+        inputs = {name: _OFF.get(name) if value is None else value for name, value in (self.inputs or {}).items()}
+        put("inputs", {name: value for name, value in inputs.items() if value is not None})
         if self.prompts is not None:
             put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
             if not self.prompts or not all(isinstance(prompt, str) for prompt in self.prompts):

@@ -6,16 +6,36 @@ from rollout.families.ddpm import Ddpm
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family
 from rollout.families.flux import Flux
+from rollout.families.flux2 import Flux2, Flux2Klein
+from rollout.families.flux_kontext import FluxKontext
 from rollout.families.qwen_image import QwenImage
 from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
+from rollout.families.sana import Sana
 from rollout.families.sd3 import Sd3
-from rollout.families.stable_diffusion import StableDiffusion, StableDiffusionXl
+from rollout.families.sdxl import StableDiffusionXl
+from rollout.families.stable_diffusion import StableDiffusion
 from rollout.families.text import TextFamily
 from rollout.families.wan import Wan
+from rollout.families.z_image import ZImage
 
 __all__ = ["Denoisers", "Family", "TextFamily", "family_for", "family_named", "register_family", "registered"]
 
-_BUILT_IN = (Ddpm, Flux, QwenImage, QwenImageEdit, QwenImageEditPlus, Sd3, StableDiffusion, StableDiffusionXl, Wan)
+_BUILT_IN = (
+    Ddpm,
+    Flux,
+    Flux2,
+    Flux2Klein,
+    FluxKontext,
+    QwenImage,
+    QwenImageEdit,
+    QwenImageEditPlus,
+    Sana,
+    Sd3,
+    StableDiffusion,
+    StableDiffusionXl,
+    Wan,
+    ZImage,
+)
 _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
 
 

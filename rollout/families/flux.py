@@ -18,6 +18,7 @@ class Flux(PackedFamily):
     embeddings = ("prompt_embeds", "pooled_prompt_embeds")
     encoding: ClassVar = {"max_sequence_length": 512}
     options: ClassVar[tuple[str, ...]] = ("sigmas", "true_cfg_scale")
+    solvers_choose_sigmas = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         guidance = self.true_guidance(pipeline, request, embedded=3.5, true=1.0)

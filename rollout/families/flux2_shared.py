@@ -1,10 +1,8 @@
 """FLUX.2. Reference images join the latents as extra tokens, and the schedule's shift depends on the steps too."""
 
-import math
 from abc import abstractmethod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,7 +12,6 @@ from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
-from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 _IMAGE_SPACING = 10  # between one image and the next, on the first axis of positions
@@ -25,14 +22,13 @@ class Flux2Family(PackedFamily):
 
     options = ("sigmas", "image")
     request_settings = (*PackedFamily.request_settings, "text_encoder_out_layers")
+    solvers_choose_sigmas = True
 
     @abstractmethod
     def prompt_settings(self, pipeline: Any, request: Request) -> Settings:
         """`text_settings`, with the "guidance_scale" that the model takes as an input, and the "true_cfg_scale"."""
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        if "sigmas" in (request.inputs or {}) and pipeline.scheduler.config.get("use_flow_sigmas"):
-            raise ValueError("sigmas would be ignored: a scheduler with use_flow_sigmas chooses its own")
         flux2_images.check(pipeline, request)
         return self.grid_settings(pipeline, request) | self.prompt_settings(pipeline, request)
 
@@ -44,14 +40,10 @@ class Flux2Family(PackedFamily):
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return pipeline.transformer.config.in_channels, *settings["grid"]
 
-    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+    def shift(self, pipeline: Any, tokens: int, steps: int) -> float:
         from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
 
-        mu = compute_empirical_mu(math.prod(settings["grid"]), steps)
-        if pipeline.scheduler.config.get("use_flow_sigmas"):
-            return Schedule.flow(pipeline.scheduler, steps, mu=mu)
-        sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
-        return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+        return compute_empirical_mu(tokens, steps)
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
         return {"prompt_embeds": pipeline.encode_prompt(**arguments)[0]}

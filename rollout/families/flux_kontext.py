@@ -20,6 +20,7 @@ class FluxKontext(Flux):
     pipelines = ("FluxKontextPipeline",)
     options = (*Flux.options, "image", "max_area", "_auto_resize")
     request_settings = (*Flux.request_settings, "_auto_resize")
+    solvers_choose_sigmas = False
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         inputs = request.inputs or {}

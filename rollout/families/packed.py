@@ -1,6 +1,7 @@
 """What Flux and Qwen-Image share: latents packed into a grid of 2 × 2 tokens, and a schedule shifted by its size."""
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from rollout.sampling.spec import Conditioning
 
 
 class PackedFamily(TextFamily):
+    solvers_choose_sigmas: ClassVar[bool] = False  # the stock pipeline gives none to UniPC or DPM-Solver
+
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)
 
@@ -28,8 +31,15 @@ class PackedFamily(TextFamily):
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
-        mu = self.resolution_shift(pipeline.scheduler, self.latent_shape(pipeline, settings)[0])
+        if self.solvers_choose_sigmas and pipeline.scheduler.config.get("use_flow_sigmas"):
+            if settings["sigmas"]:
+                raise ValueError("sigmas would be ignored: a scheduler with use_flow_sigmas chooses its own")
+            sigmas = None
+        mu = self.shift(pipeline, math.prod(settings["grid"]), steps)
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
+
+    def shift(self, pipeline: Any, tokens: int, steps: int) -> float:
+        return self.resolution_shift(pipeline.scheduler, tokens)
 
     def with_images(
         self, tokens: Tensor, conditioning: Conditioning, settings: Settings

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
@@ -37,10 +36,7 @@ class QwenImage(PackedFamily):
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
         dtype = denoisers.dtype("transformer")
-        tokens, grids = latents.to(dtype), [settings["grid"]]
-        if "image_latents" in conditioning:
-            tokens = torch.cat([tokens, conditioning["image_latents"].to(dtype)], dim=1)
-            grids += conditioning["host_image_grids"][0].tolist()
+        tokens, grids = self.with_images(latents.to(dtype), conditioning, settings)
 
         def run(side: str) -> Tensor:
             with self.padded_text(conditioning, side, dtype, tokens.shape[1]) as (embeds, mask):

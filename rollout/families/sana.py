@@ -1,6 +1,5 @@
 """Sana. It samples at the trained size nearest in shape to the request's, and puts an instruction before prompts."""
 
-import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -26,11 +25,8 @@ class Sana(TextFamily):
     def settings(self, pipeline: Any, request: Request) -> Settings:
         settings = sana_inputs.sizes(pipeline, request) | self.scale_guidance(pipeline, request, 4.5)
         sana_inputs.check_text(request, settings)
-        sigmas = self.explicit_sigmas(request)
-        if sigmas and "sigmas" not in inspect.signature(pipeline.scheduler.set_timesteps).parameters:
-            raise ValueError(f"sigmas would be ignored: {type(pipeline.scheduler).__name__} takes none")
         return settings | {
-            "sigmas": sigmas,
+            "sigmas": self.explicit_sigmas(request),
             "complex_human_instruction": sana_inputs.instruction(request),
             "timestep_scale": pipeline.transformer.config.timestep_scale,
         }

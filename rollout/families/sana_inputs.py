@@ -51,7 +51,7 @@ def check_text(request: Request, settings: Settings) -> None:
     inputs = request.inputs or {}
     sides = ("", NEGATIVE) if settings["guided"] else ("",)
     given = [side for side in sides if f"{side}prompt_embeds" in inputs]
-    unused = [_INSTRUCTION] if "" in given else []
+    unused = [_INSTRUCTION] if "" in given and inputs.get(_INSTRUCTION) else []
     lengths = {}
     if len(given) == len(sides):
         unused += ["max_sequence_length", "clean_caption"]

@@ -84,6 +84,14 @@ def test_further_inputs_match_too(name, made, inputs):
     assert_stock(first_order(tiny.make(name, **made)), batch, options, pixels=False)
 
 
+@pytest.mark.parametrize("name", ["flux", "flux_kontext", "flux2", "qwen"])
+def test_a_solver_has_the_sigmas_that_the_stock_pipeline_gives_it(name):
+    pipeline = tiny.make(name)
+    options = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "use_dynamic_shifting": True}
+    pipeline.scheduler = diffusers.UniPCMultistepScheduler(**options)
+    assert rollout.check_family(pipeline, request(name, False, prompts="a", steps=2))["denoiser"] < 1e-4
+
+
 def test_wan_with_the_euler_scheduler():
     ours, stock = tiny.make("wan22"), tiny.make("wan22")
     ours.scheduler, stock.scheduler = (diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0) for _ in range(2))

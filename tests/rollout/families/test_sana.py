@@ -42,6 +42,12 @@ def test_variants_and_further_inputs(made, inputs):
     rollout.check_family(tiny.make("sana", **made), ask(inputs))
 
 
+def test_none_turns_the_instruction_off_as_in_the_stock_pipeline():
+    engine = engines.engine("sana")
+    none, empty = (engine.generate(ask({"complex_human_instruction": off})) for off in (None, []))
+    assert engines.same(none, empty)
+
+
 def test_sigmas_with_a_scheduler_that_takes_them():
     pipeline = tiny.make("sana")
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
@@ -87,7 +93,7 @@ def test_precomputed_embeddings_need_no_text_encoder():
         ({"height": 48}, "height must be a multiple of 32"),
         ({"use_resolution_binning": "no"}, "must be True or False"),
         ({"use_resolution_binning": True, "height": 48, "width": 104}, "cannot resize the bin"),
-        ({"sigmas": [0.9, 0.2]}, "sigmas would be ignored"),
+        ({"sigmas": [0.9, 0.2]}, "DPMSolverMultistepScheduler does not take sigmas"),
         ({"timesteps": [900, 200]}, "timesteps would be ignored"),
         ({"guidance_scale": 1.0}, "negative_prompt would be ignored"),
         ({"max_sequence_length": 0}, "at least 1"),
