@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2, text to video. In 2.2 a second transformer takes over below a boundary timestep."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +16,10 @@ from rollout.sampling.spec import Conditioning
 
 class Wan(TextFamily):
     name = "wan"
-    pipelines = ("WanPipeline",)
+    pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline",)
     denoisers = ("transformer", "transformer_2")
     encoding: ClassVar = {"max_sequence_length": 512}
-    options = ("num_frames", "guidance_scale_2", "sigmas")
+    options: ClassVar[tuple[str, ...]] = ("num_frames", "guidance_scale_2", "sigmas")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         inputs = request.inputs or {}
@@ -63,19 +64,25 @@ class Wan(TextFamily):
                 picked = batch if len(rows) == len(batch) else torch.stack([batch[row] for row in rows])
                 return picked.to(denoisers.dtype(name))
 
-            timestep = denoisers.upload(timesteps[rows])
-            if patch := settings["timestep_patch"]:
-                timestep = timestep.float()[:, None].expand(-1, latents[0, 0].numel() // (patch[0] * patch[1]))
+            shared = {"hidden_states": own(latents), "timestep": denoisers.upload(timesteps[rows])}
+            if settings["timestep_patch"]:
+                shared["timestep"] = self.token_timesteps(shared["timestep"], latents, settings)
+            if "image_embeds" in conditioning:
+                shared["encoder_hidden_states_image"] = own(conditioning["image_embeds"]).flatten(0, 1)
 
             def run(side: str) -> Tensor:
-                embeds = own(conditioning[f"{side}prompt_embeds"])
-                return denoisers(name, hidden_states=own(latents), timestep=timestep, encoder_hidden_states=embeds)
+                return denoisers(name, encoder_hidden_states=own(conditioning[f"{side}prompt_embeds"]), **shared)
 
             return self.guide(
                 run, settings, settings["guidance_scale" if name == "transformer" else "guidance_scale_2"]
             )
 
         return denoisers.routed(routes, guided)
+
+    def token_timesteps(self, timesteps: Tensor, latents: Tensor, settings: Settings) -> Tensor:
+        """The 5B model takes a timestep for each token, frame after frame."""
+        tokens = latents[0, 0].numel() // math.prod(settings["timestep_patch"])
+        return timesteps.float()[:, None].expand(-1, tokens)
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_per_channel(pipeline.vae, latents)
