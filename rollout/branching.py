@@ -51,7 +51,7 @@ def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Requ
     schedule = specs[0].schedule
     end = len(schedule.timesteps)
     starts = [
-        _start(sample, spec, end, own)._replace(schedule=schedule, tail=(), conditioning={})
+        _start(sample, spec, end, own)._replace(schedule=schedule, tail=())
         for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
     ]
     return _request(samples, starts, seed=0, window=(end, end))

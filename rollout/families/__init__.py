@@ -8,6 +8,8 @@ from rollout.families.family import Family
 from rollout.families.flux import Flux
 from rollout.families.flux2 import Flux2, Flux2Klein
 from rollout.families.flux_kontext import FluxKontext
+from rollout.families.hunyuan_video15 import HunyuanVideo15
+from rollout.families.hunyuan_video15_image_to_video import HunyuanVideo15ImageToVideo
 from rollout.families.qwen_image import QwenImage
 from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from rollout.families.sana import Sana
@@ -16,6 +18,7 @@ from rollout.families.sdxl import StableDiffusionXl
 from rollout.families.stable_diffusion import StableDiffusion
 from rollout.families.text import TextFamily
 from rollout.families.wan import Wan
+from rollout.families.wan_image_to_video import WanImageToVideo
 from rollout.families.z_image import ZImage
 
 __all__ = ["Denoisers", "Family", "TextFamily", "family_for", "family_named", "register_family", "registered"]
@@ -26,6 +29,8 @@ _BUILT_IN = (
     Flux2,
     Flux2Klein,
     FluxKontext,
+    HunyuanVideo15,
+    HunyuanVideo15ImageToVideo,
     QwenImage,
     QwenImageEdit,
     QwenImageEditPlus,
@@ -34,6 +39,7 @@ _BUILT_IN = (
     StableDiffusion,
     StableDiffusionXl,
     Wan,
+    WanImageToVideo,
     ZImage,
 )
 _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}

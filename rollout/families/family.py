@@ -56,6 +56,10 @@ class Family(ABC):
     ) -> Tensor:
         """The guided prediction. `latents` is float32 on the device; `timesteps`, one a sample, is on the host."""
 
+    def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
+        """What is kept and decoded of one sample, from its latents after the last step. On the host, with no batch."""
+        return latents
+
     @abstractmethod
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         """Pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
@@ -79,6 +83,10 @@ class Family(ABC):
         }
         given = {name: value for name, value in fields.items() if value is not None}
         return {**given, **(request.inputs or {}), "latents": latents}
+
+    def takes_tail(self, settings: Settings) -> bool:
+        """False for a model that is told where each step ends, so that none can be skipped."""
+        return True
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         """Settings with which `predict` has the unconditional branch "detached" from the gradient, or "off"."""

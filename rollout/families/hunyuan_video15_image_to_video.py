@@ -25,9 +25,10 @@ class HunyuanVideo15ImageToVideo(HunyuanVideo15):
         settings = super().settings(pipeline, request)
         if not pipeline.transformer.config.use_meanflow:
             return settings | {"step_ends": None}
-        if request.tail_steps:
-            raise ValueError("tail_steps cannot skip the steps of a mean-flow model, which is told where each one ends")
         return settings | {"step_ends": [*self.schedule(pipeline, request.steps, settings).timesteps[1:], 0.0]}
+
+    def takes_tail(self, settings: Settings) -> bool:
+        return not settings["step_ends"]
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         for name in ("height", "width"):

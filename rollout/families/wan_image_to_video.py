@@ -28,6 +28,14 @@ class WanImageToVideo(Wan):
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return pipeline.vae.config.z_dim, *super().latent_shape(pipeline, settings)[1:]
 
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        try:
+            return super().encode(pipeline, **arguments)
+        except NameError as error:  # diffusers imports it only if it is there, and then uses it regardless
+            if error.name != "ftfy":
+                raise
+            raise ImportError("Wan image to video cleans its prompts with ftfy; run `pip install ftfy`") from None
+
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:

@@ -1,5 +1,6 @@
 """The stock pipeline's own call, stepped as our sampler steps."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,11 @@ def run(
 ) -> tuple[Tensor, Tensor | None]:
     """Its pixels, from 0 to 255, and any sound."""
     arguments = {name: one.to(device) if isinstance(one, Tensor) else one for name, one in arguments.items()}
-    scheduler = pipeline.scheduler
+    scheduler, guider = pipeline.scheduler, getattr(pipeline, "guider", None)
     try:
+        if guider is not None and "guidance_scale" in arguments:  # such a pipeline's call does not take it
+            pipeline.guider = copy.copy(guider)
+            pipeline.guider.guidance_scale = arguments.pop("guidance_scale")
         if isinstance(sampler_named(spec.sampler), Sampler):
             pipeline.scheduler = _first_order(scheduler, spec)
         output = pipeline(**arguments, output_type="np")
@@ -27,6 +31,8 @@ def run(
         raise
     finally:
         pipeline.scheduler = scheduler
+        if guider is not None:
+            pipeline.guider = guider
     media = torch.from_numpy(np.array(output[0]))
     return (media * 255).round(), sound.of_output(output, 1)
 

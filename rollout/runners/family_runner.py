@@ -156,6 +156,8 @@ class FamilyRunner:
         spec = dataclasses.replace(
             own[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
         )
+        for one, latents in zip(own, tensors["final_latents"], strict=True):
+            latents.copy_(self.family.final_latents(latents, one.conditioning, one.spec.settings))
         # One at a time, each on the host as bytes before the next begins: decoding is where memory peaks.
         decoded, samples = [], []
         for at, (one, latents) in enumerate(zip(own, tensors["final_latents"].split(1), strict=True)):

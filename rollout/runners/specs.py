@@ -52,6 +52,8 @@ def _check_size(request: Request, shape: tuple[int, ...], samples: int) -> None:
 
 def _spec(family: Family, request: Request, settings: Settings, schedule: Schedule) -> SamplingSpec:
     start, stop = request.window or (0, request.steps)
+    if request.tail_steps and not family.takes_tail(settings):
+        raise ValueError("tail_steps cannot skip the steps of a mean-flow model, which is told where each one ends")
     sampler, eta = samplers.choose(request.sampler, cast(samplers.Eta | None, request.eta), schedule)
     spec = SamplingSpec(
         family=family.name,
