@@ -11,8 +11,11 @@ from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
 from rollout.travel import for_travel
 
-# An input of None is as if it were left out, but for those where the stock pipelines take None for "off".
-_OFF = {"complex_human_instruction": ()}
+# An input of None is as if it were left out, but for those where the stock pipelines read None as they do these.
+_NONE_MEANS: dict[str, Any] = {
+    "complex_human_instruction": (),
+    **dict.fromkeys(("audio_guidance_scale", "audio_stg_scale", "audio_modality_scale", "audio_guidance_rescale"), 0.0),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class Request:
         for name in ("guidance_scale", "lora_scale"):
             if getattr(self, name) is not None or name == "lora_scale":
                 put(name, check_float(name, getattr(self, name)))
-        inputs = {name: _OFF.get(name) if value is None else value for name, value in (self.inputs or {}).items()}
+        inputs = {
+            name: _NONE_MEANS.get(name) if value is None else value for name, value in (self.inputs or {}).items()
+        }
         put("inputs", {name: value for name, value in inputs.items() if value is not None})
         if self.prompts is not None:
             put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))

@@ -10,6 +10,7 @@ from rollout.families.flux2 import Flux2, Flux2Klein
 from rollout.families.flux_kontext import FluxKontext
 from rollout.families.hunyuan_video15 import HunyuanVideo15
 from rollout.families.hunyuan_video15_image_to_video import HunyuanVideo15ImageToVideo
+from rollout.families.ltx2 import Ltx2
 from rollout.families.qwen_image import QwenImage
 from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from rollout.families.sana import Sana
@@ -31,6 +32,7 @@ _BUILT_IN = (
     FluxKontext,
     HunyuanVideo15,
     HunyuanVideo15ImageToVideo,
+    Ltx2,
     QwenImage,
     QwenImageEdit,
     QwenImageEditPlus,

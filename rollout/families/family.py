@@ -72,7 +72,7 @@ class Family(ABC):
         """The request's own starting latents, if it has any, with rows of `latent_shape`."""
         return (request.inputs or {}).get("latents")
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
         """For `check_family`: the stock pipeline's call for one sample of that prompt, from `latents`, [1, ...]."""
         fields = {
             "prompt": request.prompts and request.prompts[group],

@@ -22,6 +22,7 @@ class Flux2Family(PackedFamily):
 
     options = ("sigmas", "image")
     request_settings = (*PackedFamily.request_settings, "text_encoder_out_layers")
+    several_images = True
     solvers_choose_sigmas = True
 
     @abstractmethod
@@ -80,9 +81,3 @@ class Flux2Family(PackedFamily):
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return flux2_images.decode(pipeline, latents)
-
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        arguments = super().stock_arguments(request, group, latents, settings)
-        if references := flux2_images.references(request):
-            arguments["image"] = references[group]
-        return arguments

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
 
 from rollout.families.family import Cached, Settings
 from rollout.families.flux import Flux
@@ -44,12 +43,6 @@ class FluxKontext(Flux):
             (image,) = self.images(request)[group]
             conditioning |= cached(self._encode_image, image=image, auto_resize=settings["_auto_resize"])
         return conditioning
-
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        arguments = super().stock_arguments(request, group, latents, settings)
-        if "image" in arguments:
-            (arguments["image"],) = self.images(request)[group]
-        return arguments
 
     def _output_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         """As in the stock pipeline, `height` and `width` give only the aspect ratio, and the image has no say."""

@@ -61,9 +61,6 @@ class HunyuanVideo15ImageToVideo(HunyuanVideo15):
             inputs["timestep_r"] = denoisers.upload(torch.tensor(following, device="cpu"))
         return inputs
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        return super().stock_arguments(request, group, latents, settings) | {"image": self.images(request)[group][0]}
-
     def _encode_image(self, pipeline: Any, image: Image, height: int, width: int) -> Conditioning:
         """The "first_frame" is the image's latents, and then their mask."""
         image = pipeline.video_processor.resize(image, height=height, width=width, resize_mode="crop")

@@ -20,7 +20,6 @@ class Ltx2(ConnectedText, VideoAndSound):
     name = "ltx2"
     pipelines = ("LTX2Pipeline",)
     options = ("num_frames", "frame_rate", "motion_speed", "sigmas", "audio_latents", *ltx2_guidance.INPUTS)
-    request_settings = ("sigmas", "max_sequence_length", "audio_statistics")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         if np.any(pipeline.vae.config.decoder_inject_noise):

@@ -50,7 +50,7 @@ def _scales(inputs: Mapping[str, Any], name: str) -> list[float]:
         if scales[-1] < 0:
             raise ValueError(f"{key} must not be negative, but is {scales[-1]}")
     if scales[0] > _OFF.get(name, 0.0) and not scales[1]:
-        raise ValueError(f"audio_{name}=0 would be ignored: the stock pipeline takes {name} in its place")
+        raise ValueError(f"audio_{name}=0 would be ignored, as would None: stock takes {name} for it. Give a scale")
     return [scales[0], scales[1] or scales[0]]
 
 

@@ -27,7 +27,6 @@ class VideoAndSound(TextFamily):
         return {
             "video_shape": [pipeline.transformer.config.in_channels, (frames - 1) // time + 1, *grid],
             "audio_shape": [audio.latent_channels, length, audio.mel_bins // pipeline.audio_vae_mel_compression_ratio],
-            "audio_statistics": [one.tolist() for one in _statistics(pipeline.audio_vae)],
         }
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
@@ -63,11 +62,11 @@ class VideoAndSound(TextFamily):
         audio = pipeline._normalize_audio_latents(pipeline._pack_audio_latents(audio), *_statistics(pipeline.audio_vae))
         return self.joined(pipeline._pack_latents(video), audio)
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
+    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
         """The stock pipeline takes packed video as it is, but normalises even packed sound."""
-        video, audio = self.tokens(latents.float(), settings)
-        mean, deviation = audio.new_tensor(settings["audio_statistics"])
-        return super().stock_arguments(request, group, video, settings) | {"audio_latents": audio * deviation + mean}
+        video, audio = self.tokens(latents, self.settings(pipeline, request))
+        mean, deviation = (one.to(audio) for one in _statistics(pipeline.audio_vae))
+        return super().stock_arguments(pipeline, request, group, video) | {"audio_latents": audio * deviation + mean}
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         vae = pipeline.vae

@@ -17,11 +17,8 @@ def of_group(value: Any, group: int) -> Any:
 
 
 def images(request: Request, name: str = "image", *, several: bool = False) -> list[list[Image]]:
-    """Each prompt's PIL images, from the input `name`: one image for all the prompts, or a list with one for each.
-
-    For a model that takes `several`, a list is for all the prompts, and a list of lists has one list for each.
-    """
-    given = (request.inputs or {}).get(name)
+    """See `TextFamily.images`."""
+    given: Any = (request.inputs or {}).get(name)
     listed = list(given) if isinstance(given, list | tuple) else [given]
     if not several:
         found = [[one] for one in listed]

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
 
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
@@ -24,10 +23,9 @@ class QwenImageEdit(QwenImage):
     encoding: ClassVar[dict[str, Any]] = {}
     options = (*QwenImage.options, "image")
     _stock_module = "pipeline_qwenimage_edit"
-    _several = False
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
-        sizes = {self._fit(images[-1], _AREA) for images in self.images(request, several=self._several)}
+        sizes = {self._fit(images[-1], _AREA) for images in self.images(request)}
         if len(sizes) > 1 and not (request.height and request.width):
             raise ValueError("the input images differ in aspect ratio, so the request needs a height and a width")
         return sizes.pop()
@@ -35,7 +33,7 @@ class QwenImageEdit(QwenImage):
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        images = self.images(request, several=self._several)[group]
+        images = self.images(request)[group]
         conditioning = dict(cached(self._encode_images, images=images))
         for side in ("", NEGATIVE) if settings["guided"] else ("",):
             conditioning |= self.side(side, request, group, settings, cached, images=images)
@@ -46,12 +44,6 @@ class QwenImageEdit(QwenImage):
             pipeline.image_processor.resize(one, *self._fit(one, self._areas()[0])) for one in arguments.pop("images")
         ]
         return super().encode(pipeline, image=resized, **arguments)
-
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        images = self.images(request, several=self._several)[group]
-        return super().stock_arguments(request, group, latents, settings) | {
-            "image": images if self._several else images[0]
-        }
 
     def _encode_images(self, pipeline: Any, images: list[Image]) -> Conditioning:
         tokens, grids = [], []
@@ -81,7 +73,7 @@ class QwenImageEditPlus(QwenImageEdit):
     name = "qwen-image-edit-plus"
     pipelines = ("QwenImageEditPlusPipeline",)
     _stock_module = "pipeline_qwenimage_edit_plus"
-    _several = True
+    several_images = True
 
     def _areas(self) -> tuple[int, int]:
         return self._stock().CONDITION_IMAGE_SIZE, self._stock().VAE_IMAGE_SIZE

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,7 +22,7 @@ _RAGGED = ("prompt_embeds", "negative_prompt_embeds")
 
 
 class TextFamily(Family):
-    """A family whose model takes prompts. docs/families.md is its guide.
+    """A family whose model takes prompts. docs/new-family.md is its guide.
 
     A subclass writes `settings`, `latent_shape`, `schedule`, `encode`, `predict` and `decode`. Its settings include
     those of `scale_guidance`, `true_guidance` or `text_settings`. A "side" is "" or "negative_".
@@ -33,13 +34,13 @@ class TextFamily(Family):
     encoding: ClassVar[dict[str, Any]] = {}  # inputs that go to `encode`, with their defaults
     options: ClassVar[tuple[str, ...]] = ()  # its other inputs
     unequal_prompts: ClassVar[bool] = False  # `prompt_embeds` differ in length, and are padded in a batch
+    several_images: ClassVar[bool] = False  # a prompt may have more than one
     request_settings: ClassVar[tuple[str, ...]] = ("sigmas", "mu", "clip_skip", "max_sequence_length")
 
     image_size = staticmethod(sizes.image_size)
     frame_count = staticmethod(sizes.frame_count)
     explicit_sigmas = staticmethod(sizes.explicit_sigmas)
     resolution_shift = staticmethod(sizes.resolution_shift)
-    images = staticmethod(per_prompt.images)
     guide = staticmethod(guidance.guide)
     both_sides = staticmethod(guidance.both_sides)
     decode_scaled = staticmethod(vae.decode_scaled)
@@ -106,6 +107,13 @@ class TextFamily(Family):
         )
         return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
 
+    def images(self, request: Request, name: str = "image") -> list[list[Image]]:
+        """Each prompt's PIL images, from that input: one image for all the prompts, or a list with one for each.
+
+        With `several_images`, a list is for all the prompts, and a list of lists has one list for each.
+        """
+        return per_prompt.images(request, name, several=self.several_images)
+
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         """Settings that `guide` heeds."""
         return settings | ({"guided": False, "guidance_rescale": 0.0} if guidance == "off" else {"detached": True})
@@ -163,13 +171,17 @@ class TextFamily(Family):
         name = f"{side}prompt_embeds"
         return invariance.padded_text(conditioning[name].to(dtype), conditioning.get(f"host_{name}_mask"), others)
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        """With that prompt's own texts and embeddings."""
-        arguments = super().stock_arguments(request, group, latents, settings)
+    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
+        """With that prompt's own texts, embeddings and images."""
+        arguments = super().stock_arguments(pipeline, request, group, latents)
         for side in ("", NEGATIVE):
             texts = [side + name for name in self.texts if side + name in arguments]
             arguments |= {name: of_group(arguments[name], group) for name in texts}
             arguments |= {name: of_group(arguments[name], group)[None] for name in self._given(side, request)}
+        for name in arguments:
+            if name.endswith("image") and isinstance(arguments[name], list | tuple):
+                own = self.images(request, name)[group]
+                arguments[name] = own if self.several_images else own[0]
         return arguments
 
     def _given(self, side: str, request: Request) -> list[str]:

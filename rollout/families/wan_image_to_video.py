@@ -60,9 +60,6 @@ class WanImageToVideo(Wan):
     def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
         return _with_first_frame(conditioning["image_latents"], latents) if settings["timestep_patch"] else latents
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        return super().stock_arguments(request, group, latents, settings) | wan_images.of_prompt(request, group)
-
 
 def _with_first_frame(frame: Tensor, video: Tensor) -> Tensor:
     return torch.cat([frame, video[..., 1:, :, :]], dim=-3)

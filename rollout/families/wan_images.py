@@ -14,14 +14,14 @@ from rollout.sampling.spec import Conditioning
 _TEXT_TOKENS = 512  # beside CLIP's tokens, the model takes the last so many as the text
 
 
-def of_prompt(request: Request, group: int) -> dict[str, Image]:
+def _of_prompt(request: Request, group: int) -> dict[str, Image]:
     """Its `image`, and any `last_image`."""
     names = ("image", "last_image") if "last_image" in (request.inputs or {}) else ("image",)
     return {name: per_prompt.images(request, name)[group][0] for name in names}
 
 
 def check(pipeline: Any, request: Request, settings: Settings) -> None:
-    images = of_prompt(request, 0)
+    images = _of_prompt(request, 0)
     if "last_image" in images and pipeline.config.expand_timesteps:
         raise ValueError("last_image would be ignored: a model with expand_timesteps takes only a first frame")
     if settings["num_frames"] == 1 and ("last_image" in images or pipeline.config.expand_timesteps):
@@ -33,7 +33,7 @@ def check(pipeline: Any, request: Request, settings: Settings) -> None:
 
 
 def condition(pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached) -> Conditioning:
-    images = [image.convert("RGB") for image in of_prompt(request, group).values()]
+    images = [image.convert("RGB") for image in _of_prompt(request, group).values()]
     size = {name: settings[name] for name in ("height", "width", "num_frames")}
     conditioning = cached(_encode_with_vae, images=images, **size)
     if (given := (request.inputs or {}).get("image_embeds")) is not None:

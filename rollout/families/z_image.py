@@ -66,10 +66,10 @@ class ZImage(TextFamily):
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_scaled(pipeline.vae, latents)
 
-    def stock_arguments(self, request: Request, group: int, latents: Tensor, settings: Settings) -> dict[str, Any]:
-        arguments = super().stock_arguments(request, group, latents, settings)
+    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
+        arguments = super().stock_arguments(pipeline, request, group, latents)
         given = [name for name in arguments if name.endswith("prompt_embeds")]
-        return arguments | {name: list(arguments[name].to(latents.device)) for name in given}
+        return arguments | {name: list(arguments[name]) for name in given}
 
     def _guided(self, positive: Tensor, negative: Tensor, settings: Settings) -> Tensor:
         """For one sample. The scale counts from the positive prediction, so it is 1 less than in other models."""

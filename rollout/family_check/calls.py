@@ -106,6 +106,11 @@ def _is_among(value: Any, others: Sequence[Any], tolerance: float) -> bool:
     if isinstance(value, Mapping):
         found = [other for other in others if isinstance(other, Mapping)]
         return all(_is_among(one, [other.get(key) for other in found], tolerance) for key, one in value.items())
+    if (
+        isinstance(value, Tensor)
+        and _gap_from([value], [one for one in others if isinstance(one, Tensor)]) <= tolerance
+    ):
+        return True
     if rows := _rows(value):
         return _gap_from(rows, [row for other in others for row in _rows(other)]) <= tolerance
     return any(not _rows(other) and repr(other or None) == repr(value or None) for other in others)

@@ -43,8 +43,9 @@ def check_family(pipeline: Any, request: Request, *, tolerance: float | None = N
     request = dataclasses.replace(request, window=None, tail_steps=None, decode=True)
     gaps = [check.against_stock(request, group, check_float("tolerance", tolerance)) for group in range(request.groups)]
 
-    request = dataclasses.replace(request, sampler=None, eta=None, decode=False)
-    if request.size == 1 and "latents" not in (request.inputs or {}):
+    drawn = {name: one for name, one in (request.inputs or {}).items() if name not in ("latents", "audio_latents")}
+    request = dataclasses.replace(request, sampler=None, eta=None, shared_noise=False, decode=False, inputs=drawn)
+    if request.size == 1:
         request = dataclasses.replace(request, group_size=2)
     check.against_replay(request)
     check.against_batching(request)
@@ -64,8 +65,9 @@ class _Check:
         with calls.recording(self.denoisers.modules) as ours:
             made = self._generate(request, [group * request.group_size], ours=ours)
         spec = spec_of(samples_of(made)[0])
-        start = self.denoisers.upload(made.latents[:, 0]).to(self.denoisers.dtype(next(iter(self.denoisers.modules))))
-        arguments = self._family.stock_arguments(request, group, start, spec.settings)
+        arguments = self._family.stock_arguments(
+            self._pipeline, request, group, self.denoisers.upload(made.latents[:, 0])
+        )
         with calls.recording(self.denoisers.modules) as theirs:
             media, audio = stock.run(self._pipeline, arguments, spec, self.denoisers.device)
 

@@ -11,13 +11,14 @@ from rollout.runners import sound
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import SamplingSpec
 from rollout.sampling.stepping import Sampler
+from rollout.travel import map_nested
 
 
 def run(
     pipeline: Any, arguments: dict[str, Any], spec: SamplingSpec, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Its pixels, from 0 to 255, and any sound."""
-    arguments = {name: one.to(device) if isinstance(one, Tensor) else one for name, one in arguments.items()}
+    arguments = map_nested(lambda one: one.to(device) if isinstance(one, Tensor) else one, dict(arguments))
     scheduler, guider = pipeline.scheduler, getattr(pipeline, "guider", None)
     try:
         if guider is not None and "guidance_scale" in arguments:  # such a pipeline's call does not take it

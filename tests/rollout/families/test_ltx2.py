@@ -8,7 +8,7 @@ from diffusers.pipelines.ltx2 import LTX2DurationHead, LTX2Pipeline
 
 import rollout
 from tests.support import engines, tiny
-from tests.support.recent.ltx2 import SIZE, TEXT_ALONE, UNGUIDED
+from tests.support.recent.ltx2 import SIZE, UNGUIDED
 from tests.support.trainers import distance, gradients, pair
 
 BLOCKS = "spatio_temporal_guidance_blocks"
@@ -21,8 +21,9 @@ def arguments(guided):
 
 
 def ask(guided=True, inputs=None, **options):
-    inputs = dict.fromkeys(TEXT_ALONE) | arguments(guided) | (inputs or {})
-    return engines.request("ltx2", guided, inputs, **{"steps": 2, "group_size": 1} | options)
+    inputs = arguments(guided) | (inputs or {})
+    fields = {field: inputs.pop(field, None) for field in ("height", "width", "guidance_scale")}
+    return rollout.Request(**{"prompts": engines.PROMPTS, "steps": 2, "seed": 0} | fields | options, inputs=inputs)
 
 
 def stock_latents(rows=1, audio_tokens=3):
@@ -144,6 +145,7 @@ REFUSED = [
     ({"guidance_rescale": -1}, "guidance_rescale must not be negative"),
     ({"guidance_scale": 1, "stg_scale": 0, "modality_scale": 1, "guidance_rescale": 0.5}, "no guidance for it"),
     ({"audio_stg_scale": 0}, "audio_stg_scale=0 would be ignored"),
+    ({"audio_guidance_scale": None}, "as would None"),
     ({"stg_scale": 0, "audio_stg_scale": 0}, f"{BLOCKS} would be ignored: it needs stg_scale"),
     ({BLOCKS: [0, 1]}, "last block is 0"),
     ({BLOCKS: None, "stg_scale": 2}, "stg_scale would be ignored"),

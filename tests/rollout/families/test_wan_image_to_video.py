@@ -61,7 +61,7 @@ def test_the_5b_models_first_frame_is_decoded_from_the_image_and_is_no_part_of_t
     assert torch.equal(noisy.final_latents[:, :, 0], plain.final_latents[:, :, 0])
     assert torch.equal(noisy.media[:, 0], plain.media[:, 0])
     assert torch.equal(noisy.final_latents[:, :, 1:], noisy.latents[:, -1, :, 1:])
-    assert torch.equal(engine.decode(noisy, noisy.final_latents), noisy.media)
+    assert torch.equal(engine.decode(noisy, noisy.latents[:, -1]), noisy.media)
 
     own, base = (rollout.replay(one, noisy, moments=True).means for one in (trainer, tiny.make("wan22_5b_i2v")))
     assert [torch.equal(own[:, :, :, frame], base[:, :, :, frame]) for frame in (0, 1)] == [True, False]
