@@ -118,21 +118,21 @@ def test_a_checkpoint_of_format_2_knows_its_base_and_is_written_as_it_was(tmp_pa
 
 
 @pytest.mark.parametrize("resaved", [False, True])
-@pytest.mark.parametrize("name", ["1/rollout", "1/concatenation", "1/autocast", "2/rollout"])
+@pytest.mark.parametrize("name", ["1/rollout", "1/concatenation", "1/autocast", "2/rollout", "3/rollout"])
 def test_a_rollout_has_all_that_its_file_has(name, resaved, tmp_path):
     batch = rollout.Rollout.load(path := STORED / f"{name}.safetensors")
     if resaved:
         batch.save(tmp_path / "again.safetensors")
         batch = rollout.Rollout.load(tmp_path / "again.safetensors")
     raw, described = load_file(path), json.loads(header(path)["lorasync.rollout"])
-    for field in ("media", "latents", "log_probs", "final_latents"):
+    for field in [name for name in raw if not name.startswith("conditioning.")]:
         assert torch.equal(getattr(batch, field), raw[field])
-    assert (batch.version, batch.digest, len(batch)) == (described["version"], described["digest"], len(raw["media"]))
+    assert (batch.version, batch.digest, len(batch)) == (described["version"], described["digest"], len(raw["latents"]))
     for row, sample in enumerate(described["samples"]):
         recipe, prefix = described["recipes"][sample["recipe"]], f"conditioning.{sample['conditioning']}."
         assert batch.prompts[row] == sample["prompt"]
-        assert batch.seeds[row] == (sample["seed"], sample["group"], sample["member"])
-        assert batch.samplers[row] == (recipe["sampler"], recipe["eta"])
+        assert batch.seeds[row] == (sample["seed"], 0 if sample.get("own_seed") else sample["group"], sample["member"])
+        assert json.loads(json.dumps(batch.samplers[row])) == [recipe["sampler"], recipe["eta"]]
         assert list(batch.windows[row]) == recipe["window"]
         for field, value in recipe["schedule"].items():
             assert json.loads(json.dumps(getattr(batch.schedules[row], field))) == value
@@ -156,8 +156,8 @@ def test_a_concatenation_keeps_its_groups_and_batches():
     torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
 
 
-def test_a_rollout_of_format_2_keeps_its_labels_and_is_written_as_it_was(tmp_path):
-    batch = rollout.Rollout.load(path := STORED / "2/rollout.safetensors")
+def test_a_rollout_of_format_2_keeps_its_labels():
+    batch = rollout.Rollout.load(STORED / "2/rollout.safetensors")
     assert (batch.prompts, batch.group.tolist()) == (["a fox", "a cat", "a dog"], [2, 0, 1])
     assert (batch.base, batch.adapters) == ("67047d825e15dbcd1926d5b84fa0fb1a", (("ema", 9, DIGEST, 0.5),))
     serving(pipeline := sd_as_stored(), lora.Adapter.load(FIRST / "adapter"), 0.5)
@@ -165,6 +165,12 @@ def test_a_rollout_of_format_2_keeps_its_labels_and_is_written_as_it_was(tmp_pat
     pipeline.unet.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
     assert len(calls) == 1  # it is batch-invariant
+
+
+def test_a_rollout_of_format_3_keeps_its_seeds_tail_and_sound_and_is_written_as_it_was(tmp_path):
+    batch = rollout.Rollout.load(path := STORED / "3/rollout.safetensors")
+    assert (batch.seeds, batch.samplers) == ([(5, 0, 0), (9, 0, 0)], [("flow", (0.7, 0.0, 0.4, 0.7, 0.7))] * 2)
+    assert (batch.branch(0, seed=0).starts[0].tail, batch.audio_rate) == ((2, 3), 48000)
     batch.save(tmp_path / "again.safetensors")
     assert_same_file(tmp_path / "again.safetensors", path)
 

@@ -56,6 +56,16 @@ def test_video_is_written_as_mp4():
         assert [(frame.height, frame.width) for frame in video.decode(video=0)] == [(32, 48)] * 5
 
 
+def test_a_videos_sound_is_in_its_mp4(monkeypatch):
+    av = require_module("av")
+    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: tiny.make("ltx2"))
+    assert generate("waves", "--height=64", "--width=64", "--input=num_frames=5", "--input=max_sequence_length=8") == 0
+    with av.open("out/0000-0.mp4") as video:
+        frames = list(video.decode(audio=0))
+    assert {(frame.sample_rate, frame.layout.name) for frame in frames} == {(48000, "stereo")}
+    assert any(frame.to_ndarray().any() for frame in frames)
+
+
 def test_editing_from_a_csv_file(tmp_path, monkeypatch, small_edits):
     monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
     engines.adapter("qwen_edit_plus").save("adapter")
