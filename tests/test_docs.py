@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from rollout import families
 from rollout.cli.main import main
+from rollout.sampling import samplers
 from tests.support import engines, tiny
 from tests.support.cluster import require_ray
 from tests.support.pages import PAGES, ROOT, blocks
@@ -25,6 +27,8 @@ def _as_a_reader_has_it(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     tiny.make("sd3").save_pretrained("MODEL")
     engines.adapter("sd3").save("ADAPTER")
+    monkeypatch.setattr(families, "_families", dict(families._families))
+    monkeypatch.setattr(samplers, "_registered", {})
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -37,7 +41,9 @@ def test_python_examples_run(code, request):
         return
     if "launch" in code:
         request.getfixturevalue("ray")
-    exec(code, {"MODEL": "MODEL"})  # their own assertions are the test
+    if "class AuraFlow" in code:
+        tiny.make("aura_flow").save_pretrained("AURA")
+    exec(code, {"MODEL": "AURA" if Path("AURA").exists() else "MODEL"})  # their own assertions are the test
 
 
 def test_command_line_examples_run(tmp_path):

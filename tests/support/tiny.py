@@ -187,6 +187,19 @@ def wan22_5b():
     return wan(expand_timesteps=True)
 
 
+def aura_flow():
+    """It has no family but the guide's."""
+    transformer = d.AuraFlowTransformer2DModel(
+        sample_size=8, num_mmdit_layers=1, num_single_dit_layers=1, attention_head_dim=8, num_attention_heads=2,
+        joint_attention_dim=32, caption_projection_dim=16, pos_embed_max_size=64,
+    )  # fmt: skip
+    for weight in transformer.parameters():
+        weight.data *= 3  # it has no biases, so as initialised its gates are nearly shut and the prompt has no effect
+    encoder, tokenizer = _t5(t.UMT5EncoderModel, t.UMT5Config)
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=1.73)
+    return d.AuraFlowPipeline(tokenizer, encoder, _vae(scaling_factor=0.13025), transformer, scheduler)
+
+
 def make(name, **options):
     """The same weights at every call, without disturbing the caller's random numbers."""
     state = torch.get_rng_state()

@@ -1,0 +1,61 @@
+"""Each fault that is planted in the guide's family is found, and named."""
+
+import itertools
+
+import pytest
+import torch
+
+import rollout
+from tests.support import engines, tiny
+from tests.support.pages import ROOT, blocks
+
+GUIDE = blocks(ROOT / "docs/new-family.md", "python")[0].partition("request = ")[0]
+ASK = rollout.Request(engines.PROMPTS, steps=3, seed=0, height=16, width=16, inputs={"max_sequence_length": 24})
+GUIDED = 'self.guide(run, settings, settings["guidance_scale"])'
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(rollout.families, "_families", dict(rollout.families._families))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("timesteps / 1000", "timesteps / 100", r"(?s)prompt 0, at step 0.*`timestep` is \[10\].*stock.*\[1, 1\]"),
+        ('f"{side}prompt_embeds"].to(dtype)', 'f"{side}prompt_embeds"] * 2', "(?s)step 0.*`encoder_hidden_states`"),
+        ("default=3.5", "default=4.5", "(?s)at step 1.*`hidden_states`.*agreed at step 0.*guidance"),
+        ('sigmas=settings["sigmas"]', "sigmas=[1, 0.9, 0.2]", "(?s)at step 1.*`timestep`"),
+        ("self.decode_scaled(pipeline.vae, latents)", "pipeline.vae.decode(latents)[0]", "pixels differ.*`decode`"),
+        ("(pipeline.vae, latents)", "(pipeline.vae, latents)[..., :8]", r"`decode` gives \[1, 16, 8, 3\]"),
+        (GUIDED, f"{GUIDED} * (1 + 1e-6 * next(count))", "its own replay at step 0.*keep no state"),
+        ('"sigmas": self', '"dtype": torch.float32, "sigmas": self', "must be JSON values"),
+        ("latents.to(dtype),", "latents + (latents.mean(0) - latents),", "when samples share a batch.*step 0"),
+        ("timesteps / 1000", "timesteps[:1].expand(len(latents)) / 1000", "rows are at different steps"),
+    ],
+)
+def test_it_says_where_a_faulty_family_parts(right, wrong, message):
+    assert GUIDE.count(right) == 1
+    exec(GUIDE.replace(right, wrong), {"count": itertools.count()})
+    with pytest.raises(AssertionError, match=message):
+        rollout.check_family(tiny.make("aura_flow"), ASK)
+
+
+def test_lost_sound_is_found(monkeypatch):
+    monkeypatch.setattr(type(rollout.families.family_named("ltx2")), "decode_audio", lambda *_: None)
+    with pytest.raises(AssertionError, match="`decode_audio` gives None"):
+        rollout.check_family(tiny.make("ltx2"), engines.request("ltx2", False, steps=2))
+
+
+def test_it_needs_a_family_and_leaves_the_pipeline_as_it_was():
+    with pytest.raises(ValueError, match="no family names AuraFlowPipeline"):
+        rollout.check_family(tiny.make("aura_flow"), ASK)
+    pipeline = tiny.make("sd")
+    scheduler = pipeline.scheduler
+    rollout.check_family(pipeline, engines.request("sd", inputs={"latents": torch.ones(4, 4, 8, 4)}))
+    assert pipeline.scheduler is scheduler
+    assert not pipeline.unet._forward_hooks
+
+
+def test_it_runs_where_the_pipeline_is(device):
+    assert rollout.check_family(tiny.make("sd35").to(device), engines.request("sd35", steps=2))["pixels"] <= 1
