@@ -4,7 +4,7 @@ from rollout.cluster.group import EngineGroup, connect, launch
 from rollout.engine import Engine
 from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
 from rollout.families import Denoisers, Family, TextFamily, register_family
-from rollout.family_check import check_family
+from rollout.family_check.stages import check_family
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.pending import Pending
