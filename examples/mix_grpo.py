@@ -29,11 +29,11 @@ def reward(media: torch.Tensor, prompts: list[Any]) -> torch.Tensor:
     return red - (green + blue) / 2
 
 
-def window_at(version: int, iterations: int, steps: int) -> tuple[int, int]:
+def window_at(version: int, iterations: int, steps: int, tail: int) -> tuple[int, int]:
     """It stays as long at each place, and leaves room for the tail."""
-    places = steps - WINDOW - TAIL + 1
+    places = steps - WINDOW - tail + 1
     if places < 1:
-        raise ValueError(f"a window of {WINDOW} and a tail of {TAIL} need {WINDOW + TAIL} steps, not {steps}")
+        raise ValueError(f"a window of {WINDOW} and a tail of {tail} need {WINDOW + tail} steps, not {steps}")
     start = version * places // iterations
     return start, start + WINDOW
 
@@ -52,9 +52,9 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     fields = {"group_size": GROUP, "steps": 16, "shared_noise": True, "tail_steps": TAIL, **request}
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP, asleep=True) as engine:
+    with rollout.launch(model, dtype=dtype, max_batch_size=fields["group_size"], asleep=True) as engine:
         for version in range(iterations):
-            window = window_at(version, iterations, fields["steps"])
+            window = window_at(version, iterations, fields["steps"], fields["tail_steps"] or 0)
             base.sleep()
             engine.update_lora(weightsync.publish(lora.Adapter.from_peft(denoiser), version=version))
             engine.wake()
@@ -63,7 +63,7 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
             base.wake()
 
             scores = reward(batch.media, batch.prompts)
-            for part, own in zip(batch.batches(), scores.split(GROUP), strict=True):  # a batch is a group
+            for part, own in zip(batch.batches(), scores.view(len(PROMPTS), -1), strict=True):  # a batch is a group
                 advantage = ((own - own.mean()) / (own.std() + 1e-6)).to(device)
                 for column in range(WINDOW):
                     change = rollout.replay(denoiser, part, steps=column)[:, 0] - part.log_probs[:, column].to(device)
