@@ -1,11 +1,15 @@
 """Requests that go on from a rollout's latents: to branch from them, or only to decode them."""
 
+import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
 from rollout.request import Request, check_int
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import Sample, SamplingSpec
@@ -22,7 +26,7 @@ def branch(
     for name in alike:
         if any(getattr(other, name) != getattr(spec, name) for other in specs):
             raise ValueError(f"these samples differ in their {name}; branch from each kind in a request of its own")
-    column = check_int("column", column, None)
+    column = check_int("column", column.tolist() if isinstance(column, Tensor) else column, None)
     if not -spec.length - 1 <= column <= spec.length:
         raise ValueError(f"column must be one of the {spec.length + 1} of rollout.latents, not {column!s:.30}")
     column %= spec.length + 1
@@ -37,9 +41,24 @@ def branch(
         _start(sample, spec, step, own[column])._replace(earlier=own[column - 1].clone() if remembers else None)
         for sample, own in zip(samples, latents, strict=True)
     ]
-    window = (step, spec.window[1]) if window is None else window
-    eta = spec.eta if eta is None else eta
-    return _request(samples, starts, seed=seed, group_size=group_size, window=window, sampler=spec.sampler, eta=eta)
+    request = _request(
+        starts,
+        seed=seed,
+        group_size=group_size,
+        window=(step, spec.window[1]) if window is None else window,
+        sampler=spec.sampler,
+        eta=spec.eta if eta is None else eta,
+        **_adapter(samples),
+    )
+    first, stop = request.window or (step, step)
+    meant_to_differ = request.group_size > 1 if eta is None else np.any(request.eta)
+    if meant_to_differ and not np.broadcast_to(np.array(request.eta), request.steps)[first:stop].any():
+        warnings.warn(
+            f"no step of this branch is stochastic, with window={request.window} and eta={quoted(request.eta)}, so a "
+            "group's samples will be equal; pass a window and an eta, or eta=0 if that is meant",
+            stacklevel=3,
+        )
+    return dataclasses.replace(request, tail_steps=min(len(spec.tail), request.steps - stop) or None)
 
 
 def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Request:
@@ -48,13 +67,16 @@ def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Requ
     if not isinstance(latents, Tensor) or latents.shape != shape:
         found = list(latents.shape) if isinstance(latents, Tensor) else f"a {type(latents).__name__}"
         raise ValueError(f"latents must be a tensor of {list(shape)}, one for each sample of the rollout, not {found}")
+    if not latents.is_floating_point():
+        raise ValueError(f"latents must be floating-point, not {latents.dtype}")
     schedule = specs[0].schedule
     end = len(schedule.timesteps)
     starts = [
         _start(sample, spec, end, own)._replace(schedule=schedule, tail=())
         for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
     ]
-    return _request(samples, starts, seed=0, window=(end, end))
+    reaching = [sample for sample, spec in zip(samples, specs, strict=True) if spec.encoders]  # perhaps the VAE too
+    return _request(starts, seed=0, window=(end, end), **_adapter(reaching))
 
 
 def _specs(samples: Sequence[Sample], verb: str) -> list[SamplingSpec]:
@@ -67,17 +89,23 @@ def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> St
     """With a copy of the latents, as a view would take the whole rollout along to another process."""
     copy = latents.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     conditioning = sample.conditioning or {}
-    return Start(sample.prompt, spec.family, spec.settings, spec.schedule, spec.tail, conditioning, step, copy)
+    return Start(
+        sample.prompt, spec.family, spec.settings, spec.schedule, spec.tail, conditioning, spec.encoders, step, copy
+    )
 
 
-def _request(samples: Sequence[Sample], starts: Sequence[Start], **fields: Any) -> Request:
-    """Under the adapter name and scale that made the samples."""
+def _adapter(samples: Sequence[Sample]) -> dict[str, Any]:
+    """The fields with which they were asked for."""
+    for sample in samples:
+        if sample.unserved:
+            return {"adapter": sample.unserved[0], "lora_scale": sample.unserved[1]}
+        for applied in sample.policy.adapters:  # a file of format 1 has no name or scale
+            return {} if applied.name is None else {"adapter": applied.name, "lora_scale": applied.scale}
+    return {"adapter": None}
+
+
+def _request(starts: Sequence[Start], **fields: Any) -> Request:
     prompts = [start.prompt for start in starts if start.prompt is not None]
-    applied = next((sample.policy.adapters[-1] for sample in samples if sample.policy.adapters), None)
-    if applied is None:
-        fields["adapter"] = None
-    elif applied.name is not None:  # a file of format 1 does not say
-        fields |= {"adapter": applied.name, "lora_scale": applied.scale}
     return Request(
         prompts if len(prompts) == len(starts) else None,
         steps=len(starts[0].schedule.timesteps),

@@ -64,7 +64,7 @@ class Request:
                 raise ValueError(f"prompts must be one or more strings, not {self.prompts!r:.200}")
         if self.sampler is not None:
             sampler_named(self.sampler)
-        put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "prompts"))
+        put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "parents" if self.starts else "prompts"))
         if self.eta is not None:
             put("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
         if self.window is not None:
@@ -125,9 +125,9 @@ class Request:
 
 
 def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int, of: str) -> Any:
-    listed = value.tolist() if getattr(value, "ndim", 0) else value
+    listed = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(listed, list | tuple | range):
-        return check(value)
+        return check(listed)
     if len(listed) != count:
         raise ValueError(f"{name} has {len(listed)} entries for {quoted(count)} {of}; give a number, or one for each")
     return tuple(map(check, listed))

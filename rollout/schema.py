@@ -74,6 +74,7 @@ def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: i
         "recipe": spec,
         "conditioning": conditioning,
         **({} if sample.finite_pixels else {"finite_pixels": False}),
+        **({"unserved": sample.unserved} if sample.unserved else {}),
     }
 
 
@@ -101,6 +102,7 @@ def decode_sample(
         finite_pixels=row.get("finite_pixels", True),
         own_seed=row["own_seed"],
         audio_rate=row["audio_rate"],
+        unserved=tuple(row["unserved"]) if "unserved" in row else None,
     )
 
 
@@ -159,6 +161,8 @@ def encode_spec(spec: SamplingSpec) -> Row:
         "exact": spec.exact,
         "batch_invariant": spec.batch_invariant,
         "wide_outputs": spec.wide_outputs,
+        **({} if spec.encoders is None else {"encoders": spec.encoders}),
+        **({} if spec.drawn_stds is None else {"stds": spec.drawn_stds}),
     }
 
 
@@ -193,4 +197,6 @@ def decode_spec(row: Row) -> SamplingSpec:
         exact=row["exact"],
         batch_invariant=row["batch_invariant"],
         wide_outputs=row["wide_outputs"],
+        encoders=row.get("encoders"),
+        drawn_stds=tuple(row["stds"]) if "stds" in row else None,
     )

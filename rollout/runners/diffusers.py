@@ -1,6 +1,7 @@
 """The default back end: a diffusers pipeline in this process."""
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,7 @@ class DiffusersExecutor(Worker):
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         with self._computing(share.adapter, share.scale):
             encoders = self.encoder_key(share.adapter, share.scale, tuple(self._denoisers))
+            share = dataclasses.replace(share, encoders=encoders)
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:

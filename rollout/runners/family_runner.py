@@ -61,7 +61,7 @@ class FamilyRunner:
 
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)
-        spec, kinds = self._as_run(spec), Kinds(self.family)
+        spec, kinds = self._as_run(spec, share), Kinds(self.family)
         given = given_latents(self.family, self.pipeline, request, spec.settings, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():
@@ -78,9 +78,14 @@ class FamilyRunner:
         specs: dict[int, SamplingSpec] = {}  # a rollout that is only to be decoded may mix settings
         for group in share.members(request.group_size):
             start = request.starts[group]
+            if start.step < request.steps and start.encoders != share.encoders:
+                raise ValueError(
+                    "a branch keeps its parent's encoded prompt, which another adapter on the encoders would not have "
+                    f"made: the parent had {start.encoders or 'none'}, and this request {share.encoders or 'none'}"
+                )
             if id(start.settings) not in specs:
                 spec = branch_spec(self.family, self.pipeline, request, start, share.total)
-                specs[id(start.settings)] = self._as_run(spec)
+                specs[id(start.settings)] = self._as_run(spec, share)
             spec, shape = specs[id(start.settings)], tuple(start.latents.shape)
             kind = kinds.of(spec, shape, start.conditioning if start.step < request.steps else None)
             label = GroupLabel.of(request, share.ticket, group)
@@ -99,9 +104,13 @@ class FamilyRunner:
             groups[group] = one
         return groups
 
-    def _as_run(self, spec: SamplingSpec) -> SamplingSpec:
+    def _as_run(self, spec: SamplingSpec, share: Share) -> SamplingSpec:
         return dataclasses.replace(
-            spec, precision=Precision.current(self.autocast), exact=self.exact, batch_invariant=self.batch_invariant
+            spec,
+            precision=Precision.current(self.autocast),
+            exact=self.exact,
+            batch_invariant=self.batch_invariant,
+            encoders=share.encoders,
         )
 
     def _with_shared_starts(

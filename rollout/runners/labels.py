@@ -21,15 +21,16 @@ class GroupLabel:
     group: int
     groups: int
     own_seed: bool = False
+    asked: tuple[str, float] | None = None  # for an adapter by that name, at that scale
 
     @classmethod
     def of(cls, request: Request, ticket: Ticket, group: int) -> Self:
         prompt = request.prompts[group] if request.prompts else None
         if request.starts:
             prompt = request.starts[group].prompt
-        if isinstance(request.seed, int):
-            return cls(ticket, request.seed, prompt, group, request.groups)
-        return cls(ticket, request.seed[group], prompt, group, request.groups, own_seed=True)
+        seed, own_seed = (request.seed, False) if isinstance(request.seed, int) else (request.seed[group], True)
+        asked = None if request.adapter is None else (request.adapter, request.lora_scale)
+        return cls(ticket, seed, prompt, group, request.groups, own_seed, asked)
 
     def noise(self, member: int) -> Identity:
         return Identity.of(self.seed, self.own_seed, self.group, member)
@@ -63,4 +64,5 @@ class GroupLabel:
             finite_pixels=finite_pixels,
             own_seed=self.own_seed,
             audio_rate=audio_rate,
+            unserved=None if policy.adapters else self.asked,
         )

@@ -30,7 +30,7 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
 
 
 def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
-    """It keeps the parent's tail, unless it asks for another or its window reaches into that one."""
+    """A tail of the parent's length has the parent's steps, even if the window ends sooner than that one did."""
     if start.family != family.name:
         raise ValueError(f"the rollout is of the family {start.family!r:.200}, and this engine's is {family.name!r}")
     shape = tuple(family.latent_shape(pipeline, start.settings))
@@ -38,11 +38,9 @@ def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, s
         raise ValueError(f"the rollout is of another model: its latents are {tuple(start.latents.shape)}, not {shape}")
     _check_size(request, shape, samples)
     spec = _spec(family, request, start.settings, start.schedule)
-    stop = spec.window[1]
-    if spec.tail or not start.tail:
-        return spec
-    count = min(len(start.tail), request.steps - stop)
-    return dataclasses.replace(spec, tail=start.tail if stop <= start.tail[0] else spread(stop, request.steps, count))
+    if len(spec.tail) == len(start.tail) > 0 and spec.window[1] <= start.tail[0]:
+        return dataclasses.replace(spec, tail=start.tail)
+    return spec
 
 
 def _check_size(request: Request, shape: tuple[int, ...], samples: int) -> None:
@@ -69,7 +67,9 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
         wide_outputs=None,
         tail=spread(stop, request.steps, request.tail_steps or 0),
     )
-    for step in spec.steps if sampler not in samplers.BUILT_IN else ():
+    if sampler in samplers.BUILT_IN:
+        return spec
+    for step in spec.steps:
         info = spec.step_info(step)
         std = spec.sampler_at(step).std(info)
         if not isinstance(std, numbers.Real) or not 0 <= float(std) < math.inf or (std and not info.eta):
@@ -77,7 +77,7 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
                 f"the sampler {sampler!r} gives std={std!r:.50} at step {step}, where eta={info.eta:g}; "
                 "it must be a finite number, not negative, and 0 where eta is"
             )
-    return spec
+    return dataclasses.replace(spec, drawn_stds=tuple(map(float, spec.stds())))
 
 
 def given_latents(

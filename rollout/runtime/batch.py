@@ -61,6 +61,7 @@ class Share:
     total: int  # how many the whole call has
     adapter: Receipt | None
     scale: float
+    encoders: str | None = None  # from its executor: that adapter and scale, if it reaches more than the denoisers
 
     def members(self, group_size: int) -> dict[int, list[int]]:
         """Its groups in the order of their first samples, each with those of its members that are wanted."""

@@ -19,7 +19,12 @@ def delivered(parts: Iterable[Rollout]) -> Rollout:
 
 
 def delivered_media(parts: Iterable[Rollout]) -> Tensor:
-    return delivered(parts).media
+    """For `decode`, where nothing was denoised."""
+    decoded = Rollout.concat(parts)
+    if rows := (~decoded.finite).nonzero().flatten().tolist():
+        message = f"{len(rows)} of {len(decoded)} latents, from row {rows[0]}, are non-finite or decode to NaN or Inf"
+        warnings.warn(message, stacklevel=_outside())
+    return decoded.media
 
 
 def warned_of(rollout: Rollout) -> Rollout:

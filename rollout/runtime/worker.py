@@ -78,11 +78,11 @@ class Worker:
         self.state.check_awake()
         self._receiver.activate(adapter, scale)
 
-    def encoder_key(self, adapter: Receipt | None, scale: float, denoisers: Sequence[str]) -> tuple[str, float] | None:
+    def encoder_key(self, adapter: Receipt | None, scale: float, denoisers: Sequence[str]) -> str | None:
         """What cached prompts depend on: the adapter, if it reaches anything but the denoisers."""
         if adapter is None or self._receiver.components(adapter) <= set(denoisers):
             return None
-        return adapter.digest, scale
+        return f"{adapter.digest} at scale {scale}"
 
     def measure(self) -> dict[str, Any]:
         weights, adapters = self.sleeper.memory(), self._manager.memory()

@@ -1,6 +1,7 @@
 """The samplers that a request can name."""
 
 import math
+import numbers
 
 import numpy as np
 from torch import Tensor
@@ -86,7 +87,10 @@ _registered: dict[str, Sampler] = {}
 
 
 def register_sampler(name: str, sampler: Sampler) -> None:
-    """Add a sampler, or replace yours of that name. Call it on the trainer; `launch` carries it to the replicas."""
+    """Add a sampler, or replace yours of that name. Call it on the trainer; `launch` carries it to the replicas.
+
+    They keep the one that they were launched with.
+    """
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected a name and then a sampler, but the first is {name!r:.200}")
     if not isinstance(sampler, Sampler):
@@ -95,6 +99,8 @@ def register_sampler(name: str, sampler: Sampler) -> None:
         raise ValueError(f"{name!r} is built in, and stored rollouts are scored by it; give yours another name")
     if not sampler.suits or not set(sampler.suits) <= {"flow", "noise"}:
         raise ValueError(f'`suits` must be a tuple of "flow", "noise" or both, not {sampler.suits!r:.200}')
+    if not isinstance(sampler.default_eta, numbers.Real) or not 0 <= sampler.default_eta <= sampler.max_eta:
+        raise ValueError(f"default_eta must be a number from 0 to max_eta, not {sampler.default_eta!r:.200}")
     _registered[name] = sampler
 
 
@@ -119,4 +125,4 @@ def choose(name: str | None, eta: Eta | None, schedule: Schedule) -> tuple[str, 
         raise ValueError(f"the sampler {name!r} does not suit a {kind} model; choose from {suitable}")
     if eta is not None and (most := np.max(eta)) > sampler.max_eta:
         raise ValueError(f"eta can be at most {sampler.max_eta:g} with the sampler {name!r}, not {most}")
-    return name, sampler.default_eta if eta is None else eta
+    return name, float(sampler.default_eta) if eta is None else eta

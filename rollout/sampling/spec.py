@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from lora.errors import quoted
 from rollout.policy import Policy
 from rollout.sampling.noise import Identity
 from rollout.sampling.precision import Precision
@@ -30,6 +32,8 @@ class SamplingSpec:
     batch_invariant: bool
     wide_outputs: bool | None  # whether the denoiser gave float32 from narrower arithmetic; None in format 1
     tail: tuple[int, ...] = ()  # if any, the only steps that are taken from the first of them on
+    encoders: str | None = None  # the adapter and scale that the prompts were encoded under, if it reached an encoder
+    drawn_stds: tuple[float, ...] | None = None  # the window's, for a registered sampler, which may since have changed
 
     @property
     def length(self) -> int:
@@ -55,6 +59,16 @@ class SamplingSpec:
         return self.shared_noise and step == self.window[0]
 
     def stds(self) -> list[float]:
+        return self._stds_now() if self.drawn_stds is None else list(self.drawn_stds)
+
+    def check_sampler(self) -> None:
+        if self.drawn_stds is not None and not np.allclose(now := self._stds_now(), self.drawn_stds, 1e-9, 0):
+            raise ValueError(
+                f"the sampler {self.sampler!r} is not the one that made this rollout: its stds are {quoted(now)}, "
+                f"and were {quoted(self.drawn_stds)}. Replicas keep what was registered at launch, so launch again"
+            )
+
+    def _stds_now(self) -> list[float]:
         return [self.sampler_at(step).std(self.step_info(step)) for step in range(*self.window)]
 
 
@@ -77,6 +91,7 @@ class Sample:
     finite_pixels: bool = True  # before they became bytes
     own_seed: bool = False  # its prompt had a seed to itself
     audio_rate: int | None = None
+    unserved: tuple[str, float] | None = None  # the adapter name and scale that it asked for, if it got the base model
 
     @property
     def noise(self) -> Identity:

@@ -14,6 +14,7 @@ class Start(NamedTuple):
     schedule: Schedule
     tail: tuple[int, ...]  # the earlier sample's
     conditioning: dict[str, Tensor]
+    encoders: str | None  # as in `SamplingSpec`
     step: int  # the next to be taken
     latents: Tensor
     earlier: Tensor | None = None  # the latents a step before, for a solver that remembers that step

@@ -11,6 +11,7 @@ from rollout import base_weights
 from rollout.families import Denoisers
 from rollout.policy import Base
 from rollout.result import Rollout, batch_rows
+from rollout.sampling.samplers import BUILT_IN
 from rollout.trainer import causes
 from rollout.trainer.batching import newest
 from rollout.trainer.replaying import check_call, denoisers_for
@@ -58,7 +59,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
         found += _weights(denoisers, base) + _adapter(model, denoisers, rollout)
-    return Diagnosis(gap, (found or [_unexplained(base)]) if gap else [], given - len(rows))
+    return Diagnosis(gap, (found or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
 
 
 def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
@@ -134,7 +135,9 @@ def _adapter(model: Any, denoisers: Denoisers, rollout: Rollout) -> list[str]:
     ]
 
 
-def _unexplained(base: Base | None) -> str:
+def _unexplained(base: Base | None, rollout: Rollout) -> str:
+    if own := [name for name, _ in rollout.samplers if name not in BUILT_IN]:
+        return f"none is known. Look first at the sampler {own[0]!r}: replicas keep what was registered at launch"
     if base is None:
         return "none is known: the rollout is from an older file, which does not say what base weights made it"
     return (

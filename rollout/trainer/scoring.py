@@ -26,6 +26,8 @@ class Scorer:
         self._rollout, self._rows, self._lockstep = rollout, list(rows), lockstep
         self._samples = [samples_of(rollout)[row] for row in rows]
         self._specs = [spec_of(sample) for sample in self._samples]
+        for spec in set(self._specs):
+            spec.check_sampler()
         first = self._specs[0]
         family = family_named(first.family)
         self._common = dataclasses.replace(

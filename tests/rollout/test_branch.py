@@ -4,9 +4,11 @@ import pickle
 import pytest
 import torch
 
+import lora
 import rollout
 import weightsync
 from tests.support import engines, tiny
+from tests.support.adapters import with_peft
 from tests.support.engines import request, same
 from tests.support.trainers import pair
 
@@ -80,7 +82,54 @@ def test_a_branch_is_labelled_with_the_version_that_made_it():
     engine = engines.engine("ddpm", 0)
     parent = engine.generate(request("ddpm"))
     engine.update_lora(weightsync.pack(engines.adapter("ddpm", seed=1), version=1))
-    assert engine.generate(parent.branch(1, seed=0)).version == 1
+    assert engine.generate(parent.branch(torch.tensor(1), seed=torch.tensor(0))).version == 1
+
+
+def test_a_branch_asks_for_the_adapter_that_its_parent_did_even_before_the_first_push(tmp_path):
+    engine = engines.engine("ddpm")
+    engine.generate(request("ddpm", lora_scale=0.5)).save(tmp_path / "early")
+    base = engine.generate(request("ddpm", adapter=None))
+    engine.update_lora(weightsync.pack(engines.adapter("ddpm"), version=0))
+    (applied,) = engine.generate(rollout.Rollout.load(tmp_path / "early").branch(1, seed=0)).adapters
+    assert (applied.version, applied.scale) == (0, 0.5)
+    assert engine.generate(base.branch(1, seed=0)).adapters == ()
+
+
+def test_a_branch_is_refused_under_another_adapter_on_the_encoders(tmp_path):
+    engine = engines.engine("sd")
+
+    def push(version):
+        encoder = with_peft(tiny.make("sd").text_encoder, ["q_proj"], seed=version)
+        engine.update_lora(weightsync.pack(lora.Adapter.from_peft(encoder, component="text_encoder"), version=version))
+
+    push(0)
+    engine.generate(request("sd")).save(tmp_path / "parent")
+    parent = rollout.Rollout.load(tmp_path / "parent")
+    ask = parent.branch(1, seed=0)
+    assert engine.generate(ask).version == 0
+    push(1)
+    for other in (ask, dataclasses.replace(ask, adapter=None)):
+        with pytest.raises(ValueError, match=f"another adapter on the encoders.*the parent had {parent.digest}"):
+            engine.generate(other)
+    assert torch.equal(engine.decode(parent, parent.final_latents), parent.media)
+
+
+def test_an_inherited_tail_shows_and_can_be_dropped():
+    engine = engines.engine("sd35")
+    tailed, whole = (engine.generate(request("sd35", steps=6, window=(0, 2), tail_steps=tail)) for tail in (2, None))
+    ask = tailed.branch(-1, seed=0)
+    assert (ask.tail_steps, tailed.branch(0, seed=0, window=(0, 5)).tail_steps) == (2, 1)
+    assert torch.equal(engine.generate(dataclasses.replace(ask, tail_steps=None)).media, whole.media)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_branch_that_cannot_diverge_warns_unless_that_is_asked_for():
+    parent = engines.engine("ddpm").generate(request("ddpm", window=(1, 3), eta=[1, 1, 0, 1]))
+    for column, options in ((1, {"group_size": 2}), (2, {"eta": 0.5})):
+        with pytest.warns(UserWarning, match="no step of this branch is stochastic"):
+            parent.branch(column, seed=0, **options)
+    parent.branch(2, seed=0, group_size=2, eta=0)
+    parent.branch(0, seed=0, group_size=2)
 
 
 def test_what_a_branch_cannot_do_is_named():

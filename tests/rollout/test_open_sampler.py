@@ -40,7 +40,7 @@ def test_each_step_has_its_own_eta_and_zero_makes_it_deterministic(name):
 
 @pytest.mark.parametrize("name", ["ddpm", "flux", "wan"])
 def test_latents_can_be_decoded_later(name, tmp_path, monkeypatch):
-    engine = engines.engine(name, max_batch_size=3)
+    engine = engines.engine(name, 0, max_batch_size=3)
     whole = engine.generate(request(name))
     with monkeypatch.context() as patch:
         patch.setattr(type(rollout.families.family_for(tiny.make(name))), "decode", None)
@@ -51,7 +51,7 @@ def test_latents_can_be_decoded_later(name, tmp_path, monkeypatch):
     assert (bare.audio, bare.finite.all(), repr(bare).count("as latents")) == (None, True, 1)
     assert torch.equal(bare.log_probs, whole.log_probs)
     assert torch.equal(engine.decode(bare, bare.final_latents), whole.media)
-    flipped = engine.submit.decode(bare, bare.final_latents.flip(0).double().requires_grad_()).result()
+    flipped = engines.engine(name).submit.decode(bare, bare.final_latents.flip(0).double().requires_grad_()).result()
     assert torch.equal(flipped, whole.media.flip(0))
     with pytest.raises(ValueError, match="with media and one made with decode=False"):
         rollout.Rollout.concat([whole, bare])
@@ -68,6 +68,10 @@ def test_each_sample_is_decoded_at_its_own_size_and_never_by_another_model():
         engine.decode(tall, tall.latents)
     with pytest.raises(ValueError, match="of the family 'flux', and this engine's is 'sd3'"):
         engines.engine("sd35").decode(tall, tall.final_latents)
+    with pytest.raises(ValueError, match="floating-point"):
+        engine.decode(tall, tall.final_latents.byte())
+    with pytest.warns(UserWarning, match="4 of 4 latents, from row 0, are non-finite"):
+        engine.decode(tall, tall.final_latents * torch.nan)
     engine.sleep()
     with pytest.raises(rollout.EngineAsleep):
         engine.decode(tall, tall.final_latents)
@@ -127,7 +131,14 @@ def test_a_registered_sampler_draws_and_replays(jitter, tmp_path, monkeypatch):
     torch.testing.assert_close(batch.log_probs[:, 0], density.log_prob(batch.latents[:, 1]).flatten(1).mean(1))
     assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
     batch.save(tmp_path / "rollout")
+    own = type(rollout.sampling.samplers.sampler_named(jitter))
+    rollout.register_sampler(jitter, type("Drifting", (own,), {"mean": lambda _, info, x, v: x})())
+    assert "Look first at the sampler 'jitter'" in rollout.diagnose(trainer, batch).causes[0]
+    rollout.register_sampler(jitter, type("Wider", (own,), {"std": lambda _, info: info.eta})())
+    with pytest.raises(ValueError, match="'jitter' is not the one that made this rollout"):
+        rollout.replay(trainer, batch)
     monkeypatch.setattr(rollout.sampling.samplers, "_registered", {})
+    assert torch.equal(rollout.Rollout.load(tmp_path / "rollout").stds, batch.sigmas[:, :-1] / 8)
     with pytest.raises(ValueError, match=r"unknown sampler 'jitter'.*register_sampler"):
         rollout.replay(trainer, rollout.Rollout.load(tmp_path / "rollout"))
 
@@ -141,6 +152,7 @@ def test_a_registered_sampler_draws_and_replays(jitter, tmp_path, monkeypatch):
         ({"mean": lambda _, info, x, v: x[0]}, r"Own\.mean must give float32 of \[4, 4, 8, 4\]"),
         ({"suits": ("noise",)}, "does not suit a flow model"),
         ({"suits": "flow"}, "`suits` must be a tuple"),
+        ({"max_eta": 0.1}, "default_eta must be a number from 0 to max_eta"),
     ],
 )
 def test_a_faulty_sampler_is_named(jitter, members, message):
