@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import distributed
+
 from rollout.families import family_named
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.spec import Sample, SamplingSpec
@@ -25,6 +27,31 @@ def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[li
     samples = [samples_of(rollout)[row] for row in rows]
     if not rebatch and not all(spec_of(sample).batch_invariant for sample in samples):
         return batch_rows(rollout, rows), False
+    if len({sample.origin for sample in samples}) == 1 and not _has_ranks():
+        parts = _by_shape(samples)
+    else:
+        parts = [list(range(len(rows)))]
+    for places in parts:
+        _check_alike([rows[place] for place in places], [samples[place] for place in places], rebatch)
+    return parts, True
+
+
+def _has_ranks() -> bool:
+    """Then each must make the same number of calls."""
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def _by_shape(samples: Sequence[Sample]) -> list[list[int]]:
+    """One request's prompts can have images of different sizes."""
+    family = family_named(spec_of(samples[0]).family)
+    keys = [family.batch_key(sample.conditioning or {}) for sample in samples]
+    parts: dict[int, list[int]] = {}
+    for place, key in enumerate(keys):
+        parts.setdefault(keys.index(key), []).append(place)
+    return list(parts.values())
+
+
+def _check_alike(rows: Sequence[int], samples: Sequence[Sample], rebatch: bool) -> None:
     first = _needs(samples[0], rebatch)
     for row, sample in zip(rows, samples, strict=True):
         other = _needs(sample, rebatch)
@@ -34,7 +61,6 @@ def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[li
                 f"samples {rows[0]} and {row} cannot share a batch, as they differ in {name:.200}: "
                 f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Replay each kind in a call of its own"
             )
-    return [list(range(len(rows)))], True
 
 
 def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
@@ -43,7 +69,7 @@ def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
     family, precision = family_named(spec.family), spec.precision
     needs: dict[str, Any] = {"family": spec.family, "autocast": precision.autocast}
     needs |= {name: value for name, value in spec.settings.items() if name not in family.request_settings}
-    needs["the shapes of their conditioning"] = family.batch_key(sample.conditioning or {})
+    needs["the shapes of their prompts or images"] = family.batch_key(sample.conditioning or {})
     if not rebatch:
         settings = {**precision.switches, **vars(precision), "switches": None}
         needs |= {f"the engine's {name}": value for name, value in settings.items()}

@@ -201,6 +201,20 @@ def test_either_of_wans_denoisers_can_be_trained_alone():
     assert torch.equal(rollout.replay(late, batch, steps=3), batch.log_probs[:, 3:])
 
 
+def test_one_requests_images_of_other_shapes_replay_apart_unless_there_are_ranks(monkeypatch):
+    engine, trainer = pair("flux_kontext", batch_invariant=True)
+    batch = engine.generate(request("flux_kontext", inputs={"image": [tiny.image(0, 12, 8), tiny.image(1, 8, 12)]}))
+    rows, steps = [3, 0, 2], torch.tensor([[0], [2], [1]])
+    assert len(batch.batches()) == 2
+    assert torch.equal(
+        rollout.replay(trainer, batch, samples=rows, steps=steps), batch.log_probs[rows].gather(1, steps)
+    )
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(ValueError, match="differ in the shapes of their prompts or images"):
+        rollout.replay(trainer, batch)
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [({"guidance_scale": 5.0}, "guidance_scale: 3.0 and 5.0"), ({"inputs": {"max_sequence_length": 9}}, "the shapes")],
