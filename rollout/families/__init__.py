@@ -51,6 +51,8 @@ def register_family(family: Family) -> None:
     """Add a family, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
     if not isinstance(family, Family):
         raise TypeError(f"expected an instance of a Family subclass, got {family!r:.200}")
+    if not isinstance(getattr(family, "name", None), str) or not hasattr(family, "pipelines"):
+        raise TypeError(f"{type(family).__name__} needs a `name`, and a tuple of class names as its `pipelines`")
     _families.pop(family.name, None)
     _families[family.name] = family
 

@@ -43,7 +43,6 @@ class Flux2Klein(Flux2Family):
 def _checked(pipeline: Any, request: Request, texts: Settings) -> Settings:
     """The settings of the texts, with those for the encoder checked against it and made JSON values."""
     inputs = request.inputs or {}
-    length = check_int("max_sequence_length", texts["max_sequence_length"], 1)
     given = texts["text_encoder_out_layers"]
     if not isinstance(given, list | tuple):
         raise ValueError(f"text_encoder_out_layers must be a list or tuple, not {given!r:.200}")
@@ -52,7 +51,7 @@ def _checked(pipeline: Any, request: Request, texts: Settings) -> Settings:
         _check_layers(pipeline, layers)
     elif "text_encoder_out_layers" in inputs:
         raise ValueError("text_encoder_out_layers would be ignored: the embeddings are given")
-    return texts | {"max_sequence_length": length, "text_encoder_out_layers": layers}
+    return texts | {"text_encoder_out_layers": layers}
 
 
 def _check_layers(pipeline: Any, layers: list[int]) -> None:

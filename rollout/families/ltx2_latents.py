@@ -64,7 +64,7 @@ class VideoAndSound(TextFamily):
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
         """The stock pipeline takes packed video as it is, but normalises even packed sound."""
-        video, audio = self.tokens(latents, self.settings(pipeline, request))
+        video, audio = self.tokens(latents.float(), self.settings(pipeline, request))
         mean, deviation = (one.to(audio) for one in _statistics(pipeline.audio_vae))
         return super().stock_arguments(pipeline, request, group, video) | {"audio_latents": audio * deviation + mean}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_int
+from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 
 
@@ -24,13 +24,11 @@ class ConnectedText(TextFamily):
         for side in ("", NEGATIVE) if guided else ("",):
             embeds, mask = (side + name for name in self.embeddings)
             if embeds not in inputs:
-                lengths["max_sequence_length"] = check_int("max_sequence_length", settings["max_sequence_length"], 1)
+                lengths["max_sequence_length"] = settings["max_sequence_length"]
             elif inputs[embeds].shape[1] != inputs[mask].shape[1]:
                 raise ValueError(f"{embeds} has {inputs[embeds].shape[1]} tokens, and {mask} {inputs[mask].shape[1]}")
             else:
                 lengths[f"the length of {embeds}"] = inputs[embeds].shape[1]
-        if "max_sequence_length" in inputs and "max_sequence_length" not in lengths:
-            raise ValueError("max_sequence_length would be ignored, as the embeddings are given")
         for stream in ("video", "audio"):
             registers = pipeline.connectors.config[f"{stream}_connector_num_learnable_registers"] or 1
             for name, length in lengths.items():

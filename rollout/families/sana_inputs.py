@@ -9,7 +9,7 @@ import torch
 from rollout.families.family import Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.sizes import image_size
-from rollout.request import Request, check_int
+from rollout.request import Request
 
 _INSTRUCTION = "complex_human_instruction"
 
@@ -54,9 +54,9 @@ def check_text(request: Request, settings: Settings) -> None:
     unused = [_INSTRUCTION] if "" in given and inputs.get(_INSTRUCTION) else []
     lengths = {}
     if len(given) == len(sides):
-        unused += ["max_sequence_length", "clean_caption"]
+        unused.append("clean_caption")
     else:
-        lengths["max_sequence_length"] = check_int("max_sequence_length", settings["max_sequence_length"], 1)
+        lengths["max_sequence_length"] = settings["max_sequence_length"]
     for name in unused:
         if name in inputs:
             raise ValueError(f"{name} would be ignored, as prompt_embeds is given")

@@ -87,8 +87,5 @@ class StableDiffusion(TextFamily):
             prediction = rescale * (prediction * (wanted / spread)) + (1 - rescale) * prediction
         return prediction
 
-    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        return super().stock_arguments(pipeline, request, group, latents.to(pipeline.unet.dtype))
-
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_scaled(pipeline.vae, latents)

@@ -14,7 +14,7 @@ from rollout.families import guidance, per_prompt, sizes, vae
 from rollout.families.family import Cached, Family, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.per_prompt import of_group
-from rollout.request import Request, check_float
+from rollout.request import Request, check_float, check_int
 from rollout.sampling import invariance
 from rollout.sampling.spec import Conditioning
 
@@ -47,6 +47,9 @@ class TextFamily(Family):
     decode_per_channel = staticmethod(vae.decode_per_channel)
 
     def __init_subclass__(cls) -> None:
+        for name in ("texts", "embeddings", "optional_embeddings", "options"):
+            if isinstance(getattr(cls, name), str):
+                raise TypeError(f"{cls.__name__}.{name} must be a tuple of names, not a string; is a comma missing?")
         sided = (*cls.texts, *cls.embeddings, *cls.optional_embeddings)
         cls.inputs = (*sided[1:], *(NEGATIVE + name for name in sided), *cls.encoding, *cls.options)
 
@@ -74,7 +77,10 @@ class TextFamily(Family):
                 per_prompt.check_texts(name, inputs[name], request.groups)
             for name in given:
                 per_prompt.check_embeddings(name, inputs[name], request.groups)
-        return {"guided": guided, **{name: inputs.get(name, default) for name, default in self.encoding.items()}}
+        settings = {name: inputs.get(name, default) for name, default in self.encoding.items()}
+        if settings.get("max_sequence_length") is not None:
+            settings["max_sequence_length"] = check_int("max_sequence_length", settings["max_sequence_length"], 1)
+        return {"guided": guided, **settings}
 
     def scale_guidance(self, pipeline: Any, request: Request, default: float) -> Settings:
         """`text_settings` for pipelines in which `guidance_scale` above 1 means classifier-free guidance."""

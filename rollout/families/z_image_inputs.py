@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollout.families.family import Settings
-from rollout.request import Request, check_float, check_int
+from rollout.request import Request, check_float
 
 _EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds")
 _RESERVED = 96  # positions after a text's: for the image, the model's own padding and `listed_text`'s spare text
@@ -47,9 +47,7 @@ def check_lengths(pipeline: Any, request: Request, settings: Settings) -> None:
     inputs, (texts, *edges) = request.inputs or {}, pipeline.transformer.config.axes_lens
     lengths = {name: max(map(len, inputs[name])) for name in _EMBEDDINGS if name in inputs}
     if len(lengths) < 1 + settings["guided"]:
-        lengths["max_sequence_length"] = check_int("max_sequence_length", settings["max_sequence_length"], 1)
-    elif "max_sequence_length" in inputs:
-        raise ValueError("max_sequence_length would be ignored, as prompt_embeds is given")
+        lengths["max_sequence_length"] = settings["max_sequence_length"]
     for name, length in lengths.items():
         if length > texts - _RESERVED:
             raise ValueError(f"{name} can be at most {texts - _RESERVED} tokens for this model, not {length}")

@@ -88,10 +88,13 @@ def _parting(call: Call, theirs: Sequence[Call], gap: float, tolerance: float) -
     alike = [other for other in theirs if other.denoiser == call.denoiser]
     if not alike:
         return f"{lines[0]} The stock pipeline calls {theirs[0].denoiser} there"
+    nearest = min(alike, key=lambda other: _gap_from(call.rows, other.rows))  # the same side of guidance, if any is
     for name, value in call.arguments.items():
         others = [other.arguments[name] for other in alike]
         if not _is_among(value, others, tolerance):
-            lines.append(f"- its `{name}` is {shown(value)}, and the stock pipeline's is {shown(others[0])}")
+            lines.append(
+                f"- its `{name}` is {shown(value)}, and the stock pipeline's is {shown(nearest.arguments[name])}"
+            )
     if call.step:
         lines.append(
             f"It agreed at step {call.step - 1}. If the timestep differs, look at `schedule`; if only the latents do, "

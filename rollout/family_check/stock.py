@@ -1,20 +1,66 @@
-"""The stock pipeline's own call, stepped as our sampler steps."""
+"""A family against the stock pipeline's own call, stepped as our sampler steps."""
 
 import copy
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.family_check import calls
+from rollout.family_check.subject import Subject
+from rollout.request import Request
+from rollout.result import samples_of
 from rollout.runners import sound
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import SamplingSpec
 from rollout.sampling.stepping import Sampler
+from rollout.trainer.batching import spec_of
 from rollout.travel import map_nested
 
 
-def run(
+def check(subject: Subject, request: Request, group: int, tolerance: float) -> dict[str, float]:
+    """The first sample of that prompt, with no noise after the start."""
+    pipeline, denoisers = subject.pipeline, subject.denoisers
+    request = dataclasses.replace(request, eta=0.0)
+    with calls.recording(denoisers.modules) as ours:
+        made = subject.generate(request, [group * request.group_size], before_step=ours.next_step)
+    spec, start = spec_of(samples_of(made)[0]), made.latents[:, 0].to(denoisers.device, subject.dtype)
+    arguments = subject.family.stock_arguments(pipeline, request, group, start)
+    where = f"from {type(pipeline).__name__} on prompt {group}"
+    if group == 0:  # given our latents, it would take on their size
+        with torch.random.fork_rng(devices=[]):
+            size = _run(pipeline, without_noise(arguments), spec, denoisers.device)[0].shape
+        if size != made.media.shape:
+            raise subject.parts(
+                f"{where}: `decode` gives {list(made.media.shape)}, and it {list(size)}. Look at `latent_shape` too"
+            )
+    with calls.recording(denoisers.modules) as theirs:
+        media, audio = _run(pipeline, arguments, spec, denoisers.device)
+
+    gap, parting = calls.compare(ours.calls, theirs.calls, request.steps, tolerance)
+    if parting:
+        raise subject.parts(f"{where}, {parting}")
+    where += ", after the denoiser had agreed at every step"
+    gaps = {"denoiser": gap, "pixels": (made.media - media).abs().max().item()}
+    if not gaps["pixels"] <= max(1, 255 * tolerance):
+        raise subject.parts(
+            f"{where}: pixels differ by up to {gaps['pixels']:g} of 255. Look at `decode`, then at the last sigma"
+        )
+    if audio is not None or made.audio is not None:
+        gaps["audio"] = calls.gap_between(made.audio, audio)
+        if not gaps["audio"] <= tolerance:
+            raise subject.parts(f"{where}: `decode_audio` gives {calls.shown(made.audio)}, and it {calls.shown(audio)}")
+    return gaps
+
+
+def without_noise(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("latents", "audio_latents")}
+
+
+def _run(
     pipeline: Any, arguments: dict[str, Any], spec: SamplingSpec, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Its pixels, from 0 to 255, and any sound."""

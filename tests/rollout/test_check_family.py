@@ -30,8 +30,14 @@ def _own_registry(monkeypatch):
         ("(pipeline.vae, latents)", "(pipeline.vae, latents)[..., :8]", r"`decode` gives \[1, 16, 8, 3\]"),
         (GUIDED, f"{GUIDED} * (1 + 1e-6 * next(count))", "its own replay at step 0.*keep no state"),
         ('"sigmas": self', '"dtype": torch.float32, "sigmas": self', "must be JSON values"),
-        ("latents.to(dtype),", "latents + (latents.mean(0) - latents),", "when samples share a batch.*step 0"),
+        ("latents.to(dtype),", "latents + (latents.mean(0) - latents),", "share a batch.*step 0.*its own conditioning"),
         ("timesteps / 1000", "timesteps[:1].expand(len(latents)) / 1000", "rows are at different steps"),
+        ('settings["width"] // factor', 'settings["width"] // 4', r"gives \[1, 16, 8, 3\], and it \[1, 16, 16, 3\]"),
+        (GUIDED, f"{GUIDED}.detach()", "has no gradient"),
+        ("options = (", 'request_settings = ("guidance_scale",); options = (', "`predict` reads 'guidance_scale'"),
+        ("token = pipeline", "self.token = token = pipeline", r"kept in self\.token"),
+        (f"return {GUIDED}", f'timesteps.max() < 900 and run(""); return {GUIDED}', "DDP would hang"),
+        (GUIDED, f"{GUIDED} * (1 + 1e-6 * len(latents))", "rounding alone.*batch_invariant=False"),
     ],
 )
 def test_it_says_where_a_faulty_family_parts(right, wrong, message):
@@ -39,6 +45,26 @@ def test_it_says_where_a_faulty_family_parts(right, wrong, message):
     exec(GUIDE.replace(right, wrong), {"count": itertools.count()})
     with pytest.raises(AssertionError, match=message):
         rollout.check_family(tiny.make("aura_flow"), ASK)
+
+
+def test_a_family_that_is_right_to_rounding_can_do_without_invariance():
+    exec(GUIDE.replace(GUIDED, f"{GUIDED} * (1 + 1e-6 * len(latents))"), {})
+    assert 0 < rollout.check_family(tiny.make("aura_flow"), ASK, batch_invariant=False)["denoiser"] < 1e-4
+
+
+def test_it_warns_if_no_batch_held_two_prompts(monkeypatch):
+    monkeypatch.setattr(type(rollout.families.family_named("qwen-image")), "batch_key", rollout.Family.batch_key)
+    with pytest.warns(UserWarning, match="no batch held two prompts"):
+        rollout.check_family(tiny.make("qwen"), engines.request("qwen", False, steps=2))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [('("sigmas",)', '("sigmas")', "a comma missing"), ("name = ", "title = ", "a `name`")],
+)
+def test_a_slip_in_declaring_a_family_is_named(right, wrong, message):
+    with pytest.raises(TypeError, match=message):
+        exec(GUIDE.replace(right, wrong), {})
 
 
 def test_lost_sound_is_found(monkeypatch):

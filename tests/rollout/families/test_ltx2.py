@@ -157,7 +157,6 @@ REFUSED = [
     (embedded(4, 4, prompt_attention_mask=None), "needs prompt_attention_mask"),
     (embedded(4, 8), "has 4 tokens"),
     (embedded(6, 6), "the length of prompt_embeds must be a multiple of 4"),
-    (embedded(4, 4, max_sequence_length=4), "max_sequence_length would be ignored"),
 ]
 
 

@@ -146,7 +146,6 @@ def test_checkpoints_recompute_with_the_same_lengths():
         ({"prompt_embeds": [torch.ones(3, 8)]}, r"shape \(tokens, 16\)"),
         ({"negative_prompt_embeds": texts(3)}, "negative_prompt would be ignored"),
         ({"negative_prompt_embeds": texts(3, 4), "negative_prompt": None}, "2 entries for 1 prompts"),
-        ({"prompt_embeds": texts(3), "guidance_scale": 0.0, "negative_prompt": None}, "max_sequence_length would be"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(inputs, message):
