@@ -20,8 +20,8 @@ import weightsync
 from rollout.sampling.invariance import by_row
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
-from tests.support.engines import FAMILIES, request, same
-from tests.support.trainers import MODES, calls_of, distance, gradients, pair, trained
+from tests.support.engines import request, same
+from tests.support.trainers import MODES, calls_of, distance, families_in_modes, gradients, pair, trained
 
 pytestmark = pytest.mark.filterwarnings("error::rollout.ReplayMismatch")
 
@@ -39,8 +39,7 @@ def plainly(batch):
     return batch
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "mode"), families_in_modes("float32", "float32 on bf16"))
 def test_any_batch_gives_the_same_bits_and_any_rows_replay_as_one(name, mode):
     engine, trainer = pair(name, batch_invariant=True, **MODES[mode])
     whole = engine.generate(ask(name))

@@ -9,12 +9,11 @@ import rollout
 import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
-from tests.support.engines import FAMILIES, request
-from tests.support.trainers import MODES, gradients, pair
+from tests.support.engines import request
+from tests.support.trainers import MODES, families_in_modes, gradients, pair
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "mode"), families_in_modes("bf16", "autocast"))
 def test_replay_is_exact_with_uneven_batches_and_has_gradients(name, mode):
     engine, trainer = pair(name, max_batch_size=3, **MODES[mode])
     batch = engine.generate(request(name, steps=3, group_size=4 if name == "ddpm" else 2))

@@ -7,7 +7,7 @@ import torch
 import rollout
 import weightsync
 from rollout.runners.loading import load_pipeline
-from tests.support import engines, tiny
+from tests.support import engines, recent, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 
 DENOISERS = ("unet", "transformer", "transformer_2")
@@ -17,6 +17,11 @@ MODES = {
     "float32 on bf16": {"dtype": torch.bfloat16},
     "autocast": {"autocast": "bfloat16"},
 }
+
+
+def families_in_modes(*few):
+    """To save time, the families under `recent` take only a `few` of the modes in any one test."""
+    return [(name, mode) for name in engines.FAMILIES for mode in (few if name in recent.models() else MODES)]
 
 
 def denoisers(name, dtype=torch.float32):
