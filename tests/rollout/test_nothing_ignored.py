@@ -95,6 +95,24 @@ def test_sigmas_as_many_as_the_prompts_go_to_every_prompt():
     assert_stock(generate(flux(), ask(inputs), samples=[2, 3]), flux(), 1, **inputs)
 
 
+def test_its_sound_comes_back_and_each_prompt_may_have_its_own_seed():
+    pipeline, inputs = made_from("ltx2", d.LTX2ImageToVideoPipeline), engines.arguments("ltx2", False) | {"image": RED}
+    batch = rollout.Engine(pipeline, device="cpu").generate(ask(inputs, seed=[3, 8], group_size=1))
+    generator = torch.Generator().manual_seed(noise.key(8, 0, 0, noise.START) % 2**63)
+    expected = pipeline(prompt=PROMPTS[1], num_inference_steps=2, generator=generator, output_type="np", **inputs)
+    assert torch.equal(batch.audio[1:], expected.audio)
+    assert batch.audio_rate == 48000
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [({"eta": [0, 0.5]}, "eta"), ({"decode": False}, "decode=False"), ({"window": (0, 0), "tail_steps": 1}, "tail")],
+)
+def test_what_needs_our_own_loop_is_refused(fields, name):
+    with pytest.raises(rollout.NoTrajectory, match=f"cannot have {name}"):
+        generate(flux(), ask({"image": RED}, **fields))
+
+
 def second_part(cls, key, value, ip_adapters=1, **arguments):
     """What the second of two prompts is given, by a pipeline that has no weights."""
     pipeline = object.__new__(cls)
