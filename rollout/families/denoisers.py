@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from lora import fsdp
 from lora.placement import execution_device
 from rollout.base_weights import innermost
-from rollout.travel import map_nested
 
 
 class Denoisers:
@@ -54,14 +53,18 @@ class Denoisers:
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         """The first output of the denoiser `name`."""
-        return self.outputs(name, *args, **kwargs)[0]
+        return self._as_computed(name, self._run(name, args, kwargs)[0])
 
     def outputs(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """All its outputs, for a model with more than one kind of latent."""
-        outputs = self.modules[self._present(name)](*args, **kwargs, return_dict=False)
-        return map_nested(functools.partial(self._as_computed, name), outputs)
+        return self._as_computed(name, self._run(name, args, kwargs))
+
+    def _run(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.modules[self._present(name)](*args, **kwargs, return_dict=False)
 
     def _as_computed(self, name: str, output: Any) -> Any:
+        if isinstance(output, list | tuple):
+            return type(output)(self._as_computed(name, one) for one in output)
         kind = self.device.type
         computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._dtypes[name]
         if getattr(output, "dtype", None) != torch.float32 or computed.itemsize >= 4:

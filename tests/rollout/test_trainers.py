@@ -201,6 +201,18 @@ def test_either_of_wans_denoisers_can_be_trained_alone():
     assert torch.equal(rollout.replay(late, batch, steps=3), batch.log_probs[:, 3:])
 
 
+def test_an_output_that_the_family_does_not_take_is_not_counted_as_wide():
+    class Model(torch.nn.Linear):
+        def forward(self, x, return_dict):
+            return super().forward(x), torch.zeros(1)
+
+    denoisers = rollout.Denoisers(Model(2, 2).bfloat16(), ["transformer"])
+    denoisers("transformer", x := torch.ones(1, 2).bfloat16())
+    assert not denoisers.wide_outputs
+    denoisers.outputs("transformer", x)
+    assert denoisers.wide_outputs
+
+
 def test_one_requests_images_of_other_shapes_replay_apart_unless_there_are_ranks(monkeypatch):
     engine, trainer = pair("flux_kontext", batch_invariant=True)
     batch = engine.generate(request("flux_kontext", inputs={"image": [tiny.image(0, 12, 8), tiny.image(1, 8, 12)]}))
