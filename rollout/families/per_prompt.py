@@ -29,7 +29,7 @@ def images(request: Request, name: str = "image", *, several: bool = False) -> l
     if not all(own and all(isinstance(one, Image) for one in own) for own in found):
         each = "a list for all the prompts, or a list of lists" if several else "one for all the prompts, or a list"
         raise ValueError(f"this model needs PIL images under inputs[{name!r}]: {each} with one for each")
-    _check_count(name, found, request.groups)
+    check_count(name, found, request.groups)
     return [of_group(found, group) for group in range(request.groups)]
 
 
@@ -38,16 +38,16 @@ def check_texts(name: str, value: Any, groups: int) -> None:
         return
     if not isinstance(value, Sequence) or not all(isinstance(text, str) for text in value):
         raise ValueError(f"{name} must be a string or a list of them, not {value!r}")
-    _check_count(name, value, groups)
+    check_count(name, value, groups)
 
 
 def check_embeddings(name: str, value: Any, groups: int) -> None:
     dims = 2 if "pooled" in name or "mask" in name else 3
     if not isinstance(value, Tensor) or value.dim() != dims:
         raise ValueError(f"{name} must be a tensor of {dims} dimensions, the first for the prompts")
-    _check_count(name, value, groups)
+    check_count(name, value, groups)
 
 
-def _check_count(name: str, value: Any, groups: int) -> None:
+def check_count(name: str, value: Any, groups: int) -> None:
     if len(value) not in (1, groups):
         raise ValueError(f"{name} has {len(value)} entries for {groups} prompts")

@@ -9,7 +9,7 @@ import torch
 
 from rollout import schema
 from rollout.families import family_named
-from rollout.families.per_prompt import check_embeddings, check_texts, of_group
+from rollout.families.per_prompt import check_count, of_group
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.policy import Policy
@@ -133,11 +133,12 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
     if unread := [name for name in extra_args if name not in model.extra_args]:
         raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
     request = dataclasses.replace(request, inputs=inputs)
-    spec, shape = spec_for(family_named(model.family), as_stock_pipeline(outline), request, share.total)
+    family, pipeline = family_named(model.family), as_stock_pipeline(outline)
+    spec, shape = spec_for(family, pipeline, request, share.total)
     request = model.adapted(request, extra_args)
     parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
-    given = given_latents(family_named(model.family), as_stock_pipeline(outline), request, spec.settings, shape)
+    given = given_latents(family, pipeline, request, spec.settings, shape)
     calls = {}
     for group, members in share.members(request.group_size).items():
         prompt = _prompt(request, group)
@@ -164,7 +165,7 @@ def _prompt(request: Request, group: int) -> dict[str, Any]:
     inputs = request.inputs or {}
     names = [name for name in _PROMPT_FIELDS if name in inputs]
     for name in names:
-        check = check_embeddings if name in EMBEDDINGS else check_texts
-        check(name, inputs[name], request.groups)
+        if not isinstance(inputs[name], str):
+            check_count(name, inputs[name], request.groups)
     given = {name: of_group(inputs[name], group) for name in names}
     return {"prompt": of_group(request.prompts, group) or "", **given}
