@@ -76,8 +76,7 @@ class Request:
             put("window", (start, stop))
         if self.adapter is None and self.min_version is not None:
             raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
-        if not isinstance(self.decode, bool):
-            raise ValueError(f"decode must be True or False, not {self.decode!r:.200}")
+        check_bool("decode", self.decode)
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
             raise ValueError(
@@ -141,6 +140,12 @@ def _check_eta(value: Any) -> float:
     if (eta := check_float("eta", value)) < 0:
         raise ValueError(f"eta must not be negative, but is {eta}")
     return eta
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r:.200}")
+    return value
 
 
 def check_int(name: str, value: Any, least: int | None) -> int:

@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from rollout.families.family import Cached, Settings
 from rollout.families.flux import Flux
-from rollout.request import Request, check_int
+from rollout.request import Request, check_bool, check_int
 from rollout.sampling.spec import Conditioning
 
 
@@ -23,9 +23,7 @@ class FluxKontext(Flux):
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         inputs = request.inputs or {}
-        auto_resize = inputs.get("_auto_resize", True)
-        if not isinstance(auto_resize, bool):
-            raise ValueError(f"_auto_resize must be True or False, not {auto_resize!r:.200}")
+        auto_resize = check_bool("_auto_resize", inputs.get("_auto_resize", True))
         if "image" in inputs:
             for (image,) in self.images(request):
                 _check_image(pipeline, image)

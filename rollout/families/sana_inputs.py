@@ -9,7 +9,7 @@ import torch
 from rollout.families.family import Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.sizes import image_size
-from rollout.request import Request
+from rollout.request import Request, check_bool
 
 _INSTRUCTION = "complex_human_instruction"
 
@@ -69,7 +69,4 @@ def check_text(request: Request, settings: Settings) -> None:
 
 
 def _flag(request: Request, name: str, default: bool) -> bool:
-    value = (request.inputs or {}).get(name, default)
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r:.200}")
-    return value
+    return check_bool(name, (request.inputs or {}).get(name, default))
