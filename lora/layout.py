@@ -25,15 +25,19 @@ MAX_TENSORS = 200_000
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# The suffix of each part of a layer, as PEFT spells it; the last two are whole differences to a weight and a bias.
+# The suffix of each part of a layer, as PEFT spells it where it has the part.
 SUFFIXES = {
     "down": "lora_A.weight",
     "up": "lora_B.weight",
     "bias": "lora_B.bias",
     "magnitude": "lora_magnitude_vector",
-    "diff": "diff",
-    "diff_b": "diff_b",
+    "left": "lokr_w1",  # the weight changes by the Kronecker product of these two
+    "right": "lokr_w2",
+    "diff": "diff",  # a whole difference to a weight
+    "diff_b": "diff_b",  # and to a bias
+    "whole": "weight",  # a norm's new weight
 }
+DENSE = frozenset({"diff", "diff_b", "whole"})
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and UTF-8 cannot
 
 
@@ -59,6 +63,8 @@ class Layer(NamedTuple):
     flattened: bool = False  # the name has underscores for dots
     # PEFT's keys name the module, not the parameter: one ".base_layer" in `name` for each later target of the module.
     targets: tuple[TargetParameter, ...] = ()
+    follows: bool = False  # its 16-bit tensors compute in the dtype of the layer that they adapt
+    live: bool = False  # its keys had PEFT's adapter name, and that bears on what `name` means
 
     @property
     def path(self) -> str:
@@ -224,7 +230,7 @@ def _check(layer: Layer) -> None:
     for scale in (layer.scale, *(target.scale for target in layer.targets)):
         if not abs(scale) <= torch.finfo(torch.float32).max:
             raise AdapterError(f"{layer.path} has the non-finite scale {scale}; check its alpha")
-    if shapes.keys() <= {"diff", "diff_b"}:
+    if shapes.keys() <= DENSE or shapes.keys() - DENSE == {"left", "right"}:
         return
     for role in ("down", "up"):
         if role not in shapes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lora.binding import checkpoint_names
+from lora import models
 from lora.binding.vllm_experts import Experts, experts_in
 from lora.errors import AdapterError
 from lora.kinds import kind_of, known_kinds
@@ -56,14 +56,14 @@ class Index:
         self.projections: dict[str, Projection] = {}
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
-        models = dict(checkpoint_names.models_in(self.modules))
+        in_vllm = {path: found for path, module in self.modules.items() if (found := models.in_vllm(module))}
         for path, module in self.modules.items():
             if kind := kind_of(module, kinds):
-                known = next((names.members for model, names in models.items() if _is_in(path, model)), {})
+                known = next((names.members for model, names in in_vllm.items() if _is_in(path, model)), {})
                 self._add_layer(path, module, kind, {**declared, **known})
             elif experts := experts_in(module):
                 self._add_experts(path, experts)
-        for path, names in models.items():
+        for path, names in in_vllm.items():
             self._add_checkpoint_layers(path, names.layers(self.modules[path]))
         for path, module in self.modules.items():
             if module._modules:
@@ -162,13 +162,21 @@ class Index:
         for spelt in _spellings(name, "."):
             if spelt in self.modules:
                 return [spelt]
-        return []
+        return [name] if name in self.parameters else []
+
+    @functools.cached_property
+    def parameters(self) -> set[str]:
+        """Those that are no layer's weight or bias, such as a modulation table."""
+        found = set()
+        for path, module in self.modules.items():
+            found.update(joined(path, name) for name in module._parameters.keys() - {"weight", "bias"})
+        return found
 
     @functools.cached_property
     def _flattened(self) -> dict[str, list[str]]:
         table = defaultdict(list)
         weighted = (path for path, module in self.modules.items() if has_weights(module))
-        for path in dict.fromkeys([*self.targets, *self.fused, *self.projections, *weighted]):
+        for path in dict.fromkeys([*self.targets, *self.fused, *self.projections, *weighted, *self.parameters]):
             table[path.replace(".", "_")].append(path)
         return table
 

@@ -1,6 +1,5 @@
 """Which module each layer of an adapter goes to. It yields a whole plan or raises, and changes nothing."""
 
-import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +7,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lora.binding import checkpoint_names, original_names
 from lora.binding.bindings import BindError, Binding, Destination, bindings_for
-from lora.binding.index import Index, has_weights
+from lora.binding.index import Index
+from lora.binding.locating import hint, locate, translated
 from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
-from lora.packing import Packing, spans
+from lora.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -50,16 +49,16 @@ class Planner:
         claimed: dict[tuple[str, str], Layer] = {}
         for stated, numbers in groups.items():
             layers = [layout.layers[number] for number in numbers]
-            component, prefix = self._choose(stated, layers, alone=len(groups) == 1)
-            components.add(component)
-            index = self._index(component)
+            chosen, prefix = self._choose(stated, layers, alone=len(groups) == 1)
             for number, layer in zip(numbers, layers, strict=True):
                 try:
-                    destinations = _locate(index, layer, prefix)
+                    component, destinations = self._find(chosen, prefix, layer)
+                    index = self._index(component)
                     if not destinations:
                         # A hint searches the whole model, so only the failures that will be shown get one.
-                        hint = _hint(index, layer) if len(failures) < LISTED else ""
-                        raise BindError(f"the model has no such layer{hint}")
+                        advice = hint(index, layer) if len(failures) < LISTED else ""
+                        raise BindError(f"the model has no such layer{advice}")
+                    components.add(component)
                     self._claim(claimed, component, index, layer, destinations)
                     bindings += bindings_for(index, component, number, layer, destinations)
                 except BindError as error:
@@ -69,6 +68,18 @@ class Planner:
                 f"{len(failures)} of the adapter's {len(layout.layers)} layers do not bind:{listing(failures)}"
             )
         return Plan(layout, tuple(bindings), frozenset(components))
+
+    def _find(self, chosen: str, prefix: str, layer: Layer) -> tuple[str, list[Destination]]:
+        """A file for the denoiser can have layers that diffusers keeps in another component, such as a connector."""
+        if destinations := locate(self._index(chosen), layer, prefix):
+            return chosen, destinations
+        first, _, rest = layer.name.partition(".")
+        if not layer.component and first in self._roots:
+            return first, locate(self._index(first), layer._replace(name=rest), "")
+        for other in self._roots if layer.component in ("", *DENOISERS) else ():
+            if other and not other.startswith(DENOISERS) and (found := translated(self._index(other), layer, "")):
+                return other, found
+        return chosen, []
 
     def _index(self, component: str) -> Index:
         if component not in self._indexes:
@@ -89,7 +100,7 @@ class Planner:
         found: dict[tuple[str, str], int] = {}
         for component, prefix in candidates:
             index = self._index(component)
-            found[component, prefix] = sum(1 for layer in layers if _locate(index, layer, prefix))
+            found[component, prefix] = sum(1 for layer in layers if locate(index, layer, prefix))
         whole = [candidate for candidate, count in found.items() if count == len(layers)]
         if len(whole) > 1 and whole[0] != ("", ""):
             raise AdapterError(
@@ -135,48 +146,3 @@ class Planner:
         if isinstance(self._allowed, str):
             return re.fullmatch(self._allowed, name) is not None
         return self._allowed is None or any(f".{name}".endswith(f".{end}") for end in self._allowed)
-
-
-def _locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
-    name = layer.name.replace(".base_layer", "") if layer.targets else layer.name
-    dot = "_" if layer.flattened else "."
-    if in_checkpoint := checkpoint_names.names_of(index.modules[prefix]).prefix:
-        name = name.removeprefix(f"{in_checkpoint}{dot}")
-    if prefix:
-        name = f"{prefix}{dot}{name}"
-    found = index.find(name, layer.flattened)
-    if len(found) > 1:
-        return [Destination(found[0], rivals=tuple(found))]
-    # A name that exists but holds no weights can be another code base's name for something else.
-    if found and (index.takes_factors(found[0]) or has_weights(index.modules[found[0]])):
-        return [Destination(found[0])]
-    translation = original_names.translate(index.modules[prefix], layer.name)
-    if translation is None:
-        return [Destination(name) for name in found]
-    return _locate_translated(index, translation, prefix)
-
-
-def _locate_translated(index: Index, translation: original_names.Translation, prefix: str) -> list[Destination]:
-    dot = "_" if translation.flattened else "."
-    names = []
-    for translated in translation.names:
-        full_name = f"{prefix}{dot}{translated}" if prefix else translated
-        matches = index.find(full_name, translation.flattened)
-        if len(matches) != 1:
-            return []
-        names.append(matches[0])
-    if len(names) == 1:
-        return [Destination(names[0], halves_swapped=translation.halves_swapped)]
-    if not all(name in index.targets for name in names):
-        return []
-    sizes = [index.targets[name][0].shard.shape[0] for name in names]
-    return [Destination(name, span, sum(sizes)) for name, span in zip(names, spans(sizes), strict=True)]
-
-
-def _hint(index: Index, layer: Layer) -> str:
-    parent = layer.name.rpartition(".")[0]
-    siblings = [name for name in index.targets if name.startswith(parent)][:200]
-    close = difflib.get_close_matches(layer.name, siblings, n=1, cutoff=0.8)
-    if close and "qkv" in close[0].rpartition(".")[2] and close[0] not in index.fused:
-        return f" (if it is part of {close[0]}, declare that with lora.Packing)"
-    return f" (the nearest is {close[0]})" if close else ""

@@ -7,6 +7,7 @@ from lora.errors import AdapterError
 from lora.names import COMPONENTS, unwrapped
 
 _NAME = r"(?:\.(?P<adapter>[^.]+))?"  # a live PEFT state dict has the adapter's name here
+LOKR_ROLES = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
 _SUFFIXES = [
     (re.compile(rf"(?P<layer>.+?){pattern}"), role, dialect)
     for pattern, role, dialect in (
@@ -22,12 +23,16 @@ _SUFFIXES = [
         (r"\.alpha", "alpha", None),
         (r"\.diff", "diff", None),
         (r"\.diff_b", "diff_b", None),
+        (r"\.w_norm", "diff", None),
+        (r"\.b_norm", "diff_b", None),
+        *((rf"\.{role}{_NAME}", role, None) for role in LOKR_ROLES),
     )
 ]
 # prefix: (component, or "" for whichever the names fit; dialect; whether dots became underscores)
 _PREFIXES = {
     "lora_unet_": ("", "kohya", True),
     "lora_transformer_": ("transformer", "kohya", True),
+    "lycoris_": ("", "lycoris", True),
     "lora_te_": ("text_encoder", "kohya", True),
     "lora_te1_": ("text_encoder", "kohya", True),
     "lora_te2_": ("text_encoder_2", "kohya", True),
@@ -35,6 +40,8 @@ _PREFIXES = {
     "diffusion_model.": ("", "comfyui", False),
     "model.diffusion_model.": ("", "comfyui", False),
     "text_encoders.clip_l.transformer.": ("text_encoder", "comfyui", False),
+    "text_encoders.clip_g.transformer.": ("text_encoder_2", "comfyui", False),
+    "text_encoders.t5xxl.transformer.": ("text_encoder_3", "comfyui", False),
     "pipe.dit.": ("", "diffsynth", False),
     "pipe.dit2.": ("transformer_2", "diffsynth", False),
     **{f"{component}.": (component, "diffusers", False) for component in COMPONENTS},
@@ -44,7 +51,7 @@ _REFUSED = [
     for pattern, why in (
         (r"\.dora_scale$", "dora_scale (kohya's DoRA normalises differently from PEFT's lora_magnitude_vector)"),
         (r"\.lora_mid\.", "lora_mid (a Tucker decomposition)"),
-        (r"\.(hada_|lokr_|oft_|boft_)|\.(a1|a2|b1|b2)\.weight$|\.on_input$", "a LyCORIS tensor (LoHa, LoKr, OFT, ...)"),
+        (r"\.(hada_|oft_|boft_)|\.(a1|a2|b1|b2)\.weight$|\.on_input$", "a LyCORIS tensor (LoHa, OFT, ...)"),
         (r"\.modules_to_save\.", "modules_to_save (whole retrained modules)"),
         (r"\.lora_embedding_[AB]", "lora_embedding (LoRA on an embedding table)"),
         (r"trainable_tokens", "trainable_tokens (retrained embedding rows)"),
@@ -66,6 +73,8 @@ def parse_key(key: str) -> Key | None:
     for refused, why in _REFUSED:
         if refused.search(key):
             raise AdapterError(f"{key} is not plain LoRA and is not supported: {why}")
+    if key.endswith(".diff_m"):  # lightx2v's spelling
+        key = f"{key.removesuffix('.diff_m')}.modulation.diff"
     for pattern, role, style in _SUFFIXES:
         if match := pattern.fullmatch(key):
             adapter = match.groupdict().get("adapter")
