@@ -16,20 +16,28 @@ _SUFFIXES = [
         (rf"\.lora_B{_NAME}\.bias", "bias", None),
         (r"\.lora_magnitude_vector(?:\.weight)?", "magnitude", None),
         (rf"\.lora_magnitude_vector{_NAME}(?:\.weight)?", "magnitude", None),
-        (r"\.lora_down\.weight", "down", None),
-        (r"\.lora_up\.weight", "up", None),
+        (rf"\.lora_down{_NAME}\.weight", "down", None),
+        (rf"\.lora_up{_NAME}\.weight", "up", None),
+        (rf"\.lora_up{_NAME}\.bias", "bias", None),
         (r"(?:\.lora|_lora|\.lora_linear_layer)\.down\.weight", "down", "diffusers-legacy"),
         (r"(?:\.lora|_lora|\.lora_linear_layer)\.up\.weight", "up", "diffusers-legacy"),
+        # Only after such a name: some models have layers of their own that are called `down` and `up`.
+        (r"(?<=_lora[12])\.down\.weight", "down", "xlabs"),
+        (r"(?<=_lora[12])\.up\.weight", "up", "xlabs"),
         (r"\.alpha", "alpha", None),
         (r"\.diff", "diff", None),
         (r"\.diff_b", "diff_b", None),
         (r"\.w_norm", "diff", None),
         (r"\.b_norm", "diff_b", None),
+        # Flux's Control LoRAs replace the weights of the norms of queries and keys.
+        (r"(?:(?<=\.query_norm)|(?<=\.key_norm))\.scale", "whole", None),
+        (r"(?:(?<=\.norm_[qk])|(?<=\.norm_added_[qk]))\.weight", "whole", None),
         *((rf"\.{role}{_NAME}", role, None) for role in LOKR_ROLES),
     )
 ]
 # prefix: (component, or "" for whichever the names fit; dialect; whether dots became underscores)
 _PREFIXES = {
+    "lora_unet__": ("", "kohya", True),
     "lora_unet_": ("", "kohya", True),
     "lora_transformer_": ("transformer", "kohya", True),
     "lycoris_": ("", "lycoris", True),
@@ -42,6 +50,7 @@ _PREFIXES = {
     "text_encoders.clip_l.transformer.": ("text_encoder", "comfyui", False),
     "text_encoders.clip_g.transformer.": ("text_encoder_2", "comfyui", False),
     "text_encoders.t5xxl.transformer.": ("text_encoder_3", "comfyui", False),
+    "conditional_transformer.": ("transformer", "diffusers", False),
     "pipe.dit.": ("", "diffsynth", False),
     "pipe.dit2.": ("transformer_2", "diffsynth", False),
     **{f"{component}.": (component, "diffusers", False) for component in COMPONENTS},
