@@ -9,6 +9,7 @@ from torch import nn
 
 from lora import fsdp
 from lora.errors import briefly
+from lora.quantised import dequantised
 
 
 @briefly()
@@ -42,10 +43,26 @@ def execution_device(model: nn.Module) -> torch.device | None:
 
 
 def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Tensor | None:
-    """A base weight or bias on `device`, dequantised and in the dtype that the layer computes in."""
-    tensor = module._parameters.get(name, module._buffers.get(name))
+    """A base weight or bias on `device`, in the dtype that the layer computes in, and dequantised if it can be."""
+    tensor, dtype = _fetch(module, name)
+    return None if tensor is None else dequantised(module, name, tensor).to(device=device, dtype=dtype)
+
+
+def offloaded_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
+    """What an offload hook holds for a meta tensor, in the form that digests are made of: bare codes stay codes."""
+    tensor, dtype = _fetch(module, name)
     if tensor is None:
         return None
+    if hasattr(tensor, "__tensor_flatten__"):
+        tensor = tensor.dequantize()
+    return tensor.to(device="cpu", dtype=dtype)
+
+
+def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dtype | None]:
+    """The tensor as it is stored, and the dtype that a hook casts it to for each call."""
+    tensor = module._parameters.get(name, module._buffers.get(name))
+    if tensor is None:
+        return None, None
     dtype = None
     for hook in _hooks(module):
         dtype = getattr(hook, "compute_dtype", dtype)
@@ -53,9 +70,7 @@ def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Ten
             tensor = hook.weights_map[name]
         if getattr(getattr(hook, "config", None), "offload_to_disk_path", None):
             raise RuntimeError("this adapter needs base weights (DoRA, .diff or stacked experts) that are on disk")
-    if hasattr(tensor, "__tensor_flatten__"):
-        tensor = tensor.dequantize()
-    return tensor.to(device=device, dtype=dtype)
+    return tensor, dtype
 
 
 def _hooks(module: nn.Module) -> Iterator[Any]:
