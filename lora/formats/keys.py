@@ -48,6 +48,7 @@ _PREFIXES = {
     "diffusion_model.": ("", "comfyui", False),
     "model.diffusion_model.": ("", "comfyui", False),
     "text_encoders.clip_l.transformer.": ("text_encoder", "comfyui", False),
+    "text_encoders.clip_h.transformer.": ("text_encoder", "comfyui", False),
     "text_encoders.clip_g.transformer.": ("text_encoder_2", "comfyui", False),
     "text_encoders.t5xxl.transformer.": ("text_encoder_3", "comfyui", False),
     "conditional_transformer.": ("transformer", "diffusers", False),
