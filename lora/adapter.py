@@ -54,7 +54,7 @@ class Adapter:
         """Copy tensors in any known dialect, or raise `AdapterError`.
 
         `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
-        says which part of a pipeline it is for.
+        says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
         """
         layers, dialect = state_dict.parse(tensors, config, adapter_name, component)
         return cls(*flat.gather(layers), dialect)
@@ -100,7 +100,7 @@ class Adapter:
 
     @property
     def ranks(self) -> dict[str, int]:
-        """Each layer's rank, by its path; 0 for a layer that has only `.diff` tensors."""
+        """Each layer's rank, by its path; for LoKr the most that it can be, and 0 where there are no factors."""
         return {layer.path: layer.rank for layer in self._layout.layers}
 
     @property
@@ -120,6 +120,12 @@ def layout_in(adapter: Adapter) -> Layout:
 def buffer_in(adapter: Adapter) -> torch.Tensor:
     """The adapter's own bytes, not a copy. Nothing may write to them."""
     return adapter._buffer
+
+
+def from_trainer(tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> Adapter:
+    """What `from_peft` would take from the trainer whose state dict this is."""
+    layers, dialect = state_dict.parse(tensors, config, None, None)
+    return Adapter(*flat.gather(state_dict.as_trained(layers)), dialect)
 
 
 def from_verified(layout: Layout, buffer: torch.Tensor, dialect: str, digest: str) -> Adapter:

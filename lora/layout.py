@@ -38,6 +38,8 @@ SUFFIXES = {
     "whole": "weight",  # a norm's new weight
 }
 DENSE = frozenset({"diff", "diff_b", "whole"})
+_FIRST_ROLES = frozenset({"down", "up", "bias", "magnitude", "diff", "diff_b"})  # all that format 1 can hold
+_FLAGS = ("follows", "live")  # fields of a layer, stored by name where they are set
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and UTF-8 cannot
 
 
@@ -78,7 +80,10 @@ class Layer(NamedTuple):
     def rank(self) -> int:
         if self.targets:
             return max(target.rank for target in self.targets)
-        return self.shapes.get("down", (0,))[0]
+        shapes = self.shapes
+        if "left" in shapes:  # the most that a Kronecker product of these shapes can have
+            return math.prod(min(shapes[role][0], math.prod(shapes[role][1:])) for role in ("left", "right"))
+        return shapes.get("down", (0,))[0]
 
 
 class Extent(NamedTuple):
@@ -140,8 +145,13 @@ class Layout:
         rows = []
         for layer in self.layers:
             targets = [(target.name, target.rank, _single(target.scale)) for target in layer.targets]
-            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets))
+            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets, *_flags(layer)))
         return msgpack.packb(rows)
+
+    @functools.cached_property
+    def format(self) -> int:
+        """The oldest stored format that can hold it."""
+        return 2 if any(_flags(layer) or layer.shapes.keys() - _FIRST_ROLES for layer in self.layers) else 1
 
     def key(self, extent: Extent) -> str:
         return f"{self.layers[extent.layer].path}.{SUFFIXES[extent.part.role]}"
@@ -173,14 +183,22 @@ def decode_layout(encoded: bytes) -> Layout:
 def _encode_layer(layer: Layer) -> tuple[Any, ...]:
     """The order of these values is the stored format, whatever becomes of the classes above."""
     targets = [(target.name, target.rank, target.scale) for target in layer.targets]
-    return layer.component, layer.name, layer.scale, _encode_parts(layer), layer.flattened, targets
+    return layer.component, layer.name, layer.scale, _encode_parts(layer), layer.flattened, targets, *_flags(layer)
+
+
+def _flags(layer: Layer) -> list[str]:
+    return [flag for flag in _FLAGS if getattr(layer, flag)]
 
 
 def _encode_parts(layer: Layer) -> list[tuple[Any, ...]]:
     return [(part.role, part.dtype, part.shape) for part in layer.parts]
 
 
-def _decode_layer(component: Any, name: Any, scale: Any, parts: Any, flattened: Any, targets: Any) -> Layer:
+def _decode_layer(
+    component: Any, name: Any, scale: Any, parts: Any, flattened: Any, targets: Any, *flags: Any
+) -> Layer:
+    if unknown := [flag for flag in flags if flag not in _FLAGS]:
+        raise ValueError(f"a layer has the unknown flags {quoted(unknown)}")
     return Layer(
         component=str(component),
         name=str(name),
@@ -192,6 +210,7 @@ def _decode_layer(component: Any, name: Any, scale: Any, parts: Any, flattened: 
         targets=tuple(
             TargetParameter(name=str(name), rank=int(rank), scale=float(scale)) for name, rank, scale in targets
         ),
+        **{flag: flag in flags for flag in _FLAGS},
     )
 
 
@@ -230,8 +249,28 @@ def _check(layer: Layer) -> None:
     for scale in (layer.scale, *(target.scale for target in layer.targets)):
         if not abs(scale) <= torch.finfo(torch.float32).max:
             raise AdapterError(f"{layer.path} has the non-finite scale {scale}; check its alpha")
-    if shapes.keys() <= DENSE or shapes.keys() - DENSE == {"left", "right"}:
-        return
+    if "whole" in shapes and shapes.keys() - {"whole", "diff_b"}:
+        raise AdapterError(f"{layer.path} has both a whole new weight and a change to the old one")
+    if shapes.keys() & {"left", "right"}:
+        _check_lokr(layer)
+    elif shapes.keys() - DENSE:
+        _check_factors(layer)
+
+
+def _check_lokr(layer: Layer) -> None:
+    shapes = layer.shapes
+    if shapes.keys() - DENSE != {"left", "right"} or layer.targets:
+        found = [SUFFIXES[role] for role in shapes]
+        raise AdapterError(f"{layer.path} has {found}, but LoKr is lokr_w1 and lokr_w2, with no LoRA tensors")
+    left, right = shapes["left"], shapes["right"]
+    if len(left) != 2 or len(right) < 2:
+        raise AdapterError(f"{layer.path}: lokr_w1 {left} must be a matrix, and lokr_w2 {right} a matrix or a kernel")
+    if len({part.dtype for part in layer.parts if part.role not in DENSE}) > 1:
+        raise AdapterError(f"{layer.path}: lokr_w1 and lokr_w2 have different dtypes")
+
+
+def _check_factors(layer: Layer) -> None:
+    shapes = layer.shapes
     for role in ("down", "up"):
         if role not in shapes:
             raise AdapterError(f"{layer.path}.{SUFFIXES[role]} is missing, though the layer has other LoRA tensors")

@@ -14,9 +14,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from lora import flat, fsdp
+from lora import flat, fsdp, models
 from lora.errors import AdapterError
 from lora.formats import live
+from lora.formats.state_dict import Layers
 
 _KEPT = 32  # for each model
 _PROBE = 64  # elements
@@ -93,11 +94,35 @@ def digest_of(
 ) -> str | None:
     """The digest of the adapter that the model would be `scale` times, if it has one. Under FSDP2 this gathers."""
     try:
-        layers = live.snapshot(model, adapter_name, component, dtype)
-        layers = [(layer._replace(scale=layer.scale / scale), parts) for layer, parts in layers]
-        return flat.examine(*flat.gather(layers))[0]
+        return _digest(_snapshot(model, adapter_name, component, dtype, scale))
     except AdapterError:
         return None
+
+
+def digests_of(
+    model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None, scale: float = 1.0
+) -> set[str]:
+    """`digest_of`, and what the same tensors get through a file or a state dict, with or without the adapter's name."""
+    try:
+        taken = _snapshot(model, adapter_name, component, dtype, scale)
+        saved = [
+            (layer._replace(follows=any(part.itemsize <= 2 for part in parts.values())), parts)
+            for layer, parts in taken
+        ]
+        named = [(layer._replace(live=models.depends_on_live_keys(layer.name)), parts) for layer, parts in saved]
+        distinct = {tuple(layer for layer, _ in layers): layers for layers in (taken, saved, named)}
+        return set(map(_digest, distinct.values()))
+    except AdapterError:
+        return set()
+
+
+def _snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, scale: float) -> Layers:
+    layers = live.snapshot(model, adapter_name, component, dtype)
+    return [(layer._replace(scale=layer.scale / scale), parts) for layer, parts in layers]
+
+
+def _digest(layers: Layers) -> str:
+    return flat.examine(*flat.gather(layers))[0]
 
 
 def _local(module: nn.Module, name: str, shards: fsdp.Shards) -> Tensor:

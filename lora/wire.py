@@ -20,6 +20,11 @@ def to_bytes(adapter: Adapter) -> tuple[bytes, np.ndarray]:
     return layout_in(adapter).encoded, buffer
 
 
+def format_of(adapter: Adapter) -> int:
+    """The oldest stored format that can hold the adapter's layout."""
+    return layout_in(adapter).format
+
+
 def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
     """An adapter that reads from `buffer` without copying it, once the bytes are shown to have `digest`."""
     layout = decode_layout(encoded)

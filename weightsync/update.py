@@ -12,7 +12,7 @@ from lora import Adapter, AdapterError, wire
 from lora.errors import quoted
 from weightsync.errors import UpdateError
 
-FORMAT = 1
+FORMAT = 2  # the newest; an update has the oldest that can hold its layout
 
 
 class Manifest(NamedTuple):
@@ -23,10 +23,10 @@ class Manifest(NamedTuple):
     digest: str
     layout: bytes
 
-    def encode(self) -> bytes:
+    def encode(self, format: int = 1) -> bytes:
         """The bytes that `decode` reads. These keys are the format, as is the order of the values in the checksum."""
         fields = {"name": self.name, "version": self.version, "digest": self.digest, "layout": self.layout}
-        return msgpack.packb({"format": FORMAT, **fields, "checksum": self._checksum()})
+        return msgpack.packb({"format": format, **fields, "checksum": self._checksum()})
 
     def _checksum(self) -> str:
         """The digest covers the adapter; this covers the name and version too."""
@@ -37,9 +37,9 @@ class Manifest(NamedTuple):
         """Read what `encode` wrote. Raises `UpdateError` if it is corrupt or of another format."""
         try:
             fields = msgpack.unpackb(encoded)
-            if fields["format"] != FORMAT:
+            if fields["format"] not in range(1, FORMAT + 1):
                 raise UpdateError(
-                    f"the update has format version {fields['format']!r}, and this lorasync reads {FORMAT}: "
+                    f"the update has format version {fields['format']!r}, and this lorasync reads up to {FORMAT}: "
                     "it is corrupt, or from a newer release"
                 )
             manifest = cls(
@@ -87,7 +87,7 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a non-empty string, not {quoted(name)}")
     layout, buffer = wire.to_bytes(adapter)
-    return Update(Manifest(name, int(version), adapter.digest, layout).encode(), buffer)
+    return Update(Manifest(name, int(version), adapter.digest, layout).encode(wire.format_of(adapter)), buffer)
 
 
 def unpack(update: Update) -> tuple[Manifest, Adapter]:

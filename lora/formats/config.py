@@ -37,9 +37,11 @@ _CHANGES_ARITHMETIC = (
     "use_bdlora",
     "use_qalora",
 )
-_UNDERSTOOD = {"use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config"} | {
-    f"{name}_config" for name in _REWRITES_BASE
+_UNDERSTOOD = {
+    *(f"use_{name}" for name in ("dora", "rslora", "effective_conv2d")),
+    *(f"{name}_config" for name in ("eva", "megatron", "runtime", "velora", *_REWRITES_BASE)),
 }
+_PEFT_DEFAULT = 8  # of both rank and alpha
 
 
 # Anything empty or null stands for the default.
@@ -52,10 +54,15 @@ _TYPES: dict[str, tuple[type | UnionType, str]] = {
 }
 
 
-def refuse_unsupported(config: Mapping[str, Any]) -> None:
-    kind = config.get("peft_type") or "LORA"
-    if str(getattr(kind, "value", kind)).upper() != "LORA":
-        raise AdapterError(f"peft_type is {getattr(kind, 'value', kind)}; only LORA adapters are supported")
+def _kind_of(config: Mapping[str, Any]) -> str:
+    kind = config.get("peft_type") or ""
+    return str(getattr(kind, "value", kind)).upper()
+
+
+def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LORA",)) -> None:
+    kind = _kind_of(config) or "LORA"
+    if kind not in kinds:
+        raise AdapterError(f"peft_type is {kind}; only {' and '.join(kinds)} adapters are supported")
     start = str(config.get("init_lora_weights")).lower()
     for prefix, name in _REWRITES_BASE.items():
         if start.startswith(prefix):
@@ -81,12 +88,14 @@ class Config:
         for field, (kinds, wanted) in _TYPES.items():
             if (value := config.get(field)) and not isinstance(value, kinds):
                 raise AdapterError(f"the config's {field} must be {wanted}, not {quoted(value)}")
-        refuse_unsupported(config)
+        refuse_unsupported(config, ("LORA", "LOKR"))
+        self.kind = _kind_of(config) or ("LOKR" if "alpha" in config and "lora_alpha" not in config else "")
         self.use_dora = bool(config.get("use_dora"))
         self.lora_bias = bool(config.get("lora_bias"))
         self._rslora = bool(config.get("use_rslora"))
         self._rank = _Patterned(config, "r", "rank_pattern", _is_rank, "numbers that are ranks")
-        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern", _is_number, "numbers that fit a float")
+        alpha = "alpha" if self.kind == "LOKR" else "lora_alpha"
+        self._alpha = _Patterned(config, alpha, "alpha_pattern", _is_number, "numbers that fit a float")
         self._parameters = _Parameters(config.get("target_parameters") or ())
 
     def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
@@ -97,6 +106,15 @@ class Config:
         if alpha is None:
             alpha = self._alpha.at(path)
         return (rank if alpha is None else alpha) / (math.sqrt(rank) if self._rslora else rank)
+
+    def lokr_scale(self, path: str, rank: int | None, alpha: float | None) -> float:
+        """`rank` is None where both matrices are whole. PEFT scales those too, and LyCORIS does not."""
+        if self.kind != "LOKR":
+            return 1.0 if rank is None or alpha is None else alpha / rank
+        stated = self._alpha.at(path)
+        return self.scale(
+            path, rank or int(self._rank.at(path) or _PEFT_DEFAULT), _PEFT_DEFAULT if stated is None else stated
+        )
 
     def plain_scale(self, name: str) -> float:
         """The scale at the config's own rank, for factors whose rank cannot be read from their shape."""

@@ -14,7 +14,15 @@ from safetensors import SafetensorError
 from lora.errors import AdapterError, listing, quoted
 from lora.formats import state_dict
 from lora.formats.state_dict import Layers
-from lora.formats.writing import COMPONENT_ENTRY, CONFIG, DIFFUSERS_ENTRY, DIFFUSERS_FILE, FORMAT, PEFT_FILE
+from lora.formats.writing import (
+    COMPONENT_ENTRY,
+    CONFIG,
+    DIFFUSERS_ENTRY,
+    DIFFUSERS_FILE,
+    FOLLOWS_ENTRY,
+    FORMAT,
+    PEFT_FILE,
+)
 from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
 from lora.tensor_files import opened
@@ -107,12 +115,18 @@ def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
             tensors = {name: _tensor(file, path, name) for name in names}
     except SafetensorError as error:
         raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None
-    if header.get("lorasync.format", str(FORMAT)) != str(FORMAT):
+    if header.get("lorasync.format", "1") not in map(str, range(1, FORMAT + 1)):
         raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")
     if "lorasync.layout" in header:
         return _native(path, header["lorasync.layout"], tensors), "lorasync"
     config = _config_of(path, header)
-    return state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
+    layers, dialect = state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
+    return _as_saved(path, header, layers) if "lorasync.format" in header else layers, dialect
+
+
+def _as_saved(path: Path, header: dict[str, str], layers: Layers) -> Layers:
+    following = _json(f"{FOLLOWS_ENTRY} in {path}", header.get(FOLLOWS_ENTRY, "[]"), list)
+    return [(layer._replace(follows=layer.follows and layer.component in following), parts) for layer, parts in layers]
 
 
 def _size_of(path: Path) -> int:
@@ -158,13 +172,14 @@ def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
     return layers
 
 
-def _json(where: str, text: str | bytes) -> Any:
+def _json(where: str, text: str | bytes, kind: type = dict) -> Any:
     try:
         config = json.loads(text)
     except ValueError as error:
         raise AdapterError(f"{where} is not valid JSON: {error}") from None
     except RecursionError:
         raise AdapterError(f"{where} is nested too deeply to be a config") from None
-    if not isinstance(config, dict):
-        raise AdapterError(f"{where} must be a mapping of fields to values, not {quoted(config)}")
+    if not isinstance(config, kind):
+        wanted = "a mapping of fields to values" if kind is dict else "a list"
+        raise AdapterError(f"{where} must be {wanted}, not {quoted(config)}")
     return config

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from lora import fsdp
+from lora import fsdp, models
 from lora.errors import AdapterError, listing, quoted
 from lora.flat import describe
+from lora.formats import lokr
 from lora.formats.config import Config
 from lora.formats.keys import Key, parse_key
-from lora.layout import DTYPE_NAMES, SUFFIXES, Layer
+from lora.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer
 from lora.names import COMPONENTS, joined
 
 Layers = list[tuple[Layer, dict[str, torch.Tensor]]]
@@ -26,11 +27,16 @@ def parse(
     configs = _configs(config)
     keys = _keys(tensors, adapter_name)
     grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
+    narrow, named = set(), set()
     for name, key in keys.items():
         parts = grouped[key[:3]]
         if key.role in parts:
             raise AdapterError(f"{name} and another key name the same tensor of {key.layer}")
         parts[key.role] = _alpha(name, tensors[name]) if key.role == "alpha" else plain_tensor(name, tensors[name])
+        if key.role != "alpha" and parts[key.role].itemsize <= 2:
+            narrow.add(key[:3])
+        if key.adapter:
+            named.add(key[:3])
     dialect = next(iter(keys.values())).dialect
     if dialect == "peft" and not config and not any("alpha" in parts for parts in grouped.values()):
         warnings.warn(
@@ -39,8 +45,17 @@ def parse(
             stacklevel=3,
         )
     fallback = configs.get("") or Config({})
-    layers = [_layer(*where, parts, configs.get(where[0], fallback)) for where, parts in grouped.items()]
+    layers: Layers = []
+    for where, parts in grouped.items():
+        layer, parts = _layer(*where, parts, configs.get(where[0], fallback))
+        live = where in named and models.depends_on_live_keys(layer.name)
+        layers.append((layer._replace(follows=where in narrow, live=live), parts))
     return assign_component(layers, component), dialect
+
+
+def as_trained(layers: Layers) -> Layers:
+    """As `from_peft` has them: under the model's own names, and computing in their own dtypes."""
+    return [(layer._replace(follows=False, live=False), parts) for layer, parts in layers]
 
 
 def assign_component(layers: Layers, component: str | None) -> Layers:
@@ -113,6 +128,8 @@ def _keys(tensors: Mapping[str, Any], adapter_name: str | None) -> dict[str, Key
     # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
     has_base_layers = any(name.endswith(".base_layer.weight") for name in parsed)
     whole_model = has_base_layers and any(key.adapter for key in keys.values())
+    if whole_model:
+        keys = {name: key for name, key in keys.items() if key.role != "whole"}
     strays = [name for name, key in parsed.items() if not key and (not whole_model or "lora" in name)]
     if strays:
         raise AdapterError(f"these tensors are not LoRA factors, and would be lost:{listing(strays)}")
@@ -130,6 +147,12 @@ def _layer(
     alpha = parts.pop("alpha", None)
     if not parts:
         raise AdapterError(f"{joined(component, name)} has an alpha, but no lora_A or lora_B")
+    if config.kind not in ("", "LOKR" if lokr.is_lokr(parts) else "LORA") and parts.keys() - DENSE:
+        raise AdapterError(f"the config's peft_type is {config.kind}, which {joined(component, name)} is not")
+    if lokr.is_lokr(parts):
+        whole = lokr.multiplied_out(joined(component, name), parts)
+        scale = config.lokr_scale(name, lokr.rank_of(parts), None if alpha is None else float(alpha))
+        return Layer(component, name, scale, describe(whole), flattened), whole
     layer = Layer(component, name, 1.0, describe(parts), flattened)
     down = parts.get("down")
     if down is None or down.dim() < 2 or not len(down):

@@ -16,12 +16,13 @@ from lora.formats.state_dict import Layers, assign_component
 from lora.layout import SUFFIXES, Layout
 from lora.tensor_files import write_whole
 
-FORMAT = 1
+FORMAT = 2  # the newest; a file has the oldest that can hold it
 CONFIG = "adapter_config.json"
 PEFT_FILE = "adapter_model.safetensors"
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 DIFFUSERS_ENTRY = "lora_adapter_metadata"
 COMPONENT_ENTRY = "lorasync.component"
+FOLLOWS_ENTRY = "lorasync.follows"
 
 
 def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str]) -> None:
@@ -35,31 +36,39 @@ def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str
     for component, layers in components.items():
         place = Path(folder, component if len(components) > 1 else "")
         header = {COMPONENT_ENTRY: component} if component else {}
-        _write(place / PEFT_FILE, _tensors("base_model.model", layers), header)
+        _write(place / PEFT_FILE, _tensors("base_model.model", layers), header | _version({component: layers}))
         (place / CONFIG).write_text(json.dumps({"peft_type": "LORA", **configs[component]}, indent=2) + "\n")
 
 
 def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str], component: str | None) -> None:
     tensors: dict[str, torch.Tensor] = {}
     header: dict[str, Any] = {}
-    for name, layers in _by_component(layout, flat, component).items():
+    components = _by_component(layout, flat, component)
+    for name, layers in components.items():
         if not name:
             raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
         header |= {f"{name}.{field}": value for field, value in _config(layers).items()}
         tensors |= _tensors(name, layers)
     file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
-    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header)})
+    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **_version(components)})
 
 
 def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str]) -> None:
     views = layout.views(flat)
     tensors = {layout.key(extent): views[extent.layer][extent.part.role] for extent in layout.extents}
-    _write(Path(path), tensors, {"lorasync.layout": base64.b64encode(layout.encoded).decode()})
+    header = {"lorasync.format": str(layout.format), "lorasync.layout": base64.b64encode(layout.encoded).decode()}
+    _write(Path(path), tensors, header)
+
+
+def _version(components: dict[str, Layers]) -> dict[str, str]:
+    """Our own file's 16-bit tensors compute in their own dtype, but for those of the components that it lists."""
+    following = [name for name, layers in components.items() if any(layer.follows for layer, _ in layers)]
+    return {"lorasync.format": "2", FOLLOWS_ENTRY: json.dumps(following)} if following else {"lorasync.format": "1"}
 
 
 @briefly()
 def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
-    write_whole(path, tensors, {"format": "pt", "lorasync.format": str(FORMAT), **header})
+    write_whole(path, tensors, {"format": "pt", **header})
 
 
 def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> dict[str, Layers]:
@@ -70,6 +79,8 @@ def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> 
             raise AdapterError(f"{layer.name} is a flattened (kohya) name, which PEFT cannot match; keep the original")
         if parts.keys() & {"diff", "diff_b"}:
             raise AdapterError(f"{layer.path} has a .diff or .diff_b, which PEFT cannot hold; keep the original")
+        if parts.keys() & {"left", "whole"}:
+            raise AdapterError(f"{layer.path} is LoKr or a whole weight, which is not plain LoRA; keep the original")
         components[layer.component].append((layer, parts))
     return components
 

@@ -49,8 +49,8 @@ def test_truncated_or_foreign_parts_are_refused(change):
 
 
 def test_a_newer_format_is_named():
-    manifest = msgpack.packb(msgpack.unpackb(UPDATE.manifest) | {"format": 2})
-    with pytest.raises(weightsync.UpdateError, match="format version 2"):
+    manifest = msgpack.packb(msgpack.unpackb(UPDATE.manifest) | {"format": 3})
+    with pytest.raises(weightsync.UpdateError, match="format version 3"):
         unpack(weightsync.Update(manifest, UPDATE.buffer))
 
 

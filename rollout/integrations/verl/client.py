@@ -12,7 +12,7 @@ import ray
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from lora import Adapter
+from lora.adapter import from_trainer
 from rollout.integrations.verl import NAME, block_keys, buckets, server_name
 from rollout.integrations.verl.options import Options
 from weightsync import Receipt, UpdateError, pack
@@ -82,7 +82,7 @@ class Client(BaseRollout):
             )
         if not peft_config:
             raise UpdateError(f"the push has no PEFT config: {NAME} takes adapters, not whole weights")
-        adapter = Adapter.from_state_dict(tensors, peft_config)
+        adapter = from_trainer(tensors, peft_config)
         version = 0
         if self._latest is not None:
             version = (self._latest.version or 0) + (adapter.digest != self._latest.digest)
