@@ -61,6 +61,7 @@ def check(tmp_path, name, tensors, reference):
         "transformer.{}.lora_A.weight",
         "{}.lora_A.weight",
         "diffusion_model.{}.lora_A.weight",
+        "conditional_transformer.{}.lora_A.weight",
         "pipe.dit.{}.lora_A.default.weight",
         "module._orig_mod.{}._checkpoint_wrapped_module.lora_A.weight",
         "transformer.module._fsdp_wrapped_module.{}.lora_A.weight",
@@ -73,11 +74,22 @@ def test_prefixes_and_wrappers_over_diffusers_names(tmp_path, name, down):
 
 
 @pytest.mark.parametrize(
-    ("name", "prefix"), [("flux", "lora_transformer_"), ("qwen", "lora_unet_"), ("sd", "lora_unet_")]
+    ("name", "prefix"),
+    [("flux", "lora_transformer_"), ("flux", "lycoris_"), ("qwen", "lora_unet_"), ("qwen", "lora_unet__"), ("sd", "lora_unet_")],
 )
 def test_kohya_over_diffusers_names(tmp_path, name, prefix):
     reference = with_peft(denoiser_and_inputs(name)[0], [*ATTENTION, "proj_out"])
     check(tmp_path, name, kohya(layers_of(reference), prefix), reference)
+
+
+@pytest.mark.parametrize("adapter_name", ["", ".default"])
+def test_kohyas_suffixes_with_a_bias_and_pefts_adapter_name(tmp_path, adapter_name):
+    reference = with_peft(denoiser_and_inputs("flux")[0], lora_alpha=4, lora_bias=True)
+    rename = renamer({
+        "^base_model.model": "transformer", "lora_A": f"lora_down{adapter_name}", "lora_B": f"lora_up{adapter_name}",
+    })  # fmt: skip
+    tensors = {rename(key): tensor for key, tensor in peft.get_peft_model_state_dict(reference).items()}
+    check(tmp_path, "flux", tensors, reference)
 
 
 def test_kohya_with_original_unet_names_and_a_text_encoder(tmp_path):
