@@ -7,20 +7,15 @@ from itertools import chain
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from lora import flat
-from lora.binding.bindings import Binding
+from lora.binding.bindings import Binding, HookKey
+from lora.binding.cutting import cut
 from lora.binding.plan import Plan
 from lora.layout import Layer
-from lora.weights import LoraWeights
+from lora.weights import LoraWeights, Strength
 
 HOST = torch.device("cpu")
-HookKey = tuple[nn.Module, bool]  # the module, and whether it is its parameters that change
-
-
-def hook_key(binding: Binding) -> HookKey:
-    return binding.module, binding.kind is None
 
 
 class _Gains(NamedTuple):
@@ -41,7 +36,7 @@ class LoadedAdapter:
         self._arenas: dict[torch.device, torch.Tensor] = {}
         self._gains: dict[torch.device, _Gains] = {}
         self._copies: list[torch.Tensor] = []  # tensors that could not be cut from an arena as views
-        self._scale = 1.0
+        self._strength = Strength()
         # A rank keeps only its shards, so it cuts the adapter before storing it rather than after.
         self.precut = plan.is_partial
 
@@ -80,6 +75,16 @@ class LoadedAdapter:
         """Put the bytes where the layers compute, given each component's device. Arenas already there are kept."""
         self._place(self._any_arena(), devices, self._arenas)
 
+    def replan(self, plan: Plan, devices: Mapping[str, torch.device]) -> None:
+        """Take another plan for the same layout. If that fails, the old one stands."""
+        old, self.plan = self.plan, plan
+        try:
+            if not self.offloaded:
+                self.place(devices)
+        except BaseException:
+            self.plan = old
+            raise
+
     @torch.inference_mode(False)
     def offload(self) -> None:
         """Keep only a copy on the host."""
@@ -93,11 +98,11 @@ class LoadedAdapter:
         self.offloaded = True
 
     def set_scale(self, scale: float) -> None:
-        if scale != self._scale:
-            self._scale = math.nan  # equal to none, should this be cut short
+        if scale != self._strength.value:
+            self._strength.value = math.nan  # equal to none, should this be cut short
             for gains in self._gains.values():
                 torch.mul(gains.own, scale, out=gains.live)
-            self._scale = scale
+            self._strength.value = scale
 
     def _any_arena(self) -> torch.Tensor:
         return next(iter(self._arenas.values())) if self.plan.bindings else flat.allocate(0)
@@ -116,18 +121,22 @@ class LoadedAdapter:
         copies: list[torch.Tensor] = []
         for number, (binding, device) in enumerate(zip(bindings, homes, strict=True)):
             layers = views[device]
-            parts = layers[number] if self.precut else _cut(binding, layers[binding.layer])
+            parts = layers[number] if self.precut else cut(binding, layers[binding.layer])
             copies += _outside(arenas[device], parts.values())
             lora = LoraWeights(
                 device=device,
+                dtype=parts.get("down", next(iter(parts.values()))).dtype,
                 scale=binding.scale,
+                strength=self._strength,
                 gain=gains[device].live[number].detach(),
+                selection=binding.selection,
+                follows=self.plan.layout.layers[binding.layer].follows,
                 span=binding.span,
                 parameter=binding.parameter,
                 expert=binding.expert,
                 **parts,
             )
-            loras[hook_key(binding)].append(lora)
+            loras[binding.hook_key].append(lora)
 
         self.loras = {key: tuple(found) for key, found in loras.items()}
         self._arenas = arenas
@@ -138,7 +147,7 @@ class LoadedAdapter:
     def _gains_on(self, device: torch.device) -> _Gains:
         scales = [binding.scale for binding in self.plan.bindings]
         own = torch.tensor(scales, dtype=torch.float32, device=HOST).to(device)
-        return _Gains(own, own * self._scale)
+        return _Gains(own, own * self._strength.value)
 
     def _cut_to_shards(self, buffer: torch.Tensor) -> torch.Tensor:
         """A buffer of this rank's parts, with one layer for each binding, in order. Sets the layout to match."""
@@ -147,7 +156,7 @@ class LoadedAdapter:
         views = self.plan.layout.views(buffer)
         layers = []
         for number, binding in enumerate(self.plan.bindings):
-            parts = _cut(binding, views[binding.layer])
+            parts = cut(binding, views[binding.layer])
             targets = self.plan.layout.layers[binding.layer].targets
             name = f"{number:09}"  # a layout sorts its layers by name
             layer = Layer("", name, 1.0, flat.describe(parts), targets=targets)
@@ -174,39 +183,3 @@ def _home(binding: Binding, devices: Mapping[str, torch.device]) -> torch.device
         if weight is not None and not weight.is_meta:
             return weight.device
     return devices[binding.component]
-
-
-def _cut(binding: Binding, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The binding's own part of a layer's tensors, by the name that `LoraWeights` gives each."""
-    if binding.role:
-        parts = {"diff": tensors[binding.role]}
-    else:
-        parts = {role: tensor for role, tensor in tensors.items() if role not in ("diff", "diff_b")}
-    if "magnitude" in parts:
-        parts["magnitude"] = parts["magnitude"].flatten()
-    if binding.held:
-        # A is expert-major and B is rank-major, as `ParameterHook` reads them.
-        numbers, among = list(binding.held.numbers), binding.held.among
-        parts["down"] = parts["down"].unflatten(0, (among, -1))[numbers].flatten(0, 1)
-        parts["up"] = parts["up"].unflatten(1, (-1, among))[:, :, numbers].flatten(1)
-    for role in parts.keys() - {"down"}:
-        parts[role] = _cut_rows(binding, parts[role])
-    if binding.columns:
-        parts["down"] = binding.columns.of(parts["down"], 1)
-        if binding.columns.start:
-            parts.pop("bias", None)  # the ranks' outputs are summed, so the first alone adds it
-    if binding.kind is not None:
-        dims = len(binding.kind.shape(binding.module))
-        if dims != parts["down"].dim():  # a linear layer's factors on a 1 × 1 convolution, or the reverse
-            kernel = (1,) * (dims - 2)
-            for role in ("down", "up"):
-                parts[role] = parts[role].reshape(*parts[role].shape[:2], *kernel)
-    return parts
-
-
-def _cut_rows(binding: Binding, tensor: torch.Tensor) -> torch.Tensor:
-    if binding.halves_swapped:
-        tensor = tensor.roll(len(tensor) // 2, 0)
-    for span in binding.rows:
-        tensor = span.rows(tensor)
-    return tensor

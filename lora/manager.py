@@ -1,26 +1,25 @@
-"""Which adapters a model holds, and which one it computes with."""
+"""Which adapters a model holds, and which it computes with."""
 
 import math
-import sys
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from lora import fusion
+from lora import tree_changes
 from lora.adapter import Adapter, buffer_in, layout_in
-from lora.binding.bindings import Binding
 from lora.binding.plan import Plan, Planner
-from lora.errors import AdapterError, quoted
-from lora.hooks import ForwardContext, LayerHook, LoraHook
-from lora.layout import Layout
-from lora.loaded import HOST, HookKey, LoadedAdapter, hook_key
+from lora.errors import AdapterError, listing, quoted
+from lora.hooks.hook import ForwardContext, LoraHook
+from lora.loaded import HOST, LoadedAdapter
 from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
-from lora.weights import LoraWeights
+from lora.wiring import Wiring
+from lora.zeros import Zeros
 
 
 class Manager:
@@ -51,17 +50,14 @@ class Manager:
         self._find_devices()
         self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first
         self._pinned: set[str] = set()
-        self._active: str | None = None
-        self._hooks: dict[HookKey, LoraHook] = {}
-        self._wiring: dict[str, list[tuple[LoraHook, tuple[LoraWeights, ...]]]] = {}
-        self._trainable: list[tuple[nn.Module, str]] = []
-        self._context = ForwardContext(fused, self._follow)
-        self._listener = fusion.Listener(self._rebind)
+        self._stack: dict[str, float] = {}  # the active ones and their scales, in the order in which they are added
+        self._wiring = Wiring(ForwardContext(fused, self._follow))
+        self._listener = tree_changes.Listener(self._after_fusing, lambda: self._catch_up(self._stack))
 
     @property
     def active(self) -> str | None:
-        """The name of the adapter that the model computes with, or None for the base model."""
-        return self._active
+        """The name of the adapter that the model computes with, the last of a stack, or None for the base model."""
+        return next(reversed(self._stack), None)
 
     def names(self) -> list[str]:
         """The loaded adapters, least recently used first."""
@@ -70,7 +66,7 @@ class Manager:
     def plan(self, adapter: Adapter) -> dict[str, list[str]]:
         """The modules that each of the adapter's layers would bind to. Raises as `add` would, and changes nothing.
 
-        An expert that another rank holds has none.
+        An expert that another rank holds has none, and nor has a layer that is passed over.
         """
         plan = self._plan(adapter)
         found: dict[str, list[str]] = {layer.path: [] for layer in plan.layout.layers}
@@ -87,6 +83,7 @@ class Manager:
         With `on_host` the new one waits there, inactive, until `restore` or its activation.
         """
         plan = self._plan(adapter)
+        _warn_of_unadapted(plan, adapter)
         old = self._adapters.get(name)
         evicted = None if old else self._next_to_evict()
         if old and old.plan is plan and old.can_overwrite() and not on_host:
@@ -95,8 +92,8 @@ class Manager:
         loaded = LoadedAdapter(plan)
         self._find_devices()
         loaded.fill(buffer_in(adapter), None if on_host else self._devices)
-        if on_host and name == self._active:
-            self.deactivate()
+        if on_host:
+            self._leave_stack(name)
         if evicted is not None:
             del self._adapters[evicted]
         self._adapters[name] = loaded
@@ -106,8 +103,7 @@ class Manager:
     def remove(self, name: str) -> None:
         """Drop an adapter, even a pinned or active one. An unknown name is an `AdapterError`."""
         self._get(name)
-        if name == self._active:
-            self.deactivate()
+        self._leave_stack(name)
         del self._adapters[name]
         self._pinned.discard(name)
         self._rewire()
@@ -122,56 +118,40 @@ class Manager:
         self._get(name)
         self._pinned.discard(name)
 
-    def activate(self, name: str, scale: float = 1.0) -> None:
+    def activate(self, name: str | Mapping[str, float], scale: float = 1.0) -> None:
         """Compute with this adapter alone, its effect multiplied by `scale`; 0 deactivates.
 
-        It comes back from the host if it waits there. While it is active, the base weights of the components that
-        hold adapters do not require grad. An unknown name or a non-finite scale is an `AdapterError`.
+        Given names with their scales, compute with that stack, added in that order; `scale` multiplies them all.
+        An adapter comes back from the host if it waits there. While any is active, the base weights of the components
+        that hold adapters do not require grad. An unknown name or a non-finite scale is an `AdapterError`.
         """
-        loaded = self._get(name)
-        if not math.isfinite(scale):
-            raise AdapterError(f"the scale must be finite, not {scale}")
-        if scale == 0:
-            self.deactivate()
-            return
-        self._adapters.move_to_end(name)
-        before = self._active, self._context.scale
-        try:
-            if loaded.offloaded:
-                loaded.place(self._devices)
-                self._rewire()
-            loaded.set_scale(scale)
-            self._context.scale = scale
-            if name != self._active:
-                self._switch(name)
-        except BaseException:
-            self._start_over(*before)
-            raise
+        stack = {}
+        for one, own in name.items() if isinstance(name, Mapping) else [(name, 1.0)]:
+            self._get(one)
+            if product := _checked_scale(one, own, scale):
+                stack[one] = product
+        self._catch_up(stack)
+        for one in stack:
+            self._adapters.move_to_end(one)
+            if self._adapters[one].offloaded:
+                self._adapters[one].place(self._devices)
+        self._switch(stack)
 
     def deactivate(self) -> None:
         """Compute as the base model, with `requires_grad` as it was. The adapters stay where they are."""
-        if (active := self._active) is not None:
-            try:
-                self._switch(None)
-            except BaseException:
-                self._start_over(active, self._context.scale)
-                raise
+        self._switch({})
 
     def release(self) -> None:
         """Deactivate, and move every adapter's buffers to the host."""
         self.deactivate()
-        try:
-            for loaded in self._adapters.values():
-                loaded.offload()
-        finally:
-            self._rewire()
+        for loaded in self._adapters.values():
+            loaded.offload()
 
     def restore(self) -> None:
         """Bring back every adapter that waits on the host."""
         for loaded in self._adapters.values():
             if loaded.offloaded:
                 loaded.place(self._devices)
-                self._rewire()
 
     def memory(self) -> dict[str, int]:
         """Adapter bytes on the execution "device", and waiting on the "host"."""
@@ -186,10 +166,11 @@ class Manager:
         self._adapters.clear()
         self._pinned.clear()
         self._rewire()
+        self._listener.disarm()
         return self._model
 
     def _get(self, name: str) -> LoadedAdapter:
-        if name not in self._adapters:
+        if not isinstance(name, Hashable) or name not in self._adapters:
             raise AdapterError(f"there is no adapter named {name!r}; the model has {self.names()}")
         return self._adapters[name]
 
@@ -205,31 +186,25 @@ class Manager:
             raise
         self._adapters.move_to_end(name)
 
-    def _start_over(self, active: str | None, scale: float) -> None:
-        """After a switch that was cut short, when any hook may have either adapter's weights."""
-        for hook in self._hooks.values():
-            hook.loras = ()
-        self._active, self._context.scale = active, scale
-        self._freeze(False)
-        self._rewire()
-
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
-        layout = layout_in(adapter)
+        layout, roots = layout_in(adapter), components_of(self._model)
+        is_zero = Zeros(adapter).whole
         for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
-            if loaded.plan.layout.encoded == layout.encoded:
-                return loaded.plan
-        return self._fresh_plan(layout)
+            plan = loaded.plan
+            if plan.layout.encoded == layout.encoded and plan.fits(roots) and all(map(is_zero, plan.zeros)):
+                return plan
+        return self._planner().plan(layout, is_zero)
 
-    def _fresh_plan(self, layout: Layout) -> Plan:
-        return Planner(components_of(self._model), self._packing, self._target_modules).plan(layout)
+    def _planner(self) -> Planner:
+        return Planner(components_of(self._model), self._packing, self._target_modules)
 
     def _next_to_evict(self) -> str | None:
         if len(self._adapters) < self._capacity:
             return None
         for name in self._adapters:
-            if name != self._active and name not in self._pinned:
+            if name not in self._stack and name not in self._pinned:
                 return name
         raise AdapterError(
             f"the cache is full, and all of {self.names()} are pinned or active; "
@@ -242,68 +217,31 @@ class Manager:
         found = {name: self._given_device or execution_device(root) for name, root in components.items()}
         self._devices = {name: device or self._devices.get(name, HOST) for name, device in found.items()}
 
-    def _switch(self, name: str | None) -> None:
-        if self._active is not None:
-            for hook, _ in self._wiring.get(self._active, ()):
-                hook.loras = ()
-        if name is not None:
-            for hook, loras in self._wiring[name]:
-                hook.loras = loras
-        if (name is None) != (self._active is None):
-            self._freeze(name is not None)
-        self._active = name
+    def _switch(self, stack: dict[str, float]) -> None:
+        before = self._stack
+        try:
+            self._apply(stack, hooks=list(stack) != list(before))
+        except BaseException:  # any hook may have either stack's weights
+            self._apply(before, hooks=True)
+            raise
 
-    def _freeze(self, frozen: bool) -> None:
-        """PEFT freezes the base, and `linear` picks its kernel by that. Idle, the model is as it was given."""
-        for module, name in self._trainable:
-            if (parameter := module._parameters.get(name)) is not None:
-                parameter.requires_grad = not frozen
+    def _apply(self, stack: dict[str, float], *, hooks: bool) -> None:
+        for name, scale in stack.items():
+            self._adapters[name].set_scale(scale)
+        if hooks:
+            self._wiring.switch([self._adapters[name] for name in stack])
+        self._stack = stack
+
+    def _leave_stack(self, name: str) -> None:
+        self._switch({other: scale for other, scale in self._stack.items() if other != name})
 
     def _rewire(self) -> None:
-        """Give every module that a loaded adapter reaches a hook, and no other."""
-        active = self._active
+        plans = [loaded.plan for loaded in self._adapters.values()]
+        stack = self._stack
         self.deactivate()
-        bindings: dict[HookKey, Binding] = {}
-        for loaded in self._adapters.values():
-            for binding in loaded.plan.bindings:
-                bindings[hook_key(binding)] = binding
-        self._update_hooks(bindings)
-        wiring = {}
-        for name, loaded in self._adapters.items():
-            wiring[name] = [(self._hooks[key], loras) for key, loras in loaded.loras.items()]
-        self._wiring = wiring
-        components = {binding.component for binding in bindings.values()}
-        self._trainable = self._trainable_in(components)
-        if active is not None:
-            self._adapters[active].set_scale(self._context.scale)
-            self._switch(active)
-
-    def _update_hooks(self, bindings: dict[HookKey, Binding]) -> None:
-        for key in self._hooks.keys() - bindings.keys():
-            self._hooks.pop(key).detach()
-        noticed = True
-        for key, binding in bindings.items():
-            if key not in self._hooks:
-                self._hooks[key] = self._new_hook(binding)
-                noticed &= self._hooks[key].attach()
-        if not noticed and "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
-
-    def _new_hook(self, binding: Binding) -> LoraHook:
-        if binding.kind:
-            return LayerHook(binding.module, binding.component, self._context, binding.kind)
-        return binding.hook_class(binding.module, binding.component, self._context)
-
-    def _trainable_in(self, components: Iterable[str]) -> list[tuple[nn.Module, str]]:
-        """Each parameter that requires grad, as its module and its name there."""
-        roots = components_of(self._model)
-        trainable = []
-        for component in components:
-            for module in roots[component].modules():
-                for name, parameter in module._parameters.items():
-                    if parameter is not None and parameter.requires_grad:
-                        trainable.append((module, name))
-        return trainable
+        self._wiring.attach(plans)
+        self._listener.follow(link for plan in plans for link in plan.links)
+        self._switch(stack)
 
     @torch.compiler.disable
     def _follow(self, hook: LoraHook, device: torch.device) -> None:
@@ -313,20 +251,55 @@ class Manager:
         self._devices[hook.component] = device
         self._place_again()
 
-    def _rebind(self, parent: nn.Module) -> None:
-        if any(self._has_hook(child) for child in parent.children()):
-            for loaded in self._adapters.values():
-                loaded.plan = self._fresh_plan(loaded.plan.layout)
-            self._place_again()
+    def _after_fusing(self, parent: nn.Module) -> None:
+        if self._wiring.reaches(parent.children()):
+            self._plan_again(self._adapters)
 
-    def _has_hook(self, module: nn.Module) -> bool:
-        return (module, False) in self._hooks or (module, True) in self._hooks
+    def _catch_up(self, names: Iterable[str]) -> None:
+        """Bind these adapters again if one of their modules has been replaced."""
+        roots = components_of(self._model)
+        if stale := [name for name in names if not self._adapters[name].plan.fits(roots)]:
+            self._plan_again(stale)
+
+    def _plan_again(self, names: Iterable[str]) -> None:
+        planner, plans = self._planner(), {}
+        for name in names:
+            old = self._adapters[name].plan
+            try:
+                plans[name] = planner.plan(old.layout, old.zeros.__contains__)
+            except AdapterError as error:
+                raise AdapterError(f"the model has changed since {name!r} was added, and {error}") from None
+            if not old.is_cut_like(plans[name]):
+                raise AdapterError(f"the model has been sharded otherwise since {name!r} was added; add it again")
+        self._find_devices()
+        for name, plan in plans.items():
+            self._adapters[name].replan(plan, self._devices)
+        self._rewire()
 
     def _place_again(self) -> None:
         for loaded in self._adapters.values():
             if not loaded.offloaded:
                 loaded.place(self._devices)
         self._rewire()
+
+
+def _checked_scale(name: str, own: Any, shared: Any) -> float:
+    try:
+        if math.isfinite(own) and math.isfinite(shared) and math.isfinite(own * shared):
+            return float(own * shared)
+    except TypeError:
+        pass
+    given = shared if own == 1 else own
+    raise AdapterError(f"the scale must be finite, not {quoted(given)}, for {name!r}")
+
+
+def _warn_of_unadapted(plan: Plan, adapter: Adapter) -> None:
+    """Training leaves B at zero in such a layer, so one that is not has come from elsewhere."""
+    zeros = Zeros(adapter)
+    if paths := [plan.layout.layers[number].path for number in plan.unadapted if not zeros.untrained(number)]:
+        warnings.warn(
+            f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}", stacklevel=3
+        )
 
 
 def plan_for(manager: Manager, adapter: Adapter) -> Plan:

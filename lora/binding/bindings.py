@@ -1,18 +1,27 @@
 """Checking one layer of an adapter against the modules that its name leads to."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import nn
 
-from lora.binding.bypass import bypasser
+from lora import quantised
 from lora.binding.index import Index, Target
 from lora.binding.vllm_experts import Cut, ExpertsHook
-from lora.hooks import ParameterHook
+from lora.hooks.hook import LoraHook
+from lora.hooks.layer import LayerHook
+from lora.hooks.over_peft import OverPeftHook
+from lora.hooks.parameter import ParameterHook
+from lora.hooks.wide_input import WIDENING, WideInputHook
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import traits_of
-from lora.layout import Layer, TargetParameter
+from lora.layout import SUFFIXES, Layer, TargetParameter
 from lora.packing import Span
+from lora.weights import Selection
+
+HookKey = tuple[nn.Module, type[LoraHook]]
+_PARAMETERS = {"diff": "weight", "diff_b": "bias", "whole": "weight"}  # that each dense role changes
 
 
 class BindError(Exception):
@@ -44,7 +53,7 @@ class Binding(NamedTuple):
     scale: float
     kind: LayerKind | None = None  # None for a change to a parameter
     parameter: str = ""
-    role: str = ""  # "diff" or "diff_b", where that is the change
+    role: str = ""  # the dense one, where that is the change
     span: Span | None = None
     halves_swapped: bool = False
     rows: tuple[Span, ...] = ()
@@ -52,7 +61,17 @@ class Binding(NamedTuple):
     sharded: bool = False
     expert: int | None = None  # where it changes one matrix of a stack
     held: HeldExperts | None = None  # where the factors are for a whole stack, and the rank has part of it
-    hook_class: type[ParameterHook] = ParameterHook  # where there is no kind
+    padding: int = 0  # the layer's last inputs, for which lora_A has no columns
+    hook_class: type[LoraHook] = ParameterHook
+    peft_layer: nn.Module | None = None  # around the module, where the hook goes on that
+
+    @property
+    def hook_key(self) -> HookKey:
+        return self.module if self.peft_layer is None else self.peft_layer, self.hook_class
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.halves_swapped, self.rows, self.columns)
 
 
 def bindings_for(
@@ -67,24 +86,55 @@ def bindings_for(
         binding = Binding(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
         if name in index.experts:
             bindings += _expert_stack(index, binding, layer)
-            continue
-        if index.members(name)[0] in index.projections:
+        elif index.members(name)[0] in index.projections:
             bindings += _one_expert(index, binding, layer)
-            continue
-        if module is not None and any(target.name in module._parameters for target in layer.targets):
-            bindings.append(_stacked(binding, layer))
-        elif "down" in layer.shapes:
-            bindings += _factors(index, binding, layer, destination)
-        for role, parameter in (("diff", "weight"), ("diff_b", "bias")):
-            if role in layer.shapes:
-                change = binding._replace(parameter=parameter, role=role, scale=1.0)
-                bindings += _difference(index, change, layer, destination)
+        elif name in index.parameters:
+            bindings.append(_bare_parameter(index, binding, layer))
+        else:
+            bindings += _low_rank(index, binding, layer, destination)
+            for role in filter(layer.shapes.__contains__, _PARAMETERS):
+                change = binding._replace(parameter=_PARAMETERS[role], role=role, scale=1.0)
+                bindings += _dense(index, change, layer, destination)
     for binding in bindings:
-        if culprit := bypasser(index.modules, binding.path, binding.parameter or "weight"):
-            raise BindError(
-                f"{culprit} uses the weight of {binding.path} without calling the layer, so LoRA cannot take effect"
-            )
+        if binding.kind is None:
+            _check_parameter(index, binding)
     return bindings
+
+
+def _low_rank(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
+    module = binding.module
+    if module is not None and any(target.name in module._parameters for target in layer.targets):
+        yield _stacked(binding, layer)
+    elif isinstance(module, nn.Embedding) and "down" in layer.shapes and not index.takes_factors(binding.path):
+        _check_factors(layer, binding.path, (module.num_embeddings, module.embedding_dim), layer.rank)
+        yield binding._replace(parameter="weight")
+    elif layer.shapes.keys() - _PARAMETERS.keys():
+        targets = list(_targets(index, destination))
+        if not targets:
+            advice = "see lora.register_kind"
+            if any(parameter.dim() == 3 for parameter in module.parameters(recurse=False)):
+                advice = "stacked experts need the config, with its target_parameters"
+            raise BindError(f"the module is a {type(module).__name__}, which takes no LoRA here; {advice}")
+        for target, rows, outputs in targets:
+            placed = _on_output(index, binding, target, rows)
+            yield (_factors if "down" in layer.shapes else _kronecker)(
+                index, placed, layer, (outputs, *target.shard.shape[1:])
+            )
+
+
+def _on_output(index: Index, binding: Binding, target: Target, rows: tuple[Span, ...]) -> Binding:
+    shard, peft_layer = target.shard, index.peft_layers.get(target.path)
+    return binding._replace(
+        path=target.path,
+        module=target.module,
+        kind=target.kind,
+        span=shard.span,
+        rows=(*rows, shard.rows) if shard.rows else rows,
+        columns=shard.columns,
+        sharded=bool(shard.rows or shard.columns),
+        hook_class=LayerHook if peft_layer is None else OverPeftHook,
+        peft_layer=peft_layer,
+    )
 
 
 def _targets(index: Index, destination: Destination) -> Iterator[tuple[Target, tuple[Span, ...], int]]:
@@ -100,33 +150,37 @@ def _targets(index: Index, destination: Destination) -> Iterator[tuple[Target, t
                     yield target, (*rows, span), destination.outputs or fused.outputs
 
 
-def _factors(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
-    targets = list(_targets(index, destination))
-    if not targets:
-        advice = "remove PEFT's adapter from it" if hasattr(binding.module, "lora_A") else "see lora.register_kind"
-        if any(parameter.dim() == 3 for parameter in binding.module.parameters(recurse=False)):
-            advice = "stacked experts need the config, with its target_parameters"
-        raise BindError(f"the module is a {type(binding.module).__name__}, which takes no LoRA here; {advice}")
+def _factors(index: Index, binding: Binding, layer: Layer, weight: tuple[int, ...]) -> Binding:
+    """`weight` is the shape of the whole logical weight."""
+    traits, module = traits_of(binding.kind), binding.module
     down, up = layer.shapes["down"], layer.shapes["up"]
-    for (path, module, kind, shard), rows, outputs in targets:
-        traits = traits_of(kind)
-        wanted_down = (down[0], *shard.shape[1:])
-        wanted_up = traits.up_shape(module, outputs, down[0])
-        if not (_same_shape(down, wanted_down) and _same_shape(up, wanted_up)):
-            raise BindError(
-                f"its shapes are lora_A {down} and lora_B {up}, where {path} needs {wanted_down} and {wanted_up}"
-            )
-        if "magnitude" in layer.shapes and (not traits.supports_dora or getattr(module, "groups", 1) > 1):
-            raise BindError(f"DoRA (lora_magnitude_vector) is not supported on this {type(module).__name__}")
-        yield binding._replace(
-            path=path,
-            module=module,
-            kind=kind,
-            span=shard.span,
-            rows=(*rows, shard.rows) if shard.rows else rows,
-            columns=shard.columns,
-            sharded=bool(shard.rows or shard.columns),
+    wanted_down = (down[0], *weight[1:])
+    wanted_up = traits.up_shape(module, weight[0], down[0])
+    if binding.path in index.input_layers and len(down) == len(weight) == 2 and "magnitude" not in layer.shapes:
+        if down[1] < weight[1]:
+            binding, wanted_down = binding._replace(padding=weight[1] - down[1]), down
+        elif down[1] == WIDENING * weight[1] and hasattr(index.root, "register_to_config"):
+            binding, wanted_down = binding._replace(hook_class=WideInputHook), down
+    if not (_same_shape(down, wanted_down) and _same_shape(up, wanted_up)):
+        raise BindError(
+            f"its shapes are lora_A {down} and lora_B {up}, where {binding.path} needs {wanted_down} and {wanted_up}"
         )
+    if "magnitude" in layer.shapes:
+        refusal = f"DoRA (lora_magnitude_vector) is not supported on this {type(module).__name__}"
+        if not traits.supports_dora or getattr(module, "groups", 1) > 1:
+            raise BindError(refusal)
+        if quantised.is_quantised(module, "weight") and not quantised.can_dequantise(module, "weight"):
+            raise BindError(f"{refusal}, as we cannot read its quantised weight")
+    return binding
+
+
+def _kronecker(index: Index, binding: Binding, layer: Layer, weight: tuple[int, ...]) -> Binding:
+    left, right = layer.shapes["left"], layer.shapes["right"]
+    if not traits_of(binding.kind).takes_dense(binding.module):
+        raise BindError(f"LoKr is not supported on this {type(binding.module).__name__}")
+    if (left[0] * right[0], left[1] * math.prod(right[1:])) != (weight[0], math.prod(weight[1:])):
+        raise BindError(f"the Kronecker product of {left} and {right} is not the {weight} that {binding.path} needs")
+    return binding
 
 
 def _same_shape(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
@@ -138,24 +192,58 @@ def _without_unit_kernel(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[:2] if set(shape[2:]) <= {1} else shape
 
 
-def _difference(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
-    places: list[tuple[Binding, int | None]] = []  # each with the rows that the difference must have, if known
-    for target, rows, outputs in _targets(index, destination):
+def _dense(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
+    targets = list(_targets(index, destination))
+    if not targets:  # a layer that takes no factors, such as a norm
+        _check_dense(binding, layer, _shape_of(binding))
+        yield binding
+    for target, rows, outputs in targets:
         if target.shard.rows or target.shard.columns:
             raise BindError(f".{binding.role} is not supported on the tensor-parallel layer {target.path}")
         placed = binding._replace(path=target.path, module=target.module, span=target.shard.span, rows=rows)
-        places.append((placed, outputs))
-    if not places:  # a layer that takes no factors, such as a norm
-        places.append((binding, None))
-    shape = layer.shapes[binding.role]
-    for placed, leading in places:
-        base = placed.module._parameters.get(binding.parameter)
-        if base is None:
-            raise BindError(f"it has a .{binding.role}, but {placed.path} has no {binding.parameter}")
-        wanted = tuple(base.shape) if leading is None else (leading, *base.shape[1:])
-        if shape != wanted:
-            raise BindError(f"its .{binding.role} has the shape {shape}, where {placed.path} needs {wanted}")
+        is_quantised = quantised.is_quantised(target.module, "weight")
+        if is_quantised and binding.role != "whole" and traits_of(target.kind).takes_dense(target.module):
+            placed = _on_output(index, placed, target, rows)  # whatever the weight's format, the output is plain
+            inputs = target.shard.shape[1:] if binding.role == "diff" else ()
+        else:
+            inputs = _shape_of(placed)[1:]
+        _check_dense(placed, layer, (outputs, *inputs))
         yield placed
+
+
+def _bare_parameter(index: Index, binding: Binding, layer: Layer) -> Binding:
+    path, _, parameter = binding.path.rpartition(".")
+    if layer.shapes.keys() != {"diff"}:
+        raise BindError(f"{binding.path} is a parameter, not a layer, so it takes only a .diff")
+    binding = binding._replace(path=path, module=index.modules[path], parameter=parameter, role="diff", scale=1.0)
+    _check_dense(binding, layer, _shape_of(binding))
+    return binding
+
+
+def _shape_of(binding: Binding) -> tuple[int, ...]:
+    base = binding.module._parameters.get(binding.parameter)
+    if base is None:
+        raise BindError(f"it has a .{SUFFIXES[binding.role]}, but {binding.path} has no {binding.parameter}")
+    _check_plain(binding)
+    return tuple(base.shape)
+
+
+def _check_dense(binding: Binding, layer: Layer, wanted: tuple[int, ...]) -> None:
+    if not _same_shape(shape := layer.shapes[binding.role], wanted):
+        raise BindError(f"its .{SUFFIXES[binding.role]} has the shape {shape}, where {binding.path} needs {wanted}")
+
+
+def _check_plain(binding: Binding) -> None:
+    if quantised.is_quantised(binding.module, binding.parameter):
+        raise BindError(f"the {binding.parameter} of {binding.path} is quantised, so nothing can be added to it")
+
+
+def _check_parameter(index: Index, binding: Binding) -> None:
+    _check_plain(binding)
+    if hasattr(index.peft_layers.get(binding.path), "parameter_name"):
+        raise BindError(
+            f"PEFT has wrapped the parameters of {binding.path}; add that adapter here instead, and stack them"
+        )
 
 
 def _target_parameter(layer: Layer, parameters: Iterable[str]) -> TargetParameter:

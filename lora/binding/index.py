@@ -3,18 +3,20 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from lora import models
 from lora.binding.vllm_experts import Experts, experts_in
 from lora.errors import AdapterError
+from lora.hooks.over_peft import wrapped_by
 from lora.kinds import kind_of, known_kinds
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import Shard, traits_of
 from lora.names import joined, unwrapped
 from lora.packing import DIFFUSERS, Packing, Span, spans
+from lora.tree_changes import Link
 
 
 class Target(NamedTuple):
@@ -47,13 +49,26 @@ class Index:
 
     def __init__(self, root: nn.Module, packing: Sequence[Packing]) -> None:
         self.modules: dict[str, nn.Module] = {}
-        for path, module in root.named_modules(remove_duplicate=False):
-            self.modules[unwrapped(path)] = module  # a wrapper comes first, and gives way to what it wraps
+        self.peft_layers: dict[str, nn.Module] = {}  # around those of `modules`
+        self._outermost = root
+        self._real_paths: dict[str, str] = {}
+        for real_path, module in root.named_modules(remove_duplicate=False):
+            path = unwrapped(real_path)  # a wrapper comes first, and gives way to what it wraps
+            self.modules[path], self._real_paths[path] = module, real_path
+            if (inside := wrapped_by(module)) is not None:
+                self.modules[path], self.peft_layers[path] = inside, module
         self.root = self.modules[""]
         self.targets: dict[str, list[Target]] = defaultdict(list)
         self.fused: dict[str, Fused] = {}
         self.experts: dict[str, Experts] = {}
         self.projections: dict[str, Projection] = {}
+        self.input_layers: dict[str, nn.Module] = {}  # each with its model
+        self.unadapted: set[str] = set()
+        for path, module in self.modules.items():
+            for model in models.describing(module.__class__):
+                self.unadapted.update(joined(path, name) for name in model.unadapted)
+                if model.input_layer:
+                    self.input_layers[joined(path, model.input_layer)] = module
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
         in_vllm = {path: found for path, module in self.modules.items() if (found := models.in_vllm(module))}
@@ -130,6 +145,15 @@ class Index:
 
     def _record(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
         self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
+
+    def links_to(self, path: str) -> Iterator[Link]:
+        """The way to a module, through whatever wraps it and those above it."""
+        parent = self._outermost
+        real_path = joined(self._real_paths[path], "base_layer" if path in self.peft_layers else "")
+        for name in real_path.split(".") if real_path else ():
+            child: Any = parent._modules[name]
+            yield Link(parent, name, child)
+            parent = child
 
     def takes_factors(self, name: str) -> bool:
         return name in self.targets or name in self.fused or name in self.projections

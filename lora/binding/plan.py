@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -14,19 +14,39 @@ from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
 from lora.names import DENOISERS, joined
 from lora.packing import Packing
+from lora.tree_changes import Link
 
 
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
     bindings: tuple[Binding, ...]
-    components: frozenset[str]  # the same on every rank, even one that holds none of the adapted experts
+    roots: Mapping[str, nn.Module]  # the components that it reaches, even on a rank with none of the adapted experts
+    links: tuple[Link, ...]  # from those to the bindings' modules
+    zeros: frozenset[int]  # the layers that do not bind, and are passed over because they hold nothing
+    unadapted: tuple[int, ...]  # and those that are, because they have no effect under PEFT
+
+    @property
+    def components(self) -> frozenset[str]:
+        return frozenset(self.roots)
 
     @property
     def is_partial(self) -> bool:
         """Whether other ranks have some of the adapter."""
-        bound = {binding.layer for binding in self.bindings}
-        return len(bound) < len(self.layout.layers) or any(binding.sharded for binding in self.bindings)
+        settled = {binding.layer for binding in self.bindings}.union(self.zeros, self.unadapted)
+        return len(settled) < len(self.layout.layers) or any(binding.sharded for binding in self.bindings)
+
+    def fits(self, roots: Mapping[str, nn.Module]) -> bool:
+        """Whether every module that it was made for is still in its place."""
+        same_roots = all(roots.get(name) is root for name, root in self.roots.items())
+        return same_roots and all(parent._modules.get(name) is child for parent, name, child in self.links)
+
+    def is_cut_like(self, other: "Plan") -> bool:
+        """Whether what a rank has kept for this plan would serve the other."""
+        if not self.is_partial and not other.is_partial:
+            return True
+        ours, theirs = ([(one.layer, one.selection, one.held) for one in plan.bindings] for plan in (self, other))
+        return ours == theirs
 
 
 class Planner:
@@ -39,35 +59,58 @@ class Planner:
         self._indexes: dict[str, Index] = {}
 
     @briefly()
-    def plan(self, layout: Layout) -> Plan:
-        groups: dict[str, list[int]] = defaultdict(list)
-        for number, layer in enumerate(layout.layers):
-            groups[layer.component].append(number)
+    def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> Plan:
+        """`is_zero` says whether the layer of that number holds nothing. It is asked of those that do not bind."""
         bindings: list[Binding] = []
-        components: set[str] = set()
-        failures: list[str] = []
+        roots: dict[str, nn.Module] = {}
+        failures: dict[int, str] = {}
+        zeros: dict[int, str] = {}
+        unadapted: list[int] = []
         claimed: dict[tuple[str, str], Layer] = {}
-        for stated, numbers in groups.items():
-            layers = [layout.layers[number] for number in numbers]
-            chosen, prefix = self._choose(stated, layers, alone=len(groups) == 1)
-            for number, layer in zip(numbers, layers, strict=True):
-                try:
-                    component, destinations = self._find(chosen, prefix, layer)
-                    index = self._index(component)
-                    if not destinations:
-                        # A hint searches the whole model, so only the failures that will be shown get one.
-                        advice = hint(index, layer) if len(failures) < LISTED else ""
-                        raise BindError(f"the model has no such layer{advice}")
-                    components.add(component)
-                    self._claim(claimed, component, index, layer, destinations)
-                    bindings += bindings_for(index, component, number, layer, destinations)
-                except BindError as error:
-                    failures.append(f"{layer.path}: {error}")
-        if failures:
+        for number, layer, chosen, prefix in self._with_components(layout, is_zero):
+            try:
+                if chosen is None:
+                    raise BindError("the model has no such component")
+                component, destinations = self._find(chosen, prefix, layer)
+                index = self._index(component)
+                if not destinations:
+                    # A hint searches the whole model, so only the failures that will be shown get one.
+                    advice = hint(index, layer) if len(failures) + len(zeros) < LISTED else ""
+                    raise BindError(f"the model has no such layer{advice}")
+                self._claim(claimed, component, index, layer, destinations)
+                found = bindings_for(index, component, number, layer, destinations)
+            except BindError as error:
+                (zeros if is_zero(number) else failures)[number] = f"{layer.path}: {error}"
+                continue
+            roots[component] = self._roots[component]
+            if destinations[0].name in index.unadapted:
+                unadapted.append(number)
+            else:
+                bindings += found
+        if failures or not roots:
+            causes = list((failures or zeros).values())
             raise AdapterError(
-                f"{len(failures)} of the adapter's {len(layout.layers)} layers do not bind:{listing(failures)}"
+                f"{len(causes)} of the adapter's {len(layout.layers)} layers do not bind:{listing(causes)}"
             )
-        return Plan(layout, tuple(bindings), frozenset(components))
+        links = {link for binding in bindings for link in self._index(binding.component).links_to(binding.path)}
+        return Plan(layout, tuple(bindings), roots, tuple(links), frozenset(zeros), tuple(unadapted))
+
+    def _with_components(
+        self, layout: Layout, is_zero: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Layer, str | None, str]]:
+        """Each layer with its number, its component, and what its name lacks inside that."""
+        groups: dict[str, dict[int, Layer]] = defaultdict(dict)
+        for number, layer in enumerate(layout.layers):
+            groups[layer.component][number] = layer
+        for stated, layers in groups.items():
+            chosen, prefix = self._choose(stated, list(layers.values()), alone=len(groups) == 1)
+            if chosen is None and not all(map(is_zero, layers)):
+                example = next(iter(layers.values())).path
+                raise AdapterError(
+                    f"the adapter has layers for {stated}, such as {example}, but the model has no such component"
+                )
+            for number, layer in layers.items():
+                yield number, layer, chosen, prefix
 
     def _find(self, chosen: str, prefix: str, layer: Layer) -> tuple[str, list[Destination]]:
         """A file for the denoiser can have layers that diffusers keeps in another component, such as a connector."""
@@ -86,15 +129,13 @@ class Planner:
             self._indexes[component] = Index(self._roots[component], self._packing)
         return self._indexes[component]
 
-    def _choose(self, stated: str, layers: list[Layer], alone: bool) -> tuple[str, str]:
+    def _choose(self, stated: str, layers: list[Layer], alone: bool) -> tuple[str | None, str]:
         """The component for these layers, and what their names lack inside it."""
         if stated in self._roots and stated:
             return stated, ""
         candidates = list(self._candidates(stated, alone))
         if not candidates:
-            raise AdapterError(
-                f"the adapter has layers for {stated}, such as {layers[0].path}, but the model has no such component"
-            )
+            return None, ""
         if len(candidates) == 1:
             return candidates[0]
         found: dict[tuple[str, str], int] = {}

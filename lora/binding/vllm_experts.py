@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lora.hooks import ParameterHook
+from lora.hooks.parameter import ParameterHook
 from lora.packing import Span
 
 _UNREPACKED = ("TRITON", "BATCHED_TRITON")

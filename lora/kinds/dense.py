@@ -29,6 +29,9 @@ class Linear(LayerKind):
 class LinearTraits(Traits):
     supports_dora = True
 
+    def takes_dense(self, module: Any) -> bool:
+        return not _is_transposed(module)
+
     def dora_norms(
         self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
     ) -> torch.Tensor:
@@ -68,6 +71,12 @@ class Convolution(LayerKind):
 class ConvolutionTraits(Traits):
     features_last = False
     supports_dora = True
+
+    def takes_dense(self, module: Any) -> bool:
+        return module.groups == 1
+
+    def product(self, module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return module._conv_forward(x, weight.reshape(len(weight), *self.kind.shape(module)[1:]), None)
 
     def up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
         return super().up_shape(module, outputs, rank // module.groups)

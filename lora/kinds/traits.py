@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.nn import functional
 
+from lora.hooks.call_stack import adapting
 from lora.kinds.kind import LayerKind
 from lora.packing import Span
 from lora.weights import LoraWeights
@@ -56,6 +58,14 @@ class Traits:
         """The row norms of the adapted weight, if `supports_dora`."""
         raise NotImplementedError
 
+    def takes_dense(self, module: Any) -> bool:
+        """Whether the layer is known to be `product` with a weight of its `shape`, plus a bias."""
+        return False
+
+    def product(self, module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """What the layer would give with this weight and no bias, if it `takes_dense`."""
+        return functional.linear(x, weight.flatten(1))
+
     def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
         """Have the hook see every forward pass; return how to stop."""
         if inner := vars(module).get("_omni_original_forward"):  # vLLM-Omni's wrapper can gather the ranks' outputs
@@ -65,6 +75,7 @@ class Traits:
         return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
 
 
+@adapting
 def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwargs: Any) -> Any:
     output = forward(*args, **kwargs)
     adapted = hook.after(module, args, kwargs, output)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers import linear
 
+from lora.hooks.call_stack import adapting
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import OutputHook, Shard, Traits, traits_of
 from lora.packing import Span, spans
@@ -50,6 +51,9 @@ class VllmLinearTraits(Traits):
             shards.append(Shard(member, (size, module.input_size), span if len(members) > 1 else None, rows))
         return shards
 
+    def takes_dense(self, module: Any) -> bool:
+        return True
+
     def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
         original = module.quant_method
         module.quant_method = copy.copy(original)  # of the same class, which vLLM asks after
@@ -60,6 +64,7 @@ class VllmLinearTraits(Traits):
 traits_of.register(VllmLinear, VllmLinearTraits)
 
 
+@adapting
 def _apply(
     method: Any, hook: OutputHook, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:

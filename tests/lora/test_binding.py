@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import lora
 from tests.support import tiny
@@ -37,31 +36,6 @@ def test_one_miss_refuses_the_whole_and_the_old_adapter_serves(shapes, message):
     with pytest.raises(lora.AdapterError, match=message):
         manager.add("policy", lora.Adapter.from_state_dict(factors(**shapes)))
     assert torch.equal(call(model, x), expected)
-
-
-class ReadsWeight(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.read, self.called = nn.Linear(4, 4), nn.Linear(4, 4)
-        self.listed = nn.ModuleList([nn.Linear(4, 4)])
-
-    def forward(self, x):
-        return self.called(self.kernel(x).to(self.called.weight.dtype)) @ self.listed[0].weight.t()
-
-    def kernel(self, x):
-        return functional.linear(x, self.read.weight, self.read.bias)
-
-
-@pytest.mark.parametrize(
-    ("model", "name"), [(ReadsWeight(), "read"), (ReadsWeight(), "listed.0"), (nn.MultiheadAttention(4, 1), "out_proj")]
-)
-def test_a_layer_that_is_read_and_never_called_is_refused(model, name):
-    with pytest.raises(lora.AdapterError, match=f"{name} without calling"):
-        serving(model, lora.Adapter.from_state_dict(factors(**{name: (4, 4, 2)})))
-
-
-def test_reading_only_a_weights_dtype_is_no_bypass():
-    assert serving(ReadsWeight(), lora.Adapter.from_state_dict(factors(called=(4, 4, 2)))).active == "policy"
 
 
 @pytest.mark.parametrize(("theirs", "listed"), [("to_out.0", False), ("to_out", True)])

@@ -1,0 +1,87 @@
+"""What every hook has: its module, the active adapters' weights for it, and how it joins a forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lora.hooks import reads
+from lora.kinds.kind import LayerKind
+from lora.weights import LoraWeights
+
+
+@dataclass
+class ForwardContext:
+    """What all the hooks of one manager share."""
+
+    fused: bool
+    misplaced: Callable[["LoraHook", torch.device], None]
+
+
+class Place(NamedTuple):
+    """Where a hook goes."""
+
+    root: nn.Module
+    component: str
+    path: str
+    module: nn.Module  # it has the weights
+    called: nn.Module  # the model calls it: the same, or PEFT's layer around it
+    kind: LayerKind | None
+
+
+class LoraHook:
+    """One module's link to the active adapters. While `loras` is empty, the module computes as it would without."""
+
+    def __init__(self, place: Place, context: ForwardContext) -> None:
+        self.path = place.path
+        self.component = place.component
+        self.module = place.module
+        self.called = place.called
+        self.context = context
+        self.loras: tuple[LoraWeights, ...] = ()
+        self._undo: list[Callable[[], None]] = []
+
+    def attach(self) -> bool:
+        """Join the module's forward pass. False if code that is already compiled might not notice."""
+        self._undo = self.intercept()
+        # torch.compile does not check whether a module has gained hooks, but does check for its own `forward`.
+        if "forward" in self.called.__dict__:
+            return False
+        forward = self.called.__dict__["forward"] = self.called.forward
+        self._undo.append(lambda: self._unpin(forward))
+        return True
+
+    def detach(self) -> None:
+        self.use(())
+        while self._undo:
+            self._undo.pop()()
+
+    def use(self, loras: tuple[LoraWeights, ...]) -> None:
+        """Compute with these, added in this order."""
+        if loras and not self.loras:
+            reads.watch(self)
+        self.loras = loras
+        if not loras:
+            reads.unwatch(self)
+
+    def intercept(self) -> list[Callable[[], None]]:
+        """For subclasses: have the module call this hook, and return the calls that undo that."""
+        raise NotImplementedError
+
+    def changes(self, name: str) -> bool:
+        """For subclasses: whether the module's parameter of this name lacks something while it is not called."""
+        raise NotImplementedError
+
+    def cannot_merge(self) -> str | None:
+        """For subclasses: why `merged` would be wrong, if so."""
+        return None
+
+    def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """For subclasses: a copy of the parameter's `value` with the adapters in it."""
+        raise NotImplementedError
+
+    def _unpin(self, forward: Any) -> None:
+        if self.called.__dict__.get("forward") is forward:
+            del self.called.__dict__["forward"]

@@ -1,0 +1,146 @@
+"""Adding adapters to a layer's output, with PEFT's operations in PEFT's order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lora import quantised
+from lora.hooks.hook import ForwardContext, LoraHook, Place
+from lora.kinds.kind import LayerKind
+from lora.kinds.traits import traits_of
+from lora.layout import DTYPE_NAMES
+from lora.packing import Span
+from lora.placement import base_tensor
+from lora.weights import LoraWeights
+
+
+class LayerHook(LoraHook):
+    def __init__(self, place: Place, context: ForwardContext) -> None:
+        super().__init__(place, context)
+        assert place.kind is not None
+        self.kind = place.kind
+        self._traits = traits_of(self.kind)
+        self._plain = type(self.kind).delta is LayerKind.delta
+        self._from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
+        self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
+
+    def intercept(self) -> list[Callable[[], None]]:
+        return [self._traits.intercept(self.called, self)]
+
+    def use(self, loras: tuple[LoraWeights, ...]) -> None:
+        self._sums = _by_span(loras) if len(loras) > 1 else (loras,)
+        super().use(loras)
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        if not self.loras:
+            return None
+        x = args[0] if args else next(iter(kwargs.values()))
+        if isinstance(output, tuple):
+            return (self.adapt(x, output[0]), *output[1:])
+        return self.adapt(x, output)
+
+    def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        if self.loras[0].device != output.device and self.kind.manages_placement:
+            self.context.misplaced(self, output.device)
+        if output.requires_grad:
+            output = output.clone()  # the layer's backward pass may need it as it was
+        for loras in self._sums:
+            self._add(loras, x, output)
+        return output
+
+    def changes(self, name: str) -> bool:
+        return name == "weight"
+
+    def cannot_merge(self) -> str | None:
+        if not self._traits.takes_dense(self.module):
+            return f"a {type(self.module).__name__} is not simply a product with its weight"
+        if quantised.is_quantised(self.module, "weight"):
+            return "the weight is quantised"
+        for lora in self.loras:
+            if lora.bias is not None or lora.parameter == "bias":
+                return "the adapter has a bias"
+        return None
+
+    def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        weight = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+        for lora in self.loras:
+            lora = lora.to(weight.device)
+            target = lora.span.of(weight, 0) if lora.span else weight
+            with torch.autocast(weight.device.type, enabled=False):
+                change = lora.following(weight.dtype).change()
+            target += change.reshape(target.shape) * lora.multiplier
+            if lora.magnitude is not None:
+                rows = target.reshape(len(lora.magnitude), -1)
+                target.copy_((rows * (lora.magnitude / rows.norm(dim=1))[:, None]).view(target.shape))
+        return weight.to(value.dtype)
+
+    def _add(self, loras: tuple[LoraWeights, ...], x: torch.Tensor, output: torch.Tensor) -> None:
+        """As in PEFT, each adapter sees `x` as the last one cast it, and the sum is rounded once, at the end."""
+        span, dim = loras[0].span, output.dim() - self._from_end
+        total = target = span.of(output, dim) if span else output
+        for number, lora in enumerate(loras, 1):
+            lora = lora.to(output.device)  # for this call, if the weights have moved without the buffers
+            if lora.follows:
+                lora = lora.following(self._dtype(output))
+            if self.context.fused and self._can_fuse(lora, output):
+                self._add_fused(lora, x, output)
+                continue
+            x = x.to(lora.device, lora.dtype)
+            delta = self._delta(lora, x, total, dim)
+            if span:
+                delta = delta.reshape(target.shape)
+            if total is target and (number == len(loras) or delta.dtype == target.dtype or self.context.fused):
+                target.add_(delta)  # which adds in the wider dtype
+            else:
+                total = total + delta
+        if total is not target:
+            target.copy_(total)
+
+    def _dtype(self, output: torch.Tensor) -> torch.dtype:
+        """The layer's. A weight that is stored in fewer bits does not say."""
+        weight = self.module._parameters.get("weight")
+        return weight.dtype if weight is not None and weight.dtype in DTYPE_NAMES else output.dtype
+
+    def _delta(self, lora: LoraWeights, x: torch.Tensor, total: torch.Tensor, dim: int) -> torch.Tensor:
+        scale = lora.multiplier
+        if lora.parameter == "bias":
+            positions = (1,) * (self._from_end - 1)
+            features = total.shape[dim : total.dim() - len(positions)]
+            return (lora.diff * scale).view(*features, *positions).expand_as(total)
+        if lora.down is None:
+            return self._traits.product(self.module, x, lora.change() * scale)
+        delta = self.kind.delta(self.module, x, lora.down, lora.up, lora.bias)
+        if lora.magnitude is not None:
+            return self._dora(lora, x, total.reshape(delta.shape), delta, scale, dim)
+        return delta.mul_(scale) if isinstance(scale, torch.Tensor) or scale != 1 else delta
+
+    def _dora(
+        self, lora: LoraWeights, x: torch.Tensor, base: torch.Tensor, delta: torch.Tensor, scale: Any, dim: int
+    ) -> torch.Tensor:
+        weight = base_tensor(self.module, "weight", lora.device)
+        assert weight is not None
+        along_features = (-1,) + (1,) * (delta.dim() - dim - 1)
+        norms = self._traits.dora_norms(self.module, x, weight, lora, scale)
+        ratio = (lora.magnitude.flatten() / norms).view(along_features)
+        if (bias := base_tensor(self.module, "bias", lora.device)) is not None:
+            base = base - (lora.span.rows(bias) if lora.span else bias).view(along_features)
+        return (ratio - 1) * base + ratio * delta * scale
+
+    def _can_fuse(self, lora: LoraWeights, output: torch.Tensor) -> bool:
+        simple = self._plain and lora.down is not None and lora.bias is None and lora.magnitude is None
+        return simple and lora.span is None and output.is_contiguous() and not torch.compiler.is_compiling()
+
+    def _add_fused(self, lora: LoraWeights, x: torch.Tensor, output: torch.Tensor) -> None:
+        """Two kernels in the output's dtype, and no second tensor of the output's size."""
+        dtype = output.dtype
+        hidden = torch.mm(x.reshape(-1, x.shape[-1]).to(lora.device, dtype), lora.down.to(dtype).T)
+        output.view(-1, output.shape[-1]).addmm_(hidden.to(dtype), lora.up.to(dtype).T, alpha=lora.multiplier)
+
+
+def _by_span(loras: tuple[LoraWeights, ...]) -> tuple[tuple[LoraWeights, ...], ...]:
+    members: dict[Span | None, tuple[LoraWeights, ...]] = {}
+    for lora in loras:
+        members[lora.span] = (*members.get(lora.span, ()), lora)
+    return tuple(members.values())
