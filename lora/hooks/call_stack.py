@@ -48,10 +48,10 @@ def traced_code_goes_round() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     traced: Any = InstructionTranslator.current_tx().output.current_tx
-    layer = traced.symbolic_locals["layer"].realize().value
+    layer = _traced_local(traced, "layer")
     while traced is not None:
         is_call = traced.f_code.co_name in ("_call_impl", _CALL.co_name)
-        if traced.f_code in _adapting or (is_call and traced.symbolic_locals["self"].realize().value is layer):
+        if traced.f_code in _adapting or (is_call and _traced_local(traced, "self") is layer):
             return False
         traced = getattr(traced, "parent", None)
     frame: FrameType | None = sys._getframe()  # tracing may have begun inside the layer's call
@@ -60,6 +60,13 @@ def traced_code_goes_round() -> bool:
             return False
         frame = frame.f_back
     return True
+
+
+def _traced_local(traced: Any, name: str) -> object:
+    variable = traced.symbolic_locals[name]
+    if name in traced.f_code.co_cellvars:
+        variable = traced.output.side_effects.load_cell(variable)
+    return variable.realize().value
 
 
 def _has_forward(codes: list[CodeType]) -> bool:

@@ -1,0 +1,155 @@
+"""A model that reads an adapted layer's weight, and does not call the layer, still gets the adapter."""
+
+import copy
+import warnings
+
+import diffusers
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import lora
+from tests.support.adapters import call, serving, with_peft
+from tests.support.foreign import merged, written
+
+
+class Parent(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.way = way
+
+    def forward(self, x):
+        return self.way(self.layers, x)
+
+
+def looped(layers, x):
+    for layer in layers:
+        x = functional.linear(x, layer.weight, layer.bias)
+    return x
+
+
+WAYS = {
+    "loop": looped,
+    "name": lambda layers, x: x @ getattr(layers[0], "WEIGHT".lower()).T,
+    "data": lambda layers, x: x @ layers[0].weight.data.t(),
+    "cast": lambda layers, x: x.double() @ layers[0].weight.detach().to(torch.float64),
+    "joined": lambda layers, x: x @ torch.cat([layer.weight for layer in layers]).T,
+    "slice": lambda layers, x: x * layers[1].weight[0],
+    "forward": lambda layers, x: layers[1](layers[0].forward(x)),
+    "both": lambda layers, x: layers[0](x) @ layers[0].weight,
+    "dtype": lambda layers, x: layers[0](x.to(layers[0].weight.dtype)),
+}
+X = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
+
+
+def adapted(model, scale=1.0):
+    """The manager, and a copy of the model with the same adapter in its weights."""
+    tensors, changes = written(model, {f"layers.{at}": f"layers.{at}" for at in (0, 1)}, alpha=6)
+    wanted = merged(model, {name: scale * change for name, change in changes.items()})
+    return serving(model, lora.Adapter.from_state_dict(tensors), scale), wanted
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_however_the_weight_is_reached(way):
+    model = Parent(WAYS[way])
+    base = call(model, X)
+    manager, wanted = adapted(model, 0.5)
+    assert not torch.allclose(call(wanted, X), base)
+    torch.testing.assert_close(call(model, X), call(wanted, X))
+    manager.deactivate()
+    assert torch.equal(call(model, X), base)
+    assert all(type(module._parameters) is dict for module in model.modules())
+
+
+@pytest.mark.parametrize("way", ["loop", "forward", "both", "dtype"])
+def test_in_compiled_code(way):
+    torch.compiler.reset()
+    model = Parent(WAYS[way])
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    call(compiled, X)
+    _, wanted = adapted(model)
+    torch.testing.assert_close(call(compiled, X), call(wanted, X))
+
+
+def test_a_compiled_forward_inside_an_eager_call_gets_the_adapter_once():
+    model = Parent(lambda layers, x: layers[0](x))
+    _, wanted = adapted(model)
+    model.layers[0].forward = torch.compile(model.layers[0].forward, backend="eager")
+    torch.testing.assert_close(call(model, X), call(wanted, X))
+
+
+def test_a_branch_that_is_taken_only_later():
+    model = Parent(lambda layers, x: layers[0](x) if len(x) > 1 else looped(layers, x))
+    _, wanted = adapted(model)
+    for x in (X, X[:1], X):
+        torch.testing.assert_close(call(model, x), call(wanted, x))
+
+
+def test_torchs_own_attention():
+    model = nn.MultiheadAttention(4, 1)
+    tensors, changes = written(model, {"out_proj": "out_proj"}, alpha=6)
+    wanted = merged(model, changes)
+    serving(model, lora.Adapter.from_state_dict(tensors))
+    torch.testing.assert_close(call(model, X, X, X), call(wanted, X, X, X))
+
+
+def test_dora_and_differences():
+    model = Parent(looped)
+    trainer, shift = with_peft(Parent(lambda layers, x: layers[1](layers[0](x))), ["0", "1"], use_dora=True), X[0]
+    manager = serving(model, lora.Adapter.from_peft(trainer))
+    torch.testing.assert_close(call(model, X), call(trainer, X))
+    manager.add("shift", lora.Adapter.from_state_dict({"layers.1.diff_b": shift}))
+    manager.activate({"policy": 1, "shift": 2})
+    torch.testing.assert_close(call(model, X), call(trainer, X) + 2 * shift)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_cannot_be_added_to_a_weight_raises_at_its_use_and_not_for_its_dtype(compiled):
+    torch.compiler.reset()
+    model = Parent(WAYS["dtype"])
+    trainer = with_peft(model, ["0"], lora_bias=True)
+    serving(model, lora.Adapter.from_peft(trainer))
+    run = torch.compile(model, backend="eager") if compiled else model
+    assert torch.equal(call(run, X), call(trainer, X))
+    model.way = looped
+    with pytest.raises(lora.AdapterError, match=r"weight of layers\.0 without calling.*has a bias"):
+        call(run, X)
+
+
+def test_moving_weights_never_folds_the_adapter_in():
+    def offloading(layers, x):
+        layers[0].weight.data = layers[0].weight.data.to("cpu", copy=True)
+        return layers[1](layers[0](x))
+
+    model = Parent(offloading)
+    before, weight = copy.deepcopy(model.state_dict()), model.layers[1].weight
+    _, wanted = adapted(model)
+    seen = []
+    model.register_forward_pre_hook(lambda module, _: seen.append(module.layers[1].weight))
+    torch.testing.assert_close(call(model, X), call(wanted, X))
+    assert seen[0] is weight is model.layers[1].weight
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_hunyuan_dit_with_every_linear_layer_is_as_under_peft(trained):
+    model = diffusers.HunyuanDiT2DModel(
+        sample_size=4, num_layers=2, patch_size=2, attention_head_dim=8, num_attention_heads=2, in_channels=4,
+        cross_attention_dim=8, cross_attention_dim_t5=8, pooled_projection_dim=4, hidden_size=16, text_len=3,
+        text_len_t5=3, use_style_cond_and_image_meta_size=False,
+    ).eval()  # fmt: skip
+    mask = torch.ones(1, 3)
+    inputs = torch.randn(1, 4, 4, 4), torch.ones(1), torch.randn(1, 3, 8), mask, torch.randn(1, 3, 8), mask
+    trainer, base = with_peft(model, "all-linear"), call(model, *inputs)
+    for name, weight in trainer.named_parameters():
+        if trained and "pooler" in name and "lora_B" in name:
+            weight.data.zero_()  # no gradient reaches it
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        serving(model, lora.Adapter.from_peft(trainer))
+    assert ["pooler.q_proj" in str(one.message) for one in caught] == ([] if trained else [True])
+    assert torch.equal(call(model, *inputs), call(trainer, *inputs))
+    assert not torch.equal(call(model, *inputs), base)
