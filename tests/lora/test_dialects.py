@@ -75,7 +75,13 @@ def test_prefixes_and_wrappers_over_diffusers_names(tmp_path, name, down):
 
 @pytest.mark.parametrize(
     ("name", "prefix"),
-    [("flux", "lora_transformer_"), ("flux", "lycoris_"), ("qwen", "lora_unet_"), ("qwen", "lora_unet__"), ("sd", "lora_unet_")],
+    [
+        ("flux", "lora_transformer_"),
+        ("flux", "lycoris_"),
+        ("qwen", "lora_unet_"),
+        ("qwen", "lora_unet__"),
+        ("sd", "lora_unet_"),
+    ],
 )
 def test_kohya_over_diffusers_names(tmp_path, name, prefix):
     reference = with_peft(denoiser_and_inputs(name)[0], [*ATTENTION, "proj_out"])

@@ -81,7 +81,9 @@ def converted(model, tensors):
     for key, tensor in tensors.items():
         if re.search(r"linear1\.lora_(B|up)", key):
             pieces = zip(tensor.split([WIDTH] * 3 + [4 * WIDTH]), [3072] * 3 + [12288], strict=True)
-            tensor = torch.cat([torch.cat([rows, rows.new_zeros(n - len(rows), *rows.shape[1:])]) for rows, n in pieces])
+            tensor = torch.cat(
+                [torch.cat([rows, rows.new_zeros(n - len(rows), *rows.shape[1:])]) for rows, n in pieces]
+            )
         padded[key] = tensor
         if first := re.search(r"(double|single)_blocks\.0\.", key):
             for number in range(2, 19 if first[1] == "double" else 38):
