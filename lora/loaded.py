@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from lora import flat
-from lora.binding.bindings import Binding, HookKey
+from lora.binding.binding import Binding, HookKey
 from lora.binding.cutting import cut
 from lora.binding.plan import Plan
 from lora.layout import Layer

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
-from lora.binding.bindings import Binding, HookKey
+from lora.binding.binding import Binding, HookKey
 from lora.binding.plan import Plan
 from lora.hooks.hook import ForwardContext, LoraHook, Place
 from lora.loaded import LoadedAdapter

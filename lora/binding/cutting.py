@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch.nn import functional
 
-from lora.binding.bindings import Binding
+from lora.binding.binding import Binding
 from lora.layout import DENSE
 
 

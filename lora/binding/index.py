@@ -65,7 +65,7 @@ class Index:
         self.input_layers: dict[str, nn.Module] = {}  # each with its model
         self.unadapted: set[str] = set()
         for path, module in self.modules.items():
-            for model in models.describing(module.__class__):
+            for model in models.describing(module):
                 self.unadapted.update(joined(path, name) for name in model.unadapted)
                 if model.input_layer:
                     self.input_layers[joined(path, model.input_layer)] = module
@@ -191,7 +191,7 @@ class Index:
     @functools.cached_property
     def parameters(self) -> set[str]:
         """Those that are no layer's weight or bias, such as a modulation table."""
-        found = set()
+        found: set[str] = set()
         for path, module in self.modules.items():
             found.update(joined(path, name) for name in module._parameters.keys() - {"weight", "bias"})
         return found

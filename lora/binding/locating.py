@@ -3,7 +3,7 @@
 import difflib
 
 from lora import models
-from lora.binding.bindings import Destination
+from lora.binding.binding import Destination
 from lora.binding.index import Index, has_weights
 from lora.layout import Layer
 from lora.models.model import Rows

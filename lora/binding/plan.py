@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lora.binding.bindings import BindError, Binding, Destination, bindings_for
+from lora.binding.binding import BindError, Binding, Destination
+from lora.binding.checking import bindings_for
 from lora.binding.index import Index
 from lora.binding.locating import hint, locate, translated
 from lora.errors import LISTED, AdapterError, briefly, listing

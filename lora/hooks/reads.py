@@ -54,8 +54,10 @@ class _Parameters(dict[str, Any]):
                 bypassed.append(hook)
         if not bypassed:
             return value
-        if torch.compiler.is_compiling() and not any(hook.cannot_merge() for hook in bypassed):
-            return _merged(value, name, bypassed)  # the compiler drops this if only its dtype or shape is used
+        if torch.compiler.is_compiling():
+            if not any(hook.cannot_merge() for hook in bypassed):
+                return _merged(value, name, bypassed)  # the compiler drops this if only its dtype or shape is used
+            torch._dynamo.skip_frame()  # only eager code can tell whether its values are
         return _lazily(value, name, bypassed)
 
 
@@ -92,6 +94,7 @@ class _Lazy(Tensor):
     merged: Any = None
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _DESCRIBING or function in _MOVING or function == Tensor.data.__set__:  # type: ignore[attr-defined]
             first = args[0]

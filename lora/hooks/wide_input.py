@@ -1,7 +1,7 @@
 """An adapter that gives the input layer a second image's channels, as Flux's Control LoRAs do."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -18,8 +18,8 @@ class WideInputHook(LayerHook):
 
     def __init__(self, place: Place, context: ForwardContext) -> None:
         super().__init__(place, context)
-        self._root: Any = place.root
-        self._channels = self._root.config.in_channels
+        self._root = cast(Any, place.root)
+        self._channels: int = self._root.config.in_channels
         self._inputs = self.kind.shape(self.module)[1]
         self._wide: list[torch.Tensor] = []
 

@@ -17,21 +17,26 @@ def known() -> tuple[Model, ...]:
     return tuple(dict.fromkeys(value for file in files for value in vars(file).values() if isinstance(value, Model)))
 
 
+def describing(module: nn.Module) -> tuple[Model, ...]:
+    cls: type = type(module)
+    return _describing(cls)
+
+
 @functools.lru_cache(maxsize=4096)
-def describing(cls: type) -> tuple[Model, ...]:
+def _describing(cls: type) -> tuple[Model, ...]:
     names = [base.__name__ for base in cls.__mro__]
     return tuple(model for model in known() if any(re.fullmatch(model.classes, name) for name in names))
 
 
 def translate(root: nn.Module, name: str, live: bool) -> Iterator[Rows]:
     """What another code base may mean by `name`, in the order in which to try them."""
-    for model in describing(root.__class__):
+    for model in describing(root):
         yield from model.translate(root, name, live)
 
 
 def in_vllm(module: nn.Module) -> InVllm | None:
     """A trainer's class can have the same name as vLLM-Omni's, and it is laid out as the checkpoint is."""
-    for model in describing(module.__class__):
+    for model in describing(module):
         if model.in_vllm and any(base.__module__.startswith("vllm_omni.") for base in type(module).__mro__):
             return model.in_vllm
     return None

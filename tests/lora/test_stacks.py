@@ -67,14 +67,16 @@ def test_stacked_experts(dtype, kind):
     model, x = stacked(kind).to(dtype).eval(), TOKENS
     experts = F32, {"target_modules": ["q_proj"], "target_parameters": STACKED}
     trainer = trainer_with(model, turbo=experts, policy=experts)
-    turn_on(trainer, {"turbo": 0.5, "policy": 1})
     managing(model, trainer, ["turbo", "policy"]).activate({"turbo": 0.5, "policy": 1})
+    turn_on(trainer, {"turbo": 0.5, "policy": 1})
     assert torch.equal(call(model, x), call(trainer, x))
 
 
 def test_fused_layers_keep_a_sum_for_each_member():
     model, inputs = denoiser_and_inputs("sd3")
-    trainer = trainer_with(model, turbo=(F32, {"target_modules": ATTENTION}), policy=(F32, {"target_modules": ["to_k"]}))
+    trainer = trainer_with(
+        model, turbo=(F32, {"target_modules": ATTENTION}), policy=(F32, {"target_modules": ["to_k"]})
+    )
     manager = managing(model, trainer, ["turbo", "policy"])
     turn_on(trainer, {"turbo": 0.5, "policy": 2})
     manager.activate({"turbo": 0.5, "policy": 2})

@@ -1,77 +1,22 @@
 """Checking one layer of an adapter against the modules that its name leads to."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from torch import nn
 
 from lora import quantised
+from lora.binding import experts
+from lora.binding.binding import BindError, Binding, Destination
 from lora.binding.index import Index, Target
-from lora.binding.vllm_experts import Cut, ExpertsHook
-from lora.hooks.hook import LoraHook
 from lora.hooks.layer import LayerHook
 from lora.hooks.over_peft import OverPeftHook
-from lora.hooks.parameter import ParameterHook
 from lora.hooks.wide_input import WIDENING, WideInputHook
-from lora.kinds.kind import LayerKind
-from lora.kinds.traits import traits_of
-from lora.layout import SUFFIXES, Layer, TargetParameter
+from lora.kinds.traits import Traits, traits_of
+from lora.layout import SUFFIXES, Layer
 from lora.packing import Span
-from lora.weights import Selection
 
-HookKey = tuple[nn.Module, type[LoraHook]]
 _PARAMETERS = {"diff": "weight", "diff_b": "bias", "whole": "weight"}  # that each dense role changes
-
-
-class BindError(Exception):
-    """Why one layer does not bind."""
-
-
-class Destination(NamedTuple):
-    name: str
-    rows: Span | None = None  # of lora_B, where the adapter's layer is fused and the model's is not
-    outputs: int | None = None  # how many rows lora_B then has in all
-    halves_swapped: bool = False
-    rivals: tuple[str, ...] = ()
-
-
-class HeldExperts(NamedTuple):
-    """This rank's part of a stack, under expert parallelism."""
-
-    numbers: tuple[int, ...]
-    among: int
-
-
-class Binding(NamedTuple):
-    """The plan for one `LoraWeights`: which of the adapter's tensors, cut how, applied where."""
-
-    layer: int
-    component: str
-    path: str
-    module: nn.Module
-    scale: float
-    kind: LayerKind | None = None  # None for a change to a parameter
-    parameter: str = ""
-    role: str = ""  # the dense one, where that is the change
-    span: Span | None = None
-    halves_swapped: bool = False
-    rows: tuple[Span, ...] = ()
-    columns: Span | None = None
-    sharded: bool = False
-    expert: int | None = None  # where it changes one matrix of a stack
-    held: HeldExperts | None = None  # where the factors are for a whole stack, and the rank has part of it
-    padding: int = 0  # the layer's last inputs, for which lora_A has no columns
-    hook_class: type[LoraHook] = ParameterHook
-    peft_layer: nn.Module | None = None  # around the module, where the hook goes on that
-
-    @property
-    def hook_key(self) -> HookKey:
-        return self.module if self.peft_layer is None else self.peft_layer, self.hook_class
-
-    @property
-    def selection(self) -> Selection:
-        return Selection(self.halves_swapped, self.rows, self.columns)
 
 
 def bindings_for(
@@ -85,9 +30,9 @@ def bindings_for(
         module = index.modules.get(name)
         binding = Binding(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
         if name in index.experts:
-            bindings += _expert_stack(index, binding, layer)
+            bindings += experts.expert_stack(index, binding, layer)
         elif index.members(name)[0] in index.projections:
-            bindings += _one_expert(index, binding, layer)
+            bindings += experts.one_expert(index, binding, layer)
         elif name in index.parameters:
             bindings.append(_bare_parameter(index, binding, layer))
         else:
@@ -104,9 +49,9 @@ def bindings_for(
 def _low_rank(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
     module = binding.module
     if module is not None and any(target.name in module._parameters for target in layer.targets):
-        yield _stacked(binding, layer)
+        yield experts.stacked(binding, layer)
     elif isinstance(module, nn.Embedding) and "down" in layer.shapes and not index.takes_factors(binding.path):
-        _check_factors(layer, binding.path, (module.num_embeddings, module.embedding_dim), layer.rank)
+        experts.check_factors(layer, binding.path, (module.num_embeddings, module.embedding_dim), layer.rank)
         yield binding._replace(parameter="weight")
     elif layer.shapes.keys() - _PARAMETERS.keys():
         targets = list(_targets(index, destination))
@@ -117,9 +62,11 @@ def _low_rank(index: Index, binding: Binding, layer: Layer, destination: Destina
             raise BindError(f"the module is a {type(module).__name__}, which takes no LoRA here; {advice}")
         for target, rows, outputs in targets:
             placed = _on_output(index, binding, target, rows)
-            yield (_factors if "down" in layer.shapes else _kronecker)(
-                index, placed, layer, (outputs, *target.shard.shape[1:])
-            )
+            weight = (outputs, *target.shard.shape[1:])
+            if "down" in layer.shapes:
+                yield _factors(index, placed, layer, traits_of(target.kind), weight)
+            else:
+                yield _kronecker(placed, layer, traits_of(target.kind), weight)
 
 
 def _on_output(index: Index, binding: Binding, target: Target, rows: tuple[Span, ...]) -> Binding:
@@ -150,9 +97,9 @@ def _targets(index: Index, destination: Destination) -> Iterator[tuple[Target, t
                     yield target, (*rows, span), destination.outputs or fused.outputs
 
 
-def _factors(index: Index, binding: Binding, layer: Layer, weight: tuple[int, ...]) -> Binding:
+def _factors(index: Index, binding: Binding, layer: Layer, traits: Traits, weight: tuple[int, ...]) -> Binding:
     """`weight` is the shape of the whole logical weight."""
-    traits, module = traits_of(binding.kind), binding.module
+    module = binding.module
     down, up = layer.shapes["down"], layer.shapes["up"]
     wanted_down = (down[0], *weight[1:])
     wanted_up = traits.up_shape(module, weight[0], down[0])
@@ -174,9 +121,9 @@ def _factors(index: Index, binding: Binding, layer: Layer, weight: tuple[int, ..
     return binding
 
 
-def _kronecker(index: Index, binding: Binding, layer: Layer, weight: tuple[int, ...]) -> Binding:
+def _kronecker(binding: Binding, layer: Layer, traits: Traits, weight: tuple[int, ...]) -> Binding:
     left, right = layer.shapes["left"], layer.shapes["right"]
-    if not traits_of(binding.kind).takes_dense(binding.module):
+    if not traits.takes_dense(binding.module):
         raise BindError(f"LoKr is not supported on this {type(binding.module).__name__}")
     if (left[0] * right[0], left[1] * math.prod(right[1:])) != (weight[0], math.prod(weight[1:])):
         raise BindError(f"the Kronecker product of {left} and {right} is not the {weight} that {binding.path} needs")
@@ -244,71 +191,3 @@ def _check_parameter(index: Index, binding: Binding) -> None:
         raise BindError(
             f"PEFT has wrapped the parameters of {binding.path}; add that adapter here instead, and stack them"
         )
-
-
-def _target_parameter(layer: Layer, parameters: Iterable[str]) -> TargetParameter:
-    """PEFT wraps a module once for each targeted parameter, in the module's order, so the last is outermost."""
-    by_name = {target.name: target for target in layer.targets}
-    wrapped = [by_name[name] for name in parameters if name in by_name]
-    depth = layer.name.count(".base_layer")
-    if depth >= len(wrapped):
-        raise BindError("the config's target_parameters selects no parameter for it")
-    return wrapped[-1 - depth]
-
-
-def _expert_stack(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
-    experts = index.experts[binding.path]
-    if why := experts.refusal(stacked=True):
-        raise BindError(why)
-    target = _target_parameter(layer, experts.stacks)
-    cut = experts.stacks[target.name]
-    _check_factors(layer, f"the {target.name} of {binding.path}", cut.shape, target.rank * experts.count)
-    if experts.held:
-        held = HeldExperts(experts.held, experts.count) if len(experts.held) < experts.count else None
-        yield _on_experts(binding, experts.module, cut)._replace(scale=target.scale, held=held)
-
-
-def _one_expert(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
-    """Another rank's expert yields nothing, but is checked all the same, so that every rank refuses alike."""
-    fused = index.fused.get(binding.path)
-    for member, span in fused.members if fused else [(binding.path, None)]:
-        path, number, name = index.projections[member]
-        experts = index.experts[path]
-        if why := experts.refusal(stacked=False):
-            raise BindError(why)
-        cut = experts.projections[name]
-        _check_factors(layer, binding.path, (fused.outputs, cut.shape[1]) if fused else cut.shape, layer.rank)
-        if number in experts.held:
-            own = binding._replace(path=path, rows=(span,) if span else (), expert=experts.held.index(number))
-            yield _on_experts(own, experts.module, cut)
-
-
-def _on_experts(binding: Binding, module: nn.Module, cut: Cut) -> Binding:
-    return binding._replace(
-        module=module,
-        parameter=cut.parameter,
-        span=cut.span,
-        rows=(*binding.rows, cut.rows) if cut.rows else binding.rows,
-        columns=cut.columns,
-        sharded=True,
-        hook_class=ExpertsHook,
-    )
-
-
-def _check_factors(layer: Layer, what: str, matrix: tuple[int, int], rank: int) -> None:
-    outputs, inputs = matrix
-    wanted = {"down": (rank, inputs), "up": (outputs, rank)}
-    if layer.shapes != wanted:
-        raise BindError(f"its shapes are {layer.shapes}, where {what} needs {wanted}")
-
-
-def _stacked(binding: Binding, layer: Layer) -> Binding:
-    target = _target_parameter(layer, binding.module._parameters)
-    shape = tuple(getattr(binding.module, target.name).shape)
-    if len(shape) not in (2, 3):
-        raise BindError(f"{target.name} has the shape {shape}, which is neither a matrix nor a stack of them")
-    experts, outputs, inputs = shape if len(shape) == 3 else (1, *shape)
-    if len(shape) == 3 and getattr(binding.module, "is_transposed", False):
-        outputs, inputs = inputs, outputs
-    _check_factors(layer, f"{binding.path}.{target.name}", (outputs, inputs), experts * target.rank)
-    return binding._replace(parameter=target.name, scale=target.scale)
