@@ -5,11 +5,14 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
+Records = Iterator[tuple[int, list[tuple[str, Any]]]]
+_JSON = (".jsonl", ".ndjson", ".json")
 _FIELDS = {
     "prompt": "prompt",
     "prompts": "prompt",
@@ -46,12 +49,13 @@ def read(path: Path) -> tuple[list[Row], list[str]]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    reader = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_lines, ".csv": _table, ".tsv": _table}
+    lines, ending = io.StringIO(text, newline=None), path.suffix.lower()
+    usual = {".csv": ",", ".tsv": "\t"}.get(ending)
     rows: list[Row] = []
     unused: dict[str, None] = {}
     try:
-        for line, record in reader.get(path.suffix.lower(), _lines)(text):
-            unused |= dict.fromkeys(name for name in record if _field(name) is None)
+        for line, record in _table(lines, usual) if usual else _lines(lines, ending in _JSON):
+            unused |= dict.fromkeys(name for name, _ in record if name and not _field(name))
             try:
                 rows.append(_row(record, path.parent))
             except ValueError as error:
@@ -67,65 +71,57 @@ def _field(name: str) -> str | None:
     return _FIELDS.get("_".join(name.lower().replace("-", " ").split()))
 
 
-def _numbered(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line.strip()) for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip())
-
-
-def _lines(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    return ((number, {"prompt": line}) for number, line in _numbered(text))
-
-
-def _json_lines(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in _numbered(text):
+def _lines(lines: Iterator[str], as_json: bool) -> Records:
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line:
+            continue
         try:
-            record = json.loads(line)
+            record = json.loads(line) if as_json else line
         except json.JSONDecodeError as error:
-            raise ValueError(
-                f"line {number}: not one JSON object on a line ({error.msg} at column {error.colno})"
-            ) from None
+            raise ValueError(f"line {number}: not one JSON object a line ({error.msg}, column {error.colno})") from None
         except RecursionError:
             raise ValueError(f"line {number}: the JSON is nested too deeply") from None
         if not isinstance(record, dict | str):
             raise ValueError(f'line {number}: expected an object such as {{"prompt": "..."}}')
-        yield number, {"prompt": record} if isinstance(record, str) else record
+        yield number, [("prompt", record)] if isinstance(record, str) else list(record.items())
 
 
-def _table(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The header is the first line with a prompt column, and whatever separates its names is the delimiter."""
-    lines = list(io.StringIO(text, newline=None))
-    headers = (
-        (number, delimiter, names)
-        for number, line in enumerate(lines, 1)
-        for delimiter in ",;\t|"
-        if "prompt" in map(_field, names := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-    )
-    try:
-        header = next(headers, None)
-    except csv.Error as error:
-        raise ValueError(f"the header: {error}") from None
-    if header is None:
+def _table(lines: Iterator[str], usual: str) -> Records:
+    """The header is the first row with a prompt column or several cells. Its separator, if any, beats `usual`."""
+    names: list[str] = []
+    line, titled = 1, False
+    for row in lines:
+        if not names:
+            mark = next((mark for mark in "\t;,|" if mark in row), usual)
+        reader = csv.reader(chain([row], lines), delimiter=mark, skipinitialspace=True, strict=True)
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except csv.Error as error:
+            raise ValueError(f"line {line}: {error}; check its quotes") from None
+        while cells and not cells[-1]:
+            cells.pop()
+        if names:
+            if len(cells) > len(names):
+                raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {mark!r}")
+            if cells and (cells != names or len(names) == 1):  # joined files repeat the header
+                yield line, list(zip(names, cells, strict=False))
+        elif "prompt" in map(_field, cells):
+            known = [cell.lower() for cell in cells if _field(cell)]
+            if titled and len(known) == 1 and (len(cells) == 1 or known != ["prompt"]):
+                raise ValueError(f"line {line}: this may be the header or a prompt; put the header first")
+            names = cells
+        elif sum(map(bool, cells)) > 1:
+            raise ValueError(f"line {line}: this is taken for the header, and has no column named prompt")
+        else:
+            titled |= cells not in ([], ["sep="])
+        line += reader.line_num
+    if not names:
         raise ValueError("line 1: no header has a column named prompt")
-    offset, delimiter, names = header
-    if twice := [name for name in names if _field(name) and names.count(name) > 1]:
-        raise ValueError(f"line {offset}: two columns are named {twice[0]}")
-    reader = csv.reader(lines[offset:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = offset + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != names:
-                if any(cell.strip() for at, cell in enumerate(cells) if at >= len(names)):
-                    raise ValueError(
-                        f"line {line}: more cells than columns; quote a prompt that contains {delimiter!r}"
-                    )
-                yield line, {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name.strip()}
-            line = offset + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line}: {error}; check its quotes") from None
 
 
-def _row(record: dict[str, Any], folder: Path) -> Row:
+def _row(record: list[tuple[str, Any]], folder: Path) -> Row:
     fields: dict[str, Any] = {}
-    for name, value in record.items():
+    for name, value in record:
         if (field := _field(name)) and value not in (None, ""):
             if field in fields:
                 raise ValueError(f"{name} gives the {field} a second time")

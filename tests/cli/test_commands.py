@@ -104,6 +104,21 @@ def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding):
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("p.tsv", "prompt\na cat, sitting; calm\n", ["a cat, sitting; calm"]),
+        ("p.csv", "text\na cat\ntext\na dog\n", ["a cat", "text", "a dog"]),
+        ("p.csv", "sep=;\nid;caption;size, px\n1;a cat, sitting;64\n", ["a cat, sitting"]),
+        ("p.csv", "\n\tcaption\n0\ta cat\n", ["a cat"]),
+        ("p.csv", 'prompt,"my\nnotes"\na cat,\nprompt,"my\nnotes"\na dog,\n', ["a cat", "a dog"]),
+    ],
+)
+def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert [row.prompt for row in prompts.read(tmp_path / name)[0]] == expected
+
+
+@pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("p.csv", b"prompt,seed\nfine,1\n\na cat, sitting,2\n", "line 4: more cells than columns"),
@@ -111,6 +126,11 @@ def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding):
         ("p.csv", b'prompt\nfine\n"open\nnext\n', "line 3: unexpected end of data"),
         ("p.csv", b"prompt,image\nedit,gone.png\n", "line 2: cannot read the image"),
         ("p.csv", b"words\na cat\n", "column named prompt"),
+        ("p.csv", b"words,kind\na cat,photo\na sign,text\na dog,photo\n", "line 1: this is taken for the header"),
+        ("p.csv", b"a cat\ntext\na dog\n", "line 2: this may be the header or a prompt"),
+        ("p.csv", b"a cat\ntext, in neon\na dog\n", "line 2: this may be the header or a prompt"),
+        ("p.csv", b"Prompts;;\nprompt;seed;\na cat;1;\n", "line 2: more cells than columns"),
+        ("p.csv", b"prompt,prompt\na cat,a dog\n", "line 2: prompt gives the prompt a second time"),
         ("p.jsonl", b'{"prompt": "a"}\n{"promt": "b"}\n', "line 2: it has no prompt"),
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: not one JSON object"),
         ("p.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
