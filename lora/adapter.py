@@ -70,7 +70,8 @@ class Adapter:
     ) -> Self:
         """Read a folder, a .safetensors file or a hub id, or raise `AdapterError`. A pickle is never loaded.
 
-        `weight_name` picks one file of several. The other options are as in `from_state_dict`.
+        `weight_name` picks one file of several, and `adapter_name` the subfolder in which PEFT keeps that adapter.
+        Otherwise the options are as in `from_state_dict`.
         """
         layers, dialect = reading.read(source, weight_name, adapter_name, component)
         return cls(*flat.gather(layers), dialect)

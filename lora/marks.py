@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lora import flat, fsdp, models
 from lora.errors import AdapterError
 from lora.formats import live
-from lora.formats.state_dict import Layers
+from lora.formats.state_dict import Layers, is_narrow
 
 _KEPT = 32  # for each model
 _PROBE = 64  # elements
@@ -105,10 +105,7 @@ def digests_of(
     """`digest_of`, and what the same tensors get through a file or a state dict, with or without the adapter's name."""
     try:
         taken = _snapshot(model, adapter_name, component, dtype, scale)
-        saved = [
-            (layer._replace(follows=any(part.itemsize <= 2 for part in parts.values())), parts)
-            for layer, parts in taken
-        ]
+        saved = [(layer._replace(follows=is_narrow(parts)), parts) for layer, parts in taken]
         named = [(layer._replace(live=models.depends_on_live_keys(layer.name)), parts) for layer, parts in saved]
         distinct = {tuple(layer for layer, _ in layers): layers for layers in (taken, saved, named)}
         return set(map(_digest, distinct.values()))

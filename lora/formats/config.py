@@ -41,7 +41,7 @@ _UNDERSTOOD = {
     *(f"use_{name}" for name in ("dora", "rslora", "effective_conv2d")),
     *(f"{name}_config" for name in ("eva", "megatron", "runtime", "velora", *_REWRITES_BASE)),
 }
-_PEFT_DEFAULT = 8  # of both rank and alpha
+PEFT_DEFAULT = 8  # of both rank and alpha
 
 
 # Anything empty or null stands for the default.
@@ -84,37 +84,46 @@ def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LOR
 
 
 class Config:
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], usual_alpha: float | None = None) -> None:
+        """`usual_alpha` is for layers that are given none. Without it they get their rank."""
         for field, (kinds, wanted) in _TYPES.items():
             if (value := config.get(field)) and not isinstance(value, kinds):
                 raise AdapterError(f"the config's {field} must be {wanted}, not {quoted(value)}")
         refuse_unsupported(config, ("LORA", "LOKR"))
-        self.kind = _kind_of(config) or ("LOKR" if "alpha" in config and "lora_alpha" not in config else "")
+        self.kind = _kind_of(config)
+        self.lacks_alpha = bool(config.get("r")) and "lora_alpha" not in config and usual_alpha is None
+        self._usual_alpha = usual_alpha
         self.use_dora = bool(config.get("use_dora"))
         self.lora_bias = bool(config.get("lora_bias"))
         self._rslora = bool(config.get("use_rslora"))
         self._rank = _Patterned(config, "r", "rank_pattern", _is_rank, "numbers that are ranks")
-        alpha = "alpha" if self.kind == "LOKR" else "lora_alpha"
-        self._alpha = _Patterned(config, alpha, "alpha_pattern", _is_number, "numbers that fit a float")
+        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern", _is_number, "numbers that fit a float")
         self._parameters = _Parameters(config.get("target_parameters") or ())
 
     def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
-        """PEFT's scale for a layer. An `alpha` stored with the tensors stands in for the config's."""
+        """PEFT's scale for a layer. `alpha` is the one stored with its tensors."""
         stated = self._rank.at(path)
         if stated is not None and stated != rank:
             raise AdapterError(f"{path} has rank {rank}, but the config gives it rank {stated}; is it the right one?")
-        if alpha is None:
-            alpha = self._alpha.at(path)
-        return (rank if alpha is None else alpha) / (math.sqrt(rank) if self._rslora else rank)
+        given = self._alpha.at(path)
+        if alpha is not None and given is not None and math.isfinite(alpha + given) and not same_alpha(alpha, given):
+            raise AdapterError(
+                f"the adapter contradicts itself: {path}.alpha is {alpha:g}, but the config gives it alpha {given:g}"
+            )
+        if given is not None and not math.isfinite(given):
+            return given  # for the layout to name
+        alpha = next(one for one in (alpha, given, self._usual_alpha, rank) if one is not None)
+        return alpha / (math.sqrt(rank) if self._rslora else rank)
 
     def lokr_scale(self, path: str, rank: int | None, alpha: float | None) -> float:
         """`rank` is None where both matrices are whole. PEFT scales those too, and LyCORIS does not."""
-        if self.kind != "LOKR":
-            return 1.0 if rank is None or alpha is None else alpha / rank
-        stated = self._alpha.at(path)
-        return self.scale(
-            path, rank or int(self._rank.at(path) or _PEFT_DEFAULT), _PEFT_DEFAULT if stated is None else stated
-        )
+        if rank is None:
+            rank, alpha = int(self._rank.at(path) or 0), None
+        return self.scale(path, rank, alpha) if rank else 1.0
+
+    def unused_alphas(self) -> list[str]:
+        """The keys of `alpha_pattern` that have fitted no layer so far."""
+        return self._alpha.unused()
 
     def plain_scale(self, name: str) -> float:
         """The scale at the config's own rank, for factors whose rank cannot be read from their shape."""
@@ -132,6 +141,11 @@ class Config:
                 raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
             found.append(TargetParameter(parameter, rank, self.scale(path, rank)))
         return tuple(found)
+
+
+def same_alpha(one: float, other: float) -> bool:
+    """A tensor may hold it in bfloat16."""
+    return math.isclose(one, other, rel_tol=2**-8)
 
 
 def _is_number(value: Any) -> bool:
@@ -157,15 +171,21 @@ class _Patterned:
             raise AdapterError(
                 f"the config's {pattern_field} has {len(exceptions):,} keys, past the limit of {MAX_TENSORS:,}"
             )
-        for value in (self._default, *exceptions.values()):
-            if value is not None and not valid(value):
+        for value in (0 if self._default is None else self._default, *exceptions.values()):
+            if not valid(value):
                 raise AdapterError(f"the config's {field} and {pattern_field} must hold {wanted}, not {quoted(value)}")
         self._exceptions = {str(key): value for key, value in exceptions.items()}
         self._patterns = Patterns(f"the config's {pattern_field}", self._exceptions)
+        self._used: set[str] = set()
+
+    def unused(self) -> list[str]:
+        return [key for key in self._exceptions if key not in self._used]
 
     def at(self, path: str) -> float | None:
         key = self._patterns.first(path)
-        return self._exceptions.get(path if key is None else key, self._default)  # PEFT too tries the path as it is
+        key = path if key is None else key  # PEFT too tries the path as it is
+        self._used.add(key)
+        return self._exceptions.get(key, self._default)
 
 
 class _Parameters:

@@ -1,10 +1,11 @@
-"""Finding and opening adapter files. Only safetensors and JSON are ever read."""
+"""Opening adapter files. Only safetensors and JSON are ever read."""
 
 import base64
+import contextlib
 import json
 import os
-import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ import torch
 from safetensors import SafetensorError
 
 from lora.errors import AdapterError, listing, quoted
-from lora.formats import state_dict
+from lora.formats import finding, state_dict
+from lora.formats.header import alphas_in
+from lora.formats.keys import parse_key
 from lora.formats.state_dict import Layers
+from lora.formats.statements import Configs, Statement
 from lora.formats.writing import (
     COMPONENT_ENTRY,
     CONFIG,
     DIFFUSERS_ENTRY,
-    DIFFUSERS_FILE,
     FOLLOWS_ENTRY,
     FORMAT,
     PEFT_FILE,
@@ -28,7 +31,6 @@ from lora.names import COMPONENTS
 from lora.tensor_files import opened
 
 MAX_CONFIG_BYTES = 64 << 20
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def read(
@@ -36,91 +38,61 @@ def read(
 ) -> tuple[Layers, str]:
     layers: Layers = []
     try:
-        files = _find(os.fspath(source), weight_name)
+        folder, files = finding.find(os.fspath(source), weight_name, adapter_name)
+        chosen = adapter_name is None or weight_name is not None or os.path.isfile(os.path.expanduser(source))
         for file in files:
-            found, dialect = _read_file(file, adapter_name)
-            layers += state_dict.assign_component(found, file.parent.name if len(files) > 1 else None)
+            # A name that has not led to the file must be in its keys.
+            by_keys = not chosen and not _is_place_of(adapter_name, folder, file, len(files) > 1)
+            owner = file.parts[0] if len(files) > 1 else None
+            if owner is None or owner in COMPONENTS or _header_of(folder / file).get(COMPONENT_ENTRY) == owner:
+                found, dialect = _read_file(folder / file, adapter_name, by_keys, owner or component)
+                layers += state_dict.assign_component(found, owner)
     except OSError as error:
         raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
     return state_dict.assign_component(layers, component), dialect
 
 
-def _find(source: str, weight_name: str | None) -> list[Path]:
-    path = Path(os.path.expanduser(source))
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        return _download(source, weight_name)
-    nearby = [*path.glob("*"), *path.glob("*/*")]
-    present = [str(file.relative_to(path)) for file in nearby]
-    return [path / name for name in _choose(str(path), present, weight_name)]
+def _is_place_of(adapter_name: str | None, folder: Path, file: Path, several: bool) -> bool:
+    if adapter_name == "default" and (several or all(part in COMPONENTS for part in file.parts[:-1])):
+        return True
+    return f"/{adapter_name}/" in f"/{folder.resolve().name}/{file}"
 
 
-def _choose(where: str, present: list[str], weight_name: str | None) -> list[str]:
-    if weight_name is not None:
-        if weight_name not in present:
-            raise AdapterError(f"{where} has no file {weight_name}")
-        return [weight_name]
-    for usual in (PEFT_FILE, DIFFUSERS_FILE):
-        if usual in present:
-            return [usual]
-    by_component = [f"{component}/{PEFT_FILE}" for component in COMPONENTS]
-    if parts := [name for name in by_component if name in present]:
-        return parts
-    candidates = sorted(name for name in present if name.endswith(".safetensors"))
-    if len(candidates) > 1:
-        raise AdapterError(f"{where} has several .safetensors files, {candidates[:8]}; say which with weight_name=")
-    candidates = candidates or sorted(name for name in present if name.endswith(_PICKLES))[:1]
-    if not candidates:
-        raise AdapterError(f"{where} has no .safetensors file")
-    _refuse_pickle(candidates[0])
-    return candidates
-
-
-def _refuse_pickle(name: str) -> None:
-    if name.lower().endswith(_PICKLES):
-        raise AdapterError(f"{name} is a pickle, which can run code and is never loaded; save it as safetensors")
-
-
-def _download(repository: str, weight_name: str | None) -> list[Path]:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or repository.endswith((".safetensors", *_PICKLES)):
-        raise AdapterError(f"there is no file or folder {repository}")
-    from huggingface_hub import HfApi, snapshot_download
-
-    try:
-        try:
-            names = _choose(repository, HfApi().list_repo_files(repository), weight_name)
-            configs = [str(Path(name).with_name(CONFIG)) for name in names]
-            folder = Path(snapshot_download(repository, allow_patterns=names + configs))
-        except AdapterError:
-            raise
-        except Exception:  # offline, in any of the client's ways: the cache may still have it
-            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
-            names = _choose(repository, [str(file.relative_to(folder)) for file in folder.rglob("*")], weight_name)
-    except AdapterError:
-        raise
-    except (OSError, ValueError) as error:  # the client refuses some ids
-        raise AdapterError(f"{repository} is neither a path nor a hub repository within reach: {error}") from error
-    return [folder / name for name in names]
-
-
-def _read_file(path: Path, adapter_name: str | None) -> tuple[Layers, str]:
-    _refuse_pickle(str(path))
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    finding.refuse_pickle(str(path))
     check_limits(str(path), 0, _size_of(path))
     try:
         with opened(path) as file:
-            names = file.keys()
-            check_limits(str(path), len(names), 0)
-            header = file.metadata() or {}
-            tensors = {name: _tensor(file, path, name) for name in names}
+            yield file
     except SafetensorError as error:
         raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None
+
+
+def _header_of(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+def _read_file(path: Path, adapter_name: str | None, by_keys: bool, component: str | None) -> tuple[Layers, str]:
+    with _opened(path) as file:
+        names = file.keys()
+        check_limits(str(path), len(names), 0)
+        header = file.metadata() or {}
+        tensors = {name: _tensor(file, path, name) for name in names}
+    if by_keys and not any((key := parse_key(name)) and key.adapter for name in names):
+        raise AdapterError(
+            f"there is no adapter named {adapter_name!r}: no folder has that name, and nor do the keys of {path}. "
+            "Leave out adapter_name to load that file"
+        )
     if header.get("lorasync.format", "1") not in map(str, range(1, FORMAT + 1)):
         raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")
     if "lorasync.layout" in header:
         return _native(path, header["lorasync.layout"], tensors), "lorasync"
-    config = _config_of(path, header)
-    layers, dialect = state_dict.parse(tensors, config, adapter_name, header.get(COMPONENT_ENTRY))
+    loose, alphas = alphas_in(f"the header of {path}", header, tensors)
+    configs = Configs([*_configs_of(path, header), *loose], component)
+    layers, dialect = state_dict.layers_of(tensors | alphas, configs, adapter_name)
+    layers = state_dict.assign_component(layers, header.get(COMPONENT_ENTRY))
     return _as_saved(path, header, layers) if "lorasync.format" in header else layers, dialect
 
 
@@ -144,16 +116,20 @@ def _tensor(file: Any, path: Path, name: str) -> torch.Tensor:
         raise AdapterError(f"{path}: {name} has a shape or dtype that torch cannot hold: {cause}") from None
 
 
-def _config_of(path: Path, header: dict[str, str]) -> Any:
-    """From the file's header, or else from beside it, unless that config is another file's."""
+def _configs_of(path: Path, header: dict[str, str]) -> list[Statement]:
+    """From the file's header, and from beside it unless that config is another file's."""
+    found = []
     if DIFFUSERS_ENTRY in header:
-        return _json(f"the header of {path}", header[DIFFUSERS_ENTRY])
+        where = f"the header of {path}"
+        found.append(Statement(where, _json(where, header[DIFFUSERS_ENTRY]), stored=True))
+        if "lorasync.format" in header:
+            return found
     beside = path.with_name(CONFIG)
     if os.path.lexists(beside) and (path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()):
         if (size := _size_of(beside)) > MAX_CONFIG_BYTES:
             raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
-        return _json(str(beside), beside.read_bytes())
-    return None
+        found.append(Statement(str(beside), _json(str(beside), beside.read_bytes()), stored=True))
+    return found
 
 
 def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from lora import fsdp, models
-from lora.errors import AdapterError, listing, quoted
+from lora.errors import AdapterError, quoted
 from lora.flat import describe
 from lora.formats import lokr
-from lora.formats.config import Config
-from lora.formats.keys import Key, parse_key
+from lora.formats.config import Config, same_alpha
+from lora.formats.selection import keys_of
+from lora.formats.statements import Configs, Statement
 from lora.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer
-from lora.names import COMPONENTS, joined
+from lora.names import joined
 
 Layers = list[tuple[Layer, dict[str, torch.Tensor]]]
 
@@ -24,33 +25,40 @@ def parse(
 ) -> tuple[Layers, str]:
     if not isinstance(tensors, Mapping):
         raise AdapterError(f"expected a mapping of names to tensors, got {type(tensors).__name__}")
-    configs = _configs(config)
-    keys = _keys(tensors, adapter_name)
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping | None):
+        raise AdapterError(f"the config must be a mapping, as in adapter_config.json, not {type(config).__name__}")
+    layers, dialect = layers_of(tensors, Configs([Statement("the config", config or {})], component), adapter_name)
+    return assign_component(layers, component), dialect
+
+
+def layers_of(tensors: Mapping[str, Any], configs: Configs, adapter_name: str | None) -> tuple[Layers, str]:
+    keys = keys_of(tensors, adapter_name, configs.owners)
     grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
-    narrow, named = set(), set()
     for name, key in keys.items():
         parts = grouped[key[:3]]
-        if key.role in parts:
+        part = alpha_of(name, tensors[name]) if key.role == "alpha" else plain_tensor(name, tensors[name])
+        if key.role in parts and not (key.role == "alpha" and same_alpha(part.item(), parts["alpha"].item())):
             raise AdapterError(f"{name} and another key name the same tensor of {key.layer}")
-        parts[key.role] = _alpha(name, tensors[name]) if key.role == "alpha" else plain_tensor(name, tensors[name])
-        if key.role != "alpha" and parts[key.role].itemsize <= 2:
-            narrow.add(key[:3])
-        if key.adapter:
-            named.add(key[:3])
-    dialect = next(iter(keys.values())).dialect
-    if dialect == "peft" and not config and not any("alpha" in parts for parts in grouped.values()):
-        warnings.warn(
-            "these PEFT tensors come without their config (adapter_config.json), which holds the scale; "
-            "assuming alpha = rank",
-            stacklevel=3,
-        )
-    fallback = configs.get("") or Config({})
+        parts.setdefault(key.role, part)
+    dialect = next((key for key in keys.values() if key.role != "alpha"), next(iter(keys.values()))).dialect
+    bare = [where for where, parts in grouped.items() if "alpha" not in parts]
+    if len(bare) == len(grouped):
+        _warn_if_unscaled(dialect, configs, {component for component, _, _ in bare})
+    named = {key[:3] for key in keys.values() if key.adapter}
     layers: Layers = []
-    for where, parts in grouped.items():
-        layer, parts = _layer(*where, parts, configs.get(where[0], fallback))
+    for where, stored in grouped.items():
+        layer, parts = _layer(*where, stored, configs.of(where[0]))
         live = where in named and models.depends_on_live_keys(layer.name)
-        layers.append((layer._replace(follows=where in narrow, live=live), parts))
-    return assign_component(layers, component), dialect
+        layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
+    if dialect not in ("peft", "diffusers", "plain"):
+        _refuse_lost_patterns(configs, bare)
+    return layers, dialect
+
+
+def is_narrow(parts: Mapping[str, torch.Tensor]) -> bool:
+    return any(part.itemsize <= 2 for part in parts.values())
 
 
 def as_trained(layers: Layers) -> Layers:
@@ -88,7 +96,7 @@ def plain_tensor(name: str, tensor: Any) -> torch.Tensor:
         raise AdapterError(f"{name} has the dtype {tensor.dtype}, which torch cannot convert") from None
 
 
-def _alpha(name: str, value: Any) -> torch.Tensor:
+def alpha_of(name: str, value: Any) -> torch.Tensor:
     try:
         alpha = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -101,49 +109,31 @@ def _alpha(name: str, value: Any) -> torch.Tensor:
         raise AdapterError(f"{name}, of {alpha.dtype} on {alpha.device}, holds no real number: {error}") from None
 
 
-def _configs(config: Any) -> dict[str, Config]:
-    """By component. diffusers' header has fields such as "transformer.lora_alpha"; PEFT's have no prefix."""
-    if config is None:
-        return {}
-    if hasattr(config, "to_dict"):
-        config = config.to_dict()
-    if not isinstance(config, Mapping):
-        raise AdapterError(f"the config must be a mapping, as in adapter_config.json, not {type(config).__name__}")
-    fields: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in config.items():
-        prefix, _, field = str(key).partition(".")
-        owner, field = (prefix, field) if prefix in COMPONENTS and field else ("", str(key))
-        fields[owner][field] = value
-    return {owner: Config(values) for owner, values in fields.items()}
+def _warn_if_unscaled(dialect: str, configs: Configs, components: set[str]) -> None:
+    if dialect == "peft" and not configs.owners:
+        cause = "these PEFT tensors come without their config (adapter_config.json), which holds the scale"
+    elif any(configs.of(component).lacks_alpha for component in components):
+        cause = "the config has a rank but no lora_alpha, which holds the scale"
+    else:
+        return
+    warnings.warn(f"{cause}; assuming alpha = rank", stacklevel=5)
 
 
-def _keys(tensors: Mapping[str, Any], adapter_name: str | None) -> dict[str, Key]:
-    for name in tensors:
-        if not isinstance(name, str):
-            raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
-    parsed = {name: parse_key(name) for name in tensors}
-    keys = {name: key for name, key in parsed.items() if key}
-    if not keys:
-        raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
-    # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
-    has_base_layers = any(name.endswith(".base_layer.weight") for name in parsed)
-    whole_model = has_base_layers and any(key.adapter for key in keys.values())
-    if whole_model:
-        keys = {name: key for name, key in keys.items() if key.role != "whole"}
-    strays = [name for name, key in parsed.items() if not key and (not whole_model or "lora" in name)]
-    if strays:
-        raise AdapterError(f"these tensors are not LoRA factors, and would be lost:{listing(strays)}")
-    names = sorted({key.adapter for key in keys.values() if key.adapter})
-    if adapter_name is None and len(names) > 1:
-        raise AdapterError(f"the tensors hold several adapters, {names}; say which with adapter_name=")
-    if adapter_name is not None and names and adapter_name not in names:
-        raise AdapterError(f"there is no adapter named {adapter_name!r}; the tensors hold {names}")
-    return {name: key for name, key in keys.items() if adapter_name is None or key.adapter in (None, adapter_name)}
+def _refuse_lost_patterns(configs: Configs, layers: list[tuple[str, str, bool]]) -> None:
+    """diffusers matches a pattern after it has translated the names, and here no model is known yet."""
+    unused = {component: configs.of(component).unused_alphas() for component in {layer[0] for layer in layers}}
+    for component, name, flattened in layers:
+        if unused[component] and (flattened or models.is_translated(name)):
+            raise AdapterError(
+                f"the config's alpha_pattern has {quoted(unused[component][0])}, which fits none of the keys, "
+                f"and they use another code base's names, such as {name}; spell the pattern as they do"
+            )
 
 
 def _layer(
     component: str, name: str, flattened: bool, parts: dict[str, torch.Tensor], config: Config
 ) -> tuple[Layer, dict[str, torch.Tensor]]:
+    parts = dict(parts)
     alpha = parts.pop("alpha", None)
     if not parts:
         raise AdapterError(f"{joined(component, name)} has an alpha, but no lora_A or lora_B")

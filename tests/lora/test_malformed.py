@@ -208,7 +208,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path):
     generator = random.Random(0)
     header, body = split(save(TENSORS | {"a.alpha": torch.tensor(4.0)}))
     plain = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "use_rslora": True, "use_dora": False, "bias": "none"}
-    plain |= {"rank_pattern": {"b": 2}, "alpha_pattern": {"a": 3}, "init_lora_weights": True}
+    plain |= {"rank_pattern": {"b": 2}, "alpha_pattern": {"a": 4}, "init_lora_weights": True}
     outcomes = {"loaded": 0, "refused": 0}
     for _ in range(3000):
         config = plain | generator.choice([{}, {"target_parameters": ["a.w", "v"]}])

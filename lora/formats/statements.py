@@ -1,0 +1,70 @@
+"""Everything that is said of an adapter's scale beside its tensors, and which of it holds for a layer."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lora.errors import AdapterError, quoted
+from lora.formats.config import PEFT_DEFAULT, Config
+from lora.names import COMPONENTS, DENOISERS
+
+ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
+_MUST_AGREE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
+_EMPTY = (None, {}, [])
+
+
+class Statement(NamedTuple):
+    """A config, in which diffusers puts a component before each field, as in "transformer.lora_alpha"."""
+
+    where: str
+    fields: Mapping[str, Any]
+    stored: bool = False  # PEFT or diffusers would read it from there, and fill in their own default alpha
+
+
+class Configs:
+    """Each component's config, made of all the statements. They may complete each other, but not disagree."""
+
+    def __init__(self, statements: Sequence[Statement], component: str | None) -> None:
+        self._statements = [(statement, _by_owner(statement.fields)) for statement in statements]
+        self._component = component
+        self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
+        self._made = {owner: self._make(owner) for owner in self.owners}
+
+    def of(self, component: str) -> Config:
+        if component not in self._made:
+            self._made[component] = self._make(component)
+        return self._made[component]
+
+    def _make(self, component: str) -> Config:
+        merged: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        stored = False
+        for statement, by_owner in self._statements:
+            for name, value in self._fields_for(component, by_owner).items():
+                stored |= statement.stored
+                field = "lora_alpha" if name in ALPHA_NAMES else name
+                origin = f"{statement.where} has {name}={quoted(value)}" if field in _MUST_AGREE else ""
+                if field == "lora_alpha" and value is None:
+                    raise AdapterError(f"{origin}, so the scale is unknown; give the number that it was trained with")
+                if merged.get(field) in _EMPTY:
+                    merged[field], origins[field] = value, origin
+                elif origin and value not in _EMPTY and value != merged[field]:
+                    raise AdapterError(f"the adapter contradicts itself: {origins[field]}, but {origin}")
+        return Config(merged, PEFT_DEFAULT if stored and merged.get("r") else None)
+
+    def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+        """Writers differ in what they call the main denoiser, and may name it in the config but not in the keys."""
+        names = [component or self._component or "", ""]
+        if component in ("", *DENOISERS):
+            names += DENOISERS
+        if not component and len(by_owner) == 1:
+            names += [owner for owner in by_owner if owner in COMPONENTS and not owner.startswith("text_encoder")]
+        return next((by_owner[name] for name in names if name in by_owner), {})
+
+
+def _by_owner(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        owner, dot, field = str(key).partition(".")
+        by_owner[owner if dot else ""][field if dot else owner] = value
+    return by_owner
