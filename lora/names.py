@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 DENOISERS = ("transformer", "unet", "dit")
-COMPONENTS = (*DENOISERS, "transformer_2", "text_encoder", "text_encoder_2", "text_encoder_3")
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
+COMPONENTS = (*DENOISERS, "transformer_2", *TEXT_ENCODERS)
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
 _OUTER_WRAPPERS = re.compile(r"^(?:(?:module|base_model\.model)(?:\.|$))+")

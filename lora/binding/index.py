@@ -176,7 +176,7 @@ class Index:
     def find(self, name: str, flattened: bool) -> list[str]:
         """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
         if flattened:
-            for spelt in _spellings(name, "_"):
+            for spelt in _spellings(name.replace(".", "_"), "_"):  # some files flatten only the prefix
                 if spelt in self._flattened:
                     return self._flattened[spelt]
             return []

@@ -13,7 +13,7 @@ from lora.binding.index import Index
 from lora.binding.locating import hint, locate, translated
 from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
-from lora.names import DENOISERS, joined
+from lora.names import DENOISERS, TEXT_ENCODERS, joined
 from lora.packing import Packing
 from lora.tree_changes import Link
 
@@ -163,8 +163,8 @@ class Planner:
             yield from ((name, "") for name in self._roots)
         elif stated in DENOISERS:
             yield from ((name, "") for name in self._roots if name in DENOISERS)
-        elif stated == "text_encoder_3" and "text_encoder_2" in self._roots:  # kohya counts Flux's T5 as the third
-            yield "text_encoder_2", ""
+        elif stated == "text_encoder_3":  # kohya counts T5 as the third, though it is Flux's second and Chroma's first
+            yield from ((name, "") for name in reversed(TEXT_ENCODERS) if name in self._roots)
 
     def _claim(
         self,

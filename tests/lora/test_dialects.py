@@ -201,3 +201,12 @@ def test_an_ambiguous_flattened_name_is_refused():
     model = torch.nn.ModuleDict({"a_b": torch.nn.Linear(2, 2), "a": torch.nn.ModuleDict({"b": torch.nn.Linear(2, 2)})})
     with pytest.raises(lora.AdapterError, match="could be any of"):
         serving(model, lora.Adapter.from_state_dict(kohya({"a.b": (torch.ones(1, 2), torch.ones(2, 1))}, "lora_unet_")))
+
+
+@pytest.mark.parametrize("component", ["transformer_ref", "connectors", "text_conditioner"])
+def test_each_component_that_diffusers_loads_has_its_own_alpha_in_the_header(component):
+    tensors = written(
+        {"proj": (torch.ones(2, 4), torch.ones(4, 2))}, *(f"{component}.{{}}.lora_{x}.weight" for x in "AB")
+    )
+    adapter = lora.Adapter.from_state_dict(tensors, {f"{component}.r": 2, f"{component}.lora_alpha": 6})
+    assert list(adapter.scales.values()) == [3]

@@ -248,3 +248,18 @@ def test_chromas_approximator():
     tensors, changes = written(model, {f"diffusion_model.{stem}.{k}": f"{stem}.{v}" for k, v in names.items()}, PEFT)
     tensors[f"diffusion_model.{stem}.norms.1.scale.diff"] = changes[f"{stem}.norms.1.weight"] = torch.randn(8)
     assert_same_layers(model, by_us(model, tensors), merged(model, changes))
+
+
+def test_t5_where_it_is_the_only_text_encoder_as_in_chroma():
+    parts = nn.ModuleDict({"transformer": flux(), "text_encoder": with_encoders().text_encoder_2})
+    names = {f"lora_te3_{path.replace('.', '_')}": f"text_encoder.{path}" for path in linears(parts.text_encoder)}
+    tensors, changes = written(parts, names, KOHYA, alpha=2)
+    assert_same_layers(parts, by_us(parts, tensors), merged(parts, changes))
+
+
+def test_dotted_names_after_kohyas_prefix():
+    parts = with_encoders()
+    names = clip_names(parts, "lora_te_{}".format)
+    names["lora_unet_double_blocks.0.img_mlp.2"] = "transformer.transformer_blocks.0.ff.net.2"
+    tensors, _ = written(parts, names, KOHYA, alpha=2)
+    assert_same_layers(parts, by_us(parts, tensors), by_diffusers("FluxPipeline", parts, tensors))
