@@ -7,7 +7,12 @@ from torch import nn
 
 DENOISERS = ("transformer", "unet", "dit")
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
-COMPONENTS = (*DENOISERS, "transformer_2", *TEXT_ENCODERS)
+COMPONENTS = (*DENOISERS, "transformer_2", "transformer_ref", *TEXT_ENCODERS, "connectors", "text_conditioner")
+# Where an adapter's layers may go in a pipeline that lacks the component that it names.
+STAND_INS = {
+    **dict.fromkeys(DENOISERS, (*DENOISERS, "transformer_ref")),  # MiniMax-H3 can be loaded with the last alone
+    "text_encoder_3": ("text_encoder_2", "text_encoder"),  # kohya's T5, which is Flux's second and Chroma's first
+}
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
 _OUTER_WRAPPERS = re.compile(r"^(?:(?:module|base_model\.model)(?:\.|$))+")

@@ -13,6 +13,8 @@ from lora.packing import spans
 
 def locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
     """`prefix` is what the layer's name lacks inside the component. Empty if there is no such layer."""
+    if layer.live and models.reads_otherwise(index.modules[prefix], layer.name):
+        return translated(index, layer, prefix)
     name = layer.name.replace(".base_layer", "") if layer.targets else layer.name
     dot = "_" if layer.flattened else "."
     if (in_vllm := models.in_vllm(index.modules[prefix])) and in_vllm.prefix:
@@ -23,9 +25,9 @@ def locate(index: Index, layer: Layer, prefix: str) -> list[Destination]:
     if len(found) > 1:
         return [Destination(found[0], rivals=tuple(found))]
     # A name that exists but holds no weights can be another code base's name for something else.
-    if found and (found[0] not in index.modules or has_weights(index.modules[found[0]])):
-        return [Destination(found[0])]
-    if found and index.takes_factors(found[0]):
+    if found and (
+        index.takes_factors(found[0]) or found[0] in index.parameters or has_weights(index.modules[found[0]])
+    ):
         return [Destination(found[0])]
     return translated(index, layer, prefix) or [Destination(name) for name in found]
 

@@ -9,11 +9,11 @@ from torch import nn
 
 from lora.binding.binding import BindError, Binding, Destination
 from lora.binding.checking import bindings_for
+from lora.binding.components import Choice, Components
 from lora.binding.index import Index
-from lora.binding.locating import hint, locate, translated
+from lora.binding.locating import hint
 from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
-from lora.names import DENOISERS, TEXT_ENCODERS, joined
 from lora.packing import Packing
 from lora.tree_changes import Link
 
@@ -54,10 +54,8 @@ class Planner:
     def __init__(
         self, roots: Mapping[str, nn.Module], packing: Sequence[Packing], allowed: str | Sequence[str] | None
     ) -> None:
-        self._roots = roots
-        self._packing = packing
+        self._components = Components(roots, packing)
         self._allowed = allowed
-        self._indexes: dict[str, Index] = {}
 
     @briefly()
     def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> Plan:
@@ -68,12 +66,12 @@ class Planner:
         zeros: dict[int, str] = {}
         unadapted: list[int] = []
         claimed: dict[tuple[str, str], Layer] = {}
-        for number, layer, chosen, prefix in self._with_components(layout, is_zero):
+        for number, layer, choice in self._with_components(layout, is_zero):
             try:
-                if chosen is None:
+                if choice is None:
                     raise BindError("the model has no such component")
-                component, destinations = self._find(chosen, prefix, layer)
-                index = self._index(component)
+                component, destinations = self._components.find(choice, layer)
+                index = self._components.index(component)
                 if not destinations:
                     # A hint searches the whole model, so only the failures that will be shown get one.
                     advice = hint(index, layer) if len(failures) + len(zeros) < LISTED else ""
@@ -83,7 +81,7 @@ class Planner:
             except BindError as error:
                 (zeros if is_zero(number) else failures)[number] = f"{layer.path}: {error}"
                 continue
-            roots[component] = self._roots[component]
+            roots[component] = self._components.roots[component]
             if destinations[0].name in index.unadapted:
                 unadapted.append(number)
             else:
@@ -93,78 +91,27 @@ class Planner:
             raise AdapterError(
                 f"{len(causes)} of the adapter's {len(layout.layers)} layers do not bind:{listing(causes)}"
             )
-        links = {link for binding in bindings for link in self._index(binding.component).links_to(binding.path)}
+        links = {
+            link for binding in bindings for link in self._components.index(binding.component).links_to(binding.path)
+        }
         return Plan(layout, tuple(bindings), roots, tuple(links), frozenset(zeros), tuple(unadapted))
 
     def _with_components(
         self, layout: Layout, is_zero: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Layer, str | None, str]]:
-        """Each layer with its number, its component, and what its name lacks inside that."""
+    ) -> Iterator[tuple[int, Layer, Choice | None]]:
+        """Each layer with its number, and its component if the model has it."""
         groups: dict[str, dict[int, Layer]] = defaultdict(dict)
         for number, layer in enumerate(layout.layers):
             groups[layer.component][number] = layer
         for stated, layers in groups.items():
-            chosen, prefix = self._choose(stated, list(layers.values()), alone=len(groups) == 1)
-            if chosen is None and not all(map(is_zero, layers)):
+            choice = self._components.choose(stated, list(layers.values()), alone=len(groups) == 1)
+            if choice is None and not all(map(is_zero, layers)):
                 example = next(iter(layers.values())).path
                 raise AdapterError(
                     f"the adapter has layers for {stated}, such as {example}, but the model has no such component"
                 )
             for number, layer in layers.items():
-                yield number, layer, chosen, prefix
-
-    def _find(self, chosen: str, prefix: str, layer: Layer) -> tuple[str, list[Destination]]:
-        """A file for the denoiser can have layers that diffusers keeps in another component, such as a connector."""
-        if destinations := locate(self._index(chosen), layer, prefix):
-            return chosen, destinations
-        first, _, rest = layer.name.partition(".")
-        if not layer.component and first in self._roots:
-            return first, locate(self._index(first), layer._replace(name=rest), "")
-        for other in self._roots if layer.component in ("", *DENOISERS) else ():
-            if other and not other.startswith(DENOISERS) and (found := translated(self._index(other), layer, "")):
-                return other, found
-        return chosen, []
-
-    def _index(self, component: str) -> Index:
-        if component not in self._indexes:
-            self._indexes[component] = Index(self._roots[component], self._packing)
-        return self._indexes[component]
-
-    def _choose(self, stated: str, layers: list[Layer], alone: bool) -> tuple[str | None, str]:
-        """The component for these layers, and what their names lack inside it."""
-        if stated in self._roots and stated:
-            return stated, ""
-        candidates = list(self._candidates(stated, alone))
-        if not candidates:
-            return None, ""
-        if len(candidates) == 1:
-            return candidates[0]
-        found: dict[tuple[str, str], int] = {}
-        for component, prefix in candidates:
-            index = self._index(component)
-            found[component, prefix] = sum(1 for layer in layers if locate(index, layer, prefix))
-        whole = [candidate for candidate, count in found.items() if count == len(layers)]
-        if len(whole) > 1 and whole[0] != ("", ""):
-            raise AdapterError(
-                f"the adapter's layers fit {' and '.join(joined(*candidate) for candidate in whole)} alike; "
-                "say which with component= when you make the Adapter"
-            )
-        return max(found, key=found.__getitem__)
-
-    def _candidates(self, stated: str, alone: bool) -> Iterator[tuple[str, str]]:
-        if "" in self._roots:  # a lone module is whichever component the adapter is for, or contains it
-            children = self._index("").root._modules
-            if stated in children:
-                yield "", stated
-            elif alone or stated in ("", *DENOISERS):
-                yield "", ""
-                yield from (("", name) for name in children if name.removesuffix("_2") in DENOISERS)
-        elif not stated:
-            yield from ((name, "") for name in self._roots)
-        elif stated in DENOISERS:
-            yield from ((name, "") for name in self._roots if name in DENOISERS)
-        elif stated == "text_encoder_3":  # kohya counts T5 as the third, though it is Flux's second and Chroma's first
-            yield from ((name, "") for name in reversed(TEXT_ENCODERS) if name in self._roots)
+                yield number, layer, choice
 
     def _claim(
         self,

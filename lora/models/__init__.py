@@ -28,6 +28,11 @@ def _describing(cls: type) -> tuple[Model, ...]:
     return tuple(model for model in known() if any(re.fullmatch(model.classes, name) for name in names))
 
 
+def reads_otherwise(root: nn.Module, name: str) -> bool:
+    """Whether, in a key that has PEFT's adapter name, `name` does not mean this model's layer of that name."""
+    return any(any(matches(model.live_names, name)) for model in describing(root))
+
+
 def translate(root: nn.Module, name: str, live: bool) -> Iterator[Rows]:
     """What another code base may mean by `name`, in the order in which to try them."""
     for model in describing(root):

@@ -42,3 +42,5 @@ MINIMAX_H3 = Model(
         "token_refiner.blocks.{}.attn.qkv_proj": lambda model, _: _head_by_head(model, "token_refiner.refiner_blocks"),
     },
 )
+# vLLM-Omni's class has the original names with sorted rows, so DiffSynth-Studio's are refused rather than misread.
+IN_VLLM_OMNI = Model("MiniMaxH3DiTModel", live_names=dict.fromkeys(MINIMAX_H3.live_names, lambda *_: None))

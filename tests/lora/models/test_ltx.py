@@ -7,8 +7,8 @@ from diffusers.pipelines import ltx2 as ltx2_parts
 from torch import nn
 
 import lora
-from tests.support.foreign import KOHYA, by_us, merged, real, written
-from tests.support.respelling import check, differences, layers
+from tests.support.foreign import KOHYA, assert_same_layers, by_us, merged, real, written
+from tests.support.respelling import by_loader, check, differences, layers
 
 ORIGINAL = {
     "^(transformer|connectors)[.]": "", "^(audio_)?proj_in": r"\1patchify_proj",
@@ -86,3 +86,14 @@ def test_a_connector_without_its_component_is_refused():
     tensors, _ = written(parts, names | layers(parts, ORIGINAL, "text_embedding_projection.", "text_proj_in"))
     with pytest.raises(lora.AdapterError, match=r"text_embedding_projection\.aggregate_embed"):
         by_us(parts.transformer, tensors)
+
+
+def test_diffusers_names_with_an_alpha_for_each_component(tmp_path):
+    parts = ltx2()
+    tensors, metadata = {}, {}
+    for (component, model), alpha in zip(parts.items(), (2, 12), strict=True):
+        tensors[component], _ = written(model, layers(model, {}, only="to_q"))
+        metadata[component] = {"r": 4, "lora_alpha": alpha, "target_modules": ["to_q"]}
+    real("LTX2LoraLoaderMixin")._save_lora_weights(tmp_path, lora_layers=tensors, lora_metadata=metadata)
+    wanted = by_loader("LTX2", parts, str(tmp_path), weight_name="pytorch_lora_weights.safetensors")
+    assert_same_layers(parts, by_us(parts, lora.Adapter.load(tmp_path)), wanted)

@@ -65,3 +65,21 @@ def test_the_reference_denoiser_beside_the_other():
     tensors, _ = written(parts.transformer, layers(parts.transformer, ORIGINAL, "diffusion_model."))
     got = by_us(parts, lora.Adapter.from_state_dict(tensors, component="transformer_ref"))
     assert_same_layers(parts, got, by_loader("MiniMaxH3", parts, tensors, load_into_transformer_ref=True))
+
+
+@pytest.mark.parametrize(("prefix", "rules"), [("diffusion_model.", ORIGINAL), ("transformer.", {})])
+def test_the_reference_denoiser_alone(prefix, rules):
+    parts = nn.ModuleDict({"transformer_ref": h3()})
+    tensors, _ = written(parts.transformer_ref, layers(parts.transformer_ref, rules, prefix))
+    assert_same_layers(parts, by_us(parts, tensors), by_loader("MiniMaxH3", parts, tensors))
+
+
+def test_an_alpha_for_each_denoiser(tmp_path):
+    parts = nn.ModuleDict({"transformer": h3(), "transformer_ref": h3()})
+    options = {}
+    for (component, model), alpha in zip(parts.items(), (2, 12), strict=True):
+        options[f"{component}_lora_layers"], _ = written(model, layers(model, {}, only="to_q"))
+        options[f"{component}_lora_adapter_metadata"] = {"r": 4, "lora_alpha": alpha, "target_modules": ["to_q"]}
+    real("MiniMaxH3LoraLoaderMixin").save_lora_weights(tmp_path, **options)
+    wanted = by_loader("MiniMaxH3", parts, str(tmp_path), weight_name="pytorch_lora_weights.safetensors")
+    assert_same_layers(parts, by_us(parts, lora.Adapter.load(tmp_path)), wanted)

@@ -77,3 +77,11 @@ def test_lokr(model, prefix, low_rank):
     kit.assert_as_dense(model, tensors, changes)
     kit.needs_converter("_convert_non_diffusers_lokr_to_diffusers")
     kit.assert_as_loader("ZImage", model, tensors)
+
+
+def test_projections_spelt_with_a_dot_beside_alphas_that_are_not(model):
+    names = {path: path for path in kit.linears(model) if "attention" in path}
+    tensors, _ = kit.file_of(model, names, STYLES["dotted suffixes"])
+    for part in "qkv":
+        tensors = {key.replace(f"to_{part}.lora", f"to.{part}.lora"): tensor for key, tensor in tensors.items()}
+    kit.assert_as_loader("ZImage", model, tensors)

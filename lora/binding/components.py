@@ -1,0 +1,95 @@
+"""Which component of a pipeline an adapter's layers are for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from lora.binding.binding import BindError, Destination
+from lora.binding.checking import bindings_for
+from lora.binding.index import Index
+from lora.binding.locating import locate, translated
+from lora.errors import AdapterError
+from lora.layout import Layer
+from lora.names import DENOISERS, STAND_INS, joined
+from lora.packing import Packing
+
+
+class Choice(NamedTuple):
+    component: str
+    prefix: str = ""  # what the layers' names lack inside it
+
+
+class Components:
+    def __init__(self, roots: Mapping[str, nn.Module], packing: Sequence[Packing]) -> None:
+        self.roots = roots
+        self._packing = packing
+        self._indexes: dict[str, Index] = {}
+
+    def index(self, component: str) -> Index:
+        if component not in self._indexes:
+            self._indexes[component] = Index(self.roots[component], self._packing)
+        return self._indexes[component]
+
+    def choose(self, stated: str, layers: list[Layer], alone: bool) -> Choice | None:
+        """For the layers that state one component, or none. They are `alone` if the adapter has no others."""
+        if stated and stated in self.roots:
+            return Choice(stated)
+        candidates = list(self._candidates(stated, alone))
+        if len(candidates) < 2:
+            return next(iter(candidates), None)
+        found = {candidate: self._count(candidate, layers) for candidate in candidates}
+        whole = [candidate for candidate, count in found.items() if count == len(layers)]
+        if len(whole) > 1 and whole[0] != Choice(""):
+            whole = [candidate for candidate in whole if self._shapes_fit(candidate, layers)] or whole[:1]
+            if len(whole) > 1:
+                raise AdapterError(
+                    f"the adapter's layers fit {' and '.join(joined(*candidate) for candidate in whole)} alike; "
+                    "say which with component= when you make the Adapter"
+                )
+        return whole[0] if whole else max(found, key=lambda one: (found[one], _is_denoiser(one.component)))
+
+    def find(self, choice: Choice, layer: Layer) -> tuple[str, list[Destination]]:
+        """A file for the denoiser can have layers that diffusers keeps in another component, such as a connector."""
+        if destinations := locate(self.index(choice.component), layer, choice.prefix):
+            return choice.component, destinations
+        first, _, rest = layer.name.partition(".")
+        if not layer.component and first and first in self.roots:
+            return first, locate(self.index(first), layer._replace(name=rest), "")
+        for other in self.roots if layer.component in ("", *DENOISERS) else ():
+            if not _is_denoiser(other) and (destinations := translated(self.index(other), layer, "")):
+                return other, destinations
+        return choice.component, []
+
+    def _candidates(self, stated: str, alone: bool) -> Iterator[Choice]:
+        if "" in self.roots:  # a lone module is whichever component the adapter is for, or contains it
+            children = self.index("").root._modules
+            if stated in children:
+                yield Choice("", stated)
+            elif alone or stated in ("", *DENOISERS):
+                yield Choice("")
+                yield from (Choice("", name) for name in children if name.removesuffix("_2") in DENOISERS)
+        else:
+            names = STAND_INS.get(stated, ()) if stated else self.roots
+            yield from (Choice(name) for name in names if name in self.roots)
+
+    def _count(self, choice: Choice, layers: list[Layer]) -> int:
+        """Another code base's names are for the denoiser, even where they reach a connector or fit a twin."""
+        index = self.index(choice.component)
+        if not _is_denoiser(choice.component):
+            layers = [layer for layer in layers if not translated(index, layer, choice.prefix)]
+        return sum(1 for layer in layers if locate(index, layer, choice.prefix))
+
+    def _shapes_fit(self, choice: Choice, layers: list[Layer]) -> bool:
+        index = self.index(choice.component)
+        try:
+            for layer in layers:
+                bindings_for(index, choice.component, 0, layer, locate(index, layer, choice.prefix))
+        except BindError:
+            return False
+        return True
+
+
+def _is_denoiser(component: str) -> bool:
+    """A lone module, which has no name, counts as one."""
+    return not component or component.startswith(DENOISERS)
