@@ -77,11 +77,17 @@ class Adapter:
         return cls(*flat.gather(layers), dialect)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that PEFT loads; with several components, one such folder for each inside it."""
+        """Write a folder that PEFT loads; with several components, one such folder for each inside it.
+
+        Raises `AdapterError`, before it writes anything, for what PEFT could not load.
+        """
         writing.write_peft(self._layout, self._buffer, folder)
 
     def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
-        """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder."""
+        """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder.
+
+        Raises `AdapterError`, before it writes anything, for what that would drop or could not load.
+        """
         writing.write_diffusers(self._layout, self._buffer, path, component)
 
     @property
@@ -126,7 +132,7 @@ def buffer_in(adapter: Adapter) -> torch.Tensor:
 def from_trainer(tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> Adapter:
     """What `from_peft` would take from the trainer whose state dict this is."""
     layers, dialect = state_dict.parse(tensors, config, None, None)
-    return Adapter(*flat.gather(state_dict.as_trained(layers)), dialect)
+    return Adapter(*flat.gather([(layer.unflagged, parts) for layer, parts in layers]), dialect)
 
 
 def from_verified(layout: Layout, buffer: torch.Tensor, dialect: str, digest: str) -> Adapter:

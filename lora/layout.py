@@ -39,7 +39,9 @@ SUFFIXES = {
 }
 DENSE = frozenset({"diff", "diff_b", "whole"})
 _FIRST_ROLES = frozenset({"down", "up", "bias", "magnitude", "diff", "diff_b"})  # all that format 1 can hold
-_FLAGS = ("follows", "live")  # fields of a layer, stored by name where they are set
+# Fields of a layer that are stored by name where they are set. Only the first two bear on arithmetic.
+_DIGESTED_FLAGS = ("follows", "live")
+_FLAGS = (*_DIGESTED_FLAGS, "foreign_to_peft", "foreign_to_diffusers")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and UTF-8 cannot
 
 
@@ -67,10 +69,17 @@ class Layer(NamedTuple):
     targets: tuple[TargetParameter, ...] = ()
     follows: bool = False  # its 16-bit tensors compute in the dtype of the layer that they adapt
     live: bool = False  # its keys had PEFT's adapter name, and that bears on what `name` means
+    foreign_to_peft: bool = False  # that library would not find `name` in the model, so it cannot be exported
+    foreign_to_diffusers: bool = False
 
     @property
     def path(self) -> str:
         return joined(self.component, self.name)
+
+    @property
+    def unflagged(self) -> "Layer":
+        """As `from_peft` has it: under the model's own name, and computing in its own dtype."""
+        return Layer(self.component, self.name, self.scale, self.parts, self.flattened, self.targets)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -145,7 +154,8 @@ class Layout:
         rows = []
         for layer in self.layers:
             targets = [(target.name, target.rank, _single(target.scale)) for target in layer.targets]
-            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets, *_flags(layer)))
+            flags = _flags(layer, _DIGESTED_FLAGS)
+            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets, *flags))
         return msgpack.packb(rows)
 
     @functools.cached_property
@@ -186,8 +196,8 @@ def _encode_layer(layer: Layer) -> tuple[Any, ...]:
     return layer.component, layer.name, layer.scale, _encode_parts(layer), layer.flattened, targets, *_flags(layer)
 
 
-def _flags(layer: Layer) -> list[str]:
-    return [flag for flag in _FLAGS if getattr(layer, flag)]
+def _flags(layer: Layer, among: tuple[str, ...] = _FLAGS) -> list[str]:
+    return [flag for flag in among if getattr(layer, flag)]
 
 
 def _encode_parts(layer: Layer) -> list[tuple[Any, ...]]:

@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,8 @@ from safetensors.torch import load_file
 import lora
 import rollout
 import weightsync
+from lora import wire
+from lora.adapter import layout_in
 from rollout import base_weights
 from rollout.cli import demo_state
 from tests.support import engines, tiny
@@ -97,6 +100,36 @@ def test_a_checkpoint_of_format_1_resumes_and_is_followed_by_later_ones(tmp_path
         assert engine.generate(engines.request("sd", min_version=7)).digest == DIGEST
         engine.update_lora(weightsync.pack(engines.adapter("sd"), version=8))
     assert sorted(path.name for path in tmp_path.glob("*/*.json")) == ["v00000007.json", "v00000008.json"]
+
+
+def flagged():
+    """LoKr, and 16-bit factors from a state dict."""
+    factors = {"a.lora_A.weight": torch.arange(8.0).view(2, 4), "a.lora_B.weight": -torch.arange(6.0).view(3, 2)}
+    lokr = {"b.lokr_w1": torch.arange(2.0).view(1, 2), "b.lokr_w2": torch.arange(6.0).view(3, 2)}
+    halves = {f"unet.{key}": tensor.half() for key, tensor in factors.items()} | {"unet.a.alpha": torch.tensor(3.0)}
+    return lora.Adapter.from_state_dict(halves), lora.Adapter.from_state_dict(halves | lokr)
+
+
+def test_an_update_and_adapter_files_of_format_2_keep_their_flags_and_are_written_as_they_were(tmp_path):
+    second, (plain, with_lokr) = STORED / "2", flagged()
+    manifest, raw = (second / "update.msgpack").read_bytes(), np.fromfile(second / "update.raw", np.uint8)
+    update = weightsync.pack(with_lokr, version=7)
+    assert (update.manifest, update.buffer.tobytes(), msgpack.unpackb(manifest)["format"]) == (manifest, bytes(raw), 2)
+    for adapter in (unpack(weightsync.Update(manifest, raw))[1], lora.Adapter.load(second / "native.safetensors")):
+        assert (adapter.digest, adapter.scales) == (with_lokr.digest, {"unet.a": 1.5, "b": 1.0})
+        assert [layer.follows for layer in layout_in(adapter).layers] == [True, False]
+    assert lora.Adapter.load(second / "diffusers.safetensors").digest == plain.digest
+    wire.write_file(with_lokr, tmp_path / "native.safetensors")
+    plain.save_diffusers(tmp_path / "diffusers.safetensors")
+    for name in ("native.safetensors", "diffusers.safetensors"):
+        assert_same_file(tmp_path / name, second / name)
+        assert header(second / name)["lorasync.format"] == "2"
+
+
+def test_16_bit_factors_in_a_file_of_format_1_compute_in_their_own_dtype():
+    adapter = lora.Adapter.load(FIRST / "half.safetensors")
+    assert adapter.digest == "38e513962f55de3b655823b43465f3a2" != flagged()[0].digest
+    assert not layout_in(adapter).layers[0].follows
 
 
 def small_base(dtype=torch.float32):

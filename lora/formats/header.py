@@ -20,6 +20,7 @@ _KOHYA = "ss_network_alpha"
 _NAMES = (*ALPHA_NAMES, _KOHYA)
 _COMPANIONS = ("use_rslora", "alpha_pattern")  # they change what the alpha beside them means
 _NESTED = ("lora_config", "peft_config", "adapter_config")  # each holds JSON; finetrainers writes the first
+_WHOLE_FILE = ("", "diffusion_model", "base_model.model", "lora", "network", *_NESTED)  # as prefixes
 _GIVE_WAY = ("alpha", _KOHYA)  # to the layers' own: converters and resizers leave these two as they were
 _MOST = 64  # fields that state an alpha for more than one layer
 
@@ -30,7 +31,6 @@ def alphas_in(
     """What the header says of whole components, and the alphas that it gives single layers, under a tensor's key."""
     fields = _unnested(where, header)
     own = {alpha_of(name, tensor).item() for name, tensor in tensors.items() if is_alpha(name)}
-    owners = {"", "diffusion_model", *COMPONENTS, *(name.partition(".")[0] for name in tensors)}
     statements, by_layer = [], {}
     for field, value in fields.items():
         prefix, _, name = field.rpartition(".")
@@ -39,7 +39,7 @@ def alphas_in(
         if f"{prefix}.lora_A.weight" in tensors or f"{prefix}.lora_down.weight" in tensors:
             by_layer[f"{prefix}.network_alpha"] = _number(where, field, value)
             continue
-        if name == "alpha" and prefix not in owners and prefix not in _NESTED:
+        if name == "alpha" and prefix not in (*_WHOLE_FILE, *COMPONENTS):
             continue  # such as an optimiser's
         if (own and name in _GIVE_WAY) or (name == _KOHYA and _is_folded(where, header, value, tensors)):
             continue
@@ -52,7 +52,7 @@ def alphas_in(
                 )
             continue
         said = {"lora_alpha": alpha, **_companions(where, fields, field.removesuffix(name), name)}
-        owner = f"{prefix}." if prefix in owners - {"", "diffusion_model"} else ""
+        owner = f"{prefix}." if prefix in COMPONENTS else ""
         statements.append(Statement(f"{field} in {where}", {owner + key: one for key, one in said.items()}))
         if len(statements) > _MOST:
             raise AdapterError(f"{where} has more fields with an alpha than the limit of {_MOST}")

@@ -10,7 +10,7 @@ import torch
 from lora import fsdp, models
 from lora.errors import AdapterError, quoted
 from lora.flat import describe
-from lora.formats import lokr
+from lora.formats import foreign, lokr
 from lora.formats.config import Config, same_alpha
 from lora.formats.selection import keys_of
 from lora.formats.statements import Configs, Statement
@@ -54,16 +54,12 @@ def layers_of(tensors: Mapping[str, Any], configs: Configs, adapter_name: str | 
         layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
     if dialect not in ("peft", "diffusers", "plain"):
         _refuse_lost_patterns(configs, bare)
-    return layers, dialect
+    marked = foreign.marked([layer for layer, _ in layers], dialect, configs.has_rank)
+    return [(layer, parts) for layer, (_, parts) in zip(marked, layers, strict=True)], dialect
 
 
 def is_narrow(parts: Mapping[str, torch.Tensor]) -> bool:
     return any(part.itemsize <= 2 for part in parts.values())
-
-
-def as_trained(layers: Layers) -> Layers:
-    """As `from_peft` has them: under the model's own names, and computing in their own dtypes."""
-    return [(layer._replace(follows=False, live=False), parts) for layer, parts in layers]
 
 
 def assign_component(layers: Layers, component: str | None) -> Layers:
@@ -141,6 +137,8 @@ def _layer(
         raise AdapterError(f"the config's peft_type is {config.kind}, which {joined(component, name)} is not")
     if lokr.is_lokr(parts):
         whole = lokr.multiplied_out(joined(component, name), parts)
+        if config.kind == "LOKR" and whole["right"].dim() == 3:
+            raise AdapterError(f"{joined(component, name)}: PEFT's LoKr on a 1-D convolution is no Kronecker product")
         scale = config.lokr_scale(name, lokr.rank_of(parts), None if alpha is None else float(alpha))
         return Layer(component, name, scale, describe(whole), flattened), whole
     layer = Layer(component, name, 1.0, describe(parts), flattened)

@@ -28,6 +28,7 @@ class Configs:
         self._statements = [(statement, _by_owner(statement.fields)) for statement in statements]
         self._component = component
         self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
+        self.has_rank = any("r" in fields for _, by_owner in self._statements for fields in by_owner.values())
         self._made = {owner: self._make(owner) for owner in self.owners}
 
     def of(self, component: str) -> Config:

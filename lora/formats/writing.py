@@ -6,14 +6,15 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lora.errors import AdapterError, briefly
+from lora.errors import AdapterError, briefly, listing
 from lora.formats.state_dict import Layers, assign_component
-from lora.layout import SUFFIXES, Layout
+from lora.layout import SUFFIXES, Layer, Layout
 from lora.tensor_files import write_whole
 
 FORMAT = 2  # the newest; a file has the oldest that can hold it
@@ -23,10 +24,15 @@ DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 DIFFUSERS_ENTRY = "lora_adapter_metadata"
 COMPONENT_ENTRY = "lorasync.component"
 FOLLOWS_ENTRY = "lorasync.follows"
+_CLIPS = ("text_encoder", "text_encoder_2")
+_CLIP_LAYER = re.compile(r"(text_model\.)?encoder\.layers\.|text_projection$")
+_CLIP_SUFFIXES = SUFFIXES | {"magnitude": "lora_magnitude_vector.weight"}  # transformers drops PEFT's spelling
+_READ_BY_DIFFUSERS = ("transformer", "unet", "transformer_ref", "prior", "connectors", "text_conditioner", *_CLIPS)
 
 
 def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str]) -> None:
     components = _by_component(layout, flat, None)
+    _refuse_foreign("PEFT", [layer for layer in layout.layers if layer.foreign_to_peft])
     configs = {component: _config(layers) for component, layers in components.items()}
     if len(components) > 1 and "" in components:
         raise AdapterError("the adapter has several components but does not name its denoiser; load it with component=")
@@ -44,11 +50,12 @@ def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[
     tensors: dict[str, torch.Tensor] = {}
     header: dict[str, Any] = {}
     components = _by_component(layout, flat, component)
+    _refuse_foreign("diffusers", [layer for layer in layout.layers if layer.foreign_to_diffusers])
     for name, layers in components.items():
-        if not name:
-            raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
-        header |= {f"{name}.{field}": value for field, value in _config(layers).items()}
-        tensors |= _tensors(name, layers)
+        _refuse_unread(name, layers)
+        config = _config(layers, _either_clip if name in _CLIPS else re.escape)
+        header |= {f"{name}.{field}": value for field, value in config.items()}
+        tensors |= _tensors(name, layers, _CLIP_SUFFIXES if name in _CLIPS else SUFFIXES)
     file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
     _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **_version(components)})
 
@@ -85,15 +92,44 @@ def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> 
     return components
 
 
-def _tensors(prefix: str, layers: Layers) -> dict[str, torch.Tensor]:
+def _refuse_foreign(library: str, layers: list[Layer]) -> None:
+    if layers:
+        raise AdapterError(
+            f"{library} would not find these layers, as their names are another code base's; keep the original:"
+            f"{listing([layer.path for layer in layers], 3)}"
+        )
+
+
+def _refuse_unread(component: str, layers: Layers) -> None:
+    """`load_lora_weights` passes over keys under any prefix that it does not look for."""
+    if not component:
+        raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
+    if component not in _READ_BY_DIFFUSERS:
+        advice = "use save"
+        if component == "transformer_2":
+            advice = 'save that part alone with component="transformer", and load it with load_into_transformer_2=True'
+        elif component == "dit":
+            advice = 'pass component="transformer"'
+        raise AdapterError(f"no diffusers pipeline loads keys for {component}; {advice}")
+    for layer, _ in layers if component in _CLIPS else ():
+        if not _CLIP_LAYER.match(layer.name):
+            raise AdapterError(f"diffusers adapts no text encoder but CLIP, and {layer.path} is not CLIP's; use save")
+
+
+def _either_clip(name: str) -> str:
+    """diffusers takes this level off the keys where transformers has dropped it, but not off the config."""
+    return re.escape(name).replace(r"text_model\.", r"(?:text_model\.)?")
+
+
+def _tensors(prefix: str, layers: Layers, suffixes: dict[str, str] = SUFFIXES) -> dict[str, torch.Tensor]:
     tensors = {}
     for layer, parts in layers:
         for role, part in parts.items():
-            tensors[f"{prefix}.{layer.name}.{SUFFIXES[role]}"] = part
+            tensors[f"{prefix}.{layer.name}.{suffixes[role]}"] = part
     return tensors
 
 
-def _config(layers: Layers) -> dict[str, Any]:
+def _config(layers: Layers, regex: Callable[[str], str] = re.escape) -> dict[str, Any]:
     modules: dict[str, tuple[int, float]] = {}
     parameters: dict[str, tuple[int, float]] = {}
     for layer, _ in layers:
@@ -108,9 +144,9 @@ def _config(layers: Layers) -> dict[str, Any]:
         "r": rank,
         "lora_alpha": alpha,
         # Regexes, as PEFT matches plain names against the end of any path and so would reach other layers too.
-        "target_modules": "|".join(map(re.escape, modules)) or [],
-        "rank_pattern": {f"^{re.escape(path)}": own for path, (own, _) in settings.items() if own != rank},
-        "alpha_pattern": {f"^{re.escape(path)}": own for path, (_, own) in settings.items() if own != alpha},
+        "target_modules": "|".join(map(regex, modules)) or [],
+        "rank_pattern": {f"^{regex(path)}": own for path, (own, _) in settings.items() if own != rank},
+        "alpha_pattern": {f"^{regex(path)}": own for path, (_, own) in settings.items() if own != alpha},
     }
     if parameters:
         config["target_parameters"] = list(parameters)

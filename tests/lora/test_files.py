@@ -276,3 +276,54 @@ def test_strided_tensors_give_the_same_bytes(monkeypatch):
         for one in (tensors, {key: tensor.contiguous() for key, tensor in tensors.items()})
     )
     assert strided.digest == dense.digest
+
+
+@pytest.mark.parametrize("hub", [False, True])
+def test_adapter_name_picks_pefts_subfolder(tmp_path, monkeypatch, hub):
+    repository, commit = tmp_path / "models--someone--adapter", "0" * 40
+    trainer = with_peft(net(), LAYERS)
+    trainer.add_adapter("old", peft.LoraConfig(r=2, lora_alpha=3, target_modules=["first"], init_lora_weights=False))
+    trainer.save_pretrained(folder := repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    source = "someone/adapter" if hub else folder
+    for name in ("default", "old"):
+        assert lora.Adapter.load(source, adapter_name=name).digest == lora.Adapter.from_peft(trainer, name).digest
+    assert lora.Adapter.load(folder / "old", adapter_name="old").ranks == {"first": 2}
+    with pytest.raises(lora.AdapterError, match="no adapter named 'ema'"):
+        lora.Adapter.load(source, adapter_name="ema")
+    (folder / "adapter_model.safetensors").unlink()
+    with pytest.raises(lora.AdapterError, match="no adapter named 'default'"):
+        lora.Adapter.load(source, adapter_name="default")
+
+
+def test_adapter_name_picks_each_components_subfolder(tmp_path):
+    trainers = {"unet": with_peft(net(), LAYERS), "text_encoder": with_peft(net(), LAYERS)}
+    for component, trainer in trainers.items():
+        trainer.add_adapter("old", peft.LoraConfig(r=2, target_modules=["first"], init_lora_weights=False))
+        trainer.save_pretrained(tmp_path / component)
+    for name in ("default", "old"):
+        assert lora.Adapter.load(tmp_path, adapter_name=name).digest == lora.Adapter.from_peft(trainers, name).digest
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others", "weight_name"),
+    [
+        ("style.safetensors", ["optimizer.safetensors", "checkpoint-5/pytorch_lora_weights.safetensors"], None),
+        ("style.safetensors", ["older/style.safetensors"], None),
+        ("my_pytorch_lora_weights.safetensors", ["embeddings.safetensors"], None),
+        ("a/b/c/style.safetensors", ["style.safetensors"], "a/b/c/style.safetensors"),
+    ],
+)
+def test_the_file_that_diffusers_would_pick(tmp_path, wanted, others, weight_name):
+    for name in others:
+        adapter_for(net(), ["first"]).save_diffusers(tmp_path / name, component="unet")
+    (adapter := adapter_for(net())).save_diffusers(tmp_path / wanted, component="unet")
+    assert lora.Adapter.load(tmp_path, weight_name=weight_name).digest == adapter.digest
+
+
+def test_a_stray_tensor_of_zeros_is_passed_over():
+    tensors = {"a.lora_A.weight": torch.ones(1, 2), "a.lora_B.weight": torch.ones(2, 1), "marker": torch.zeros(3)}
+    assert lora.Adapter.from_state_dict(tensors).ranks == {"a": 1}

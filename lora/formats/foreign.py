@@ -1,0 +1,51 @@
+"""Which of a file's names PEFT or diffusers would not find in the model. Only binding translates them."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lora import models
+from lora.layout import Layer
+from lora.models.model import matches
+from lora.models.shared import SHARED
+
+# diffusers has `to_out.0` but in parallel blocks, and PEFT has other keys for an embedding.
+_RESPELT = re.compile(r"(?!single_).*\.to_out|(?:.*\.)?(?:(?:position|token)_embedding|embed_tokens)")
+
+
+def marked(layers: Sequence[Layer], dialect: str, configured: bool) -> list[Layer]:
+    """A PEFT config shows that PEFT trained the adapter under these very names, though perhaps on another class."""
+    trained = configured and dialect in ("peft", "diffusers", "plain")
+    translated = [_is_translated(layer.name) for layer in layers]
+    # A name that two models share is no sign, unless every name may be another code base's.
+    every = all(translated) and not trained and dialect != "diffusers"
+    found = []
+    for layer, suspect in zip(layers, translated, strict=True):
+        original = layer.live or (suspect and (every or not any(matches(SHARED, layer.name))))
+        respelt = not trained and bool(_RESPELT.fullmatch(layer.name))
+        # transformers dropped this level from CLIPTextModel, and only diffusers' loader allows for that.
+        nested = layer.component == "text_encoder" and layer.name.startswith("text_model.")
+        for_peft = layer.live or respelt or (not trained and (original or nested))
+        found.append(layer._replace(foreign_to_peft=for_peft, foreign_to_diffusers=original or respelt))
+    return found
+
+
+def _is_translated(name: str) -> bool:
+    """`models.is_translated`, without trying every row of every table."""
+    tables = _by_last_word()
+    return any(matches(tables.get(_last_word(name), {}), name)) or any(matches(tables[""], name))
+
+
+@functools.cache
+def _by_last_word() -> dict[str, dict[str, str]]:
+    tables: dict[str, dict[str, str]] = defaultdict(dict, {"": {}})
+    for model in models.known():
+        for key in model.names:
+            word = _last_word(key)
+            tables[word if word.isalnum() else ""][key] = ""
+    return tables
+
+
+def _last_word(name: str) -> str:
+    return name.replace("_", ".").rpartition(".")[2]

@@ -1,0 +1,161 @@
+"""What `save` and `save_diffusers` write loads in PEFT and in diffusers, or is refused before anything is written."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import lora
+import weightsync
+from tests.support import tiny
+from tests.support.adapters import with_peft
+from tests.support.foreign import PEFT, assert_same_layers, by_diffusers, merged, written
+from weightsync.update import unpack
+
+FILE = "pytorch_lora_weights.safetensors"
+PATTERNS = {"rank_pattern": {"to_q": 2, "q_proj": 2}, "alpha_pattern": {"to_k": 9, "k_proj": 9}}
+
+
+def parts_of(name, *components):
+    pipeline = tiny.make(name)
+    return nn.ModuleDict({component: getattr(pipeline, component) for component in components})
+
+
+def by_peft(model, folder):
+    return peft.PeftModel.from_pretrained(copy.deepcopy(model), folder, torch_device="cpu").base_model.model
+
+
+def through_diffusers(name, parts, adapter, folder):
+    adapter.save_diffusers(folder)
+    (pipeline := tiny.make(name)).load_lora_weights(folder, weight_name=FILE)
+    return nn.ModuleDict({component: getattr(pipeline, component) for component in parts})
+
+
+@pytest.mark.filterwarnings("ignore:The following .* keys did not match")
+@pytest.mark.parametrize(
+    "options", [PATTERNS, {"use_dora": True}, {"lora_bias": True}], ids=["patterns", "dora", "bias"]
+)
+@pytest.mark.parametrize(
+    ("name", "components"),
+    [("sdxl", ("unet", "text_encoder", "text_encoder_2")), ("flux", ("transformer", "text_encoder"))],
+)
+def test_a_trainers_adapter_loads_in_both(tmp_path, name, components, options):
+    parts = parts_of(name, *components)
+    targets = r".*(to_[qk]|[qk]_proj|to_out\.0|fc1|conv1)|x_embedder"
+    trainers = {component: with_peft(copy.deepcopy(model), targets, **options) for component, model in parts.items()}
+    wanted = nn.ModuleDict({component: trainer.base_model.model for component, trainer in trainers.items()})
+    adapter = lora.Adapter.from_peft(trainers)
+    assert_same_layers(parts, through_diffusers(name, parts, adapter, tmp_path), wanted)
+    adapter.save(tmp_path / "peft")
+    loaded = nn.ModuleDict({one: by_peft(model, tmp_path / "peft" / one) for one, model in parts.items()})
+    assert_same_layers(parts, loaded, wanted)
+
+
+def test_legacy_names_load_in_both(tmp_path):
+    parts, block = parts_of("sd", "unet"), "unet.mid_block.attentions.0.transformer_blocks.0.attn1"
+    names = {f"{block}.processor.to_q_lora": f"{block}.to_q", f"{block}.processor.to_out_lora": f"{block}.to_out.0"}
+    tensors, changes = written(parts, names, ("down.weight", "up.weight"), alpha=3)
+    adapter, wanted = lora.Adapter.from_state_dict(tensors), merged(parts, changes)
+    assert_same_layers(parts, through_diffusers("sd", parts, adapter, tmp_path), wanted)
+    adapter.save(tmp_path)
+    assert_same_layers(parts.unet, by_peft(parts.unet, tmp_path), wanted.unet)
+
+
+def test_clips_names_from_before_it_was_flattened_load_in_diffusers(tmp_path):
+    parts = parts_of("sd", "text_encoder")
+    paths = [path for path, _ in parts.named_modules() if path.endswith(("q_proj", "fc1"))]
+    names = {"text_encoder.text_model." + path[path.index("encoder.layers") :]: path for path in paths}
+    tensors, changes = written(parts, names, alpha=3)
+    other = dict([names.popitem()])
+    for table, more in zip((tensors, changes), written(parts, other, alpha=5, rank=2), strict=True):
+        table |= more
+    adapter = lora.Adapter.from_state_dict(tensors)
+    assert_same_layers(parts, through_diffusers("sd", parts, adapter, tmp_path), merged(parts, changes))
+    with pytest.raises(lora.AdapterError, match=r"(?s)PEFT would not find.*text_model"):
+        adapter.save(tmp_path / "peft")
+
+
+def test_a_name_that_another_model_translates_is_exported_among_the_models_own(tmp_path):
+    model = tiny.qwen_transformer()
+    names = {f"diffusion_model.{name}": name for name in ("img_in", "transformer_blocks.0.attn.to_q")}
+    tensors, changes = written(model, names, alpha=3)
+    lora.Adapter.from_state_dict(tensors).save_diffusers(tmp_path, component="transformer")
+    loaded = by_diffusers("QwenImagePipeline", model, tmp_path, weight_name=FILE)
+    assert_same_layers(model, loaded, merged(model, changes))
+
+
+def test_a_model_whose_own_names_are_flux_s_original_ones_saves(tmp_path):
+    block = nn.ModuleDict({"linear2": nn.Linear(4, 4)})
+    model = nn.ModuleDict({"single_blocks": nn.ModuleList([block])})
+    trainer = with_peft(copy.deepcopy(model), ["linear2"])
+    trainer.save_pretrained(tmp_path / "theirs")
+    for number, adapter in enumerate([lora.Adapter.from_peft(trainer), lora.Adapter.load(tmp_path / "theirs")]):
+        unpack(weightsync.pack(adapter, version=0))[1].save(folder := tmp_path / str(number))
+        assert_same_layers(model, by_peft(model, folder), trainer.base_model.model)
+    with pytest.raises(lora.AdapterError, match="diffusers would not find"):
+        adapter.save_diffusers(tmp_path, component="transformer")
+
+
+def factors(*names):
+    return {f"{name}.{suffix}": torch.ones(2, 2) for name in names for suffix in PEFT}
+
+
+def assert_refused(export, folder, message):
+    with pytest.raises(lora.AdapterError, match=f"(?s){message}"):
+        export(folder / "new")
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (factors("diffusion_model.double_blocks.0.img_attn.qkv"), "img_attn.qkv"),
+        (factors("transformer.single_blocks.0.linear2", "transformer.proj_out"), "linear2"),
+        (
+            factors("base_model.model.single_blocks.0.linear2") | {"base_model.model.single_blocks.0.linear2.alpha": 1},
+            "linear2",
+        ),
+        (factors("diffusion_model.img_in"), "img_in"),
+        (factors("unet.mid_block.attn1.to_out"), "to_out"),
+        (factors("unet.a", "text_encoder_2.text_model.encoder.layers.0.self_attn.to_q"), "to_q"),
+        (factors("text_encoder.embeddings.position_embedding"), "position_embedding"),
+        (factors("lora_unet_a"), "flattened"),
+        (factors("unet.a") | {"unet.a.diff_b": torch.ones(2)}, "diff_b"),
+        (factors("unet.a") | {"unet.b.lokr_w1": torch.ones(2, 2), "unet.b.lokr_w2": torch.ones(2, 2)}, "b is LoKr"),
+        (factors("unet.a") | {"unet.attn.norm_q.weight": torch.ones(2)}, "norm_q .* whole weight"),
+    ],
+)
+def test_what_neither_would_load_is_refused(tmp_path, tensors, message):
+    adapter = unpack(weightsync.pack(lora.Adapter.from_state_dict(tensors), version=0))[1]
+    assert_refused(adapter.save, tmp_path, message)
+    assert_refused(adapter.save_diffusers, tmp_path, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("transformer_2.a", "load_into_transformer_2"),
+        ("text_encoder_3.a", "text_encoder_3"),
+        ("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", "not CLIP's"),
+    ],
+)
+def test_what_diffusers_would_pass_over_is_refused(tmp_path, name, message):
+    assert_refused(lora.Adapter.from_state_dict(factors("transformer.a", name)).save_diffusers, tmp_path, message)
+
+
+def test_the_second_denoiser_loads_as_the_refusal_advises(tmp_path):
+    parts, path = parts_of("wan22", "transformer", "transformer_2"), "transformer_2.blocks.0.attn1.to_q"
+    tensors, changes = written(parts, {path: path}, alpha=3)
+    lora.Adapter.from_state_dict(tensors).save_diffusers(tmp_path, component="transformer")
+    loaded = by_diffusers("WanPipeline", parts, tmp_path, weight_name=FILE, load_into_transformer_2=True)
+    assert_same_layers(parts, loaded, merged(parts, changes))
+
+
+def test_any_component_comes_back_from_either_export(tmp_path):
+    trainers = {name: with_peft(nn.Sequential(nn.Linear(4, 4)), ["0"]) for name in ("transformer", "prior")}
+    adapter = lora.Adapter.from_peft(trainers)
+    adapter.save(tmp_path / "peft")
+    adapter.save_diffusers(tmp_path / "diffusers")
+    assert {lora.Adapter.load(tmp_path / name).digest for name in ("peft", "diffusers")} == {adapter.digest}
