@@ -10,7 +10,7 @@ from lora.names import COMPONENTS, DENOISERS
 
 ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
 _MUST_AGREE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
-_EMPTY = (None, {}, [])
+_EMPTY: tuple[Any, ...] = (None, {}, [])
 
 
 class Statement(NamedTuple):

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import diffusers.utils.peft_utils
 import peft
 import pytest
 import torch
@@ -194,3 +195,14 @@ def test_a_whole_state_dict_may_have_weights_with_names_like_an_adapters():
     trainer = with_peft(model, LAYERS)
     adapter = lora.Adapter.from_state_dict(trainer.state_dict(), trainer.peft_config["default"])
     assert adapter.digest == lora.Adapter.from_peft(trainer).digest
+
+
+def test_a_lokr_config_in_the_header_as_diffusers_reads_it(tmp_path):
+    if not hasattr(diffusers.utils.peft_utils, "_create_lokr_config"):
+        pytest.skip("this diffusers takes no LoKr")
+    model, path = tiny.make("flux").transformer, "transformer_blocks.0.attn.to_q"
+    config = peft.LoKrConfig(r=64, alpha=16, target_modules=[path], init_weights=False)
+    (trainer := copy.deepcopy(model)).add_adapter(config)
+    trainer.save_lora_adapter(tmp_path)
+    (theirs := copy.deepcopy(model)).load_lora_adapter(tmp_path, prefix=None, use_safetensors=True)
+    assert_same_layers(model, by_us(model, lora.Adapter.load(tmp_path)), theirs)
