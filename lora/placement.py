@@ -1,6 +1,6 @@
 """Where a model computes, and its weights there, whoever has offloaded them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -45,7 +45,9 @@ def execution_device(model: nn.Module) -> torch.device | None:
 def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Tensor | None:
     """A base weight or bias on `device`, in the dtype that the layer computes in, and dequantised if it can be."""
     tensor, dtype = _fetch(module, name)
-    return None if tensor is None else dequantised(module, name, tensor).to(device=device, dtype=dtype)
+    if tensor is None:
+        return None
+    return dequantised(module, name, tensor, _offloaded(module)).to(device=device, dtype=dtype)
 
 
 def offloaded_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
@@ -66,11 +68,19 @@ def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dty
     dtype = None
     for hook in _hooks(module):
         dtype = getattr(hook, "compute_dtype", dtype)
-        if tensor.is_meta and getattr(hook, "weights_map", None) is not None:
-            tensor = hook.weights_map[name]
         if getattr(getattr(hook, "config", None), "offload_to_disk_path", None):
             raise RuntimeError("this adapter needs base weights (DoRA, .diff or stacked experts) that are on disk")
+    if tensor.is_meta:
+        tensor = _offloaded(module).get(name, tensor)
     return tensor, dtype
+
+
+def _offloaded(module: nn.Module) -> Mapping[str, torch.Tensor]:
+    """What accelerate holds of the module's state dict."""
+    for hook in _hooks(module):
+        if getattr(hook, "weights_map", None) is not None:
+            return hook.weights_map
+    return {}
 
 
 def _hooks(module: nn.Module) -> Iterator[Any]:

@@ -1,9 +1,10 @@
 """Quantised weights. All that leans on bitsandbytes, GGUF, quanto and torchao is here, and imports them only in use.
 
-The two questions read no values, so a model may be asleep, offloaded, on the meta device or not yet packed.
+The questions read no values, so a model may be asleep, offloaded, on the meta device or not yet packed.
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,8 +41,28 @@ def can_dequantise(module: nn.Module, name: str) -> bool:
     return tensor.is_floating_point() and (tensor.dtype.itemsize > 1 or not _holds_more(module))
 
 
-def dequantised(module: Any, name: str, tensor: Any) -> torch.Tensor:
-    """The values of `tensor`, the module's `name`. A layer that rounds it anew in each call has them unrounded."""
+def quantises_activations(module: nn.Module) -> bool:
+    """Whether quanto's hooks clip the layer's input and output to ranges that were measured without the adapter."""
+    return getattr(module, "activation_qtype", None) is not None
+
+
+def rounds_each_adapter(module: nn.Module) -> bool:
+    """Whether PEFT rounds each adapter's output to the layer's dtype before it adds it, rather than only their sum."""
+    return _is_bitsandbytes(module)
+
+
+def factor_dtype(module: nn.Module, own: torch.dtype) -> torch.dtype | None:
+    """What diffusers makes of a file's factors of dtype `own`, on layers where the weight's dtype does not decide."""
+    if _is_bitsandbytes(module) and hasattr(module, "state"):
+        return own
+    return getattr(module, "compute_dtype", None) if isinstance(module, nn.Linear) else None
+
+
+def dequantised(module: Any, name: str, tensor: Any, offloaded: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The values of `tensor`, the module's `name`. A layer that rounds it anew in each call has them unrounded.
+
+    `offloaded` is what an offload hook holds of the module's state dict.
+    """
     if _is_wrapper(tensor):
         return tensor.dequantize()
     if _is_gguf(tensor):
@@ -49,18 +70,18 @@ def dequantised(module: Any, name: str, tensor: Any) -> torch.Tensor:
 
         return dequantize_gguf_tensor(tensor).to(getattr(module, "compute_dtype", None))
     if name == "weight" and _is_bitsandbytes(module):
-        return _from_8_bits(module, tensor) if hasattr(module, "state") else _from_4_bits(module, tensor)
+        return _from_8_bits(module, tensor, offloaded) if hasattr(module, "state") else _from_4_bits(module, tensor)
     return tensor
 
 
-def _from_8_bits(module: Any, weight: Any) -> torch.Tensor:
+def _from_8_bits(module: Any, weight: Any, offloaded: Mapping[str, torch.Tensor]) -> torch.Tensor:
     from bitsandbytes import functional
 
     if weight.is_floating_point():
         return weight.data
     scales = getattr(weight, "SCB", None)
     if scales is None:  # the first call moves them
-        scales = module.state.SCB
+        scales = offloaded["SCB"] if module.state.SCB is None else module.state.SCB
     return functional.int8_vectorwise_dequant(weight.data.to(scales.device), scales)
 
 
@@ -86,7 +107,8 @@ def _stored(module: nn.Module, name: str) -> torch.Tensor | None:
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
     """torchao's and quanto's weights look like floats, and hold codes and scales. A DTensor holds a plain shard."""
-    return hasattr(getattr(tensor, "_local_tensor", tensor), "__tensor_flatten__")
+    held = getattr(tensor, "_local_tensor", tensor)
+    return hasattr(type(held), "__tensor_flatten__")  # torch.compile does not find it on the instance
 
 
 def _is_gguf(tensor: torch.Tensor) -> bool:
