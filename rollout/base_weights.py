@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lora import fsdp
 from lora.names import unwrapped
-from lora.placement import base_tensor
+from lora.placement import offloaded_tensor
 from rollout.policy import Base, Weight
 from weightsync.base_record import BaseRecord, Sketch
 
@@ -103,7 +103,7 @@ def _own_tensors(path: str, module: nn.Module, shards: Mapping[str, fsdp.Shard])
         yield BaseTensor(f"{path}.{name}", shard.dtype, shard.trained, whole)
     for name, tensor in own.items():
         if isinstance(tensor, Tensor) and name not in shards and name != "_flat_param":
-            stored = base_tensor(module, name, torch.device("cpu")) if tensor.is_meta else tensor
+            stored = offloaded_tensor(module, name) if tensor.is_meta else tensor
             yield BaseTensor(f"{path}.{name}", tensor.dtype, tensor.requires_grad, stored)
     for name, buffer in module.named_buffers(recurse=False):
         if name not in own:

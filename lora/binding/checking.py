@@ -70,6 +70,8 @@ def _low_rank(index: Index, binding: Binding, layer: Layer, destination: Destina
 
 
 def _on_output(index: Index, binding: Binding, target: Target, rows: tuple[Span, ...]) -> Binding:
+    if quantised.quantises_activations(target.module):
+        raise BindError(f"quanto quantises the activations of {target.path}; quantise only its weight")
     shard, peft_layer = target.shard, index.peft_layers.get(target.path)
     return binding._replace(
         path=target.path,

@@ -24,6 +24,7 @@ class LayerHook(LoraHook):
         self._traits = traits_of(self.kind)
         self._plain = type(self.kind).delta is LayerKind.delta
         self._from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
+        self._rounds_each = quantised.rounds_each_adapter(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
 
     def intercept(self) -> list[Callable[[], None]]:
@@ -83,7 +84,7 @@ class LayerHook(LoraHook):
         for number, lora in enumerate(loras, 1):
             lora = lora.to(output.device)  # for this call, if the weights have moved without the buffers
             if lora.follows:
-                lora = lora.following(self._dtype(output))
+                lora = lora.following(quantised.factor_dtype(self.module, lora.dtype) or self._dtype(output))
             if self.context.fused and self._can_fuse(lora, output):
                 self._add_fused(lora, x, output)
                 continue
@@ -91,7 +92,10 @@ class LayerHook(LoraHook):
             delta = self._delta(lora, x, total, dim)
             if span:
                 delta = delta.reshape(target.shape)
-            if total is target and (number == len(loras) or delta.dtype == target.dtype or self.context.fused):
+            if self._rounds_each:
+                is_plain = lora.down is not None and lora.magnitude is None
+                target.add_(delta.to(target.dtype) if is_plain else delta)
+            elif total is target and (number == len(loras) or delta.dtype == target.dtype or self.context.fused):
                 target.add_(delta)  # which adds in the wider dtype
             else:
                 total = total + delta

@@ -8,7 +8,7 @@ from torch import nn
 
 from lora.hooks.layer import LayerHook
 
-_ROUNDS_AT_THE_END = "peft.tuners.lora.layer"  # its layers for quantised weights round each adapter's output
+_ROUNDS_AT_THE_END = "peft.tuners.lora.layer"  # its layers for bitsandbytes round each adapter's output
 
 
 def wrapped_by(module: Any) -> nn.Module | None:
@@ -37,7 +37,7 @@ class OverPeftHook(LayerHook):
     def _peft_dtype(self, device: torch.device) -> torch.dtype | None:
         """That of the first adapter that PEFT will add, if it keeps the sum in it."""
         layer: Any = self.called
-        if type(layer).__module__ != _ROUNDS_AT_THE_END or torch.is_autocast_enabled(device.type):
+        if type(layer).forward.__module__ != _ROUNDS_AT_THE_END or torch.is_autocast_enabled(device.type):
             return None
         for name in () if layer.disable_adapters or layer.merged else layer.active_adapters:
             if name in layer.lora_B:
