@@ -6,6 +6,7 @@ LOOPBACK := tests/support/bin/loopback-only
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(BIN)/python -m pytest -n 2 --dist loadfile
 OMNI_PYTEST := VLLM_TARGET_DEVICE=cpu OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(OMNI)/python -m pytest
 NEWER := .venv-vllm/0.32
+QUANTISERS := .venv/quantisers
 INSTALL := -m pip install --quiet
 
 # pip's arguments for a build of torch, such as TORCH=torch==2.11.0 or TORCH="--index-url URL"; see docs/install.md.
@@ -16,21 +17,24 @@ endif
 TORCH_FLOOR := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch.__version__ < "$(TORCH_FLOOR)")'
 
-.PHONY: demo setup setup-vllm check-gpu test test-slow test-vllm test-vllm-0.32 lint bench
+.PHONY: demo setup setup-vllm check-gpu test test-slow test-quantised test-vllm test-vllm-0.32 lint bench
 .PHONY: $(if $(NEW_TORCH),.venv/installed)
 
 demo: check-gpu
 	$(BIN)/lorasync demo $(ARGS)
 
-setup: check-gpu .venv/dev .venv/model
+setup: check-gpu .venv/dev .venv/model $(QUANTISERS)/installed
 
 setup-vllm: .venv-vllm/installed $(NEWER)/installed
 
 test: setup
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" --ignore tests/lora/test_quantised.py $(ARGS)
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
+
+test-quantised: setup
+	PYTHONPATH=$(CURDIR)/$(QUANTISERS) $(BIN)/python -m pytest tests/lora/test_quantised.py $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	$(OMNI_PYTEST) tests/omni tests/integrations/test_verl.py $(ARGS)
@@ -75,6 +79,11 @@ endif
 	$(BIN)/python $(INSTALL) -e '.[dev]'
 	touch $@
 
+$(QUANTISERS)/installed: .venv/installed tests/lora/requirements-quantisers.txt
+	rm -rf $(QUANTISERS)
+	$(BIN)/python $(INSTALL) --no-deps --target $(QUANTISERS) -r tests/lora/requirements-quantisers.txt
+	touch $@
+
 # Tests have no network, so the one real model is fetched first.
 .venv/model: .venv/installed
 	$(BIN)/python -c "from huggingface_hub import snapshot_download; snapshot_download('google/ddpm-cifar10-32')"
@@ -82,7 +91,7 @@ endif
 
 # vLLM's own dependency lists pull in packages that need a GPU, and verl's an older transformers; hence --no-deps and
 # lists of our own.
-.venv-vllm/installed: pyproject.toml $(wildcard tests/*/requirements*.txt tests/support/omnicpu/*.*)
+.venv-vllm/installed: pyproject.toml $(wildcard tests/omni/requirements*.txt tests/integrations/requirements*.txt tests/support/omnicpu/*.*)
 	$(PYTHON) -m venv .venv-vllm
 	$(OMNI)/python $(INSTALL) -r tests/omni/requirements.txt -r tests/integrations/requirements.txt
 	$(OMNI)/python $(INSTALL) --no-deps -r tests/omni/requirements-no-deps.txt -r tests/integrations/requirements-no-deps.txt
