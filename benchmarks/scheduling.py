@@ -33,11 +33,11 @@ def _adapter(device: torch.device, seed: int) -> lora.Adapter:
 
 
 def _directly(executor: Executor, request: rollout.Request) -> object:
-    call, adapter = GenerateCall.of(request, None), executor.state.named("policy")
+    call, stack = GenerateCall.of(request, None), executor.state.resolve(request.scales, None)
     control = Control({call.ticket.call}, set())
-    _, inputs = executor.prepare(request, Share(call.ticket, call.samples, request.size, adapter, 1.0), control)
+    _, inputs = executor.prepare(request, Share(call.ticket, call.samples, request.size, stack), control)
     rows = Rows(call.ticket.call, 0, call.samples, request.group_size)
-    return executor.run(Work([[rows]], adapter, 1.0), inputs, control)
+    return executor.run(Work([[rows]], stack), inputs, control)
 
 
 def run(device: torch.device) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from rollout.config import EngineConfig
 from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runtime.executor import Executor
-from rollout.runtime.state import POLICY
+from rollout.scales import POLICY
 from rollout.runtime.updates import take_update_here
 from weightsync import Update, pack
 from weightsync.checkpoint_dir import CheckpointDir

@@ -97,10 +97,11 @@ def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> St
 def _adapter(samples: Sequence[Sample]) -> dict[str, Any]:
     """The fields with which they were asked for."""
     for sample in samples:
-        if sample.unserved:
-            return {"adapter": sample.unserved[0], "lora_scale": sample.unserved[1]}
-        for applied in sample.policy.adapters:  # a file of format 1 has no name or scale
-            return {} if applied.name is None else {"adapter": applied.name, "lora_scale": applied.scale}
+        scales = sample.unserved or {one.name: one.scale for one in sample.policy.adapters}
+        if len(scales) > 1:
+            return {"adapter": scales}
+        for name, scale in scales.items():  # a file of format 1 has no name or scale
+            return {} if name is None else {"adapter": name, "lora_scale": scale}
     return {"adapter": None}
 
 

@@ -27,6 +27,8 @@ class Ticket(NamedTuple):
         if len(set(samples)) == request.size:
             return cls(call, call)
         asked = {name: value for name, value in vars(request).items() if name != "min_version"}
+        if isinstance(request.adapter, Mapping):  # its order counts
+            asked["adapter"] = tuple(request.adapter.items())
         return cls(call, xxhash.xxh3_128_hexdigest(repr(frozen(asked)).encode()))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lora.errors import briefly
-from weightsync import Receipt
+from rollout.scales import POLICY
 
 VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
 
@@ -17,6 +17,15 @@ class Applied(NamedTuple):
     version: int | None
     digest: str
     scale: float | None
+
+
+class Loaded(NamedTuple):
+    """A PEFT adapter that the engine's pipeline came with. Its digests are those that it has at a scale of 1."""
+
+    name: str
+    digest: str
+    scale: float
+    parts: tuple[tuple[str, str], ...]  # each component that it is on, with the digest of that part alone
 
 
 class Weight(NamedTuple):
@@ -37,7 +46,23 @@ class Base:
 @dataclass(frozen=True)
 class Policy:
     base: Base | None
-    adapters: tuple[Applied, ...]
+    adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
+    loaded: tuple[Loaded, ...] = ()  # under them
+
+    @property
+    def stack(self) -> tuple[Applied, ...]:
+        return (*(Applied(one.name, None, one.digest, one.scale) for one in self.loaded), *self.adapters)
+
+    @property
+    def versions(self) -> tuple[tuple[int | None, str], ...]:
+        """Each adapter's, with its digest."""
+        return tuple((one.version, one.digest) for one in self.adapters)
+
+    @property
+    def trained(self) -> Applied | None:
+        """The one that a trainer is taken to be changing: "policy", or else the last."""
+        named = [one for one in self.adapters if one.name == POLICY]
+        return next(reversed(named or self.adapters), None)
 
     @property
     def version(self) -> int | None:
@@ -46,10 +71,6 @@ class Policy:
     @property
     def digest(self) -> str | None:
         return self.adapters[-1].digest if self.adapters else None
-
-    @classmethod
-    def serving(cls, base: Base, receipt: Receipt | None, scale: float) -> "Policy":
-        return cls(base, (Applied(receipt.name, receipt.version, receipt.digest, scale),) if receipt else ())
 
     @classmethod
     def unrecorded(cls, version: int | None, digest: str | None) -> "Policy":
@@ -63,8 +84,14 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
     bases = {policy.base.digest for policy in recorded if policy.base}
     if len(bases) > 1:
         raise ValueError(f"a Rollout has one base model, but these have the base weights {sorted(bases)}")
-    if versions_may_differ:  # the base model is what an engine serves before the first version
-        recorded = {policy for policy in recorded if policy.adapters}
+    loaded = {policy.loaded for policy in recorded}
+    if len(loaded) > 1:
+        had = sorted([one[:3] for one in stack] for stack in loaded)
+        raise ValueError(f"a Rollout has one base model, but these pipelines had the adapters {had} loaded")
     stacks = {tuple((one.name, one.scale) for one in policy.adapters) for policy in recorded}
+    if versions_may_differ:  # before the first version an engine serves the rest of the stack, or the base model
+        whole = [stack for stack in stacks if POLICY in dict(stack)]
+        stacks -= {(), *(tuple(entry for entry in stack if entry[0] != POLICY) for stack in whole)}
     if len(stacks) > 1:
-        raise ValueError(f"a Rollout has one adapter name and lora_scale, but these have {sorted(map(list, stacks))}")
+        found = sorted(map(list, stacks))
+        raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {found}")

@@ -9,6 +9,7 @@ from typing import Any
 from lora.errors import quoted
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
+from rollout.scales import POLICY, Scales
 from rollout.travel import for_travel
 
 # An input of None is as if it were left out, but for those where the stock pipelines read None as they do these.
@@ -20,7 +21,10 @@ _NONE_MEANS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Request:
-    """`group_size` samples for each prompt. `inputs` go by the stock pipeline's argument names."""
+    """`group_size` samples for each prompt. `inputs` go by the stock pipeline's argument names.
+
+    `adapter` is a name, or a stack: names with their scales, which are added in that order.
+    """
 
     prompts: Sequence[str] | str | None = None
     _: KW_ONLY
@@ -34,7 +38,7 @@ class Request:
     guidance_scale: float | None = None
     height: int | None = None
     width: int | None = None
-    adapter: str | None = "policy"
+    adapter: str | Mapping[str, float] | None = POLICY
     lora_scale: float = 1.0
     min_version: int | None = None
     inputs: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -74,8 +78,10 @@ class Request:
             if not 0 <= start <= stop <= self.steps:
                 raise ValueError(f"the window {quoted((start, stop))} is not within the {quoted(self.steps)} steps")
             put("window", (start, stop))
-        if self.adapter is None and self.min_version is not None:
-            raise ValueError("min_version needs an adapter, but adapter=None asks for the base model")
+        if isinstance(self.adapter, Mapping):
+            put("adapter", check_scales(self.adapter))
+        if not self.scales and self.min_version is not None:
+            raise ValueError(f"min_version needs an adapter, but adapter={self.adapter} asks for the base model")
         check_bool("decode", self.decode)
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
@@ -109,6 +115,11 @@ class Request:
         return vars(self) | {"inputs": for_travel(self.inputs or {})}
 
     @property
+    def scales(self) -> Scales:
+        """Each adapter that it names, with its scale times `lora_scale`."""
+        return check_scales(self.adapter, self.lora_scale)
+
+    @property
     def groups(self) -> int:
         """How many prompts it has; 1 for a model that takes none."""
         if self.starts:
@@ -140,6 +151,20 @@ def _check_eta(value: Any) -> float:
     if (eta := check_float("eta", value)) < 0:
         raise ValueError(f"eta must not be negative, but is {eta}")
     return eta
+
+
+def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
+    """Of a name, a stack or None."""
+    stack = {} if adapter is None else {adapter: 1.0} if isinstance(adapter, str) else adapter
+    if not isinstance(stack, Mapping):
+        raise ValueError(f"adapter must be a name, a dict of names and their scales, or None, not {adapter!r:.200}")
+    entries = []
+    for name, scale in stack.items():
+        if not isinstance(name, str):
+            raise ValueError(f"an adapter's name must be a string, not {name!r:.200}")
+        what = f"the scale of the adapter {name!r:.200}"
+        entries.append((name, check_float(what, check_float(what, scale) * factor)))
+    return Scales(entries)
 
 
 def check_bool(name: str, value: Any) -> bool:

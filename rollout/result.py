@@ -23,7 +23,7 @@ from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 class Rollout:
     """N samples. Made by `generate`, by slicing, by `concat` or by `load`.
 
-    `version` and `digest` are those of the adapter that made them: None for the base model, and None where
+    `version` and `digest` are those of the last pushed adapter that made them: None if there was none, and None where
     `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
     Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
     """
@@ -35,8 +35,8 @@ class Rollout:
         self._tensors = tensors
         # The arguments count only where there is no sample to say.
         found = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
-        self._mixed = len(found) > 1
-        self.version, self.digest = (None, None) if self._mixed else found.pop()
+        self.version, self.digest = (None, None) if len(found) > 1 else found.pop()
+        self._mixed = len({sample.policy.versions for sample in self._samples}) > 1
 
     @property
     def media(self) -> Tensor:
@@ -102,14 +102,18 @@ class Rollout:
 
     @property
     def adapters(self) -> tuple[Applied, ...]:
-        """(name, version, digest, scale) of each adapter, as applied. A file of format 1 has no name or scale."""
+        """(name, version, digest, scale) of each adapter, as applied: first any that were loaded into the pipeline.
+
+        A file of format 1 has no name or scale.
+        """
         if self._mixed:
             raise ValueError(
-                "this rollout mixes versions; take one first, as in rollout[[v == 3 for v in rollout.versions]]"
+                "this rollout mixes versions; take one first, as in rollout[[v == 3 for v in rollout.versions]], or "
+                "one sample if they are those of an adapter lower in the stack"
             )
         policies = {sample.policy for sample in self._samples}
         policy = policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
-        return policy.adapters
+        return policy.stack
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
@@ -196,7 +200,7 @@ class Rollout:
         """A request in which each sample's `latents[:, column]` starts a group, on the same schedule and conditioning.
 
         `window` counts that schedule's steps, and by default is what is left of this one's. `eta` defaults to this
-        one's too, as do the sampler, the tail, and the adapter's name and scale.
+        one's too, as do the sampler, the tail, and the adapters' names and scales.
         """
         return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
 
@@ -204,7 +208,7 @@ class Rollout:
     def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
         """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
 
-        With `mixed` they may be of several versions of the adapter.
+        With `mixed` they may be of several versions of the same adapters.
         """
         rollouts = list(rollouts)
         if not rollouts:
@@ -212,10 +216,11 @@ class Rollout:
         if strangers := [type(one).__name__ for one in rollouts if not isinstance(one, Rollout)]:
             raise TypeError(f"only Rollouts concatenate, and one of these is a {strangers[0]}")
         samples = [sample for rollout in rollouts for sample in rollout._samples]
-        versions = {(sample.policy.version, sample.policy.digest) for sample in samples}
+        versions = {sample.policy.versions for sample in samples}
         if len(versions) > 1 and not mixed:
+            found = (one if len(one) > 1 else one[0] if one else (None, None) for one in versions)
             raise ValueError(
-                f"a Rollout has one version and digest, but these have {sorted(versions, key=str)[:8]}; "
+                f"a Rollout has one version and digest, but these have {sorted(found, key=str)[:8]}; "
                 "pass mixed=True to join them"
             )
         if len({"final_latents" in rollout._tensors for rollout in rollouts}) > 1:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from rollout.policy import Applied, Base, Policy, Weight
+from rollout.policy import Applied, Base, Loaded, Policy, Weight
 from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
+from rollout.scales import Scales
 
 FORMAT = 3
 Row = dict[str, Any]
@@ -74,8 +75,15 @@ def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: i
         "recipe": spec,
         "conditioning": conditioning,
         **({} if sample.finite_pixels else {"finite_pixels": False}),
-        **({"unserved": sample.unserved} if sample.unserved else {}),
+        **_encode_unserved(sample.unserved),
     }
+
+
+def _encode_unserved(scales: Scales | None) -> Row:
+    entries = list(scales.items()) if scales else []
+    if len(entries) > 1:
+        return {"unserved_stack": entries}
+    return {"unserved": entries[0]} if entries else {}
 
 
 def decode_sample(
@@ -102,7 +110,7 @@ def decode_sample(
         finite_pixels=row.get("finite_pixels", True),
         own_seed=row["own_seed"],
         audio_rate=row["audio_rate"],
-        unserved=tuple(row["unserved"]) if "unserved" in row else None,
+        unserved=Scales([row["unserved"]] if "unserved" in row else row.get("unserved_stack", ())) or None,
     )
 
 
@@ -110,7 +118,11 @@ def encode_policy(policy: Policy) -> Row:
     adapters = [
         {"name": one.name, "version": one.version, "digest": one.digest, "scale": one.scale} for one in policy.adapters
     ]
-    return {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
+    row = {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
+    loaded = [
+        {"name": one.name, "digest": one.digest, "scale": one.scale, "parts": dict(one.parts)} for one in policy.loaded
+    ]
+    return {**row, "loaded": loaded} if loaded else row
 
 
 def decode_policy(row: Row) -> Policy:
@@ -118,7 +130,11 @@ def decode_policy(row: Row) -> Policy:
         Applied(name=one["name"], version=one["version"], digest=one["digest"], scale=one["scale"])
         for one in row["adapters"]
     )
-    return Policy(base=row["base"] and _decode_base(row["base"]), adapters=adapters)
+    loaded = tuple(
+        Loaded(name=one["name"], digest=one["digest"], scale=one["scale"], parts=tuple(one["parts"].items()))
+        for one in row.get("loaded", ())
+    )
+    return Policy(base=row["base"] and _decode_base(row["base"]), adapters=adapters, loaded=loaded)
 
 
 def _encode_base(base: Base) -> Row:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lora import Adapter, Manager
@@ -65,15 +66,14 @@ class Receiver:
             del self._slots[replaced]
         self._slots[receipt] = slot
 
-    def activate(self, receipt: Receipt | None, scale: float) -> None:
-        if receipt is None:
-            self._manager.deactivate()
-            return
-        slot = self._slots[receipt]
-        if slot.due:
-            self._manager.add(slot.key, slot.due)
-            self._slots[receipt] = slot._replace(due=None)
-        self._manager.activate(slot.key, scale)
+    def activate(self, scales: Mapping[Receipt, float]) -> None:
+        """These and no others, added in this order."""
+        for receipt in scales:
+            slot = self._slots[receipt]
+            if slot.due:
+                self._manager.add(slot.key, slot.due)
+                self._slots[receipt] = slot._replace(due=None)
+        self._manager.activate({self._slots[receipt].key: scale for receipt, scale in scales.items()})
 
     def components(self, receipt: Receipt) -> frozenset[str]:
         """Those that the adapter reaches."""

@@ -24,7 +24,7 @@ from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners.loading import load_pipeline
 from rollout.runners.specs import settings_for
-from rollout.runtime.state import POLICY
+from rollout.scales import POLICY
 from sleepwake import Sleeper
 from weightsync import Update, pack
 

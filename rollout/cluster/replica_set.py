@@ -30,7 +30,8 @@ class ReplicaSet:
         self._kept: dict[Receipt, UpdateRefs] = {}
 
     async def found(self, founder: Life) -> None:
-        """Learn what the group starts with: `lora_path`, and then the checkpoints."""
+        """Learn what the group starts with: its pipeline's own adapters, `lora_path`, and then the checkpoints."""
+        self.state.loaded = founder.report.get("loaded_adapters", [])
         if update := await founder.call(lambda client: client.starting_adapter()):
             await self._adopt(founder, await self.store.keep(update, TIMEOUT), versioned=False)
         if self.store.has_checkpoints:

@@ -11,6 +11,7 @@ from rollout.result import Rollout
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.prompt_cache import PromptCache
 from rollout.runtime.batch import Control, Rows, Share, Work
+from rollout.runtime.stack import Stack
 from rollout.sampling.batches import batches
 
 
@@ -34,10 +35,10 @@ class Subject:
         samples = samples or range(request.size)
         runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False)
         ticket = Ticket.issue(request, samples)
-        share = Share(ticket, samples, len(samples), None, 1.0)
+        share = Share(ticket, samples, len(samples), Stack())
         plan, inputs = runner.prepare(request, share, Control({ticket.call}, set()), self._cached)
         cut = batches(samples, None, lambda sample: plan.kinds[sample // request.group_size])
-        work = Work([[Rows(ticket.call, samples.index(own[0]), own, request.group_size)] for own in cut], None, 1.0)
+        work = Work([[Rows(ticket.call, samples.index(own[0]), own, request.group_size)] for own in cut], Stack())
         parts = runner.run(work, inputs, Control({ticket.call}, set(), before_step), Policy(None, ()))
         return Rollout.concat(part for part in parts if part)
 

@@ -128,9 +128,9 @@ class OmniExecutor:
         for rows in work.rows:
             control.check()
             group = inputs[rows.call, rows.identities()[0][0]]
-            self._call("select_version", work.adapter and dataclasses.asdict(work.adapter), work.scale)
+            self._call("select_version", work.stack.encode())
             output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            policy = Policy.serving(self._base, work.adapter, work.scale)
+            policy = Policy(self._base, work.stack.applied())
             results.append(group.rollout(output, rows, policy, self._call("finite")))
         return results
 

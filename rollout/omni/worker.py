@@ -15,8 +15,11 @@ from rollout.omni.models import Outline, outline_of
 from rollout.omni.parcels import Address, Mailbox
 from rollout.omni.recording import Recorder, order_in
 from rollout.policy import Base
-from rollout.runtime.state import POLICY, Depth
+from rollout.request import check_scales
+from rollout.runtime.stack import Stack
+from rollout.runtime.state import Depth
 from rollout.runtime.worker import Worker
+from rollout.scales import POLICY, Scales
 from sleepwake import Sleeper
 from weightsync import Receipt, Update
 from weightsync.receiver import Staged
@@ -31,8 +34,8 @@ class OmniWorker(Worker):
     ) -> None:
         super().__init__(runner.pipeline, device, Sleeper(runner.pipeline, directory=sleep_dir), fused_lora)
         self._runner = runner
-        self._selected: tuple[str | None, float] = POLICY, 1.0  # whichever version the name has at the time
-        self._version: tuple[Receipt | None, float] | None = None  # this comes before it
+        self._selected = check_scales(POLICY)  # whichever versions the names have at the time
+        self._version: Stack | None = None  # this comes before it
         self._recorder: Recorder | None = None
         self._solver = getattr(runner.pipeline, "_sample_solver", None)
         self._encoders: object = None
@@ -57,19 +60,20 @@ class OmniWorker(Worker):
     def release_version(self, fields: Fields) -> None:
         self.release(Receipt(**fields))
 
-    def select(self, name: str | None, scale: float, min_version: int | None) -> Receipt | None:
-        """Choose the adapter for the requests that follow."""
-        served = self.resolve(name, scale, min_version)
-        self._selected = name, scale
-        return served
+    def select(self, adapter: str | dict[str, float] | None, scale: float, min_version: int | None) -> Receipt | None:
+        """Choose the adapters for the requests that follow."""
+        scales = check_scales(adapter, scale)
+        served = self.state.resolve(scales, min_version)
+        self._selected = scales
+        return served.last
 
-    def resolve(self, name: str | None, scale: float, min_version: int | None) -> Receipt | None:
-        return self.state.resolve_adapter(name, scale, min_version)
+    def resolve(self, scales: dict[str, float], min_version: int | None) -> list[Any]:
+        return self.state.resolve(Scales(scales.items()), min_version).encode()
 
-    def select_version(self, fields: Fields | None, scale: float) -> None:
-        """Choose one version, which may be retired, until `deselect_version`."""
+    def select_version(self, stack: list[Any]) -> None:
+        """Choose one version of each, which may be retired, until `deselect_version`."""
         self.state.check_awake()
-        self._version = Receipt(**fields) if fields else None, scale
+        self._version = Stack.decode(stack)
 
     def deselect_version(self) -> None:
         self._version = None
@@ -82,10 +86,10 @@ class OmniWorker(Worker):
         stopping.obey(self._runner, Path(signal))
 
     def remove(self, name: str) -> None:
-        """If it was selected, the requests that follow get the base model."""
+        """If it was selected, the requests that follow go without it."""
         super().remove(name)
-        if self._selected[0] == name != POLICY:
-            self._selected = None, 1.0
+        if name != POLICY:
+            self._selected = Scales(entry for entry in self._selected.items() if entry[0] != name)
 
     def base(self) -> str:
         """The digest of this rank's part of the denoisers."""
@@ -119,10 +123,10 @@ class OmniWorker(Worker):
     def before_request(self, requests: Sequence[Any] = ()) -> None:
         for request in requests:
             self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
-        adapter, scale = self._version or (self.resolve(*self._selected, None), self._selected[1])
-        self.activate(adapter, scale)
-        self._release_graphs_unless((adapter, scale, self.lora_addresses))
-        encoders = self.encoder_key(adapter, scale, _DENOISERS)
+        stack = self._version or self.state.resolve(self._selected, None)
+        self.activate(stack)
+        self._release_graphs_unless((stack, self.lora_addresses))
+        encoders = self.encoder_key(stack, _DENOISERS)
         if encoders != self._encoders:
             self._runner.clear_prompt_embed_cache()
             self._encoders = encoders

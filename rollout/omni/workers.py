@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import Ranks
 from rollout.policy import Policy
-from rollout.request import Request, check_int
+from rollout.request import Request, check_float, check_int, check_scales
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall, Rows, Share
+from rollout.runtime.stack import Stack
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.refs import TIMEOUT, as_update
@@ -32,13 +33,13 @@ class Workers:
         call, size = GenerateCall.of(request, samples), request.group_size
         if max_batch_size is not None:
             check_int("max_batch_size", max_batch_size, 1)
-        served = self._ranks.call("resolve", request.adapter, request.lora_scale, request.min_version)[0]
-        share = Share(call.ticket, call.samples, len(call.samples), served and Receipt(**served), request.lora_scale)
+        served = self._ranks.call("resolve", dict(request.scales), request.min_version)[0]
+        share = Share(call.ticket, call.samples, len(call.samples), Stack.decode(served))
         groups = calls_for(request, share, lambda: self._ranks.call("outline")[0])
-        self._ranks.call("select_version", served, share.scale)
+        self._ranks.call("select_version", served)
         parts: list[Rollout] = []
         try:
-            policy = Policy.serving(self._ranks.base(), share.adapter, share.scale)
+            policy = Policy(self._ranks.base(), share.stack.applied())
             for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
                 rows, group = Rows(call.ticket.call, sum(map(len, parts)), batch, size), groups[batch[0] // size]
                 output = self._ranks.generate(group.prompt, group.sampling_parameters(rows))
@@ -66,9 +67,11 @@ class Workers:
         self._ranks.call("remove", name)
         self._parcels.pop(name, None)
 
-    def select(self, name: str | None, scale: float = 1.0, *, min_version: int | None = None) -> Receipt | None:
-        """Choose the adapter for the requests that follow. Returns it, or None for the base model."""
-        served = self._ranks.call("select", name, scale, min_version)[0]
+    def select(
+        self, name: str | Mapping[str, float] | None, scale: float = 1.0, *, min_version: int | None = None
+    ) -> Receipt | None:
+        """Choose an adapter or a stack for the requests that follow. Returns the last, or None for the base model."""
+        served = self._ranks.call("select", dict(check_scales(name)), check_float("scale", scale), min_version)[0]
         return served and Receipt(**served)
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:

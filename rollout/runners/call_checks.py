@@ -19,14 +19,23 @@ def defaults(pipeline: Any) -> dict[str, Any]:
     }
 
 
+def attention_scales(arguments: Mapping[str, Any]) -> dict[str, float]:
+    """The arguments by which diffusers would scale the pipeline's own PEFT adapters."""
+    return {
+        key: value["scale"]
+        for key, value in arguments.items()
+        if key.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale", 1) != 1
+    }
+
+
 def before(pipeline: Any, request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
     """`arguments` are one prompt's. `adapted` says whether one of our adapters applies."""
+    for key in attention_scales(arguments):
+        if adapted or not _has_peft_layers(pipeline):
+            raise ValueError(f"the scale in {key} would be ignored by the adapter; use the request's lora_scale")
     for key, value in arguments.items():
-        if key.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale", 1) != 1:
-            if adapted or not _has_peft_layers(pipeline):
-                raise ValueError(f"the scale in {key} would be ignored by the adapter; use the request's lora_scale")
         # Some schedulers are given the level at which the last step ends, too.
-        elif key in ("sigmas", "timesteps") and len(value) not in (request.steps, request.steps + 1):
+        if key in ("sigmas", "timesteps") and len(value) not in (request.steps, request.steps + 1):
             raise ValueError(f"steps={request.steps} would be ignored, as {key} has {len(value)}; make them agree")
 
 

@@ -18,16 +18,17 @@ from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners import step_caches
 from rollout.runners.family_runner import FamilyRunner
+from rollout.runners.loaded_adapters import LoadedAdapters
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
 from rollout.runners.prompt_cache import PromptCache
 from rollout.runtime import device_health
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
+from rollout.runtime.stack import Stack
 from rollout.runtime.worker import Worker
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
-from weightsync import Receipt
 from weightsync.base_record import BaseRecord
 
 
@@ -71,8 +72,10 @@ class DiffusersExecutor(Worker):
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)
         self._base = base_weights.describe(denoisers, device)
+        self._loaded = LoadedAdapters(pipeline)
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(pipeline, device, sleeper, fused_lora)
+        self.state.loaded = self._loaded.names
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -81,21 +84,24 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        with self._computing(share.adapter, share.scale):
-            encoders = self.encoder_key(share.adapter, share.scale, tuple(self._denoisers))
+        with self._computing(share.stack):
+            encoders = self.encoder_key(share.stack, tuple(self._denoisers))
             share = dataclasses.replace(share, encoders=encoders)
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        with self._computing(work.adapter, work.scale):
-            return self._runner.run(work, inputs, control, Policy.serving(self._base, work.adapter, work.scale))
+        with self._computing(work.stack):
+            policy = Policy(self._base, work.stack.applied(), self._loaded.active)
+            return self._runner.run(work, inputs, control, policy)
 
     def identity(self) -> dict[str, str]:
         others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
-        return {" and ".join(self._denoisers): self._base.digest} | base_weights.identity(others, self.device)
+        denoisers = {" and ".join(self._denoisers): self._base.digest}
+        return denoisers | base_weights.identity(others, self.device) | self._loaded.identity()
 
     def base_record(self) -> BaseRecord:
-        return base_weights.record(self._denoisers, self._base, "diffusers")
+        record = base_weights.record(self._denoisers, self._base, "diffusers")
+        return dataclasses.replace(record, weights={**record.weights, **self._loaded.sketches(self._denoisers)})
 
     def usable_after(self, error: Exception) -> bool:
         return device_health.usable_after(error, self.device)
@@ -104,9 +110,13 @@ class DiffusersExecutor(Worker):
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}
 
     @contextlib.contextmanager
-    def _computing(self, adapter: Receipt | None, scale: float) -> Iterator[None]:
+    def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
-        self.activate(adapter, scale)
+        self.activate(stack)
+        if self._loaded.refresh():
+            self.state.loaded = self._loaded.names
+            self._cache.clear()
+        self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:
             with (

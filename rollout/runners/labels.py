@@ -9,6 +9,7 @@ from rollout.request import Request
 from rollout.runtime.batch import Rows
 from rollout.sampling.noise import Identity
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
+from rollout.scales import Scales
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class GroupLabel:
     group: int
     groups: int
     own_seed: bool = False
-    asked: tuple[str, float] | None = None  # for an adapter by that name, at that scale
+    asked: Scales | None = None
 
     @classmethod
     def of(cls, request: Request, ticket: Ticket, group: int) -> Self:
@@ -29,8 +30,7 @@ class GroupLabel:
         if request.starts:
             prompt = request.starts[group].prompt
         seed, own_seed = (request.seed, False) if isinstance(request.seed, int) else (request.seed[group], True)
-        asked = None if request.adapter is None else (request.adapter, request.lora_scale)
-        return cls(ticket, seed, prompt, group, request.groups, own_seed, asked)
+        return cls(ticket, seed, prompt, group, request.groups, own_seed, request.scales)
 
     def noise(self, member: int) -> Identity:
         return Identity.of(self.seed, self.own_seed, self.group, member)
@@ -64,5 +64,5 @@ class GroupLabel:
             finite_pixels=finite_pixels,
             own_seed=self.own_seed,
             audio_rate=audio_rate,
-            unserved=None if policy.adapters else self.asked,
+            unserved=self.asked if self.asked and len(self.asked) > len(policy.adapters) else None,
         )

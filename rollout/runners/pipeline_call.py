@@ -1,7 +1,7 @@
 """Any other diffusers pipeline, through its own `__call__`."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class PipelineCall:
             prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
             arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
             arguments = {key: value for key, value in arguments.items() if value is not None}
-            call_checks.before(self.pipeline, request, arguments, adapted=share.adapter is not None)
+            call_checks.before(self.pipeline, request, arguments, adapted=bool(share.stack.entries))
             label = GroupLabel.of(request, share.ticket, group)
             inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, (request.height, request.width))
         kinds = {group: group for _, group in inputs}
@@ -93,6 +93,8 @@ class PipelineCall:
         output = self._seeded(arguments, pixels.generators(group.label, rows))
         audio = sound.of_output(output, len(rows.samples))
         rate = None if audio is None else sound.rate(self.pipeline)
+        for scale in call_checks.attention_scales(arguments).values():
+            policy = replace(policy, loaded=tuple(one._replace(scale=one.scale * scale) for one in policy.loaded))
         made = pixels.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
         return made

@@ -33,6 +33,10 @@ class PromptCache:
 
         return cached
 
+    def clear(self) -> None:
+        self._entries.clear()
+        self.nbytes = 0
+
     def _keep(self, key: Hashable, entry: Conditioning) -> None:
         self._entries[key] = entry
         self.nbytes += _size(entry)

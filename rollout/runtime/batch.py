@@ -9,7 +9,8 @@ from rollout.errors import Cancelled
 from rollout.groups import Ticket
 from rollout.indexing import check_samples
 from rollout.request import Request
-from weightsync import Receipt
+from rollout.runtime.stack import Stack
+from rollout.scales import Scales
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class GenerateCall:
     ticket: Ticket
     group_size: int
     steps: int
-    adapter: str | None
-    lora_scale: float
+    scales: Scales
     min_version: int | None
     likeness: Hashable  # calls that differ in this cannot share a batch; whether others can, only the model knows
     wait: float = 0.0
@@ -39,8 +39,7 @@ class GenerateCall:
             ticket=Ticket.issue(request, samples),
             group_size=request.group_size,
             steps=request.steps,
-            adapter=request.adapter,
-            lora_scale=request.lora_scale,
+            scales=request.scales,
             min_version=request.min_version,
             likeness=_likeness(request),
         )
@@ -49,7 +48,7 @@ class GenerateCall:
 def _likeness(request: Request) -> Hashable:
     numbers = sorted((name, value) for name, value in (request.inputs or {}).items() if isinstance(value, int | float))
     sizes = request.steps, request.height, request.width
-    return request.adapter, request.lora_scale, request.guidance_scale, *sizes, *numbers
+    return request.scales, request.guidance_scale, *sizes, *numbers
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,8 @@ class Share:
     ticket: Ticket
     samples: Sequence[int]
     total: int  # how many the whole call has
-    adapter: Receipt | None
-    scale: float
-    encoders: str | None = None  # from its executor: that adapter and scale, if it reaches more than the denoisers
+    stack: Stack
+    encoders: str | None = None  # from its executor: those of the stack that reach more than the denoisers
 
     def members(self, group_size: int) -> dict[int, list[int]]:
         """Its groups in the order of their first samples, each with those of its members that are wanted."""
@@ -96,11 +94,10 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """Batches to denoise and decode, under one adapter."""
+    """Batches to denoise and decode, under one stack."""
 
     batches: Sequence[Sequence[Rows]]
-    adapter: Receipt | None
-    scale: float
+    stack: Stack
 
     @property
     def rows(self) -> list[Rows]:

@@ -9,8 +9,8 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from rollout.runtime.batch import GenerateCall, Plan, Rows, Share
+from rollout.runtime.stack import Stack
 from rollout.sampling.batches import shares
-from weightsync import Receipt
 
 
 class Stage(Enum):
@@ -38,7 +38,7 @@ class ShareState:
     def describe(self) -> Share:
         call = self.job.call
         samples = call.samples[self.places.start : self.places.stop]
-        return Share(call.ticket, samples, len(call.samples), self.job.adapter, call.lora_scale)
+        return Share(call.ticket, samples, len(call.samples), self.job.stack)
 
     def prepared(self, plan: Plan, inputs: Mapping[int, Any]) -> None:
         if self.plan is None:  # otherwise its inputs had been lost, and some of it may be done
@@ -88,7 +88,7 @@ class Job:
         self.id = call.ticket.call
         self.on_end = on_end
         self.patient = call.wait > 0  # it waits for wake and for its version, rather than fail
-        self.adapter: Receipt | None = None
+        self.stack = Stack()
         self.began: float | None = None
         self.shares: list[ShareState] = []
         self.unassigned = len(call.samples)
@@ -107,9 +107,9 @@ class Job:
     def group_at(self, place: int) -> int:
         return self.call.samples[place] // self.call.group_size
 
-    def begin(self, adapter: Receipt | None, replicas: int, max_batch_size: int | None) -> None:
-        """From here on its adapter is fixed."""
-        self.adapter, self.began = adapter, time.monotonic()
+    def begin(self, stack: Stack, replicas: int, max_batch_size: int | None) -> None:
+        """From here on its stack is fixed."""
+        self.stack, self.began = stack, time.monotonic()
         cut = shares(range(len(self.call.samples)), replicas, max_batch_size)
         self.shares = [ShareState(self, places) for places in cut]
 

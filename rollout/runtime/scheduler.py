@@ -2,7 +2,7 @@
 
 It has no tensor, thread or timer. Its driver asks for the next barrier or task, carries that out, and reports back.
 
-    add -> queued -> begun, with its adapter fixed -> its shares prepared -> its batches run -> ended
+    add -> queued -> begun, with its stack fixed -> its shares prepared -> its batches run -> ended
              ^  |
              waiting for wake or a version, if it is patient
 """
@@ -18,6 +18,7 @@ from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
 from rollout.runtime.batch import Plan
 from rollout.runtime.job import Job, ShareState, Stage
+from rollout.runtime.stack import Stack
 from rollout.runtime.state import State
 from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
 from weightsync import Receipt
@@ -117,7 +118,7 @@ class Scheduler:
             self._insert(self._leading_overtakers(), ready)
 
     def adapters_in_use(self) -> set[Receipt]:
-        return {job.adapter for job in self._begun if job.adapter}
+        return {receipt for job in self._begun for receipt in job.stack.receipts}
 
     def unneeded_adapters(self) -> list[Receipt]:
         return [receipt for receipt in self._state.retired if receipt not in self.adapters_in_use()]
@@ -193,7 +194,7 @@ class Scheduler:
         running = [
             {
                 "id": job.id,
-                "version": job.adapter.version if job.adapter else None,
+                "version": job.stack.last.version if job.stack.last else None,
                 "samples": len(job.call.samples),
                 "finished": job.finished,
                 "progress": self.progress(job),
@@ -226,13 +227,13 @@ class Scheduler:
 
     def _refusal(self, job: Job) -> Exception | None:
         try:
-            self._adapter_for(job)
+            self._stack_for(job)
         except _REFUSALS as error:
             return error.with_traceback(None)
         return None
 
-    def _adapter_for(self, job: Job) -> Receipt | None:
-        return self._state.resolve_adapter(job.call.adapter, job.call.lora_scale, job.call.min_version)
+    def _stack_for(self, job: Job) -> Stack:
+        return self._state.resolve(job.call.scales, job.call.min_version)
 
     def _leading_overtakers(self) -> int:
         leading = itertools.takewhile(lambda entry: isinstance(entry, Barrier) and entry.overtakes, self._queue)
@@ -252,7 +253,7 @@ class Scheduler:
             yield entry
 
     def _begin(self, job: Job) -> None:
-        job.begin(self._adapter_for(job), self.replicas, self._max_batch_size)
+        job.begin(self._stack_for(job), self.replicas, self._max_batch_size)
         self._begun[job] = None
         del self._queue[job]
 
@@ -276,11 +277,11 @@ class Scheduler:
     def _merged(self, share: ShareState, most: int, executors: int) -> Task | None:
         """A batch that starts with `share`'s next samples and is filled from other jobs, or a step towards one."""
         job, run = share.job, share.todo[0]
-        begun = [other for other in self._begun if other is not job and _may_join(job, other, other.adapter)]
+        begun = [other for other in self._begun if other is not job and _may_join(job, other, other.stack)]
         queued = [
             other
             for other in itertools.islice(self._upcoming(), _LOOKAHEAD)
-            if self._refusal(other) is None and _may_join(job, other, self._adapter_for(other))
+            if self._refusal(other) is None and _may_join(job, other, self._stack_for(other))
         ]
         # One executor does not take what would have kept another busy.
         supply = sum(other.unassigned for other in (job, *begun, *queued))
@@ -340,8 +341,8 @@ def _preparing(share: ShareState) -> PrepareTask:
     return PrepareTask(share)
 
 
-def _may_join(job: Job, other: Job, adapter: Receipt | None) -> bool:
-    return other.call.likeness == job.call.likeness and adapter == job.adapter and not (other.alone or other.error)
+def _may_join(job: Job, other: Job, stack: Stack) -> bool:
+    return other.call.likeness == job.call.likeness and stack == job.stack and not (other.alone or other.error)
 
 
 def _starts(task: Task) -> list[tuple[ShareState, int]]:

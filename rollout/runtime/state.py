@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from lora import AdapterError
 from lora.errors import quoted
 from rollout.errors import EngineAsleep, StaleVersion
+from rollout.runtime.stack import Stack
+from rollout.scales import POLICY, Scales
 from weightsync import Receipt
 from weightsync.versions import Versions
-
-POLICY = "policy"
 
 
 class Depth(NamedTuple):
@@ -29,6 +29,7 @@ class State:
         self.adapters: dict[str, Receipt] = {}
         # Replaced by an update that overtook, and held until the requests that began on them have ended. Oldest first.
         self.retired: list[Receipt] = []
+        self.loaded: list[str] = []  # the names of the pipeline's own PEFT adapters
         self._versions = Versions()
 
     def check_version(self, receipt: Receipt, *, rewind: bool) -> None:
@@ -62,32 +63,54 @@ class State:
 
     def named(self, name: str) -> Receipt:
         if name not in self.adapters:
-            raise AdapterError(f"there is no adapter named {name!r}; the engine has {list(self.adapters)}")
+            own = f", on top of {self.loaded} that only its pipeline can change" if self.loaded else ""
+            raise AdapterError(f"there is no adapter named {name!r}; the engine has {list(self.adapters)}{own}")
         return self.adapters[name]
 
     def check_awake(self) -> None:
         if self.level:
             raise EngineAsleep("the engine is asleep; call wake() first")
 
-    def resolve_adapter(self, name: str | None, scale: float, min_version: int | None) -> Receipt | None:
-        """The adapter that a request would get now, or None for the base model. Raises if it cannot be served."""
+    def resolve(self, scales: Scales, min_version: int | None) -> Stack:
+        """What a request would get now. Raises if it cannot be served.
+
+        A name means a pushed adapter if there is one, and "policy" never means another.
+        """
         self.check_awake()
-        if name is None:
-            return None
-        receipt = self.adapters.get(name) if name == POLICY else self.named(name)
-        version = receipt.version if receipt else None
-        if min_version is not None and (version is None or version < min_version):
-            has = "no version" if version is None else f"version {version}"
-            raise StaleVersion(
-                f"the request needs version {min_version} of {name!r} or later, and the engine has {has}"
-            )
-        return receipt if scale else None
+        entries: list[tuple[Receipt, float]] = []
+        restated = []
+        for name, scale in scales.items():
+            if name == POLICY and name not in self.adapters:
+                continue
+            if name in self.loaded and name not in self.adapters:
+                if entries and scale:
+                    raise AdapterError(
+                        f"{name!r:.200} is loaded into the pipeline, so it is added before any pushed adapter; "
+                        "name it first, or push it with update_lora instead of loading it"
+                    )
+                restated.append((name, scale))
+                continue
+            receipt = self.named(name)
+            if scale:
+                entries.append((receipt, scale))
+        if scales and min_version is not None:
+            self._check_fresh(list(scales)[-1], min_version)
+        return Stack(tuple(entries), Scales(restated))
 
     def describe(self) -> dict[str, Any]:
         adapters = {}
         for receipt in list(self.adapters.values()):  # a copy, as another thread may be committing
             adapters[receipt.name] = {"version": receipt.version, "digest": receipt.digest, "layers": receipt.layers}
-        return {"state": "asleep" if self.level else "awake", "level": self.level, "adapters": adapters}
+        loaded = {"loaded_adapters": list(self.loaded)} if self.loaded else {}
+        return {"state": "asleep" if self.level else "awake", "level": self.level, "adapters": adapters, **loaded}
+
+    def _check_fresh(self, name: str, min_version: int) -> None:
+        version = self.adapters[name].version if name in self.adapters else None
+        if version is None or version < min_version:
+            has = "no version" if version is None else f"version {version}"
+            raise StaleVersion(
+                f"the request needs version {min_version} of {name!r} or later, and the engine has {has}"
+            )
 
 
 def check_level(level: int) -> int:

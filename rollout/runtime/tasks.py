@@ -50,7 +50,6 @@ class BatchTask(Task):
     def __init__(self, batches: Sequence[Sequence[Piece]]) -> None:
         self.pieces = [piece for batch in batches for piece in batch]
         super().__init__([piece.share.job for piece in self.pieces])
-        first = self.jobs[0]
         rows = [[piece.rows() for piece in batch] for batch in batches]
-        self.work = Work(rows, first.adapter, first.call.lora_scale)
+        self.work = Work(rows, self.jobs[0].stack)
         self.inputs = list({id(one): one for piece in self.pieces for one in piece.inputs()}.values())

@@ -1,6 +1,7 @@
 """One process's model with its adapters and its sleep, under every back end."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,11 +11,14 @@ import torch
 from lora import Manager
 from lora.manager import addresses_in
 from lora.placement import is_full
+from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth, State
 from sleepwake import Sleeper
 from sleepwake.sleeper import back_to_host
 from weightsync import Receipt, Update
 from weightsync.receiver import Receiver, Staged
+
+logger = logging.getLogger(__name__)
 
 
 class Worker:
@@ -34,6 +38,9 @@ class Worker:
     def commit(self, staged: Staged, in_use: Collection[Receipt]) -> None:
         replaced = self.state.displaced_by(staged.receipt, in_use)
         self._receiver.commit(staged, replaced, on_host=self._lora_on_host)
+        name = staged.receipt.name
+        if name in self.state.loaded and name not in self.state.adapters:
+            logger.warning("the pushed %r goes on top of the pipeline's own adapter of that name, which stays", name)
         self.state.record(staged.receipt, in_use)
 
     def discard(self, staged: Staged) -> None:
@@ -73,16 +80,19 @@ class Worker:
         finally:
             self.state.level = self.sleeper.level
 
-    def activate(self, adapter: Receipt | None, scale: float) -> None:
-        """Make the model compute with this adapter, or with none."""
+    def activate(self, stack: Stack) -> None:
+        """Make the model compute with these adapters, and no other that was pushed."""
         self.state.check_awake()
-        self._receiver.activate(adapter, scale)
+        self._receiver.activate(dict(stack.entries))
 
-    def encoder_key(self, adapter: Receipt | None, scale: float, denoisers: Sequence[str]) -> str | None:
-        """What cached prompts depend on: the adapter, if it reaches anything but the denoisers."""
-        if adapter is None or self._receiver.components(adapter) <= set(denoisers):
-            return None
-        return f"{adapter.digest} at scale {scale}"
+    def encoder_key(self, stack: Stack, denoisers: Sequence[str]) -> str | None:
+        """What cached prompts depend on: the adapters that reach anything but the denoisers."""
+        reaching = [
+            f"{receipt.digest} at scale {scale}"
+            for receipt, scale in stack.entries
+            if not self._receiver.components(receipt) <= set(denoisers)
+        ]
+        return ", then ".join(reaching) or None
 
     def measure(self) -> dict[str, Any]:
         weights, adapters = self.sleeper.memory(), self._manager.memory()

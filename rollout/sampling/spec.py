@@ -14,6 +14,7 @@ from rollout.sampling.samplers import Eta, sampler_named
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.stepping import Sampler, Solver, StepInfo
 from rollout.sampling.tail import Tail, thinned
+from rollout.scales import Scales
 
 Conditioning = dict[str, torch.Tensor]
 
@@ -32,7 +33,7 @@ class SamplingSpec:
     batch_invariant: bool
     wide_outputs: bool | None  # whether the denoiser gave float32 from narrower arithmetic; None in format 1
     tail: tuple[int, ...] = ()  # if any, the only steps that are taken from the first of them on
-    encoders: str | None = None  # the adapter and scale that the prompts were encoded under, if it reached an encoder
+    encoders: str | None = None  # the adapters that reached an encoder as it made the prompts, with their scales
     drawn_stds: tuple[float, ...] | None = None  # the window's, for a registered sampler, which may since have changed
 
     @property
@@ -91,7 +92,7 @@ class Sample:
     finite_pixels: bool = True  # before they became bytes
     own_seed: bool = False  # its prompt had a seed to itself
     audio_rate: int | None = None
-    unserved: tuple[str, float] | None = None  # the adapter name and scale that it asked for, if it got the base model
+    unserved: Scales | None = None  # all that it asked for, if its policy's adapters are fewer
 
     @property
     def noise(self) -> Identity:

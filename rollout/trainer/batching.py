@@ -6,6 +6,7 @@ from typing import Any
 from torch import distributed
 
 from rollout.families import family_named
+from rollout.policy import Policy
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.spec import Sample, SamplingSpec
 
@@ -18,8 +19,14 @@ def spec_of(sample: Sample) -> SamplingSpec:
 def newest(rollout: Rollout, rows: Sequence[int]) -> list[int]:
     """Places in `rows` of the samples of the highest version. Of a mixed rollout, no others can be on-policy."""
     policies = [samples_of(rollout)[row].policy for row in rows]
-    top = max(policies, key=lambda policy: -1 if policy.version is None else policy.version)
-    return [place for place, policy in enumerate(policies) if policy.digest == top.digest]
+    top = max(policies, key=_recency)
+    digests = [digest for _, digest in top.versions]
+    return [place for place, policy in enumerate(policies) if [digest for _, digest in policy.versions] == digests]
+
+
+def _recency(policy: Policy) -> tuple[int, list[int]]:
+    """A stack is shorter before its policy's first push."""
+    return len(policy.adapters), [-1 if version is None else version for version, _ in reversed(policy.versions)]
 
 
 def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[list[list[int]], bool]:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from lora import fsdp
 from lora.formats import live
-from rollout import base_weights
+from lora.names import components_of
+from rollout import base_weights, peft_layers
 from rollout.families import Denoisers
-from rollout.policy import VLLM_OMNI, Base
+from rollout.policy import VLLM_OMNI, Applied, Base
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
 from rollout.trainer.batching import spec_of
@@ -51,7 +52,7 @@ def local(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: Au
     """All those that need no judgement of which adapter the trainer has."""
     base = base_of(rollout, rows)
     found = [*_dtypes(denoisers, base), *_autocast(rollout, rows, watch), *_fsdp_inputs(denoisers)]
-    found += [*_other_adapters(denoisers), *dropout(denoisers), *_compilation(denoisers, rollout, rows)]
+    found += [*_merged(denoisers), *dropout(denoisers), *_compilation(denoisers, rollout, rows)]
     return found + _cut_batch(rollout, rows) + _kernels(denoisers, rollout, rows, base)
 
 
@@ -110,12 +111,25 @@ def factor_dtype(model: nn.Module, adapter_name: str, pushed: torch.dtype | None
     ]
 
 
-def lora_scale(rollout: Rollout) -> list[str]:
-    scales = {adapter.scale for sample in samples_of(rollout) for adapter in sample.policy.adapters}
+def lora_scale(trained: Applied) -> list[str]:
+    if trained.scale in (None, 1):
+        return []
     return [
-        f"the rollout was made with lora_scale={scale:g}, which the trainer does not apply. Sample at 1"
-        for scale in scales - {None, 1}
+        f"the rollout was made with lora_scale={trained.scale:g}, or that scale for {trained.name!r} in its stack, "
+        "which the trainer does not apply. Sample at 1"
     ]
+
+
+@contextlib.contextmanager
+def without_weight(denoisers: Denoisers, model: Any, trained: Applied) -> Iterator[set[str]]:
+    """For its length, takes the rollout's scale off the adapters to which `set_adapters` gave it. Yields those."""
+    roots = dict(denoisers.modules) if isinstance(model, nn.Module) else components_of(model)
+    adapters = [] if trained.scale in (None, 1) else peft_layers.active_in(roots)
+    weighted = [adapter for adapter in adapters if adapter.weight() == trained.scale]
+    with contextlib.ExitStack() as stack:
+        for adapter in weighted:
+            stack.enter_context(adapter.unweighted())
+        yield {adapter.name for adapter in weighted}
 
 
 def dropout(denoisers: Denoisers) -> list[str]:
@@ -164,13 +178,10 @@ def _fsdp_inputs(denoisers: Denoisers) -> list[str]:
     ]
 
 
-def _other_adapters(denoisers: Denoisers) -> list[str]:
-    found = []
-    if len(active := active_adapters(denoisers)) > 1:
-        found.append(f"the trainer has a second active adapter, {active}, and the engine ran one. Call set_adapter")
+def _merged(denoisers: Denoisers) -> list[str]:
     if any(layer.merged for layer in _lora_layers(denoisers)):
-        found.append("the trainer has merged an adapter into its weights, which rounds it. Unmerge it")
-    return found
+        return ["the trainer has merged an adapter into its weights, which rounds it. Unmerge it"]
+    return []
 
 
 def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) -> list[str]:

@@ -9,10 +9,10 @@ import torch
 from lora import fsdp, marks
 from rollout import base_weights
 from rollout.families import Denoisers
-from rollout.policy import Base
-from rollout.result import Rollout, batch_rows
+from rollout.policy import Base, Policy
+from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
-from rollout.trainer import causes
+from rollout.trainer import causes, stack_causes
 from rollout.trainer.batching import newest
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
@@ -42,8 +42,8 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     if not rollout.log_probs.shape[1]:
         raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
     given = len(rollout)
-    if len(set(rollout.digests)) > 1:
-        rollout = rollout[newest(rollout, range(len(rollout)))]
+    if len(places := newest(rollout, range(given))) < given:
+        rollout = rollout[places]
     rows = list(range(len(rollout)))
     denoisers = denoisers_for(model, rollout, rows)
     watch = causes.AutocastWatch(denoisers)
@@ -54,12 +54,15 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     if not _most(denoisers, int(gap > 0)):
         return Diagnosis(gap, [], given - len(rows))
     found = causes.local(denoisers, rollout, rows, watch)
-    base = causes.base_of(rollout, rows)
+    base, sample = causes.base_of(rollout, rows), samples_of(rollout)[0]
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += _weights(denoisers, base) + _adapter(model, denoisers, rollout)
-    return Diagnosis(gap, (found or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
+        found += _weights(denoisers, base)
+        lower = stack_causes.differences(model, denoisers, sample, hashing=True)
+        own = _adapter(model, denoisers, sample.policy)
+    found += lower.causes + ([] if lower.lacks_trained else own)
+    return Diagnosis(gap, (found or lower.doubts or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
 
 
 def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
@@ -103,10 +106,11 @@ def _weights(denoisers: Denoisers, base: Base | None) -> list[str]:
     return found
 
 
-def _adapter(model: Any, denoisers: Denoisers, rollout: Rollout) -> list[str]:
+def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
     active = causes.active_adapters(denoisers)
     first = next(iter(denoisers.modules.values()))
-    scale = next((adapter.scale for adapter in rollout.adapters), None) or 1.0
+    trained = policy.trained
+    scale = (trained and trained.scale) or 1.0
     # Each of these gathers, so every rank takes them all, whatever its own rollout was made with.
     stored, cast, scaled = {}, {}, {}
     for name in active:
@@ -114,23 +118,26 @@ def _adapter(model: Any, denoisers: Denoisers, rollout: Rollout) -> list[str]:
         stored[marks.digest_of(model, name)] = name
         cast[marks.digest_of(model, name, dtype=dtype)] = name
         scaled[marks.digest_of(model, name, dtype=dtype, scale=scale)] = name
-    if rollout.digest is None:
-        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if active else []
-    if rollout.digest in scaled:
+    if trained is None:
+        bare = active and not policy.loaded
+        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if bare else []
+    if trained.digest in scaled:
         return []
-    for denoiser in denoisers.modules.values():  # the snapshot may have had other components too, or another dtype
-        mark = marks.find(denoiser, rollout.digest)
-        if mark and mark.adapter_name in active and mark.holds(denoiser):
-            return causes.factor_dtype(denoiser, mark.adapter_name, mark.pushed_dtype) + causes.lora_scale(rollout)
-    if rollout.digest in cast:
-        return causes.lora_scale(rollout)
-    if rollout.digest in stored:
-        return causes.factor_dtype(first, stored[rollout.digest], None) + causes.lora_scale(rollout)
+    with causes.without_weight(denoisers, model, trained) as weighted:
+        for denoiser in denoisers.modules.values():  # the snapshot may have had other components too, or another dtype
+            mark = marks.find(denoiser, trained.digest)
+            if mark and mark.adapter_name in active and mark.holds(denoiser):
+                unscaled = [] if mark.adapter_name in weighted else causes.lora_scale(trained)
+                return causes.factor_dtype(denoiser, mark.adapter_name, mark.pushed_dtype) + unscaled
+    if trained.digest in cast:
+        return causes.lora_scale(trained)
+    if trained.digest in stored:
+        return causes.factor_dtype(first, stored[trained.digest], None) + causes.lora_scale(trained)
     if not active:
-        return [f"another adapter digest: the engine had {rollout.digest}, and the trainer has no PEFT adapter on"]
+        return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
     has = " and ".join(f"{digest} as {name!r}" for digest, name in cast.items())
     return [
-        f"another adapter digest: version {rollout.version} was {rollout.digest}, and the trainer has {has}. "
+        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has {has}. "
         "Its values or scales have changed since the push, as after an optimiser step or an EMA swap"
     ]
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from lora import fsdp, marks
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
+from rollout.policy import Applied
 from rollout.result import Rollout, samples_of
-from rollout.trainer import causes
+from rollout.scales import POLICY
+from rollout.trainer import causes, stack_causes
 from rollout.trainer.batching import newest, spec_of
 
 _KEPT = 64
@@ -29,16 +31,18 @@ class FirstCheck:
         self._places = newest(rollout, rows)
         self._rows = [rows[place] for place in self._places]
         self._watch = causes.AutocastWatch(denoisers)
-        sample = samples_of(rollout)[self._rows[0]]
-        self._policy = sample.policy
+        self._sample = sample = samples_of(rollout)[self._rows[0]]
+        self._trained = trained = sample.policy.trained
+        if trained and trained.name != POLICY and POLICY in (sample.unserved or ()):
+            self._trained = None  # the stack went without its policy, so nothing tells when a trainer is on-policy
         base, spec = sample.policy.base, spec_of(sample)
-        self._version = base and base.digest, sample.policy.adapters, spec.precision, spec.batch_invariant
+        self._version = base and base.digest, sample.policy.stack, spec.precision, spec.batch_invariant
         self._checked = _checked.setdefault(next(iter(denoisers.modules.values())), [])
-        self._due = bool(wanted and self._policy.digest and rollout.exact and self._version not in self._checked)
+        self._due = bool(wanted and self._trained and rollout.exact and self._version not in self._checked)
         self._active: list[str] = []
         self._marks: dict[nn.Module, marks.Mark] = {}
-        if self._due:
-            self._find_adapter()
+        if self._due and self._trained:
+            self._find_adapter(self._trained)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -47,7 +51,7 @@ class FirstCheck:
 
     def compare(self, log_probs: Tensor, columns: Tensor) -> None:
         """`columns` has the column of each of `log_probs`."""
-        if not self._due:
+        if not (self._due and self._trained):
             return
         if len(self._places) < len(columns):
             log_probs = log_probs.index_select(0, self._denoisers.upload(torch.tensor(self._places, device="cpu")))
@@ -58,36 +62,47 @@ class FirstCheck:
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
         readings = [causes.gap_between(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
         gap, *unmoved = torch.stack([one.to(log_probs.device, torch.float32) for one in readings]).tolist()
-        if gap and not (all(unmoved) and self._on_policy()):
+        own = self._own_causes(self._trained) if gap and all(unmoved) else None
+        if gap and own is None:
             return
         self._checked[:] = [*self._checked[-_KEPT:], self._version]
-        if gap:
-            warnings.warn(self._message(gap), ReplayMismatch, stacklevel=3)
+        if own is not None:
+            warnings.warn(self._message(gap, self._trained, own), ReplayMismatch, stacklevel=3)
 
-    def _find_adapter(self) -> None:
-        assert self._policy.digest
+    def _find_adapter(self, trained: Applied) -> None:
         self._active = causes.active_adapters(self._denoisers)
         for model in self._denoisers.modules.values():
-            if mark := marks.find(model, self._policy.digest):
+            if mark := marks.find(model, trained.digest):
                 self._marks[model] = mark
         if self._marks:
             self._due = all(mark.adapter_name in self._active for mark in self._marks.values())
         else:  # another process took the snapshot; shards cannot be compared with it
-            self._due = bool(self._active) and not any(map(fsdp.process_groups, self._denoisers.modules.values()))
+            self._due = bool(self._active) and not self._sharded()
 
-    def _on_policy(self) -> bool:
-        if self._marks:
-            return all(mark.holds(model) for model, mark in self._marks.items())
-        return any(marks.digest_of(self._pipeline, name) == self._policy.digest for name in self._active)
+    def _sharded(self) -> bool:
+        return any(map(fsdp.process_groups, self._denoisers.modules.values()))
 
-    def _message(self, gap: float) -> str:
-        found = causes.local(self._denoisers, self._rollout, self._rows, self._watch)
-        found += causes.trained(causes.trainable(self._denoisers))
+    def _own_causes(self, trained: Applied) -> list[str] | None:
+        """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
+        found = []
         for model, mark in list(self._marks.items())[:1]:
             found += causes.factor_dtype(model, mark.adapter_name, mark.pushed_dtype)
-        found += causes.lora_scale(self._rollout)
+        if self._holds(trained):
+            return found + causes.lora_scale(trained)
+        with causes.without_weight(self._denoisers, self._pipeline, trained) as weighted:
+            return found if weighted and self._holds(trained) else None
+
+    def _holds(self, trained: Applied) -> bool:
+        if self._marks:
+            return all(mark.holds(model) for model, mark in self._marks.items())
+        return any(marks.digest_of(self._pipeline, name) == trained.digest for name in self._active)
+
+    def _message(self, gap: float, trained: Applied, own: list[str]) -> str:
+        lower = stack_causes.differences(self._pipeline, self._denoisers, self._sample, hashing=not self._sharded())
+        found = causes.local(self._denoisers, self._rollout, self._rows, self._watch) + lower.causes + own
+        found = (found or lower.doubts) + causes.trained(causes.trainable(self._denoisers))
         heading = (
-            f"the trainer has the adapter that made this rollout (version {self._policy.version}), "
+            f"the trainer has the adapter that made this rollout (version {trained.version}), "
             f"but its log-probs differ by up to {gap:.2g}."
         )
         seen = "".join(f"\n- {cause}" for cause in found)

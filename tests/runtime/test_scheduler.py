@@ -69,8 +69,8 @@ class Bench:
     def finish(self, task):
         if isinstance(task, PrepareTask):
             return self.scheduler.prepared(task, self.plan, {0: "inputs"})
-        adapter = task.work.adapter
-        assert adapter is None or task.abandoned or adapter in self.state.held()
+        adapter = task.work.stack.last
+        assert task.abandoned or set(task.work.stack.receipts) <= set(self.state.held())
         self.sizes.append(sum(len(rows.samples) for rows in task.work.rows))
         self.scheduler.finished(task, [(list(rows.samples), adapter and adapter.version) for rows in task.work.rows])
 

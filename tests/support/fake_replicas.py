@@ -123,7 +123,7 @@ class FakeReplica(Steered):
 
     async def prepare(self, number, request, share, group_size):
         async with self.call("prepare"):
-            self._check_serves(share.adapter)
+            self._check_serves(share.stack)
             config, groups = self.group.config, share.members(group_size)
             plan = Plan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.batch_invariant)
             return plan, dict.fromkeys(groups, Blob())
@@ -137,9 +137,10 @@ class FakeReplica(Steered):
                 raise rollout.Cancelled
             if any(blob.lost for blob in inputs):
                 raise InputLost
-            self._check_serves(work.adapter)
+            self._check_serves(work.stack)
             self.batches.append(sum(len(rows.samples) for rows in work.rows))
-            version, digest = (work.adapter.version, work.adapter.digest) if work.adapter else (None, None)
+            last = work.stack.last
+            version, digest = (last.version, last.digest) if last else (None, None)
             return [Made(list(rows.samples), version, self.index, digest, self.base) for rows in work.rows]
 
     async def drop(self, number, calls):
@@ -166,9 +167,9 @@ class FakeReplica(Steered):
     async def kill(self):
         self.dead = True
 
-    def _check_serves(self, adapter):
-        if self.state.level or not (adapter is None or adapter in self.state.held()):
-            self.group.broken.append(f"replica {self.index} was given work on {adapter} at {self.state.describe()}")
+    def _check_serves(self, stack):
+        if self.state.level or not set(stack.receipts) <= set(self.state.held()):
+            self.group.broken.append(f"replica {self.index} was given work on {stack} at {self.state.describe()}")
 
 
 def check_there(refs):
