@@ -8,8 +8,8 @@ from rollout.config import EngineConfig
 from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runtime.executor import Executor
-from rollout.scales import POLICY
 from rollout.runtime.updates import take_update_here
+from rollout.scales import POLICY
 from weightsync import Update, pack
 from weightsync.checkpoint_dir import CheckpointDir
 

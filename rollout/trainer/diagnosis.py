@@ -112,12 +112,16 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
     trained = policy.trained
     scale = (trained and trained.scale) or 1.0
     # Each of these gathers, so every rank takes them all, whatever its own rollout was made with.
-    stored, cast, scaled = {}, {}, {}
+    stored: dict[str, str] = {}
+    cast: set[str] = set()
+    scaled: set[str] = set()
+    has = []
     for name in active:
         dtype = causes.computing_dtype(first, name)
-        stored[marks.digest_of(model, name)] = name
-        cast[marks.digest_of(model, name, dtype=dtype)] = name
-        scaled[marks.digest_of(model, name, dtype=dtype, scale=scale)] = name
+        stored |= dict.fromkeys(marks.digests_of(model, name), name)
+        cast |= marks.digests_of(model, name, dtype=dtype)
+        scaled |= marks.digests_of(model, name, dtype=dtype, scale=scale)
+        has.append(f"{marks.digest_of(model, name, dtype=dtype)} as {name!r}")
     if trained is None:
         bare = active and not policy.loaded
         return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if bare else []
@@ -135,9 +139,9 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
         return causes.factor_dtype(first, stored[trained.digest], None) + causes.lora_scale(trained)
     if not active:
         return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
-    has = " and ".join(f"{digest} as {name!r}" for digest, name in cast.items())
     return [
-        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has {has}. "
+        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has "
+        f"{' and '.join(has)}. "
         "Its values or scales have changed since the push, as after an optimiser step or an EMA swap"
     ]
 

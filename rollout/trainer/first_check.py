@@ -95,7 +95,7 @@ class FirstCheck:
     def _holds(self, trained: Applied) -> bool:
         if self._marks:
             return all(mark.holds(model) for model, mark in self._marks.items())
-        return any(marks.digest_of(self._pipeline, name) == trained.digest for name in self._active)
+        return any(trained.digest in marks.digests_of(self._pipeline, name) for name in self._active)
 
     def _message(self, gap: float, trained: Applied, own: list[str]) -> str:
         lower = stack_causes.differences(self._pipeline, self._denoisers, self._sample, hashing=not self._sharded())

@@ -7,7 +7,7 @@ import pytest
 
 import rollout
 from rollout.cluster.client import InputLost, ReplicaDied
-from tests.support.fake_replicas import until, with_group
+from tests.support.fake_replicas import published, until, with_group
 from weightsync import UpdateError
 
 
@@ -175,3 +175,19 @@ async def test_a_replica_that_catches_up_during_a_status_call_is_shown_as_it_the
     slow.held.clear()
     shown = (await status)["replicas"][1]
     assert (shown["state"], shown["restarts"], list(shown["adapters"])) == ("awake", 1, ["policy"])
+
+
+@with_group(replicas=1, max_batch_size=2, loaded=["turbo"])
+async def test_a_replacement_goes_on_with_a_stack_whose_lower_adapter_was_overtaken(group):
+    await group.send("update_lora", published(3, name="style"), False, None, False)
+    first = group.replicas[0]
+    begun = group.generate(4, adapter={"turbo": 1, "style": 1, "policy": 1})
+    await held_in(first, "run")
+    await group.send("update_lora", published(4, name="style"), False, None, True)
+    group.held_by_all.add("run")
+    await first.kill()
+    await until(lambda: group.replicas[0] is not first and "run" in group.replicas[0].inside)
+    assert group.versions() == [[3, 0, 4]]
+    group.replicas[0].held.clear()
+    assert samples(await begun) == list(range(4))
+    await until(lambda: group.versions() == [[0, 4]])

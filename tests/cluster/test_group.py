@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 
@@ -67,6 +68,19 @@ def test_a_group_branches_and_decodes_as_one_engine_does(group):
     children = group.generate(ask)
     assert same(children, expected(ask=ask))
     assert torch.equal(group.decode(children, children.final_latents), children.media)
+
+
+def test_a_group_serves_a_stack(group):
+    trainer = tiny.make("ddpm")
+    trainer_for(trainer, seed=1)
+    trainer.unet.add_adapter("turbo", peft.LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
+    for name, own in (("turbo", "turbo"), ("policy", "default")):
+        group.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer, own), version=2, name=name))
+    trainer.unet.base_model.set_adapter(["turbo", "default"])
+    batch = group.generate(dataclasses.replace(ASK, adapter={"turbo": 1, "policy": 1}))
+    group.remove_lora("turbo")
+    assert [one[:2] for one in batch.adapters] == [("turbo", 2), ("policy", 2)]
+    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
 
 
 def test_errors_keep_their_type_and_nothing_changes(group):

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,12 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
             batch = engine.generate(ASK)
             assert (batch.version, batch.digest) == (version, adapter.digest)
             assert distance(batch, ours.generate(ASK)) <= 1 < distance(batch, base)
+        for one in (engine, ours):
+            one.update_lora(weightsync.pack(engines.adapter("qwen", seed=5), version=0, name="turbo"))
+        ask = dataclasses.replace(ASK, adapter={"turbo": 4, "policy": 1})
+        stacked, expected = engine.generate(ask), ours.generate(ask)
+        assert stacked.adapters == expected.adapters
+        assert distance(stacked, expected) <= 1 < distance(stacked, batch)
         with pytest.raises(lora.AdapterError, match="no such layer"):
             engine.update_lora(weightsync.publish(adapter_for(net()), version=5))
         with pytest.raises(rollout.NoTrajectory, match="a request that asks for one"):
@@ -115,6 +122,10 @@ with pytest.raises(weightsync.UpdateError, match="stale"):
 assert workers.select(None) is None and (image() == base).all()
 workers.update_lora(weightsync.pack(engines.adapter("qwen", r=64), version=0, name="brief"))
 assert workers.select("brief").name == "brief" and (image() == adapted).all()
+assert workers.select({"policy": 0.5, "brief": 1.5}, 0.5).name == "brief"
+assert abs(image().astype(int) - adapted).max() <= 1 < abs(adapted.astype(int) - base).max()
+assert workers.generate(engines.request("qwen", adapter={"policy": 1, "brief": 2})).adapters[1][::3] == ("brief", 2)
+workers.select("brief")
 workers.remove_lora("brief")
 assert (image() == base).all()
 omni.close()

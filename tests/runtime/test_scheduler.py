@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import lora
 import rollout
 from rollout import limits
 from rollout.runtime.batch import GenerateCall, Plan
@@ -52,9 +53,9 @@ class Bench:
         self.scheduler.add(barrier)
         return barrier
 
-    def push(self, version, overtakes=False):
-        receipt = Receipt("policy", version, str(version), 1)
-        return self.change(lambda: self.state.record(receipt, self.scheduler.adapters_in_use()), "policy", overtakes)
+    def push(self, version, overtakes=False, name="policy"):
+        receipt = Receipt(name, version, str(version), 1)
+        return self.change(lambda: self.state.record(receipt, self.scheduler.adapters_in_use()), name, overtakes)
 
     def level(self, level):
         return self.change(lambda: setattr(self.state, "level", level))
@@ -261,3 +262,54 @@ def test_whatever_happens_each_request_ends_once_with_its_samples_in_order_on_on
         assert all(got >= pushed_before if overtaken else got == pushed_before for got in one.versions)
     assert not most or max(bench.sizes, default=0) <= most
     assert [receipt.version for receipt in bench.state.held()] == [version]
+
+
+def stacked(**options):
+    bench = Bench(**options)
+    bench.state.record(Receipt("turbo", 5, "5", 1), ())
+    return bench
+
+
+def test_every_entry_of_a_stack_is_fixed_when_it_begins_and_held_until_it_ends():
+    bench = stacked()
+    for _ in range(2):
+        bench.ask(8, adapter={"turbo": 2, "policy": 1}, lora_scale=0.5)
+    tasks = [bench.batch()]
+    bench.push(6, overtakes=True, name="turbo")
+    bench.push(1, overtakes=True)
+    held = []
+    for _ in range(3):
+        bench.barriers()
+        held.append([receipt.version for receipt in bench.state.retired])
+        bench.finish(tasks[-1])
+        tasks.append(bench.batch())
+    applied = [[(receipt.version, scale) for receipt, scale in task.work.stack.entries] for task in tasks]
+    assert applied == [[(5, 1), (0, 0.5)]] * 2 + [[(6, 1), (1, 0.5)]] * 2
+    assert held == [[5, 0], [5, 0], []]
+
+
+@pytest.mark.parametrize(
+    ("other", "sizes"),
+    [
+        ({"adapter": {"turbo": 2, "policy": 2}, "lora_scale": 0.5}, [2]),
+        ({"adapter": {"policy": 1, "turbo": 1}}, [1, 1]),
+        ({"adapter": {"turbo": 2, "policy": 1}}, [1, 1]),
+        ({}, [1, 1]),
+    ],
+)
+def test_only_equal_stacks_share_a_batch(other, sizes):
+    bench = stacked(mergeable=True)
+    bench.ask(1, adapter={"turbo": 1, "policy": 1})
+    bench.ask(1, **other)
+    bench.drain()
+    assert bench.sizes == sizes
+
+
+def test_a_stack_needs_all_its_names_and_only_the_last_ones_version():
+    bench = stacked()
+    stale = bench.ask(1, adapter={"turbo": 1, "policy": 1}, min_version=5)
+    fresh = bench.ask(1, adapter={"policy": 1, "turbo": 1}, min_version=5)
+    bench.change(lambda: bench.state.adapters.pop("turbo"), "turbo")
+    late = bench.ask(1, adapter={"turbo": 1, "policy": 1})
+    bench.drain()
+    assert [type(one.ends[0]) for one in (stale, fresh, late)] == [rollout.StaleVersion, type(None), lora.AdapterError]

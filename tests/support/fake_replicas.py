@@ -63,6 +63,7 @@ class FakeReplica(Steered):
         super().__init__()
         self.index, self.group, self.base = index, group, group.base
         self.state = State()
+        self.state.loaded = group.loaded
         self.staged, self.dropped, self.batches = {}, {}, []
         self.faults |= group.faults_of_all
         self.held |= group.held_by_all
@@ -248,7 +249,8 @@ class FakeGroup:
 
     replica_class = FakeReplica
 
-    def __init__(self, store=None, lora_path=None, **options):
+    def __init__(self, store=None, lora_path=None, loaded=(), **options):
+        self.loaded = list(loaded)
         self.config = GroupConfig("fake", **options)
         self.store, self.lora_path = store or FakeStore(False), lora_path
         self.coordinator = Coordinator(self.config, self, self.store, NoMetrics())
