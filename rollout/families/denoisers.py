@@ -33,6 +33,7 @@ class Denoisers:
             name: torch.compile(module) if compile else module for name, module in found.items()
         }
         self.wide_outputs = False  # whether one has given float32 from narrower arithmetic
+        self.frozen_factors: Sequence[nn.Module] = ()  # of a stack's PEFT adapters; see sampling/folding.py
         self._narrow = False
         self._lockstep = False
 

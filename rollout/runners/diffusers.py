@@ -27,6 +27,7 @@ from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.stack import Stack
 from rollout.runtime.worker import Worker
+from rollout.sampling.folding import frozen_factors
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
 from weightsync.base_record import BaseRecord
@@ -75,7 +76,7 @@ class DiffusersExecutor(Worker):
         self._loaded = LoadedAdapters(pipeline)
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(pipeline, device, sleeper, fused_lora)
-        self.state.loaded = self._loaded.names
+        self._note_loaded()
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -109,13 +110,18 @@ class DiffusersExecutor(Worker):
     def measure(self) -> dict[str, Any]:
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}
 
+    def _note_loaded(self) -> None:
+        self.state.loaded = self._loaded.names
+        self._cache.clear()
+        if isinstance(self._runner, FamilyRunner):
+            self._runner.denoisers.frozen_factors = frozen_factors(self._denoisers.values())
+
     @contextlib.contextmanager
     def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
         self.activate(stack)
         if self._loaded.refresh():
-            self.state.loaded = self._loaded.names
-            self._cache.clear()
+            self._note_loaded()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:

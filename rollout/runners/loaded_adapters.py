@@ -33,6 +33,8 @@ class LoadedAdapters:
                 "a PEFT adapter has been fused or unfused since the engine was made, which changes the base weights; "
                 "make a new engine"
             )
+        for site in sites:  # `set_adapters` thaws them, and kernels are picked by that
+            site.layer.requires_grad_(False)
         self._read(sites)
         return True
 

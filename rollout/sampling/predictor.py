@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollout.families import Denoisers, Family
 from rollout.sampling.checkpointing import recomputing_in
+from rollout.sampling.folding import folding
 from rollout.sampling.invariance import by_row
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
@@ -51,7 +52,9 @@ def _rowwise(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
     """Compiled code has kernels of its own, so a batch-invariant pass goes round it."""
     eager = spec.batch_invariant and denoisers.compiled
     stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
-    with stance, by_row(spec.batch_invariant):
+    # A row is a matrix already, and a hook would have compiled code compiled again.
+    plain = denoisers.frozen_factors and not (spec.batch_invariant or denoisers.compiled)
+    with stance, by_row(spec.batch_invariant), folding(denoisers.frozen_factors if plain else ()):
         yield
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order, tied
 from rollout.result import Rollout, samples_of
+from rollout.sampling.folding import frozen_factors
 from rollout.sampling.invariance import by_row
 from rollout.sampling.predictor import Predictor
 from rollout.sampling.samplers import sampler_named
@@ -36,6 +37,8 @@ class Scorer:
             batch_invariant=all(spec.batch_invariant for spec in self._specs),
         )
         self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep)
+        if any(sample.policy.loaded or len(sample.policy.adapters) > 1 for sample in self._samples):
+            self._denoisers.frozen_factors = frozen_factors(denoisers.modules.values())
         conditionings = [sample.conditioning or {} for sample in self._samples]
         self._predictor = Predictor(family, self._denoisers, self._common, conditionings)
 

@@ -187,7 +187,7 @@ async def test_a_replacement_goes_on_with_a_stack_whose_lower_adapter_was_overta
     group.held_by_all.add("run")
     await first.kill()
     await until(lambda: group.replicas[0] is not first and "run" in group.replicas[0].inside)
-    assert group.versions() == [[3, 0, 4]]
+    assert group.versions() == [[3, 4, 0]]
     group.replicas[0].held.clear()
     assert samples(await begun) == list(range(4))
-    await until(lambda: group.versions() == [[0, 4]])
+    await until(lambda: group.versions() == [[4, 0]])

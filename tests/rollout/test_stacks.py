@@ -115,12 +115,20 @@ def test_a_stack_is_recorded_and_replays_exactly(loaded, dtype, invariant, tmp_p
 
 
 @pytest.mark.parametrize("loaded", [{}, {"turbo": 0.7}], ids=len)
-def test_a_stack_on_every_linear_layer_replays_exactly(loaded):
+def test_a_lower_adapter_replays_exactly_whether_or_not_the_trainer_has_frozen_it(loaded):
+    """Some of these layers get strided inputs, for which torch picks a kernel by `requires_grad`."""
     trainer = holding({"turbo": 0.7, "policy": 1.0}, targets="all-linear").transformer
     engine = rollout.Engine(holding(loaded, targets="all-linear"), device="cpu")
     for name in trainer.active_adapters()[len(loaded) :]:
         push(engine, trainer, name)
-    assert_exact(trainer, engine.generate(ask(adapter="policy" if loaded else {"turbo": 1, "policy": 1})))
+    batch = engine.generate(ask(adapter="policy" if loaded else {"turbo": 1, "policy": 1}))
+    assert_exact(trainer, batch)
+    for path, weight in trainer.named_parameters():
+        weight.requires_grad_("policy" in path)
+    trainer.enable_gradient_checkpointing()
+    assert_exact(trainer, batch)
+    rollout.replay(trainer, batch).sum().backward()
+    assert not any(module._forward_pre_hooks for module in trainer.modules())
 
 
 @pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
@@ -237,7 +245,7 @@ def test_the_label_follows_what_is_done_to_the_pipeline_later():
 def test_a_scale_in_attention_kwargs_is_in_the_label():
     pipeline = diffusers.StableDiffusion3Img2ImgPipeline(**holding({"turbo": 0.5}).components)
     inputs = {"image": tiny.image(0, 8, 16), "strength": 1.0, "joint_attention_kwargs": {"scale": 0.25}}
-    assert rollout.Engine(pipeline, device="cpu").generate(ask(inputs=inputs)).adapters[0][3] == 0.125
+    assert rollout.Engine(pipeline, device="cpu").generate(ask(inputs=inputs, group_size=1)).adapters[0][3] == 0.125
 
 
 @pytest.mark.parametrize("config", [peft.LoKrConfig, peft.LoHaConfig])
