@@ -53,12 +53,17 @@ class PeftAdapter:
         """For its length, the adapter is as it would be without its `weight`."""
         return contextlib.nullcontext() if self.weight() == 1 else self._at(1.0)
 
-    def digest(self, dtype: torch.dtype | None = None) -> str:
-        """As `Adapter.from_peft` would give it; for what that does not take, a hash of the tensors and scalings."""
+    def digest(self) -> str:
+        """As `Adapter.from_peft` would give it; for what that cannot read, `tensor_hash`."""
         holding = [site for site in sites_in(self.roots) if factors_in(site.layer, self.name)]
-        if holding == self.sites and (digest := marks.digest_of(dict(self.roots), self.name, dtype=dtype)):
+        if holding == self.sites and (digest := marks.digest_of(dict(self.roots), self.name)):
             return digest
-        tensors = [(tensor.name, *tensor.described()) for tensor in self.tensors()]
+        return self.tensor_hash()
+
+    def tensor_hash(self, dtype: torch.dtype | None = None) -> str:
+        """Of any kind, wherever it is offloaded to, as it is when cast to `dtype`. Under FSDP2 this gathers."""
+        cast = (tensor._replace(dtype=dtype or tensor.dtype) for tensor in self.tensors())
+        tensors = sorted((tensor.name, *tensor.described()) for tensor in cast)
         return xxhash.xxh3_128_hexdigest(repr((tensors, self.scalings())).encode())
 
     def tensors(self) -> Iterator[BaseTensor]:
@@ -68,9 +73,9 @@ class PeftAdapter:
                 if isinstance(factor, nn.Module):
                     yield from base_tensors({name: factor})
                     continue
-                if factor.is_meta:
-                    factor = base_tensor(getattr(site.layer, role), self.name, torch.device("cpu"))
-                yield BaseTensor(name, factor.dtype, False, factor)
+                table = getattr(site.layer, role)
+                stored = base_tensor(table, self.name, torch.device("cpu")) if factor.is_meta else factor
+                yield BaseTensor(name, factor.dtype, False, stored)
 
     def _scaled_layers(self) -> list[Any]:
         layers = (site.layer for site in self.sites if hasattr(site.layer, "set_scale"))

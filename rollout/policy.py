@@ -20,12 +20,12 @@ class Applied(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A PEFT adapter that the engine's pipeline came with. Its digests are those that it has at a scale of 1."""
+    """A PEFT adapter that the engine's pipeline came with. It is hashed as it would be at a scale of 1."""
 
     name: str
     digest: str
     scale: float
-    parts: tuple[tuple[str, str], ...]  # each component that it is on, with the digest of that part alone
+    parts: tuple[tuple[str, str], ...]  # each component that it is on, with a hash of that part alone
 
 
 class Weight(NamedTuple):

@@ -84,8 +84,8 @@ class LoadedAdapters:
 def _described(adapter: peft_layers.PeftAdapter) -> Loaded:
     weight = adapter.weight()
     with adapter.unweighted():
-        parts = tuple((component, adapter.within(component).digest()) for component in adapter.roots)
-        return Loaded(adapter.name, parts[0][1] if len(parts) == 1 else adapter.digest(), weight, parts)
+        parts = tuple((component, adapter.within(component).tensor_hash()) for component in adapter.roots)
+        return Loaded(adapter.name, adapter.digest(), weight, parts)
 
 
 def _settings(sites: list[peft_layers.Site]) -> list[object]:

@@ -18,7 +18,12 @@ def frozen_factors(models: Iterable[nn.Module]) -> list[nn.Module]:
     for model in models:
         for layer in live.layers_with(model, None):
             found += [live.factors_of(layer, name)[0] for name in layer.active_adapters if name in layer.lora_A]
-    return [factor for factor in found if isinstance(factor, nn.Linear) and not factor.weight.requires_grad]
+    return [factor for factor in found if isinstance(factor, nn.Linear) and not _is_trained(factor)]
+
+
+def _is_trained(factor: nn.Module) -> bool:
+    """FSDP1 may have taken its weight away until the forward pass. Folding for a trained one is harmless."""
+    return hasattr(factor, "weight") and bool(factor.weight.requires_grad)
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ def _own(model: Any, denoisers: Denoisers, adapter: PeftAdapter, hashing: bool) 
     with adapter.unweighted():
         if own.weight != 1:
             own.scales |= dict.fromkeys(digests(), own.weight)
-        own.parts = {name: adapter.within(name).digest(dtype) for name in adapter.roots}
+        own.parts = {name: adapter.within(name).tensor_hash(dtype) for name in adapter.roots}
     return own
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import re
 
+import accelerate
 import diffusers
 import peft
 import pytest
@@ -17,7 +18,7 @@ from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runners.loading import load_pipeline
 from rollout.runtime.identity import OtherWeights, check_identity
 from tests.support import engines, tiny
-from tests.support.adapters import ATTENTION
+from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.engines import same
 
 pytestmark = pytest.mark.filterwarnings("error::rollout.ReplayMismatch", "ignore:Already found a `peft_config`")
@@ -64,7 +65,7 @@ def serving(loaded=(), dtype=None, **options):
 
 
 def assert_exact(trainer, batch):
-    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+    assert torch.equal(rollout.replay(trainer, batch).cpu(), batch.log_probs)
 
 
 def test_a_request_keeps_its_own_copy_of_a_stack_and_its_order_counts():
@@ -240,6 +241,22 @@ def test_the_label_follows_what_is_done_to_the_pipeline_later():
     with pytest.raises(lora.AdapterError, match="fused or unfused since"):
         engine.generate(ask())
     assert rollout.Engine(pipeline, device="cpu").generate(ask()).adapters == ()
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_pipeline_from_get_peft_model(offloaded):
+    pipeline, trainer = tiny.make("sd3"), tiny.make("sd3")
+    digest = trainer_for(pipeline).digest
+    trainer_for(trainer)
+    if offloaded:  # its factors are then on the meta device, where from_peft cannot read them
+        accelerate.cpu_offload(pipeline.transformer, torch.device("cpu"))
+    batch = rollout.Engine(pipeline, device="cpu").generate(ask())
+    ((name, version, found, scale),) = batch.adapters
+    assert (name, version, found == digest, scale) == ("default", None, not offloaded, 1)
+    assert_exact(trainer, batch)
+    trainer.transformer.proj_out.bias.data += 0.1
+    (cause,) = rollout.diagnose(trainer, batch).causes
+    assert "other base weights" in cause
 
 
 def test_a_scale_in_attention_kwargs_is_in_the_label():
