@@ -122,8 +122,12 @@ with pytest.raises(weightsync.UpdateError, match="stale"):
 assert workers.select(None) is None and (image() == base).all()
 workers.update_lora(weightsync.pack(engines.adapter("qwen", r=64), version=0, name="brief"))
 assert workers.select("brief").name == "brief" and (image() == adapted).all()
-assert workers.select({"policy": 0.5, "brief": 1.5}, 0.5).name == "brief"
-assert abs(image().astype(int) - adapted).max() <= 1 < abs(adapted.astype(int) - base).max()
+def under(*selection):
+    assert workers.select(*selection).name == "brief"
+    return image().astype(int)
+stacked = under({"policy": 4, "brief": 2}, 0.5)
+gaps = [abs(stacked - under("brief", scale)).sum() for scale in (3, 2, 1, 6)]
+assert 10 * gaps[0] < min(gaps[1:]), gaps
 assert workers.generate(engines.request("qwen", adapter={"policy": 1, "brief": 2})).adapters[1][::3] == ("brief", 2)
 workers.select("brief")
 workers.remove_lora("brief")
