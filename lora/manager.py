@@ -189,13 +189,15 @@ class Manager:
     def _plan(self, adapter: Adapter) -> Plan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
-        layout, roots = layout_in(adapter), components_of(self._model)
+        layout, roots, planner = layout_in(adapter), components_of(self._model), self._planner()
         is_zero = Zeros(adapter).whole
         for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
             plan = loaded.plan
-            if plan.layout.encoded == layout.encoded and plan.fits(roots) and all(map(is_zero, plan.zeros)):
-                return plan
-        return self._planner().plan(layout, is_zero)
+            if plan.layout.encoded != layout.encoded or not all(map(is_zero, plan.zeros)):
+                continue
+            if current := plan if plan.fits(roots) else planner.following(plan):
+                return current
+        return planner.plan(layout, is_zero)
 
     def _planner(self) -> Planner:
         return Planner(components_of(self._model), self._packing, self._target_modules)
@@ -253,20 +255,21 @@ class Manager:
 
     def _after_fusing(self, parent: nn.Module) -> None:
         if self._wiring.reaches(parent.children()):
-            self._plan_again(self._adapters)
+            self._plan_again(self._adapters, afresh=True)
 
     def _catch_up(self, names: Iterable[str]) -> None:
         """Bind these adapters again if one of their modules has been replaced."""
         roots = components_of(self._model)
         if stale := [name for name in names if not self._adapters[name].plan.fits(roots)]:
-            self._plan_again(stale)
+            self._plan_again(stale, afresh=False)
 
-    def _plan_again(self, names: Iterable[str]) -> None:
+    def _plan_again(self, names: Iterable[str], *, afresh: bool) -> None:
         planner, plans = self._planner(), {}
         for name in names:
             old = self._adapters[name].plan
+            followed = None if afresh else planner.following(old)
             try:
-                plans[name] = planner.plan(old.layout, old.zeros.__contains__)
+                plans[name] = followed or planner.plan(old.layout, old.zeros.__contains__)
             except AdapterError as error:
                 raise AdapterError(f"the model has changed since {name!r} was added, and {error}") from None
             if not old.is_cut_like(plans[name]):

@@ -166,11 +166,11 @@ class Index:
         """One name for a layer that has several because a module above it has, as `model` is `transformer` too."""
         parent, _, last = name.rpartition(".")
         if parent in self.modules:
-            return joined(self._first_paths[id(self.modules[parent])], last)
+            return joined(self.first_paths[id(self.modules[parent])], last)
         return joined(self.first_name(parent), last)
 
     @functools.cached_property
-    def _first_paths(self) -> dict[int, str]:
+    def first_paths(self) -> dict[int, str]:
         return {id(module): path for path, module in reversed(self.modules.items())}
 
     def find(self, name: str, flattened: bool) -> list[str]:

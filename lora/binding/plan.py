@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from lora.binding.binding import BindError, Binding, Destination
 from lora.binding.checking import bindings_for
 from lora.binding.components import Choice, Components
-from lora.binding.index import Index
+from lora.binding.index import Index, has_weights
 from lora.binding.locating import hint
 from lora.errors import LISTED, AdapterError, briefly, listing
 from lora.layout import Layer, Layout
@@ -24,6 +24,7 @@ class Plan:
     bindings: tuple[Binding, ...]
     roots: Mapping[str, nn.Module]  # the components that it reaches, even on a rank with none of the adapted experts
     links: tuple[Link, ...]  # from those to the bindings' modules
+    known: frozenset[nn.Module]  # all that those had in them
     zeros: frozenset[int]  # the layers that do not bind, and are passed over because they hold nothing
     unadapted: tuple[int, ...]  # and those that are, because they have no effect under PEFT
 
@@ -94,7 +95,32 @@ class Planner:
         links = {
             link for binding in bindings for link in self._components.index(binding.component).links_to(binding.path)
         }
-        return Plan(layout, tuple(bindings), roots, tuple(links), frozenset(zeros), tuple(unadapted))
+        known = frozenset(module for root in roots.values() for module in root.modules())
+        return Plan(layout, tuple(bindings), roots, tuple(links), known, frozenset(zeros), tuple(unadapted))
+
+    def following(self, plan: Plan) -> Plan | None:
+        """The same bindings, if their modules have only been wrapped, moved or dropped. None if any is replaced."""
+        if not plan.components <= self._components.roots.keys():
+            return None
+        roots = {name: self._components.roots[name] for name in plan.roots}
+        now = frozenset(module for root in roots.values() for module in root.modules())
+        has_new_weights = any(map(has_weights, now - plan.known))
+        bound = {binding.module for binding in plan.bindings}
+        links: set[Link] = set()
+        for binding in plan.bindings:
+            index = self._components.index(binding.component)
+            namesake = index.modules.get(binding.path)
+            is_taken = namesake is not None and namesake not in bound and has_weights(namesake)
+            if is_taken and binding.module not in index.modules[binding.path].modules():
+                return None
+            path = index.first_paths.get(id(binding.module))
+            if path is None and has_new_weights:  # it may be there as a copy, under another name
+                return None
+            if path is not None:
+                if binding.kind and index.peft_layers.get(path) is not binding.peft_layer:
+                    return None
+                links.update(index.links_to(path))
+        return replace(plan, roots=roots, links=tuple(links), known=now)
 
     def _with_components(
         self, layout: Layout, is_zero: Callable[[int], bool]

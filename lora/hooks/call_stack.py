@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,4 +71,5 @@ def _traced_local(traced: Any, name: str) -> object:
 
 
 def _has_forward(codes: list[CodeType]) -> bool:
-    return any(code.co_name == "forward" for code in codes)
+    """What a checkpoint computes again in the backward pass was under one."""
+    return any(code.co_name == "forward" or code.co_filename == checkpoint.__file__ for code in codes)

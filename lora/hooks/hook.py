@@ -1,7 +1,8 @@
 """What every hook has: its module, the active adapters' weights for it, and how it joins a forward pass."""
 
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ class ForwardContext:
 
     fused: bool
     misplaced: Callable[["LoraHook", torch.device], None]
+    owner: uuid.UUID = field(default_factory=uuid.uuid4)  # the same in a deep copy of a hooked module
 
 
 class Place(NamedTuple):
@@ -45,6 +47,9 @@ class LoraHook:
 
     def attach(self) -> bool:
         """Join the module's forward pass. False if code that is already compiled might not notice."""
+        for other in reads.watchers(self.module):
+            if other.context is not self.context and other.context.owner == self.context.owner:
+                other.use(())  # the module is a copy of one of ours, and has brought copies of our hooks
         self._undo = self.intercept()
         # torch.compile does not check whether a module has gained hooks, but does check for its own `forward`.
         if "forward" in self.called.__dict__:

@@ -25,6 +25,7 @@ class LayerHook(LoraHook):
         self._plain = type(self.kind).delta is LayerKind.delta
         self._from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
         self._rounds_each = quantised.rounds_each_adapter(self.module)
+        self._weights = self._traits.weight_names(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
 
     def intercept(self) -> list[Callable[[], None]]:
@@ -52,7 +53,7 @@ class LayerHook(LoraHook):
         return output
 
     def changes(self, name: str) -> bool:
-        return name == "weight"
+        return name in self._weights
 
     def cannot_merge(self) -> str | None:
         if not self._traits.takes_dense(self.module):

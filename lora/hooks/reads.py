@@ -6,14 +6,16 @@ all that is outside a forward pass, get the parameter itself.
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lora.errors import AdapterError
 from lora.hooks import call_stack
+from lora.hooks.lazy_weight import LazyWeight, lazily
+
+_GETATTR = nn.Module.__getattr__.__code__
 
 
 class Watcher(Protocol):
@@ -35,6 +37,10 @@ def watch(hook: Watcher) -> None:
     table.hooks = (*(other for other in table.hooks if other is not hook), hook)
 
 
+def watchers(module: nn.Module) -> tuple[Any, ...]:
+    return module._parameters.hooks if isinstance(module._parameters, _Parameters) else ()
+
+
 def unwatch(hook: Watcher) -> None:
     table = hook.module._parameters
     if isinstance(table, _Parameters):
@@ -45,6 +51,7 @@ def unwatch(hook: Watcher) -> None:
 
 class _Parameters(dict[str, Any]):
     hooks: tuple[Watcher, ...] = ()
+    lent = False  # the model has been given values with the adapters in them
 
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)
@@ -54,17 +61,46 @@ class _Parameters(dict[str, Any]):
                 bypassed.append(hook)
         if not bypassed:
             return value
-        if torch.compiler.is_compiling():
-            if not any(hook.cannot_merge() for hook in bypassed):
-                return _merged(value, name, bypassed)  # the compiler drops this if only its dtype or shape is used
+        if torch.compiler.is_compiling() and not any(hook.cannot_merge() for hook in bypassed):
+            return _merged(value, name, bypassed)  # the compiler drops this if only its dtype or shape is used
+        if torch.compiler.is_dynamo_compiling():
             torch._dynamo.skip_frame()  # only eager code can tell whether its values are
-        return _lazily(value, name, bypassed)
+        return lazily(value, _Read(self, name, bypassed))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, LazyWeight) and value.is_pure:
+            is_parameter, value = isinstance(value, nn.Parameter), value.plain
+            if is_parameter and not isinstance(value, nn.Parameter):
+                value = nn.Parameter(value, value.requires_grad)
+        elif self.lent:
+            hooks = [hook for hook in self.hooks if hook.changes(name)]
+            if hooks and call_stack.goes_round(hooks[0].called, sys._getframe()):
+                _Read(self, name, hooks).check_write()
+        dict.__setitem__(self, name, value)
+
+
+class _Read(NamedTuple):
+    table: _Parameters
+    name: str
+    hooks: Sequence[Watcher]
+
+    def merged(self, value: Tensor) -> Tensor:
+        self.table.lent = True
+        return _merged(value, self.name, self.hooks)
+
+    def check_write(self) -> None:
+        if self.table.lent:
+            raise AdapterError(
+                f"the model computes with the {self.name} of {self.hooks[0].path} without calling that layer, and "
+                "then writes to it, which could fold the adapter into it. Leave this layer out of the adapter"
+            )
 
 
 def _goes_round(layer: nn.Module) -> bool:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return call_stack.traced_code_goes_round()
-    return call_stack.goes_round(layer, sys._getframe(2))
+    reader = sys._getframe(2)  # code that goes to the table itself is managing weights
+    return reader.f_code is _GETATTR and call_stack.goes_round(layer, reader)
 
 
 def _merged(value: Tensor, name: str, hooks: Sequence[Watcher]) -> Tensor:
@@ -76,46 +112,3 @@ def _merged(value: Tensor, name: str, hooks: Sequence[Watcher]) -> Tensor:
             )
         value = hook.merged(name, value)
     return value
-
-
-_PROPERTIES = ("dtype", "device", "shape", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta")
-_METHODS = ("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "__len__")
-_DESCRIBING = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(getattr(Tensor, name) for name in _METHODS)}
-_MOVING = {Tensor.data.__get__, Tensor.detach, Tensor.to, Tensor.cpu, Tensor.cuda}  # type: ignore[attr-defined]
-
-
-class _Lazy(Tensor):
-    """Stands for a parameter, and has the adapters added at the first use of its values.
-
-    Most reads are for a dtype or a device. One that moves the parameter and assigns it back must not add them at all.
-    """
-
-    source: tuple[Any, str, Sequence[Watcher]]
-    merged: Any = None
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _DESCRIBING or function in _MOVING or function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            first = args[0]
-            args, kwargs = tree_map_only(_Lazy, lambda lazy: lazy.source[0], (args, kwargs or {}))
-            result = function(*args, **kwargs)
-            return _lazily(result, *first.source[1:]) if function in _MOVING and isinstance(first, _Lazy) else result
-        args, kwargs = tree_map_only(_Lazy, _Lazy.adapted, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        """What libraries keep on a parameter, such as its scales."""
-        return getattr(self.source[0], name)
-
-    def adapted(self) -> Tensor:
-        if self.merged is None:
-            self.merged = _merged(*self.source)
-        return self.merged
-
-
-@torch.compiler.disable
-def _lazily(value: Any, name: str, hooks: Sequence[Watcher]) -> Tensor:
-    lazy = Tensor._make_subclass(_Lazy, torch.empty(0, device="meta"))
-    lazy.source = value, name, hooks
-    return lazy

@@ -58,6 +58,11 @@ class Traits:
         """The row norms of the adapted weight, if `supports_dora`."""
         raise NotImplementedError
 
+    def weight_names(self, module: nn.Module) -> tuple[str, ...]:
+        """The parameters that stand for the weight. A kind of the user's own may call it anything."""
+        matrices = (name for name, one in module._parameters.items() if one is not None and one.dim() > 1)
+        return ("weight", *matrices) if type(self) is Traits else ("weight",)
+
     def takes_dense(self, module: Any) -> bool:
         """Whether the layer is known to be `product` with a weight of its `shape`, plus a bias."""
         return False

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lora import AdapterError
 from lora.names import components_of, denoisers_of
 from lora.placement import concrete
 from rollout import base_weights
@@ -73,9 +74,10 @@ class DiffusersExecutor(Worker):
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)
         self._base = base_weights.describe(denoisers, device)
-        self._loaded = LoadedAdapters(pipeline)
+        self._components = components_of(pipeline)
+        self._loaded = LoadedAdapters(pipeline, self._has_its_base)
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
-        super().__init__(pipeline, device, sleeper, fused_lora)
+        super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
         if config.asleep:
             self.sleep(1, False)
@@ -110,6 +112,17 @@ class DiffusersExecutor(Worker):
     def measure(self) -> dict[str, Any]:
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}
 
+    def _has_its_base(self) -> bool:
+        """This reads every weight of the denoisers."""
+        return base_weights.describe(self._denoisers, self.device).digest == self._base.digest
+
+    def _refuse_replaced(self, stack: Stack) -> None:
+        """The adapters are on the components that the engine was made with, which may since have been wrapped."""
+        for name in {name for receipt in stack.receipts for name in self._receiver.components(receipt)}:
+            original, now = self._components[name], getattr(self._pipeline, name, None) if name else self._pipeline
+            if isinstance(now, torch.nn.Module) and original not in now.modules():
+                raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")
+
     def _note_loaded(self) -> None:
         self.state.loaded = self._loaded.names
         self._cache.clear()
@@ -119,6 +132,7 @@ class DiffusersExecutor(Worker):
     @contextlib.contextmanager
     def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
+        self._refuse_replaced(stack)
         self.activate(stack)
         if self._loaded.refresh():
             self._note_loaded()

@@ -1,6 +1,6 @@
 """The PEFT adapters that a pipeline came with. PEFT's layers go on applying them, under any that are pushed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import xxhash
@@ -16,11 +16,11 @@ from weightsync.base_record import Sketch
 
 
 class LoadedAdapters:
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: Any, has_its_base: Callable[[], bool]) -> None:
+        self._has_its_base = has_its_base
         self._components = components_of(pipeline)
         sites = peft_layers.sites_in(self._components)
         self._wrapped = {site.component for site in sites}
-        self._merged = _merged(sites)
         self._read(sites)
 
     def refresh(self) -> bool:
@@ -28,7 +28,9 @@ class LoadedAdapters:
         sites = peft_layers.sites_in(self._roots())
         if _settings(sites) == self._settings:
             return False
-        if sites and _merged(sites) != self._merged:
+        # An adapter that is fused and then unloaded leaves no trace but in the weights.
+        unloaded = not self._layers <= {site.layer for site in sites}
+        if not self._has_its_base() if unloaded else _merged(sites) != self._merged:
             raise AdapterError(
                 "a PEFT adapter has been fused or unfused since the engine was made, which changes the base weights; "
                 "make a new engine"
@@ -79,6 +81,8 @@ class LoadedAdapters:
         self.active = tuple(map(_described, peft_layers.active_in(self._roots())))
         self.names = list(dict.fromkeys(name for site in sites for name in peft_layers.names_in(site.layer)))
         self._settings = _settings(sites)
+        self._layers = {site.layer for site in sites}
+        self._merged = _merged(sites)
 
 
 def _described(adapter: peft_layers.PeftAdapter) -> Loaded:

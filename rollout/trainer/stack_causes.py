@@ -143,6 +143,7 @@ def _compare(entry: _Entry, own: _Own, found: Differences) -> None:
         found.doubts.append(
             f"perhaps another lower adapter: the trainer's {name!r} does not have the digest of the engine's "
             f"{applied.name!r}, though two readings of one file can differ in that and compute alike. "
+            "A float32 file computes in float32 on the engine, and in the layer's dtype under load_lora_weights. "
             f"To be sure, push Adapter.from_peft(model, {name!r})"
         )
     elif (weight := own.weight if scale is None else scale) != applied.scale:

@@ -3,13 +3,16 @@
 import copy
 import warnings
 
+import accelerate
 import diffusers
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import lora
+from lora import kinds
 from tests.support.adapters import call, serving, with_peft
 from tests.support.foreign import merged, written
 
@@ -153,3 +156,100 @@ def test_hunyuan_dit_with_every_linear_layer_is_as_under_peft(trained):
     assert ["pooler.q_proj" in str(one.message) for one in caught] == ([] if trained else [True])
     assert torch.equal(call(model, *inputs), call(trainer, *inputs))
     assert not torch.equal(call(model, *inputs), base)
+
+
+def assigning(change):
+    def way(layer):
+        layer.weight.data = change(layer.weight.data)
+
+    return way
+
+
+def streaming(layer):
+    host = torch.empty(4, 4).copy_(layer.weight.data)
+    layer.weight.data = torch.zeros_like(layer.weight)
+    layer.weight.data.copy_(host)
+
+
+def swapping(layer):
+    kept = layer.weight
+    assert isinstance(kept, nn.Parameter)
+    layer.weight = nn.Parameter(torch.zeros(4, 4))
+    layer.weight = kept
+
+
+MANAGING = {
+    "cast": assigning(lambda weight: weight.double().float().contiguous().clone()),
+    "stream": streaming,
+    "swap": swapping,
+    "in place": lambda layer: layer.weight.data.mul_(2).div_(2),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.data.clone())),
+    "accelerate": lambda layer: accelerate.utils.set_module_tensor_to_device(layer, "weight", "cpu"),
+    "functional": lambda layer: torch.func.functional_call(layer, {"weight": layer.weight.to(X.dtype)}, (X,)),
+    "describe": lambda layer: (X.type_as(layer.weight), layer.weight.new_zeros(1), layer.weight.get_device()),
+}
+
+
+@pytest.mark.parametrize("way", MANAGING)
+def test_a_forward_that_manages_weights_gets_the_adapter_once_and_leaves_the_base(way):
+    model = Parent(lambda layers, x: (MANAGING[way](layers[0]), layers[1](layers[0](x)))[1])
+    before = copy.deepcopy(model.state_dict())
+    manager, wanted = adapted(model)
+    for _ in range(2):
+        torch.testing.assert_close(call(model, X), call(wanted, X))
+    manager.detach()
+    assert type(model.layers[0].weight) is nn.Parameter
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [assigning(lambda weight: weight * 1), lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 0))],
+)
+def test_writing_adapted_values_back_raises(write):
+    model = Parent(lambda layers, x: write(layers[0]))
+    before = copy.deepcopy(model.state_dict())
+    adapted(model)
+    with pytest.raises(lora.AdapterError, match=r"layers\.0 without calling.*writes to it"):
+        call(model, X)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_read_has_the_adapter_in_the_backward_pass_too(reentrant):
+    model = Parent(lambda layers, x: checkpoint(lambda x: looped(layers, x).tanh(), x, use_reentrant=reentrant))
+    _, wanted = adapted(model)
+    ours, theirs = X.clone().requires_grad_(), X.clone().requires_grad_()
+    (model(ours).sum() + wanted(theirs).sum()).backward()
+    torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_export():
+    model = Parent(WAYS["both"])
+    _, wanted = adapted(model)
+    torch.testing.assert_close(call(torch.export.export(model, (X,)).module(), X), call(wanted, X))
+
+
+def test_a_kind_of_ones_own_whose_weight_has_another_name(monkeypatch):
+    class Dense(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kernel = nn.Parameter(torch.eye(4))
+
+        def forward(self, x):
+            return x @ self.kernel
+
+    class DenseKind(lora.LayerKind):
+        def matches(self, module):
+            return isinstance(module, Dense)
+
+        def shape(self, module):
+            return 4, 4
+
+    monkeypatch.setattr(kinds, "_kinds", [DenseKind()])
+    model = Parent(lambda layers, x: layers[0].forward(x))
+    model.layers[0] = Dense()
+    serving(model, lora.Adapter.from_state_dict({"layers.0.lora_A.weight": X, "layers.0.lora_B.weight": X.T}))
+    torch.testing.assert_close(call(model.layers[0], X), X + X @ X.T @ X)
+    with pytest.raises(lora.AdapterError, match=r"kernel of layers\.0 without calling"):
+        call(model, X)

@@ -55,3 +55,28 @@ def test_a_replacement_that_the_adapter_does_not_fit_is_an_error_until_it_is_dea
     assert torch.equal(call(model, pixels()), call(reference, pixels()))
     with pytest.raises(lora.AdapterError, match="second: its shapes"):
         manager.activate("policy")
+
+
+CHANGES = {
+    "copied": lambda blocks: blocks.__setitem__(1, copy.deepcopy(blocks[1])),
+    "wrapped": lambda blocks: blocks.__setitem__(0, nn.Sequential(blocks[0], nn.LayerNorm(4))),
+    "reordered": lambda blocks: blocks.insert(0, blocks.pop(2)),
+    "skipped": lambda blocks: blocks.__setitem__(1, nn.Identity()),
+    "dropped": lambda blocks: blocks.pop(0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_blocks_keep_their_adapters_once(change):
+    model, x = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3))), torch.randn(2, 4)
+    trainer = with_peft(model, r"\d\.0")
+    manager = serving(model, adapter := lora.Adapter.from_peft(trainer))
+    for blocks in (model, trainer.base_model.model):
+        CHANGES[change](blocks)
+    assert torch.equal(call(model, x), call(trainer, x))
+    manager.add("policy", adapter)
+    manager.activate("policy")
+    assert torch.equal(call(model, x), call(trainer, x))
+    manager.detach()
+    with trainer.disable_adapter():
+        assert torch.equal(call(model, x), call(trainer, x))

@@ -351,3 +351,30 @@ def test_a_policy_that_has_been_trained_since_is_no_surprise_wherever_it_is_in_t
     trainer.set_adapters(["default", "turbo"])
     trainer.transformer_blocks[1].attn.to_v.lora_B["default"].weight.data += 0.1
     assert not torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_adapter_may_be_unloaded_unless_it_was_fused(fused):
+    pipeline = holding({"turbo": 1.0})
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        if fused:
+            pipeline.transformer.fuse_lora()
+        pipeline.transformer.unload_lora()
+        for _ in range(2):
+            if fused:
+                with pytest.raises(lora.AdapterError, match="fused or unfused"):
+                    engine.generate(ask())
+            else:
+                assert engine.generate(ask()).adapters == ()
+
+
+def test_a_replaced_denoiser_is_refused_and_a_wrapped_one_is_not():
+    pipeline, trainer = holding({}), holding({"default": 1.0}).transformer
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        push(engine, trainer, "policy", own="default")
+        pipeline.transformer = torch.compile(pipeline.transformer, backend="eager")
+        batch = engine.generate(ask())
+        assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+        pipeline.transformer = holding({}).transformer
+        with pytest.raises(lora.AdapterError, match="transformer has been replaced"):
+            engine.generate(ask())
