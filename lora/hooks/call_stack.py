@@ -12,12 +12,13 @@ from torch.utils import checkpoint
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALL = nn.Module.__call__.__code__
-_adapting: set[CodeType] = set()
+_CHECKPOINT = checkpoint.__file__
+_adapting: set[int] = set()  # by id, as hashing code is slow
 
 
 def adapting(function: Function) -> Function:
     """Mark a function that runs a layer and adds its adapters, though the layer may not have been called."""
-    _adapting.add(function.__code__)
+    _adapting.add(id(function.__code__))
     return function
 
 
@@ -26,21 +27,15 @@ def goes_round(layer: nn.Module, frame: FrameType | None) -> bool:
 
     A hook is under no `forward` of its own module, so whatever offloads, casts or gathers weights does not count.
     """
+    if _is_adapted(layer, frame):
+        return False
     passed: list[CodeType] = []
-    in_forward = None
-    while frame is not None:
-        code = frame.f_code
-        if code is _CALL:
-            module = frame.f_locals["self"]
-            if module is layer:
-                return False
-            if in_forward is None:
-                in_forward = _has_forward(passed) or getattr(module.forward, "__code__", None) in passed
-        passed.append(code)
+    while frame is not None and frame.f_code is not _CALL:
+        passed.append(frame.f_code)
         frame = frame.f_back
-    if in_forward is None:
-        in_forward = _has_forward(passed)
-    return in_forward and _adapting.isdisjoint(passed)
+    forward = frame and getattr(frame.f_locals["self"].forward, "__code__", None)  # which may have any name
+    # What a checkpoint computes again in the backward pass was under a `forward`.
+    return any(code is forward or code.co_name == "forward" or code.co_filename == _CHECKPOINT for code in passed)
 
 
 @torch.compiler.assume_constant_result
@@ -52,15 +47,19 @@ def traced_code_goes_round() -> bool:
     layer = _traced_local(traced, "layer")
     while traced is not None:
         is_call = traced.f_code.co_name in ("_call_impl", _CALL.co_name)
-        if traced.f_code in _adapting or (is_call and _traced_local(traced, "self") is layer):
+        if id(traced.f_code) in _adapting or (is_call and _traced_local(traced, "self") is layer):
             return False
         traced = getattr(traced, "parent", None)
-    frame: FrameType | None = sys._getframe()  # tracing may have begun inside the layer's call
+    return not _is_adapted(layer, sys._getframe())  # tracing may have begun inside the layer's call
+
+
+def _is_adapted(layer: object, frame: FrameType | None) -> bool:
     while frame is not None:
-        if frame.f_code in _adapting or (frame.f_code is _CALL and frame.f_locals["self"] is layer):
-            return False
+        code = frame.f_code
+        if (code is _CALL and frame.f_locals["self"] is layer) or id(code) in _adapting:
+            return True
         frame = frame.f_back
-    return True
+    return False
 
 
 def _traced_local(traced: Any, name: str) -> object:
@@ -68,8 +67,3 @@ def _traced_local(traced: Any, name: str) -> object:
     if name in traced.f_code.co_cellvars:
         variable = traced.output.side_effects.load_cell(variable)
     return variable.realize().value
-
-
-def _has_forward(codes: list[CodeType]) -> bool:
-    """What a checkpoint computes again in the backward pass was under one."""
-    return any(code.co_name == "forward" or code.co_filename == checkpoint.__file__ for code in codes)

@@ -83,7 +83,8 @@ class LayerHook(LoraHook):
         span, dim = loras[0].span, output.dim() - self._from_end
         total = target = span.of(output, dim) if span else output
         for number, lora in enumerate(loras, 1):
-            lora = lora.to(output.device)  # for this call, if the weights have moved without the buffers
+            if not self.kind.manages_placement:  # for this call, if the weights have moved without the buffers
+                lora = lora.to(output.device)
             if lora.follows:
                 lora = lora.following(quantised.factor_dtype(self.module, lora.dtype) or self._dtype(output))
             if self.context.fused and self._can_fuse(lora, output):
