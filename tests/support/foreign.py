@@ -59,6 +59,16 @@ def by_diffusers(pipeline_name, parts, source, **options):
     return parts
 
 
+def by_loader(loader, parts, source, **options):
+    """Copies of `parts`, a ModuleDict of components or a lone transformer, once that loader has loaded `source`."""
+    parts = copy.deepcopy(parts)
+    components = dict(parts) if isinstance(parts, nn.ModuleDict) else {"transformer": parts}
+    attributes = {"hf_device_map": None, "components": components, **components}
+    pipeline = type("Pipeline", (real(f"{loader}LoraLoaderMixin"),), attributes)()
+    pipeline.load_lora_weights(copy.deepcopy(source), **options)
+    return parts
+
+
 def by_us(parts, source):
     """The same with our Manager. `source` is an Adapter or its tensors."""
     parts = copy.deepcopy(parts)

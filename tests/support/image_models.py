@@ -1,14 +1,11 @@
 """Image models' real classes at a tiny size, and checks of one file against diffusers' loader or dense arithmetic."""
 
-import copy
-
-import diffusers
 import pytest
 import torch
 from diffusers.loaders import lora_conversion_utils, single_file_utils
 from torch import nn
 
-from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_us, merged, real, written
+from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_loader, by_us, merged, real, written
 
 # How trainers write a layer: its prefix, its suffixes and its alpha. After a final "_" the name is flattened.
 AI_TOOLKIT = ("diffusion_model.", PEFT, None)
@@ -158,19 +155,6 @@ def lokr_of(model, names, prefix, low_rank):
         whole = torch.kron(parts["w1"], parts["w2_a"] @ parts["w2_b"] * 3 / 2 if low_rank else parts["w2"])
         changes |= {f"{path}.weight": rows for path, rows in zip(paths, whole.split(heights), strict=True)}
     return tensors, changes
-
-
-def by_loader(loader, parts, source):
-    """As `by_diffusers`, on a pipeline that has nothing but that loader and these parts."""
-    parts = copy.deepcopy(parts)
-    components = dict(parts) if isinstance(parts, nn.ModuleDict) else {"transformer": parts}
-
-    class Pipeline(diffusers.DiffusionPipeline, real(f"{loader}LoraLoaderMixin")):
-        def __init__(self, transformer, text_conditioner=None):
-            self.register_modules(transformer=transformer, text_conditioner=text_conditioner)
-
-    Pipeline(**components).load_lora_weights(copy.deepcopy(source))
-    return parts
 
 
 def assert_as_loader(loader, model, tensors):

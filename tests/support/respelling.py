@@ -1,12 +1,11 @@
 """Files that cover a whole model, named by rewriting its own names, and diffusers' loaders without their pipelines."""
 
-import copy
 import re
 
 import torch
 from torch import nn
 
-from tests.support.foreign import assert_same_layers, by_us, merged, real
+from tests.support.foreign import assert_same_layers, by_loader, by_us, merged
 
 
 def respelt(name, rules):
@@ -50,16 +49,6 @@ def with_halves_swapped(changes, pattern):
         name: change.roll(len(change) // 2, 0) if re.search(pattern, name) else change
         for name, change in changes.items()
     }
-
-
-def by_loader(loader, parts, source, **options):
-    """Copies of `parts`, a ModuleDict of components or a lone transformer, once that loader has loaded `source`."""
-    parts = copy.deepcopy(parts)
-    components = dict(parts) if isinstance(parts, nn.ModuleDict) else {"transformer": parts}
-    attributes = {"hf_device_map": None, "components": components, **components}
-    pipeline = type("Pipeline", (real(f"{loader}LoraLoaderMixin"),), attributes)()
-    pipeline.load_lora_weights(copy.deepcopy(source), **options)
-    return parts
 
 
 def check(model, tensors, changes, loader=None):

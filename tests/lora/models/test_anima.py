@@ -8,7 +8,7 @@ from torch import nn
 
 import lora
 from tests.support import image_models as kit
-from tests.support.foreign import assert_same_layers, by_us
+from tests.support.foreign import assert_same_layers, by_loader, by_us
 
 BLOCK = {
     **{f"self_attn.{part}_proj": f"attn1.to_{part}" for part in "qkv"},
@@ -73,7 +73,7 @@ def test_diffusers_names_with_an_alpha_for_each_component(parts, tmp_path):
         header |= {f"{component}.{field}": value for field, value in config.items()}
     path = str(tmp_path / "adapter.safetensors")
     save_file(tensors, path, {"format": "pt", "lora_adapter_metadata": json.dumps(header)})
-    assert_same_layers(parts, by_us(parts, lora.Adapter.load(path)), kit.by_loader("Anima", parts, path))
+    assert_same_layers(parts, by_us(parts, lora.Adapter.load(path)), by_loader("Anima", parts, path))
 
 
 def test_norms_are_where_a_checkpoint_has_them(parts):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import image_models as kit
-from tests.support.foreign import PEFT, assert_same_layers, by_us, merged, written
+from tests.support.foreign import PEFT, assert_same_layers, by_loader, by_us, merged, written
 
 DOUBLE = {
     "img_attn.qkv": ["attn.to_q", "attn.to_k", "attn.to_v"],
@@ -112,7 +112,7 @@ def test_lokr_on_original_names(model, low_rank):
         "img_ids": torch.rand(4, 4),
         "txt_ids": torch.rand(3, 4),
     }
-    wanted = kit.by_loader("Flux2", model, tensors)(**inputs).sample
+    wanted = by_loader("Flux2", model, tensors)(**inputs).sample
     torch.testing.assert_close(ours(**inputs).sample, wanted, atol=1e-4, rtol=1e-4)
 
 

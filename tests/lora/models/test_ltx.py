@@ -7,8 +7,8 @@ from diffusers.pipelines import ltx2 as ltx2_parts
 from torch import nn
 
 import lora
-from tests.support.foreign import KOHYA, assert_same_layers, by_us, merged, real, written
-from tests.support.respelling import by_loader, check, differences, layers
+from tests.support.foreign import KOHYA, assert_same_layers, by_loader, by_us, merged, real, written
+from tests.support.respelling import check, differences, layers
 
 ORIGINAL = {
     "^(transformer|connectors)[.]": "", "^(audio_)?proj_in": r"\1patchify_proj",

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import lora
-from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_us, real, written
-from tests.support.respelling import by_loader, check, differences, layers, with_halves_swapped
+from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_loader, by_us, real, written
+from tests.support.respelling import check, differences, layers, with_halves_swapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:these PEFT tensors come without their config")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lora
-from tests.support.foreign import assert_same_layers, by_us, real, written
-from tests.support.respelling import by_loader, layers
+from tests.support.foreign import assert_same_layers, by_loader, by_us, real, written
+from tests.support.respelling import layers
 
 SIZES = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2, "text_embed_dim": 8}
 COG = SIZES | {"time_embed_dim": 8, "sample_width": 4, "sample_height": 4, "sample_frames": 5}

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import lora
-from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_diffusers, by_us, merged, real, written
-from tests.support.respelling import by_loader, check, differences, layers
+from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_diffusers, by_loader, by_us, merged, real, written
+from tests.support.respelling import check, differences, layers
 
 ATTENTION = {r"add_([kv])_proj": r"\1_img", "norm_added_k": "norm_k_img", "to_out.0": "o", "attn.to_": "attn."}
 ORIGINAL = {
