@@ -8,6 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from lora import Adapter, Manager
+from lora.adapter import layout_in
+
+_LABELS = {
+    "left": "LoKr",
+    "magnitude": "DoRA",
+    "bias": "bias",
+    "diff": "dense change",
+    "diff_b": "dense bias change",
+    "whole": "new weight",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a pipeline's folder or hub id; only its configs are read")
     parser.add_argument("--component", help="the component that it is for, where several would fit")
     parser.add_argument("--weight-name", help="the file to read, where there are several")
+    parser.add_argument("--adapter-name", help="the adapter to read, where PEFT has saved several")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    adapter = Adapter.load(arguments.adapter, component=arguments.component, weight_name=arguments.weight_name)
+    adapter = Adapter.load(
+        arguments.adapter,
+        component=arguments.component,
+        weight_name=arguments.weight_name,
+        adapter_name=arguments.adapter_name,
+    )
     ranks, scales = adapter.ranks, adapter.scales
     print(f"dialect  {adapter.dialect}\nlayers   {len(ranks)}")
     print(f"ranks    {_tally(ranks.values())}\nscales   {_tally(scales.values())}")
@@ -27,10 +43,16 @@ def run(arguments: argparse.Namespace) -> None:
     )
     plan = Manager(_skeleton(arguments.model), device="cpu").plan(adapter) if arguments.model else {}
     width = max(map(len, ranks))
-    for name, rank in ranks.items():
-        bound = f"  -> {', '.join(plan[name])}" if plan else ""
-        print(f"{name:<{width}}  rank {rank:<4} scale {scales[name]:<8.4g}{bound}".rstrip())
-    if plan:
+    for layer in layout_in(adapter).layers:
+        line = f"{layer.path:<{width}}  rank {layer.rank:<4} scale {layer.scale:<8.4g}"
+        if labels := [label for role, label in _LABELS.items() if role in layer.shapes]:
+            line += f"  ({', '.join(labels)})"
+        if plan:
+            line += f"  -> {', '.join(plan[layer.path]) or 'passed over'}"
+        print(line.rstrip())
+    if idle := sum(not modules for modules in plan.values()):
+        print(f"\n{len(plan) - idle} of {len(plan)} layers bind to {arguments.model}; the rest would have no effect")
+    elif plan:
         print(f"\nAll {len(plan)} layers bind to {arguments.model}")
 
 

@@ -4,29 +4,18 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
 Records = Iterator[tuple[int, list[tuple[str, Any]]]]
-_JSON = (".jsonl", ".ndjson", ".json")
-_FIELDS = {
-    "prompt": "prompt",
-    "prompts": "prompt",
-    "text": "prompt",
-    "caption": "prompt",
-    "negative_prompt": "negative_prompt",
-    "image": "image",
-    "images": "image",
-    "seed": "seed",
-}
+_FIELDS = {name: name for name in ("prompt", "negative_prompt", "image", "seed")}
+_FIELDS |= {"prompts": "prompt", "text": "prompt", "caption": "prompt", "images": "image"}
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     prompt: str | None
     negative_prompt: str | None = None
     images: tuple[Path, ...] = ()
@@ -49,12 +38,12 @@ def read(path: Path) -> tuple[list[Row], list[str]]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    lines, ending = io.StringIO(text, newline=None), path.suffix.lower()
+    lines, ending = list(io.StringIO(text, newline=None)), path.suffix.lower()
     usual = {".csv": ",", ".tsv": "\t"}.get(ending)
     rows: list[Row] = []
     unused: dict[str, None] = {}
     try:
-        for line, record in _table(lines, usual) if usual else _lines(lines, ending in _JSON):
+        for line, record in _table(lines, usual) if usual else _lines(lines, ending in (".jsonl", ".ndjson", ".json")):
             unused |= dict.fromkeys(name for name, _ in record if name and not _field(name))
             try:
                 rows.append(_row(record, path.parent))
@@ -71,7 +60,7 @@ def _field(name: str) -> str | None:
     return _FIELDS.get("_".join(name.lower().replace("-", " ").split()))
 
 
-def _lines(lines: Iterator[str], as_json: bool) -> Records:
+def _lines(lines: list[str], as_json: bool) -> Records:
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line:
             continue
@@ -86,35 +75,45 @@ def _lines(lines: Iterator[str], as_json: bool) -> Records:
         yield number, [("prompt", record)] if isinstance(record, str) else list(record.items())
 
 
-def _table(lines: Iterator[str], usual: str) -> Records:
+def _split(lines: list[str], start: int, mark: str) -> tuple[list[str], int]:
+    rest = (lines[number] for number in range(start, len(lines)))
+    reader = csv.reader(rest, delimiter=mark, skipinitialspace=True, strict=True)
+    try:
+        cells = [cell.strip() for cell in next(reader)]
+    except csv.Error as error:
+        raise ValueError(f"line {start + 1}: {error}; check its quotes") from None
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells, start + reader.line_num
+
+
+def _table(lines: list[str], usual: str) -> Records:
     """The header is the first row with a prompt column or several cells. Its separator, if any, beats `usual`."""
-    names: list[str] = []
-    line, titled = 1, False
-    for row in lines:
-        if not names:
-            mark = next((mark for mark in "\t;,|" if mark in row), usual)
-        reader = csv.reader(chain([row], lines), delimiter=mark, skipinitialspace=True, strict=True)
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except csv.Error as error:
-            raise ValueError(f"line {line}: {error}; check its quotes") from None
-        while cells and not cells[-1]:
-            cells.pop()
+    names, mark, end, titles, given = list[str](), usual, 0, 0, False
+    while (start := end) < len(lines):
+        marks = [*(one for one in "\t;,|" if one in lines[start]), usual, *"\t;,|"]
+        own, header = marks[0], []  # the row as it would read if it were the header
+        for one in reversed(dict.fromkeys(marks)):
+            with suppress(ValueError):
+                if "prompt" in map(_field, cells := _split(lines, start, one)[0]):
+                    own, header = one, cells
+        sure = any(cell.lower() in ("prompt", "seed") for cell in header)  # whereas "text" could be a prompt
+        if not names or (sure and not given and (own != mark or len(names) == 1)):  # as below a title like "Prompts"
+            names, mark = [], own
+        cells, end = _split(lines, start, mark)
         if names:
             if len(cells) > len(names):
-                raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {mark!r}")
-            if cells and (cells != names or len(names) == 1):  # joined files repeat the header
-                yield line, list(zip(names, cells, strict=False))
-        elif "prompt" in map(_field, cells):
-            known = [cell.lower() for cell in cells if _field(cell)]
-            if titled and len(known) == 1 and (len(cells) == 1 or known != ["prompt"]):
-                raise ValueError(f"line {line}: this may be the header or a prompt; put the header first")
-            names = cells
+                raise ValueError(f"line {start + 1}: more cells than columns; quote a prompt that contains {mark!r}")
+            if cells and (cells != names or (len(names) == 1 and not sure)):  # joined files repeat the header
+                given = True
+                yield start + 1, list(zip(names, cells, strict=False))
+        elif names := header:
+            if (titles and not sure and len([*filter(_field, names)]) == 1) or (titles > 1 and len(names) == 1):
+                raise ValueError(f"line {start + 1}: this may be the header or a prompt; put the header first")
         elif sum(map(bool, cells)) > 1:
-            raise ValueError(f"line {line}: this is taken for the header, and has no column named prompt")
+            raise ValueError(f"line {start + 1}: this is taken for the header, and has no column named prompt")
         else:
-            titled |= cells not in ([], ["sep="])
-        line += reader.line_num
+            titles += cells not in ([], ["sep="])
     if not names:
         raise ValueError("line 1: no header has a column named prompt")
 

@@ -1,13 +1,16 @@
 import json
 
 import numpy as np
+import peft
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from rollout.cli import prompts
 from rollout.cli.main import main
 from tests.support import engines, tiny
-from tests.support.adapters import adapter_for, net
+from tests.support.adapters import adapter_for, net, with_peft
 from tests.support.needs import require_module
 
 
@@ -111,6 +114,16 @@ def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding):
         ("p.csv", "sep=;\nid;caption;size, px\n1;a cat, sitting;64\n", ["a cat, sitting"]),
         ("p.csv", "\n\tcaption\n0\ta cat\n", ["a cat"]),
         ("p.csv", 'prompt,"my\nnotes"\na cat,\nprompt,"my\nnotes"\na dog,\n', ["a cat", "a dog"]),
+        ("p.csv", "prompt\na cat\nprompt\na dog\n", ["a cat", "a dog"]),
+        ("p.csv", "Table 1\nprompt\na cat\n", ["a cat"]),
+        ("p.csv", "Table 1\ncaption,images\na cat,\n", ["a cat"]),
+        ("p.csv", "Prompts\nprompt;seed\na cat;1\n", ["a cat"]),
+        ("p.csv", "Prompts;;\nprompt;seed;\na cat;1;\n", ["a cat"]),
+        ("p.csv", "Prompts; batch 2,\nprompt,seed\na cat,1\n", ["a cat"]),
+        ("p.csv", "Prompts, batch 2;\nprompt;seed\na cat;1\n", ["a cat"]),
+        ("p.csv", 'prompt,seed,"notes; misc"\na cat,1,keep\n', ["a cat"]),
+        ("p.csv", '"id\nno";prompt\n1;a cat\n', ["a cat"]),
+        ("p.tsv", "prompt\nlogo, text, caption\na shell, prompt\n", ["logo, text, caption", "a shell, prompt"]),
     ],
 )
 def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected):
@@ -129,7 +142,7 @@ def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected
         ("p.csv", b"words,kind\na cat,photo\na sign,text\na dog,photo\n", "line 1: this is taken for the header"),
         ("p.csv", b"a cat\ntext\na dog\n", "line 2: this may be the header or a prompt"),
         ("p.csv", b"a cat\ntext, in neon\na dog\n", "line 2: this may be the header or a prompt"),
-        ("p.csv", b"Prompts;;\nprompt;seed;\na cat;1;\n", "line 2: more cells than columns"),
+        ("p.csv", b"a cat\na fox\nprompt\na dog\n", "line 3: this may be the header or a prompt"),
         ("p.csv", b"prompt,prompt\na cat,a dog\n", "line 2: prompt gives the prompt a second time"),
         ("p.jsonl", b'{"prompt": "a"}\n{"promt": "b"}\n', "line 2: it has no prompt"),
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: not one JSON object"),
@@ -159,3 +172,28 @@ def test_inspect_shows_what_binds_where(capsys):
     adapter_for(net()).save("foreign")
     assert main(["inspect", "foreign", "--model=model"]) == 1
     assert "first: the model has no such layer" in capsys.readouterr().err
+
+
+def test_inspect_labels_what_is_not_plain_and_what_is_passed_over(capsys):
+    saved("flux")
+    shapes = {
+        "x_embedder.lokr_w1": (2, 2),
+        "x_embedder.lokr_w2": (8, 8),
+        "proj_out.lora_A.weight": (2, 16),
+        "proj_out.lora_B.weight": (16, 2),
+        "proj_out.lora_magnitude_vector": (16,),
+    }
+    tensors = {key: torch.ones(shape) for key, shape in shapes.items()} | {"nothing.diff": torch.zeros(4)}
+    save_file({f"transformer.{key}": tensor for key, tensor in tensors.items()}, "mixed.safetensors")
+    assert main(["inspect", "mixed.safetensors", "--model=model"]) == 0
+    printed = capsys.readouterr().out
+    for expected in ("(LoKr)  -> transformer.x_embedder", "(DoRA)", "(dense change)  -> passed over", "2 of 3 layers"):
+        assert expected in printed
+
+
+def test_inspect_picks_an_adapter_by_name(capsys):
+    trainer = with_peft(net(), ["first"])
+    trainer.add_adapter("old", peft.LoraConfig(r=3, target_modules=["first"]))
+    trainer.save_pretrained("two")
+    assert main(["inspect", "two", "--adapter-name=old"]) == 0
+    assert "ranks    3 (" in capsys.readouterr().out
