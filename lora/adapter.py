@@ -1,12 +1,15 @@
 """An adapter as a value: checked, immutable, and independent of any model."""
 
+import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from lora import flat, marks
+from lora.errors import AdapterError, briefly
 from lora.formats import live, reading, state_dict, writing
 from lora.layout import Layout
 
@@ -79,16 +82,30 @@ class Adapter:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that PEFT loads; with several components, one such folder for each inside it.
 
-        Raises `AdapterError`, before it writes anything, for what PEFT could not load.
+        Raises `AdapterError`, before it writes anything, for what PEFT could not load, and where another adapter's
+        files would be left in the folder and be taken for this one's.
         """
+        components = {layer.component for layer in self._layout.layers}
+        self._refuse_others(reading.left_by_save(Path(folder), components))
         writing.write_peft(self._layout, self._buffer, folder)
 
     def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
         """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder.
 
-        Raises `AdapterError`, before it writes anything, for what that would drop or could not load.
+        Raises `AdapterError`, before it writes anything, for what that would drop or could not load, and for a folder
+        in which `save` has left another adapter that `load` would prefer.
         """
+        if os.path.isfile(preferred := Path(path, writing.PEFT_FILE)):
+            self._refuse_others([preferred])
         writing.write_diffusers(self._layout, self._buffer, path, component)
+
+    @briefly()
+    def _refuse_others(self, files: list[Path]) -> None:
+        for file in files:
+            with contextlib.suppress(AdapterError):
+                if self.load(file).digest == self.digest:
+                    continue
+            raise AdapterError(f"{file} is another adapter's, and would pass for this one; remove it or save elsewhere")
 
     @property
     def digest(self) -> str:

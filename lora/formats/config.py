@@ -121,6 +121,9 @@ class Config:
             rank, alpha = int(self._rank.at(path) or 0), None
         return self.scale(path, rank, alpha) if rank else 1.0
 
+    def has_alpha(self, path: str) -> bool:
+        return self._usual_alpha is not None or self._alpha.at(path) is not None
+
     def unused_alphas(self) -> list[str]:
         """The keys of `alpha_pattern` that have fitted no layer so far."""
         return self._alpha.unused()

@@ -17,11 +17,13 @@ def find(source: str, weight_name: str | None, adapter_name: str | None) -> tupl
     """The folder, and the files' paths inside it. There are several only where each component has its own."""
     path = Path(os.path.expanduser(source))
     if path.is_file():
-        return path.parent, [Path(path.name)]
+        if not adapter_name or not os.path.isdir(path.parent / adapter_name):
+            return path.parent, [Path(path.name)]
+        path, weight_name = path.parent, path.name
     if not path.is_dir():
         return _download(source, weight_name, adapter_name)
     nearby = [*path.glob("*"), *path.glob("*/*"), *path.glob(f"*/*/{PEFT_FILE}")]
-    if weight_name is not None and (path / weight_name).is_file():
+    if weight_name is not None and os.path.isfile(path / weight_name):
         nearby.append(path / weight_name)
     present = [os.path.relpath(file, path) for file in nearby]
     return path, _choose(str(path), present, weight_name, adapter_name)
@@ -40,6 +42,11 @@ def _choose(where: str, present: list[str], weight_name: str | None, adapter_nam
             return [adapter_name / name for name in _choose(f"{where}/{adapter_name}", inside, weight_name, None)]
         if weight_name is None and (parts := _by_component(present, f"{adapter_name}/{PEFT_FILE}")):
             return parts
+        if weight_name is not None:
+            above, name = os.path.split(os.path.normpath(weight_name))
+            beside = os.path.join(above, adapter_name, "")
+            if any(file.startswith(beside) for file in _weights_among(present)):
+                weight_name = beside + name
     if weight_name is not None:
         if os.path.normpath(weight_name) not in present:
             raise AdapterError(f"{where} has no file {weight_name}")

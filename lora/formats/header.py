@@ -4,16 +4,17 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lora.errors import AdapterError, quoted
 from lora.formats.config import same_alpha
+from lora.formats.keys import parse_key
 from lora.formats.selection import is_alpha
 from lora.formats.state_dict import alpha_of
-from lora.formats.statements import ALPHA_NAMES, Statement
+from lora.formats.statements import ALPHA_NAMES, USUAL_ALPHA, Statement
 from lora.names import COMPONENTS
 
 _KOHYA = "ss_network_alpha"
@@ -29,10 +30,10 @@ def alphas_in(
     where: str, header: Mapping[str, str], tensors: Mapping[str, torch.Tensor]
 ) -> tuple[list[Statement], dict[str, float]]:
     """What the header says of whole components, and the alphas that it gives single layers, under a tensor's key."""
-    fields = _unnested(where, header)
     own = {alpha_of(name, tensor).item() for name, tensor in tensors.items() if is_alpha(name)}
-    statements, by_layer = [], {}
-    for field, value in fields.items():
+    complete = bool(own) and _each_has_alpha(tensors)
+    statements, by_layer = list(_nested(where, header)), {}
+    for field, value in sorted(header.items()):
         prefix, _, name = field.rpartition(".")
         if name not in _NAMES:
             continue
@@ -41,17 +42,17 @@ def alphas_in(
             continue
         if name == "alpha" and prefix not in (*_WHOLE_FILE, *COMPONENTS):
             continue  # such as an optimiser's
-        if (own and name in _GIVE_WAY) or (name == _KOHYA and _is_folded(where, header, value, tensors)):
+        if complete and name in _GIVE_WAY and _decoded(header.get(field.removesuffix(name) + "use_rslora")) is not True:
+            continue
+        if name == _KOHYA and _is_folded(where, header, value, tensors):
             continue
         alpha = _number(where, field, value)
-        if own:  # then it is only the usual one
-            if not any(same_alpha(alpha, other) for other in own):
-                raise AdapterError(
-                    f"the adapter contradicts itself: {where} has {field}={alpha:g}, "
-                    f"but its .alpha tensors hold {sorted(own)[:8]}"
-                )
-            continue
-        said = {"lora_alpha": alpha, **_companions(where, fields, field.removesuffix(name), name)}
+        if own and not any(same_alpha(alpha, other) for other in own):
+            raise AdapterError(
+                f"the adapter contradicts itself: {where} has {field}={alpha:g}, "
+                f"but its .alpha tensors hold {sorted(own)[:8]}"
+            )
+        said = {USUAL_ALPHA if own else "lora_alpha": alpha, **_companions(where, header, field, bool(own))}
         owner = f"{prefix}." if prefix in COMPONENTS else ""
         statements.append(Statement(f"{field} in {where}", {owner + key: one for key, one in said.items()}))
         if len(statements) > _MOST:
@@ -59,15 +60,19 @@ def alphas_in(
     return statements, by_layer
 
 
-def _unnested(where: str, header: Mapping[str, str]) -> dict[str, Any]:
-    fields: dict[str, Any] = dict(sorted(header.items()))
+def _each_has_alpha(tensors: Mapping[str, torch.Tensor]) -> bool:
+    factored = sum(key.role == "down" for key in map(parse_key, tensors) if key)
+    return sum(map(is_alpha, tensors)) >= factored
+
+
+def _nested(where: str, header: Mapping[str, str]) -> Iterator[Statement]:
     for name in _NESTED:
-        if "alpha" in header.get(name, ""):
-            nested = _decoded(header[name])
-            if not isinstance(nested, dict):
-                raise AdapterError(f"{name} in {where} speaks of an alpha, but is no JSON object: {quoted(nested)}")
-            fields |= {f"{name}.{key}": value for key, value in nested.items()}
-    return fields
+        config = _decoded(header.get(name))
+        if isinstance(config, dict):
+            alphas = {one: _number(where, f"{name}.{one}", config[one]) for one in ALPHA_NAMES if one in config}
+            yield Statement(f"{name} in {where}", config | alphas)
+        elif "alpha" in header.get(name, ""):
+            raise AdapterError(f"{name} in {where} speaks of an alpha, but is no JSON object: {quoted(config)}")
 
 
 def _is_folded(where: str, header: Mapping[str, str], value: Any, tensors: Mapping[str, torch.Tensor]) -> bool:
@@ -85,13 +90,19 @@ def _is_folded(where: str, header: Mapping[str, str], value: Any, tensors: Mappi
     return True
 
 
-def _companions(where: str, fields: Mapping[str, Any], prefix: str, name: str) -> dict[str, Any]:
+def _companions(where: str, header: Mapping[str, str], field: str, some_have_alpha: bool) -> dict[str, Any]:
+    name = field.rpartition(".")[2]
+    prefix = field.removesuffix(name)
     if name != _KOHYA:
-        return {one: _decoded(fields[prefix + one]) for one in _COMPANIONS if prefix + one in fields}
-    arguments = str(fields.get(f"{prefix}ss_network_args", ""))
+        return {one: _decoded(header[prefix + one]) for one in _COMPANIONS if prefix + one in header}
+    arguments = header.get(f"{prefix}ss_network_args", "")
     if other := re.search(r"""(conv_alpha|block_alphas)["']: *+(?!null|None)""", arguments):
-        raise AdapterError(f"{where} gives some layers a {other[1]}, but the file has lost its .alpha tensors")
-    return {"use_rslora": True} if re.search(r"""rs_lora["']: *["']?[Tt]rue""", arguments) else {}
+        raise AdapterError(f"{where} gives some layers a {other[1]}, but the file has lost .alpha tensors")
+    if not re.search(r"""rs_lora["']: *["']?[Tt]rue""", arguments):
+        return {}
+    if some_have_alpha:  # LyCORIS folds the root of the rank into those
+        raise AdapterError(f"{where} sets rs_lora, but only some layers have .alpha tensors, so the scale is unknown")
+    return {"use_rslora": True}
 
 
 def _number(where: str, field: str, value: Any) -> float:

@@ -89,9 +89,6 @@ def parse_key(key: str) -> Key | None:
         if match := pattern.fullmatch(key):
             adapter = match.groupdict().get("adapter")
             component, layer, dialect, flattened = _split_prefix(match["layer"])
-            # Older diffusers kept the factors on the attention processor.
-            layer = layer.replace(".processor.", ".")
-            layer = re.sub(r"\.to\.([qkv])$", r".to_\1", layer)  # unflattened too eagerly, and its alpha perhaps not
             return Key(component, layer, flattened, role, adapter, style or dialect or ("peft" if adapter else "plain"))
     return None
 

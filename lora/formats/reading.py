@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import glob
 import json
 import os
 import stat
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from lora.formats.writing import (
     COMPONENT_ENTRY,
     CONFIG,
     DIFFUSERS_ENTRY,
+    DIFFUSERS_FILE,
     FOLLOWS_ENTRY,
     FORMAT,
     PEFT_FILE,
@@ -44,12 +47,26 @@ def read(
             # A name that has not led to the file must be in its keys.
             by_keys = not chosen and not _is_place_of(adapter_name, folder, file, len(files) > 1)
             owner = file.parts[0] if len(files) > 1 else None
-            if owner is None or owner in COMPONENTS or _header_of(folder / file).get(COMPONENT_ENTRY) == owner:
+            if owner is None or _is_component(owner, folder / file):
                 found, dialect = _read_file(folder / file, adapter_name, by_keys, owner or component)
                 layers += state_dict.assign_component(found, owner)
     except OSError as error:
         raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
     return state_dict.assign_component(layers, component), dialect
+
+
+def left_by_save(folder: Path, components: set[str]) -> list[Path]:
+    """The files that would still pass for the folder's adapter, or part of it, once these components are saved."""
+    several = len(components) > 1
+    on_top = [folder / name for name in (PEFT_FILE, DIFFUSERS_FILE) if several and os.path.isfile(folder / name)]
+    inside = [folder / name for name in sorted(glob.glob(f"*/{PEFT_FILE}", root_dir=folder))]
+    kept = [file for file in inside if not several or file.parent.name not in components]
+    return [*on_top, *(file for file in kept if _is_component(file.parent.name, file))]
+
+
+def _is_component(subfolder: str, file: Path) -> bool:
+    """Rather than an adapter's name, as PEFT keeps those in subfolders too."""
+    return subfolder in COMPONENTS or _header_of(file).get(COMPONENT_ENTRY) == subfolder
 
 
 def _is_place_of(adapter_name: str | None, folder: Path, file: Path, several: bool) -> bool:
@@ -90,8 +107,8 @@ def _read_file(path: Path, adapter_name: str | None, by_keys: bool, component: s
     if "lorasync.layout" in header:
         return _native(path, header["lorasync.layout"], tensors), "lorasync"
     loose, alphas = alphas_in(f"the header of {path}", header, tensors)
-    configs = Configs([*_configs_of(path, header), *loose], component)
-    layers, dialect = state_dict.layers_of(tensors | alphas, configs, adapter_name)
+    configs = Configs([*_configs_of(path, header, names), *loose], component, adapter_name)
+    layers, dialect = state_dict.layers_of(tensors | alphas, configs, adapter_name, "lorasync.format" in header)
     layers = state_dict.assign_component(layers, header.get(COMPONENT_ENTRY))
     return _as_saved(path, header, layers) if "lorasync.format" in header else layers, dialect
 
@@ -116,7 +133,7 @@ def _tensor(file: Any, path: Path, name: str) -> torch.Tensor:
         raise AdapterError(f"{path}: {name} has a shape or dtype that torch cannot hold: {cause}") from None
 
 
-def _configs_of(path: Path, header: dict[str, str]) -> list[Statement]:
+def _configs_of(path: Path, header: dict[str, str], keys: list[str]) -> list[Statement]:
     """From the file's header, and from beside it unless that config is another file's."""
     found = []
     if DIFFUSERS_ENTRY in header:
@@ -129,6 +146,12 @@ def _configs_of(path: Path, header: dict[str, str]) -> list[Statement]:
         if (size := _size_of(beside)) > MAX_CONFIG_BYTES:
             raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
         found.append(Statement(str(beside), _json(str(beside), beside.read_bytes()), stored=True))
+        if path.name != PEFT_FILE and not any("base_model.model." in key for key in keys):
+            warnings.warn(
+                f"taking {beside} for the config of {path.name}, though diffusers would ignore it; "
+                "move it away if it is another adapter's",
+                stacklevel=5,
+            )
     return found
 
 

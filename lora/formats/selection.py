@@ -14,8 +14,8 @@ _ALPHA_ENDS = tuple(f".{name}" for name in ALPHA_NAMES)
 _PEFT_PART = re.compile(r"(?<![^.])(?:lora_(?:[A-Z]|down|up|magnitude_vector)|lokr_\w+)(?![^.])")
 
 
-def keys_of(tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str]) -> dict[str, Key]:
-    """`components` are those that the config names, which may be any of a pipeline's."""
+def keys_of(tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str], ours: bool) -> dict[str, Key]:
+    """`components` are those that the config names, which may be any of a pipeline's. `ours` is a file we wrote."""
     for name in tensors:
         if not isinstance(name, str):
             raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
@@ -23,6 +23,8 @@ def keys_of(tensors: Mapping[str, Any], adapter_name: str | None, components: Se
     keys = {name: _placed(name, key, components) for name, key in parsed.items() if key}
     if not keys:
         raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
+    if not ours and not any(key.role != "alpha" and (key.adapter or key.dialect == "peft") for key in keys.values()):
+        keys = {name: _respelt(key) for name, key in keys.items()}
     strays = [name for name, key in parsed.items() if not key]
     adapted = {key[:3] for key in keys.values() if key.adapter}
     # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
@@ -55,6 +57,13 @@ def _parse(name: str, tensors: Mapping[str, Any]) -> Key | None:
     if key and ".to_out_lora." in name and not key.component.startswith("text_encoder"):
         return key._replace(layer=f"{key.layer}.0")
     return key
+
+
+def _respelt(key: Key) -> Key:
+    # Older diffusers kept the factors on the attention processor. IP-Adapter's layers really are there.
+    layer = re.sub(r"\.processor\.(?!to_[kv]_ip)", ".", key.layer)
+    layer = re.sub(r"\.to\.([qkv])$", r".to_\1", layer)  # unflattened too eagerly, and its alpha perhaps not
+    return key._replace(layer=layer)
 
 
 def _placed(name: str, key: Key, components: Set[str]) -> Key:

@@ -1,5 +1,6 @@
 """From a mapping of keys to tensors, in any dialect, to layers. Every tensor is used or the whole is refused."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -29,12 +30,15 @@ def parse(
         config = config.to_dict()
     if not isinstance(config, Mapping | None):
         raise AdapterError(f"the config must be a mapping, as in adapter_config.json, not {type(config).__name__}")
-    layers, dialect = layers_of(tensors, Configs([Statement("the config", config or {})], component), adapter_name)
+    configs = Configs([Statement("the config", config or {})], component, adapter_name)
+    layers, dialect = layers_of(tensors, configs, adapter_name)
     return assign_component(layers, component), dialect
 
 
-def layers_of(tensors: Mapping[str, Any], configs: Configs, adapter_name: str | None) -> tuple[Layers, str]:
-    keys = keys_of(tensors, adapter_name, configs.owners)
+def layers_of(
+    tensors: Mapping[str, Any], configs: Configs, adapter_name: str | None, ours: bool = False
+) -> tuple[Layers, str]:
+    keys = keys_of(tensors, adapter_name, configs.owners, ours)
     grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
     for name, key in keys.items():
         parts = grouped[key[:3]]
@@ -43,12 +47,17 @@ def layers_of(tensors: Mapping[str, Any], configs: Configs, adapter_name: str | 
             raise AdapterError(f"{name} and another key name the same tensor of {key.layer}")
         parts.setdefault(key.role, part)
     dialect = next((key for key in keys.values() if key.role != "alpha"), next(iter(keys.values()))).dialect
+    if ours and dialect == "diffusers-legacy":  # as some of CLIP's layers have to be written
+        dialect = "diffusers"
     bare = [where for where, parts in grouped.items() if "alpha" not in parts]
     if len(bare) == len(grouped):
         _warn_if_unscaled(dialect, configs, {component for component, _, _ in bare})
+    else:
+        _warn_if_partly_scaled(grouped, configs)
     named = {key[:3] for key in keys.values() if key.adapter}
     layers: Layers = []
     for where, stored in grouped.items():
+        stored |= _in_one_dtype(stored)
         layer, parts = _layer(*where, stored, configs.of(where[0]))
         live = where in named and models.depends_on_live_keys(layer.name)
         layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
@@ -113,6 +122,30 @@ def _warn_if_unscaled(dialect: str, configs: Configs, components: set[str]) -> N
     else:
         return
     warnings.warn(f"{cause}; assuming alpha = rank", stacklevel=5)
+
+
+def _warn_if_partly_scaled(grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]], configs: Configs) -> None:
+    alphas: dict[str, set[float]] = defaultdict(set)
+    for (component, _, _), parts in grouped.items():
+        if "alpha" in parts:
+            alphas[component].add(parts["alpha"].item())
+    for (component, name, _), parts in grouped.items():
+        if "alpha" in parts or "down" not in parts or configs.of(component).has_alpha(name):
+            continue
+        if not alphas[component] <= set(parts["down"].shape[:1]):
+            warnings.warn(
+                f"some layers have an .alpha and others, such as {joined(component, name):.200}, have none; assuming "
+                "alpha = rank for those, as ComfyUI does, though diffusers may give them the commonest alpha",
+                stacklevel=5,
+            )
+            return
+
+
+def _in_one_dtype(parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The factors, in the narrowest dtype that holds them all."""
+    factors = {role: parts[role] for role in ("down", "up", "bias") if role in parts}
+    dtypes = [factor.dtype for factor in factors.values()]
+    return {role: factor.to(functools.reduce(torch.promote_types, dtypes)) for role, factor in factors.items()}
 
 
 def _refuse_lost_patterns(configs: Configs, layers: list[tuple[str, str, bool]]) -> None:

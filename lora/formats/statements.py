@@ -9,7 +9,8 @@ from lora.formats.config import PEFT_DEFAULT, Config
 from lora.names import COMPONENTS, DENOISERS
 
 ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
-_MUST_AGREE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
+USUAL_ALPHA = "the usual alpha"  # a field for the layers that have no `.alpha` tensor, which the others may differ from
+_MUST_AGREE = ("r", "lora_alpha", USUAL_ALPHA, "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
 _EMPTY: tuple[Any, ...] = (None, {}, [])
 
 
@@ -24,8 +25,9 @@ class Statement(NamedTuple):
 class Configs:
     """Each component's config, made of all the statements. They may complete each other, but not disagree."""
 
-    def __init__(self, statements: Sequence[Statement], component: str | None) -> None:
-        self._statements = [(statement, _by_owner(statement.fields)) for statement in statements]
+    def __init__(self, statements: Sequence[Statement], component: str | None, adapter_name: str | None) -> None:
+        unkeyed = [one for statement in statements for one in _unkeyed(statement, adapter_name)]
+        self._statements = [(statement, _by_owner(statement.fields)) for statement in unkeyed]
         self._component = component
         self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
         self.has_rank = any("r" in fields for _, by_owner in self._statements for fields in by_owner.values())
@@ -51,7 +53,7 @@ class Configs:
                     merged[field], origins[field] = value, origin
                 elif origin and value not in _EMPTY and value != merged[field]:
                     raise AdapterError(f"the adapter contradicts itself: {origins[field]}, but {origin}")
-        return Config(merged, PEFT_DEFAULT if stored and merged.get("r") else None)
+        return Config(merged, merged.get(USUAL_ALPHA, PEFT_DEFAULT if stored and merged.get("r") else None))
 
     def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
         """Writers differ in what they call the main denoiser, and may name it in the config but not in the keys."""
@@ -61,6 +63,26 @@ class Configs:
         if not component and len(by_owner) == 1:
             names += [owner for owner in by_owner if owner in COMPONENTS and not owner.startswith("text_encoder")]
         return next((by_owner[name] for name in names if name in by_owner), {})
+
+
+def _unkeyed(statement: Statement, adapter_name: str | None) -> list[Statement]:
+    """Some writers keep whole configs under a component's name, an adapter's, or the one and then the other."""
+    fields: dict[str, Any] = {}
+    for key, value in statement.fields.items():
+        if key in COMPONENTS and isinstance(value, Mapping):
+            fields |= {f"{key}.{field}": one for field, one in value.items()}
+        else:
+            fields[str(key)] = value
+    by_adapter: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        config = value.to_dict() if hasattr(value, "peft_type") else value
+        if isinstance(config, Mapping) and config.keys() & {"r", "lora_alpha"} and not key.endswith("_pattern"):
+            owner, dot, name = key.rpartition(".")
+            by_adapter[name] |= {f"{owner}{dot}{field}": one for field, one in config.items()}
+    names = [adapter_name] if adapter_name in by_adapter else sorted(by_adapter)
+    if len(names) > 1:
+        raise AdapterError(f"{statement.where} holds several configs, {quoted(names)}; say which with adapter_name=")
+    return [statement._replace(fields=one) for one in (fields, *(by_adapter[name] for name in names))]
 
 
 def _by_owner(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -27,6 +27,8 @@ FOLLOWS_ENTRY = "lorasync.follows"
 _CLIPS = ("text_encoder", "text_encoder_2")
 _CLIP_LAYER = re.compile(r"(text_model\.)?encoder\.layers\.|text_projection$")
 _CLIP_SUFFIXES = SUFFIXES | {"magnitude": "lora_magnitude_vector.weight"}  # transformers drops PEFT's spelling
+# diffusers fails on a text encoder that has no adapted attention, unless its keys are in this older spelling.
+_OLD_CLIP_SUFFIXES = _CLIP_SUFFIXES | {role: f"lora_linear_layer.{role}.weight" for role in ("down", "up")}
 _READ_BY_DIFFUSERS = ("transformer", "unet", "transformer_ref", "prior", "connectors", "text_conditioner", *_CLIPS)
 
 
@@ -55,7 +57,7 @@ def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[
         _refuse_unread(name, layers)
         config = _config(layers, _either_clip if name in _CLIPS else re.escape)
         header |= {f"{name}.{field}": value for field, value in config.items()}
-        tensors |= _tensors(name, layers, _CLIP_SUFFIXES if name in _CLIPS else SUFFIXES)
+        tensors |= _tensors(name, layers, _clip_suffixes(layers) if name in _CLIPS else SUFFIXES)
     file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
     _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **_version(components)})
 
@@ -114,6 +116,12 @@ def _refuse_unread(component: str, layers: Layers) -> None:
     for layer, _ in layers if component in _CLIPS else ():
         if not _CLIP_LAYER.match(layer.name):
             raise AdapterError(f"diffusers adapts no text encoder but CLIP, and {layer.path} is not CLIP's; use save")
+        if component == "text_encoder_2" and layer.name.startswith("encoder."):
+            raise AdapterError(f"diffusers would not find {layer.path}: a second CLIP has its layers under text_model")
+
+
+def _clip_suffixes(layers: Layers) -> dict[str, str]:
+    return _CLIP_SUFFIXES if any(layer.name.endswith("_proj") for layer, _ in layers) else _OLD_CLIP_SUFFIXES
 
 
 def _either_clip(name: str) -> str:

@@ -24,3 +24,15 @@ SHARED = dict.fromkeys(
     ),
     "",
 )
+
+# Attention whose `to_out` is the layer itself in diffusers, rather than a list that starts with it.
+BARE_OUTPUTS = dict.fromkeys(
+    (
+        "single_*.to_out",  # Flux 2, HiDream
+        "double_stream_blocks.*.to_out",  # HiDream
+        "face_adapter.{}.to_out",  # Wan-Animate
+        "perceiver_cross_attention.{}.to_out",  # ConsisID
+        "local_facial_extractor.*.to_out",
+    ),
+    "",
+)

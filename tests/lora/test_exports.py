@@ -1,5 +1,6 @@
 """What `save` and `save_diffusers` write loads in PEFT and in diffusers, or is refused before anything is written."""
 
+import contextlib
 import copy
 
 import peft
@@ -9,9 +10,9 @@ from torch import nn
 
 import lora
 import weightsync
-from tests.support import tiny
+from tests.support import image_models, tiny
 from tests.support.adapters import with_peft
-from tests.support.foreign import PEFT, assert_same_layers, by_diffusers, merged, written
+from tests.support.foreign import PEFT, assert_same_layers, by_diffusers, by_loader, merged, written
 from weightsync.update import unpack
 
 FILE = "pytorch_lora_weights.safetensors"
@@ -74,7 +75,32 @@ def test_clips_names_from_before_it_was_flattened_load_in_diffusers(tmp_path):
     adapter = lora.Adapter.from_state_dict(tensors)
     assert_same_layers(parts, through_diffusers("sd", parts, adapter, tmp_path), merged(parts, changes))
     with pytest.raises(lora.AdapterError, match=r"(?s)PEFT would not find.*text_model"):
-        adapter.save(tmp_path / "peft")
+        lora.Adapter.from_state_dict(tensors | factors("unet.conv_in")).save(tmp_path / "peft")
+
+
+def test_sd3s_first_clip_loads_in_peft(tmp_path):
+    parts, path = parts_of("sd3", "text_encoder"), "text_encoder.text_model.encoder.layers.0.self_attn.q_proj"
+    tensors, changes = written(parts, {path: path}, alpha=3)
+    lora.Adapter.from_state_dict(tensors).save(tmp_path)
+    assert_same_layers(parts.text_encoder, by_peft(parts.text_encoder, tmp_path), merged(parts, changes).text_encoder)
+
+
+def test_clip_with_no_adapted_attention_loads_in_diffusers(tmp_path):
+    parts = parts_of("sd", "text_encoder")
+    trainer = with_peft(copy.deepcopy(parts.text_encoder), ["fc1", "fc2"])
+    adapter = lora.Adapter.from_peft(trainer, component="text_encoder")
+    loaded = through_diffusers("sd", parts, adapter, tmp_path)
+    assert_same_layers(parts.text_encoder, loaded.text_encoder, trainer.base_model.model)
+    assert lora.Adapter.load(tmp_path).digest == adapter.digest
+
+
+def test_hidreams_output_layer_loads_in_both(tmp_path):
+    model, path = image_models.tiny("HiDreamImageTransformer2DModel"), "double_stream_blocks.0.block.attn1.to_out"
+    tensors, changes = written(model, {f"transformer.{path}": path}, alpha=3)
+    (adapter := lora.Adapter.from_state_dict(tensors)).save_diffusers(tmp_path)
+    assert_same_layers(model, by_loader("HiDreamImage", model, tmp_path, weight_name=FILE), merged(model, changes))
+    adapter.save(tmp_path)
+    assert_same_layers(model, by_peft(model, tmp_path), merged(model, changes))
 
 
 def test_a_name_that_another_model_translates_is_exported_among_the_models_own(tmp_path):
@@ -139,6 +165,7 @@ def test_what_neither_would_load_is_refused(tmp_path, tensors, message):
         ("transformer_2.a", "load_into_transformer_2"),
         ("text_encoder_3.a", "text_encoder_3"),
         ("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", "not CLIP's"),
+        ("text_encoder_2.encoder.layers.0.self_attn.q_proj", "under text_model"),
     ],
 )
 def test_what_diffusers_would_pass_over_is_refused(tmp_path, name, message):
@@ -159,3 +186,38 @@ def test_any_component_comes_back_from_either_export(tmp_path):
     adapter.save(tmp_path / "peft")
     adapter.save_diffusers(tmp_path / "diffusers")
     assert {lora.Adapter.load(tmp_path / name).digest for name in ("peft", "diffusers")} == {adapter.digest}
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("processor", "to_k_ip"), ("processor", "extra"), ("to", "q")])
+def test_a_trainers_names_are_never_respelt(tmp_path, outer, inner):
+    tensors = {f"base_model.model.{key}": one for key, one in factors(f"0.{outer}.{inner}").items()}
+    adapter = lora.Adapter.from_state_dict(tensors, {"r": 2, "lora_alpha": 3})
+    assert adapter.scales == {f"0.{outer}.{inner}": 1.5}
+    adapter.save(tmp_path / "peft")
+    adapter.save_diffusers(tmp_path / "diffusers", component="unet")
+    assert {lora.Adapter.load(tmp_path / name).digest for name in ("peft", "diffusers")} == {adapter.digest}
+
+
+ONE, TWO, OTHER_TWO = ["unet.a"], ["unet.b", "connectors.b"], ["unet.c", "text_conditioner.c"]
+
+
+@pytest.mark.parametrize(
+    ("old", "first", "new", "then", "left"),
+    [
+        (ONE, "save", TWO, "save", "adapter_model"),
+        (TWO, "save", ONE, "save", "connectors/adapter_model"),
+        (TWO, "save", OTHER_TWO, "save", "connectors/adapter_model"),
+        (ONE, "save", TWO, "save_diffusers", "adapter_model"),
+        (ONE, "save_diffusers", TWO, "save", "pytorch_lora_weights"),
+        (ONE, "save", ["unet.b"], "save", None),
+        (TWO, "save", ["unet.c", "connectors.c"], "save", None),
+        (ONE, "save", ONE, "save_diffusers", None),
+        (TWO, "save_diffusers", TWO, "save", None),
+    ],
+)
+def test_a_used_folder_gives_the_new_adapter_or_is_refused(tmp_path, old, first, new, then, left):
+    old, new = (lora.Adapter.from_state_dict(factors(*names)) for names in (old, new))
+    getattr(old, first)(tmp_path)
+    with pytest.raises(lora.AdapterError, match=f"{left}.* another adapter's") if left else contextlib.nullcontext():
+        getattr(new, then)(tmp_path)
+    assert lora.Adapter.load(tmp_path).digest == (old if left else new).digest

@@ -292,6 +292,14 @@ def test_adapter_name_picks_pefts_subfolder(tmp_path, monkeypatch, hub):
     for name in ("default", "old"):
         assert lora.Adapter.load(source, adapter_name=name).digest == lora.Adapter.from_peft(trainer, name).digest
     assert lora.Adapter.load(folder / "old", adapter_name="old").ranks == {"first": 2}
+    file = "adapter_model.safetensors"
+    assert lora.Adapter.load(folder / file, adapter_name="old").ranks == {"first": 2}
+    assert lora.Adapter.load(source, weight_name=file, adapter_name="old").ranks == {"first": 2}
+    assert lora.Adapter.load(folder / file, adapter_name="ema").digest == lora.Adapter.from_peft(trainer).digest
+    (folder / "copy.safetensors").write_bytes((folder / file).read_bytes())
+    with pytest.raises(lora.AdapterError, match="no file old/copy"):
+        lora.Adapter.load(source, weight_name="copy.safetensors", adapter_name="old")
+    (folder / "copy.safetensors").unlink()
     with pytest.raises(lora.AdapterError, match="no adapter named 'ema'"):
         lora.Adapter.load(source, adapter_name="ema")
     (folder / "adapter_model.safetensors").unlink()

@@ -36,6 +36,8 @@ OWN = factors("lora_unet_a", "lora_unet_b", suffixes=KOHYA) | {
     "lora_unet_a.alpha": torch.tensor(2.0),
     "lora_unet_b.alpha": torch.tensor(1.0),
 }
+PARTLY = factors("transformer.a", "transformer.b") | {"transformer.a.alpha": torch.tensor(2.0)}
+KEYED = {"default": {"r": 4, "lora_alpha": 2}}
 
 
 def load(folder, tensors, header, beside=None):
@@ -46,6 +48,7 @@ def load(folder, tensors, header, beside=None):
     return lora.Adapter.load(folder)
 
 
+@pytest.mark.filterwarnings("ignore:taking .* for the config")
 @pytest.mark.parametrize(
     ("tensors", "header", "beside", "scales"),
     [
@@ -66,6 +69,14 @@ def load(folder, tensors, header, beside=None):
         (TWO, {METADATA: {"transformer.r": 4, "transformer.lora_alpha": 2}}, None, [0.5, 1]),
         (factors("transformer.a", "prior.b"), {METADATA: {"transformer.alpha": 2, "prior.alpha": 8}}, None, [0.5, 2]),
         *((OWN, {"ss_network_alpha": value}, None, [0.5, 0.25]) for value in (2, 32, "Dynamic", "None")),
+        *((PARTLY, {field: 2}, None, [0.5, 0.5]) for field in ("alpha", "lora_alpha", "ss_network_alpha")),
+        (PARTLY, {"lora_alpha": 2, "use_rslora": True}, None, [1, 1]),
+        (PARTLY, {"lora_config": {"r": 4, "lora_alpha": 2, "use_rslora": True}}, None, [1, 1]),
+        (ONE | {"transformer.a.alpha": torch.tensor(3.0)}, {"alpha": 3, "use_rslora": True}, None, [1.5]),
+        (ONE, {"peft_config": KEYED}, None, [0.5]),
+        (ONE, {"peft_config": {"transformer": KEYED}}, None, [0.5]),
+        (TWO, {"lora_config": {"transformer.lora_alpha": 2}}, None, [0.5, 1]),
+        (TWO, {METADATA: {"transformer": {"lora_alpha": 2}, "text_encoder": {"lora_alpha": 8}}}, None, [0.5, 2]),
         (OWN, {"alpha": 32, "network_alpha": 2}, None, [0.5, 0.25]),
         *(
             (ONE | {f"transformer.a.{end}": torch.tensor(2.0)}, {}, {"lora_alpha": 2}, [0.5])
@@ -77,6 +88,7 @@ def test_alpha_is_read(tmp_path, tensors, header, beside, scales):
     assert list(load(tmp_path, tensors, header, beside).scales.values()) == scales
 
 
+@pytest.mark.filterwarnings("ignore:taking .* for the config")
 @pytest.mark.parametrize(
     ("tensors", "header", "beside", "message"),
     [
@@ -91,6 +103,10 @@ def test_alpha_is_read(tmp_path, tensors, header, beside, scales):
         (OWN, {"lora_alpha": 3}, None, r"\.alpha tensors hold \[1.0, 2.0\]"),
         *((ONE, {"alpha": value}, None, "not a number") for value in ("null", "None", "", "big", "nan", "true", "[2]")),
         (ONE, {"lora_config": {"lora_alpha": None}}, None, "not a number"),
+        (ONE, {"lora_config": {"r": 64, "lora_alpha": 8}}, None, "gives it rank 64"),
+        (ONE, {"lora_config": {"init_lora_weights": "pissa"}}, None, "PiSSA"),
+        (ONE, {"peft_config": KEYED | {"old": {"lora_alpha": 8}}}, None, "several configs.*adapter_name"),
+        (PARTLY, {"ss_network_alpha": 2, "ss_network_args": {"rs_lora": "True"}}, None, "rs_lora"),
         (ONE, {"lora_config": "lora_alpha=2"}, None, "no JSON object"),
         (ONE, {}, {"r": 4, "lora_alpha": None}, "lora_alpha=None"),
         (ONE, {METADATA: {"transformer.lora_alpha": None}}, None, "lora_alpha=None"),
@@ -102,6 +118,30 @@ def test_alpha_is_read(tmp_path, tensors, header, beside, scales):
 def test_a_conflict_or_a_null_is_an_error(tmp_path, tensors, header, beside, message):
     with pytest.raises(lora.AdapterError, match=message):
         load(tmp_path, tensors, header, beside)
+
+
+def test_adapter_name_picks_among_a_models_configs():
+    trainer = with_peft(net(), LAYERS)
+    trainer.add_adapter("old", peft.LoraConfig(r=2, lora_alpha=3, target_modules=["first"]))
+    adapter = lora.Adapter.from_state_dict(trainer.state_dict(), trainer.peft_config, adapter_name="old")
+    assert adapter.scales == {"first": 1.5}
+
+
+def test_a_scale_on_which_loaders_differ_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"transformer\.b, have none"):
+        assert list(load(tmp_path, PARTLY, {}).scales.values()) == [0.5, 1]
+    with pytest.warns(UserWarning, match="adapter_config.json .* diffusers would ignore it"):
+        assert list(load(tmp_path, ONE, {}, {"r": 4, "lora_alpha": 2}).scales.values()) == [0.5]
+
+
+def test_factors_of_two_dtypes_as_diffusers_reads_them(tmp_path):
+    model, path = tiny.make("flux").transformer, "transformer_blocks.0.attn.to_q"
+    tensors = written(model, {f"transformer.{path}": path})[0]
+    tensors = {key: tensor.half() if "lora_A" in key else tensor for key, tensor in tensors.items()}
+    adapter = load(tmp_path, tensors, {})
+    assert_same_layers(model, by_us(model, adapter), by_diffusers("FluxPipeline", model, tensors))
+    adapter.save(tmp_path / "again")
+    assert lora.Adapter.load(tmp_path / "again").digest == adapter.digest
 
 
 def test_kohyas_alpha_is_not_applied_again_after_a_conversion(tmp_path):
