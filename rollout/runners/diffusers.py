@@ -118,7 +118,7 @@ class DiffusersExecutor(Worker):
 
     def _refuse_replaced(self, stack: Stack) -> None:
         """The adapters are on the components that the engine was made with, which may since have been wrapped."""
-        for name in {name for receipt in stack.receipts for name in self._receiver.components(receipt)}:
+        for name in self.reached_by(stack):
             original, now = self._components[name], getattr(self._pipeline, name, None) if name else self._pipeline
             if isinstance(now, torch.nn.Module) and original not in now.modules():
                 raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")

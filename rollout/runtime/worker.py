@@ -85,6 +85,10 @@ class Worker:
         self.state.check_awake()
         self._receiver.activate(dict(stack.entries))
 
+    def reached_by(self, stack: Stack) -> set[str]:
+        """The names of the components that have one of its adapters."""
+        return {name for receipt in stack.receipts for name in self._receiver.components(receipt)}
+
     def encoder_key(self, stack: Stack, denoisers: Sequence[str]) -> str | None:
         """What cached prompts depend on: the adapters that reach anything but the denoisers."""
         reaching = [
