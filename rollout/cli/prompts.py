@@ -4,7 +4,6 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,47 +74,41 @@ def _lines(lines: list[str], as_json: bool) -> Records:
         yield number, [("prompt", record)] if isinstance(record, str) else list(record.items())
 
 
-def _split(lines: list[str], start: int, mark: str) -> tuple[list[str], int]:
-    rest = (lines[number] for number in range(start, len(lines)))
-    reader = csv.reader(rest, delimiter=mark, skipinitialspace=True, strict=True)
+def _split(lines: list[str], mark: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=strict), 1
     try:
-        cells = [cell.strip() for cell in next(reader)]
+        for row in reader:
+            while row and not row[-1].strip():
+                row.pop()
+            if row not in ([], ["sep="]):
+                yield line, [cell.strip() for cell in row]
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"line {start + 1}: {error}; check its quotes") from None
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells, start + reader.line_num
+        raise ValueError(f"line {line}: {error}; check its quotes") from None
 
 
 def _table(lines: list[str], usual: str) -> Records:
-    """The header is the first row with a prompt column or several cells. Its separator, if any, beats `usual`."""
-    names, mark, end, titles, given = list[str](), usual, 0, 0, False
-    while (start := end) < len(lines):
-        marks = [*(one for one in "\t;,|" if one in lines[start]), usual, *"\t;,|"]
-        own, header = marks[0], []  # the row as it would read if it were the header
-        for one in reversed(dict.fromkeys(marks)):
-            with suppress(ValueError):
-                if "prompt" in map(_field, cells := _split(lines, start, one)[0]):
-                    own, header = one, cells
-        sure = any(cell.lower() in ("prompt", "seed") for cell in header)  # whereas "text" could be a prompt
-        if not names or (sure and not given and (own != mark or len(names) == 1)):  # as below a title like "Prompts"
-            names, mark = [], own
-        cells, end = _split(lines, start, mark)
-        if names:
-            if len(cells) > len(names):
-                raise ValueError(f"line {start + 1}: more cells than columns; quote a prompt that contains {mark!r}")
-            if cells and (cells != names or (len(names) == 1 and not sure)):  # joined files repeat the header
-                given = True
-                yield start + 1, list(zip(names, cells, strict=False))
-        elif names := header:
-            if (titles and not sure and len([*filter(_field, names)]) == 1) or (titles > 1 and len(names) == 1):
-                raise ValueError(f"line {start + 1}: this may be the header or a prompt; put the header first")
-        elif sum(map(bool, cells)) > 1:
-            raise ValueError(f"line {start + 1}: this is taken for the header, and has no column named prompt")
-        else:
-            titles += cells not in ([], ["sep="])
-    if not names:
-        raise ValueError("line 1: no header has a column named prompt")
+    """The header is the first row with a prompt column or several cells, by the separator that names most fields."""
+    found = []
+    for order, mark in enumerate((usual, *"\t;,|")):
+        for titles, (_, names) in enumerate(_split(lines, mark, strict=False)):
+            if "prompt" in (fields := set(filter(None, map(_field, names)))):
+                found.append((-len(fields), titles, -len(names), order, mark, names))
+            # A first row such as "Prompts" may be a title, so the next is looked at too.
+            if sum(map(bool, names)) > 1 or (titles and found and found[-1][3] == order):
+                break
+    if not found:
+        raise ValueError("line 1: the first row that can be a header has no column named prompt")
+    _, titles, *_, mark, names = min(found)
+    (line, _), *rows = list(_split(lines, mark, strict=True))[titles:]
+    is_sure = "prompt" in map(str.lower, names) or sum(map(bool, map(_field, names))) > 1
+    if (titles and not is_sure) or (titles > 1 and len(names) == 1):
+        raise ValueError(f"line {line}: this may be the header or a prompt; put the header first")
+    for line, cells in rows:
+        if len(cells) > len(names):
+            raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {mark!r}")
+        if cells != names or (len(names) == 1 and not is_sure):  # joined files repeat the header
+            yield line, list(zip(names, cells, strict=False))
 
 
 def _row(record: list[tuple[str, Any]], folder: Path) -> Row:

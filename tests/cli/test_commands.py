@@ -139,7 +139,11 @@ def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected
         ("p.csv", b'prompt\nfine\n"open\nnext\n', "line 3: unexpected end of data"),
         ("p.csv", b"prompt,image\nedit,gone.png\n", "line 2: cannot read the image"),
         ("p.csv", b"words\na cat\n", "column named prompt"),
-        ("p.csv", b"words,kind\na cat,photo\na sign,text\na dog,photo\n", "line 1: this is taken for the header"),
+        (
+            "p.csv",
+            b"words,kind\na cat,photo\na sign,text\na dog,photo\n",
+            "first row that can be a header has no column",
+        ),
         ("p.csv", b"a cat\ntext\na dog\n", "line 2: this may be the header or a prompt"),
         ("p.csv", b"a cat\ntext, in neon\na dog\n", "line 2: this may be the header or a prompt"),
         ("p.csv", b"a cat\na fox\nprompt\na dog\n", "line 3: this may be the header or a prompt"),
