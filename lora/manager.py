@@ -242,7 +242,7 @@ class Manager:
         stack = self._stack
         self.deactivate()
         self._wiring.attach(plans)
-        self._listener.follow(link for plan in plans for link in plan.links)
+        self._listener.follow([link for plan in plans for link in plan.links])
         self._switch(stack)
 
     @torch.compiler.disable

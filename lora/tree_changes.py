@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from lora.packing import DIFFUSERS
 
 _FUSED_NAMES = {packing.fused for packing in DIFFUSERS}
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_listeners: "set[weakref.ref[Listener]]" = set()  # unlike a WeakSet, it can be copied while another thread adds to it
 
 
 class Link(NamedTuple):
@@ -33,22 +33,22 @@ class Listener:
     def __init__(self, fused: Callable[[nn.Module], None], replaced: Callable[[], None]) -> None:
         self.fused = fused
         self._replaced = replaced
-        self._links: dict[tuple[nn.Module, str], nn.Module] = {}
+        self._links: dict[tuple[int, str], nn.Module] = {}  # by id: a module that is being built may not hash yet
         self._parents: dict[nn.Module, nn.Module] = {}
         self._alarms: dict[nn.Module, Any] = {}
         _install()
-        _listeners.add(self)
+        _listeners.add(weakref.ref(self, _listeners.discard))
 
-    def follow(self, links: Iterable[Link]) -> None:
-        self._links = {(parent, name): child for parent, name, child in links}
-        self._parents = {child: parent for (parent, _), child in self._links.items()}
+    def follow(self, links: Sequence[Link]) -> None:
+        self._links = {(id(parent), name): child for parent, name, child in links}
+        self._parents = {child: parent for parent, _, child in links}
 
     def disarm(self) -> None:
         while self._alarms:
             self._alarms.popitem()[1].remove()
 
     def registered(self, parent: nn.Module, name: str, child: nn.Module) -> None:
-        if self._links.get((parent, name), child) is child:
+        if self._links.get((id(parent), name), child) is child:
             return
         self._arm(child)
         above: nn.Module | None = parent
@@ -74,7 +74,9 @@ def _install() -> None:
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    for listener in list(_listeners):
+    for reference in _listeners.copy():
+        if (listener := reference()) is None:
+            continue
         listener.registered(parent, name, child)
         if name in _FUSED_NAMES:
             parent._modules[name] = child  # torch does this next; the listener needs it now
