@@ -1,8 +1,6 @@
 """Which of a file's names PEFT or diffusers would not find in the model. Only binding translates them."""
 
-import functools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 from lora import models
@@ -18,7 +16,7 @@ _BESIDE_FLAT_CLIP = ("down_blocks.", "mid_block.", "up_blocks.", "single_transfo
 def marked(layers: Sequence[Layer], dialect: str, configured: bool) -> list[Layer]:
     """A PEFT config shows that PEFT trained the adapter under these very names, though perhaps on another class."""
     trained = configured and dialect in ("peft", "diffusers", "plain")
-    translated = [_is_translated(layer.name) for layer in layers]
+    translated = [models.is_translated(layer.name) for layer in layers]
     # A name that two models share is no sign, unless every name may be another code base's.
     every = all(translated) and not trained and dialect != "diffusers"
     # transformers took `text_model` out of the first CLIP of Stable Diffusion and Flux, but not out of SD3's.
@@ -31,23 +29,3 @@ def marked(layers: Sequence[Layer], dialect: str, configured: bool) -> list[Laye
         for_peft = layer.live or respelt or (not trained and (original or nested))
         found.append(layer._replace(foreign_to_peft=for_peft, foreign_to_diffusers=original or respelt))
     return found
-
-
-def _is_translated(name: str) -> bool:
-    """`models.is_translated`, without trying every row of every table."""
-    tables = _by_last_word()
-    return any(matches(tables.get(_last_word(name), {}), name)) or any(matches(tables[""], name))
-
-
-@functools.cache
-def _by_last_word() -> dict[str, dict[str, str]]:
-    tables: dict[str, dict[str, str]] = defaultdict(dict, {"": {}})
-    for model in models.known():
-        for key in model.names:
-            word = _last_word(key)
-            tables[word if word.isalnum() else ""][key] = ""
-    return tables
-
-
-def _last_word(name: str) -> str:
-    return name.replace("_", ".").rpartition(".")[2]

@@ -54,4 +54,20 @@ def depends_on_live_keys(name: str) -> bool:
 
 def is_translated(name: str) -> bool:
     """Whether `name` is some model's name for a layer in another code base. It may be another model's own, too."""
-    return any(any(matches(model.names, name)) for model in known())
+    tables = _by_last_word()
+    return any(matches(tables.get(_last_word(name), {}), name)) or any(matches(tables[""], name))
+
+
+@functools.cache
+def _by_last_word() -> dict[str, dict[str, str]]:
+    """Every table's keys, so that a name need not be tried on them all. Those that end in a hole are under ""."""
+    tables: dict[str, dict[str, str]] = {"": {}}
+    for model in known():
+        for key in model.names:
+            word = _last_word(key)
+            tables.setdefault(word if word.isalnum() else "", {})[key] = ""
+    return tables
+
+
+def _last_word(name: str) -> str:
+    return name.replace("_", ".").rpartition(".")[2]
