@@ -54,6 +54,15 @@ def linears(rank, ranks, config):
     for name, layer in model.items():
         torch.testing.assert_close(layer(x)[0], base[name] + change[name])
     assert collectives(lambda: [layer(x) for layer in model.values()]) == before == (2 if ranks > 1 else 0)
+
+    left, right = torch.arange(4.0).view(2, 2) - 1, torch.arange(12.0).view(3, 4).sin()
+    tensors = {f"{name}.lokr_w{at}": one for name in ("column", "row") for at, one in ((1, left), (2, right))}
+    manager.add("lokr", lora.Adapter.from_state_dict(tensors))
+    manager.activate({"lokr": 0.5, "policy": 2})
+    for name in ("column", "row"):
+        expected = base[name] + 2 * change[name] + 0.5 * x @ torch.kron(left, right).T
+        torch.testing.assert_close(model[name](x)[0], expected)
+        torch.testing.assert_close(model[name].forward(x)[0], expected)  # as some models call it
     manager.detach()
     assert all(torch.equal(layer(x)[0], base[name]) for name, layer in model.items())
 

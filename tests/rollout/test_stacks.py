@@ -378,3 +378,23 @@ def test_a_replaced_denoiser_is_refused_and_a_wrapped_one_is_not():
         pipeline.transformer = holding({}).transformer
         with pytest.raises(lora.AdapterError, match="transformer has been replaced"):
             engine.generate(ask())
+
+
+@pytest.mark.parametrize("offload", ["none", "layerwise"])
+def test_a_16_bit_file_with_lokr_and_dense_changes_on_the_device_after_a_sleep(sim, offload):
+    dense, generator = holding({}), torch.Generator().manual_seed(0)
+    left, right, shift = (torch.randn(size, generator=generator).half() / 4 for size in [(2, 2), (8, 8), (16,)])
+    layer = dense.transformer.transformer_blocks[0].attn.to_v
+    layer.weight.data += torch.kron(left.float(), right.float())
+    layer.bias.data += shift
+    tensors = {"lokr_w1": left, "lokr_w2": right, "diff_b": shift}
+    file = lora.Adapter.from_state_dict({f"transformer_blocks.0.attn.to_v.{key}": one for key, one in tensors.items()})
+    with rollout.Engine(holding({}), device=sim, offload=offload, batch_invariant=True) as engine:
+        engine.sleep(release_lora=True)
+        engine.update_lora(weightsync.pack(file, version=0))
+        engine.wake()
+        got, base = engine.generate(ask(group_size=3)), engine.generate(ask(group_size=3, adapter=None))
+        assert torch.equal(engine.generate(ask(group_size=3), samples=[1]).latents, got.latents[1:2])
+    with rollout.Engine(dense, device="cpu") as engine:
+        torch.testing.assert_close(got.latents, engine.generate(ask(group_size=3)).latents, rtol=0, atol=1e-4)
+    assert not torch.allclose(got.latents, base.latents, atol=1e-3)
