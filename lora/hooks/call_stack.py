@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.utils import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +22,12 @@ _adapting: set[int] = set()  # by id, as hashing code is slow
 def adapting(function: Function) -> Function:
     """Mark a function that runs a layer and adds its adapters, though the layer may not have been called."""
     _adapting.add(id(function.__code__))
+    return function
+
+
+def only_inlined(function: Function) -> Function:
+    """Compile it as part of its caller, and never alone: what it returns depends on who that is."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
 
 
@@ -39,18 +48,23 @@ def goes_round(layer: nn.Module, frame: FrameType | None) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def traced_code_goes_round() -> bool:
-    """The same while tracing, for the caller's `layer`. An argument would tie the compiled code to that one layer."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+def traced_code_goes_round() -> bool | None:
+    """The same while tracing, for the caller's `layer`. An argument would tie the compiled code to that one layer.
 
-    traced: Any = InstructionTranslator.current_tx().output.current_tx
+    None where the code that is being compiled could run both under the layer's call and not.
+    """
+    root: Any = InstructionTranslator.current_tx()
+    traced = root.output.current_tx
     layer = _traced_local(traced, "layer")
     while traced is not None:
         is_call = traced.f_code.co_name in ("_call_impl", _CALL.co_name)
         if id(traced.f_code) in _adapting or (is_call and _traced_local(traced, "self") is layer):
             return False
         traced = getattr(traced, "parent", None)
-    return not _is_adapted(layer, sys._getframe())  # tracing may have begun inside the layer's call
+    is_inside = _is_adapted(layer, sys._getframe())
+    if not root.one_graph and (is_inside or any(value is layer for value in root.f_locals.values())):
+        return None
+    return not is_inside  # with fullgraph=True, only the user's own entry leads here
 
 
 def _is_adapted(layer: object, frame: FrameType | None) -> bool:

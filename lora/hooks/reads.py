@@ -53,6 +53,7 @@ class _Parameters(dict[str, Any]):
     hooks: tuple[Watcher, ...] = ()
     lent = False  # the model has been given values with the adapters in them
 
+    @call_stack.only_inlined
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)
         bypassed = []
@@ -98,7 +99,10 @@ class _Read(NamedTuple):
 
 def _goes_round(layer: nn.Module) -> bool:
     if torch.compiler.is_dynamo_compiling():
-        return call_stack.traced_code_goes_round()
+        found = call_stack.traced_code_goes_round()
+        if found is None:
+            torch._dynamo.skip_frame()
+        return bool(found)
     reader = sys._getframe(2)  # code that goes to the table itself is managing weights
     return reader.f_code is _GETATTR and call_stack.goes_round(layer, reader)
 

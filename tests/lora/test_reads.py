@@ -77,10 +77,12 @@ def test_in_compiled_code(way):
     torch.testing.assert_close(call(compiled, X), call(wanted, X))
 
 
-def test_a_compiled_forward_inside_an_eager_call_gets_the_adapter_once():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_forward_inside_an_eager_call_gets_the_adapter_once(fullgraph):
+    torch.compiler.reset()
     model = Parent(lambda layers, x: layers[0](x))
     _, wanted = adapted(model)
-    model.layers[0].forward = torch.compile(model.layers[0].forward, backend="eager")
+    model.layers[0].forward = torch.compile(model.layers[0].forward, backend="eager", fullgraph=fullgraph)
     torch.testing.assert_close(call(model, X), call(wanted, X))
 
 
@@ -253,3 +255,22 @@ def test_a_kind_of_ones_own_whose_weight_has_another_name(monkeypatch):
     torch.testing.assert_close(call(model.layers[0], X), X + X @ X.T @ X)
     with pytest.raises(lora.AdapterError, match=r"kernel of layers\.0 without calling"):
         call(model, X)
+
+
+@pytest.mark.parametrize("own_class", [False, True])
+@pytest.mark.parametrize("way", ["dtype", "both", "forward and call", "call and forward"])
+def test_where_the_compiler_leaves_the_parent_and_takes_what_it_calls(way, own_class):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, self.weight, self.bias)
+
+    ways = WAYS | {
+        "forward and call": lambda layers, x: layers[0](layers[0].forward(x)),
+        "call and forward": lambda layers, x: layers[0].forward(layers[0](x)),
+    }
+    torch.compiler.reset()
+    model = Parent(torch.compiler.disable(ways[way], recursive=False))
+    if own_class:
+        model.layers[0] = Layer(4, 4)
+    _, wanted = adapted(model)
+    torch.testing.assert_close(call(torch.compile(model, backend="eager"), X), call(wanted, X))
