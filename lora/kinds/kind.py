@@ -26,9 +26,13 @@ class LayerKind(ABC):
         self, module: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """B(A(x)) as a new tensor, before scaling. `down` is A, `up` is B, and `bias` is B's, if it has one."""
-        # PEFT's factors require grad, which makes `linear` fold any input into a matrix. Ours do not, and a strided
-        # input would get a batched kernel that rounds differently.
-        # It keeps its shape, so that a batch-invariant pass can tell its samples apart.
-        if x.dim() > 2:
-            x = x.reshape(-1, x.shape[-1]).view(x.shape)
-        return functional.linear(functional.linear(x, down), up, bias)
+        return functional.linear(functional.linear(foldable(x), down), up, bias)
+
+
+def foldable(x: torch.Tensor) -> torch.Tensor:
+    """`x` in strides that `linear` folds into a matrix, as it does any input if its weight requires grad.
+
+    PEFT's trained factors do. For others, a strided input would get a batched kernel that rounds differently. It keeps
+    its shape, so that a batch-invariant pass can tell its samples apart.
+    """
+    return x.reshape(-1, x.shape[-1]).view(x.shape) if x.dim() > 2 else x

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor, nn
 
 from lora.formats import live
+from lora.kinds.kind import foldable
 
 
 def frozen_factors(models: Iterable[nn.Module]) -> list[nn.Module]:
@@ -35,5 +36,4 @@ def folding(factors: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _fold(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    (x,) = inputs
-    return x.reshape(-1, x.shape[-1]).view(x.shape)
+    return foldable(*inputs)
