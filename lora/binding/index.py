@@ -62,13 +62,13 @@ class Index:
         self.fused: dict[str, Fused] = {}
         self.experts: dict[str, Experts] = {}
         self.projections: dict[str, Projection] = {}
-        self.input_layers: dict[str, nn.Module] = {}  # each with its model
+        self.input_layers: set[str] = set()
         self.unadapted: set[str] = set()
         for path, module in self.modules.items():
             for model in models.describing(module):
                 self.unadapted.update(joined(path, name) for name in model.unadapted)
                 if model.input_layer:
-                    self.input_layers[joined(path, model.input_layer)] = module
+                    self.input_layers.add(joined(path, model.input_layer))
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
         in_vllm = {path: found for path, module in self.modules.items() if (found := models.in_vllm(module))}

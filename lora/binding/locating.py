@@ -53,7 +53,7 @@ def _destinations(index: Index, rows: Rows, prefix: str) -> list[Destination]:
     names = []
     for name in rows.names:
         path = joined(prefix, name)
-        found = index.find(path, False) or index.find(path.replace(".", "_"), True)  # a `*` may have been flattened
+        found = index.find(path, False) or index.find(path, True)  # a `*` may have been flattened
         if len(found) != 1:
             return []
         names.append(found[0])
