@@ -28,18 +28,31 @@ def written(model, names, suffixes=PEFT, alpha=None, rank=4):
     generator = torch.Generator().manual_seed(len(names))
     tensors, changes = {}, {}
     for name, covered in names.items():
-        paths = [covered] if isinstance(covered, str) else covered
-        shapes = [model.get_submodule(path).weight.shape for path in paths]
-        heights = [shape[0] for shape in shapes]
-        down = torch.randn(rank, *shapes[0][1:], generator=generator) / 4
-        up = torch.randn(sum(heights), rank, *[1] * (down.dim() - 2), generator=generator) / 4
+        outputs, *inputs = fused_shape(model, covered)
+        down = torch.randn(rank, *inputs, generator=generator) / 4
+        up = torch.randn(outputs, rank, *[1] * (down.dim() - 2), generator=generator) / 4
         tensors |= {f"{name}.{suffixes[0]}": down, f"{name}.{suffixes[1]}": up}
         if alpha is not None:
             tensors[f"{name}.alpha"] = torch.tensor(float(alpha))
-        whole = up.flatten(1) @ down.flatten(1) * (alpha or rank) / rank
-        for path, shape, rows in zip(paths, shapes, whole.split(heights), strict=True):
-            changes[f"{path}.weight"] = rows.reshape(shape)
+        changes |= dealt(model, covered, up.flatten(1) @ down.flatten(1) * (alpha or rank) / rank)
     return tensors, changes
+
+
+def fused_shape(model, covered):
+    """Of one weight that has the rows of a layer, or of several."""
+    return torch.cat(list(_weights(model, covered).values())).shape
+
+
+def dealt(model, covered, change):
+    """The rows of a change to that weight, by the parameter that they belong to."""
+    weights = _weights(model, covered)
+    pieces = change.split([len(weight) for weight in weights.values()])
+    return {name: rows.reshape(weights[name].shape) for name, rows in zip(weights, pieces, strict=True)}
+
+
+def _weights(model, covered):
+    paths = [covered] if isinstance(covered, str) else covered
+    return {f"{path}.weight": model.get_submodule(path).weight for path in paths}
 
 
 def merged(model, changes):

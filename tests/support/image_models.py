@@ -5,7 +5,18 @@ import torch
 from diffusers.loaders import lora_conversion_utils, single_file_utils
 from torch import nn
 
-from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_loader, by_us, merged, real, written
+from tests.support.foreign import (
+    KOHYA,
+    PEFT,
+    assert_same_layers,
+    by_loader,
+    by_us,
+    dealt,
+    fused_shape,
+    merged,
+    real,
+    written,
+)
 
 # How trainers write a layer: its prefix, its suffixes and its alpha. After a final "_" the name is flattened.
 AI_TOOLKIT = ("diffusion_model.", PEFT, None)
@@ -144,16 +155,13 @@ def lokr_of(model, names, prefix, low_rank):
     generator = torch.Generator().manual_seed(len(names))
     tensors, changes = {}, {}
     for name, covered in names.items():
-        paths = [covered] if isinstance(covered, str) else covered
-        shapes = [model.get_submodule(path).weight.shape for path in paths]
-        heights = [shape[0] for shape in shapes]
-        outputs, inputs = sum(heights) // 2, shapes[0][1] // 2
+        outputs, inputs = (size // 2 for size in fused_shape(model, covered))
         sizes = {"w2_a": (outputs, 2), "w2_b": (2, inputs)} if low_rank else {"w2": (outputs, inputs)}
         parts = {part: torch.randn(size, generator=generator) / 4 for part, size in {"w1": (2, 2), **sizes}.items()}
         tensors |= {f"{spelt(prefix, name)}.lokr_{part}": tensor for part, tensor in parts.items()}
         tensors[f"{spelt(prefix, name)}.alpha"] = torch.tensor(3.0)
         whole = torch.kron(parts["w1"], parts["w2_a"] @ parts["w2_b"] * 3 / 2 if low_rank else parts["w2"])
-        changes |= {f"{path}.weight": rows for path, rows in zip(paths, whole.split(heights), strict=True)}
+        changes |= dealt(model, covered, whole)
     return tensors, changes
 
 
@@ -176,11 +184,7 @@ def assert_as_checkpoint(converter, model, shapes):
 
 def shapes_of(model, names, parameter="weight"):
     """The shapes of the original's parameters."""
-    shapes = {}
-    for name, covered in names.items():
-        paths = [covered] if isinstance(covered, str) else covered
-        shapes[f"{name}.{parameter}"] = torch.cat([model.get_submodule(path).weight for path in paths]).shape
-    return shapes
+    return {f"{name}.{parameter}": fused_shape(model, covered) for name, covered in names.items()}
 
 
 def needs_converter(name):
