@@ -192,10 +192,15 @@ def test_flattened_diffusers_names_with_clip():
     assert_same_layers(parts, by_us(parts, tensors), by_diffusers("FluxPipeline", parts, tensors))
 
 
-def test_comfyuis_clip():
+@pytest.mark.parametrize(
+    ("clip", "denoiser"),
+    [("text_encoders.clip_l.transformer.", "diffusion_model."), ("lora_te_", "lora_unet_")],
+    ids=["comfyui", "kohya"],
+)
+def test_dotted_names_with_clip(clip, denoiser):
     parts = with_encoders()
-    names = clip_names(parts, "text_encoders.clip_l.transformer.{}".format)
-    names["diffusion_model.double_blocks.0.img_mlp.2"] = "transformer.transformer_blocks.0.ff.net.2"
+    names = clip_names(parts, f"{clip}{{}}".format)
+    names[f"{denoiser}double_blocks.0.img_mlp.2"] = "transformer.transformer_blocks.0.ff.net.2"
     tensors, _ = written(parts, names, KOHYA, alpha=2)
     assert_same_layers(parts, by_us(parts, tensors), by_diffusers("FluxPipeline", parts, tensors))
 
@@ -257,9 +262,13 @@ def test_t5_where_it_is_the_only_text_encoder_as_in_chroma():
     assert_same_layers(parts, by_us(parts, tensors), merged(parts, changes))
 
 
-def test_dotted_names_after_kohyas_prefix():
-    parts = with_encoders()
-    names = clip_names(parts, "lora_te_{}".format)
-    names["lora_unet_double_blocks.0.img_mlp.2"] = "transformer.transformer_blocks.0.ff.net.2"
-    tensors, _ = written(parts, names, KOHYA, alpha=2)
-    assert_same_layers(parts, by_us(parts, tensors), by_diffusers("FluxPipeline", parts, tensors))
+def test_the_config_asks_for_a_control_loras_channels_only_while_it_is_active():
+    model, wide = flux(), flux(in_channels=32, out_channels=16)
+    tensors, _ = written(wide, {"transformer.x_embedder": "x_embedder"})
+    manager = lora.Manager(model)
+    manager.add("control", lora.Adapter.from_state_dict(tensors))
+    assert model.config.in_channels == 16
+    manager.activate("control")
+    assert model.config.in_channels == by_diffusers("FluxControlPipeline", flux(), tensors).config.in_channels == 32
+    manager.deactivate()
+    assert model.config.in_channels == 16
