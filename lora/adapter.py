@@ -39,9 +39,10 @@ class Adapter:
         """Snapshot a live PEFT model, or every component of a pipeline that has the adapter.
 
         Under FSDP2 this gathers shards, so every rank must call it. `dtype` casts the factors: give the
-        trainer's mixed-precision dtype, where it has one.
+        trainer's mixed-precision dtype, where it has one. A model with `modules_to_save` is refused until
+        `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
-        adapter = cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype)), "peft")
+        adapter = cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype, to_push=True)), "peft")
         marks.leave(model, adapter.digest, adapter_name, component, dtype)
         return adapter
 

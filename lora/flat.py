@@ -20,6 +20,8 @@ _CHUNK = 1 << 20  # stays in cache between the hash and the value check; the dig
 _LARGE = 4 << 20
 # A float is NaN or Inf when its exponent bits are all set.
 _EXPONENTS = {
+    "float8_e4m3fn": (1, 0x7F),  # which has no Inf, and one NaN of each sign
+    "float8_e5m2": (1, 0x7C),
     "float16": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
     "float32": (4, 0x7F80 << 16),
@@ -119,10 +121,10 @@ def examine(layout: Layout, flat: torch.Tensor) -> tuple[str, bool]:
 
 
 def _examine(chunks: Sequence[tuple[str, np.ndarray]]) -> list[tuple[bytes, bool]]:
-    return [(xxhash.xxh3_128_digest(chunk.data), _finite(dtype, chunk)) for dtype, chunk in chunks]
+    return [(xxhash.xxh3_128_digest(chunk.data), is_finite(dtype, chunk)) for dtype, chunk in chunks]
 
 
-def _finite(dtype: str, chunk: np.ndarray) -> bool:
+def is_finite(dtype: str, chunk: np.ndarray) -> bool:
     size, exponent = _EXPONENTS[dtype]
     sign = 1 << (8 * size - 1)
     return int(chunk.view(f"i{size}").max()) < exponent and int(chunk.view(f"u{size}").max()) < sign | exponent
@@ -133,6 +135,6 @@ def non_finite_error(layout: Layout, flat: torch.Tensor) -> AdapterError:
     keys = [
         layout.key(extent)
         for extent in layout.extents
-        if not _finite(extent.part.dtype, data[extent.start : extent.start + extent.nbytes])
+        if not is_finite(extent.part.dtype, data[extent.start : extent.start + extent.nbytes])
     ]
     return AdapterError(f"the adapter has non-finite values (NaN or Inf) in:{listing(keys)}")

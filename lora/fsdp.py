@@ -31,6 +31,7 @@ def shards_of(model: nn.Module) -> Shards:
             narrowed = param_dtype(unit) if tensor.is_floating_point() else None
             shard = Shard(tensor.detach().to_local(), tensor, narrowed or tensor.dtype, tensor.requires_grad)
             shards[owner.module, owner.param_name] = shard
+            shards |= dict.fromkeys(zip(owner.shared_modules, owner.shared_param_names, strict=True), shard)
     for unit in first:
         if unit._handle is None:
             continue
@@ -40,7 +41,20 @@ def shards_of(model: nn.Module) -> Shards:
             part = local.narrow(0, place.offset_in_shard, place.numel_in_shard) if place.in_shard else local[:0]
             trained = (flat._params[number] if flat._params else flat).requires_grad
             shards[owner.module, owner.param_name] = Shard(part, None, param_dtype(unit) or part.dtype, trained)
+        for tied in flat._shared_param_infos:
+            shards[tied.module, tied.param_name] = shards[tied.prim_module, tied.prim_param_name]
     return shards
+
+
+def is_flattened(model: nn.Module) -> bool:
+    """Whether FSDP1 holds some of its parameters, and has not summoned them to this rank."""
+    handles = [unit._handle for unit in _units(model).first if unit._handle is not None]
+    return any(one._training_state.name != "SUMMON_FULL_PARAMS" or one.is_sharded(one.flat_param) for one in handles)
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor. That class is slow to import."""
+    return hasattr(tensor, "device_mesh") and hasattr(tensor, "full_tensor")
 
 
 def param_dtype(model: Any) -> torch.dtype | None:

@@ -53,11 +53,20 @@ def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Ten
 def offloaded_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
     """What an offload hook holds for a meta tensor, in the form that digests are made of: bare codes stay codes."""
     tensor, dtype = _fetch(module, name)
-    if tensor is None:
-        return None
+    if tensor is None or tensor.is_meta:
+        return tensor
     if hasattr(tensor, "__tensor_flatten__"):
         tensor = tensor.dequantize()
     return tensor.to(device="cpu", dtype=dtype)
+
+
+def is_on_disk(model: nn.Module) -> bool:
+    """Whether diffusers' group offloading keeps weights in files, leaving tensors that hold anything in their place."""
+    return any(_uses_disk(hook) for module in model.modules() for hook in _hooks(module))
+
+
+def _uses_disk(hook: Any) -> bool:
+    return bool(getattr(getattr(hook, "config", None), "offload_to_disk_path", None))
 
 
 def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dtype | None]:
@@ -68,7 +77,7 @@ def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dty
     dtype = None
     for hook in _hooks(module):
         dtype = getattr(hook, "compute_dtype", dtype)
-        if getattr(getattr(hook, "config", None), "offload_to_disk_path", None):
+        if _uses_disk(hook):
             raise RuntimeError("this adapter needs base weights (DoRA, .diff or stacked experts) that are on disk")
     if tensor.is_meta:
         tensor = _offloaded(module).get(name, tensor)

@@ -29,6 +29,12 @@ def is_quantised(module: nn.Module, name: str) -> bool:
     return tensor.dtype.itemsize == 1 and (_holds_more(module) or not _is_recast(module))
 
 
+def holds_codes(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is quantised, as far as can be told without its layer."""
+    packed = type(tensor).__name__ in ("Params4bit", "Int8Params")  # of bitsandbytes
+    return tensor.is_quantized or packed or _is_wrapper(tensor) or _is_gguf(tensor)
+
+
 def can_dequantise(module: nn.Module, name: str) -> bool:
     """Whether `dequantised` knows the values, as it does for any tensor that is not quantised."""
     tensor = _stored(module, name)

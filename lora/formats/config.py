@@ -73,7 +73,10 @@ def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LOR
             )
     if config.get("bias") not in (None, "none"):
         bias = quoted(config["bias"])
-        raise AdapterError(f"bias={bias} trains the base model's biases, which an adapter cannot carry")
+        raise AdapterError(
+            f"bias={bias} trains the base model's biases, which an adapter cannot carry. To train them, set "
+            "bias='none', unfreeze them yourself and push them with weightsync.pack_weights"
+        )
     for key, value in config.items():
         if value and key in _CHANGES_ARITHMETIC:
             raise AdapterError(

@@ -9,6 +9,7 @@ from torch import nn
 from lora import fsdp
 from lora.errors import AdapterError, briefly
 from lora.flat import describe
+from lora.formats import beside
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
 from lora.layout import Layer
@@ -16,15 +17,22 @@ from lora.names import components_of, unwrapped
 
 
 @briefly()
-def snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> Layers:
+def snapshot(
+    model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, *, to_push: bool = False
+) -> Layers:
+    """Any `modules_to_save` are left out. `to_push` refuses them unless they have been packed as weights."""
     layers: Layers = []
     present: set[str] = set()
     for owner, root in roots_of(model, component).items():
         shards = fsdp.shards_of(root)
         configs: list[Any] = []
         found = list(_lora_layers(root, "", adapter_name, configs))
+        has_copies = any(config.get("modules_to_save") for config in configs)
+        configs = [config | {"modules_to_save": None} for config in configs]
         for config in configs:
             refuse_unsupported(config)
+        if to_push and has_copies:
+            beside.refuse_unpacked(root, adapter_name)
         stacked = Config(configs[0]) if configs and configs[0].get("target_parameters") else None
         for path, module in found:
             present.update(module._modules["lora_A"]._modules)
