@@ -11,6 +11,7 @@ import msgpack
 import numpy as np
 import pytest
 import torch
+import xxhash
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -25,6 +26,10 @@ from tests.support import engines, tiny
 from tests.support.adapters import serving, trainer_for
 from weightsync.checkpoints import Checkpoints
 from weightsync.update import unpack
+from weightsync.weights import buckets
+from weightsync.weights.checkpoints import WeightsCheckpoints
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.update import Reader, WeightsUpdate
 
 STORED = Path(__file__).parent / "stored"
 FIRST = STORED / "1"
@@ -148,6 +153,47 @@ def test_a_checkpoint_of_format_2_knows_its_base_and_is_written_as_it_was(tmp_pa
     assert_same_file(tmp_path / tensors, stored / tensors)
     assert_same_file(tmp_path / tensors, FIRST / "checkpoints" / tensors)
     assert (tmp_path / manifest).read_text() == (stored / manifest).read_text()
+
+
+WEIGHTS = {
+    7: {"weight": torch.arange(35.0).view(5, 7) / 4, "bias": torch.ones(5).bfloat16(), "steps": torch.tensor(3)},
+    8: {"bias": -torch.arange(5.0).bfloat16()},
+}
+
+
+def packed_weights(version):
+    return weightsync.pack_weights(WEIGHTS[version], version=version, component="unet")
+
+
+def assert_holds(update, tensors):
+    manifest = WeightsManifest.decode(update.manifest)
+    found = {entry.full_name: Reader(manifest, update.buckets).tensor(entry) for entry in manifest.entries}
+    torch.testing.assert_close(found, {f"unet.{name}": tensor for name, tensor in tensors.items()}, rtol=0, atol=0)
+
+
+def test_an_update_of_weights_has_its_values_and_is_written_as_it_was(monkeypatch):
+    manifest = (FIRST / "weights.msgpack").read_bytes()
+    held = msgpack.unpackb((FIRST / "weights-buckets.msgpack").read_bytes())
+    assert_holds(stored := WeightsUpdate(manifest, held), WEIGHTS[7])
+    rows = []
+    for name, tensor in sorted(WEIGHTS[7].items()):
+        hashed = str(tuple(tensor.shape)).encode() + bytes(tensor.untyped_storage())
+        rows.append([f"unet.{name}", str(tensor.dtype)[6:], xxhash.xxh3_64_hexdigest(hashed)])
+    assert (stored.version, stored.digest) == (7, xxhash.xxh3_128_hexdigest(msgpack.packb(rows)))
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 128)
+    update = packed_weights(7)
+    assert (update.manifest, [list(map(bytes, bucket)) for bucket in update.buckets]) == (manifest, held)
+
+
+def test_a_checkpoint_of_weights_has_their_sum_and_is_written_as_it_was(tmp_path, monkeypatch):
+    update, base = WeightsCheckpoints(stored := FIRST / "weights-checkpoints", keep=3).resume()
+    assert (update.version, update.digest, base) == (8, packed_weights(8).digest, small_base())
+    assert_holds(update, WEIGHTS[7] | WEIGHTS[8])
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 128)
+    for version in WEIGHTS:
+        WeightsCheckpoints(tmp_path, keep=3).draft(packed_weights(version), base).publish()
+    written, expected = ({path.name: path.read_bytes() for path in root.glob("*/*")} for root in (tmp_path, stored))
+    assert written == expected
 
 
 @pytest.mark.parametrize("resaved", [False, True])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from weightsync.base_tensors import dtype_name
+
 _VALUES = 16
 _STRIDE = 2654435761  # a prime, so that the values come from all over a tensor of any shape
 _NARROW = (torch.bfloat16, torch.float16)
@@ -25,7 +27,7 @@ class Sketch(NamedTuple):
         if tensor.is_floating_point() and tensor.numel() and not hasattr(tensor, "__tensor_flatten__"):
             places = [number * _STRIDE % tensor.numel() for number in range(_VALUES)]
             values = tensor.detach().reshape(-1)[places].cpu().double().tolist()
-        return cls(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), digest, values)
+        return cls(dtype_name(tensor.dtype), list(tensor.shape), digest, values)
 
     def matches(self, other: "Sketch") -> bool:
         """To the bit if both have one precision, and otherwise as far as the coarser can tell."""

@@ -12,9 +12,11 @@ from pathlib import Path
 
 from lora.errors import listing, quoted
 from weightsync.base_record import BaseRecord
-from weightsync.checkpoints import Checkpoints, Draft
+from weightsync.checkpoints import Checkpoints, Draft, files_in
 from weightsync.errors import UpdateError
 from weightsync.update import Update
+from weightsync.weights.checkpoints import WeightsCheckpoints
+from weightsync.weights.update import WeightsUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -30,32 +32,40 @@ class CheckpointDir:
         if allow_other_base not in (True, False):
             raise ValueError(f"allow_other_base must be True or False, not {quoted(allow_other_base)}")
         self.checkpoints = checkpoints
+        self._weights = WeightsCheckpoints(checkpoints.root, checkpoints.keep)
         self._allow_other_base = allow_other_base
         self._base: BaseRecord | None = None
         self._known: set[Path] = set()  # the files that it resumed from, or wrote
         self._unlock: weakref.finalize | None = None
 
-    def resume(self, base: BaseRecord) -> Iterator[Update]:
-        """The newest version of each name. `base` is the engine's, and goes into all that it stores."""
-        self._base, self._known = base, self.checkpoints.files()
+    def resume(self, base: BaseRecord) -> Iterator[Update | WeightsUpdate]:
+        """The sum of the weights, then each adapter's newest. `base` is the engine's, and goes into all it stores."""
+        self._base, self._known = base, self._files()
+        if weights := self._weights.resume():
+            self._check_base(f"version {weights.update.version} of the weights", base, weights.base)
+            yield weights.update
         for name in self.checkpoints.names():
             update, recorded = self.checkpoints.read(name)
-            what = f"version {update.version} of {name!r} in {self.checkpoints.root}"
-            if recorded and not self._allow_other_base and (differences := base.differences(recorded)):
-                raise UpdateError(
-                    f"{what} was trained on other base weights than this model's. Use another checkpoint_dir, or pass "
-                    f"allow_other_base=True to take it all the same. These differ:{listing(differences, 4)}"
-                )
-            logger.info("resuming %s", what)
+            self._check_base(f"version {update.version} of {name!r}", base, recorded)
             yield update
 
-    def draft(self, update: Update) -> Draft:
-        self._may_write(update.name)
+    def newest_weights(self) -> WeightsUpdate:
+        """The sum that it resumed from, with all that it has stored since."""
+        if not (update := self._weights.newest()):
+            raise UpdateError(f"{self.checkpoints.root} has no checkpoint of the weights")
+        return update
+
+    def draft(self, update: Update | WeightsUpdate) -> Draft:
+        if isinstance(update, WeightsUpdate):
+            self._may_write(self._weights.folder)
+            self._known.update(self._weights.files_for(update))
+            return self._weights.draft(update, self._base)
+        self._may_write(self.checkpoints.folder(update.name))
         self._known.update(self.checkpoints.files_for(update))
         return self.checkpoints.draft(update, self._base)
 
     def remove(self, name: str) -> None:
-        self._may_write(name)
+        self._may_write(self.checkpoints.folder(name))
         try:
             self.checkpoints.remove(name)
         except OSError as error:
@@ -66,14 +76,26 @@ class CheckpointDir:
             self._unlock()
         self._unlock = None
 
-    def _may_write(self, name: str) -> None:
+    def _check_base(self, title: str, base: BaseRecord, recorded: BaseRecord | None) -> None:
+        what = f"{title} in {self.checkpoints.root}"
+        if recorded and not self._allow_other_base and (differences := base.differences(recorded)):
+            raise UpdateError(
+                f"{what} was trained on other base weights than this model's. Use another checkpoint_dir, or pass "
+                f"allow_other_base=True to take it all the same. These differ:{listing(differences, 4)}"
+            )
+        logger.info("resuming %s", what)
+
+    def _files(self) -> set[Path]:
+        return self.checkpoints.files() | self._weights.files()
+
+    def _may_write(self, folder: Path) -> None:
         """Each write looks for another's files, as a lock can be deleted, or hold only within a node."""
         root, first = self.checkpoints.root, not self._unlock
         try:
             if first:
                 root.mkdir(parents=True, exist_ok=True)
                 self._lock(os.open(root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
-            present = self.checkpoints.files(None if first else name)
+            present = self._files() if first else files_in(folder)
         except OSError as error:
             self.close()
             raise UpdateError(f"the change could not be stored in {root}: {error}") from None
@@ -87,7 +109,6 @@ class CheckpointDir:
                 f"another engine has written {max(foreign)} to the checkpoint_dir since this one started, and writing "
                 "now could delete its versions. Start this engine again to resume from them, or use another directory"
             )
-        folder = self.checkpoints.folder(name)
         self._known = {path for path in self._known if path in present or path.parent != folder}
 
     def _lock(self, descriptor: int) -> None:

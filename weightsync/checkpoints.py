@@ -11,10 +11,10 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from safetensors import SafetensorError
@@ -30,7 +30,10 @@ logger = logging.getLogger(__name__)
 FORMAT = 2
 _PREFIX = "adapter-"
 _MANIFEST = re.compile(r"v[0-9]+\.json")
-_TENSORS = re.compile(r"v[0-9]+-[0-9a-f]{32}\.safetensors")
+TENSORS = re.compile(r"v[0-9]+-[0-9a-f]{32}\.safetensors")
+DAMAGE = (ValueError, KeyError, TypeError, RecursionError, OSError)
+
+T = TypeVar("T")
 
 
 class Checkpoint(NamedTuple):
@@ -49,10 +52,7 @@ class Checkpoints:
 
     def names(self) -> list[str]:
         folders = {path.parent for path in self.files()}
-        whole = set(filter(_manifests, folders))
-        for folder in folders - whole:
-            warnings.warn(brief(f"passing over {folder}, which has tensors but no manifest"), stacklevel=2)
-        return sorted(unquote(folder.name.removeprefix(_PREFIX)) for folder in whole)
+        return sorted(unquote(folder.name.removeprefix(_PREFIX)) for folder in folders if has_versions(folder))
 
     def files(self, name: str | None = None) -> set[Path]:
         """The manifests and tensors of one adapter or of all. Their names hold each version and digest."""
@@ -60,14 +60,14 @@ class Checkpoints:
             folders = [path for path in _listed(self.root) if path.name.startswith(_PREFIX) and not path.is_file()]
         else:
             folders = [self.folder(name)]
-        paths = (path for folder in folders for path in _listed(folder))
-        return {path for path in paths if _MANIFEST.fullmatch(path.name) or _TENSORS.fullmatch(path.name)}
+        return {path for folder in folders for path in files_in(folder)}
 
     def files_for(self, update: Update) -> tuple[Path, Path]:
-        return _files(self.folder(update.name), update.version, update.digest)
+        folder = self.folder(update.name)
+        return manifest_path(folder, update.version), tensors_path(folder, update.version, update.digest)
 
     def draft(self, update: Update, base: BaseRecord | None) -> "Draft":
-        return Draft(self.folder(update.name), self.keep, update, base)
+        return _AdapterDraft(self.folder(update.name), self.keep, update, base)
 
     def save(self, update: Update, base: BaseRecord | None = None) -> None:
         """All of a draft's steps."""
@@ -79,16 +79,7 @@ class Checkpoints:
         return self.read(name).update
 
     def read(self, name: str) -> Checkpoint:
-        """The newest that is whole. One that is only out of reach is not passed over, as a push would delete it."""
-        for version, path in _manifests(self.folder(name)).items():
-            try:
-                return _read(path, name, version)
-            except (ValueError, KeyError, TypeError, RecursionError, OSError) as error:
-                cause = error.__cause__ or error
-                if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
-                    raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
-                warnings.warn(f"passing over the damaged checkpoint {path}: {error!s:.500}", stacklevel=2)
-        raise UpdateError(f"every checkpoint in {self.folder(name)} is damaged; remove the folder to start afresh")
+        return newest_whole(self.folder(name), lambda path, version: _read(path, name, version))
 
     def remove(self, name: str) -> None:
         for path in reversed(_manifests(self.folder(name)).values()):
@@ -106,31 +97,24 @@ class Draft:
     Until it is tidied, `withdraw` leaves the folder as it was found.
     """
 
-    def __init__(self, folder: Path, keep: int, update: Update, base: BaseRecord | None) -> None:
-        (name, version, digest, _), adapter = unpack(update)
-        self._folder, self._keep, self._name, self._version = folder, keep, name, version
-        self._manifest, self._tensors = _files(folder, version, digest)
+    def __init__(self, folder: Path, keep: int, version: int, title: str) -> None:
+        self.folder, self._keep, self._version, self._title = folder, keep, version, title
+        self._manifest = manifest_path(folder, version)
         self._partial = folder / "manifest.partial"
         self._own: list[Path] = []  # the files that were not there before, the manifest first
         self._displaced: dict[Path, bytes] = {}  # manifests, the newest first
-        fields = {"format": FORMAT, "name": name, "version": version, "digest": digest, "base": base and base.encode()}
-        with self._or_withdrawn():
-            self._own = [path for path in (self._manifest, self._tensors) if not path.exists()]
-            wire.write_file(adapter, self._tensors)
-            _flush(self._tensors)
-            self._write_partial(json.dumps(fields).encode())
 
     def publish(self) -> None:
         """Any later versions, which a rewind has left behind, go."""
         with self._or_withdrawn():
-            manifests = _manifests(self._folder).items()
+            manifests = _manifests(self.folder).items()
             self._displaced = {path: path.read_bytes() for number, path in manifests if number >= self._version}
             self._partial.replace(self._manifest)
-            _flush(self._folder)
+            flush(self.folder)
             for path in reversed(self._displaced):
                 if path != self._manifest:
                     path.unlink()
-            _flush(self._folder)
+            flush(self.folder)
 
     def withdraw(self) -> None:
         try:
@@ -142,27 +126,38 @@ class Draft:
                 path.unlink(missing_ok=True)
         except OSError as error:
             logger.warning(
-                brief(f"the refused version {self._version} could not be cleared from {self._folder}: {error}")
+                brief(f"the refused version {self._version} could not be cleared from {self.folder}: {error}")
             )
 
     def tidy(self) -> None:
         """The version stands, whatever becomes of this."""
         try:
-            manifests = list(_manifests(self._folder).values())
+            manifests = list(_manifests(self.folder).values())
             for path in reversed(manifests[self._keep :]):
                 path.unlink()
-            earlier = tuple(f"{path.stem}-" for path in manifests[1 : self._keep])
-            for path in self._folder.iterdir():
+            needed = self.needed(manifests[1 : self._keep])
+            for path in self.folder.iterdir():
                 unfinished = path.suffix == ".partial" or path.name.startswith(".tmp")  # a write that was killed
-                unlisted = path != self._tensors and not path.name.startswith(earlier)
-                if unfinished or (_TENSORS.fullmatch(path.name) and unlisted):
+                if unfinished or (TENSORS.fullmatch(path.name) and path not in needed):
                     path.unlink()
         except (OSError, UpdateError) as error:
-            logger.warning("old checkpoints could not be cleared from %s: %s", self._folder, error)
+            logger.warning("old checkpoints could not be cleared from %s: %s", self.folder, error)
+
+    def needed(self, earlier: Sequence[Path]) -> set[Path]:
+        """The files of tensors that this version has, and that those with these manifests have."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def making(self, tensors: Iterable[Path], fields: Mapping[str, Any]) -> Iterator[None]:
+        """Around the writing of `tensors`. `fields` are the manifest's."""
+        with self._or_withdrawn():
+            self._own = [path for path in (self._manifest, *tensors) if not path.exists()]
+            yield
+            self._write_partial(json.dumps(fields).encode())
 
     def _write_partial(self, content: bytes) -> None:
         self._partial.write_bytes(content)
-        _flush(self._partial)
+        flush(self._partial)
 
     @contextlib.contextmanager
     def _or_withdrawn(self) -> Iterator[None]:
@@ -170,23 +165,73 @@ class Draft:
             yield
         except (OSError, SafetensorError, UpdateError) as error:
             self.withdraw()
-            what = f"version {self._version} of {self._name!r}"
-            raise UpdateError(f"{what} could not be stored in {self._folder}: {error}") from None
+            raise UpdateError(f"{self._title} could not be stored in {self.folder}: {error}") from None
+
+
+class _AdapterDraft(Draft):
+    def __init__(self, folder: Path, keep: int, update: Update, base: BaseRecord | None) -> None:
+        (name, version, digest, _), adapter = unpack(update)
+        super().__init__(folder, keep, version, f"version {version} of {name!r}")
+        self._tensors = tensors_path(folder, version, digest)
+        fields = {"format": FORMAT, "name": name, "version": version, "digest": digest, "base": base and base.encode()}
+        with self.making([self._tensors], fields):
+            wire.write_file(adapter, self._tensors)
+            flush(self._tensors)
+
+    def needed(self, earlier: Sequence[Path]) -> set[Path]:
+        prefixes = tuple(f"{path.stem}-" for path in earlier)
+        return {self._tensors, *(path for path in self.folder.iterdir() if path.name.startswith(prefixes))}
+
+
+def newest_whole(folder: Path, read: Callable[[Path, int], T]) -> T:
+    """What `read` makes of the newest manifest and version that it does not find damaged.
+
+    One that is only out of reach is not passed over, as a push would delete it.
+    """
+    for version, path in _manifests(folder).items():
+        try:
+            return read(path, version)
+        except DAMAGE as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
+            warnings.warn(f"passing over the damaged checkpoint {path}: {error!s:.500}", stacklevel=2)
+    raise UpdateError(f"every checkpoint in {folder} is damaged; remove the folder to start afresh")
+
+
+def read_manifest(path: Path, newest_format: int) -> dict[str, Any]:
+    manifest = json.loads(path.read_bytes())
+    if manifest["format"] not in range(1, newest_format + 1):
+        raise UpdateError(f"{path} has format version {quoted(manifest['format'])}; upgrade lorasync to read it")
+    return manifest
+
+
+def files_in(folder: Path) -> set[Path]:
+    return {path for path in _listed(folder) if _MANIFEST.fullmatch(path.name) or TENSORS.fullmatch(path.name)}
+
+
+def has_versions(folder: Path) -> bool:
+    """Of a folder that has files, so that there is a warning if it has none."""
+    if not (manifests := _manifests(folder)):
+        warnings.warn(brief(f"passing over {folder}, which has tensors but no manifest"), stacklevel=3)
+    return bool(manifests)
+
+
+def manifest_path(folder: Path, version: int) -> Path:
+    return folder / f"v{version:08}.json"
+
+
+def tensors_path(folder: Path, version: int, digest: str) -> Path:
+    return folder / f"v{version:08}-{digest}.safetensors"
 
 
 def _read(path: Path, name: str, version: int) -> Checkpoint:
-    manifest = json.loads(path.read_bytes())
-    if manifest["format"] not in range(1, FORMAT + 1):
-        raise UpdateError(f"{path} has format version {quoted(manifest['format'])}; upgrade lorasync to read it")
+    manifest = read_manifest(path, FORMAT)
     adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
     if adapter.digest != manifest["digest"]:
         raise ValueError("its tensors do not have its digest")
     base = manifest["base"] if manifest["format"] > 1 else None
     return Checkpoint(pack(adapter, version=version, name=name), base and BaseRecord.decode(base))
-
-
-def _files(folder: Path, version: int, digest: str) -> tuple[Path, Path]:
-    return folder / f"v{version:08}.json", folder / f"v{version:08}-{digest}.safetensors"
 
 
 def _listed(folder: Path) -> list[Path]:
@@ -205,7 +250,7 @@ def _manifests(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.stem[1:]), path) for path in paths), reverse=True))
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -50,13 +50,13 @@ def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:
     """Fetch the bytes behind refs within `timeout` seconds, or raise `UpdateError`. An update is returned as it is."""
     if isinstance(_checked(source), Update):
         return source  # type: ignore[return-value]
-    with _or_lost(source, timeout) as limit:
+    with or_lost(_title(source), timeout) as limit:
         return Update(*connected_ray().get([source.manifest, source.buffer], timeout=limit))
 
 
 async def awaited_update(refs: UpdateRefs, timeout: float) -> Update:
     """`as_update` for an async actor."""
-    with _or_lost(refs, timeout) as limit:
+    with or_lost(_title(refs), timeout) as limit:
         return Update(*await asyncio.wait_for(asyncio.gather(refs.manifest, refs.buffer), limit))
 
 
@@ -66,9 +66,8 @@ def name_of(source: Update | UpdateRefs) -> str:
 
 
 @contextlib.contextmanager
-def _or_lost(refs: Update | UpdateRefs, timeout: float) -> Iterator[float | None]:
+def or_lost(what: str, timeout: float) -> Iterator[float | None]:
     """It gives the timeout as Ray and asyncio take it."""
-    what = f"version {refs.version} of {refs.name!r}"
     try:
         yield None if timeout == math.inf else timeout
     except TimeoutError:
@@ -77,7 +76,14 @@ def _or_lost(refs: Update | UpdateRefs, timeout: float) -> Iterator[float | None
         raise UpdateError(f"{what} is lost ({type(error).__name__}); did its publisher die? Publish it again") from None
 
 
+def _title(source: Update | UpdateRefs) -> str:
+    return f"version {source.version} of {source.name!r}"
+
+
 def _checked(source: Any) -> Any:
     if not isinstance(source, Update | UpdateRefs):
-        raise TypeError(f"expected what weightsync.pack or weightsync.publish returns, got {type(source).__name__}")
+        hint = "; that is for update_weights" if type(source).__module__.startswith("weightsync.weights") else ""
+        raise TypeError(
+            f"expected what weightsync.pack or weightsync.publish returns, got {type(source).__name__}{hint}"
+        )
     return source

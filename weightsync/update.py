@@ -1,6 +1,5 @@
 """One version of one adapter, as a manifest and a flat buffer. Nothing else crosses the wire."""
 
-import numbers
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import xxhash
 from lora import Adapter, AdapterError, wire
 from lora.errors import quoted
 from weightsync.errors import UpdateError
+from weightsync.versions import checked_version
 
 FORMAT = 2  # the newest; an update has the oldest that can hold its layout
 
@@ -82,12 +82,11 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
-    if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
-        raise ValueError(f"version must be a whole number from 0, not {quoted(version)}")
+    version = checked_version(version)
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a non-empty string, not {quoted(name)}")
     layout, buffer = wire.to_bytes(adapter)
-    return Update(Manifest(name, int(version), adapter.digest, layout).encode(wire.format_of(adapter)), buffer)
+    return Update(Manifest(name, version, adapter.digest, layout).encode(wire.format_of(adapter)), buffer)
 
 
 def unpack(update: Update) -> tuple[Manifest, Adapter]:

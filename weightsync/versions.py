@@ -1,19 +1,34 @@
 """The rule that each name's version only rises."""
 
+import numbers
 import warnings
 from dataclasses import dataclass
 
+from lora.errors import quoted
 from weightsync.errors import UpdateError
+
+WEIGHTS = "weights"
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """An adapter that an engine holds."""
+    """An adapter that an engine holds, or the last update of its other weights."""
 
     name: str
     version: int | None  # None for the adapter that an engine was started with
     digest: str
     layers: int  # how many bound, which is all of them
+
+
+@dataclass(frozen=True)
+class WeightsReceipt(Receipt):
+    """Its name is `WEIGHTS`, which an adapter may have too, and its `layers` are tensors."""
+
+
+def checked_version(version: int) -> int:
+    if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
+        raise ValueError(f"version must be a whole number from 0, not {quoted(version)}")
+    return int(version)
 
 
 class Versions:
@@ -44,6 +59,6 @@ def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
         warnings.warn(
             f"version {receipt.version} of {receipt.name!r:.200} has the same digest as version {before.version}: "
-            "the weights did not change. Is the trainer publishing a frozen adapter?",
+            "the weights did not change. Is the trainer publishing a frozen copy?",
             stacklevel=4,
         )

@@ -12,15 +12,30 @@ import torch
 
 import rollout
 import weightsync
+from rollout.cli import status
+from rollout.cli.main import main
 from tests.support import engines, tiny
 from tests.support.engines import adapter
 from weightsync import UpdateError
+from weightsync.weights import buckets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 
 
 def update(version):
     return weightsync.pack(adapter("ddpm"), version=version)
+
+
+def new_bias(version):
+    bias = torch.full_like(tiny.make("ddpm").unet.conv_out.bias, version / 10)
+    return weightsync.pack_weights({"conv_out.bias": bias}, version=version)
+
+
+def resumed_weights(folder, pipeline=None, **options):
+    """Their version, and a value that the engine holds."""
+    pipeline = pipeline or tiny.make("ddpm")
+    with rollout.Engine(pipeline, device="cpu", checkpoint_dir=folder, **options) as engine:
+        return engine.status()["weights"]["version"], round(10 * pipeline.unet.conv_out.bias[0].item())
 
 
 def resumed(folder, pipeline=None, **options):
@@ -128,13 +143,17 @@ def test_a_users_own_files_neither_stop_the_writer_nor_go(tmp_path):
     assert all((tmp_path / name).exists() for name in names)
 
 
-@pytest.mark.parametrize("pattern", ["", "adapter-policy", "*/v00000002.json", "*/v00000002-*"])
+@pytest.mark.parametrize(
+    "pattern", ["", "adapter-policy", "*/v00000002.json", "*/v00000002-*", "weights", "*/*7.json", "*/v00000007-*"]
+)
 def test_what_may_not_be_read_fails_the_launch_and_is_not_taken_for_damaged_or_absent(pattern):
     pipeline = tiny.make("ddpm")
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         with engines.engine("ddpm", 1, checkpoint_dir=root) as engine:
             engine.update_lora(update(2))
+            for version in (6, 7):
+                engine.update_weights(new_bias(version))
         for path in (root, *root.rglob("*")):
             path.chmod(0o755)
         forbidden = next(root.glob(pattern)) if pattern else root
@@ -211,3 +230,88 @@ def test_a_forked_child_does_not_hold_the_lock(tmp_path):
 
 def open_files():
     return [file.path for file in psutil.Process().open_files()]
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_partial_updates_of_weights_and_an_adapter_resume_to_the_bit(asleep, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 16384)
+    trained, request = tiny.make("ddpm"), engines.request("ddpm")
+    generator, weights = torch.Generator().manual_seed(0), trained.unet.state_dict()
+    with engines.engine("ddpm", checkpoint_dir=tmp_path, keep_checkpoints=2) as engine:
+        for version, part in enumerate(["conv", "norm", "up_blocks", "conv_out.bias"]):
+            tensors = {name: tensor for name, tensor in weights.items() if part in name}
+            for tensor in tensors.values():
+                tensor += 0.01 * torch.randn(tensor.shape, generator=generator)
+            last = weightsync.pack_weights(tensors, version=version)
+            engine.update_weights(last)
+            if version == 1:
+                engine.update_lora(update(5))
+        before, held = engine.generate(request), engine.status()["weights"]
+    with rollout.Engine(trained, device="cpu") as plain:
+        plain.update_lora(update(5))
+        expected = plain.generate(request)
+    with engines.engine("ddpm", checkpoint_dir=tmp_path, asleep=asleep) as engine:
+        assert (engine.status()["level"], engine.status()["weights"]) == (int(asleep), held)
+        for version, why in [(2, "stale"), (3, "already pushed")]:
+            with pytest.raises(UpdateError, match=why):
+                engine.update_weights(new_bias(version))
+        engine.update_weights(last)
+        engine.wake()
+        after = engine.generate(request)
+    assert engines.same(after, before)
+    assert engines.same(after, expected)
+    assert (after.base, after.weights_version, after.version) == (before.base, 3, 5)
+    assert after.base == expected.base
+
+
+def test_weights_resume_only_on_their_own_base_and_a_rewind_is_the_newest(tmp_path):
+    with engines.engine("ddpm", checkpoint_dir=tmp_path) as engine:
+        engine.update_weights(new_bias(4))
+        engine.update_weights(new_bias(2), rewind=True)
+    assert resumed_weights(tmp_path) == (2, 2)
+    with pytest.raises(UpdateError, match=r"(?s)version 2 of the weights .* other base.*unet\.conv_out\.weight"):
+        resumed_weights(tmp_path, changed(fine_tuned))
+    assert resumed_weights(tmp_path, changed(fine_tuned), allow_other_base=True) == (2, 2)
+
+
+def test_another_engines_weights_are_noticed_by_any_write(tmp_path):
+    first, second = (engines.engine("ddpm", checkpoint_dir=tmp_path) for _ in range(2))
+    first.update_weights(new_bias(4))
+    with pytest.raises(UpdateError, match="in use by another engine"):
+        second.update_weights(new_bias(1))
+    (tmp_path / ".writer").unlink()
+    for push in (lambda: second.update_weights(new_bias(1)), lambda: second.update_lora(update(1))):
+        with pytest.raises(UpdateError, match=r"another engine has written .*weights"):
+            push()
+    with engines.engine("ddpm", checkpoint_dir=tmp_path) as third:
+        third.update_weights(new_bias(6))
+    with pytest.raises(UpdateError, match="another engine has written"):
+        first.update_weights(new_bias(5))
+    assert (first.status()["weights"]["version"], "weights" in second.status()) == (4, False)
+    assert resumed_weights(tmp_path) == (6, 6)
+
+
+@pytest.mark.parametrize("name", ["weights", "weights/model.safetensors"])
+def test_a_users_own_weights_are_not_taken_for_a_checkpoint(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    engines.engine("ddpm", 1, checkpoint_dir=tmp_path).close()
+    assert (resumed(tmp_path), (tmp_path / name).read_text()) == (1, "mine")
+
+
+def test_the_command_line_shows_weights(tmp_path, capsys):
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path) as engine:
+        digest = engine.update_weights(new_bias(4)).digest
+        replica = engine.status() | {"index": 0, "host": "here", "node": "0", "restarts": 0}
+    rows = [row[4:7] for row in status._rows("group", replica)]
+    assert rows == [["(weights)", "4", digest[:12]], ["policy", "1", update(1).digest[:12]]]
+    assert main(["inspect", f"{tmp_path}/weights/"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {"version  4", "tensors  1", f"digest   {digest}", "unet.conv_out.bias  float32   [3]"} <= set(lines)
+    assert main(["inspect", f"{tmp_path}/weights", "--model=model"]) == 1
+    assert "the options are for adapters" in capsys.readouterr().err
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert "name its folder weights" in capsys.readouterr().err
+    (tmp_path / "weights/v00000005.json").write_text("{")
+    assert main(["inspect", f"{tmp_path}/weights"]) == 1
+    assert "would resume an older version" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""Updates of weights that are not LoRA: any of a model's tensors, by name, in buckets."""

@@ -1,0 +1,118 @@
+"""Which of a model's tensors each of an update's names means. No value is read, and nothing is changed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from lora.errors import listing
+from lora.names import DENOISERS, joined
+from lora.packing import DIFFUSERS
+from lora.quantised import is_quantised
+from weightsync.base_tensors import BaseTensor, base_tensors, innermost, is_loras
+from weightsync.errors import UpdateError
+from weightsync.weights.manifest import FLOATS, Entry, WeightsManifest
+
+QUANTISED = "it is quantised on the engine, which cannot take new values for it"
+
+
+class Binding(NamedTuple):
+    entry: Entry
+    target: BaseTensor  # under its first name, if it is tied
+
+
+def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> list[Binding]:
+    """One for each entry, or `UpdateError`. A name with no component is sought in `denoiser` first."""
+    refuse_unplaced(manifest, components, denoiser)
+    own = {tensor.name: tensor for tensor in base_tensors(components, aliases=True) if tensor.stored is not None}
+    first: dict[object, BaseTensor] = {}
+    for tensor in own.values():
+        first.setdefault(_identity(tensor), tensor)
+    bindings, faults = [], []
+    claimed: dict[str, Entry] = {}
+    for entry in manifest.entries:
+        target = next((own[name] for name in spellings(entry, components, denoiser) if name in own), None)
+        if target is None:
+            faults.append(f"{entry.full_name}: {why_unknown(entry, components, denoiser)}")
+            continue
+        tied = first[_identity(target)]
+        other = claimed.setdefault(tied.name, entry)
+        if fault := _misfit(entry, target) or conflict(entry, other):
+            faults.append(f"{entry.full_name}: {fault}")
+        bindings.append(Binding(entry, tied))
+    for name, entry in claimed.items():
+        if (fused := _copy_of(name, own)) and fused not in claimed:
+            faults.append(f"{entry.full_name}: the engine computes with a copy, {fused}; do not fuse its projections")
+    refuse(manifest, faults)
+    return bindings
+
+
+def spellings(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> list[str]:
+    """The full names that it may have on the engine, likeliest first."""
+    if not entry.component:
+        return [f"{denoiser}.{entry.name}", entry.name]
+    stands_in = entry.component in DENOISERS and entry.component not in components
+    return [joined(denoiser if stands_in else entry.component, entry.name)]
+
+
+def refuse_unplaced(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> None:
+    """Names with no component, where they would fit several denoisers."""
+    kinds = {name: type(innermost(root)) for name, root in components.items()}
+    alike = [name for name, kind in kinds.items() if kind is kinds[denoiser] and name.startswith(DENOISERS)]
+    unplaced = [one.name for one in manifest.entries if not one.component and one.name.partition(".")[0] not in kinds]
+    if len(alike) > 1:
+        advice = f"it would fit {' and '.join(alike)} alike; say which with component=, or pack the pipeline"
+        refuse(manifest, [f"{name}: {advice}" for name in unplaced])
+
+
+def why_unknown(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> str:
+    component = entry.component or entry.name.partition(".")[0]
+    if is_loras(entry.name):
+        return "it is a LoRA's, and goes to update_lora"
+    if component in components:
+        return f"the engine's {component} has no such weight"
+    if entry.component and entry.component not in DENOISERS:
+        return f"the engine has no {component}, only {', '.join(components)}"
+    return f"the engine's {denoiser} has no such weight (for another component's, pass component=)"
+
+
+def refuse(manifest: WeightsManifest, faults: list[str]) -> None:
+    if faults:
+        count = f"{len(faults)} of its {len(manifest.entries)} tensors"
+        raise UpdateError(f"{manifest.title} is refused, as {count} cannot be taken:{listing(faults)}")
+
+
+def _identity(tensor: BaseTensor) -> object:
+    """Alike for tied weights, whether they are one object or two over the same memory."""
+    stored = tensor.stored
+    if hasattr(stored, "__tensor_flatten__") or not stored.data_ptr():
+        return id(stored)
+    return stored.device, stored.data_ptr(), stored.dtype, stored.shape, stored.stride()
+
+
+def _misfit(entry: Entry, target: BaseTensor) -> str | None:
+    attribute = target.name.rpartition(".")[2]
+    held = attribute in target.module._parameters or attribute in target.module._buffers
+    has_codes = is_quantised(target.module, "weight") and attribute != "bias"
+    if not held or has_codes or (target.dtype.is_floating_point and is_quantised(target.module, attribute)):
+        return QUANTISED
+    if entry.shape != target.stored.shape:
+        return f"it has the shape {list(entry.shape)}, and the engine's has {list(target.stored.shape)}"
+    if entry.dtype != target.dtype_name and not (entry.dtype in FLOATS and target.dtype_name in FLOATS):
+        return f"it is {entry.dtype}, and the engine's is {target.dtype_name}"
+    return None
+
+
+def _copy_of(name: str, own: Mapping[str, BaseTensor]) -> str | None:
+    """`fuse_qkv_projections` leaves the members in place, unused."""
+    module, _, attribute = name.rpartition(".")
+    parent, _, layer = module.rpartition(".")
+    copies = (f"{parent}.{packing.fused}.{attribute}" for packing in DIFFUSERS if layer in packing.members)
+    return next((copy for copy in copies if copy in own), None)
+
+
+def conflict(entry: Entry, other: Entry) -> str | None:
+    """For two entries that mean one tensor."""
+    if (entry.dtype, entry.digest) == (other.dtype, other.digest):
+        return None
+    return f"on the engine it is one tensor with {other.full_name}, for which this update has other values"

@@ -1,0 +1,78 @@
+"""Telling, with no collective, whether a trainer's weights are the ones that an engine was given.
+
+A whole tensor is hashed, and compared with the engine's. A shard cannot be, so each push from a sharded model leaves a
+mark in its process, with the hashes of this rank's shards.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lora import fsdp
+from lora.formats import live
+from weightsync.base_tensors import BaseTensor, base_tensors, digest_of, dtype_name
+from weightsync.weights.manifest import WeightsManifest
+
+
+class Mark(NamedTuple):
+    version: int
+    sent: frozenset[str]  # the digests of the whole tensors
+    shards: Mapping[str, str]  # each one's digest, and the dtype in which its tensor was sent
+
+
+_marks: deque[Mark] = deque(maxlen=32)
+
+
+class Trained(NamedTuple):
+    """A weight that requires grad, LoRA's aside."""
+
+    tensor: BaseTensor
+    shard: Tensor | None  # this rank's part, if it is sharded
+
+    @property
+    def size(self) -> int:
+        """How many of its values this rank has."""
+        return int((self.tensor.stored if self.shard is None else self.shard).numel())
+
+    def is_as_pushed(self, dtype: str, digest: str | None, version: int | None) -> bool:
+        """Whether it gives what an engine held, in `dtype`, at weights `version`. This reads this rank's part."""
+        if self.shard is None:
+            return digest_of(self.tensor.stored.detach().to(self.tensor.dtype).to(getattr(torch, dtype))) == digest
+        own = digest_of(self.shard)
+        marks = [mark for mark in _marks if own in mark.shards]
+        # What the engine has cast has another digest there, and only the version tells.
+        return any(digest in mark.sent if mark.shards[own] == dtype else mark.version == version for mark in marks)
+
+
+def trained_in(components: Mapping[str, nn.Module]) -> list[Trained]:
+    """No value is read."""
+    shards: fsdp.Shards = {}
+    for root in components.values():
+        shards |= fsdp.shards_of(root)
+    found = []
+    for tensor in base_tensors(components):
+        if tensor.trained:
+            shard = shards.get((tensor.module, tensor.name.rpartition(".")[2]))
+            found.append(Trained(tensor, shard.local if shard else _part_of(tensor.stored)))
+    return found
+
+
+def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None:
+    """`manifest` has just been made from `source`. Where nothing is sharded, nothing is read."""
+    if not torch.distributed.is_initialized():
+        return
+    source = dict(source) if isinstance(source, Mapping) else source
+    if isinstance(source, dict) and all(isinstance(one, Tensor) for one in source.values()):
+        parts = [(_part_of(tensor), tensor.dtype) for tensor in source.values()]
+    else:
+        parts = [(weight.shard, weight.tensor.dtype) for weight in trained_in(live.roots_of(source, component))]
+    shards = {digest_of(part): dtype_name(dtype) for part, dtype in parts if part is not None and part.numel()}
+    if shards:
+        _marks.append(Mark(manifest.version, frozenset(entry.digest for entry in manifest.entries), shards))
+
+
+def _part_of(tensor: Any) -> Tensor | None:
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else None

@@ -1,0 +1,60 @@
+"""From a trainer's tensors to a manifest and buckets."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from lora.errors import briefly, listing
+from lora.names import joined
+from weightsync.base_tensors import dtype_name
+from weightsync.errors import UpdateError
+from weightsync.versions import checked_version
+from weightsync.weights import marks
+from weightsync.weights.buckets import Bucket, Filler, Held
+from weightsync.weights.manifest import Entry, Piece, WeightsManifest
+from weightsync.weights.source import Source, source_of
+from weightsync.weights.update import WeightsUpdate
+from weightsync.weights.values import Examiner, bytes_of
+
+
+@briefly()
+def pack_weights(source: Any, *, version: int, component: str | None = None) -> WeightsUpdate:
+    """A copy of some weights, on the host, for `update_weights`.
+
+    `source` is a module or a pipeline, whose parameters that require grad are taken, LoRA's aside; or a mapping of
+    names to tensors. `component` says which of the engine's it is, where that is not the denoiser, or picks one of a
+    pipeline's. `version` is a whole number from 0, and should rise. Under FSDP2 every rank must call this.
+    """
+    version = checked_version(version)
+    manifest, buckets = fill(source_of(source, component), version, lambda bucket: [one.copy() for one in bucket])
+    marks.leave(source, component, manifest)
+    return WeightsUpdate(manifest.encode(), buckets)
+
+
+def fill(source: Source, version: int, put: Callable[[Bucket], Held]) -> tuple[WeightsManifest, list[Held]]:
+    """`put` must copy a bucket, whose arrays may be the model's own memory. Another thread examines it meanwhile."""
+    examining: list[Future[None]] = []
+
+    def put_and_catch_up(bucket: Bucket) -> Held:
+        held = put(bucket)
+        while examining:  # or the pieces that wait for it would pile up
+            examining.pop().result()
+        return held
+
+    filler, placed = Filler(put_and_catch_up), []
+    with ThreadPoolExecutor(1) as pool:
+        for tensor in source.tensors:
+            examiner = Examiner(dtype_name(tensor.dtype), tensor.shape)
+            pieces: list[Piece] = []
+            for data in map(bytes_of, tensor.pieces):
+                examining.append(pool.submit(examiner.see, data))
+                pieces += filler.add(data)
+            placed.append((tensor, examiner, tuple(pieces)))
+        filler.flush()
+    if names := [joined(one.component, one.name) for one, examiner, _ in placed if not examiner.finite]:
+        raise UpdateError(f"the weights have non-finite values (NaN or Inf) in:{listing(names)}")
+    entries = (
+        Entry(one.component, one.name, dtype_name(one.dtype), one.shape, examiner.digest, pieces)
+        for one, examiner, pieces in placed
+    )
+    return WeightsManifest.of(version, entries), filler.held
