@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,10 @@ class Chunk:
     def private(self) -> bool:
         return self.host is not None and self._shared is None
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned is not None
+
     def seems_shared(self) -> bool:
         """Whether another holder has these bytes in shared memory, judged by a few of them while they are unread."""
         paths = offered(SHARED_MEMORY, self.nbytes)
@@ -81,6 +85,17 @@ class Chunk:
     def copy_to_host(self, share: bool) -> None:
         """The regions' tensors are not yet touched."""
         self._fill(self._read_regions, share)
+
+    def fill(self, blocks: Iterable[np.ndarray], folder: Path | None) -> None:
+        """With these bytes and not its regions': on disk alone if there is a `folder`. No tensor is touched."""
+        blocks = self._hashing(blocks)
+        if folder:
+            self._store(folder, None, blocks)
+            self._drop_cached_pages()
+        elif file := _new_shared_file(self.nbytes):
+            self._adopt(self._written_to(file, blocks))
+        else:
+            self._fill(lambda target: _copy_blocks(blocks, target), share=True)
 
     def pinned(self) -> torch.Tensor:
         """The bytes to upload. Pinning waits until now: it makes a CUDA context, for which a card may be too full."""
@@ -100,9 +115,7 @@ class Chunk:
         _tensor(pages).copy_(self.host)
         self.free_host()
         self._hold(pages)
-        for region in self.regions:
-            if region.views[0].ref.tensor.is_cpu:
-                region.point_into(self.host.untyped_storage())
+        self.point_at_stored()
 
     def point_at_host(self) -> None:
         assert self.host is not None
@@ -118,24 +131,28 @@ class Chunk:
                 raise SleepError(f"{path} has changed since it was written; sleep again to write it anew")
             return
         assert self.host is not None
-        file = None
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = SharedFile.join(folder, self.digest)
-            if not file:
-                file = SharedFile.create(folder, self.nbytes)
-                with open(file.descriptor, "wb", closefd=False) as stream:
-                    stream.write(self.host.numpy().data)
-                os.fsync(file.descriptor)
-                file = file.share(self.digest)
-        except OSError as error:
-            if file:
-                file.close()
-            raise SleepError(
-                f"cannot write {self.nbytes:,} bytes of weights to the disk at {folder}: {error}"
-            ) from None
-        self._disk = file
-        self._written = self._stamp()
+        self._store(folder, SharedFile.join(folder, self.digest), [self.host.numpy()])
+
+    def stored(self) -> torch.Tensor:
+        """Its bytes, wherever they are. Those on disk are checked first."""
+        if self.host is not None:
+            return self.host
+        assert self._disk is not None
+        if self._disk.digest() != self.digest:
+            raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
+        return self._mapped()
+
+    def point_at_stored(self) -> None:
+        """Those of its tensors that are not on a device."""
+        storage = (self._mapped() if self.host is None else self.host).untyped_storage()
+        for region in self.regions:
+            if region.views[0].ref.tensor.is_cpu:
+                region.point_into(storage)
+
+    def close(self) -> None:
+        """Let its files go. Tensors keep what they point at."""
+        self.free_host()
+        self.forget_disk()
 
     def forget_disk(self) -> None:
         if self._disk:
@@ -144,13 +161,11 @@ class Chunk:
 
     def drop_host(self) -> None:
         """Point the tensors at the file. That takes no memory until they are read, and keeps their shapes."""
-        assert self._disk is not None
-        mapped = _tensor(mmap.mmap(self._disk.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))
+        mapped = self._mapped()
         for region in self.regions:
             region.point_into(mapped.untyped_storage())
         self.free_host()
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._disk.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        self._drop_cached_pages()
 
     def restore_host(self, share: bool) -> None:
         """Get the host copy back, from a replica that is awake or else from the disk."""
@@ -163,6 +178,47 @@ class Chunk:
         if self._shared:
             self._shared.close()
         self.host = self._pages = self._pinned = self._shared = None
+
+    def _store(self, folder: Path, file: SharedFile | None, blocks: Iterable[np.ndarray]) -> None:
+        """`file` is a twin's, which has the bytes already."""
+        try:
+            if not file:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = self._written_to(SharedFile.create(folder, self.nbytes), blocks)
+        except OSError as error:
+            raise SleepError(
+                f"cannot write {self.nbytes:,} bytes of weights to the disk at {folder}: {error}"
+            ) from None
+        self._disk = file
+        self._written = self._stamp()
+
+    def _written_to(self, file: SharedFile, blocks: Iterable[np.ndarray]) -> SharedFile:
+        """Writing to shared memory takes half the time of faulting its pages in through a mapping."""
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(file.close)
+            with open(file.descriptor, "wb", closefd=False) as stream:
+                stream.writelines(block.data for block in blocks)
+            os.fsync(file.descriptor)
+            file = file.share(self.digest)
+            on_failure.pop_all()
+        return file
+
+    def _hashing(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        hasher, nbytes = xxhash.xxh3_128(), 0
+        for block in blocks:
+            hasher.update(block.data)
+            nbytes += len(block)
+            yield block
+        assert nbytes == self.nbytes
+        self.digest = hasher.hexdigest()
+
+    def _mapped(self) -> torch.Tensor:
+        assert self._disk is not None
+        return _tensor(mmap.mmap(self._disk.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))
+
+    def _drop_cached_pages(self) -> None:
+        if self._disk and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._disk.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _stamp(self) -> tuple[int, int]:
         assert self._disk is not None
@@ -234,6 +290,13 @@ def _new_shared_file(nbytes: int) -> SharedFile | None:
                 return file
             file.close()
     return None
+
+
+def _copy_blocks(blocks: Iterable[np.ndarray], target: torch.Tensor) -> None:
+    into, at = target.numpy(), 0
+    for block in blocks:
+        into[at : at + len(block)] = block
+        at += len(block)
 
 
 @torch.inference_mode(False)

@@ -52,6 +52,10 @@ class View:
         table = ref.module._parameters if ref.weight else ref.module._buffers
         return ref.registered and not any(held is ref.outer for held in table.values())
 
+    def fills(self, region: "Region") -> bool:
+        """Whether its values, in order, are all the region's bytes."""
+        return self.ref.tensor.is_contiguous() and self.ref.tensor.nbytes == region.nbytes
+
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         dtype, shape, stride = self.form
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, self.offset, shape, stride)
@@ -80,6 +84,11 @@ class Region:
         self.recast = False
         self.start = 0  # within its chunk
 
+    @property
+    def kind(self) -> tuple[str, torch.device, bool]:
+        """A chunk holds one kind. Buffers lie apart, so that one that changes leaves the weights' chunks shared."""
+        return self.views[0].ref.component, self.home, self.weight
+
     def read_into(self, target: torch.Tensor) -> None:
         """Copy out the region's present bytes, each once."""
         done = self.address
@@ -89,6 +98,13 @@ class Region:
             if start < stop:
                 target[start - self.address : stop - self.address].copy_(_raw(tensor, start, stop))
                 done = stop
+
+    def write_from(self, memory: torch.Tensor) -> None:
+        """Give its tensors the bytes that it has in `memory`, a whole chunk, where they are and as no edit."""
+        for view in {view.ref.tensor.data_ptr(): view for view in sorted(self.views, key=_length)}.values():
+            tensor = view.ref.tensor
+            at = self.start + view.offset * tensor.itemsize
+            _raw(tensor, *_extent(tensor)).copy_(memory[at : at + _length(view)])
 
     def sample(self) -> tuple[int, bytes]:
         """A few of its present bytes, and their place in the chunk."""
@@ -104,6 +120,11 @@ class Region:
         storage = self.storage_in(memory, origin)
         for view in self.views:
             view.point_at(storage)
+
+
+def _length(view: View) -> int:
+    start, stop = _extent(view.ref.tensor)
+    return stop - start
 
 
 def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:

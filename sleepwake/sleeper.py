@@ -1,8 +1,9 @@
 """The states of a model's weights: awake, on the host (level 1), or on disk (level 2)."""
 
+import logging
 import os
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ from sleepwake import tensors, trainable, transfer
 from sleepwake.chunk import SHARED_MEMORY, Chunk
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
+from sleepwake.replacement import Replacement, Values
 from sleepwake.shared_file import sweep
 from sleepwake.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class Sleeper:
@@ -228,6 +232,32 @@ def back_to_host(sleeper: Sleeper) -> None:
     """From level 2 to level 1 without touching the device, to undo a deeper sleep."""
     if sleeper.level == 2:
         sleeper._come_up(1)
+
+
+def prepare_replacement(sleeper: Sleeper, targets: Iterable[torch.Tensor], values: Values, threads: int) -> Replacement:
+    """New values for these weights, ready to be committed at the present level. The model does not change."""
+    present = sleeper._tensors()
+    if sleeper._weights.disturbed():
+        sleeper._weights.update(present)
+    folder = sleeper._directory if sleeper.level == 2 else None
+    return Replacement(sleeper._weights, present, targets, values, folder, threads)
+
+
+def commit_replacement(sleeper: Sleeper, replacement: Replacement) -> None:
+    """The new values stand. Weights on a device take them in place; if that fails, the sleeper is left at level 1."""
+    sleeper.evict()
+    new, replacement.chunks = replacement.chunks, []
+    sleeper._weights.swap(replacement.moving, new)
+    for root in tensors.components_of(sleeper._model).values():
+        tensors.clear_caches(root)
+    try:
+        for chunk in new:
+            for region in chunk.regions:
+                if region in replacement.changed and not region.views[0].ref.tensor.is_cpu:
+                    region.write_from(chunk.stored())
+    except RuntimeError as error:
+        logger.warning("new weights could not be copied to the device, and wait on the host: %.500r", error)
+        sleeper.sleep()
 
 
 def host_copy_of(sleeper: Sleeper) -> list[Chunk]:

@@ -1,7 +1,9 @@
 """A model's frozen weights: copied to the host once, and from then on only ever copied from there."""
 
+import contextlib
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -90,6 +92,40 @@ class Weights:
         finally:
             self._regroup()
 
+    def settle(self, regions: Iterable[Region], homes: Mapping[int, torch.device]) -> None:
+        """Tell new regions where they belong. `homes` has that, by a tensor's id, for those that were known before."""
+        for region in regions:
+            members = [view.ref for view in region.views]
+            if region.source.type == "cpu":
+                wanted = self._given_device if any(ref.registered for ref in members) else None
+                region.home = homes.get(id(members[0].tensor)) or wanted or region.source
+            else:
+                self.devices.add(region.source)
+            region.offload_group = self._offload_group_of(members)
+            region.recast = any(is_recast(ref.module) for ref in members)
+
+    def swap(self, leaving: Collection[Region], new: Sequence[Chunk]) -> None:
+        """`new` holds those regions' tensors from now on. Any that are on a device keep the values that they have."""
+        transfer.synchronize(self.devices)
+        pinned = {chunk.home for chunk in self.chunks if chunk.is_pinned}
+        for chunk in new:
+            chunk.point_at_stored()
+        outdated = []
+        for chunk in self.chunks:
+            chunk.regions = [region for region in chunk.regions if region not in leaving]
+            if not chunk.regions:
+                outdated.append(None if chunk.private else chunk.host)
+                chunk.close()
+        self.chunks += new
+        self._regroup()
+        transfer.return_host_memory()
+        # Unmapping a file frees its pages, which is slow, and nothing need wait for it.
+        threading.Thread(target=outdated.clear, name="lorasync-unmap").start()
+        for chunk in new:
+            if chunk.home in pinned and chunk.host is not None:  # now, so that the next wake costs what the last did
+                with contextlib.suppress(RuntimeError):
+                    chunk.pinned()
+
     def disturbed(self) -> bool:
         """Whether `update` might have work to do. It does not walk the model, so it is quick enough for every wake."""
         return any(view.edited or view.moved or view.dropped for view in self.views())
@@ -163,27 +199,15 @@ class Weights:
         """Let the files go. Tensors keep what they point at."""
         transfer.synchronize(self.devices)
         for chunk in self.chunks:
-            chunk.free_host()
-            chunk.forget_disk()
+            chunk.close()
         self.chunks = []
         self._slabs = {}
         self._loaded = {}
 
     def _copy_to_host(self, tensors: Sequence[TensorRef], homes: Mapping[int, torch.device]) -> None:
-        # Buffers lie apart, so that one that changes leaves the weights' chunks whole and shared.
-        alike: dict[tuple[str, torch.device, bool], list[Region]] = defaultdict(list)
-        for region in regions_of(tensors):
-            members = [view.ref for view in region.views]
-            if region.source.type == "cpu":
-                wanted = self._given_device if any(ref.registered for ref in members) else None
-                region.home = homes.get(id(members[0].tensor)) or wanted or region.source
-            else:
-                self.devices.add(region.source)
-            region.offload_group = self._offload_group_of(members)
-            region.recast = any(is_recast(ref.module) for ref in members)
-            alike[members[0].component, region.home, region.weight].append(region)
-        chunks = [Chunk(run) for regions in alike.values() for run in runs(_by_offload_group(regions))]
-        self._fill(chunks, self._add_chunk)
+        regions = regions_of(tensors)
+        self.settle(regions, homes)
+        self._fill(chunks_of(regions), self._add_chunk)
         transfer.return_host_memory()
 
     def _fill(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None]) -> None:
@@ -207,6 +231,14 @@ class Weights:
             for slab in _slabs_of(chunk):
                 offload_group = slab.regions[0].offload_group
                 self._slabs.setdefault(offload_group, []).append(slab)
+
+
+def chunks_of(regions: Iterable[Region]) -> list[Chunk]:
+    """Laid out, and still empty."""
+    alike: dict[object, list[Region]] = defaultdict(list)
+    for region in regions:
+        alike[region.kind].append(region)
+    return [Chunk(run) for kind in alike.values() for run in runs(_by_offload_group(kind))]
 
 
 def _by_offload_group(regions: Iterable[Region]) -> list[Region]:
