@@ -1,4 +1,4 @@
-"""From an engine's options to an executor that holds its starting adapter."""
+"""From an engine's options to an executor that holds its starting adapter, and what its checkpoints have."""
 
 import os
 from collections.abc import Callable

@@ -75,8 +75,13 @@ def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Requ
         _start(sample, spec, end, own)._replace(schedule=schedule, tail=())
         for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
     ]
-    reaching = [sample for sample, spec in zip(samples, specs, strict=True) if spec.encoders]  # perhaps the VAE too
+    reaching = [sample for sample, spec in zip(samples, specs, strict=True) if _reaches_further(sample, spec)]
     return _request(starts, seed=0, window=(end, end), **_adapter(reaching))
+
+
+def _reaches_further(sample: Sample, spec: SamplingSpec) -> bool:
+    """Whether one of its adapters is on more than the denoisers, and so perhaps on the VAE."""
+    return any(one.digest in (spec.encoders or "") for one in sample.policy.adapters)
 
 
 def _specs(samples: Sequence[Sample], verb: str) -> list[SamplingSpec]:

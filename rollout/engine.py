@@ -20,6 +20,8 @@ from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Checkpoints
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 
 class Engine:
@@ -82,6 +84,17 @@ class Engine:
         outcome = self._calls.update_lora(update, rewind, overtake, timeout, awaited=True)
         return blocking(Pending(outcome, as_is)).acknowledged()
 
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
+    ) -> Receipt:
+        """Change the weights that the update names, asleep or awake. The others stay, and so do the adapters.
+
+        If it is refused, what was serving still is. It waits for the requests before it, as two versions of the
+        weights do not fit on a device. `timeout` bounds the whole call; without one, each bucket has 30 s to come.
+        """
+        outcome = self._calls.update_weights(update, rewind, timeout, awaited=True)
+        return blocking(Pending(outcome, as_is)).acknowledged()
+
     def remove_lora(self, name: str) -> None:
         """Drop an adapter and its checkpoints."""
         blocking(Pending(self._calls.remove_lora(name, awaited=True), as_is))
@@ -135,6 +148,12 @@ class Submit:
     ) -> Pending[Receipt]:
         """As `Engine.update_lora`."""
         return Pending(self._calls.update_lora(update, rewind, overtake, timeout, awaited=False), Pushed.acknowledged)
+
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
+    ) -> Pending[Receipt]:
+        """As `Engine.update_weights`."""
+        return Pending(self._calls.update_weights(update, rewind, timeout, awaited=False), Pushed.acknowledged)
 
     def remove_lora(self, name: str) -> Pending[None]:
         """As `Engine.remove_lora`."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lora import marks
 from lora.names import joined, unwrapped
 from lora.placement import base_tensor
-from rollout.base_weights import BaseTensor, base_tensors
+from weightsync.base_tensors import BaseTensor, base_tensors
 
 
 class Site(NamedTuple):
@@ -63,7 +63,7 @@ class PeftAdapter:
     def tensor_hash(self, dtype: torch.dtype | None = None) -> str:
         """Of any kind, wherever it is offloaded to, as it is when cast to `dtype`. Under FSDP2 this gathers."""
         cast = (tensor._replace(dtype=dtype or tensor.dtype) for tensor in self.tensors())
-        tensors = sorted((tensor.name, *tensor.described()) for tensor in cast)
+        tensors = sorted((tensor.name, tensor.dtype_name, tensor.digest()) for tensor in cast)
         return xxhash.xxh3_128_hexdigest(repr((tensors, self.scalings())).encode())
 
     def tensors(self) -> Iterator[BaseTensor]:
@@ -75,7 +75,7 @@ class PeftAdapter:
                     continue
                 table = getattr(site.layer, role)
                 stored = base_tensor(table, self.name, torch.device("cpu")) if factor.is_meta else factor
-                yield BaseTensor(name, factor.dtype, False, stored)
+                yield BaseTensor(name, factor.dtype, False, stored, table)
 
     def _scaled_layers(self) -> list[Any]:
         layers = (site.layer for site in self.sites if hasattr(site.layer, "set_scale"))

@@ -1,6 +1,6 @@
 """Which weights made a sample."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Base:
     weights: Mapping[str, Weight] = field(compare=False, repr=False)
     attention: str = field(compare=False)
     platform: str = field(compare=False)
+    pushed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # those that an update has set
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Policy:
     base: Base | None
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
+    weights_version: int | None = None  # of the last update of weights that are not LoRA
 
     @property
     def stack(self) -> tuple[Applied, ...]:
@@ -81,9 +83,10 @@ class Policy:
 def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
     """What was not recorded conflicts with nothing."""
     recorded = {policy for policy in policies if policy.base}
-    bases = {policy.base.digest for policy in recorded if policy.base}
-    if len(bases) > 1:
-        raise ValueError(f"a Rollout has one base model, but these have the base weights {sorted(bases)}")
+    bases = {(policy.weights_version, policy.base) for policy in recorded if policy.base}
+    if not _of_one_model(bases):
+        digests = sorted({base.digest for _, base in bases})
+        raise ValueError(f"a Rollout has one base model, but these have the base weights {digests}")
     loaded = {policy.loaded for policy in recorded}
     if len(loaded) > 1:
         had = sorted([one[:3] for one in stack] for stack in loaded)
@@ -95,3 +98,12 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
     if len(stacks) > 1:
         found = sorted(map(list, stacks))
         raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {found}")
+
+
+def _of_one_model(bases: Collection[tuple[int | None, Base]]) -> bool:
+    """Whether each weights version has one base, and they differ in nothing but what was pushed."""
+    if len(bases) < 2:
+        return True
+    pushed = {name for _, base in bases for name in base.pushed}
+    rests = {frozenset(item for item in base.weights.items() if item[0] not in pushed) for _, base in bases}
+    return len(rests) == 1 and len({version for version, _ in bases}) == len(bases)

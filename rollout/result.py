@@ -85,10 +85,19 @@ class Rollout:
 
     @property
     def base(self) -> str | None:
-        """A hash of every byte of the denoisers' base weights. None where samples come from a file of format 1."""
+        """A hash of every byte of the denoisers' base weights, with any that were pushed.
+
+        None where samples come from a file of format 1, and where several have been joined.
+        """
         bases = {sample.policy.base for sample in self._samples}
         base = bases.pop() if len(bases) == 1 else None
         return base.digest if base else None
+
+    @property
+    def weights_version(self) -> int | None:
+        """That of the last `update_weights` before it. None until the first, and where several have been joined."""
+        versions = {sample.policy.weights_version for sample in self._samples}
+        return versions.pop() if len(versions) == 1 else None
 
     @property
     def versions(self) -> list[int | None]:
@@ -111,9 +120,8 @@ class Rollout:
                 "this rollout mixes versions; take one first, as in rollout[[v == 3 for v in rollout.versions]], or "
                 "one sample if they are those of an adapter lower in the stack"
             )
-        policies = {sample.policy for sample in self._samples}
-        policy = policies.pop() if len(policies) == 1 else Policy.unrecorded(self.version, self.digest)
-        return policy.stack
+        stacks = {sample.policy.stack for sample in self._samples}
+        return stacks.pop() if len(stacks) == 1 else Policy.unrecorded(self.version, self.digest).stack
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
@@ -208,7 +216,7 @@ class Rollout:
     def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
         """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
 
-        With `mixed` they may be of several versions of the same adapters.
+        With `mixed` they may be of several versions, of the same adapters or of the weights.
         """
         rollouts = list(rollouts)
         if not rollouts:
@@ -221,6 +229,12 @@ class Rollout:
             found = (one if len(one) > 1 else one[0] if one else (None, None) for one in versions)
             raise ValueError(
                 f"a Rollout has one version and digest, but these have {sorted(found, key=str)[:8]}; "
+                "pass mixed=True to join them"
+            )
+        weights_versions = {sample.policy.weights_version for sample in samples}
+        if len(weights_versions) > 1 and not mixed:
+            raise ValueError(
+                f"a Rollout has one weights version, but these have {sorted(weights_versions, key=str)[:8]}; "
                 "pass mixed=True to join them"
             )
         if len({"final_latents" in rollout._tensors for rollout in rollouts}) > 1:
@@ -251,6 +265,10 @@ class Rollout:
 
     def __repr__(self) -> str:
         made_by = "mixed versions" if self._mixed else f"version {self.version}"
+        if len({sample.policy.weights_version for sample in self._samples}) > 1:
+            made_by += ", mixed weights versions"
+        elif self.weights_version is not None:
+            made_by += f", weights version {self.weights_version}"
         size = f"of {tuple(self.media.shape[1:])}" if "media" in self._tensors else "as latents"
         return f"Rollout({len(self)} samples {size}, {made_by})"
 

@@ -118,11 +118,15 @@ def encode_policy(policy: Policy) -> Row:
     adapters = [
         {"name": one.name, "version": one.version, "digest": one.digest, "scale": one.scale} for one in policy.adapters
     ]
-    row = {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
+    row: Row = {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
     loaded = [
         {"name": one.name, "digest": one.digest, "scale": one.scale, "parts": dict(one.parts)} for one in policy.loaded
     ]
-    return {**row, "loaded": loaded} if loaded else row
+    if loaded:
+        row["loaded"] = loaded
+    if policy.weights_version is not None:
+        row["weights_version"] = policy.weights_version
+    return row
 
 
 def decode_policy(row: Row) -> Policy:
@@ -134,17 +138,20 @@ def decode_policy(row: Row) -> Policy:
         Loaded(name=one["name"], digest=one["digest"], scale=one["scale"], parts=tuple(one["parts"].items()))
         for one in row.get("loaded", ())
     )
-    return Policy(base=row["base"] and _decode_base(row["base"]), adapters=adapters, loaded=loaded)
+    base = row["base"] and _decode_base(row["base"])
+    return Policy(base=base, adapters=adapters, loaded=loaded, weights_version=row.get("weights_version"))
 
 
 def _encode_base(base: Base) -> Row:
     weights = {name: [weight.dtype, weight.digest] for name, weight in base.weights.items()}
-    return {"digest": base.digest, "weights": weights, "attention": base.attention, "platform": base.platform}
+    row = {"digest": base.digest, "weights": weights, "attention": base.attention, "platform": base.platform}
+    return {**row, "pushed": sorted(base.pushed)} if base.pushed else row
 
 
 def _decode_base(row: Row) -> Base:
     weights = {name: Weight(dtype=dtype, digest=digest) for name, (dtype, digest) in row["weights"].items()}
-    return Base(digest=row["digest"], weights=weights, attention=row["attention"], platform=row["platform"])
+    pushed = frozenset(row.get("pushed", ()))
+    return Base(row["digest"], weights, attention=row["attention"], platform=row["platform"], pushed=pushed)
 
 
 def encode_spec(spec: SamplingSpec) -> Row:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from rollout.check import exactness, machine, memory, speed
+from rollout.check import exactness, machine, memory, new_weights, speed
 from rollout.check.result import Result
 from rollout.check.subject import Subject
 
@@ -22,6 +22,7 @@ def checks(device_chosen: bool) -> dict[str, Check]:
     for level in (1, 2):
         table[f"memory returned at level {level}"] = partial(memory.returned_memory, level=level)
         table[f"equal output after level {level}"] = partial(memory.equal_output, level=level)
+    table["new weights, asleep and awake"] = new_weights.round_trip
     for kernel in exactness.KERNELS:
         for masked, words in ((False, "no mask"), (True, "with a mask")):
             table[f"replay, {kernel} attention, {words}"] = partial(

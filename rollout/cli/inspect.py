@@ -1,7 +1,9 @@
-"""Show what an adapter holds, and where each layer would bind in a model."""
+"""Show what an adapter holds and where each layer would bind in a model, or what a checkpoint of weights holds."""
 
 import argparse
 import json
+import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any
 
 from lora import Adapter, Manager
 from lora.adapter import layout_in
+from weightsync.weights.checkpoints import WeightsCheckpoints
+from weightsync.weights.manifest import WeightsManifest
 
 _LABELS = {
     "left": "LoKr",
@@ -21,7 +25,7 @@ _LABELS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("adapter", help="a folder, a .safetensors file or a hub id")
+    parser.add_argument("adapter", help="a folder, a .safetensors file or a hub id; or CHECKPOINT_DIR/weights")
     parser.add_argument("--model", help="a pipeline's folder or hub id; only its configs are read")
     parser.add_argument("--component", help="the component that it is for, where several would fit")
     parser.add_argument("--weight-name", help="the file to read, where there are several")
@@ -29,6 +33,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if weights := _stored_weights(Path(os.path.abspath(arguments.adapter))):
+        _show_weights(weights, arguments)
+    elif any(Path(arguments.adapter).glob("weights/v*.json")):
+        raise ValueError(f"{arguments.adapter} is a checkpoint_dir; name its folder weights, or an adapter's file")
+    else:
+        _show_adapter(arguments)
+
+
+def _stored_weights(path: Path) -> WeightsManifest | None:
+    store = WeightsCheckpoints(path.parent, keep=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "passing over the damaged checkpoint")
+        try:
+            update = store.newest() if store.folder == path else None
+        except UserWarning as damage:
+            raise ValueError(f"an engine would resume an older version, {damage}") from None
+    return WeightsManifest.decode(update.manifest) if update else None
+
+
+def _show_weights(manifest: WeightsManifest, arguments: argparse.Namespace) -> None:
+    if any((arguments.model, arguments.component, arguments.weight_name, arguments.adapter_name)):
+        raise ValueError(f"{arguments.adapter} is a checkpoint of weights, and the options are for adapters")
+    print(f"version  {manifest.version}\ntensors  {len(manifest.entries)}")
+    print(f"size     {_size(manifest.nbytes)}\ndigest   {manifest.digest}\n")
+    width = max((len(entry.full_name) for entry in manifest.entries), default=0)
+    for entry in sorted(manifest.entries):
+        print(f"{entry.full_name:<{width}}  {entry.dtype:<8}  {list(entry.shape)}")
+
+
+def _show_adapter(arguments: argparse.Namespace) -> None:
     adapter = Adapter.load(
         arguments.adapter,
         component=arguments.component,
@@ -38,9 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
     ranks, scales = adapter.ranks, adapter.scales
     print(f"dialect  {adapter.dialect}\nlayers   {len(ranks)}")
     print(f"ranks    {_tally(ranks.values())}\nscales   {_tally(scales.values())}")
-    print(
-        f"size     {adapter.nbytes / 2**20:.2f} MiB ({adapter.nbytes:,} bytes)\ndigest   {adapter.digest}\n", flush=True
-    )
+    print(f"size     {_size(adapter.nbytes)}\ndigest   {adapter.digest}\n", flush=True)
     plan = Manager(_skeleton(arguments.model), device="cpu").plan(adapter) if arguments.model else {}
     width = max(map(len, ranks))
     for layer in layout_in(adapter).layers:
@@ -54,6 +86,10 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{len(plan) - idle} of {len(plan)} layers bind to {arguments.model}; the rest would have no effect")
     elif plan:
         print(f"\nAll {len(plan)} layers bind to {arguments.model}")
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.2f} MiB ({nbytes:,} bytes)"
 
 
 def _tally(values: Iterable[float]) -> str:

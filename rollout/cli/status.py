@@ -46,8 +46,9 @@ def _rows(group: str, replica: dict[str, Any]) -> list[list[str]]:
     who = [group, str(replica["index"]), f"{replica['host']}/{replica['node'][:8]}", state]
     sizes = [replica.get(f"{place}_bytes") for place in ("device", "host", "disk")]
     memory = ["-" if size is None else f"{size / 2**20:,.1f} MiB" for size in sizes]
+    weights = [("(weights)", replica["weights"])] if replica.get("weights") else []
     adapters = [
         [name, "fixed" if held["version"] is None else str(held["version"]), held["digest"][:12]]
-        for name, held in replica["adapters"].items()
+        for name, held in (*weights, *replica["adapters"].items())
     ]
     return [[*who, *adapter, *memory, str(replica["restarts"])] for adapter in adapters or [["-"] * 3]]

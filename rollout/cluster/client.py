@@ -7,7 +7,9 @@ from rollout.runtime.batch import Plan, Share, Work
 from rollout.runtime.state import Depth
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.base_record import BaseRecord
+from weightsync.weights.refs import WeightsRefs
 
+Refs = UpdateRefs | WeightsRefs
 Condition = Literal["computing", "idle", "stopped"]
 
 
@@ -28,6 +30,7 @@ class Started(NamedTuple):
 class StagedUpdate(NamedTuple):
     receipt: Receipt
     nbytes: int
+    names: Sequence[str] = ()  # for weights, the engine's own for each tensor
 
 
 class ReplicaClient(Protocol):
@@ -48,7 +51,7 @@ class ReplicaClient(Protocol):
 
     async def base_record(self) -> BaseRecord: ...
 
-    async def stage(self, number: int, refs: UpdateRefs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
+    async def stage(self, number: int, refs: Refs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
         """It waits up to `timeout` for the bytes."""
 
     async def commit(self, number: int, in_use: Collection[Receipt]) -> None: ...
@@ -114,13 +117,18 @@ class UpdateStore(Protocol):
     def has_checkpoints(self) -> bool:
         """The methods from `resume` to `remove` are only for one that has."""
 
-    async def keep(self, source: Update | UpdateRefs, timeout: float) -> UpdateRefs: ...
+    async def keep(self, source: Update | Refs, timeout: float) -> Refs: ...
 
-    async def resume(self, base: BaseRecord) -> list[UpdateRefs]: ...
+    async def added(self, total: WeightsRefs | None, later: WeightsRefs) -> WeightsRefs:
+        """The sum of weights that it keeps. Both are left as they are."""
+
+    async def resume(self, base: BaseRecord) -> list[Refs]: ...
 
     async def newest(self, name: str) -> UpdateRefs: ...
 
-    async def draft(self, refs: UpdateRefs) -> StoredDraft:
+    async def newest_weights(self) -> WeightsRefs: ...
+
+    async def draft(self, refs: Refs) -> StoredDraft:
         """If this is cancelled, whatever it goes on to write is withdrawn."""
 
     async def remove(self, name: str) -> None: ...

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.cluster.background import spawn
-from rollout.cluster.client import ReplicaFactory, UpdateStore
+from rollout.cluster.client import Refs, ReplicaFactory, UpdateStore
 from rollout.cluster.dispatcher import Dispatcher
 from rollout.cluster.life import Patience, Phase
 from rollout.cluster.membership import Membership
@@ -26,6 +27,8 @@ from rollout.runtime.state import Depth
 from rollout.runtime.tasks import Barrier
 from rollout.runtime.updates import Pushed, take_update
 from weightsync import UpdateRefs
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.refs import WeightsRefs
 
 _STATUS_SECONDS = 2.0
 
@@ -61,15 +64,20 @@ class Coordinator:
         self, stamp: Stamp, refs: UpdateRefs, rewind: bool, timeout: float | None, overtake: bool
     ) -> Pushed | Cancelled:
         deadline = Deadline(timeout, asyncio.get_running_loop().time)
+        push = functools.partial(self._push, refs, rewind, deadline)
+        return await self._change(stamp, "update_lora", push, refs.name, overtake, deadline)
+
+    async def update_weights(
+        self, stamp: Stamp, refs: WeightsRefs, rewind: bool, timeout: float | None
+    ) -> Pushed | Cancelled:
+        deadline = Deadline(timeout, asyncio.get_running_loop().time)
 
         async def push() -> Pushed:
-            transaction = GroupTransaction(self._replicas, refs, deadline, self._dispatcher.scheduler.adapters_in_use)
-            pushed = await take_update(transaction, self._replicas.state, deadline, rewind=rewind)
-            self._metrics.update_bytes.inc(transaction.nbytes, {"adapter": pushed.receipt.name})
-            self._membership.show_gauges()
-            return pushed
+            receipt = WeightsManifest.decode(refs.manifest).receipt
+            self._replicas.state.check_version(receipt, rewind=rewind)  # before a byte is read
+            return await self._push(refs, rewind, deadline)
 
-        return await self._change(stamp, "update_lora", push, refs.name, overtake, deadline)
+        return await self._change(stamp, "update_weights", push, deadline=deadline)
 
     async def remove_lora(self, stamp: Stamp, name: str) -> Cancelled | None:
         return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
@@ -151,6 +159,13 @@ class Coordinator:
         async with self._replicas.changing:  # a change that had begun is now made, or undone
             await self._replicas.store.close()
 
+    async def _push(self, refs: Refs, rewind: bool, deadline: Deadline) -> Pushed:
+        transaction = GroupTransaction(self._replicas, refs, deadline, self._dispatcher.scheduler.adapters_in_use)
+        pushed = await take_update(transaction, self._replicas.state, deadline, rewind=rewind)
+        self._metrics.pushed(pushed.receipt, transaction.nbytes)
+        self._membership.show_gauges()
+        return pushed
+
     async def _change(
         self,
         stamp: Stamp,
@@ -171,7 +186,10 @@ class Coordinator:
             if (error := deadline.expire()) and not self._dispatcher.cancel(barrier, error):
                 ended.put_nowait(error)  # it has begun, and will undo itself at its next step
 
-        barrier = Barrier(action, ended.put_nowait, ended.put_nowait, adapter, overtakes)
+        def refused(error: BaseException) -> None:
+            ended.put_nowait(_without_frames(error))  # now, as after a timeout nobody takes it
+
+        barrier = Barrier(action, ended.put_nowait, refused, adapter, overtakes)
         try:
             async with asyncio.timeout(deadline.left):
                 await self._sequencer.admit(stamp)
@@ -209,14 +227,18 @@ def _after(seconds: float | None, callback: Callable[[], None]) -> Iterator[None
         yield
 
 
+def _without_frames(error: BaseException) -> BaseException:
+    """Some of them refer to it, and that cycle would keep their refs in the object store."""
+    if error.__traceback__ and not hasattr(error, "__notes__"):
+        traceback_to_note(error)
+    return shortened(error).with_traceback(None)
+
+
 async def _get_or_raise(outcomes: "asyncio.Queue[Any]") -> Any:
-    """An error is left in none of the frames that it holds, as that cycle would keep their refs in the object store."""
     outcome = await outcomes.get()
     if not isinstance(outcome, BaseException):
         return outcome
-    if outcome.__traceback__ and not hasattr(outcome, "__notes__"):
-        traceback_to_note(outcome)
     try:
-        raise shortened(outcome).with_traceback(None)
+        raise _without_frames(outcome)
     finally:
         del outcome

@@ -36,6 +36,8 @@ from rollout.sampling.precision import Precision
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
 from weightsync.runtime import connected_ray
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 NAMESPACE = "lorasync"
 _PROBE_SECONDS = 10.0
@@ -69,6 +71,12 @@ class EngineGroup:
         `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
         """
         return blocking(self._sender.push(as_is, update, rewind, timeout, overtake)).acknowledged()
+
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
+    ) -> Receipt:
+        """As `Engine.update_weights`. Every replica verifies it before any serves it, and later ones get it too."""
+        return blocking(self._sender.push_weights(as_is, update, rewind, timeout)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
         """Drop an adapter on every replica, and its checkpoints."""
@@ -108,7 +116,7 @@ class EngineGroup:
     def add_replicas(
         self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
     ) -> None:
-        """Returns once they have the group's adapters and sleep state."""
+        """Returns once they have the group's weights, adapters and sleep state."""
         self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
 
     def close(self) -> None:

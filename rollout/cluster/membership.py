@@ -56,7 +56,7 @@ class Membership:
         await self._end(self._roster.handles, list(self._reservations))
 
     def show_gauges(self) -> None:
-        self._metrics.show(self._replicas.state.adapters.values(), [one.describe() for one in self._roster.handles])
+        self._metrics.show(self._replicas.state, [one.describe() for one in self._roster.handles])
 
     def _changed(self) -> None:
         self._roster.notify()

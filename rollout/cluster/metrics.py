@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rollout.cluster.carried import Carried
+from rollout.runtime.state import State
 from weightsync import Receipt
+from weightsync.versions import WeightsReceipt
 
 _SECONDS = [0.001, 0.01, 0.05, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 300]
 
@@ -22,8 +24,10 @@ class Metrics:
         self._phases = make(
             Histogram, "phase_seconds", "Time in each verb, after its wait.", "phase", boundaries=_SECONDS
         )
-        self.update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
+        self._update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
         self._version = make(Gauge, "adapter_version", "The version being served.", "adapter")
+        self._weights_bytes = make(Counter, "weights_bytes", "Bytes of accepted updates of other weights.")
+        self._weights_version = make(Gauge, "weights_version", "The version of those being served.")
         self._refusals = make(Counter, "refusals", "Calls that ended in an error.", "phase", "error")
         self.restarts = make(Counter, "restarts", "Replicas replaced.")
         self._memory = make(Gauge, "memory_bytes", "Weights and adapters held.", "replica", "place")
@@ -37,13 +41,21 @@ class Metrics:
     def took(self, phase: str, seconds: float) -> None:
         self._phases.observe(seconds, {"phase": phase})
 
+    def pushed(self, receipt: Receipt, nbytes: int) -> None:
+        if not isinstance(receipt, WeightsReceipt):
+            self._update_bytes.inc(nbytes, {"adapter": receipt.name})
+        elif nbytes:  # Ray refuses to count nothing
+            self._weights_bytes.inc(nbytes)
+
     def refused(self, phase: str, error: BaseException) -> None:
         kind = error.kind if isinstance(error, Carried) else type(error).__name__
         self._refusals.inc(tags={"phase": phase, "error": kind})
 
-    def show(self, adapters: Iterable[Receipt], reports: Iterable[Mapping[str, Any]]) -> None:
+    def show(self, state: State, reports: Iterable[Mapping[str, Any]]) -> None:
         """Ray drops a gauge that has not been set for a while, so these are set again and again."""
-        for receipt in adapters:
+        if state.weights:
+            self._weights_version.set(state.weights.version)
+        for receipt in state.adapters.values():
             if receipt.version is not None:
                 self._version.set(receipt.version, {"adapter": receipt.name})
         for report in reports:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Iterator
@@ -131,7 +132,8 @@ def _own_errors() -> Iterator[None]:
         yield
     except ray.exceptions.RayTaskError as error:
         cause = original(error)
-        raise cause.opened() if isinstance(cause, Carried) else cause from None
+        # Ray's error refers to the original, and that cycle would keep the caller's refs in the object store.
+        raise cause.opened() if isinstance(cause, Carried) else copy.copy(cause) from None
     except ray.exceptions.ObjectLostError as error:
         raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
     except ray.exceptions.ActorUnavailableError as error:

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from rollout.cluster.client import Refs
 from weightsync import Update, UpdateRefs
 from weightsync.base_record import BaseRecord
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Checkpoints, Draft
 from weightsync.refs import TIMEOUT, as_refs, awaited_update
+from weightsync.weights import refs as weights_refs
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 T = TypeVar("T")
 
@@ -24,21 +28,27 @@ class RayStore:
         if checkpoints:
             self._directory = CheckpointDir(checkpoints, allow_other_base)
 
-    async def keep(self, source: Update | UpdateRefs, timeout: float) -> UpdateRefs:
-        if isinstance(source, UpdateRefs):
-            if source.owner == self._launcher:  # the group ends with that process anyway
-                return source
-            source = await awaited_update(source, timeout)
-        return await asyncio.to_thread(as_refs, source)
+    async def keep(self, source: Update | Refs, timeout: float) -> Refs:
+        if isinstance(source, Update):
+            return await asyncio.to_thread(as_refs, source)
+        if source.owner == self._launcher:  # the group ends with that process anyway
+            return source
+        return await asyncio.to_thread(_put, await _fetched(source, timeout))
 
-    async def resume(self, base: BaseRecord) -> list[UpdateRefs]:
-        return await self.on_disk(lambda: [as_refs(update) for update in self._directory.resume(base)])
+    async def added(self, total: WeightsRefs | None, later: WeightsRefs) -> WeightsRefs:
+        return await asyncio.to_thread(weights_refs.added, total, later)
+
+    async def resume(self, base: BaseRecord) -> list[Refs]:
+        return await self.on_disk(lambda: [_put(update) for update in self._directory.resume(base)])
 
     async def newest(self, name: str) -> UpdateRefs:
         return await self.on_disk(lambda: as_refs(self._directory.checkpoints.newest(name)))
 
-    async def draft(self, refs: UpdateRefs) -> "_Draft":
-        made = self._submit(self._directory.draft, await awaited_update(refs, TIMEOUT))
+    async def newest_weights(self) -> WeightsRefs:
+        return await self.on_disk(lambda: weights_refs.as_refs(self._directory.newest_weights()))
+
+    async def draft(self, refs: Refs) -> "_Draft":
+        made = self._submit(self._directory.draft, await _fetched(refs, TIMEOUT))
         try:
             return _Draft(self, await asyncio.wrap_future(made))
         except asyncio.CancelledError:
@@ -59,6 +69,17 @@ class RayStore:
         """On one thread, so that each step follows the last even if nobody waited for that."""
         self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
         return self._thread.submit(work, *arguments)
+
+
+async def _fetched(refs: Refs, timeout: float) -> Update | WeightsUpdate:
+    """Buckets of weights come one at a time, as they are read."""
+    if isinstance(refs, WeightsRefs):
+        return weights_refs.as_update(refs, timeout)
+    return await awaited_update(refs, timeout)
+
+
+def _put(update: Update | WeightsUpdate) -> Refs:
+    return weights_refs.as_refs(update) if isinstance(update, WeightsUpdate) else as_refs(update)
 
 
 class _Draft:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rollout.backends import start_executor, starting_adapter
 from rollout.cluster.carried import Carried
-from rollout.cluster.client import InputLost, ReplicaDied, StagedUpdate, Started
+from rollout.cluster.client import InputLost, Refs, ReplicaDied, StagedUpdate, Started
 from rollout.cluster.gpus import on_assigned_gpu
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
@@ -22,9 +22,12 @@ from rollout.runtime.state import Depth
 from rollout.sampling.precision import Precision
 from rollout.sampling.samplers import register_sampler
 from rollout.sampling.stepping import Sampler
-from weightsync import Receipt, Update, UpdateError, UpdateRefs
+from weightsync import Receipt, Update, UpdateError
 from weightsync.base_record import BaseRecord
 from weightsync.refs import as_update
+from weightsync.weights import refs as weights_refs
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.refs import WeightsRefs
 
 T = TypeVar("T")
 
@@ -99,7 +102,11 @@ class Replica:
             return self._executor.base_record()
 
     @_answering
-    def stage(self, number: int, refs: UpdateRefs, timeout: float, versioned: bool) -> StagedUpdate:
+    def stage(self, number: int, refs: Refs, timeout: float, versioned: bool) -> StagedUpdate:
+        if isinstance(refs, WeightsRefs):
+            with self._monitor.changing():
+                self._staged[number] = staged = self._executor.stage_weights(weights_refs.as_update(refs, timeout))
+            return StagedUpdate(staged.receipt, WeightsManifest.decode(refs.manifest).nbytes, staged.names)
         update = as_update(refs, timeout)
         self._staged[number] = staged = self._executor.stage(update, versioned=versioned)
         return StagedUpdate(staged.receipt, update.buffer.nbytes)
@@ -107,7 +114,12 @@ class Replica:
     @_answering
     def commit(self, number: int, in_use: Collection[Receipt]) -> None:
         with self._monitor.changing():
-            self._executor.commit(self._staged.pop(number), in_use)
+            staged = self._staged.pop(number)
+            try:
+                self._executor.commit(staged, in_use)
+            except BaseException:
+                self._executor.discard(staged)
+                raise
 
     @_answering
     def discard(self, number: int) -> None:
@@ -167,6 +179,8 @@ class Replica:
 
     def close(self) -> None:
         with self._monitor.changing():
+            for number in list(self._staged):  # new weights are in files, which would outlive this process
+                self.discard(number)
             self._executor.close()
 
     def _control(self, number: int, calls: set[str]) -> Control:

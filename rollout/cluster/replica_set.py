@@ -5,12 +5,15 @@ import itertools
 import logging
 from collections.abc import Collection, Sequence
 
-from rollout.cluster.client import ReplicaDied, StagedUpdate, UpdateStore
+from rollout.cluster.client import Refs, ReplicaDied, StagedUpdate, UpdateStore
+from rollout.cluster.copies import Copies
 from rollout.cluster.life import Call, Life, Phase
 from rollout.cluster.roster import Roster
 from rollout.runtime.state import Depth, State
-from weightsync import Receipt, UpdateError, UpdateRefs
+from weightsync import Receipt, UpdateError
 from weightsync.refs import TIMEOUT
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.refs import WeightsRefs
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +30,7 @@ class ReplicaSet:
         self.depth = Depth(int(asleep))
         self.changing = asyncio.Lock()
         self.numbers = itertools.count()  # for staged updates and for tasks
-        self._kept: dict[Receipt, UpdateRefs] = {}
+        self.copies = Copies(store)
 
     async def found(self, founder: Life) -> None:
         """Learn what the group starts with: its pipeline's own adapters, `lora_path`, and then the checkpoints."""
@@ -36,7 +39,10 @@ class ReplicaSet:
             await self._adopt(founder, await self.store.keep(update, TIMEOUT), versioned=False)
         if self.store.has_checkpoints:
             for refs in await self.store.resume(await founder.call(lambda client: client.base_record())):
-                await self._adopt(founder, refs, versioned=True)
+                if isinstance(refs, WeightsRefs):  # they are verified as the replicas catch up
+                    self.record(WeightsManifest.decode(refs.manifest).receipt, refs, ())
+                else:
+                    await self._adopt(founder, refs, versioned=True)
 
     async def at_least_one(self) -> None:
         """Returns once a replica is serving."""
@@ -51,15 +57,16 @@ class ReplicaSet:
         await self.roster.until_some(caught_up)
 
     async def catch_up(self, life: Life) -> None:
-        """From whatever state it is in."""
+        """From whatever state it is in. It may have missed any update of weights, so it takes their whole sum."""
         if life.phase is not Phase.BEHIND:
             return
         depth, retired = self.depth, list(self.state.retired)
-        wanted = {receipt: self._kept[receipt] for receipt in self.state.held()}
+        adapters = self.state.held()
+        wanted = {receipt: self.copies.refs[receipt] for receipt in (self.state.weights, *adapters) if receipt}
         try:
             if depth.level:
                 await life.call(lambda client: client.set_depth(depth))
-            await life.call(lambda client: client.remove_all_but({receipt.name for receipt in wanted}))
+            await life.call(lambda client: client.remove_all_but({receipt.name for receipt in adapters}))
             for receipt, refs in wanted.items():
                 await self._send(life, receipt, refs, retired)
             if not depth.level:
@@ -76,29 +83,29 @@ class ReplicaSet:
             life.error, life.phase, life.has_served = None, Phase.SERVING, True
             self._release_on([life])  # requests may have ended meanwhile
 
-    async def stage(self, life: Life, number: int, refs: UpdateRefs, timeout: float, versioned: bool) -> StagedUpdate:
-        aside = life.busy
+    async def stage(self, life: Life, number: int, refs: Refs, timeout: float, versioned: bool) -> StagedUpdate:
+        aside = life.busy and not isinstance(refs, WeightsRefs)  # nothing may run beside those
         timeout = min(timeout, self.roster.patience.step / 2)  # or it would be taken for stuck
         return await life.call(lambda client: client.stage(number, refs, timeout, versioned, aside), aside=aside)
 
-    def record(self, receipt: Receipt, kept: UpdateRefs, in_use: Collection[Receipt]) -> None:
+    def record(self, receipt: Receipt, kept: Refs, in_use: Collection[Receipt]) -> None:
         if displaced := self.state.displaced_by(receipt, in_use):
-            del self._kept[displaced]
+            del self.copies.refs[displaced]
         self.state.record(receipt, in_use)
-        self._kept[receipt] = kept
+        self.copies.refs[receipt] = kept
 
     def release(self, receipts: Sequence[Receipt]) -> None:
         """Retired versions that no request needs any more."""
         for receipt in receipts:
             self.state.release(receipt)
-            del self._kept[receipt]
+            del self.copies.refs[receipt]
         self._release_on(self.roster.lives(Phase.SERVING))
 
     async def remove(self, name: str) -> None:
         receipt = self.state.named(name)
         if self.store.has_checkpoints:
             await self.store.remove(name)
-        del self.state.adapters[name], self._kept[receipt]
+        del self.state.adapters[name], self.copies.refs[receipt]
         names = set(self.state.adapters)
         await _change_each(self.roster.lives(Phase.SERVING), lambda client: client.remove_all_but(names))
 
@@ -122,7 +129,7 @@ class ReplicaSet:
             for life in self.roster.lives(Phase.DEAD):
                 await life.gone.wait()
 
-    async def _adopt(self, life: Life, refs: UpdateRefs, versioned: bool) -> None:
+    async def _adopt(self, life: Life, refs: Refs, versioned: bool) -> None:
         number = next(self.numbers)
         staged = await self.stage(life, number, refs, TIMEOUT, versioned)
         await life.call(lambda client: client.discard(number))
@@ -133,17 +140,12 @@ class ReplicaSet:
         for life in lives:
             life.change(lambda client: client.release_all_but(retired))
 
-    async def _send(self, life: Life, receipt: Receipt, refs: UpdateRefs, in_use: Collection[Receipt]) -> None:
+    async def _send(self, life: Life, receipt: Receipt, refs: Refs, in_use: Collection[Receipt]) -> None:
         number, versioned = next(self.numbers), receipt.version is not None
         try:
             await self.stage(life, number, refs, TIMEOUT, versioned)
         except UpdateError as error:
-            stored = await self.store.newest(receipt.name) if versioned and self.store.has_checkpoints else None
-            if stored is None or (stored.version, stored.digest) != (receipt.version, receipt.digest):
-                raise UpdateError(f"the next push of {receipt.name!r} will mend the group: {error}") from None
-            if receipt in self._kept:
-                self._kept[receipt] = stored
-            await self.stage(life, number, stored, TIMEOUT, versioned)
+            await self.stage(life, number, await self.copies.recover(receipt, error), TIMEOUT, versioned)
         await life.call(lambda client: client.commit(number, in_use))
 
 

@@ -27,6 +27,9 @@ from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.refs import as_refs
 from weightsync.runtime import connected_ray
+from weightsync.weights import refs as weights_refs
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 T = TypeVar("T")
 _GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
@@ -52,9 +55,13 @@ class Sender:
         overtake: bool,
     ) -> Pending[T]:
         timeout = check_timeout(timeout)
-        end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
-        sent = self._send(self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
-        return Pending(TimedOutcome(self.coordinator, *sent, end=end), finish)
+        return self._timed(finish, timeout, self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
+
+    def push_weights(
+        self, finish: Callable[[Pushed], T], update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None
+    ) -> Pending[T]:
+        timeout, refs = check_timeout(timeout), weights_refs.as_refs(weights_refs.checked(update))
+        return self._timed(finish, timeout, self.coordinator.update_weights, refs, rewind, timeout)
 
     def generate(
         self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, wait: float, progress: bool
@@ -67,6 +74,10 @@ class Sender:
         call = _call_of(request, samples, wait)
         stamp, answers = self._send(self.coordinator.stream, call)
         return Stream(streamed(answers), functools.partial(abandon, self.coordinator, stamp), call, progress)
+
+    def _timed(self, finish: Callable[[Pushed], T], timeout: float | None, method: Any, *args: Any) -> Pending[T]:
+        end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
+        return Pending(TimedOutcome(self.coordinator, *self._send(method, *args), end=end), finish)
 
     def _send(self, method: Any, *args: Any) -> tuple[Stamp, Any]:
         with self._lock:
@@ -92,6 +103,12 @@ class Submit:
     ) -> Pending[Receipt]:
         """As `EngineGroup.update_lora`."""
         return self._sender.push(Pushed.acknowledged, update, rewind, timeout, overtake)
+
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
+    ) -> Pending[Receipt]:
+        """As `EngineGroup.update_weights`."""
+        return self._sender.push_weights(Pushed.acknowledged, update, rewind, timeout)
 
     def remove_lora(self, name: str) -> Pending[None]:
         """As `EngineGroup.remove_lora`."""

@@ -5,19 +5,21 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rollout.cluster.background import spawn
-from rollout.cluster.client import StagedUpdate, StoredDraft
+from rollout.cluster.client import Refs, StagedUpdate, StoredDraft
 from rollout.cluster.life import Call, Life
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.scheduler import ATTEMPTS
-from weightsync import Receipt, UpdateError, UpdateRefs
+from weightsync import Receipt, UpdateError
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import renamed
 
 
 class GroupTransaction:
     """A `Transaction`."""
 
     def __init__(
-        self, replicas: ReplicaSet, refs: UpdateRefs, deadline: Deadline, in_use: Callable[[], Collection[Receipt]]
+        self, replicas: ReplicaSet, refs: Refs, deadline: Deadline, in_use: Callable[[], Collection[Receipt]]
     ) -> None:
         self.nbytes = 0
         self._replicas, self._refs, self._deadline, self._in_use = replicas, refs, deadline, in_use
@@ -27,7 +29,8 @@ class GroupTransaction:
 
     async def stage(self) -> Receipt:
         """The group takes its own copy meanwhile, so that the publisher may die."""
-        what = f"version {self._refs.version} of {self._refs.name!r:.200}"
+        name = "the weights" if isinstance(self._refs, WeightsRefs) else f"{self._refs.name!r:.200}"
+        what = f"version {self._refs.version} of {name}"
         staged, kept = await asyncio.gather(
             self._replicas.roster.with_survivors(f"the push of {what}", ATTEMPTS, self._stage_on),
             self._replicas.store.keep(self._refs, self._deadline.to_fetch),
@@ -37,7 +40,12 @@ class GroupTransaction:
             raise staged
         if isinstance(kept, BaseException):
             raise kept
-        (self._receipt, self.nbytes), self._kept = staged[0], kept
+        self._receipt, self.nbytes, names = staged[0]
+        self._stored = self._kept = kept
+        if isinstance(kept, WeightsRefs):
+            self._deadline.enter(Step.STAGING)  # summing may copy a whole model
+            self._stored = later = renamed(kept, names)
+            self._kept = await self._replicas.copies.added(self._replicas.state.weights, later)
         return self._receipt
 
     async def store(self) -> None:
@@ -48,7 +56,7 @@ class GroupTransaction:
         own = left is not None and left <= step
         try:
             async with asyncio.timeout(left if own else step):
-                self._draft = await self._replicas.store.draft(self._kept)
+                self._draft = await self._replicas.store.draft(self._stored)
         except TimeoutError:
             late = UpdateError(f"nothing has changed: the checkpoint was not written in {step:g} s, the step_timeout")
             raise (self._deadline.expire() if own else None) or late from None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lora import fsdp
 from lora.placement import execution_device
-from rollout.base_weights import innermost
+from weightsync.base_tensors import innermost
 
 
 class Denoisers:
@@ -34,6 +34,7 @@ class Denoisers:
         }
         self.wide_outputs = False  # whether one has given float32 from narrower arithmetic
         self.frozen_factors: Sequence[nn.Module] = ()  # of a stack's PEFT adapters; see sampling/folding.py
+        self.trained_layers: Sequence[nn.Module] = ()  # a trainer's, but for LoRA's; likewise
         self._narrow = False
         self._lockstep = False
 

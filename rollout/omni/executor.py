@@ -16,6 +16,7 @@ from rollout.omni import stopping
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import WORKER_EXTENSION, Ranks
+from rollout.omni.weights.spool import Extent, Spool
 from rollout.omni.workers import Workers
 from rollout.policy import Policy
 from rollout.request import Request, check_int
@@ -28,6 +29,8 @@ from rollout.runtime.identity import check_identity
 from rollout.runtime.state import Depth, State
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
+from weightsync.weights.total import Term
+from weightsync.weights.update import WeightsUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,13 @@ class _Staged(NamedTuple):
     parcel: Parcel
 
 
+class _StagedWeights(NamedTuple):
+    receipt: Receipt
+    number: int
+    names: list[str]
+    total: Term[Extent]  # the sum of the updates, with this one
+
+
 class OmniExecutor:
     """`options` that are not named here go to `vllm_omni.Omni`."""
 
@@ -48,11 +58,16 @@ class OmniExecutor:
 
     def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
         self._options = _omni_options(config, **options)
-        self._rank_options = {"sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir), "fused_lora": fused_lora}
+        self._rank_options: dict[str, Any] = {
+            "sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir),
+            "fused_lora": fused_lora,
+        }
         self._max_batch_size = config.max_batch_size
         self.state = State()
         # A failed request can leave vLLM-Omni unusable, so keep what it takes to bring a new one to the same state.
         self._held: dict[Receipt, _Staged] = {}
+        self._spool = Spool(self._rank_options["sleep_dir"])
+        self._total: Term[Extent] | None = None
         self._numbers = itertools.count()
         self._post = Post()
         self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
@@ -73,7 +88,22 @@ class OmniExecutor:
             raise
         return _Staged(Receipt(**fields), number, update.manifest, parcel)
 
-    def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
+    def stage_weights(self, update: WeightsUpdate) -> _StagedWeights:
+        number, held = next(self._numbers), self._spool.hold(update)
+        names = self._send_weights(number, held)
+        try:
+            return _StagedWeights(held.manifest.receipt, number, names, self._spool.added(self._total, held, names))
+        except BaseException:
+            self._call("discard_numbered", number)
+            raise
+
+    def commit(self, staged: _Staged | _StagedWeights, in_use: Collection[Receipt]) -> None:
+        if isinstance(staged, _StagedWeights):
+            with self._on_all_or_none():
+                self._commit_weights(staged.number)
+            self._total = staged.total
+            self.state.record(staged.receipt, ())
+            return
         with self._on_all_or_none():
             self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
         if displaced := self.state.displaced_by(staged.receipt, in_use):
@@ -81,7 +111,7 @@ class OmniExecutor:
         self.state.record(staged.receipt, in_use)
         self._held[staged.receipt] = staged
 
-    def discard(self, staged: _Staged) -> None:
+    def discard(self, staged: _Staged | _StagedWeights) -> None:
         if self._omni:
             self._call("discard_numbered", staged.number)
 
@@ -130,7 +160,7 @@ class OmniExecutor:
             group = inputs[rows.call, rows.identities()[0][0]]
             self._call("select_version", work.stack.encode())
             output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            policy = Policy(self._base, work.stack.applied())
+            policy = Policy(self._base, work.stack.applied(), weights_version=self.state.weights_version)
             results.append(group.rollout(output, rows, policy, self._call("finite")))
         return results
 
@@ -146,6 +176,7 @@ class OmniExecutor:
                 self._call("close")
         self._stop()
         self._held, self._post = {}, Post()
+        self._total, self._spool = None, Spool(self._rank_options["sleep_dir"])
 
     def _generate(self, prompt: dict[str, Any], parameters: Any, control: Control) -> Any:
         def generate() -> Any:
@@ -174,13 +205,27 @@ class OmniExecutor:
     def _send(self, number: int, manifest: bytes, parcel: Parcel, versioned: bool) -> dict[str, Any]:
         return self._post.send(parcel, lambda sent: self._call("stage_numbered", number, manifest, sent, versioned))
 
+    def _send_weights(self, number: int, weights: Term[Extent]) -> list[str]:
+        with self._ranks() as ranks:
+            return ranks.stage_weights(number, weights.manifest.encode(), self._spool.address(weights.held))[0]
+
+    def _commit_weights(self, number: int) -> None:
+        with self._ranks() as ranks:
+            ranks.call("commit_numbered", number, [])
+            self._base = ranks.base()
+
     def _call(self, verb: str, *args: Any) -> Any:
         """The first rank's result."""
+        with self._ranks() as ranks:
+            return ranks.call(verb, *args)[0]
+
+    @contextlib.contextmanager
+    def _ranks(self) -> Iterator[Ranks]:
         with self._lock:
             if self._omni is None:
                 self._start()
             with interrupts.held():
-                return Ranks(self._omni).call(verb, *args)[0]
+                yield Ranks(self._omni)
 
     def _start(self) -> None:
         from vllm_omni.entrypoints.omni import Omni
@@ -211,6 +256,10 @@ class OmniExecutor:
         self._identity = self._identity or identity
         check_identity(identity, self._identity)
         self._base = Ranks(self._omni).base()
+        if self._total:
+            number = next(self._numbers)
+            self._send_weights(number, self._total)
+            self._commit_weights(number)
         retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]
         for receipt in self.state.held():
             _, number, manifest, parcel = self._held[receipt]

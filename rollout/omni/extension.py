@@ -11,15 +11,20 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from rollout.omni import stopping
 from rollout.omni.parcels import Address
+from rollout.omni.weights.plan import Plan, Read
+from rollout.omni.weights.spool import Spooled
 from rollout.omni.worker import OmniWorker
+from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.updates import take_update_here
 from weightsync import Receipt, Update
 from weightsync.receiver import Staged
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.update import WeightsUpdate
 
 _VERBS = {  # the methods of OmniWorker that a caller may name
     *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
     *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at"),
-    *("base", "identity", "base_record", "finite", "outline", "resolve", "deselect_version"),
+    *("base", "identity", "base_record", "finite", "outline", "resolve", "deselect_version", "weights_version"),
 }
 
 
@@ -38,6 +43,26 @@ class Extension:
         worker = self._lorasync_started()
         ranks = _AllRanks(worker)
         return _answer(lambda: take_update_here(ranks, worker.update_of(manifest, buffer), rewind=rewind).receipt)
+
+    def lorasync_update_weights(self, manifest: bytes, address: Address, rewind: bool) -> dict[str, Any]:
+        ranks = _AllRanks(self._lorasync_started())
+
+        def take() -> Receipt:
+            ranks.state.check_version(WeightsManifest.decode(manifest).receipt, rewind=rewind)  # before a byte is read
+            return take_update_here(ranks, WeightsUpdate(manifest, Spooled(address)), rewind=rewind).receipt
+
+        return _answer(take)
+
+    def lorasync_stage_weights(self, number: int, manifest: bytes, address: Address) -> dict[str, Any]:
+        """Its result is the engine's name for each tensor. It is committed or discarded by its number."""
+        worker = self._lorasync_started()
+
+        def stage() -> list[str]:
+            staged = _AllRanks(worker).stage_weights(WeightsUpdate(manifest, Spooled(address)))
+            worker.keep_numbered(number, staged)
+            return list(staged.names)
+
+        return _answer(stage)
 
     def lorasync(self, verb: str, *args: Any) -> dict[str, Any]:
         """{"results": one for each rank}, or {"error": its type's name, "message": ...}."""
@@ -111,10 +136,33 @@ class _AllRanks:
         _on_every_rank(lambda: own.append(self._worker.stage(update, versioned=versioned)))
         return own[0]
 
-    def commit(self, staged: Staged, in_use: Collection[Receipt]) -> None:
+    def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
+        plans: list[Plan] = []
+        own: list[StagedWeights] = []
+
+        def plan() -> set[Read]:
+            plans.append(self._worker.plan_weights(WeightsManifest.decode(update.manifest)))
+            return plans[0].reads()
+
+        def stage(reads: list[set[Read]]) -> None:
+            plans[0].check(reads)
+            own.append(self._worker.stage_planned(plans[0], update.buckets))
+
+        try:
+            with torch.inference_mode(False):
+                reads = _on_every_rank(plan)
+                _on_every_rank(lambda: stage(reads))
+        except BaseException:
+            for staged in own:
+                self._worker.discard(staged)
+            self._worker.resume_offloading()
+            raise
+        return own[0]
+
+    def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
         self._worker.commit(staged, in_use)
 
-    def discard(self, staged: Staged) -> None:
+    def discard(self, staged: Staged | StagedWeights) -> None:
         self._worker.discard(staged)
 
 

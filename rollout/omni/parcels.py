@@ -73,7 +73,7 @@ class Mailbox:
 
     def opened(self, sent: Address | bytes) -> np.ndarray:
         """The bytes, read-only."""
-        self._mapped = {key: memory for key, memory in self._mapped.items() if _is_there(*key)}
+        self._mapped = {key: memory for key, memory in self._mapped.items() if is_there(*key)}
         if not isinstance(sent, dict):
             return np.frombuffer(sent, np.uint8)
         key = sent["path"], sent["name"]
@@ -84,7 +84,7 @@ class Mailbox:
 
 def _map(path: str, name: str) -> mmap.mmap:
     try:
-        if not _is_there(path, name):
+        if not is_there(path, name):
             raise FileNotFoundError(f"{path} is missing or another file here")
         with open(path, "rb") as file:
             return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
@@ -92,7 +92,7 @@ def _map(path: str, name: str) -> mmap.mmap:
         raise OutOfReach(f"a rank cannot map the sender's memory: {error}") from None
 
 
-def _is_there(path: str, name: str) -> bool:
+def is_there(path: str, name: str) -> bool:
     """On another machine, that number can be another process's."""
     try:
         return name in os.readlink(path)

@@ -30,6 +30,12 @@ class Ranks:
     def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool) -> list[Any]:
         return self._send("update_lora", manifest, buffer, rewind)
 
+    def update_weights(self, manifest: bytes, address: Address, rewind: bool) -> list[Any]:
+        return self._send("lorasync_update_weights", manifest, address, rewind)
+
+    def stage_weights(self, number: int, manifest: bytes, address: Address) -> list[Any]:
+        return self._send("lorasync_stage_weights", number, manifest, address)
+
     def base(self) -> Base:
         """All the ranks' parts of the denoisers. Their layout is vLLM-Omni's, so no weight is described."""
         digest = xxhash.xxh3_128_hexdigest("".join(self.call("base")).encode())

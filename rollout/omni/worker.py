@@ -14,15 +14,20 @@ from rollout.omni import stopping
 from rollout.omni.models import Outline, outline_of
 from rollout.omni.parcels import Address, Mailbox
 from rollout.omni.recording import Recorder, order_in
+from rollout.omni.weights import staging
+from rollout.omni.weights.plan import Claims, Plan
 from rollout.policy import Base
 from rollout.request import check_scales
+from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth
 from rollout.runtime.worker import Worker
 from rollout.scales import POLICY, Scales
 from sleepwake import Sleeper
-from weightsync import Receipt, Update
+from weightsync import Receipt, Update, UpdateError
 from weightsync.receiver import Staged
+from weightsync.weights.buckets import Bucket
+from weightsync.weights.manifest import WeightsManifest
 
 Fields = dict[str, Any]  # a receipt, as it crosses vLLM-Omni's RPC
 _DENOISERS = ("transformer", "transformer_2", "dit", "unet")
@@ -40,7 +45,9 @@ class OmniWorker(Worker):
         self._solver = getattr(runner.pipeline, "_sample_solver", None)
         self._encoders: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
-        self._staged: dict[int, Staged] = {}
+        self._staged: dict[int, Staged | StagedWeights] = {}
+        self._claims: Claims = {}
+        self._staged_claims: Claims = {}
         self._finite: torch.Tensor | None = None
         self._mailbox = Mailbox()
 
@@ -51,11 +58,45 @@ class OmniWorker(Worker):
         self._staged[number] = self.stage(self.update_of(manifest, buffer), versioned=versioned)
         return self._staged[number].receipt
 
+    def plan_weights(self, manifest: WeightsManifest) -> Plan:
+        """An offloader hands its weights back, until the update is committed or discarded."""
+        pipeline = self._runner.pipeline
+        if getattr(pipeline, "lora_is_fused", False):
+            raise UpdateError(
+                f"{manifest.title} is refused: vLLM-Omni has fused its lora_path into the weights, and new ones would "
+                "lack it. Push that adapter with update_lora instead"
+            )
+        self._suspend_offloading()
+        return Plan(manifest, pipeline, self._claims)
+
+    def stage_planned(self, plan: Plan, buckets: Sequence[Bucket]) -> StagedWeights:
+        self._staged_claims = plan.claims
+        return staging.stage(plan, buckets, self.sleeper)
+
+    def commit_weights(self, staged: StagedWeights) -> None:
+        base = self._base
+        self._release_graphs_unless(None)
+        super().commit_weights(staged)
+        self._base, self._claims = base_weights.following(base, self.changed.digests), self._staged_claims
+        self.resume_offloading()
+
+    def discard(self, staged: Staged | StagedWeights) -> None:
+        super().discard(staged)
+        if isinstance(staged, StagedWeights):
+            self.resume_offloading()
+
+    def keep_numbered(self, number: int, staged: StagedWeights) -> None:
+        self._staged[number] = staged
+
+    def weights_version(self) -> int | None:
+        return self.state.weights_version
+
     def commit_numbered(self, number: int, in_use: list[Fields]) -> None:
         self.commit(self._staged.pop(number), [Receipt(**fields) for fields in in_use])
 
     def discard_numbered(self, number: int) -> None:
-        self._staged.pop(number, None)
+        if (staged := self._staged.pop(number, None)) is not None:
+            self.discard(staged)
 
     def release_version(self, fields: Fields) -> None:
         self.release(Receipt(**fields))
@@ -125,6 +166,7 @@ class OmniWorker(Worker):
             self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
         stack = self._version or self.state.resolve(self._selected, None)
         self.activate(stack)
+        self.resume_offloading()  # if new weights were waiting on the host
         self._release_graphs_unless((stack, self.lora_addresses))
         encoders = self.encoder_key(stack, _DENOISERS)
         if encoders != self._encoders:
@@ -138,12 +180,17 @@ class OmniWorker(Worker):
         """vLLM-Omni's offloaders keep weights to themselves, so they hand them back for the length of a sleep."""
         if depth.level and not self.sleeper.asleep:
             self._release_graphs_unless(None)
-            if offloader := self._runner.offload_backend:
-                offloader.disable()
+            self._suspend_offloading()
         try:
             super().set_depth(depth)
         finally:
-            self._resume_offloading()
+            self.resume_offloading()
+
+    def resume_offloading(self) -> None:
+        offloader = self._runner.offload_backend
+        if offloader and not offloader.enabled and not self.sleeper.asleep:
+            self.sleeper.close()  # the offloader is about to move the weights, so the next sleep starts afresh
+            offloader.enable(self._runner.pipeline)
 
     @functools.cached_property
     def _base(self) -> Base:
@@ -160,13 +207,12 @@ class OmniWorker(Worker):
             parameters.extra_args = {"sample_solver": self._solver, **(parameters.extra_args or {})}
 
     def _release_graphs_unless(self, captured: object) -> None:
-        """A graph runs no hook and keeps its addresses, so it must not outlive a sleep or a change of adapter."""
+        """A graph runs no hook and keeps its addresses, so it must not outlive a sleep or any update."""
         if captured is None or captured != self._captured:
             self._runner.release_captured_graphs()
         self._captured = captured
 
-    def _resume_offloading(self) -> None:
-        offloader = self._runner.offload_backend
-        if offloader and not offloader.enabled and not self.sleeper.asleep:
-            self.sleeper.close()  # the offloader is about to move the weights, so the next sleep starts afresh
-            offloader.enable(self._runner.pipeline)
+    def _suspend_offloading(self) -> None:
+        if (offloader := self._runner.offload_backend) and offloader.enabled:
+            self._release_graphs_unless(None)
+            offloader.disable()

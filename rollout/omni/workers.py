@@ -8,6 +8,7 @@ from typing import Any
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import Ranks
+from rollout.omni.weights.spool import Spool
 from rollout.policy import Policy
 from rollout.request import Request, check_float, check_int, check_scales
 from rollout.result import Rollout
@@ -16,6 +17,9 @@ from rollout.runtime.stack import Stack
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.refs import TIMEOUT, as_update
+from weightsync.weights import refs as weights_refs
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 
 class Workers:
@@ -39,7 +43,8 @@ class Workers:
         self._ranks.call("select_version", served)
         parts: list[Rollout] = []
         try:
-            policy = Policy(self._ranks.base(), share.stack.applied())
+            weights_version = self._ranks.call("weights_version")[0]
+            policy = Policy(self._ranks.base(), share.stack.applied(), weights_version=weights_version)
             for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
                 rows, group = Rows(call.ticket.call, sum(map(len, parts)), batch, size), groups[batch[0] // size]
                 output = self._ranks.generate(group.prompt, group.sampling_parameters(rows))
@@ -61,6 +66,18 @@ class Workers:
             self._post.take_back(replaced)
         self._parcels[receipt.name] = parcel
         return receipt
+
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float = TIMEOUT
+    ) -> Receipt:
+        """As `Engine.update_weights`, on all the ranks or none. Each bucket has `timeout` seconds to come.
+
+        The ranks read it from a temporary file, which lasts for this call.
+        """
+        spool = Spool()
+        held = spool.hold(weights_refs.as_update(weights_refs.checked(update), timeout))
+        self._ranks.update_weights(update.manifest, spool.address(held.held), rewind)
+        return held.manifest.receipt
 
     def remove_lora(self, name: str) -> None:
         """Drop an adapter on every rank."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,15 +23,17 @@ from rollout.runners.loaded_adapters import LoadedAdapters
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
 from rollout.runners.prompt_cache import PromptCache
-from rollout.runtime import device_health
+from rollout.runtime import device_health, new_weights
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
+from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.stack import Stack
 from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
 from weightsync.base_record import BaseRecord
+from weightsync.weights.update import WeightsUpdate
 
 
 class DiffusersExecutor(Worker):
@@ -94,8 +96,19 @@ class DiffusersExecutor(Worker):
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack):
-            policy = Policy(self._base, work.stack.applied(), self._loaded.active)
+            policy = Policy(self._base, work.stack.applied(), self._loaded.active, self.state.weights_version)
             return self._runner.run(work, inputs, control, policy)
+
+    def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
+        self._refuse_replaced(self._components)
+        return new_weights.stage(update, self._components, next(iter(self._denoisers)), self.sleeper)
+
+    def commit_weights(self, staged: StagedWeights) -> None:
+        encoders = self.changed.outside(self._denoisers)
+        super().commit_weights(staged)
+        self._base = base_weights.following(self._base, self.changed.digests)
+        if self.changed.outside(self._denoisers) != encoders:
+            self._cache.clear()
 
     def identity(self) -> dict[str, str]:
         others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
@@ -116,9 +129,9 @@ class DiffusersExecutor(Worker):
         """This reads every weight of the denoisers."""
         return base_weights.describe(self._denoisers, self.device).digest == self._base.digest
 
-    def _refuse_replaced(self, stack: Stack) -> None:
-        """The adapters are on the components that the engine was made with, which may since have been wrapped."""
-        for name in self.reached_by(stack):
+    def _refuse_replaced(self, names: Iterable[str]) -> None:
+        """Updates go to the components that the engine was made with, which may since have been wrapped."""
+        for name in names:
             original, now = self._components[name], getattr(self._pipeline, name, None) if name else self._pipeline
             if isinstance(now, torch.nn.Module) and original not in now.modules():
                 raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")
@@ -132,7 +145,7 @@ class DiffusersExecutor(Worker):
     @contextlib.contextmanager
     def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
-        self._refuse_replaced(stack)
+        self._refuse_replaced(self.reached_by(stack))
         self.activate(stack)
         if self._loaded.refresh():
             self._note_loaded()

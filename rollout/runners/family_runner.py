@@ -80,8 +80,9 @@ class FamilyRunner:
             start = request.starts[group]
             if start.step < request.steps and start.encoders != share.encoders:
                 raise ValueError(
-                    "a branch keeps its parent's encoded prompt, which another adapter on the encoders would not have "
-                    f"made: the parent had {start.encoders or 'none'}, and this request {share.encoders or 'none'}"
+                    "a branch keeps its parent's encoded prompt, which other weights or another adapter on the "
+                    f"encoders would not have made: the parent had {start.encoders or 'none'}, and this request "
+                    f"{share.encoders or 'none'}"
                 )
             if id(start.settings) not in specs:
                 spec = branch_spec(self.family, self.pipeline, request, start, share.total)

@@ -68,7 +68,7 @@ class LoadedAdapters:
             scalings = xxhash.xxh3_64_hexdigest(repr(adapter.scalings()).encode())
             found[f"loaded adapter {place}'s scale"] = Sketch("float64", [], scalings, [])
             for tensor in adapter.tensors():
-                if digest := tensor.described().digest:
+                if digest := tensor.digest():
                     found[f"loaded adapter {place}'s {tensor.name}"] = Sketch.of(tensor.stored, digest)
         return found
 

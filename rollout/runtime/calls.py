@@ -29,6 +29,10 @@ from rollout.runtime.updates import Pushed, take_update_here
 from weightsync import Update, UpdateRefs
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.refs import as_update, name_of
+from weightsync.weights import refs as weights_refs
+from weightsync.weights.manifest import WeightsManifest
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsUpdate
 
 T = TypeVar("T")
 
@@ -83,6 +87,19 @@ class LocalCalls:
             )
 
         return self._change(push, awaited, name_of(update), overtake, deadline)
+
+    def update_weights(
+        self, update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None, *, awaited: bool
+    ) -> LocalOutcome:
+        checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
+        receipt = WeightsManifest.decode(weights_refs.checked(update).manifest).receipt
+
+        def push(driver: Driver) -> Pushed:
+            driver.executor.state.check_version(receipt, rewind=rewind)  # before a byte is read
+            fetched = weights_refs.as_update(update, deadline.to_fetch)
+            return take_update_here(driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, deadline=deadline)
+
+        return self._change(push, awaited, deadline=deadline)
 
     def remove_lora(self, name: str, *, awaited: bool) -> LocalOutcome:
         checkpoints = self._checkpoints

@@ -14,8 +14,8 @@ from weightsync.refs import TIMEOUT
 class Step(Enum):
     """Each value says why an update timed out at that step."""
 
-    QUEUED = "the calls before it had not ended; overtake=True passes requests"
-    STAGING = "its refs are unresolved, so that it is lost or the link is slow, or a replica is not ready"
+    QUEUED = "the calls before it had not ended; an adapter passes requests with overtake=True"
+    STAGING = "its refs are unresolved, so that it is lost or the link is slow; or it is large, or a replica not ready"
     STORING = "its checkpoint was still being written"
     STANDING = ""
 

@@ -1,4 +1,4 @@
-"""What an engine, a rank or a group is serving: its sleep level, its adapters and their versions."""
+"""What an engine, a rank or a group is serving: its sleep level, its adapters and weights, and their versions."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from rollout.errors import EngineAsleep, StaleVersion
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
-from weightsync.versions import Versions
+from weightsync.versions import Versions, WeightsReceipt
 
 
 class Depth(NamedTuple):
@@ -30,18 +30,33 @@ class State:
         # Replaced by an update that overtook, and held until the requests that began on them have ended. Oldest first.
         self.retired: list[Receipt] = []
         self.loaded: list[str] = []  # the names of the pipeline's own PEFT adapters
+        self.weights: Receipt | None = None  # of the last update of weights that are not LoRA
         self._versions = Versions()
+        self._weights_versions = Versions()
+
+    def preceding(self, receipt: Receipt) -> Receipt | None:
+        """The version that is served in its place."""
+        return self.weights if isinstance(receipt, WeightsReceipt) else self.adapters.get(receipt.name)
+
+    @property
+    def weights_version(self) -> int | None:
+        return self.weights.version if self.weights else None
 
     def check_version(self, receipt: Receipt, *, rewind: bool) -> None:
         if receipt.version is not None:
-            self._versions.check(receipt.name, receipt.version, receipt.digest, rewind=rewind)
+            versions = self._weights_versions if isinstance(receipt, WeightsReceipt) else self._versions
+            versions.check(receipt.name, receipt.version, receipt.digest, rewind=rewind)
 
     def displaced_by(self, receipt: Receipt, in_use: Collection[Receipt]) -> Receipt | None:
-        """The adapter that nothing will need once `receipt` is recorded."""
-        previous = self.adapters.get(receipt.name)
+        """The version that nothing will need once `receipt` is recorded."""
+        previous = self.preceding(receipt)
         return None if previous == receipt or previous in in_use else previous
 
     def record(self, receipt: Receipt, in_use: Collection[Receipt]) -> None:
+        if isinstance(receipt, WeightsReceipt):
+            self._weights_versions.record(receipt.name, receipt.version or 0, receipt.digest)
+            self.weights = receipt
+            return
         previous = self.adapters.get(receipt.name)
         if previous and previous in in_use:
             self.retired.append(previous)
@@ -101,13 +116,20 @@ class State:
         adapters = {}
         for receipt in list(self.adapters.values()):  # a copy, as another thread may be committing
             adapters[receipt.name] = {"version": receipt.version, "digest": receipt.digest, "layers": receipt.layers}
-        loaded = {"loaded_adapters": list(self.loaded)} if self.loaded else {}
-        return {"state": "asleep" if self.level else "awake", "level": self.level, "adapters": adapters, **loaded}
+        state = "asleep" if self.level else "awake"
+        described: dict[str, Any] = {"state": state, "level": self.level, "adapters": adapters}
+        if self.loaded:
+            described["loaded_adapters"] = list(self.loaded)
+        if weights := self.weights:
+            described["weights"] = {"version": weights.version, "digest": weights.digest}
+        return described
 
     def _check_fresh(self, name: str, min_version: int) -> None:
         version = self.adapters[name].version if name in self.adapters else None
         if version is None or version < min_version:
             has = "no version" if version is None else f"version {version}"
+            if version is None and self.weights:
+                has += "; min_version counts an adapter's versions, not the weights'"
             raise StaleVersion(
                 f"the request needs version {min_version} of {name!r} or later, and the engine has {has}"
             )

@@ -10,6 +10,7 @@ from weightsync import Receipt, Update
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Draft
 from weightsync.versions import warn_if_unchanged
+from weightsync.weights.update import WeightsUpdate, renamed
 
 
 class Pushed(NamedTuple):
@@ -43,7 +44,7 @@ async def take_update(transaction: Transaction, state: State, deadline: Deadline
         deadline.enter(Step.STAGING)
         receipt = await transaction.stage()
         state.check_version(receipt, rewind=rewind)
-        previous = state.adapters.get(receipt.name)
+        previous = state.preceding(receipt)
         deadline.enter(Step.STORING)
         await transaction.store()
         deadline.enter(Step.STANDING)
@@ -63,6 +64,9 @@ class Holder(Protocol):
     def stage(self, update: Update, *, versioned: bool = True) -> Any:
         """An update that is not `versioned` stands outside the order of versions, and any push replaces it."""
 
+    def stage_weights(self, update: WeightsUpdate) -> Any:
+        """What it returns has `names` too: the engine's own for each tensor. Nothing else may run until its commit."""
+
     def commit(self, staged: Any, in_use: Collection[Receipt]) -> None:
         """The version that it replaces is retired if it is `in_use`, and otherwise dropped.
 
@@ -74,7 +78,7 @@ class Holder(Protocol):
 
 def take_update_here(
     holder: Holder,
-    update: Update,
+    update: Update | WeightsUpdate,
     *,
     rewind: bool = False,
     versioned: bool = True,
@@ -94,7 +98,7 @@ def take_update_here(
 @dataclass
 class _LocalTransaction:
     holder: Holder
-    update: Update
+    update: Update | WeightsUpdate
     versioned: bool
     checkpoints: CheckpointDir | None
     in_use: Collection[Receipt]
@@ -102,7 +106,11 @@ class _LocalTransaction:
     draft: Draft | None = None
 
     async def stage(self) -> Receipt:
-        self.staged = self.holder.stage(self.update, versioned=self.versioned)
+        if isinstance(self.update, WeightsUpdate):
+            self.staged = self.holder.stage_weights(self.update)
+            self.update = renamed(self.update, self.staged.names)
+        else:
+            self.staged = self.holder.stage(self.update, versioned=self.versioned)
         return self.staged.receipt
 
     async def store(self) -> None:

@@ -10,11 +10,13 @@ import torch
 
 from lora import Manager
 from lora.manager import addresses_in
+from lora.names import components_of
 from lora.placement import is_full
+from rollout.runtime.new_weights import ChangedWeights, StagedWeights
 from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth, State
 from sleepwake import Sleeper
-from sleepwake.sleeper import back_to_host
+from sleepwake.sleeper import back_to_host, commit_replacement
 from weightsync import Receipt, Update
 from weightsync.receiver import Receiver, Staged
 
@@ -26,6 +28,8 @@ class Worker:
         self.device = device
         self.sleeper = sleeper
         self.state = State()
+        self.changed = ChangedWeights()
+        self._model = model
         self._manager = Manager(model, device=device, max_cached_adapters=sys.maxsize, fused=fused_lora)
         self._receiver = Receiver(self._manager)
         self._lora_on_host = False
@@ -35,7 +39,10 @@ class Worker:
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
         return self._receiver.stage(update, versioned=versioned)
 
-    def commit(self, staged: Staged, in_use: Collection[Receipt]) -> None:
+    def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
+        if isinstance(staged, StagedWeights):
+            self.commit_weights(staged)
+            return
         replaced = self.state.displaced_by(staged.receipt, in_use)
         self._receiver.commit(staged, replaced, on_host=self._lora_on_host)
         name = staged.receipt.name
@@ -43,8 +50,15 @@ class Worker:
             logger.warning("the pushed %r goes on top of the pipeline's own adapter of that name, which stays", name)
         self.state.record(staged.receipt, in_use)
 
-    def discard(self, staged: Staged) -> None:
-        """Staging has left nothing here."""
+    def commit_weights(self, staged: StagedWeights) -> None:
+        """A back end follows it with whatever it has worked out from the old ones."""
+        commit_replacement(self.sleeper, staged.replacement)
+        self.changed.note(staged, components_of(self._model))
+        self.state.record(staged.receipt, ())
+
+    def discard(self, staged: Staged | StagedWeights) -> None:
+        if isinstance(staged, StagedWeights):
+            staged.replacement.discard()
 
     def release(self, receipt: Receipt) -> None:
         if self.state.release(receipt):
@@ -83,6 +97,7 @@ class Worker:
     def activate(self, stack: Stack) -> None:
         """Make the model compute with these adapters, and no other that was pushed."""
         self.state.check_awake()
+        self.sleeper.wake()  # new weights that the device refused are still on the host
         self._receiver.activate(dict(stack.entries))
 
     def reached_by(self, stack: Stack) -> set[str]:
@@ -90,13 +105,13 @@ class Worker:
         return {name for receipt in stack.receipts for name in self._receiver.components(receipt)}
 
     def encoder_key(self, stack: Stack, denoisers: Sequence[str]) -> str | None:
-        """What cached prompts depend on: the adapters that reach anything but the denoisers."""
+        """What cached prompts depend on: the new weights and the adapters that reach anything but the denoisers."""
         reaching = [
             f"{receipt.digest} at scale {scale}"
             for receipt, scale in stack.entries
             if not self._receiver.components(receipt) <= set(denoisers)
         ]
-        return ", then ".join(reaching) or None
+        return ", then ".join([*self.changed.outside(denoisers), *reaching]) or None
 
     def measure(self) -> dict[str, Any]:
         weights, adapters = self.sleeper.memory(), self._manager.memory()

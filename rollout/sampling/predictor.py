@@ -53,8 +53,9 @@ def _rowwise(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
     eager = spec.batch_invariant and denoisers.compiled
     stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
     # A row is a matrix already, and a hook would have compiled code compiled again.
-    plain = denoisers.frozen_factors and not (spec.batch_invariant or denoisers.compiled)
-    with stance, by_row(spec.batch_invariant), folding(denoisers.frozen_factors if plain else ()):
+    factors, layers = denoisers.frozen_factors, denoisers.trained_layers
+    plain = (factors or layers) and not (spec.batch_invariant or denoisers.compiled)
+    with stance, by_row(spec.batch_invariant), folding(factors, layers) if plain else contextlib.nullcontext():
         yield
 
 

@@ -20,13 +20,19 @@ def newest(rollout: Rollout, rows: Sequence[int]) -> list[int]:
     """Places in `rows` of the samples of the highest version. Of a mixed rollout, no others can be on-policy."""
     policies = [samples_of(rollout)[row].policy for row in rows]
     top = max(policies, key=_recency)
-    digests = [digest for _, digest in top.versions]
-    return [place for place, policy in enumerate(policies) if [digest for _, digest in policy.versions] == digests]
+    return [place for place, policy in enumerate(policies) if _computes_alike(policy, top)]
+
+
+def _computes_alike(one: Policy, other: Policy) -> bool:
+    """Another version may have the same values, or differ only in an encoder."""
+    same_weights = one.weights_version == other.weights_version or one.base == other.base
+    return same_weights and [digest for _, digest in one.versions] == [digest for _, digest in other.versions]
 
 
 def _recency(policy: Policy) -> tuple[int, list[int]]:
     """A stack is shorter before its policy's first push."""
-    return len(policy.adapters), [-1 if version is None else version for version, _ in reversed(policy.versions)]
+    versions = [*(version for version, _ in reversed(policy.versions)), policy.weights_version]
+    return len(policy.adapters), [-1 if version is None else version for version in versions]
 
 
 def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[list[list[int]], bool]:

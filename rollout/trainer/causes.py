@@ -19,6 +19,7 @@ from rollout.policy import VLLM_OMNI, Applied, Base
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
 from rollout.trainer.batching import spec_of
+from weightsync.base_tensors import base_tensors
 
 
 class AutocastWatch:
@@ -72,16 +73,36 @@ def active_adapters(denoisers: Denoisers) -> list[str]:
     return list(names)
 
 
-def trainable(denoisers: Denoisers) -> list[str]:
-    return [tensor.name for tensor in base_weights.base_tensors(denoisers.modules) if tensor.trained]
+def trains_lora(denoisers: Denoisers) -> bool:
+    """Whether an adapter that is on requires grad."""
+    for layer in _lora_layers(denoisers):
+        for name in set(layer.active_adapters) & set(layer.lora_A):
+            if any(weight.requires_grad for weight in live.factors_of(layer, name)[1].parameters()):
+                return True
+    return False
+
+
+def unpushed(denoisers: Denoisers, base: Base | None) -> list[str]:
+    """The names of the weights that require grad, and that no update had set."""
+    pushed = base.pushed if base else ()
+    return [tensor.name for tensor in base_tensors(denoisers.modules) if tensor.trained and tensor.name not in pushed]
 
 
 def trained(names: Sequence[str]) -> list[str]:
     if not names:
         return []
     return [
-        f"trained parameters outside the adapter never reach the engine: {some_of(names)}. "
-        "Freeze them with requires_grad_(False)"
+        f"trained parameters outside the adapter never reach the engine unless they are pushed: {some_of(names)}. "
+        "Freeze them with requires_grad_(False), or push them with update_weights"
+    ]
+
+
+def moved(names: Sequence[str], weights_version: int | None) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"trained weights have changed since weights version {weights_version}, as after an optimiser step or an EMA "
+        f"swap: {some_of(names)}. Push them again with update_weights"
     ]
 
 
@@ -147,16 +168,20 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
-    tensors = base_weights.base_tensors(denoisers.modules)
+    tensors = base_tensors(denoisers.modules)
     weights = base.weights if base else {}
     other = [one for one in tensors if one.name in weights and weights[one.name].dtype != one.dtype_name]
     if not other:
         return []
-    return [
-        f"the base weights have another dtype: {other[0].dtype_name} on the trainer and "
-        f"{weights[other[0].name].dtype} on the engine, in {some_of([one.name for one in other])}. Load both with "
-        "from_pretrained(dtype=...), as .to() and mixed-precision policies also narrow what it keeps in float32"
-    ]
+    own, theirs = other[0].dtype_name, weights[other[0].name].dtype
+    cause = (
+        f"the base weights have another dtype: {own} on the trainer and {theirs} on the engine, in "
+        f"{some_of([one.name for one in other])}. Load both with from_pretrained(dtype=...), as .to() and "
+        "mixed-precision policies also narrow what it keeps in float32"
+    )
+    if any(one.trained for one in other) and own == "float32" and theirs in ("bfloat16", "float16"):
+        cause += f". For float32 master weights, give the engine its denoiser in float32, and autocast={theirs!r}"
+    return [cause]
 
 
 def _autocast(rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:

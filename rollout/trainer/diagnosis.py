@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lora import fsdp, marks
-from rollout import base_weights
 from rollout.families import Denoisers
 from rollout.policy import Base, Policy
 from rollout.result import Rollout, batch_rows, samples_of
@@ -16,6 +15,7 @@ from rollout.trainer import causes, stack_causes
 from rollout.trainer.batching import newest
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
+from weightsync.base_tensors import base_tensors
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += _weights(denoisers, base)
+        found += _weights(denoisers, base, sample.policy.weights_version)
         lower = stack_causes.differences(model, denoisers, sample, hashing=True)
         own = _adapter(model, denoisers, sample.policy)
     found += lower.causes + ([] if lower.lacks_trained else own)
@@ -85,24 +85,28 @@ def _most(denoisers: Denoisers, number: int) -> int:
     return int(most)
 
 
-def _weights(denoisers: Denoisers, base: Base | None) -> list[str]:
+def _weights(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
     # Read first, whatever the rollout has: the other ranks are gathering too.
-    own = {tensor.name: (tensor, tensor.described()) for tensor in base_weights.base_tensors(denoisers.modules)}
+    own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
     if base is None or causes.by_vllm_omni(base):
-        return causes.trained(causes.trainable(denoisers))
+        return causes.trained(causes.unpushed(denoisers, base)) if weights_version is None else []
     changed = []
-    for name, (tensor, weight) in own.items():
+    for name, (tensor, digest) in own.items():
         theirs = base.weights.get(name)
-        if weight.digest and (theirs is None or (theirs.dtype == weight.dtype and theirs.digest != weight.digest)):
+        if digest and (theirs is None or (theirs.dtype == tensor.dtype_name and theirs.digest != digest)):
             changed.append(tensor)
     other = [tensor.name for tensor in changed if not tensor.trained]
     other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
     trained = [tensor.name for tensor in changed if tensor.trained]
-    if all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter)):
-        other, trained = other + trained, []  # as loaded, with nothing frozen yet
-    found = causes.trained(trained)
+    unfrozen = all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter))
+    advice = ""
+    if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
+        other, trained = other + trained, []
+        advice = ". If they are being trained, push them with update_weights"
+    found = causes.moved([name for name in trained if name in base.pushed], weights_version)
+    found += causes.trained([name for name in trained if name not in base.pushed])
     if other:
-        found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}")
+        found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}{advice}")
     return found
 
 

@@ -11,6 +11,7 @@ from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, samples_of
+from rollout.sampling.folding import trained_layers
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.stepping import Solver
 from rollout.trainer import causes
@@ -144,7 +145,9 @@ def predict(
 def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:
     if not rows:
         raise ValueError("there are no samples to replay")
-    return Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
+    denoisers = Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
+    denoisers.trained_layers = trained_layers(denoisers.modules.values())
+    return denoisers
 
 
 def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:

@@ -72,6 +72,11 @@ def differences(model: Any, denoisers: Denoisers, sample: Sample, *, hashing: bo
     return found
 
 
+def count_applied(denoisers: Denoisers, sample: Sample) -> int:
+    """How many adapters the engine had on these denoisers."""
+    return len(_entries(denoisers, sample))
+
+
 def _own(model: Any, denoisers: Denoisers, adapter: PeftAdapter, hashing: bool) -> _Own:
     own = _Own(adapter, adapter.weight())
     if not hashing:

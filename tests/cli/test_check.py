@@ -17,7 +17,7 @@ from rollout.check.subject import Subject
 from rollout.check.table import checks
 from rollout.cli.main import main
 from rollout.runtime.worker import Worker
-from sleepwake import Sleeper, chunk, transfer
+from sleepwake import Sleeper, chunk, regions, transfer
 from sleepwake.weights import Weights
 from tests.support import devices, tiny
 from tests.support.pages import ROOT
@@ -164,6 +164,11 @@ def test_a_driver_that_refuses_to_pin(subject, monkeypatch):
     monkeypatch.setattr(torch.sim.cudart(), "cudaHostRegister", lambda *_: 1)
     with pytest.warns(UserWarning, match="could not pin"):
         fails("the host copy is pinned", subject, "refuses to pin")
+
+
+def test_new_weights_that_do_not_reach_an_awake_device(subject, monkeypatch):
+    monkeypatch.setattr(regions.Region, "write_from", lambda *_: None)
+    fails("new weights, asleep and awake", subject, "did not bring back the old output")
 
 
 def test_a_gap_fails_even_where_the_trainer_falls_back_to_another_kernel(subject):

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import functools
+import gc
 import json
 import subprocess
 import sys
@@ -15,8 +16,9 @@ import weightsync
 from rollout.cli.main import main
 from tests.support import engines, tiny, workers
 from tests.support.adapters import adapter_for, net, trainer_for
-from tests.support.cluster import ended, eventually, healthy, kill, stored_bytes, waiting
+from tests.support.cluster import ended, eventually, healthy, kill, of_each, stored_bytes, waiting, weights_files
 from tests.support.engines import adapter, request, same
+from weightsync.weights import buckets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=7)
@@ -26,8 +28,17 @@ def refs(version, seed=0, **options):
     return weightsync.publish(adapter("ddpm", seed), version=version, **options)
 
 
-def expected(seed=0, ask=ASK):
-    engine = engines.engine("ddpm", max_batch_size=2)
+def weights(seed, names=slice(None)):
+    """Some of the denoiser's, each moved a little."""
+    generator, state = torch.Generator().manual_seed(seed), list(tiny.make("ddpm").unet.state_dict().items())
+    return {name: one + 0.01 * torch.randn(one.shape, generator=generator) for name, one in state[names]}
+
+
+def expected(seed=0, ask=ASK, loaded=None):
+    """`loaded` goes into the model before there is an engine."""
+    pipeline = tiny.make("ddpm")
+    pipeline.unet.load_state_dict(loaded or {}, strict=False)
+    engine = rollout.Engine(pipeline, device="cpu", max_batch_size=2)
     engine.update_lora(weightsync.pack(adapter("ddpm", seed), version=0))
     return engine.generate(ask)
 
@@ -49,6 +60,20 @@ def group(healthy_pair):
     healthy_pair.update_lora(refs(1), rewind=True)
     healthy_pair.wake()
     return healthy_pair
+
+
+@pytest.fixture
+def retrained(group, monkeypatch):
+    """The group, with its first weights as version 0, and again afterwards. An update has many buckets."""
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 16 << 10)
+    first = weightsync.pack_weights(tiny.make("ddpm").unet.state_dict(), version=0)
+    group.update_weights(first, rewind=True)
+    yield group
+    group.update_weights(first, rewind=True)
+
+
+def files_of_each(group):
+    return [weights_files(pid) for pid in of_each(group, "pid")]
 
 
 def test_replicas_give_what_one_engine_gives_and_it_replays_exactly(group):
@@ -132,6 +157,117 @@ def test_calls_that_do_not_block_run_in_order_and_never_mix_versions(group, cont
     assert same(first.result(), expected(0))
 
 
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleeping_replicas_share_one_copy_of_new_weights(retrained, level):
+    retrained.sleep(level)
+    old, new = files_of_each(retrained)[0], weights(level)
+    receipt = retrained.update_weights(weightsync.publish_weights(new, version=1))
+    mine, theirs = files_of_each(retrained)
+    assert mine == theirs
+    assert {folder == "/dev/shm" for folder, _ in mine - old} == {level == 1}
+    assert len(mine) == len(old)
+    shown = {"version": 1, "digest": receipt.digest}
+    assert [retrained.status()["weights"], *of_each(retrained, "weights")] == [shown] * 3
+    assert of_each(retrained, "level") == [level] * 2
+    retrained.wake()
+    batch, wanted = retrained.generate(ASK), expected(loaded=new)
+    assert same(batch, wanted)
+    assert (batch.weights_version, batch.base, batch.version) == (1, wanted.base, 1)
+
+
+def test_a_replica_that_has_not_committed_never_sees_new_weights(ray, retrained):
+    def bias(replica):
+        return replica._executor._pipeline.unet.conv_in.bias.clone()
+
+    new, actors = weights(1), retrained.actors
+    published = weightsync.publish_weights(new, version=1)
+    ray.get([actor.stage.remote(-1, published, 30, True) for actor in actors])
+    assert same(retrained.generate(ASK), expected())
+    ray.get(actors[0].commit.remote(-1, ()))
+    ahead, behind = ray.get([actor.__ray_call__.remote(bias) for actor in actors])
+    ray.get(actors[1].discard.remote(-1))
+    assert ahead.equal(new["conv_in.bias"])
+    assert behind.equal(tiny.make("ddpm").unet.conv_in.bias)
+
+
+def test_weights_that_are_refused_change_nothing_and_are_kept_nowhere(ray, retrained):
+    def refuse_once(replica):
+        def refuse(update):
+            del replica._executor.stage_weights
+            raise OSError("No space left on device")
+
+        replica._executor.stage_weights = refuse
+
+    def push(values=None, version=1, change=lambda own: own, **options):
+        """As if from another process, so that the group takes its own copy."""
+        published = weightsync.publish_weights(values or new, version=version)
+        retrained.update_weights(dataclasses.replace(published, buckets=change(published.buckets), owner=""), **options)
+
+    def one_refuses():
+        ray.get(retrained.actors[1].__ray_call__.remote(refuse_once))
+        push()
+
+    new, never = weights(1), ray.remote(resources={"nowhere": 1})(lambda: None).remote()
+    files, stored = files_of_each(retrained), stored_bytes(ray)
+    refusals = {
+        "No space": one_refuses,
+        "ghost.weight": lambda: push(new | {"ghost.weight": torch.ones(1)}),
+        "already pushed": lambda: push(version=0),
+        "has not all come": lambda: push(change=lambda own: own[:-1]),
+        "corrupt": lambda: push(change=lambda own: (*own[:-1], ray.put([~one for one in ray.get(own[-1])]))),
+        "timed out": lambda: push(change=lambda own: (*own[:-1], never), timeout=2),
+    }
+
+    def everywhere(switch):
+        switch()
+        ray.get([one.__ray_call__.remote(lambda _: switch()) for one in (retrained._coordinator, *retrained.actors)])
+
+    everywhere(gc.disable)
+    try:
+        for message, refused in refusals.items():
+            with pytest.raises((weightsync.UpdateError, OSError), match=message):
+                refused()
+            retrained.wake()  # it follows the undoing
+            assert files_of_each(retrained) == files, message
+            eventually(lambda: stored_bytes(ray) <= stored, 10)
+    finally:
+        everywhere(gc.enable)
+        ray.cancel(never)
+    batch = retrained.generate(ASK)
+    assert (same(batch, expected()), batch.weights_version) == (True, 0)
+
+
+def test_weights_take_their_turn_and_a_rewind_changes_only_what_it_names(retrained, controls):
+    even, odd = weights(1, slice(0, None, 2)), weights(2, slice(1, None, 2))
+    (controls / "hold").touch()
+    before = retrained.submit.generate(ASK)
+    waiting(controls, 2)
+    with pytest.raises(weightsync.UpdateError, match=r"timed out after 0\.2 s"):
+        retrained.update_weights(weightsync.pack_weights(weights(3), version=9), timeout=0.2)
+    pushed = retrained.submit.update_weights(weightsync.pack_weights(even, version=5))
+    after = retrained.submit.generate(ASK)
+    (controls / "hold").unlink()
+    assert [before.result().weights_version, pushed.result().version, after.result().weights_version] == [0, 5, 5]
+    assert same(before.result(), expected())
+    assert same(after.result(), expected(loaded=even))
+    with pytest.raises(weightsync.UpdateError, match="stale"):
+        retrained.update_weights(weightsync.pack_weights(odd, version=2))
+    retrained.update_weights(weightsync.pack_weights(odd, version=2), rewind=True)
+    assert same(retrained.generate(ASK), expected(loaded=even | odd))
+
+
+def test_the_object_store_holds_only_the_sum_of_partial_updates(ray, retrained):
+    whole, total = weights(1), {}
+    nbytes = sum(one.nbytes for one in whole.values())
+    others = stored_bytes(ray) - nbytes
+    for version in range(1, 31):
+        part = {name: one + version / 1000 for name, one in list(whole.items())[version % 5 :: 2 + version % 7]}
+        retrained.update_weights(weightsync.publish_weights(part, version=version))
+        total |= part
+    eventually(lambda: stored_bytes(ray) - others <= 1.1 * nbytes, 20)
+    assert same(retrained.generate(ASK), expected(loaded=total))
+
+
 def test_workers_reach_a_group_by_name_or_handle_and_wait_for_wake(ray, group):
     @ray.remote(num_cpus=0)
     def work(handle, wait):
@@ -153,6 +289,8 @@ def test_workers_reach_a_group_by_name_or_handle_and_wait_for_wake(ray, group):
 def test_lost_and_never_resolving_refs(ray, group):
     publisher = ray.remote(num_cpus=0)(workers.Publisher).remote()
     orphaned, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1, r=256), 2))  # too large to be inlined
+    new = weights(1)
+    orphans = ray.get(publisher.__ray_call__.remote(lambda _: weightsync.publish_weights(new, version=99)))
     kill(pid)
     # Until Ray notices the death the bytes are still there, and pushing them would rightly succeed.
     eventually(lambda: stored_bytes(ray) < adapter("ddpm", 1, r=256).nbytes)
@@ -160,6 +298,8 @@ def test_lost_and_never_resolving_refs(ray, group):
     for lost in (orphaned, dataclasses.replace(refs(2), buffer=never)):
         with pytest.raises(weightsync.UpdateError, match="is lost"):
             group.update_lora(lost, timeout=1)
+    with pytest.raises(weightsync.UpdateError, match=r"version 99 of the weights is lost.*publisher"):
+        group.update_weights(orphans)
     ray.cancel(never)
     assert same(group.generate(ASK), expected())
 
@@ -173,8 +313,13 @@ def test_a_killed_replicas_share_is_redone(group, controls):
     assert versions(group) == [1, 1]
 
 
-def test_after_the_publisher_and_every_replica_die_the_group_is_as_it_was(ray, group):
-    publisher = ray.remote(num_cpus=0)(workers.Publisher).remote()
+def test_after_the_publisher_and_every_replica_die_the_group_is_as_it_was(ray, retrained):
+    def push(_, handle, values, version):
+        handle.update_weights(weightsync.publish_weights(values, version=version))
+
+    group, publisher = retrained, ray.remote(num_cpus=0)(workers.Publisher).remote()
+    for version in (1, 2):
+        ray.get(publisher.__ray_call__.remote(push, group, weights(version, slice(0, None, version + 1)), version))
     published, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1, r=64), 3))
     group.update_lora(published)
     group.update_lora(refs(0, name="old"))
@@ -193,7 +338,9 @@ def test_after_the_publisher_and_every_replica_die_the_group_is_as_it_was(ray, g
     )
     assert [(one["level"], one["adapters"]) for one in healthy(group)["replicas"]] == [(2, status["adapters"])] * 2
     group.wake()
-    assert same(group.generate(ASK), before)
+    after = group.generate(ASK)
+    assert same(after, before)
+    assert (after.weights_version, after.base) == (2, before.base)
     group.remove_lora("old")
 
 
@@ -205,13 +352,14 @@ def test_old_versions_leave_the_object_store(ray, group):
     eventually(lambda: large[0].nbytes <= stored_bytes(ray) <= before + 1.1 * large[0].nbytes, 20)
 
 
-def test_the_status_command(group, capsys):
-    group.sleep()
+def test_the_status_command(retrained, capsys):
+    retrained.sleep()
     assert main(["status"]) == 0
     header, *rows = capsys.readouterr().out.splitlines()
     assert header.split()[:7] == ["GROUP", "REPLICA", "NODE", "STATE", "ADAPTER", "VERSION", "DIGEST"]
     assert [row.split()[3:9] for row in rows] == [
-        ["asleep", "(level", "1)", "policy", "1", adapter("ddpm").digest[:12]]
+        ["asleep", "(level", "1)", "(weights)", "0", retrained.status()["weights"]["digest"][:12]],
+        ["asleep", "(level", "1)", "policy", "1", adapter("ddpm").digest[:12]],
     ] * 2
     assert main(["status", "pair", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)[0]["replicas"][1]["host_bytes"] > 0
@@ -219,27 +367,38 @@ def test_the_status_command(group, capsys):
 
 def test_a_replica_added_later_catches_up_and_one_refusal_changes_none(ray, tmp_path):
     make = functools.partial(workers.controlled, tmp_path)
-    with rollout.launch(make, checkpoint_dir=tmp_path / "store") as group:
+    with rollout.launch(make, checkpoint_dir=tmp_path / "store", max_batch_size=2) as group:
         group.update_lora(weightsync.pack(trainer_for(tiny.make("ddpm"), ["to_v"]), version=1))
         group.sleep()
+        group.update_weights(weightsync.pack_weights(weights(1, slice(0, None, 2)), version=1))
+        group.update_weights(weightsync.pack_weights(weights(2, slice(0, None, 3)), version=2))
+        group.wake()
+        first = group.generate(ASK)
+        group.sleep()
         group.add_replicas(1)
+        mine, theirs = files_of_each(group)
+        assert mine == theirs
         (tmp_path / f"full-stage-{healthy(group)['replicas'][1]['pid']}").touch()
         with pytest.raises(RuntimeError, match="No space"):
             group.update_lora(refs(2))
         assert versions(group) == [1, 1]
         replicas = group.status()["replicas"]
         assert [one["state"] for one in replicas] == ["asleep"] * 2
-        assert [path.name for path in tmp_path.glob("store/*/*.json")] == ["v00000001.json"]
+        assert [path.name for path in tmp_path.glob("store/*policy/*.json")] == ["v00000001.json"]
+        group.wake()
+        assert same(group.generate(ASK), first)
     eventually(lambda: all(ended(one["pid"]) for one in replicas), 10)
     assert rollout.cluster.group.group_names() in ([], ["pair"])
     with pytest.raises(RuntimeError, match="closed"):
         group.wake()
-    with rollout.launch(make, checkpoint_dir=tmp_path / "store") as resumed:
-        assert resumed.generate(ASK).digest == replicas[0]["adapters"]["policy"]["digest"]
+    with rollout.launch(make, checkpoint_dir=tmp_path / "store", max_batch_size=2) as resumed:
+        again = resumed.generate(ASK)
+        assert again.digest == replicas[0]["adapters"]["policy"]["digest"]
+        assert (same(again, first), again.weights_version, again.base) == (True, 2, first.base)
         with pytest.raises(weightsync.UpdateError, match="stale"):
             resumed.update_lora(refs(0))
         resumed.update_lora(refs(0), rewind=True)
-    assert [path.name for path in tmp_path.glob("store/*/*.json")] == ["v00000000.json"]
+    assert [path.name for path in tmp_path.glob("store/*policy/*.json")] == ["v00000000.json"]
 
 
 def test_if_one_replica_cannot_wake_all_stay_asleep(ray, sim):

@@ -114,12 +114,13 @@ def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
 
 
 DRIVER = """
-import contextlib, sys, ray, rollout, weightsync
+import contextlib, sys, ray, rollout, torch, weightsync
 from tests.support import engines
 with rollout.launch(sys.argv[1], replicas=2, gpus_per_replica=0.25, device="cpu", name="watched") as group:
     group.update_lora(weightsync.publish(engines.adapter("ddpm", r=256), version=7))
     with contextlib.suppress(weightsync.UpdateError):
         group.update_lora(weightsync.publish(engines.adapter("ddpm"), version=6))
+    group.update_weights(weightsync.pack_weights({"conv_out.bias": torch.zeros(3)}, version=5))
     group.generate(engines.request("ddpm"))
     here = ray.get_runtime_context().get_node_id()
     elsewhere = [replica["node"] != here for replica in group.status()["replicas"]]
@@ -138,6 +139,8 @@ def test_fractional_gpus_status_and_metrics(cluster, model):
         wanted = [
             r'ray_lorasync_adapter_version\{.*group="watched".*\} 7',
             rf'ray_lorasync_update_bytes(_total)?\{{.*group="watched".*\}} ({ready.split()[-1]}|\d\.\d+e)',
+            r'ray_lorasync_weights_version\{.*group="watched".*\} 5',
+            r'ray_lorasync_weights_bytes(_total)?\{.*group="watched".*\} 12',
             r'ray_lorasync_refusals(_total)?\{.*error="UpdateError".*\} 1',
             r'ray_lorasync_phase_seconds_count\{.*group="watched".*phase="generate".*\} 1',
             r'ray_lorasync_memory_bytes\{.*place="host"',

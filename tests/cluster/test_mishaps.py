@@ -192,7 +192,7 @@ def test_a_removed_placement_group_fails_its_replica_and_another_can_be_added(ra
 
 def test_a_checkpoint_that_was_given_up_is_withdrawn_before_the_next_is_written(ray, tmp_path, monkeypatch):
     entered, disk_is_back = threading.Event(), threading.Event()
-    monkeypatch.setattr(checkpoints, "_flush", lambda path: entered.set() or disk_is_back.wait())
+    monkeypatch.setattr(checkpoints, "flush", lambda path: entered.set() or disk_is_back.wait())
     store = RayStore("launcher", checkpoints.Checkpoints(tmp_path), False)
 
     async def scenario():

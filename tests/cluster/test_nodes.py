@@ -1,10 +1,11 @@
 """A head, on which groups are launched, and worker nodes with one CPU each, which stands for a GPU."""
 
 import pytest
+import torch
 
 import rollout
 import weightsync
-from tests.support import engines, workers
+from tests.support import engines, tiny, workers
 from tests.support.cluster import coordinator_pid, ended, eventually, kill, of_each, require_ray, without_gpus
 from tests.support.engines import adapter, request, same
 
@@ -40,14 +41,27 @@ def ray(cluster):
 
 
 def test_a_version_survives_the_node_of_its_publisher_and_of_every_replica(ray, cluster):
+    """The weights are three times the size of a node's object store."""
+
+    def make():
+        pipeline = tiny.make("ddpm")
+        pipeline.unet.ballast = torch.nn.ParameterList(torch.zeros(10 << 20) for _ in range(6))
+        return pipeline
+
+    def weights(_, version, numbers):
+        values = {f"ballast.{number}": torch.arange(10.0 * 2**20) + number + version for number in numbers}
+        return weightsync.publish_weights(values, version=version)
+
     (worker,) = cluster.worker_nodes
-    with rollout.launch(engines.factory("ddpm"), cpus_per_replica=1) as group:
+    with rollout.launch(make, cpus_per_replica=1) as group:
         coordinator = ray.get_actor(group.name, namespace="lorasync")
         its_node = coordinator.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
         assert ray.get(its_node) == cluster.head_node.node_id
         trainer = ray.remote(**rollout.cluster.errands.on_node(worker.node_id))(workers.Publisher).remote()
         refs, _ = ray.get(trainer.publish.remote(adapter("ddpm", r=256), 1))  # too large to be inlined
         group.update_lora(refs)
+        group.update_weights(weights(None, 1, range(6)))
+        group.update_weights(ray.get(trainer.__ray_call__.remote(weights, 2, range(1, 6))))
         before = group.generate(ASK)
         assert of_each(group, "node") == [worker.node_id]
 
@@ -56,6 +70,10 @@ def test_a_version_survives_the_node_of_its_publisher_and_of_every_replica(ray, 
         after = group.submit.generate(ASK).result(300)
         assert (after.version, after.digest, of_each(group, "node")) == (1, refs.digest, [other.node_id])
         assert same(after, before)
+    for number, tensor in enumerate((trained := make()).unet.ballast):
+        tensor.data = torch.arange(10.0 * 2**20) + number + (2 if number else 1)
+    with rollout.Engine(trained, device="cpu") as fresh:
+        assert (after.weights_version, after.base, before.base) == (2, *[fresh.generate(ASK).base] * 2)
 
 
 def test_a_dead_coordinator_leaves_its_room_and_its_checkpoints_to_the_next_launch(ray, tmp_path):

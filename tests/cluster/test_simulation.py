@@ -5,7 +5,8 @@ import collections
 
 import pytest
 
-from rollout.cluster import replica_set, roster
+from rollout.cluster import replica_set, roster, transaction
+from rollout.cluster.copies import Copies
 from rollout.cluster.life import Life
 from rollout.cluster.sequencer import Sequencer
 from rollout.cluster.transaction import GroupTransaction
@@ -25,10 +26,10 @@ def test_three_hundred_schedules_keep_the_promises_and_meet_every_kind_of_ending
     for seed in range(300):
         for call in simulate(seed):
             endings[call.verb].add(ending(call))
-    for verb in ("generate", "update_lora", "sleep", "wake"):
+    for verb in ("generate", "update_lora", "update_weights", "sleep", "wake"):
         assert endings[verb] >= {"done", "unheard", "Cancelled", "Refusal"}, verb
     assert endings["generate"] >= {"EngineAsleep", "StaleVersion", "AdapterError"}
-    assert "UpdateError" in endings["update_lora"]
+    assert "UpdateError" in endings["update_lora"] & endings["update_weights"]
 
 
 @pytest.mark.slow
@@ -53,6 +54,10 @@ async def nothing(*_):
 
 async def the_publishers_refs(store, source, timeout):
     return source
+
+
+async def the_last_alone(copies, earlier, later):
+    return later
 
 
 async def stopped(life):
@@ -82,6 +87,8 @@ PLANTED = {
     "a timeout does not bound the commit": (GroupTransaction, "_while_there_is_time", however_long),
     "a running request loses its version": (Scheduler, "adapters_in_use", lambda _: set()),
     "calls take effect as they arrive": (Sequencer, "admit", nothing),
+    "a late joiner gets only the last update of weights": (Copies, "added", the_last_alone),
+    "weights are kept under the publisher's names": (transaction, "renamed", lambda refs, names: refs),
 }
 
 

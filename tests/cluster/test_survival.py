@@ -11,12 +11,22 @@ from tests.support import virtual_time
 from tests.support.fake_replicas import FakeGroup, published, until, with_group
 from tests.support.virtual_time import now
 from weightsync import UpdateError
+from weightsync.weights.refs import NoRoom
 
 
 async def served(group):
     """The version of a request's samples."""
     (version,) = {part.version for part in await group.generate(4)}
     return version
+
+
+async def weights_served(group):
+    """The version and the values that a request's samples have, on all the replicas."""
+    await asyncio.sleep(5)
+    parts = await group.generate(4)
+    assert {part.replica for part in parts} == set(group.replicas)
+    ((version, values),) = {(part.weights_version, part.weights) for part in parts}
+    return version, {name.removeprefix("unet."): value for name, value in values}
 
 
 def kill_all(group):
@@ -127,6 +137,46 @@ async def test_with_no_checkpoint_the_next_push_mends_the_group(group, remedy, v
         await group.generate(1)
     await (group.send("remove_lora", "policy") if remedy == "remove" else group.push(version))
     assert await served(group) == version
+
+
+@with_group()
+async def test_a_replica_that_missed_some_weights_serves_nothing_until_it_has_their_sum(group):
+    group.replicas[1].faults["commit"] = OSError("the disk is full")
+    await group.push_weights(1, a=1, b=1)
+    await group.push_weights(2, b=2)
+    group.replicas[1].faults["commit"] = OSError("and again as it catches up")
+    assert {part.replica for part in await group.generate(4)} == {0}
+    assert (await weights_served(group), group.replicas[1].staged) == ((2, {"a": 1, "b": 2}), {})
+
+
+@with_group(checkpoints=True)
+async def test_a_lost_sum_of_weights_comes_back_from_its_checkpoint_to_be_added_to(group):
+    await group.push_weights(1, a=1, b=1)
+    lose_the_groups_copies(group)
+    await group.push_weights(2, b=2)
+    kill_all(group)
+    assert await weights_served(group) == (2, {"a": 1, "b": 2})
+
+
+@with_group()
+async def test_with_no_checkpoint_a_lost_sum_is_mended_only_by_all_its_weights(group):
+    await group.push_weights(1, a=1, b=1)
+    group.store.kept[-1].lost = True
+    with pytest.raises(UpdateError, match="the next push of all the weights that have been updated"):
+        await group.push_weights(2, b=2)
+    assert await weights_served(group) == (1, {"a": 1, "b": 1})
+    kill_all(group)
+    await group.push_weights(2, a=2, b=2)
+    assert await weights_served(group) == (2, {"a": 2, "b": 2})
+
+
+@with_group()
+async def test_weights_that_there_is_no_room_to_sum_are_refused_for_that(group):
+    await group.push_weights(1, a=1, b=1)
+    group.store.faults["added"] = NoRoom("the store is full")
+    with pytest.raises(UpdateError, match=r"^the store is full"):
+        await group.push_weights(2, b=2)
+    assert await weights_served(group) == (1, {"a": 1, "b": 1})
 
 
 @pytest.mark.parametrize("step", ["keep", "draft", "publish"])

@@ -9,7 +9,8 @@ import lora
 import rollout
 import weightsync
 from sleepwake import Sleeper
-from tests.support import engines, simdevice, tiny  # noqa: F401
+from tests.distributed import gathers
+from tests.support import devices, engines, simdevice, tiny  # noqa: F401
 from tests.support.adapters import with_peft
 
 
@@ -59,6 +60,18 @@ class DeviceOnly(distributed.ProcessGroup):
         return distributed.distributed_c10d._world.pg_names[self]
 
 
+def whole_weights(mesh):
+    """Shards on the host pass through the device a bucket at a time."""
+    model, updates = gathers.ragged(), []
+    expected = gathers.values_of(model, torch.bfloat16)
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    fsdp.fully_shard(model, mesh=mesh, mp_policy=policy, offload_policy=fsdp.CPUOffloadPolicy())
+    with gathers.small_buckets():
+        peak = devices.peak(lambda: updates.append(weightsync.pack_weights(model, version=0)))
+    assert 0 < peak <= gathers.BUCKET
+    assert gathers.wrong_in(updates[0], expected) == []
+
+
 def main():
     distributed.Backend.register_backend("deviceonly", DeviceOnly, devices=["sim"])
     distributed.init_process_group("deviceonly")
@@ -86,6 +99,7 @@ def main():
     assert not [cause for cause in rollout.diagnose(model, batch).causes if "other base weights" in cause]
     with pytest.raises(ValueError, match="its own CPU offload"):
         Sleeper(model, keep_trainable=True)
+    whole_weights(mesh)
     print("exact", flush=True)
 
 

@@ -19,8 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 import lora
 import rollout
 import weightsync
-from tests.support import engines
-from tests.support.adapters import ATTENTION, trainer_for
+from tests.distributed import gathers
+from tests.support import engines, tiny
+from tests.support.adapters import ATTENTION, trainer_for, with_peft
 from tests.support.engines import request
 from tests.support.pages import ROOT, blocks
 from tests.support.trainers import MODES, denoisers, distance, pair, trained
@@ -38,7 +39,7 @@ def ddp(model):
 
 
 def fsdp2(model, **policy):
-    mesh, inner = distributed.init_device_mesh("cpu", (2,)), model.get_base_model()
+    mesh, inner = distributed.init_device_mesh("cpu", (2,)), getattr(model, "get_base_model", lambda: model)()
     for module in (*blocks_of(inner), model):
         fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(**policy))
     return model
@@ -162,6 +163,72 @@ def off_policy_first(wrap):
     return counts
 
 
+def retrained(wrap, dtype=torch.float32, head_only=False):
+    """Real steps on the whole denoiser, or on a head beside a LoRA, each pushed and replayed."""
+    engine, trainer = engines.engine("sd35", dtype=dtype, batch_invariant=True), denoisers("sd35")
+    trainer.transformer.requires_grad_(True)
+    for buffer in trainer.transformer.buffers():
+        buffer.data = buffer.data.to(dtype)  # as FSDP casts only parameters
+    if head_only:
+        trainer.transformer = with_peft(trainer.transformer, modules_to_save=["proj_out"])
+    trainer, rank = wrapped(trainer, wrap), distributed.get_rank()
+    optimiser, found = torch.optim.Adam(trained(trainer), lr=1e-3), {"gaps": [], "bases": []}
+    for version in range(3):
+        with gathers.small_buckets(1 << 16):
+            engine.update_weights(weightsync.pack_weights(trainer, version=version))
+        if head_only:
+            engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=version))
+        batch = engine.generate(request("sd35", steps=2), samples=[2 * rank])
+        log_probs = rollout.replay(trainer, batch)
+        found["gaps"].append((log_probs - batch.log_probs).abs().max().item())
+        found["bases"].append(batch.base)
+        if version < 2:
+            (log_probs.sum() * (rank + 1)).backward()
+            with torch.no_grad():
+                rollout.replay(trainer, batch)  # which leaves FSDP2's root gathered through the step
+            optimiser.step()
+            optimiser.zero_grad()
+    state = {name: whole(tensor) for name, tensor in trainer.transformer.state_dict().items()}
+    fresh = tiny.make("sd35")
+    if head_only:
+        head = {name: state[f"base_model.model.proj_out.modules_to_save.default.{name}"] for name in ("weight", "bias")}
+        fresh.transformer.proj_out.load_state_dict(head)
+    else:
+        fresh.transformer.load_state_dict({name.removeprefix("module."): one for name, one in state.items()})
+    with rollout.Engine(fresh, dtype=dtype, device="cpu") as other:
+        return found | {"fresh": other.generate(request("sd35", steps=2), samples=[0]).base}
+
+
+def second_ranks_refs():
+    model = fsdp2(denoisers("sd35").transformer.requires_grad_(True))
+    if distributed.get_rank() == 0:
+        return {"digest": weightsync.pack_weights(model, version=0).digest}
+    refs = weightsync.publish_weights(model, version=0)
+    with engines.engine("sd35") as engine:
+        refusal = gathers.refusal(lambda: engine.update_weights(refs))
+    return {
+        "digest": refs.digest,
+        "refusal": refusal,
+        "ray": "ray" in sys.modules and sys.modules["ray"].is_initialized(),
+    }
+
+
+def weights_off_policy_first(dtype, source=lambda model: model):
+    """As `off_policy_first`, for a whole denoiser with no adapter."""
+    engine, model = engines.engine("sd35", dtype=dtype), fsdp2(denoisers("sd35").transformer.requires_grad_(True))
+    weight, counts = model.transformer_blocks[0].attn.to_v.weight, []
+    model.proj_out.register_forward_hook(lambda *call: call[2] + 0.1)
+    engine.update_weights(weightsync.pack_weights(source(model), version=0))
+    batch = engine.generate(request("sd35", steps=2))
+    for factor in (0.5, 2):
+        with torch.no_grad(), warnings.catch_warnings(record=True) as caught, no_collectives_but_fsdps():
+            warnings.simplefilter("always")
+            weight.mul_(factor)
+            rollout.replay(model, batch)
+        counts.append(sum(one.category is rollout.ReplayMismatch for one in caught))
+    return counts
+
+
 def nudge(model):
     model.proj_out.base_layer.weight.data[-1, -1] += 1  # on the second rank's shard
 
@@ -180,8 +247,17 @@ SHUFFLED = {
     "fsdp2 wan22": lambda: shuffled("wan22", fsdp2, checkpointing="torch"),
     "fsdp2 wan22 rebatch": lambda: shuffled("wan22", fsdp2, invariant=False),
 }
+RETRAINED = {
+    "ddp whole": lambda: retrained(ddp),
+    "fsdp2 whole": lambda: retrained(fsdp2),
+    "fsdp2 whole bf16": lambda: retrained(RIGHT, BF16),
+    "fsdp2 head": lambda: retrained(fsdp2, head_only=True),
+}
 SCENARIOS = {
     **SHUFFLED,
+    **RETRAINED,
+    **gathers.SCENARIOS,
+    "second rank's refs": second_ranks_refs,
     **{
         f"recipe {name}": functools.partial(mixed, name, documented, BF16) for name in ("sd35", "flux", "qwen", "wan22")
     },
@@ -194,6 +270,8 @@ SCENARIOS = {
         "sd35", functools.partial(fsdp1, **NARROW, buffer_dtype=BF16, cast_root_forward_inputs=False)
     ),
     "fsdp2 off policy": lambda: off_policy_first(fsdp2),
+    "fsdp2 weights off policy": lambda: weights_off_policy_first(torch.float32),
+    "fsdp2 cast state off policy": lambda: weights_off_policy_first(BF16, lambda model: model.state_dict()),
 }
 
 

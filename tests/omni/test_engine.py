@@ -15,6 +15,7 @@ import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import adapter_for, net, trainer_for
 from tests.support.cluster import eventually, private_ray, require_loopback
+from tests.support.omni_weights import check_weights
 from tests.support.trajectories import check_trajectories
 
 LATENTS = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
@@ -92,7 +93,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         assert steps_of_a_cancelled_request(engine, folder, ranks) == ["."] * ranks
         assert distance(engine.generate(ASK), batch) == 0
         assert psutil.Process(status["pid"]).children(recursive=True) == processes
-        check_trajectories(engine, "qwen", version=2)
+        check_weights(engine, "qwen", check_trajectories(engine, "qwen", version=2))
         if ranks == 2:
             engine.wake()  # the first rank alone answers a request; this waits for the other too
             sizes = [[int(size) for size in (folder / f"rank{rank}.log").read_text().split()] for rank in range(2)]
@@ -107,7 +108,8 @@ import sys, numpy, pytest, torch, rollout, weightsync
 from vllm_omni.entrypoints.omni import Omni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from rollout.omni import WORKER_EXTENSION, Workers
-from tests.support import engines
+from tests.support import engines, tiny
+from tests.support.omni_weights import shifted
 
 omni = Omni(model=sys.argv[1], dtype="float32", enforce_eager=True, worker_extension_cls=WORKER_EXTENSION)
 def image():
@@ -136,6 +138,8 @@ omni.close()
 
 with engines.engine("qwen", checkpoint_dir=sys.argv[2]) as ours:
     ours.update_lora(update)
+    ours.update_weights(weightsync.pack_weights(shifted(tiny.make("qwen").transformer, 7), version=5))
+    expected = ours.generate(engines.request("qwen", sampler="flow"))
 options = {"dtype": "float32", "enforce_eager": True, "checkpoint_dir": sys.argv[2]}
 with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
     before = engine.generate(engines.request("qwen"))
@@ -143,7 +147,9 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(engines.request("qwen"))
     assert after.media.equal(before.media) and after.version == 3
-    assert engine.generate(engines.request("qwen", sampler="flow")).log_probs.shape == (4, 4)
+    resumed = engine.generate(engines.request("qwen", sampler="flow"))
+    assert (resumed.log_probs.shape, resumed.weights_version) == ((4, 4), 5)
+    torch.testing.assert_close(resumed.final_latents, expected.final_latents, rtol=0, atol=1e-4)
     latents = torch.ones(4, 6, 16)
     latents[1] = torch.nan
     with pytest.warns(UserWarning, match="non-finite"):
@@ -151,13 +157,34 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
     assert spoilt.finite.tolist() == [True, False, True, True] and after.finite.all()
     engine.update_lora(weightsync.pack(engines.adapter("qwen"), version=4))
 assert engines.engine("qwen", checkpoint_dir=sys.argv[2]).status()["adapters"]["policy"]["version"] == 4
+
+model, ask = tiny.make("qwen"), engines.request("qwen", sampler="flow")
+with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
+    for version, part in enumerate(("", "to_k.", "img_in")):
+        tensors = {name: one for name, one in shifted(model.transformer, version).items() if part in name}
+        model.transformer.load_state_dict(tensors, strict=False)
+        engine.update_weights(weightsync.pack_weights(tensors, version=version))
+    with pytest.raises(weightsync.UpdateError, match="stale"):
+        engine.update_weights(weightsync.pack_weights(shifted(model.transformer, 8), version=1))
+    with pytest.raises(weightsync.UpdateError, match="nothing: .* no such weight"):
+        engine.update_weights(weightsync.pack_weights(tensors | {"nothing": latents[0]}, version=3))
+    before = engine.generate(ask)
+    with pytest.raises(Exception):
+        engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
+    after = engine.generate(ask)
+model.save_pretrained(sys.argv[3])
+with rollout.Engine(sys.argv[3], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
+    loaded = engine.generate(ask)
+for batch in (before, after):
+    assert (batch.weights_version, batch.base) == (2, loaded.base)
+    assert batch.media.equal(loaded.media) and batch.log_probs.equal(loaded.log_probs)
 print("all well")
 """
 
 
 def test_in_a_users_own_engine_and_after_a_failed_request(folder, tmp_path):
     require_loopback()
-    command = [sys.executable, "-c", OWN_ENGINE, folder, tmp_path]
+    command = [sys.executable, "-c", OWN_ENGINE, folder, tmp_path / "checkpoints", tmp_path / "trained"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "all well" in done.stdout, done.stderr[-4000:]
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import lora
 import weightsync
-from tests.omni.layers import experts, hunyuan
+from tests.omni.layers import experts, hunyuan, weights
 from tests.omni.layers.factors import factors
 from tests.support import omni
 from tests.support.adapters import ATTENTION, call, denoiser_and_inputs, serving, with_peft
@@ -125,4 +125,5 @@ def one_rank_refuses(rank, ranks, config):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_real_ranks(ranks):
-    omni.on_ranks(ranks, linears, gathered_outputs, qwen_image, one_rank_refuses, *experts.CHECKS, *hunyuan.CHECKS)
+    others = *experts.CHECKS, *hunyuan.CHECKS, *weights.CHECKS
+    omni.on_ranks(ranks, linears, gathered_outputs, qwen_image, one_rank_refuses, *others)

@@ -5,14 +5,17 @@ import functools
 import types
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 import lora
 import weightsync
+from tests.omni.layers.weights import push, workers_on
 from tests.support import omni
 from tests.support.adapters import adapter_for, call, denoiser_and_inputs, moved, net, with_peft
 from tests.support.devices import require_compiler
+from tests.support.omni_weights import shifted
 
 
 class Pipeline(nn.Module):
@@ -57,11 +60,19 @@ def each_strategy(rank, ranks, config):
                 device,
             )
             for version, level in enumerate((0, 1, 2)):
+                model.load_state_dict(weights := shifted(model, version))
                 reference = with_peft(model, r=4 << version, seed=version)
                 adapter = lora.Adapter.from_peft(reference)
                 if level:
                     worker.sleep(level, False)
                     assert all(weight.is_cpu for weight in pipeline.parameters()), flag
+                with pytest.raises(weightsync.UpdateError, match="no such weight"):
+                    push(workers_on(worker), {"nothing": torch.ones(1)}, version)
+                assert backend.enabled == (not level), flag
+                before = simdevice.counters()
+                push(workers_on(worker), weights, version)
+                assert backend.enabled == (not level), flag
+                assert not level or not (simdevice.counters() - before).to_device_bytes, flag
                 before = simdevice.counters()
                 worker.commit(worker.stage(weightsync.pack(adapter, version=version)), in_use=())
                 assert (simdevice.counters() - before).to_device_bytes >= adapter.nbytes, flag
@@ -84,7 +95,7 @@ def test_buffers_stay_on_the_device_through_each_offload_strategy_and_sleep():
     omni.on_ranks(1, each_strategy)
 
 
-def test_captured_graphs_outlive_no_sleep_and_no_change_of_adapter():
+def test_captured_graphs_outlive_no_sleep_and_no_update():
     from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
 
     from rollout.omni.worker import OmniWorker
@@ -93,7 +104,7 @@ def test_captured_graphs_outlive_no_sleep_and_no_change_of_adapter():
     runner.release_captured_graphs = functools.partial(DiffusionModelRunner.release_captured_graphs, runner)
     worker = OmniWorker(runner, torch.device("cpu"))
 
-    def push(version):
+    def push_lora(version):
         update = weightsync.pack(adapter_for(net(), seed=version), version=version)
         worker.commit(worker.stage(update), in_use=())
 
@@ -104,8 +115,16 @@ def test_captured_graphs_outlive_no_sleep_and_no_change_of_adapter():
         worker.before_request()
         return bool(runner.graph_runners)
 
-    assert not survives(lambda: push(0))
+    assert not survives(lambda: push_lora(0))
     assert survives(worker.status)
     assert not survives(lambda: (worker.sleep(1, False), worker.wake()))
-    assert not survives(lambda: push(1))
+    assert not survives(lambda: push_lora(1))
     assert not survives(lambda: worker.select("policy", 0.5, None))
+
+    runner.clear_prompt_embed_cache = cleared = mock.Mock()
+    name, weight = next(net().named_parameters())
+    with mock.patch("rollout.omni.extension._on_every_rank", lambda work: [work()]):
+        assert not survives(lambda: push(workers_on(worker), {name: weight + 1}, 0))
+        assert not cleared.called
+        assert not survives(lambda: push(workers_on(worker), {"text_encoder.bias": torch.ones(4)}, 1))
+        assert cleared.called

@@ -18,6 +18,7 @@ from rollout.omni.recording import ORDER, Recorder
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.cluster import require_loopback
+from tests.support.omni_weights import check_weights, shifted
 from tests.support.trajectories import ROUNDING, check_trajectories, gap
 
 OPTIONS = {"dtype": "float32", "enforce_eager": True}
@@ -74,6 +75,7 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
                 asking()
         ours = engines.engine(name, 0)  # the diffusers back end takes such a rollout
         assert (ours.decode(batch, batch.final_latents).int() - batch.media).abs().max() <= 1
+        check_weights(engine, name, trainer)
 
 
 def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
@@ -107,6 +109,11 @@ def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
         ):
             with pytest.raises(ValueError, match=message):
                 engine.generate(engines.request("wan22", sampler="flow", inputs=inputs))
+        late = trainer.transformer_2
+        late.load_state_dict(new := {key: one for key, one in shifted(late, 0).items() if "lora_" not in key}, False)
+        engine.update_weights(weightsync.pack_weights(new, version=0, component="transformer_2"))
+        after = engine.generate(engines.request("wan22", sampler="flow"))
+        assert gap(trainer, after) < ROUNDING < gap(trainer, batch)
 
 
 def test_wan_reads_text_as_diffusers_does(saved):
@@ -171,6 +178,7 @@ def test_in_step_mode_on_a_users_own_engine(saved):
             workers.generate(dataclasses.replace(request, min_version=99))
         with pytest.raises(ValueError, match=r"prompt_embeds would be ignored: .* in step mode"):
             workers.generate(engines.request("qwen", sampler="flow", inputs={"prompt_embeds": torch.ones(1, 2, 16)}))
+        check_weights(workers, "qwen", trainer)
 
 
 def test_a_request_that_was_merged_with_another_is_refused():

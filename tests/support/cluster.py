@@ -81,6 +81,16 @@ def stored_bytes(ray):
     return get_memory_info_reply(state).store_stats.object_store_bytes_used
 
 
+def weights_files(pid):
+    """The folder and inode of each file of weights that a process of the test's own Ray holds."""
+    found = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if (path := link.readlink()).name.startswith("lorasync-weights"):
+                found.add((str(path.parent), link.stat().st_ino))
+    return found
+
+
 def waiting(controls, count):
     """The processes of `workers.controlled` that have been held, once there are that many."""
     paths = eventually(lambda: len(found := list(controls.glob("waiting-*"))) >= count and found)

@@ -7,6 +7,8 @@ import inspect
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
 import rollout
 from rollout.cluster.client import InputLost, ReplicaDied, Reservation, StagedUpdate, Started
 from rollout.cluster.coordinator import Coordinator, GroupConfig
@@ -15,6 +17,13 @@ from rollout.runtime.batch import GenerateCall, Plan
 from rollout.runtime.state import State
 from tests.support import virtual_time
 from weightsync import Receipt, UpdateError, UpdateRefs
+from weightsync.versions import WeightsReceipt
+from weightsync.weights.buckets import Filler
+from weightsync.weights.manifest import Entry, WeightsManifest
+from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.total import Term, summed
+
+WEIGHTS = None  # their key among the adapters' names
 
 
 class Made(NamedTuple):
@@ -23,16 +32,51 @@ class Made(NamedTuple):
     replica: int
     digest: str | None
     base: str
+    weights_version: int | None
+    weights: frozenset[tuple[str, int]]
 
 
 class Blob:
     """Something in the object store."""
 
-    lost = False
+    def __init__(self, data=None):
+        self.data, self.lost = data, False
+
+
+class Buckets:
+    def __init__(self, refs):
+        self.refs = refs
+
+    def __getitem__(self, number):
+        check_there(self.refs, [blob := self.refs.buckets[number]])
+        return blob.data
 
 
 def published(version, digest=None, name="policy"):
     return UpdateRefs(None, Blob(), name, version, digest or str(version))
+
+
+def published_weights(version, values, digest=None):
+    """Each tensor is 64 bytes of one number. The engine's name for "a" is "unet.a"."""
+    filler, entries, digest = Filler(Blob), [], digest or str(version)
+    for name, value in values.items():
+        component, _, name = name.rpartition(".")
+        pieces = filler.add(np.full(8, value, np.int64).view(np.uint8))
+        entries.append(Entry(component, name, "int64", (8,), "", tuple(pieces)))
+    filler.flush()
+    return weights_refs(WeightsManifest(version, digest, tuple(entries)), filler.held)
+
+
+def weights_refs(manifest, blobs):
+    return WeightsRefs(manifest.encode(), tuple(blobs), manifest.version, manifest.digest, "publisher")
+
+
+def values_in(refs):
+    buckets, values = Buckets(refs), {}
+    for entry in WeightsManifest.decode(refs.manifest).entries:
+        (piece,) = entry.pieces
+        values[entry.full_name] = int(buckets[piece.bucket][piece.slot].view(np.int64)[0])
+    return values
 
 
 class Steered:
@@ -64,7 +108,7 @@ class FakeReplica(Steered):
         self.index, self.group, self.base = index, group, group.base
         self.state = State()
         self.state.loaded = group.loaded
-        self.staged, self.dropped, self.batches = {}, {}, []
+        self.staged, self.dropped, self.batches, self.weights = {}, {}, [], {}
         self.faults |= group.faults_of_all
         self.held |= group.held_by_all
         self.dead = self.stopped = False
@@ -96,13 +140,20 @@ class FakeReplica(Steered):
     async def stage(self, number, refs, timeout, versioned, aside):
         async with self.call("stage"):
             check_there(refs)
-            self.staged[number] = Receipt(refs.name, refs.version if versioned else None, refs.digest, 1)
-            return StagedUpdate(self.staged[number], 0)
+            if isinstance(refs, WeightsRefs):
+                self._check_no_new_weights("stage more")
+                values = {f"unet.{name.removeprefix('unet.')}": value for name, value in values_in(refs).items()}
+                receipt = WeightsReceipt("weights", refs.version, refs.digest, len(values))
+            else:
+                values, receipt = {}, Receipt(refs.name, refs.version if versioned else None, refs.digest, 1)
+            self.staged[number] = receipt, values
+            return StagedUpdate(receipt, 0, list(values))
 
     async def commit(self, number, in_use):
-        staged = self.staged.pop(number)
+        receipt, values = self.staged.pop(number)
         async with self.call("commit"):
-            self.state.record(staged, in_use)
+            self.state.record(receipt, in_use)
+            self.weights |= values
 
     async def discard(self, number):
         self.staged.pop(number, None)
@@ -120,6 +171,7 @@ class FakeReplica(Steered):
 
     async def set_depth(self, depth):
         async with self.call("sleep" if depth.level else "wake"):
+            self._check_no_new_weights("change its depth")
             self.state.level = depth.level
 
     async def prepare(self, number, request, share, group_size):
@@ -142,7 +194,8 @@ class FakeReplica(Steered):
             self.batches.append(sum(len(rows.samples) for rows in work.rows))
             last = work.stack.last
             version, digest = (last.version, last.digest) if last else (None, None)
-            return [Made(list(rows.samples), version, self.index, digest, self.base) for rows in work.rows]
+            weights = self.state.weights_version, frozenset(self.weights.items())
+            return [Made(list(rows.samples), version, self.index, digest, self.base, *weights) for rows in work.rows]
 
     async def drop(self, number, calls):
         self.dropped.setdefault(number, set()).update(calls)
@@ -168,18 +221,30 @@ class FakeReplica(Steered):
     async def kill(self):
         self.dead = True
 
+    def _check_no_new_weights(self, what):
+        """Staged weights are laid out for the model as it is, and at its level."""
+        if any(values for _, values in self.staged.values()):
+            self.group.broken.append(
+                f"replica {self.index} was told to {what} between staging weights and their commit"
+            )
+
     def _check_serves(self, stack):
+        self._check_no_new_weights("work")
         if self.state.level or not set(stack.receipts) <= set(self.state.held()):
             self.group.broken.append(f"replica {self.index} was given work on {stack} at {self.state.describe()}")
 
 
-def check_there(refs):
-    if refs.buffer.lost:
+def blobs_of(refs):
+    return refs.buckets if isinstance(refs, WeightsRefs) else [refs.buffer]
+
+
+def check_there(refs, blobs=None):
+    if any(blob.lost for blob in blobs or blobs_of(refs)):
         raise UpdateError(f"version {refs.version} is lost")
 
 
 class FakeStore(Steered):
-    """`stored` has each name's newest checkpoint."""
+    """`stored` has each name's newest checkpoint, and under `WEIGHTS` the sum of those."""
 
     def __init__(self, has_checkpoints):
         super().__init__()
@@ -190,6 +255,11 @@ class FakeStore(Steered):
         check_there(source)
         return self._copy(source)
 
+    async def added(self, total, later):
+        await self.enter("added")
+        terms = [Term(WeightsManifest.decode(one.manifest), one.buckets, Buckets(one)) for one in (total, later) if one]
+        return weights_refs(*summed(terms, self._put))
+
     async def resume(self, base):
         return list(map(self._copy, self.stored.values()))
 
@@ -199,10 +269,16 @@ class FakeStore(Steered):
             raise UpdateError(f"there is no checkpoint of {name}")
         return self._copy(self.stored[name])
 
+    async def newest_weights(self):
+        return await self.newest(WEIGHTS)
+
     async def draft(self, refs):
         await self.enter("draft")
         check_there(refs)
-        return FakeDraft(self, refs)
+        if not isinstance(refs, WeightsRefs):
+            return FakeDraft(self, refs.name, refs)
+        earlier = values_in(self.stored[WEIGHTS]) if WEIGHTS in self.stored else {}
+        return FakeDraft(self, WEIGHTS, published_weights(refs.version, earlier | values_in(refs), refs.digest))
 
     async def remove(self, name):
         await self.enter("unlink")
@@ -212,16 +288,21 @@ class FakeStore(Steered):
         pass
 
     def _copy(self, refs):
-        self.kept.append(Blob())
-        return dataclasses.replace(refs, buffer=self.kept[-1])
+        if isinstance(refs, WeightsRefs):
+            return dataclasses.replace(refs, buckets=tuple(self._put(blob.data) for blob in refs.buckets))
+        return dataclasses.replace(refs, buffer=self._put())
+
+    def _put(self, data=None):
+        self.kept.append(Blob(data))
+        return self.kept[-1]
 
 
 class FakeDraft:
-    def __init__(self, store, refs):
-        self.store, self.refs, self.found = store, refs, dict(store.stored)
+    def __init__(self, store, name, refs):
+        self.store, self.name, self.refs, self.found = store, name, refs, dict(store.stored)
 
     async def publish(self):
-        self.store.stored[self.refs.name] = self.refs
+        self.store.stored[self.name] = self.refs
         await self.store.enter("publish")
 
     async def withdraw(self):
@@ -279,6 +360,9 @@ class FakeGroup:
 
     def push(self, version, overtake=False, timeout=None):
         return self.send("update_lora", published(version), False, timeout, overtake)
+
+    def push_weights(self, version, timeout=None, **values):
+        return self.send("update_weights", published_weights(version, values), False, timeout)
 
     def generate(self, size, wait=0, **fields):
         call = GenerateCall.of(rollout.Request(group_size=size, steps=2, seed=0, **fields), None)

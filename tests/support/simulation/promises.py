@@ -14,6 +14,7 @@ from weightsync import UpdateError
 
 UNHEARD = object()
 NAMES = ("policy", "other")
+TENSORS = "abcde"
 FAULTY = re.compile("died|no replica c|other base weights|did not start|is lost|timed out|no checkpoint")
 
 
@@ -23,6 +24,7 @@ class Call:
     name: str = "policy"
     version: int | None = None  # or the least that a request takes
     digest: str | None = None
+    values: dict[str, int] | None = None  # of some of the `TENSORS`
     level: int = 0
     size: int = 0
     rewind: bool = False
@@ -48,6 +50,8 @@ class State(NamedTuple):
     level: int
     policy: Slot = Slot()
     other: Slot = Slot()
+    weights: Slot = Slot()
+    values: frozenset[tuple[str, int]] = frozenset()  # of all that have been updated, by the engine's names
 
     def adapters(self):
         return {name: slot[:2] for name in NAMES if (slot := getattr(self, name)).digest}
@@ -67,22 +71,26 @@ class Model:
             elif call.verb == "generate":
                 self._check_samples(call, calls[at + 1 :])
             else:
-                after = {_after(state, call) for state in self.states} - {None}
-                self.states = self.states | after if call.outcome is UNHEARD else after
+                self.states = _all_after(self.states, call)
                 assert self.states, f"acknowledged, where it had to be refused: {call}"
 
     def observe(self, status):
-        """Returns the state, which is now known."""
-        shown = status["level"], _adapters(status)
-        fitting = {state for state in self.states if (state.level, state.adapters()) == shown}
+        """Returns a state, which is now known but for the values that unheard updates may have left."""
+        shown = _shown(status)
+        fitting = {state for state in self.states if (state.level, state.adapters(), state.weights[:2]) == shown}
         assert fitting, f"status shows {shown}, and the state is one of {self.states}"
         self.states = fitting
         for replica in status["replicas"]:
             if replica["state"] in ("awake", "asleep"):
-                assert (replica["level"], _adapters(replica)) == shown, f"{replica} serves, but not {shown}"
+                assert _shown(replica) == shown, f"{replica} serves, but not {shown}"
             else:
                 assert replica["state"] == "restarting" or replica["error"], f"no reason is given for {replica}"
         return min(fitting, key=repr)
+
+    def observe_weights(self, version, values, where):
+        fitting = {state for state in self.states if (state.weights.version, state.values) == (version, values)}
+        assert fitting, f"{where} has {sorted(values)} as version {version}, and the state is one of {self.states}"
+        self.states = fitting
 
     def _check_error(self, call, later, faultless):
         error = call.outcome
@@ -120,6 +128,19 @@ class Model:
         allowed = {getattr(state, call.name).digest for state in self.states}
         allowed |= {one.digest for one in _may_move(call, later) if one.name == call.name and not one.failed}
         assert digest in allowed, f"served by none of {allowed}: {call}"
+        self._check_weights(call, later)
+
+    def _check_weights(self, call, later):
+        weights = {(part.weights_version, part.weights) for part in call.outcome}
+        assert len(weights) == 1, f"one request has several sets of weights: {call}"
+        if not call.seconds:
+            self.observe_weights(*weights.pop(), call)
+            return
+        met, states = set(self.states), self.states
+        for one in later:
+            if one.verb == "update_weights" and not one.failed:
+                met |= (states := _all_after(states, one))
+        assert weights <= {(state.weights.version, state.values) for state in met}, f"no sum of updates: {call}"
 
 
 def _may_move(call, later):
@@ -128,12 +149,22 @@ def _may_move(call, later):
     return [one for one in changes if one.overtake or call.seconds]
 
 
+def _all_after(states, call):
+    after = {_after(state, call) for state in states} - {None}
+    return states | after if call.outcome is UNHEARD else after
+
+
 def _after(state, call):
     """None if it must be refused."""
     slot = getattr(state, call.name)
     match call.verb:
         case "update_lora" if call.rewind or call.version > slot.highest:
             return state._replace(**{call.name: Slot(call.version, call.digest, call.version)})
+        case "update_weights" if call.rewind or call.version > slot.highest or slot[:2] == (call.version, call.digest):
+            values = dict(state.values) | {f"unet.{name}": value for name, value in call.values.items()}
+            return state._replace(
+                weights=Slot(call.version, call.digest, call.version), values=frozenset(values.items())
+            )
         case "remove_lora" if slot.digest:
             return state._replace(**{call.name: Slot(highest=slot.highest)})
         case "sleep":
@@ -145,5 +176,7 @@ def _after(state, call):
     return None
 
 
-def _adapters(status):
-    return {name: (held["version"], held["digest"]) for name, held in status["adapters"].items()}
+def _shown(status):
+    adapters = {name: (held["version"], held["digest"]) for name, held in status["adapters"].items()}
+    weights = status.get("weights", {})
+    return status["level"], adapters, (weights.get("version"), weights.get("digest"))

@@ -6,17 +6,21 @@ import functools
 import itertools
 import logging
 import random
+from unittest import mock
 
 import rollout
 from rollout.groups import Ticket
 from rollout.runtime.batch import GenerateCall
 from tests.support import virtual_time
-from tests.support.fake_replicas import published, until
-from tests.support.simulation.promises import NAMES, Call, Model, Slot, State
-from tests.support.simulation.world import World
+from tests.support.fake_replicas import WEIGHTS, published, published_weights, until, values_in
+from tests.support.simulation.promises import NAMES, TENSORS, Call, Model, Slot, State
+from tests.support.simulation.world import RESUMED, World
 from tests.support.virtual_time import now
+from weightsync.weights import buckets
 
-_VERBS = {"generate": 8, "update_lora": 6, "wake": 3, "sleep": 2, "remove_lora": 1, "add_replicas": 0.3}
+_VERBS = {"generate": 9, "update_lora": 6, "update_weights": 5, "wake": 3, "sleep": 2, "remove_lora": 1}
+_VERBS["add_replicas"] = 0.4
+_BUCKET_BYTES = 192  # three tensors
 _ROUND_SECONDS = 2000  # after which a call is taken to wait for ever
 _DELIVERY_SECONDS = 0.01
 _RENAME_SECONDS = 0.2  # of a checkpoint, which a timeout does not cut short
@@ -26,7 +30,8 @@ def simulate(seed):
     """Returns the calls, with how each ended. An AssertionError names the seed."""
     logging.disable(logging.ERROR)
     try:
-        return virtual_time.run(_Schedule(seed).play())
+        with mock.patch.object(buckets, "BUCKET_BYTES", _BUCKET_BYTES):
+            return virtual_time.run(_Schedule(seed).play())
     except Exception as error:
         raise AssertionError(f"seed {seed}: {error!r}") from error
     finally:
@@ -38,8 +43,12 @@ class _Schedule:
         self.dice = random.Random(seed)
         self.world = world = World(self.dice)
         start = Slot(None, "starting") if world.lora_path else Slot()
-        self.model = Model(State(int(world.config.asleep), Slot(0, "resumed", 0) if world.store.stored else start))
-        self.numbers, self.history = itertools.count(1), []
+        resumed, stored = Slot(0, "resumed", 0), world.store.stored
+        state = State(int(world.config.asleep), resumed if "policy" in stored else start)
+        if WEIGHTS in stored:
+            state = state._replace(weights=resumed, values=frozenset(RESUMED.items()))
+        self.model = Model(state)
+        self.numbers, self.history, self.pushed = itertools.count(1), [], []
 
     async def play(self):
         world, dice = self.world, self.dice
@@ -58,14 +67,28 @@ class _Schedule:
         dice = self.dice
         (verb,), number = dice.choices(list(_VERBS), list(_VERBS.values())), next(self.numbers)
         call = Call(verb, name=dice.choice([*NAMES, "policy", "policy"]), level=dice.randint(1, 2), size=1)
-        if verb == "update_lora":
+        if verb.startswith("update"):
             call.version, call.digest = number if dice.random() < 0.85 else 0, f"push {number}"
-            call.rewind, call.overtake = dice.random() < 0.1, dice.random() < 0.4
-            call.seconds = dice.choice([None, None, 0.3, 3, 20])
+            call.rewind, call.seconds = dice.random() < 0.1, dice.choice([None, None, 0.3, 3, 20])
+        if verb == "update_lora":
+            call.overtake = dice.random() < 0.4
+        elif verb == "update_weights":
+            self.choose_weights(call, number)
         elif verb == "generate":
             call.size, call.seconds = dice.choice([1, 1, 3, 6]), dice.choice([None, None, 2])
             call.version = dice.choice([None, None, None, max(number - 2, 0)])
         return call
+
+    def choose_weights(self, call, number):
+        """Some are pushed again, so that one receipt stands for several sums."""
+        dice, call.name = self.dice, "weights"
+        names = dice.sample(TENSORS, dice.choice([1, 1, 2, 3, 5]))
+        call.values = {name: 10 * number + at for at, name in enumerate(names)}
+        if self.pushed and dice.random() < 0.2:
+            again = dice.choice(self.pushed)
+            call.version, call.digest, call.values = again.version, again.digest, again.values
+            call.rewind = dice.random() < 0.5
+        self.pushed.append(call)
 
     async def round(self, calls, meddle=False):
         """Returns the state and the status once all is quiet."""
@@ -108,6 +131,11 @@ class _Schedule:
             case "update_lora":
                 self.world.losable.append((refs := published(call.version, call.digest, call.name)).buffer)
                 return refs, call.rewind, call.seconds, call.overtake
+            case "update_weights":
+                prefix = self.dice.choice(["", "unet."])
+                values = {prefix + name: value for name, value in call.values.items()}
+                self.world.losable += (refs := published_weights(call.version, values, call.digest)).buckets
+                return refs, call.rewind, call.seconds
             case "generate":
                 template = _generate_call(call.size, call.name)
                 ticket = Ticket.issue(template.request, template.samples)
@@ -128,11 +156,14 @@ class _Schedule:
         if world.store.has_checkpoints:
             stored = {name: (refs.version, refs.digest) for name, refs in world.store.stored.items()}
             wanted = {name: held for name, held in state.adapters().items() if held[0] is not None}
+            wanted |= {WEIGHTS: state.weights[:2]} if state.weights.digest else {}
             assert stored == wanted, f"the checkpoints are {stored}, and the group has {wanted}"
+            if refs := world.store.stored.get(WEIGHTS):
+                self.model.observe_weights(refs.version, frozenset(values_in(refs).items()), "the checkpoint")
         for replica in world.alive() if state.level else ():
             assert replica.state.level or replica.refused_sleep, f"replica {replica.index} is awake in a sleeping group"
         for call in calls:
-            if call.verb == "update_lora" and call.seconds:
+            if call.verb.startswith("update") and call.seconds:
                 assert call.ended - call.began <= call.seconds + _RENAME_SECONDS + 1e-6, f"too late: {call}"
             if call.verb == "wake" and call.outcome is None:
                 woke = any(method == "wake" and call.began <= at for method, at in world.answered)
@@ -147,9 +178,11 @@ class _Schedule:
         world.kill_all()
         await asyncio.sleep(2)
         state, _ = await self.must([Call("wake")])
-        restorable = world.store.has_checkpoints and state.policy.digest != "starting"
-        if any(blob.lost for blob in world.store.kept) and not restorable:
+        lost = any(blob.lost for blob in world.store.kept)
+        if lost and (not world.store.has_checkpoints or state.policy.digest == "starting"):
             await self.must([Call("update_lora", name, next(self.numbers), "mending") for name in state.adapters()])
+        if lost and state.weights.digest and not world.store.has_checkpoints:
+            await self.must([Call("update_weights", "weights", next(self.numbers), "all", dict.fromkeys(TENSORS, 0))])
         state, _ = await self.must([Call("generate", name, size=3) for name in {"policy": 0, **state.adapters()}])
         async with asyncio.timeout(_ROUND_SECONDS):
             while "restarting" in await world.shown("state"):

@@ -6,10 +6,11 @@ import math
 
 from rollout.cluster.client import ReplicaDied
 from rollout.cluster.life import Patience
-from tests.support.fake_replicas import FakeGroup, FakeReplica, FakeStore, published
+from tests.support.fake_replicas import WEIGHTS, FakeGroup, FakeReplica, FakeStore, published, published_weights
 from tests.support.virtual_time import now
 
 PATIENCE = Patience(start=60, stall=10, step=40)
+RESUMED = {"unet.a": -1, "unet.d": -2}
 LATENCIES = (0, 0, 0, 0.001, 0.02, 0.2)
 FAULTS = {"die": 5, "refuse": 6, "lose": 3, "kill all": 1, "stop": 1.5, "slow": 1.5, "hang": 0.5, "other base": 1}
 
@@ -109,6 +110,8 @@ class World(FakeGroup):
         store.group = self
         if store.has_checkpoints and dice.random() < 0.3:
             store.stored["policy"] = published(0, "resumed")
+        if store.has_checkpoints and dice.random() < 0.3:
+            store.stored[WEIGHTS] = published_weights(0, RESUMED, "resumed")
         super().__init__(
             store,
             lora_path=published(0, "starting") if dice.random() < 0.3 else None,

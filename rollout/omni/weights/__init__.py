@@ -1,0 +1,1 @@
+"""Updates of weights that are not LoRA, through the `load_weights` of vLLM-Omni's own models."""

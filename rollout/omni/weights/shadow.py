@@ -1,0 +1,91 @@
+"""A copy of a model's tree with meta tensors, so that whatever a loader does to it, the model does not change."""
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lora.binding.vllm_experts import experts_in
+from lora.names import joined
+from lora.quantised import is_quantised
+from rollout.omni.weights.tracing import Target, Unfit
+from weightsync.weights.binding import QUANTISED
+
+
+class Shadow:
+    def __init__(self, model: nn.Module) -> None:
+        self.targets: list[tuple[Tensor, Target]] = []  # each meta tensor, and what it stands for
+        self._modules: dict[nn.Module, nn.Module] = {}
+        self._tensors: dict[object, Tensor] = {}
+        self.model: Any = self._module(model, "", None)
+
+    def first_names(self) -> dict[str, str]:
+        """For each parameter's name. A tied one has several, of which a loader may know only the first."""
+        first: dict[int, str] = {}
+        named = self.model.named_parameters(remove_duplicate=False)
+        return {name: first.setdefault(id(parameter), name) for name, parameter in named}
+
+    def _module(self, module: nn.Module, path: str, refusal: str | None) -> nn.Module:
+        if module in self._modules:
+            return self._modules[module]
+        twin = self._modules[module] = object.__new__(type(module))
+        fields = vars(twin)
+        for name, value in vars(module).items():
+            fields[name] = copy.copy(value) if type(value) in (dict, list, set) else value
+        fields["_apply"] = lambda *_, **__: twin  # the first load has moved and cast the model already
+        if is_quantised(module, "weight"):
+            refusal = QUANTISED
+        for table in ("_parameters", "_buffers"):
+            fields[table] = {
+                name: None
+                if tensor is None
+                else self._tensor(tensor, joined(path, name), refusal or _why(module, name))
+                for name, tensor in getattr(module, table).items()
+            }
+        if refusal == QUANTISED and not hasattr(module, "weight"):  # its codes have another name
+            fields["_parameters"]["weight"] = _refusing(torch.empty(0, device="meta"), QUANTISED)
+        experts = experts_in(module)
+        for name, child in module._modules.items():
+            if child is not None:
+                why = experts.refusal(stacked=False) if experts and child is experts.module else None
+                fields["_modules"][name] = self._module(child, joined(path, name), why)
+        return twin
+
+    def _tensor(self, tensor: Tensor, name: str, refusal: str | None) -> Tensor:
+        identity: object = id(tensor)
+        if not refusal:  # two objects over the same memory are tied too
+            identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if identity not in self._tensors:
+            meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            if refusal:
+                meta = _refusing(meta, refusal)
+            else:
+                meta = Tensor._make_subclass(type(tensor), meta)
+                vars(meta).update(vars(tensor))  # its loader, and how it is cut
+            self._tensors[identity] = meta
+            self.targets.append((meta, Target(name, tensor, refusal)))
+        return self._tensors[identity]
+
+
+def _why(module: nn.Module, name: str) -> str | None:
+    """Why this tensor cannot be replaced, if so."""
+    tensor = getattr(module, name)
+    if hasattr(tensor, "_local_tensor"):
+        return "HSDP shards it on the engine, which is not supported; use tensor parallelism"
+    if tensor.is_floating_point() and is_quantised(module, name):
+        return QUANTISED
+    if tensor.is_meta or not tensor.numel():
+        return "the engine no longer holds it as it was loaded, as when a kernel has repacked it"
+    return None
+
+
+def _refusing(meta: Tensor, why: str) -> nn.Parameter:
+    """A quantised layer's own loader would fail on shapes, or keep the tensor for later."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise Unfit(why)
+
+    parameter = nn.Parameter(meta, requires_grad=False)
+    vars(parameter)["weight_loader"] = refuse
+    return parameter
