@@ -1,10 +1,13 @@
 """Flow-GRPO, with clipping and a KL term against the base model, on SD3, Flux, Qwen-Image or Wan.
 
 The trainer and the engine take turns on one card, which needs room for the larger of the two.
+With --full the whole denoiser is trained instead of a LoRA, and stays on the card with its optimiser.
 """
 
 import argparse
+import copy
 import json
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,30 +32,44 @@ def reward(media: torch.Tensor, prompts: list[Any]) -> torch.Tensor:
     return red - (green + blue) / 2
 
 
-def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str, Any], output: str) -> list[float]:
+def main(
+    model: str, iterations: int, rate: float, dtype: str, request: dict[str, Any], output: str, full: bool = False
+) -> list[float]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     torch.manual_seed(0)
-    trainer = DiffusionPipeline.from_pretrained(model, dtype=getattr(torch, dtype))
-    config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
+    # bf16 weights would round small steps away, so with --full both sides hold float32 and compute under autocast.
+    dtypes = {"default": getattr(torch, dtype)}
+    masters = dict.fromkeys(["transformer", "transformer_2"] if full else [], torch.float32)
+    trainer = DiffusionPipeline.from_pretrained(model, dtype=dtypes | masters)
     # Only the denoisers go to the device: replay needs no text encoder or VAE.
     parts = {name: module for name, module in trainer.components.items() if module and name.startswith("transformer")}
-    denoisers = [get_peft_model(module, config) for module in parts.values()]
     for module in parts.values():
         module.enable_gradient_checkpointing()
-    base = sleepwake.Sleeper(parts, device=device, keep_trainable=True)  # the LoRA is on the device from here on
-    weights = [weight for denoiser in denoisers for weight in denoiser.parameters() if weight.requires_grad]
+    if full:
+        frozen, adapted = {name: copy.deepcopy(module).requires_grad_(False) for name, module in parts.items()}, []
+        dtypes |= dict.fromkeys(parts, torch.float32)
+    else:
+        config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
+        frozen, adapted = parts, [get_peft_model(module, config) for module in parts.values()]
+    reference = SimpleNamespace(**frozen)
+    modules = torch.nn.ModuleList([*parts.values(), *frozen.values()])
+    base = sleepwake.Sleeper(modules, device=device, keep_trainable=True)  # what is trained stays on the device
+    weights = [weight for weight in modules.parameters() if weight.requires_grad]
     optimiser = torch.optim.Adam(weights, lr=rate, eps=1e-12)
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP, asleep=True) as engine:
+    autocast = dtype if full and dtype != "float32" else None
+    with rollout.launch(model, dtype=dtypes, autocast=autocast, max_batch_size=GROUP, asleep=True) as engine:
         for version in range(iterations):
             base.sleep()
-            engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version))
+            if full:
+                engine.update_weights(weightsync.publish_weights(parts, version=version))
+            else:
+                engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version))
             engine.wake()
             asked = {"steps": 10, "window": (1, 3), "shared_noise": True, **request}
-            batch = engine.generate(
-                rollout.Request(PROMPTS, group_size=GROUP, seed=version, min_version=version, **asked)
-            )
+            asked["min_version"] = None if full else version  # which is an adapter's
+            batch = engine.generate(rollout.Request(PROMPTS, group_size=GROUP, seed=version, **asked))
             engine.sleep()
             base.wake()
 
@@ -62,21 +79,26 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
                 # One of the engine's batches and one step at a time: exact, in bounded memory.
                 for part, advantage in zip(batch.batches(), advantages, strict=True):
                     for step in part.stochastic.all(0).nonzero().flatten().tolist():
-                        loss(trainer, denoisers, part, step, advantage[:, None]).backward()
+                        loss(trainer, reference, adapted, part, step, advantage[:, None]).backward()
                 optimiser.step()
                 optimiser.zero_grad()
             history.append(scores.mean().item())
             print(f"version {version}  reward {history[-1]:+.4f}", flush=True)
-    lora.Adapter.from_peft(trainer).save(output)
+    if full:
+        trainer.save_pretrained(output)  # a whole pipeline, to serve or to train on from
+    else:
+        lora.Adapter.from_peft(trainer).save(output)
     return history
 
 
-def loss(trainer: Any, denoisers: list[Any], part: rollout.Rollout, step: int, advantage: torch.Tensor) -> torch.Tensor:
-    for denoiser in denoisers:
+def loss(
+    trainer: Any, reference: Any, adapted: list[Any], part: rollout.Rollout, step: int, advantage: torch.Tensor
+) -> torch.Tensor:
+    for denoiser in adapted:  # with a LoRA, the reference is the trainer's own denoiser without it
         denoiser.disable_adapter_layers()
     with torch.no_grad():
-        base = rollout.replay(trainer, part, steps=step, moments=True)
-    for denoiser in denoisers:
+        base = rollout.replay(reference, part, steps=step, moments=True)
+    for denoiser in adapted:
         denoiser.enable_adapter_layers()
     policy = rollout.replay(trainer, part, steps=step, moments=True)
     ratio = (policy.log_probs - part.log_probs[:, [step]].to(advantage.device)).exp()
@@ -89,8 +111,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder or hub id")
     parser.add_argument("--iterations", type=int, default=100)
-    parser.add_argument("--rate", type=float, default=3e-4)
+    parser.add_argument("--rate", type=float, help="3e-4, or 1e-5 with --full")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--request", type=json.loads, default={}, help='fields of the Request, as {"height": 512}')
-    parser.add_argument("--output", default="adapter")
+    parser.add_argument("--output", help='"adapter", or "pipeline" with --full')
+    parser.add_argument("--full", action="store_true", help="train every weight of the denoiser")
+    full = parser.parse_args().full
+    parser.set_defaults(rate=1e-5 if full else 3e-4, output="pipeline" if full else "adapter")
     main(**vars(parser.parse_args()))
