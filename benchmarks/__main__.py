@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.timing import Row, spread
 
-GROUPS = ("updates", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness", "omni")
-NEEDS = {"updates": "ray", "omni": "vllm_omni"}
+GROUPS = ("updates", "weights", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness", "omni")
+NEEDS = {"updates": "ray", "weights": "ray", "omni": "vllm_omni"}
 
 
 def measure(group: str) -> list[Row]:
