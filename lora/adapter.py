@@ -42,7 +42,7 @@ class Adapter:
         trainer's mixed-precision dtype, where it has one. A model with `modules_to_save` is refused until
         `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
-        adapter = cls(*flat.gather(live.snapshot(model, adapter_name, component, dtype, to_push=True)), "peft")
+        adapter = cls._of(live.snapshot(model, adapter_name, component, dtype, to_push=True), "peft")
         marks.leave(model, adapter.digest, adapter_name, component, dtype)
         return adapter
 
@@ -60,8 +60,7 @@ class Adapter:
         `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
         says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
         """
-        layers, dialect = state_dict.parse(tensors, config, adapter_name, component)
-        return cls(*flat.gather(layers), dialect)
+        return cls._of(*state_dict.parse(tensors, config, adapter_name, component))
 
     @classmethod
     def load(
@@ -77,8 +76,12 @@ class Adapter:
         `weight_name` picks one file of several, and `adapter_name` the subfolder in which PEFT keeps that adapter.
         Otherwise the options are as in `from_state_dict`.
         """
-        layers, dialect = reading.read(source, weight_name, adapter_name, component)
-        return cls(*flat.gather(layers), dialect)
+        return cls._of(*reading.read(source, weight_name, adapter_name, component))
+
+    @classmethod
+    def _of(cls, layers: flat.Sources, dialect: str) -> Self:
+        layout, buffer, digest = flat.gather_checked(layers)
+        return cls(layout, buffer, dialect, _digest=digest)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that PEFT loads; with several components, one such folder for each inside it.
@@ -150,7 +153,7 @@ def buffer_in(adapter: Adapter) -> torch.Tensor:
 def from_trainer(tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> Adapter:
     """What `from_peft` would take from the trainer whose state dict this is."""
     layers, dialect = state_dict.parse(tensors, config, None, None)
-    return Adapter(*flat.gather([(layer.unflagged, parts) for layer, parts in layers]), dialect)
+    return Adapter._of([(layer.unflagged, parts) for layer, parts in layers], dialect)
 
 
 def from_verified(layout: Layout, buffer: torch.Tensor, dialect: str, digest: str) -> Adapter:

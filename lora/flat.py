@@ -1,22 +1,25 @@
 """Filling and checking an adapter's flat buffer at memory speed."""
 
 import contextlib
+import functools
 import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 
 import numpy as np
 import torch
 import xxhash
 
+from lora import chunks
 from lora.errors import AdapterError, listing
-from lora.layout import DTYPE_NAMES, Layer, Layout, Part, layout_of, padded
+from lora.layout import DTYPE_NAMES, Layer, Layout, Part, padded
 
-_CHUNK = 1 << 20  # stays in cache between the hash and the value check; the digest depends on it
+Sources = Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]
+
+_CHUNKS_A_THREAD = 8  # at least
 _LARGE = 4 << 20
 # A float is NaN or Inf when its exponent bits are all set.
 _EXPONENTS = {
@@ -48,23 +51,57 @@ def allocate(nbytes: int) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def free_spare() -> None:
+    """Give the system back the pages that were kept for the next buffer."""
+    _spare.clear()
+
+
 def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[Part, ...]:
     return tuple([Part(role, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for role, tensor in tensors.items()])
 
 
+def gather(layers: Sources) -> tuple[Layout, torch.Tensor]:
+    """Copy every layer's tensors into one new buffer on the host."""
+    layout, sources = _in_order(layers)
+    return layout, _joined(layout, sources)
+
+
+def gather_checked(layers: Sources) -> tuple[Layout, torch.Tensor, str]:
+    """`gather`, with the digest. It refuses values that are not finite."""
+    layout, sources = _in_order(layers)
+    if all(map(chunks.can_copy, sources)):
+        flat = allocate(layout.nbytes)
+        digest, finite = examine(layout, flat, chunks.Copier(sources, flat).fill)
+    else:
+        flat = _joined(layout, sources)
+        digest, finite = examine(layout, flat)
+    if not finite:
+        raise non_finite_error(layout, flat)
+    return layout, flat, digest
+
+
+def _in_order(layers: Sources) -> tuple[Layout, list[torch.Tensor]]:
+    """The layout, and the tensor for each of its extents."""
+    layout, places = _arranged(tuple([layer for layer, _ in layers]))
+    return layout, [layers[number][1][role] for number, role in places]
+
+
+@functools.lru_cache(maxsize=16)
+def _arranged(layers: tuple[Layer, ...]) -> tuple[Layout, list[tuple[int, str]]]:
+    """A trainer gives the same layers at every step. For each extent: which of them has it, and as what role."""
+    layout = Layout(layers)
+    numbers = {layer[:2]: number for number, layer in enumerate(layers)}
+    return layout, [(numbers[layout.layers[extent.layer][:2]], extent.part.role) for extent in layout.extents]
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
-def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[Layout, torch.Tensor]:
-    """Copy every layer's tensors into one new buffer on the host."""
-    layout = layout_of(tuple([layer for layer, _ in layers]))
-    by_name = {layer[:2]: tensors for layer, tensors in layers}
-    ordered = [by_name[layer[:2]] for layer in layout.layers]
-    sources = [ordered[extent.layer][extent.part.role] for extent in layout.extents]
+def _joined(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
     devices = {source.device for source in sources}
     if any(device.type == "meta" for device in devices):
         raise AdapterError("the adapter's tensors are on the meta device, so they have no values")
     if all(device.type == "cpu" for device in devices) and not all(source.is_contiguous() for source in sources):
-        return layout, _copy_each(layout, sources)
+        return _copy_each(layout, sources)
     # Join on the accelerator where possible: one transfer and one wait, rather than one for each tensor.
     mixed = len(devices) != 1
     device = torch.device("cpu") if mixed else devices.pop()
@@ -79,12 +116,12 @@ def gather(layers: Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]) -> tuple[
     flat = allocate(layout.nbytes)
     if device.type == "cpu":
         torch.cat(pieces, out=flat)
-        return layout, flat
+        return flat
     try:
         flat.copy_(torch.cat(pieces))
     except torch.OutOfMemoryError:  # a trainer can fill its device
         torch.cat([piece.cpu() for piece in pieces], out=flat)
-    return layout, flat
+    return flat
 
 
 def _copy_each(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -101,27 +138,37 @@ def _copy_each(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
     return flat
 
 
-def examine(layout: Layout, flat: torch.Tensor) -> tuple[str, bool]:
-    """The adapter's digest, and whether all its values are finite, from one pass over the bytes."""
-    data = flat.numpy()
-    chunks = []
-    for dtype, (start, stop) in layout.spans.items():
-        for at in range(start, stop, _CHUNK):
-            chunks.append((dtype, data[at : min(at + _CHUNK, stop)]))
-    workers = min(len(chunks) // 32, os.cpu_count() or 1, 8)
-    if workers > 1:
-        each = -(-len(chunks) // workers)
-        batches = [chunks[at : at + each] for at in range(0, len(chunks), each)]
-        with ThreadPoolExecutor(workers) as pool:
-            results = list(chain.from_iterable(pool.map(_examine, batches)))
-    else:
-        results = _examine(chunks)
-    digest = xxhash.xxh3_128_hexdigest(layout.fingerprint + b"".join(hashed for hashed, _ in results))
-    return digest, all(finite for _, finite in results)
+def examine(layout: Layout, flat: torch.Tensor, fill: Callable[[chunks.Chunk], None] | None = None) -> tuple[str, bool]:
+    """The adapter's digest, and whether all its values are finite, from one pass over the bytes.
+
+    `fill` writes each chunk just before it is read, so that it is read from the processor's cache.
+    """
+    data, all_chunks = flat.numpy(), chunks.of(layout)
+    hashes, finite = [b""] * len(all_chunks), [False] * len(all_chunks)
+    waiting = enumerate(all_chunks)  # the threads share it
+
+    def work() -> None:
+        for number, chunk in waiting:
+            if fill:
+                fill(chunk)
+            values = data[chunk.start : chunk.stop]
+            finite[number] = _is_plainly_finite(chunk.dtype, values) or is_finite(chunk.dtype, values)
+            hashes[number] = xxhash.xxh3_128_digest(values.data)
+
+    threads = min(len(all_chunks) // _CHUNKS_A_THREAD, os.cpu_count() or 1, 8)
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
+        helpers = [pool.submit(work) for _ in range(threads - 1)]
+        work()
+    for helper in helpers:
+        helper.result()
+    return xxhash.xxh3_128_hexdigest(layout.fingerprint + b"".join(hashes)), all(finite)
 
 
-def _examine(chunks: Sequence[tuple[str, np.ndarray]]) -> list[tuple[bytes, bool]]:
-    return [(xxhash.xxh3_128_digest(chunk.data), is_finite(dtype, chunk)) for dtype, chunk in chunks]
+def _is_plainly_finite(dtype: str, chunk: np.ndarray) -> bool:
+    """One quick pass that settles it when every value is under 2: then none has the exponent's top bit."""
+    size, _ = _EXPONENTS[dtype]
+    top_bits = sum(1 << (end - 2) for end in range(8 * size, 65, 8 * size))  # of each value in a word
+    return not int(np.bitwise_or.reduce(chunk.view(np.uint64))) & top_bits
 
 
 def is_finite(dtype: str, chunk: np.ndarray) -> bool:

@@ -116,7 +116,7 @@ def _single(scale: float) -> bytes:
 
 
 class Layout:
-    """Made by `layout_of` and `decode_layout`, which cache it: a trainer sends the same one at every step."""
+    """`flat.gather` and `decode_layout` cache it: a trainer sends the same one at every step."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         with_sorted_parts = [layer._replace(parts=tuple(sorted(layer.parts))) for layer in layers]
@@ -175,9 +175,6 @@ class Layout:
             size = source.itemsize
             views[index][part.role] = source[start // size : (start + nbytes) // size].view(part.shape).detach()
         return views
-
-
-layout_of = functools.lru_cache(maxsize=16)(Layout)
 
 
 @functools.lru_cache(maxsize=16)

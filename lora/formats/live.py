@@ -1,5 +1,10 @@
-"""Layers read straight from PEFT's modules, with the scales that they compute with."""
+"""Layers read straight from PEFT's modules, with the scales that they compute with.
 
+Every snapshot reads the tree, the scales and the tensors afresh. What is remembered is only what follows from names,
+scales, dtypes and shapes, and is looked up by those. So nothing can be stale, and no model is kept alive.
+"""
+
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +13,14 @@ from torch import nn
 
 from lora import fsdp
 from lora.errors import AdapterError, briefly
-from lora.flat import describe
 from lora.formats import beside
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
-from lora.layout import Layer
+from lora.layout import DTYPE_NAMES, Layer, Part
 from lora.names import components_of, unwrapped
+
+_REMEMBERED = 1 << 14  # layers
+_name_of = functools.lru_cache(_REMEMBERED)(unwrapped)
 
 
 @briefly()
@@ -37,7 +44,7 @@ def snapshot(
         for path, module in found:
             present.update(module._modules["lora_A"]._modules)
             if adapter_name in module._modules["lora_A"]._modules:
-                layers.append(_read(owner, unwrapped(path), module, adapter_name, stacked, dtype, shards))
+                layers.append(_read(owner, _name_of(path), module, adapter_name, stacked, dtype, shards))
     if not layers:
         advice = f"it has {sorted(present)}" if present else "add one with PEFT first"
         raise AdapterError(f"the model has no LoRA adapter named {adapter_name!r}; {advice}")
@@ -80,7 +87,7 @@ def _lora_layers(module: Any, path: str, adapter_name: str | None, configs: list
 
 def _parameter(factor: Any, name: str, shards: fsdp.Shards) -> Any:
     """After a pass with no backward, FSDP2's modules hold gathered copies, which are cast and can be stale."""
-    if (shard := shards.get((factor, name))) and shard.distributed is not None:
+    if shards and (shard := shards.get((factor, name))) and shard.distributed is not None:
         return shard.distributed
     found = factor._parameters.get(name)  # without the failed lookup that nn.Module goes through first
     return getattr(factor, name) if found is None else found
@@ -107,12 +114,20 @@ def _read(
         parts["bias"] = _parameter(up, "bias", shards)
     if module.use_dora.get(adapter):
         parts["magnitude"] = _parameter(module.lora_magnitude_vector[adapter], "weight", shards)
-    parts = {role: plain_tensor(name, tensor) for role, tensor in parts.items()}
-    if dtype is not None:
-        parts = {role: tensor.detach().to(dtype) for role, tensor in parts.items()}
-    layer = Layer(component, name, float(module.scaling[adapter]), describe(parts))
+    forms = []
+    for role, tensor in parts.items():
+        tensor = plain_tensor(name, tensor)
+        parts[role] = tensor = tensor if dtype in (None, tensor.dtype) else tensor.detach().to(dtype)
+        forms.append((role, tensor.dtype, tensor.shape))
+    layer = _described(component, name, float(module.scaling[adapter]), *forms)
     if stacked and (targets := stacked.targets(name)):
         own = module.__dict__.get("parameter_name")
         targets = tuple(target._replace(scale=layer.scale) if target.name == own else target for target in targets)
         layer = layer._replace(scale=stacked.plain_scale(name) if own else layer.scale, targets=targets)
     return layer, parts
+
+
+@functools.lru_cache(_REMEMBERED)
+def _described(component: str, name: str, scale: float, *forms: tuple[str, torch.dtype, torch.Size]) -> Layer:
+    parts = tuple(Part(role, DTYPE_NAMES[dtype], tuple(shape)) for role, dtype, shape in forms)
+    return Layer(component, name, scale, parts)
