@@ -5,6 +5,7 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from sleepwake import transfer
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region
 from sleepwake.room import room_in
-from sleepwake.shared_file import SharedFile, being_written, offered
+from sleepwake.shared_file import BLOCK, SharedFile, being_written, offered
 
 SHARED_MEMORY = Path("/dev/shm")
 # Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
@@ -23,6 +24,8 @@ SHARED_MEMORY = Path("/dev/shm")
 CHUNK_BYTES = 512 << 20
 _LINE = 64
 _TWIN_SECONDS = 10.0
+
+BytesOf = Callable[[Region], Iterable[np.ndarray]]
 
 
 def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
@@ -84,18 +87,15 @@ class Chunk:
 
     def copy_to_host(self, share: bool) -> None:
         """The regions' tensors are not yet touched."""
-        self._fill(self._read_regions, share)
+        self._fill(self._laid_out(Region.blocks), share)
 
-    def fill(self, blocks: Iterable[np.ndarray], folder: Path | None) -> None:
+    def fill(self, bytes_of: BytesOf, folder: Path | None) -> None:
         """With these bytes and not its regions': on disk alone if there is a `folder`. No tensor is touched."""
-        blocks = self._hashing(blocks)
         if folder:
-            self._store(folder, None, blocks)
+            self._store(folder, None, self._laid_out(bytes_of))
             self._drop_cached_pages()
-        elif file := _new_shared_file(self.nbytes):
-            self._adopt(self._written_to(file, blocks))
         else:
-            self._fill(lambda target: _copy_blocks(blocks, target), share=True)
+            self._fill(self._laid_out(bytes_of), share=True)
 
     def pinned(self) -> torch.Tensor:
         """The bytes to upload. Pinning waits until now: it makes a CUDA context, for which a card may be too full."""
@@ -172,7 +172,7 @@ class Chunk:
         if shared := SharedFile.join(SHARED_MEMORY, self.digest):
             self._adopt(shared)
         else:
-            self._fill(self._read_disk, share)
+            self._fill(self._read_disk(), share)
 
     def free_host(self) -> None:
         if self._shared:
@@ -203,13 +203,17 @@ class Chunk:
             on_failure.pop_all()
         return file
 
-    def _hashing(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        hasher, nbytes = xxhash.xxh3_128(), 0
-        for block in blocks:
-            hasher.update(block.data)
-            nbytes += len(block)
-            yield block
-        assert nbytes == self.nbytes
+    def _laid_out(self, bytes_of: BytesOf) -> Iterator[np.ndarray]:
+        """All its bytes, with zeros between the regions. Once they have ended, it has their digest."""
+        hasher, end = xxhash.xxh3_128(), 0
+        for region in self.regions:
+            for data in chain([np.zeros(region.start - end, dtype=np.uint8)], bytes_of(region)):
+                for at in range(0, len(data), BLOCK):
+                    block = data[at : at + BLOCK]
+                    hasher.update(block.data)
+                    yield block
+                end += len(data)
+            assert end == region.start + region.nbytes
         self.digest = hasher.hexdigest()
 
     def _mapped(self) -> torch.Tensor:
@@ -225,43 +229,38 @@ class Chunk:
         status = os.fstat(self._disk.descriptor)
         return status.st_size, status.st_mtime_ns
 
-    def _read_regions(self, target: torch.Tensor) -> None:
-        for region in self.regions:
-            region.read_into(target[region.start : region.start + region.nbytes])
-        self.digest = xxhash.xxh3_128_hexdigest(target.numpy().data)
-
-    def _read_disk(self, target: torch.Tensor) -> None:
+    def _read_disk(self) -> Iterator[np.ndarray]:
         """Through the descriptor, which has the bytes even if a cleaner of temporary files has taken their name."""
         assert self._disk is not None
+        hasher, nbytes = xxhash.xxh3_128(), 0
         try:
-            with open(self._disk.descriptor, "rb", closefd=False) as stream:
-                stream.seek(0)
-                whole = stream.readinto(target.numpy().data) == self.nbytes and not stream.read(1)
+            for block in self._disk.blocks():
+                nbytes += len(block)
+                if nbytes > self.nbytes:
+                    break
+                hasher.update(block.data)
+                yield block
         except OSError as error:
             raise SleepError(f"cannot read the weights back from {self._disk.path}: {error}") from None
-        if not whole or xxhash.xxh3_128_hexdigest(target.numpy().data) != self.digest:
+        if nbytes != self.nbytes or hasher.hexdigest() != self.digest:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
 
-    def _fill(self, read: Callable[[torch.Tensor], None], share: bool) -> None:
-        if share and self._fill_shared(read):
+    def _fill(self, blocks: Iterator[np.ndarray], share: bool) -> None:
+        if share and self._fill_shared(blocks):
             return
         pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
-        read(_tensor(pages))
+        own = np.frombuffer(pages, dtype=np.uint8)
+        copy_blocks(blocks, own)
         if twin := self._twin(_TWIN_SECONDS if share else 0):  # which takes no more room
             self._adopt(twin)
-        elif not (share and self._fill_shared(lambda target: target.copy_(_tensor(pages)))):
+        elif not (share and self._fill_shared([own])):
             self._hold(pages)
 
-    def _fill_shared(self, read: Callable[[torch.Tensor], object]) -> bool:
-        """False if there is no room."""
-        if not (file := _new_shared_file(self.nbytes)):
-            return False
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(file.close)
-            read(_tensor(mmap.mmap(file.descriptor, self.nbytes)))
-            self._adopt(file.share(self.digest))
-            on_failure.pop_all()
-        return True
+    def _fill_shared(self, blocks: Iterable[np.ndarray]) -> bool:
+        """False if there is no room, and then no block has been read."""
+        if file := _new_shared_file(self.nbytes):
+            self._adopt(self._written_to(file, blocks))
+        return file is not None
 
     def _twin(self, patience: float) -> SharedFile | None:
         """Replicas that sleep together each write a chunk before they find it equal, so the room may be a twin's."""
@@ -292,8 +291,8 @@ def _new_shared_file(nbytes: int) -> SharedFile | None:
     return None
 
 
-def _copy_blocks(blocks: Iterable[np.ndarray], target: torch.Tensor) -> None:
-    into, at = target.numpy(), 0
+def copy_blocks(blocks: Iterable[np.ndarray], into: np.ndarray) -> None:
+    at = 0
     for block in blocks:
         into[at : at + len(block)] = block
         at += len(block)

@@ -5,11 +5,14 @@ offloaded weight is an ordinary host tensor, safe to read, where a storage resiz
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from sleepwake.tensors import TensorRef
+
+_DOWNLOAD = 4 << 20  # long enough to hide a copy's latency, and short enough for the allocator to reuse its pages
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -89,15 +92,16 @@ class Region:
         """A chunk holds one kind. Buffers lie apart, so that one that changes leaves the weights' chunks shared."""
         return self.views[0].ref.component, self.home, self.weight
 
-    def read_into(self, target: torch.Tensor) -> None:
-        """Copy out the region's present bytes, each once."""
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Its present bytes in order, each once. On the host they are the tensors' own memory."""
         done = self.address
         for tensor in sorted((view.ref.tensor for view in self.views), key=torch.Tensor.data_ptr):
             start, stop = _extent(tensor)
-            start = max(start, done)
-            if start < stop:
-                target[start - self.address : stop - self.address].copy_(_raw(tensor, start, stop))
-                done = stop
+            if start > done:
+                yield np.zeros(start - done, dtype=np.uint8)
+            for at in range(max(start, done), stop, _DOWNLOAD):
+                yield _raw(tensor, at, min(at + _DOWNLOAD, stop)).cpu().numpy()
+            done = max(done, stop)
 
     def write_from(self, memory: torch.Tensor) -> None:
         """Give its tensors the bytes that it has in `memory`, a whole chunk, where they are and as no edit."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from sleepwake import chunk as chunks
-from sleepwake.chunk import Chunk
+from sleepwake.chunk import Chunk, copy_blocks
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef
@@ -85,28 +85,23 @@ class Replacement:
         self.chunks = []
 
     def _fill(self, chunk: Chunk) -> None:
-        chunk.fill(self._bytes_of(chunk), self._folder)
-
-    def _bytes_of(self, chunk: Chunk) -> Iterator[np.ndarray]:
         stored: dict[Chunk, torch.Tensor] = {}
-        end = 0
-        for region in chunk.regions:
-            yield np.zeros(region.start - end, dtype=np.uint8)
-            end = region.start + region.nbytes
-            targets = self._targets_in(region)
-            if len(targets) == 1 and targets[0].fills(region):
-                yield from self._values(targets[0].ref.tensor)
-            else:
-                memory = self._old_bytes(self._originals[region], stored)
-                yield (self._overwritten(memory.clone(), targets) if targets else memory).numpy()
+        chunk.fill(lambda region: self._bytes_of(region, stored), self._folder)
+
+    def _bytes_of(self, region: Region, stored: dict[Chunk, torch.Tensor]) -> Iterable[np.ndarray]:
+        targets = self._targets_in(region)
+        if len(targets) == 1 and targets[0].fills(region):
+            return self._values(targets[0].ref.tensor)
+        memory = self._old_bytes(self._originals[region], stored)
+        return [(self._overwritten(memory.clone(), targets) if targets else memory).numpy()]
 
     def _old_bytes(self, region: Region, stored: dict[Chunk, torch.Tensor]) -> torch.Tensor:
         if home := self._homes.get(region):
             if home not in stored:
                 stored[home] = home.stored()
             return stored[home][region.start : region.start + region.nbytes]
-        memory = torch.zeros(region.nbytes, dtype=torch.uint8, device="cpu")
-        region.read_into(memory)
+        memory = torch.empty(region.nbytes, dtype=torch.uint8, device="cpu")
+        copy_blocks(region.blocks(), memory.numpy())
         return memory
 
     def _overwritten(self, memory: torch.Tensor, targets: Sequence[View]) -> torch.Tensor:

@@ -8,11 +8,13 @@ import fcntl
 import os
 import uuid
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
-_BLOCK = 8 << 20
+BLOCK = 256 << 10  # stays in a core's cache while it is read, hashed and written
 
 
 def _prefix() -> str:
@@ -79,12 +81,18 @@ class SharedFile:
         self._paths[0] = path
         return self
 
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Its bytes in order. Each block is overwritten by the next."""
+        buffer, at = np.empty(BLOCK, dtype=np.uint8), 0
+        while count := os.preadv(self.descriptor, [buffer.data], at):
+            yield buffer[:count]
+            at += count
+
     def digest(self) -> str:
-        hashed, at = xxhash.xxh3_128(), 0
-        while block := os.pread(self.descriptor, _BLOCK, at):
-            hashed.update(block)
-            at += len(block)
-        return hashed.hexdigest()
+        hasher = xxhash.xxh3_128()
+        for block in self.blocks():
+            hasher.update(block.data)
+        return hasher.hexdigest()
 
 
 def offered(folder: Path, nbytes: int) -> list[Path]:

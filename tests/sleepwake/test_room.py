@@ -90,18 +90,18 @@ def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, m
 def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch):
     monkeypatch.setattr(chunk, "CHUNK_BYTES", SIZE)
     monkeypatch.setattr(sharing, "fit", lambda _: True)  # both have decided before either has begun
-    shm.size, read = int(1.1 * SIZE), chunk.Chunk._read_regions
+    shm.size, read = int(1.1 * SIZE), chunk.Chunk._laid_out
     first, second = Sleeper(model()), Sleeper(model())
     with ThreadPoolExecutor(1) as pool:
         later, waiting = [], threading.Event()
 
-        def reading(one, target):
+        def reading(one, bytes_of):
             if threading.current_thread() is threading.main_thread():
                 later.append(pool.submit(second.sleep))
                 assert waiting.wait(60)
-            read(one, target)
+            yield from read(one, bytes_of)
 
-        monkeypatch.setattr(chunk.Chunk, "_read_regions", reading)
+        monkeypatch.setattr(chunk.Chunk, "_laid_out", reading)
         monkeypatch.setattr(chunk, "time", types.SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: waiting.set()))
         first.sleep()
         later[0].result()
