@@ -310,7 +310,7 @@ def other_values(trainer):
 )
 def test_another_stack_is_named_and_is_the_only_cause(loaded, plant, cause):
     engine, trainer = serving(loaded)
-    batch = engine.generate(ask(adapter=STACK))
+    batch = engine.generate(ask(adapter=STACK, group_size=16))  # another order shows only in rounding, and in few
     scales = plant(trainer) if callable(plant) else plant
     trainer.set_adapters(list(scales), list(scales.values()))
     with pytest.warns(rollout.ReplayMismatch, match=cause):
