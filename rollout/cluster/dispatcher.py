@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout.cluster.background import spawn
 from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
-from rollout.cluster.life import Life, Phase
+from rollout.cluster.life import Life
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.job import Job
 from rollout.runtime.scheduler import MERGED_SAMPLES, Scheduler
@@ -22,7 +22,7 @@ class Dispatcher:
         self.scheduler = Scheduler(replicas.state, max_batch_size)
         self._replicas = replicas
         self._small = (max_batch_size or MERGED_SAMPLES) if merges else 0
-        self._running: dict[Task, tuple[Life, int]] = {}
+        self._running: dict[Life, tuple[Task, int]] = {}  # until reported, as that decides what it does next
         self._rescue: asyncio.Future[None] | None = None
         self._gathering: tuple[asyncio.TimerHandle, float] | None = None  # and the time at which it must end
 
@@ -50,23 +50,21 @@ class Dispatcher:
             spawn(self._pass(barrier))
         if self._gathering:
             return
-        serving = self._replicas.roster.lives(Phase.SERVING)
-        unreported = {life for life, _ in self._running.values()}  # what they did decides what they do next
-        for life in serving:
-            if not (life.busy or life.unresponsive or life in unreported):
-                task = scheduler.next_task(len(serving))
-                if task is None:
-                    break
-                self._start(task, life)
-        if not serving and self._rescue is None and scheduler.needs_executor:
+        roster = self._replicas.roster
+        while scheduler.needs_executor and (life := roster.first_free(self._running)):
+            task = scheduler.next_task(len(roster.serving))
+            if task is None:
+                break
+            self._start(task, life)
+        if not roster.serving and self._rescue is None and scheduler.needs_executor:
             self._rescue = spawn(self._find_a_replica())
 
     async def refresh_progress(self) -> None:
-        async def ask(task: Task, life: Life, number: int) -> None:
+        async def ask(life: Life, task: Task, number: int) -> None:
             with contextlib.suppress(Exception):
                 task.progress = await life.call(lambda client: client.progress(number), aside=True)
 
-        await asyncio.gather(*(ask(task, *where) for task, where in self._running.items()))
+        await asyncio.gather(*(ask(life, *what) for life, what in self._running.items()))
 
     def stop(self, reason: BaseException) -> None:
         for entry in self.scheduler.entries():
@@ -84,13 +82,14 @@ class Dispatcher:
 
     def _start(self, task: Task, life: Life) -> None:
         number = next(self._replicas.numbers)
-        self._running[task] = life, number
+        self._running[life] = task, number
         task.on_drop = lambda: life.call(lambda client: client.drop(number, set(task.dropped)), aside=True)
         answer = life.call(lambda client: _execute(client, number, task))
-        answer.add_done_callback(lambda _: self._report(task, answer))
+        answer.add_done_callback(lambda _: self._report(life, answer))
 
-    def _report(self, task: Task, answer: "asyncio.Future[Any]") -> None:
-        del self._running[task]
+    def _report(self, life: Life, answer: "asyncio.Future[Any]") -> None:
+        task, _ = self._running.pop(life)
+        self._replicas.roster.notify(life)
         task.on_drop = lambda: None  # it refers to the task
         error = answer.exception()
         if isinstance(error, ReplicaDied | InputLost):

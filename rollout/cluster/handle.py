@@ -25,7 +25,7 @@ class Terms(NamedTuple):
     patience: Patience
     check_identity: Callable[[Mapping[str, str]], None]
     on_death: Callable[[], None]
-    on_change: Callable[[], None]  # as a `Life`'s, and also when one has loaded or failed
+    on_change: Callable[[Life], None]  # as a `Life`'s, and also when one has loaded or failed
 
 
 class ReplicaHandle:
@@ -70,7 +70,7 @@ class ReplicaHandle:
                 await asyncio.wait_for(life.call(lambda client: client.close(), aside=True), _CLOSE_SECONDS)
         life.end("the engine group is closed")
         await life.gone.wait()
-        self._terms.on_change()
+        self._terms.on_change(self.life)
 
     def describe(self) -> dict[str, Any]:
         life = self.life
@@ -115,7 +115,7 @@ class ReplicaHandle:
             return RuntimeError(f"the replica died as it loaded: {error}") if isinstance(error, ReplicaDied) else error
         if life.phase is Phase.LOADING:
             life.phase = Phase.BEHIND
-            self._terms.on_change()
+            self._terms.on_change(self.life)
         await life.gone.wait()
         logger.warning("replica %d died, and is being replaced: %.500s", self.index, life.cause)
         self.restarts += 1
@@ -134,7 +134,7 @@ class ReplicaHandle:
             logger.error("replica %d could not be replaced: %.500s", self.index, self._false_start)
         self.failed = True
         self._revived.clear()
-        self._terms.on_change()
+        self._terms.on_change(self.life)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REVIVE_SECONDS):
                 await self._revived.wait()

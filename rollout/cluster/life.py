@@ -40,9 +40,9 @@ class Phase(Enum):
 
 
 class Life:
-    """`on_change` is called whenever it becomes free, answers after a silence, or dies."""
+    """`on_change` is called with it whenever it becomes free, falls behind, answers after a silence, or dies."""
 
-    def __init__(self, client: ReplicaClient, patience: Patience, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: ReplicaClient, patience: Patience, on_change: Callable[["Life"], None]) -> None:
         self.client = client
         self.phase = Phase.LOADING
         self.has_served = False
@@ -114,7 +114,7 @@ class Life:
             if not answer.done():
                 answer.set_exception(ReplicaDied(cause))
         spawn(self._kill())
-        self._on_change()
+        self._on_change(self)
 
     async def _make(self, call: Call[T], aside: bool, answer: "asyncio.Future[T]") -> None:
         try:
@@ -131,7 +131,7 @@ class Life:
         self._owed.pop(answer, None)
         del answer  # its error refers to this frame, and that cycle would keep the call's refs in the object store
         if not aside:
-            self._on_change()
+            self._on_change(self)
 
     async def _kill(self) -> None:
         with contextlib.suppress(Exception):  # its node may be out of reach
@@ -158,7 +158,7 @@ class Life:
                 pulse = self.call(lambda client: client.pulse(), aside=True)
                 was_unresponsive, self.silence = self.unresponsive, 0.0
                 if was_unresponsive:
-                    self._on_change()
+                    self._on_change(self)
                 continue
             self.silence += tick
             if self.silence - excused >= stall:

@@ -8,7 +8,7 @@ from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaFactory, Reservation
 from rollout.cluster.dispatcher import Dispatcher
 from rollout.cluster.handle import ReplicaHandle, Terms
-from rollout.cluster.life import Phase
+from rollout.cluster.life import Life, Phase
 from rollout.cluster.metrics import Metrics
 from rollout.cluster.replica_set import ReplicaSet
 
@@ -40,7 +40,7 @@ class Membership:
             await self._roster.until_loaded(added)
             if known:  # a call that has no replica keeps `changing` until it finds one
                 self._roster.joining += added
-                self._roster.notify()
+                self._roster.recount()
             await self._enlist(added)
         except BaseException:
             self._no_longer_joining(added)
@@ -58,8 +58,8 @@ class Membership:
     def show_gauges(self) -> None:
         self._metrics.show(self._replicas.state, [one.describe() for one in self._roster.handles])
 
-    def _changed(self) -> None:
-        self._roster.notify()
+    def _changed(self, life: Life) -> None:
+        self._roster.notify(life)
         self._dispatcher.pump()
 
     async def _enlist(self, added: Sequence[ReplicaHandle]) -> None:
@@ -73,16 +73,17 @@ class Membership:
                     raise handle.error or RuntimeError(f"a new replica died as it caught up: {handle.life.cause}")
             if not handles:
                 self._duties.append(spawn(self._keep_reporting()))
-            self._no_longer_joining(added)
             for handle in added:
                 handle.index = len(handles)  # another call may have added some meanwhile
                 handles.append(handle)
                 self._duties.append(spawn(self._keep_up_to_date(handle)))
+            self._no_longer_joining(added)
         self._dispatcher.scheduler.replicas = len(handles)
         self._dispatcher.pump()
 
     def _no_longer_joining(self, added: Sequence[ReplicaHandle]) -> None:
         self._roster.joining = [handle for handle in self._roster.joining if handle not in added]
+        self._roster.recount()
 
     async def _end(self, handles: Sequence[ReplicaHandle], reservations: Sequence[Reservation]) -> None:
         await asyncio.gather(*(handle.close() for handle in handles))

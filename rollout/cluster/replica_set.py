@@ -81,6 +81,7 @@ class ReplicaSet:
         await life.refresh()
         if life.phase is Phase.BEHIND:
             life.error, life.phase, life.has_served = None, Phase.SERVING, True
+            self.roster.notify(life)
             self._release_on([life])  # requests may have ended meanwhile
 
     async def stage(self, life: Life, number: int, refs: Refs, timeout: float, versioned: bool) -> StagedUpdate:

@@ -1,7 +1,7 @@
 """Which replicas a group has, and waiting for some that can work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rollout.cluster.client import ReplicaDied
@@ -19,6 +19,10 @@ class Roster:
         self.patience = patience
         self._identity: Mapping[str, str] | None = None
         self._changed = asyncio.Event()
+        # Kept up as replicas change, so that handing out a task takes no look at all of them.
+        self.serving: list[Life] = []
+        self._places: dict[Life, int] = {}  # in `serving`
+        self._maybe_free: set[int] = set()
 
     def lives(self, *phases: Phase) -> list[Life]:
         return [handle.life for handle in (*self.handles, *self.joining) if handle.life.phase in phases]
@@ -29,9 +33,30 @@ class Roster:
             self._identity = found
         check_identity(found, self._identity)
 
-    def notify(self) -> None:
-        """Some replica has changed."""
+    def first_free(self, taken: Container[Life]) -> Life | None:
+        """One that is passed over is not looked at again until `notify` names it."""
+        while self._maybe_free:
+            place = min(self._maybe_free)
+            life = self.serving[place]
+            if not (life.busy or life.unresponsive or life in taken):
+                return life
+            self._maybe_free.remove(place)
+        return None
+
+    def notify(self, life: Life) -> None:
+        """That replica has changed."""
         self._changed.set()
+        if (life.phase is Phase.SERVING) != (life in self._places):
+            self.recount()
+        elif life in self._places:
+            self._maybe_free.add(self._places[life])
+
+    def recount(self) -> None:
+        """After a change to `handles` or `joining`."""
+        self._changed.set()
+        self.serving = self.lives(Phase.SERVING)
+        self._places = {life: place for place, life in enumerate(self.serving)}
+        self._maybe_free = set(self._places.values())
 
     async def until_loaded(self, added: Sequence[ReplicaHandle]) -> None:
         """Raises the first of their errors."""

@@ -77,6 +77,7 @@ class Plan:
     max_batch_size: int | None
     mergeable: bool = False  # its samples may share a batch with another call's
     phased: bool = False  # denoise all, then decode all: offloaded, each component then comes to the device once
+    divisible: bool = True  # it may be cut anywhere to fill such a batch, as `replay` needs no batch whole
 
 
 class Rows(NamedTuple):

@@ -49,6 +49,12 @@ class ShareState:
                 start = stop
         self.stage, self.plan, self.inputs = Stage.READY, plan, inputs
 
+    def can_join(self, kind: Hashable, room: int) -> bool:
+        """Whether its next samples can go into another call's batch."""
+        if not (self.plan and self.plan.mergeable) or self.todo[0].kind != kind:
+            return False
+        return room >= (1 if self.plan.divisible else len(self.todo[0].places))
+
     def take(self, most: int | None) -> "Piece":
         """Up to `most` samples from the front."""
         places, kind = self.todo.popleft()

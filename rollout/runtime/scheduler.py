@@ -7,9 +7,10 @@ It has no tensor, thread or timer. Its driver asks for the next barrier or task,
              waiting for wake or a version, if it is patient
 """
 
+import contextlib
 import itertools
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
 from rollout.runtime.batch import Plan
 from rollout.runtime.job import Job, ShareState, Stage
+from rollout.runtime.pools import Pools
 from rollout.runtime.stack import Stack
 from rollout.runtime.state import State
 from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
@@ -27,8 +29,7 @@ logger = logging.getLogger(__name__)
 
 ATTEMPTS = 4  # deaths after which some work is taken to be what kills replicas
 MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
-_LOOKAHEAD = 1024  # queued requests that are searched for ones to share a batch with
-_PREPARED_BATCHES = 4  # how many batches' worth of them are prepared in the search
+_PREPARED_BATCHES = 4  # how many batches' worth of requests are prepared in the search for ones to share a batch with
 _REFUSALS = (EngineAsleep, StaleVersion, AdapterError)
 
 
@@ -39,9 +40,16 @@ class Scheduler:
         self._max_batch_size = max_batch_size
         self._queue: OrderedDict[Job | Barrier, None] = OrderedDict()
         self._waiting: dict[Job, None] = {}
-        self._begun: dict[Job, None] = {}
+        self._begun: dict[Job, int] = {}  # each with its turn
+        self._turns = itertools.count()
         self._barrier: Barrier | None = None
-        self._tasks: list[Task] = []
+        self._tasks: dict[Task, None] = {}
+        # The rest follow from those. They keep a task's cost from growing with the queue or with the executors.
+        self._offering: set[Job] = set()  # every begun job that has work to hand out, and some that turn out not to
+        self._begun_pools = Pools()
+        self._upcoming_pools: Pools | None = None  # made at first need after each change among the barriers
+        self._barriers = 0  # queued or running
+        self._batches = 0  # among the tasks
 
     @property
     def idle(self) -> bool:
@@ -61,14 +69,12 @@ class Scheduler:
             entry.on_end(
                 RuntimeError(f"the queue is full, at {limits.QUEUE:,} requests; wait for some, or cancel them")
             )
-        elif isinstance(entry, Barrier) and entry.overtakes:
-            place = self._leading_overtakers()
-            for at, other in enumerate(self._queue):
-                if isinstance(other, Barrier) and other.adapter == entry.adapter:
-                    place = max(place, at + 1)
-            self._insert(place, [entry])
-        else:
+        elif isinstance(entry, Job):
             self._queue[entry] = None
+            if self._upcoming_pools and not self._barriers:
+                self._pool(entry, self._upcoming_pools)
+        else:
+            self._add_barrier(entry)
 
     def cancel(self, entry: Job | Barrier, reason: BaseException) -> bool:
         """False if it has ended, or is a barrier that has begun. A job ends once no executor is working only for it."""
@@ -76,11 +82,12 @@ class Scheduler:
             if entry not in self._queue:
                 return False
             del self._queue[entry]
+            self._count_barriers(-1)
             entry.on_refused(reason)
         elif entry in self._begun:
             self._stop(entry, reason)
         elif entry in self._queue or entry in self._waiting:
-            self._queue.pop(entry, None)
+            self._unqueue(entry)
             self._waiting.pop(entry, None)
             entry.on_end(reason)
         else:
@@ -111,6 +118,7 @@ class Scheduler:
     def end_barrier(self) -> None:
         """Waiting jobs that can now be served go first, so that none misses a wake that a sleep follows."""
         self._barrier = None
+        self._count_barriers(-1)
         ready = [job for job in self._waiting if self._refusal(job) is None]
         for job in ready:
             del self._waiting[job]
@@ -121,18 +129,20 @@ class Scheduler:
         return {receipt for job in self._begun for receipt in job.stack.receipts}
 
     def unneeded_adapters(self) -> list[Receipt]:
-        return [receipt for receipt in self._state.retired if receipt not in self.adapters_in_use()]
+        return [one for one in self._state.retired if not any(one in job.stack.receipts for job in self._begun)]
 
     def next_task(self, executors: int = 1) -> Task | None:
         """For one that is free, of the `executors` that are serving. Report it with one of the four methods below."""
         task = None
-        for job in list(self._begun):
+        for job in self._in_turn():
             task = task or self._task_for(job, executors)
         if task is None and self._barrier is None and isinstance(entry := self._front(), Job):
             self._begin(entry)
             task = self._task_for(entry, executors)
         if task:
-            self._tasks.append(task)
+            self._tasks[task] = None
+            self._batches += isinstance(task, BatchTask)
+            self._take_stock(task.jobs)
         return task
 
     def prepared(self, task: PrepareTask, plan: Plan, inputs: Mapping[int, Any]) -> None:
@@ -183,26 +193,51 @@ class Scheduler:
             self.cancel(job, error)
 
     def progress(self, job: Job) -> float:
-        done = float(job.finished)
-        for task in self._tasks:
-            for piece in task.pieces if isinstance(task, BatchTask) else ():
-                if piece.share.job is job:
-                    done += task.progress * len(piece.run.places)
-        return done / len(job.call.samples)
+        return _progress(job, self._under_way())
 
     def describe(self) -> dict[str, Any]:
+        under_way = self._under_way()
         running = [
             {
                 "id": job.id,
                 "version": job.stack.last.version if job.stack.last else None,
                 "samples": len(job.call.samples),
                 "finished": job.finished,
-                "progress": self.progress(job),
+                "progress": _progress(job, under_way),
             }
             for job in self._begun
         ]
         queued = sum(isinstance(entry, Job) for entry in self._queue)
         return {"queue_depth": queued + len(self._waiting), "running": running}
+
+    def _under_way(self) -> Mapping[Job, float]:
+        """How many samples' worth of each job the running batches have done."""
+        done: dict[Job, float] = defaultdict(float)
+        for task in self._tasks:
+            for piece in task.pieces if isinstance(task, BatchTask) else ():
+                done[piece.share.job] += task.progress * len(piece.run.places)
+        return done
+
+    def _add_barrier(self, barrier: Barrier) -> None:
+        self._count_barriers(1)
+        if not barrier.overtakes:
+            self._queue[barrier] = None
+            return
+        place = self._leading_overtakers()
+        for at, other in enumerate(self._queue):
+            if isinstance(other, Barrier) and other.adapter == barrier.adapter:
+                place = max(place, at + 1)
+        self._insert(place, [barrier])
+
+    def _count_barriers(self, more: int) -> None:
+        """They decide which jobs are upcoming, and what stack each would get."""
+        self._barriers += more
+        self._upcoming_pools = None
+
+    def _unqueue(self, job: Job) -> None:
+        self._queue.pop(job, None)
+        if self._upcoming_pools:
+            self._upcoming_pools.discard(job)
 
     def _front(self) -> Job | Barrier | None:
         """The queue's first entry, once the jobs there that cannot be served have been turned away."""
@@ -219,7 +254,7 @@ class Scheduler:
         if isinstance(error, AdapterError) or not job.call.wait:
             self.cancel(job, error)
         elif job.patient:
-            del self._queue[job]
+            self._unqueue(job)
             self._waiting[job] = None
         else:
             self.cancel(job, type(error)(f"{error} (waited {job.call.wait:g} s)"))
@@ -252,18 +287,44 @@ class Scheduler:
                 return
             yield entry
 
+    def _pooled_upcoming(self) -> Pools:
+        if self._upcoming_pools is None:
+            self._upcoming_pools = Pools()
+            for job in self._upcoming():
+                self._pool(job, self._upcoming_pools)
+        return self._upcoming_pools
+
+    def _pool(self, job: Job, pools: Pools) -> None:
+        with contextlib.suppress(*_REFUSALS):
+            pools.count(job, self._stack_for(job))
+
     def _begin(self, job: Job) -> None:
-        job.begin(self._stack_for(job), self.replicas, self._max_batch_size)
-        self._begun[job] = None
-        del self._queue[job]
+        job.begin(self._stack_for(job), min(self.replicas, len(job.call.samples)), self._max_batch_size)
+        self._begun[job] = next(self._turns)
+        self._unqueue(job)
+
+    def _take_stock(self, jobs: Sequence[Job]) -> None:
+        """After anything that changes what they have to hand out."""
+        for job in jobs:
+            offers = job in self._begun and job.unassigned > 0 and not job.error
+            if offers:
+                self._offering.add(job)
+            else:
+                self._offering.discard(job)
+            if offers and not job.alone:
+                self._begun_pools.count(job, job.stack)
+            else:
+                self._begun_pools.discard(job)
+
+    def _in_turn(self) -> list[Job]:
+        return sorted(self._offering, key=self._begun.__getitem__)
 
     def _task_for(self, job: Job, executors: int) -> Task | None:
-        if job.error:
-            return None
         if share := job.first_at(Stage.UNPREPARED):
             return _preparing(share)
         share = job.first_at(Stage.READY)
         if share is None or share.plan is None:
+            self._offering.discard(job)  # until one of its tasks ends
             return None
         most = share.plan.max_batch_size
         short = len(share.todo[0].places) < (most or MERGED_SAMPLES)
@@ -277,31 +338,27 @@ class Scheduler:
     def _merged(self, share: ShareState, most: int, executors: int) -> Task | None:
         """A batch that starts with `share`'s next samples and is filled from other jobs, or a step towards one."""
         job, run = share.job, share.todo[0]
-        begun = [other for other in self._begun if other is not job and _may_join(job, other, other.stack)]
-        queued = [
-            other
-            for other in itertools.islice(self._upcoming(), _LOOKAHEAD)
-            if self._refusal(other) is None and _may_join(job, other, self._stack_for(other))
-        ]
+        begun, queued = self._begun_pools.like(job, job.stack), self._pooled_upcoming().like(job, job.stack)
         # One executor does not take what would have kept another busy.
-        supply = sum(other.unassigned for other in (job, *begun, *queued))
-        spare = max(executors - sum(isinstance(task, BatchTask) for task in self._tasks), 1)
+        supply, spare = begun.samples + queued.samples, max(executors - self._batches, 1)
         room = min(most, -(-supply // spare)) - len(run.places)
 
-        ready = [found for other in begun if (found := other.first_at(Stage.READY))]
-        alike = [other for other in ready if other.todo[0].kind == run.kind]
+        offering = [other for other in self._in_turn() if other is not job and other in begun.jobs]
+        ready = [found for other in offering if (found := other.first_at(Stage.READY))]
+        alike = [other for other in ready if other.can_join(run.kind, room)]
         if sum(len(other.todo[0].places) for other in alike) < room:
-            for other in begun:
+            for other in offering:
                 if unprepared := other.first_at(Stage.UNPREPARED):
                     return _preparing(unprepared)
-            if queued and sum(other.unassigned for other in begun) < _PREPARED_BATCHES * most:
-                self._begin(queued[0])
-                return _preparing(queued[0].shares[0])
-            if any(other.unassigned < most and other.first_at(Stage.PREPARING) for other in begun):
+            if queued.jobs and begun.samples - job.unassigned < _PREPARED_BATCHES * most:
+                self._begin(oldest := next(iter(queued.jobs)))
+                return _preparing(oldest.shares[0])
+            small = (other for other in begun.jobs if other is not job and other.unassigned < most)
+            if any(other.first_at(Stage.PREPARING) for other in small):
                 return None
         pieces = [share.take(None)]
         for companion in alike:
-            if room > 0:
+            if companion.can_join(run.kind, room):
                 pieces.append(companion.take(room))
                 room -= len(pieces[-1].run.places)
         return BatchTask([pieces])
@@ -325,12 +382,14 @@ class Scheduler:
         self._end_if_over([job])
 
     def _retire(self, task: Task) -> None:
-        self._tasks.remove(task)
+        del self._tasks[task]
+        self._batches -= isinstance(task, BatchTask)
         self._end_if_over(task.jobs)
 
     def _end_if_over(self, jobs: Sequence[Job]) -> None:
+        self._take_stock(jobs)
         for job in jobs:
-            stopping = any(task.abandoned and job in task.jobs for task in self._tasks)
+            stopping = job.error and any(task.abandoned and job in task.jobs for task in self._tasks)
             if job in self._begun and (job.complete or job.error) and not stopping:
                 del self._begun[job]
                 job.end()
@@ -341,8 +400,8 @@ def _preparing(share: ShareState) -> PrepareTask:
     return PrepareTask(share)
 
 
-def _may_join(job: Job, other: Job, stack: Stack) -> bool:
-    return other.call.likeness == job.call.likeness and stack == job.stack and not (other.alone or other.error)
+def _progress(job: Job, under_way: Mapping[Job, float]) -> float:
+    return (job.finished + under_way.get(job, 0.0)) / len(job.call.samples)
 
 
 def _starts(task: Task) -> list[tuple[ShareState, int]]:
