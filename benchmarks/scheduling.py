@@ -10,7 +10,7 @@ import lora
 import rollout
 import weightsync
 from benchmarks import models
-from benchmarks.sampling import GROUP, STEPS, TOKENS, WINDOW
+from benchmarks.forked import GROUP, STEPS, TOKENS, WINDOW
 from benchmarks.timing import Row, interleave
 from rollout.backends import start_executor
 from rollout.config import EngineConfig

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,7 @@ class EngineConfig:
     offload: str = "none"
     max_batch_size: int | None = None
     batch_invariant: bool = False
+    shortcuts: bool | Collection[str] = False
     lora_path: str | os.PathLike[str] | None = None
     asleep: bool = False
     sleep_dir: str | os.PathLike[str] | None = None

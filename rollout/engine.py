@@ -1,7 +1,7 @@
 """One model in this process, and its verbs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +28,8 @@ class Engine:
     """`model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
 
     With `batch_invariant`, a sample's bits do not depend on its batch: queued requests share batches, and `replay`
-    takes any samples together. Safe to call from several threads: calls take effect in the order that they were made.
+    takes any samples together. With `shortcuts`, the steps outside a request's window may be approximate.
+    Safe to call from several threads: calls take effect in the order that they were made.
     `submit` has the same verbs, returning at once. Further `options` are the back end's; see docs/interface.md.
     """
 
@@ -42,6 +43,7 @@ class Engine:
         offload: str = "none",
         max_batch_size: int | None = None,
         batch_invariant: bool = False,
+        shortcuts: bool | Collection[str] = False,
         lora_path: str | os.PathLike[str] | None = None,
         asleep: bool = False,
         sleep_dir: str | os.PathLike[str] | None = None,
@@ -59,6 +61,7 @@ class Engine:
             offload=offload,
             max_batch_size=max_batch_size,
             batch_invariant=batch_invariant,
+            shortcuts=shortcuts,
             lora_path=lora_path,
             asleep=asleep,
             sleep_dir=sleep_dir,

@@ -37,7 +37,7 @@ _STATUS_SECONDS = 2.0
 class GroupConfig:
     name: str
     max_batch_size: int | None = None
-    batch_invariant: bool = False
+    merges: bool = False  # requests may share batches
     asleep: bool = False
     patience: Patience = field(default_factory=Patience)
 
@@ -55,7 +55,7 @@ class Coordinator:
         self._metrics = metrics or Metrics(config.name)
         self._roster = Roster(config.patience)
         self._replicas = ReplicaSet(self._roster, store, config.asleep)
-        self._dispatcher = Dispatcher(self._replicas, config.max_batch_size, config.batch_invariant)
+        self._dispatcher = Dispatcher(self._replicas, config.max_batch_size, config.merges)
         self._membership = Membership(self._replicas, self._dispatcher, factory, self._metrics)
         self._sequencer = Sequencer()
         self._entries: dict[Stamp, Job | Barrier] = {}

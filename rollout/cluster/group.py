@@ -29,6 +29,7 @@ from rollout.cluster.submit import Sender, Submit
 from rollout.config import EngineConfig
 from rollout.request import Request, check_float, check_int
 from rollout.result import Rollout
+from rollout.runners import shortcuts
 from rollout.runtime.pending import as_is, blocking
 from rollout.runtime.stream import Stream
 from rollout.sampling import samplers
@@ -46,10 +47,10 @@ _PROBE_SECONDS = 10.0
 class EngineGroup:
     """Engine's verbs on all the replicas at once. Pass it to any Ray task or actor, or find it with `connect`."""
 
-    def __init__(self, name: str, coordinator: Any) -> None:
+    def __init__(self, name: str, coordinator: Any, launcher: str | None = None) -> None:
         self.name = name
         self._coordinator = coordinator
-        self._sender = Sender(coordinator)
+        self._sender = Sender(coordinator, launcher)
         self.submit = Submit(self._sender)
 
     @property
@@ -202,13 +203,16 @@ def launch(
         ray.put(ReplicaConfig(engine, families.registered(), samplers.registered(), precision)),
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, Rooms(name, this_launch)),
     )
-    config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant, asleep, patience)
+    taken = shortcuts.chosen(
+        engine.shortcuts, batch_invariant=engine.batch_invariant, offloaded=engine.offload != "none"
+    )
+    config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant or "merge" in taken, asleep, patience)
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)
     # On this node, so that losing a node of replicas loses neither the group nor its versions.
     actor = ray.remote(Coordinator).options(
         name=name, namespace=NAMESPACE, max_concurrency=100_000, **errands.on_node(context.get_node_id())
     )
-    group = EngineGroup(name, actor.remote(config, factory, store))
+    group = EngineGroup(name, actor.remote(config, factory, store), context.get_worker_id())
     atexit.register(group.close)
     try:
         errands.free_rooms_after(group._coordinator, name, this_launch, NAMESPACE)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from lora import flat
 from lora.errors import briefly
 from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, streamed
 from rollout.cluster.sequencer import Stamp
@@ -36,10 +37,11 @@ _GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
 
 
 class Sender:
-    """It numbers one handle's calls."""
+    """It numbers one handle's calls. `launcher` is that process's Ray worker id, if the handle knows it."""
 
-    def __init__(self, coordinator: Any) -> None:
+    def __init__(self, coordinator: Any, launcher: str | None) -> None:
         self.coordinator = coordinator
+        self._launcher = launcher
         self._next = Stamp(uuid.uuid4().hex, 0)
         self._lock = threading.Lock()
 
@@ -54,8 +56,10 @@ class Sender:
         timeout: float | None,
         overtake: bool,
     ) -> Pending[T]:
-        timeout = check_timeout(timeout)
-        return self._timed(finish, timeout, self.coordinator.update_lora, as_refs(update), rewind, timeout, overtake)
+        timeout, refs = check_timeout(timeout), as_refs(update)
+        if refs.owner != self._launcher:  # the group will take a copy, so the snapshot's pages would be a third
+            flat.free_spare()
+        return self._timed(finish, timeout, self.coordinator.update_lora, refs, rewind, timeout, overtake)
 
     def push_weights(
         self, finish: Callable[[Pushed], T], update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None

@@ -25,6 +25,8 @@ class Family(ABC):
     inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides "latents"
     # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
     request_settings: ClassVar[tuple[str, ...]] = ()
+    # Whether `decode` takes several samples. Their size is read from the settings `height`, `width` and `num_frames`.
+    decodes_batches: ClassVar[bool] = False
 
     def prepare(self, pipeline: Any) -> None:  # noqa: B027
         """Adjust the pipeline once, before its weights are frozen."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rollout.families.family import Settings
+from rollout.sampling import reuse
 from rollout.sampling.spec import Conditioning
 
 NEGATIVE = "negative_"
@@ -26,4 +27,4 @@ def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Ten
 
 def both_sides(conditioning: Conditioning, name: str, guided: bool) -> Tensor:
     """Classifier-free guidance in one pass: the negative half, then the positive."""
-    return torch.cat([conditioning[NEGATIVE + name], conditioning[name]]) if guided else conditioning[name]
+    return reuse.joined(conditioning[NEGATIVE + name], conditioning[name]) if guided else conditioning[name]

@@ -17,6 +17,7 @@ from rollout.sampling.spec import Conditioning
 
 class PackedFamily(TextFamily):
     solvers_choose_sigmas: ClassVar[bool] = False  # the stock pipeline gives none to UniPC or DPM-Solver
+    decodes_batches = True
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)

@@ -21,6 +21,7 @@ class Sana(TextFamily):
     encoding: ClassVar = {"max_sequence_length": 300, "clean_caption": False, "complex_human_instruction": None}
     options = ("sigmas", "use_resolution_binning")
     request_settings = (*encoding, "sigmas", "output_size")
+    decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         settings = sana_inputs.sizes(pipeline, request) | self.scale_guidance(pipeline, request, 4.5)

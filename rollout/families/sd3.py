@@ -20,6 +20,7 @@ class Sd3(TextFamily):
     embeddings = ("prompt_embeds", "pooled_prompt_embeds")
     encoding: ClassVar = {"max_sequence_length": 256, "clip_skip": None}
     options = ("sigmas", "mu")
+    decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         factor = pipeline.vae_scale_factor

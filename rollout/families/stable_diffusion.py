@@ -22,6 +22,7 @@ class StableDiffusion(TextFamily):
     encoding: ClassVar[dict[str, Any]] = {"clip_skip": None}
     options: ClassVar[tuple[str, ...]] = ("guidance_rescale",)
     default_guidance = 7.5
+    decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         factor, config = pipeline.vae_scale_factor, pipeline.unet.config

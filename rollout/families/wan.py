@@ -20,6 +20,7 @@ class Wan(TextFamily):
     denoisers = ("transformer", "transformer_2")
     encoding: ClassVar = {"max_sequence_length": 512}
     options: ClassVar[tuple[str, ...]] = ("num_frames", "guidance_scale_2", "sigmas")
+    decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         inputs = request.inputs or {}

@@ -25,6 +25,7 @@ class ZImage(TextFamily):
     encoding: ClassVar = {"max_sequence_length": 512}
     options = ("sigmas", "cfg_normalization", "cfg_truncation")
     unequal_prompts = True
+    decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         settings = self.image_size(request, 1024, 2 * pipeline.vae_scale_factor) | z_image_inputs.guidance(request)

@@ -10,6 +10,8 @@ from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.prompt_cache import PromptCache
+from rollout.runners.shortcuts import Shortcuts
+from rollout.runners.spare import Spare
 from rollout.runtime.batch import Control, Rows, Share, Work
 from rollout.runtime.stack import Stack
 from rollout.sampling.batches import batches
@@ -33,7 +35,8 @@ class Subject:
     ) -> Rollout:
         """By an engine's own runner, without an engine, which would take the pipeline over."""
         samples = samples or range(request.size)
-        runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False)
+        plain = Shortcuts((), {}, Spare(self.denoisers.device))
+        runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False, plain)
         ticket = Ticket.issue(request, samples)
         share = Share(ticket, samples, len(samples), Stack())
         plan, inputs = runner.prepare(request, share, Control({ticket.call}, set()), self._cached)

@@ -272,6 +272,8 @@ class OmniExecutor:
 def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options: Any) -> dict[str, Any]:
     if config.batch_invariant:
         raise ValueError("batch_invariant=True needs the diffusers back end: vllm-omni runs kernels of its own")
+    if config.shortcuts:
+        raise ValueError("shortcuts need the diffusers back end: vllm-omni runs the denoiser itself")
     if not isinstance(config.model, str | os.PathLike):
         raise ValueError("the vllm-omni back end loads its own model classes, so it needs a folder or a hub id")
     if config.autocast is not None or isinstance(config.dtype, Mapping):

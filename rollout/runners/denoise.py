@@ -1,18 +1,17 @@
 """From conditioning and noise to latents and log-probs, a step at a time."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollout.families import Denoisers, Family
+from rollout.families import Denoisers
 from rollout.runners.labels import GroupLabel
 from rollout.sampling import noise
 from rollout.sampling.invariance import by_row
-from rollout.sampling.predictor import Predictor
 from rollout.sampling.spec import Conditioning, SamplingSpec
 from rollout.sampling.stepping import step
 
@@ -132,33 +131,3 @@ class Trajectory:
     def _noise(self, draw: int) -> Tensor:
         pairs = zip(self.groups, self._identities, strict=True)
         return noise.normal([one.label.noise(member) for one, (_, member) in pairs], draw, self.groups[0].shape)
-
-
-class Batch:
-    """Trajectories of one kind that share the denoiser's calls. Each has its own sampler, noise and steps."""
-
-    def __init__(self, family: Family, denoisers: Denoisers, trajectories: Sequence[Trajectory]) -> None:
-        self.steps = sorted({index for one in trajectories for index in one.steps})
-        self._family = family
-        self._denoisers = denoisers
-        self._trajectories = trajectories
-        self._predicting: tuple[list[Trajectory], Predictor] | None = None
-
-    def step(self, index: int, dropped: Collection[str]) -> None:
-        """The calls that are `dropped` take no further part."""
-        active = [one for one in self._trajectories if index in one.steps and one.call not in dropped]
-        if not active:
-            return
-        latents = torch.cat([one.latents for one in active]) if len(active) > 1 else active[0].latents
-        timesteps = active[0].spec.schedule.at_step(index, len(latents))
-        keys = [key for one in active for key in one.prediction_keys(index)]
-        prediction = self._predictor(active).once_each(latents, timesteps, keys)
-        for one, own in zip(active, prediction.split([len(one.groups) for one in active]), strict=True):
-            one.advance(index, own, self._denoisers)
-
-    def _predictor(self, active: list[Trajectory]) -> Predictor:
-        """It holds the conditioning on the device, so it is kept until the rows change."""
-        if self._predicting is None or self._predicting[0] != active:
-            conditionings = [group.conditioning for one in active for group in one.groups]
-            self._predicting = active, Predictor(self._family, self._denoisers, active[0].spec, conditionings)
-        return self._predicting[1]

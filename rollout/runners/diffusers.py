@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,22 +17,26 @@ from rollout.families import Denoisers, family_for
 from rollout.policy import Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
-from rollout.runners import step_caches
+from rollout.runners import shortcuts, step_caches
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loaded_adapters import LoadedAdapters
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
 from rollout.runners.prompt_cache import PromptCache
+from rollout.runners.spare import Spare
 from rollout.runtime import device_health, new_weights
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.stack import Stack
+from rollout.runtime.state import Depth
 from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
+from weightsync import Receipt
 from weightsync.base_record import BaseRecord
+from weightsync.receiver import Staged
 from weightsync.weights.update import WeightsUpdate
 
 
@@ -53,10 +57,14 @@ class DiffusersExecutor(Worker):
         self._pipeline = pipeline = load_pipeline(config.model, config.dtype)
         device = concrete(config.device or default_device())
         components = components_of(pipeline).values()
+        offloaded = config.offload != "none" or any(map(foreign_offload, components))
+        taken = shortcuts.chosen(config.shortcuts, batch_invariant=bool(config.batch_invariant), offloaded=offloaded)
+        spare = Spare(device, offloaded=offloaded)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
             step_caches.refuse(denoisers_of(pipeline))
             family.prepare(pipeline)
+            self._shortcuts = shortcuts.Shortcuts(taken, Denoisers(pipeline, family.denoisers, device).modules, spare)
             self._runner = FamilyRunner(
                 pipeline=pipeline,
                 family=family,
@@ -65,13 +73,15 @@ class DiffusersExecutor(Worker):
                 autocast=autocast,
                 exact=not (compile or fused_lora),
                 batch_invariant=bool(config.batch_invariant),
-                offloaded=config.offload != "none" or any(map(foreign_offload, components)),
+                offloaded=offloaded,
+                shortcuts=self._shortcuts,
             )
             denoisers = self._runner.denoisers.modules
-        elif compile or config.batch_invariant:
-            option = "compile" if compile else "batch_invariant"
+        elif compile or config.batch_invariant or taken:
+            option = "compile" if compile else "batch_invariant" if config.batch_invariant else "shortcuts"
             raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
         else:
+            self._shortcuts = shortcuts.Shortcuts((), {}, spare)
             self._runner = PipelineCall(pipeline, device, config.max_batch_size, autocast)
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)
@@ -99,6 +109,19 @@ class DiffusersExecutor(Worker):
             policy = Policy(self._base, work.stack.applied(), self._loaded.active, self.state.weights_version)
             return self._runner.run(work, inputs, control, policy)
 
+    def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
+        self._shortcuts.release()
+        super().commit(staged, in_use)
+
+    def set_depth(self, depth: Depth) -> None:
+        if depth.level:
+            self._shortcuts.release()
+        super().set_depth(depth)
+
+    def close(self) -> None:
+        self._shortcuts.release()
+        super().close()
+
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)
         return new_weights.stage(update, self._components, next(iter(self._denoisers)), self.sleeper)
@@ -123,7 +146,7 @@ class DiffusersExecutor(Worker):
         return device_health.usable_after(error, self.device)
 
     def measure(self) -> dict[str, Any]:
-        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes}
+        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes, "folded_bytes": self._shortcuts.nbytes}
 
     def _has_its_base(self) -> bool:
         """This reads every weight of the denoisers."""
@@ -139,6 +162,7 @@ class DiffusersExecutor(Worker):
     def _note_loaded(self) -> None:
         self.state.loaded = self._loaded.names
         self._cache.clear()
+        self._shortcuts.release()
         if isinstance(self._runner, FamilyRunner):
             self._runner.denoisers.frozen_factors = frozen_factors(self._denoisers.values())
 
@@ -146,6 +170,7 @@ class DiffusersExecutor(Worker):
     def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
         self._refuse_replaced(self.reached_by(stack))
+        self._shortcuts.follow(stack.entries)
         self.activate(stack)
         if self._loaded.refresh():
             self._note_loaded()

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from rollout.families import Denoisers, Family
 from rollout.families.family import Cached
-from rollout.finite import finite_rows
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import pixels, step_caches
-from rollout.runners.denoise import Batch, GroupInputs, Trajectory
+from rollout.runners import decoding, step_caches
+from rollout.runners.decoding import Decoded
+from rollout.runners.denoise import GroupInputs, Trajectory
 from rollout.runners.kinds import Kinds
 from rollout.runners.labels import GroupLabel
+from rollout.runners.shared_steps import Batch
+from rollout.runners.shortcuts import Shortcuts
 from rollout.runners.specs import branch_spec, given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
@@ -36,8 +38,15 @@ class FamilyRunner:
     exact: bool
     batch_invariant: bool
     offloaded: bool
+    shortcuts: Shortcuts
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
+        return self.shortcuts.attempt(lambda: self._prepare(request, share, control, cached))
+
+    def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+        return self.shortcuts.attempt(lambda: self._run(work, inputs, control, policy))
+
+    def _prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
         step_caches.refuse(self.denoisers.modules)
         groups = self._resumed(request, share) if request.starts else self._encoded(request, share, control, cached)
         by_group = {group: one.kind for group, one in groups.items()}
@@ -45,9 +54,11 @@ class FamilyRunner:
         cut = batches(share.samples, self.max_batch_size, lambda sample: by_group[sample // request.group_size])
         if request.shared_noise and not self.offloaded and len(list(cut)) > 1:  # or each batch would do it again
             inputs |= self._with_shared_starts(inputs.values(), control)
-        return Prepared(Plan(by_group, self.max_batch_size, self.batch_invariant, self.offloaded), inputs)
+        outside = any(one.spec.length < len(one.spec.steps) for one in groups.values())
+        mergeable = self.batch_invariant or (outside and "merge" in self.shortcuts.names)
+        return Prepared(Plan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant), inputs)
 
-    def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+    def _run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
         keys = dict.fromkeys((rows.call, group) for rows in work.rows for group, _ in rows.identities())
         groups = {key: inputs[key] for key in keys}
         groups |= self._with_shared_starts(groups.values(), control)
@@ -128,7 +139,7 @@ class FamilyRunner:
             for trajectory in trajectories:
                 if trajectory.steps:
                     trajectory.upload(self.denoisers)
-            batch = Batch(self.family, self.denoisers, trajectories)
+            batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
             for index in batch.steps:
                 control.check()
                 batch.step(index, control.dropped)
@@ -151,7 +162,7 @@ class FamilyRunner:
             trajectory.upload(self.denoisers)
             trajectory.keep_window()
             trajectories.append(trajectory)
-        batch = Batch(self.family, self.denoisers, trajectories)
+        batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
         for taken, index in enumerate(batch.steps, 1):
             control.check()
             batch.step(index, control.dropped)
@@ -168,27 +179,24 @@ class FamilyRunner:
         )
         for one, latents in zip(own, tensors["final_latents"], strict=True):
             latents.copy_(self.family.final_latents(latents, one.conditioning, one.spec.settings))
-        # One at a time, each on the host as bytes before the next begins: decoding is where memory peaks.
         decoded, samples = [], []
-        for at, (one, latents) in enumerate(zip(own, tensors["final_latents"].split(1), strict=True)):
+        for places in self._decoded_together(own):
             control.check()
             if rows.call in control.dropped:
                 return None
-            made, finite, rate = self._decode(latents, one.spec) if one.decode else ({}, True, None)
-            decoded.append(made)
-            samples.append(
-                one.label.sample(rows, at, policy, spec, one.conditioning, finite_pixels=finite, audio_rate=rate)
-            )
+            first, made = own[places[0]], Decoded({}, [True] * len(places), None)
+            if first.decode:
+                latents = self.denoisers.upload(tensors["final_latents"][places[0] : places[-1] + 1])
+                made = decoding.decode(self.family, self.pipeline, latents, first.spec.settings)
+            decoded.append(made.tensors)
+            for at, finite in zip(places, made.finite, strict=True):
+                found = {"finite_pixels": finite, "audio_rate": made.audio_rate}
+                samples.append(own[at].label.sample(rows, at, policy, spec, own[at].conditioning, **found))
         tensors = tensors | {name: torch.cat([made[name] for made in decoded]) for name in decoded[0]}
         return Rollout(samples, tensors, policy.version, policy.digest)
 
-    def _decode(self, latents: Tensor, spec: SamplingSpec) -> tuple[dict[str, Tensor], bool, int | None]:
-        """The bytes and any sound, whether what the bytes were made from was finite, and the sound's rate."""
-        latents = self.denoisers.upload(latents)
-        decoded = self.family.decode(self.pipeline, latents, spec.settings)
-        finite = finite_rows(decoded)
-        made, rate = {"media": pixels.quantised(decoded).cpu()}, None
-        del decoded
-        if sound := self.family.decode_audio(self.pipeline, latents, spec.settings):
-            made["audio"], rate = sound[0].to("cpu", torch.float32), sound[1]
-        return made, bool(finite), rate
+    def _decoded_together(self, own: Sequence[GroupInputs]) -> Iterable[Sequence[int]]:
+        """Each part is on the host as bytes before the next begins. A batch moves a picture by rounding."""
+        together = self.shortcuts.spare.allowed and not self.batch_invariant
+        size = decoding.at_once(self.family, own[0].spec.settings) if together else 1
+        return batches(range(len(own)), size, lambda at: id(own[at].spec))

@@ -23,7 +23,7 @@ class Predictor:
     conditionings: Sequence[Conditioning]  # one for each row
 
     def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
-        conditioning, spec = self._conditioning, self.spec
+        conditioning, spec = self.conditioning, self.spec
         with contextlib.ExitStack() as stack:
             if torch.is_grad_enabled():
                 stack.enter_context(recomputing_in(functools.partial(_recomputing, spec, self.denoisers)))
@@ -42,7 +42,8 @@ class Predictor:
         return torch.stack([prediction[distinct.index(key)] for key in keys])
 
     @functools.cached_property
-    def _conditioning(self) -> Conditioning:
+    def conditioning(self) -> Conditioning:
+        """The rows' as one batch, on the device."""
         batch = self.family.collate(self.conditionings)
         return {name: one if name.startswith("host_") else self.denoisers.upload(one) for name, one in batch.items()}
 

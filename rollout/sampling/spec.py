@@ -45,13 +45,16 @@ class SamplingSpec:
         """Those of the schedule that are taken."""
         return [*range(self.tail[0] if self.tail else len(self.schedule.timesteps)), *self.tail]
 
+    def in_window(self, step: int) -> bool:
+        return self.window[0] <= step < self.window[1]
+
     def sampler_at(self, step: int) -> Sampler | Solver:
         return Tail() if step in self.tail else sampler_named(self.sampler)
 
     def step_info(self, step: int) -> StepInfo:
         if step in self.tail:
             return StepInfo(thinned(self.schedule, self.tail), self.tail.index(step), 0.0)
-        if not self.window[0] <= step < self.window[1]:
+        if not self.in_window(step):
             return StepInfo(self.schedule, step, 0.0)
         return StepInfo(self.schedule, step, self.eta[step] if isinstance(self.eta, tuple) else self.eta)
 

@@ -72,7 +72,7 @@ async def test_a_thousand_waiting_requests_hold_no_thread_and_do_not_hold_up_a_p
     assert all(versions(parts) == {2} for parts in await asyncio.gather(*waiting))
 
 
-@with_group(replicas=1, max_batch_size=8, batch_invariant=True)
+@with_group(replicas=1, max_batch_size=8, merges=True)
 async def test_small_requests_that_reach_an_idle_group_together_share_batches(group):
     await asyncio.gather(*(group.generate(1) for _ in range(32)))
     assert group.replicas[0].batches == [8] * 4

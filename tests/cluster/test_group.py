@@ -13,6 +13,7 @@ import torch
 import lora
 import rollout
 import weightsync
+from lora import flat
 from rollout.cli.main import main
 from tests.support import engines, tiny, workers
 from tests.support.adapters import adapter_for, net, trainer_for
@@ -458,6 +459,20 @@ def test_batch_invariant_samples_are_the_same_from_any_number_of_replicas(ray):
     joined = rollout.Rollout.concat(parts)
     assert same(joined, whole)
     assert (joined.group.tolist(), joined.base) == (whole.group.tolist(), whole.base)
+
+
+def test_a_group_takes_shortcuts_and_keeps_a_snapshots_pages_only_for_the_launcher(ray):
+    trainer, ask = tiny.make("sd35"), engines.request("sd35", group_size=1, window=(1, 2))
+    refs = weightsync.publish(trainer_for(trainer), version=0)
+    with rollout.launch(engines.factory("sd35"), shortcuts=["fold", "merge"], device="cpu") as group:
+        flat.allocate(8 << 20)
+        group.update_lora(refs)
+        assert flat._spare
+        group.update_lora(dataclasses.replace(refs, owner="another process"))
+        assert not flat._spare
+        for pending in [group.submit.generate(ask) for _ in range(3)]:
+            assert rollout.replay(trainer, pending.result()).equal(pending.result().log_probs)
+        assert group.status()["replicas"][0]["folded_bytes"] > 0
 
 
 ELSEWHERE = """

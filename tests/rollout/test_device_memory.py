@@ -158,7 +158,9 @@ def test_the_step_loop_never_reads_from_the_device(sim, name):
 @pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
 def test_out_of_memory_anywhere_in_generate_leaks_nothing(sim, offload):
     engine, ask = engines.engine("wan", 0, device=sim, offload=offload, prompt_cache_bytes=0), request("wan", steps=2)
-    expected, needed = engine.generate(ask), peak(lambda: engine.generate(ask))
+    expected = engine.generate(ask)
+    with engines.without_spare_memory():  # to which a request falls back
+        needed = peak(lambda: engine.generate(ask))
     before = allocated()
     for share in (0, 0.02, 0.1, 0.3, 0.6, 0.99):
         with room_for(int(needed * share)), pytest.raises(torch.OutOfMemoryError) as held:

@@ -36,7 +36,7 @@ def spoiling(pipeline, path, call, row, value=torch.nan):
         ("unet.conv_out", 1, 2, "its latents, from denoising step 1"),
         ("unet.conv_out", 2, 2, "its latents, from denoising step 2"),
         ("unet.conv_out", 3, 2, "its final latents, from denoising at step 3 or later"),
-        ("vae.decoder.conv_out", 2, 0, "its pixels, from decoding"),
+        ("vae.decoder.conv_out", 0, 2, "its pixels, from decoding"),
     ],
 )
 def test_the_warning_names_the_stage_and_finite_marks_the_sample(path, call, row, stage, value):
@@ -66,7 +66,7 @@ def test_log_probs_that_overflow_are_marked_though_the_latents_are_finite():
 
 
 def test_the_mark_on_pixels_survives_streams_indexing_joining_and_files(tmp_path):
-    pipeline = spoiling(tiny.make("sd"), "vae.decoder.conv_out", 3, 0)
+    pipeline = spoiling(tiny.make("sd"), "vae.decoder.conv_out", 1, 1)
     with pytest.warns(UserWarning, match="1 of 2 samples"):
         parts = list(rollout.Engine(pipeline, device="cpu", max_batch_size=2).stream(ASK))
     rollout.Rollout.concat(parts)[[3, 0]].save(tmp_path / "batch")

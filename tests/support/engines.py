@@ -1,9 +1,11 @@
 """Small requests for each tiny pipeline, and engines that serve a trainer's adapter."""
 
 import functools
+from unittest import mock
 
 import rollout
 import weightsync
+from rollout.runners.spare import Spare
 from tests.support import recent, tiny
 from tests.support.adapters import trainer_for
 from tests.support.tiny import image
@@ -38,6 +40,10 @@ def request(name, guided=True, inputs=None, **options):
     fields = {field: given.pop(field, None) for field in ("height", "width", "guidance_scale")}
     defaults = {"prompts": None if name == "ddpm" else PROMPTS, "group_size": 2, "steps": 4, "seed": 0}
     return rollout.Request(**defaults | fields | options, inputs=given)
+
+
+def without_spare_memory():
+    return mock.patch.object(Spare, "allowed", property(lambda _: False), create=True)
 
 
 def factory(name):

@@ -178,7 +178,7 @@ class FakeReplica(Steered):
         async with self.call("prepare"):
             self._check_serves(share.stack)
             config, groups = self.group.config, share.members(group_size)
-            plan = Plan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.batch_invariant)
+            plan = Plan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.merges)
             return plan, dict.fromkeys(groups, Blob())
 
     async def run(self, number, work, inputs):

@@ -116,7 +116,7 @@ class World(FakeGroup):
             store,
             lora_path=published(0, "starting") if dice.random() < 0.3 else None,
             max_batch_size=dice.choice([None, 1, 2, 4]),
-            batch_invariant=dice.random() < 0.5,
+            merges=dice.random() < 0.5,
             asleep=dice.random() < 0.2,
             patience=PATIENCE,
         )

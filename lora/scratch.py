@@ -1,0 +1,68 @@
+"""A second model that shares the first one's weights, but for copies with the active adapters folded in.
+
+It has no hooks on those layers, so it runs at the base model's speed. Its results are the first one's only to rounding.
+"""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from lora.hooks import reads
+from lora.hooks.hook import LoraHook
+from lora.hooks.layer import LayerHook
+
+
+class Scratch:
+    """`may_keep` is asked with the bytes that would then be held in all. It is stale once the adapters change."""
+
+    def __init__(self, may_keep: Callable[[int], bool]) -> None:
+        self.nbytes = 0
+        self.copies: dict[nn.Module, nn.Module] = {}  # by their originals
+        self._may_keep = may_keep
+
+    def of(self, module: nn.Module) -> nn.Module:
+        """What cannot be folded, does not fit, or is another library's to run, is shared with its hooks as they are."""
+        if module in self.copies:
+            return self.copies[module]
+        if not runs_only_adapters(module):
+            return module
+        if module._forward_hooks or module._forward_pre_hooks:
+            return self._folded(module)
+        if not module._modules:
+            return module
+        children = {name: None if child is None else self.of(child) for name, child in module._modules.items()}
+        return self._copy(module, _modules=children)
+
+    def free(self) -> None:
+        """At once, though compiled code may be slow to let go of the modules."""
+        for copy in self.copies.values():
+            vars(copy).update(_parameters={}, _buffers={}, _modules={})
+        self.copies, self.nbytes = {}, 0
+
+    def _folded(self, layer: nn.Module) -> nn.Module:
+        hooks = reads.watchers(layer)
+        weight = layer._parameters.get("weight")
+        alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
+        if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
+            return layer
+        if not self._may_keep(self.nbytes + weight.nbytes):
+            return layer
+        folded = nn.Parameter(hooks[0].merged("weight", weight), requires_grad=False)
+        self.nbytes += weight.nbytes
+        return self._copy(layer, _parameters={**dict(layer._parameters.items()), "weight": folded})
+
+    def _copy(self, module: nn.Module, **tables: object) -> nn.Module:
+        copy = self.copies[module] = object.__new__(type(module))
+        hookless = {name: table for name, table in vars(nn.Module()).items() if "hooks" in name}
+        own = {name: value for name, value in vars(module).items() if name not in ("forward", "_compiled_call_impl")}
+        vars(copy).update(own | hookless | tables)
+        return copy
+
+
+def runs_only_adapters(module: nn.Module) -> bool:
+    """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
+    forward = vars(module).get("forward")
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        return False
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return all(isinstance(getattr(hook, "__self__", None), LoraHook) for hook in hooks)

@@ -1,0 +1,93 @@
+"""Several trajectories' steps, through the same calls of the denoiser."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.families import Denoisers, Family
+from rollout.runners.denoise import Trajectory
+from rollout.runners.shortcuts import Shortcuts
+from rollout.sampling.predictor import Predictor
+from rollout.sampling.reuse import Reuse
+from rollout.sampling.step_cache import StepCache
+
+_SHARE = 1 / 4  # of the free memory, for what later steps use again
+
+
+class _Call(NamedTuple):
+    trajectories: tuple[Trajectory, ...]
+    denoisers: Denoisers
+
+
+class _Rows(NamedTuple):
+    """What is on the device for a call, from one step to the next."""
+
+    predictor: Predictor
+    reuse: Reuse | None
+
+
+class Batch:
+    """Trajectories of one kind that share the denoiser's calls. Each has its own sampler, noise and steps."""
+
+    def __init__(
+        self, family: Family, denoisers: Denoisers, shortcuts: Shortcuts, trajectories: Sequence[Trajectory]
+    ) -> None:
+        self.steps = sorted({index for one in trajectories for index in one.steps})
+        self._family = family
+        self._denoisers = denoisers
+        self._shortcuts = shortcuts
+        self._caches = {}
+        for one in trajectories:
+            cached = "cache" in shortcuts.names and family.takes_tail(one.spec.settings)
+            self._caches[one] = StepCache(one.spec, one.steps if cached else ())
+        self._rows: dict[_Call, _Rows] = {}
+
+    def step(self, index: int, dropped: Collection[str]) -> None:
+        """The calls that are `dropped` take no further part."""
+        computed = []
+        for one, cache in self._caches.items():
+            if index not in one.steps or one.call in dropped:
+                continue
+            if index in cache.estimated:
+                one.advance(index, cache.estimate(index), self._denoisers)
+            else:
+                computed.append(one)
+        calls = self._calls(computed, index)
+        self._rows = {call: rows for call, rows in self._rows.items() if call in calls}
+        for call in calls:
+            predictions = self._predict(call, index).split([len(one.groups) for one in call.trajectories])
+            for one, prediction in zip(call.trajectories, predictions, strict=True):
+                self._caches[one].note(index, prediction)
+                one.advance(index, prediction, self._denoisers)
+
+    def _calls(self, computed: list[Trajectory], index: int) -> list[_Call]:
+        """A step that will be replayed is taken as `replay` will take it: in the trajectory's own batch."""
+        if computed and computed[0].spec.batch_invariant:
+            return [_Call(tuple(computed), self._denoisers)]
+        calls = [_Call((one,), self._denoisers) for one in computed if one.spec.in_window(index)]
+        if others := tuple(one for one in computed if not one.spec.in_window(index)):
+            calls.append(_Call(others, self._shortcuts.denoisers(self._denoisers)))
+        return calls
+
+    def _predict(self, call: _Call, index: int) -> Tensor:
+        active = call.trajectories
+        latents = torch.cat([one.latents for one in active]) if len(active) > 1 else active[0].latents
+        timesteps = active[0].spec.schedule.at_step(index, len(latents))
+        keys = [key for one in active for key in one.prediction_keys(index)]
+        if call not in self._rows:
+            self._rows[call] = self._on_device(*call)
+        predictor, reuse = self._rows[call]
+        # A prediction that rows share is made from other tensors, and only once.
+        with reuse.step() if reuse and len(set(keys)) == len(keys) else contextlib.nullcontext():
+            return predictor.once_each(latents, timesteps, keys)
+
+    def _on_device(self, active: Sequence[Trajectory], denoisers: Denoisers) -> _Rows:
+        conditionings = [group.conditioning for one in active for group in one.groups]
+        predictor, reuse = Predictor(self._family, denoisers, active[0].spec, conditionings), None
+        spare = self._shortcuts.spare
+        if spare.may_keep and len(self.steps) > 1 and predictor.conditioning and not denoisers.compiled:
+            reuse = Reuse(denoisers.modules.values(), predictor.conditioning.values(), spare.share(_SHARE))
+        return _Rows(predictor, reuse)

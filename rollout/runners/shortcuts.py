@@ -1,0 +1,97 @@
+"""Quicker denoisers for the steps outside the window, which no trainer replays."""
+
+import logging
+import types
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from lora.errors import quoted
+from lora.scratch import Scratch
+from rollout.families import Denoisers
+from rollout.runners.spare import Spare
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+NAMES = ("fold", "compile", "cache", "merge")
+_SHARE = 1 / 2  # of the free memory, for folded weights
+
+
+def chosen(shortcuts: bool | Collection[str], *, batch_invariant: bool, offloaded: bool) -> frozenset[str]:
+    """`True` is all that suit the engine. The bits of all but the cache depend on the batch, or on what fits."""
+    cache_only = "batch_invariant=True" if batch_invariant else "offloading" if offloaded else None
+    if isinstance(shortcuts, bool):
+        return frozenset(() if not shortcuts else ("cache",) if cache_only else NAMES)
+    if not isinstance(shortcuts, list | tuple | set | frozenset) or not all(name in NAMES for name in shortcuts):
+        raise ValueError(f"shortcuts must be True, False or a list of some of {NAMES}, not {quoted(shortcuts)}")
+    if cache_only and (others := sorted(set(shortcuts) - {"cache"})):
+        raise ValueError(f"the shortcut {others[0]!r} cannot go with {cache_only}; only 'cache' can")
+    return frozenset(shortcuts)
+
+
+class Shortcuts:
+    def __init__(self, names: Collection[str], models: Mapping[str, nn.Module], spare: Spare) -> None:
+        self.names = set(names)
+        self._models = models
+        self.spare = spare
+        self._adapters: Hashable = None
+        self._scratch: Scratch | None = None
+        self._quick: Denoisers | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._scratch.nbytes if self._scratch else 0
+
+    def follow(self, adapters: Hashable) -> None:
+        """Say which are active."""
+        if adapters != self._adapters:
+            self.release()
+            self._adapters = adapters
+
+    def release(self) -> None:
+        """Before the weights move or change. Compiled code is kept by class, not by module, so it lasts."""
+        self._quick = None
+        if self._scratch:
+            self._scratch.free()
+
+    def denoisers(self, plain: Denoisers) -> Denoisers:
+        if not self.names & {"fold", "compile"}:
+            return plain
+        if self._quick is None:
+            self.release()  # what an interrupted try left
+            self._scratch = scratch = Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
+            copies = {name: scratch.of(model) for name, model in self._models.items()}
+            if "compile" in self.names:
+                _compile_blocks(self._models.values(), scratch)
+            self._quick = Denoisers(types.SimpleNamespace(**copies), list(copies), plain.device)
+        return self._quick
+
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Do `work`, and do it again without a shortcut that turns out not to suit this machine."""
+        return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
+
+    def _or_uncompiled(self, work: Callable[[], Result]) -> Result:
+        """A machine may have no compiler, and a model may have code that it cannot take."""
+        if "compile" not in self.names:
+            return work()
+        try:
+            return work()
+        except torch._dynamo.exc.TorchDynamoException as error:
+            why = str(error).strip().partition("\n")[0]
+        logger.warning("the shortcuts go on without compiling, which failed: %s", why)
+        self.names.remove("compile")
+        self.release()
+        return work()
+
+
+def _compile_blocks(models: Collection[nn.Module], scratch: Scratch) -> None:
+    """Those that diffusers lists as repeated. All of one class and shape share their compiled code."""
+    repeated: set[str] = set()
+    for model in models:
+        repeated.update(getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ())
+    for copy in scratch.copies.values():
+        if type(copy).__name__ in repeated:
+            copy.compile()
