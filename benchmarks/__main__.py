@@ -12,8 +12,29 @@ import torch
 
 from benchmarks.timing import Row, spread
 
-GROUPS = ("updates", "weights", "layers", "sleep", "sampling", "scheduling", "invariance", "exactness", "omni")
-NEEDS = {"updates": "ray", "weights": "ray", "omni": "vllm_omni"}
+GROUPS = (
+    "updates",
+    "weights",
+    "layers",
+    "sleep",
+    "sampling",
+    "shortcuts",
+    "iteration",
+    "scheduling",
+    "groups",
+    "invariance",
+    "exactness",
+    "omni",
+    "serving",
+)
+NEEDS = {
+    "updates": "ray",
+    "weights": "ray",
+    "iteration": "ray",
+    "groups": "ray",
+    "omni": "vllm_omni",
+    "serving": "vllm_omni",
+}
 
 
 def measure(group: str) -> list[Row]:

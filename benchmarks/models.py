@@ -1,11 +1,15 @@
 """Real diffusers classes with random weights."""
 
 import copy
+import itertools
+import string
+from collections.abc import Iterator
 from typing import Any
 
 import diffusers
 import peft
 import torch
+import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
@@ -42,7 +46,7 @@ def with_peft(model: nn.Module, rank: int, targets: Any, name: str = "default") 
     return peft.get_peft_model(model, config, name, autocast_adapter_dtype=False).eval()
 
 
-def sd3(device: torch.device) -> Any:
+def sd3(device: torch.device, *, t5: bool = False) -> Any:
     """A pipeline whose time goes to the transformer's matrix products."""
     torch.manual_seed(0)
     heads, layers, size = (24, 24, 64) if device.type == "cuda" else (8, 4, 16)
@@ -55,7 +59,24 @@ def sd3(device: torch.device) -> Any:
         block_out_channels=(32,), latent_channels=16, shift_factor=0.0, mid_block_add_attention=False
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    pipeline = diffusers.StableDiffusion3Pipeline(transformer, scheduler, vae, *_clip(), *_clip(), None, None)
+    third = _t5(transformers.T5Config, transformers.T5EncoderModel, 256) if t5 else (None, None)
+    return _ready(diffusers.StableDiffusion3Pipeline(transformer, scheduler, vae, *_clip(), *_clip(), *third), device)
+
+
+def wan(device: torch.device) -> Any:
+    """On a GPU, the transformer of Wan 2.1 1.3B. Its prompts are padded to 512 tokens, whatever its size."""
+    torch.manual_seed(0)
+    heads, layers = (12, 30) if device.type == "cuda" else (2, 4)
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=heads, num_layers=layers, ffn_dim=heads * 8960 // 12, text_dim=heads * 4096 // 12
+    )
+    encoder, tokenizer = _t5(transformers.UMT5Config, transformers.UMT5EncoderModel, transformer.config.text_dim)
+    vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+    return _ready(diffusers.WanPipeline(tokenizer, encoder, vae, scheduler, transformer), device)
+
+
+def _ready(pipeline: Any, device: torch.device) -> Any:
     for module in pipeline.components.values():
         if isinstance(module, nn.Module):
             nn.Module.to(
@@ -65,10 +86,14 @@ def sd3(device: torch.device) -> Any:
     return pipeline
 
 
-def _clip() -> tuple[Any, Any]:
-    import transformers
+def _t5(config: Any, model: Any, width: int) -> tuple[Any, Any]:
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
+    encoder = model(config(vocab_size=len(pieces), d_model=width, d_kv=8, d_ff=64, num_layers=1, num_heads=1))
+    return encoder, transformers.T5Tokenizer(vocab=pieces, extra_ids=0)
 
-    letters = "abcdefghijklmnopqrstuvwxyz"
+
+def _clip() -> tuple[Any, Any]:
+    letters = string.ascii_lowercase
     words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
     config = transformers.CLIPTextConfig(
         vocab_size=len(words),
@@ -82,6 +107,11 @@ def _clip() -> tuple[Any, Any]:
         vocab={word: at for at, word in enumerate(words)}, merges=[], model_max_length=16
     )
     return transformers.CLIPTextModelWithProjection(config), tokenizer
+
+
+def prompts() -> Iterator[str]:
+    """Each is new, so that none is found in a cache."""
+    return map("".join, itertools.product("abcdefgh", repeat=4))
 
 
 def adapted_copy(model: nn.Module) -> Any:

@@ -11,15 +11,13 @@ import torch
 import lora
 import rollout
 import weightsync
-from benchmarks import models
+from benchmarks import models, omni_peer
 from benchmarks.timing import Row, Work, interleave
 from tests.support import engines, tiny
 
-_NO_WARM_UP = "vllm_omni.diffusion.diffusion_engine.DiffusionEngine.run_startup_warmup"  # too large for tiny models
-
 
 def run(device: torch.device) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch(_NO_WARM_UP):
+    with tempfile.TemporaryDirectory() as folder, mock.patch(omni_peer.WARM_UP):
         yield from _pushes(folder, device)
         for name, dtype in itertools.product(("qwen", "sd35", "flux", "wan"), (torch.float32, torch.bfloat16)):
             _print_gap(name, dtype, f"{folder}/{name}", device)

@@ -1,8 +1,7 @@
-"""Samples and their old log-probs for one GRPO step: a group of 8, 10 steps, no classifier-free guidance."""
+"""Samples and their old log-probs for one GRPO step, from an engine that has the peer's adapter."""
 
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,74 +10,83 @@ import lora
 import rollout
 import weightsync
 from benchmarks import models
+from benchmarks.forked import GROUP, STEPS, TAIL, TOKENS, WINDOW, Group, request
 from benchmarks.timing import Row, interleave
 
-GROUP, STEPS, WINDOW, ETA, TOKENS = 8, 10, (4, 6), 0.7, 16
-
-
-@torch.no_grad()
-def forked_pipeline(pipeline: Any, prompt: str, recompute: bool) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """What trainers write today: diffusers' loop with an SDE step. It encodes the prompt once for the group."""
-    options = {"do_classifier_free_guidance": False, "max_sequence_length": TOKENS, "num_images_per_prompt": GROUP}
-    embeds, _, pooled, _ = pipeline.encode_prompt(prompt, None, None, **options)
-    pipeline.scheduler.set_timesteps(STEPS)
-    sigmas, size = pipeline.scheduler.sigmas.tolist(), pipeline.transformer.config.sample_size
-
-    def moments(x: torch.Tensor, step: int) -> tuple[torch.Tensor, float]:
-        timestep = torch.full((GROUP,), 1000 * sigmas[step], device=x.device)
-        v = pipeline.transformer(x.to(embeds.dtype), embeds, pooled, timestep, return_dict=False)[0].float()
-        sigma, delta = sigmas[step], sigmas[step + 1] - sigmas[step]
-        g = ETA * math.sqrt(sigma / (1 - min(sigma, sigmas[1]))) if step in range(*WINDOW) else 0
-        return x + (v + g * g * (x + (1 - sigma) * v) / (2 * sigma)) * delta, g * math.sqrt(-delta)
-
-    def score(mean: torch.Tensor, deviation: float, landed: torch.Tensor) -> torch.Tensor:
-        return torch.distributions.Normal(mean, deviation, validate_args=False).log_prob(landed).mean((1, 2, 3))
-
-    latents, log_probs = [torch.randn(1, 16, size, size, device=embeds.device).repeat(GROUP, 1, 1, 1)], []
-    for step in range(STEPS):
-        mean, deviation = moments(latents[-1], step)
-        latents.append(mean + deviation * torch.randn_like(mean) if deviation else mean)
-        log_probs += [score(mean, deviation, latents[-1])] if deviation else []
-    if recompute:
-        log_probs = [score(*moments(latents[step], step), latents[step + 1]) for step in range(*WINDOW)]
-    images = pipeline.vae.decode((latents[-1] / pipeline.vae.config.scaling_factor).to(embeds.dtype)).sample
-    return ((images.float() / 2 + 0.5).clamp(0, 1) * 255).byte().cpu(), log_probs
+LOOP, STOCK = "a diffusers and PEFT loop that keeps log-probs", "the stock pipeline, with no log-probs"
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    stock, engine = models.sd3(device), rollout.Engine(models.sd3(device), device=device)
-    engine.update_lora(
-        weightsync.pack(lora.Adapter.from_peft(models.with_peft(stock.transformer, 32, models.ATTENTION)), version=0)
-    )
-    prompts = ("".join(letters) for letters in itertools.product("abcdefgh", repeat=4))
-    common: dict[str, Any] = {
-        "group_size": GROUP,
-        "steps": STEPS,
-        "seed": 0,
-        "guidance_scale": 1,
-        "inputs": {"max_sequence_length": TOKENS},
-    }
-    plain = {
-        "num_images_per_prompt": GROUP,
-        "num_inference_steps": STEPS,
-        "guidance_scale": 1,
-        "max_sequence_length": TOKENS,
-    }
+    yield from sd3(device)
+    yield from wan(device)
+
+
+def sd3(device: torch.device) -> Iterator[Row]:
+    """With no classifier-free guidance. Each reading with shortcuts follows a push, so it pays for folding."""
+    stock, prompts = models.sd3(device), models.prompts()
+    adapter = lora.Adapter.from_peft(models.with_peft(stock.transformer, 32, models.ATTENTION))
+    plain, quick = (rollout.Engine(models.sd3(device), device=device, shortcuts=on) for on in (False, True))
+    plain.update_lora(weightsync.pack(adapter, version=0))
+    next(weight for weight in stock.transformer.parameters() if weight.requires_grad).data[0, 0] += 1e-3
+    other = lora.Adapter.from_peft(stock.transformer)
+    updates = (weightsync.pack(one, version=at) for at, one in enumerate(itertools.cycle((other, adapter))))
+
+    def push() -> None:
+        quick.update_lora(next(updates))
+
+    def ours(engine: rollout.Engine, **options: Any) -> Callable[[], Any]:
+        return lambda: engine.generate(request(next(prompts), **options))
+
+    @torch.no_grad()
+    def recomputing() -> Any:
+        group = Group.sample(stock, next(prompts))
+        return group.pictures(), [group.replay(step) for step in range(*WINDOW)]
+
+    call = {"num_inference_steps": STEPS, "guidance_scale": 1, "max_sequence_length": TOKENS, "output_type": "np"}
     contenders = {
-        "window": lambda: engine.generate(rollout.Request(next(prompts), window=WINDOW, shared_noise=True, **common)),
-        "keeps": lambda: forked_pipeline(stock, next(prompts), recompute=False),
-        "recomputes": lambda: forked_pipeline(stock, next(prompts), recompute=True),
-        "all": lambda: engine.generate(rollout.Request(next(prompts), **common)),
-        "repeated": lambda: engine.generate(rollout.Request("again", **common)),
-        "stock": lambda: stock(next(prompts), **plain, output_type="np"),
+        "window": ours(plain),
+        "keeps": lambda: Group.sample(stock, next(prompts)).pictures(),
+        "recomputes": recomputing,
+        "quick": ours(quick),
+        "tail": ours(plain, tail_steps=len(TAIL)),
+        "quick tail": ours(quick, tail_steps=len(TAIL)),
+        "their tail": lambda: Group.sample(stock, next(prompts), TAIL).pictures(),
+        "all": ours(plain, window=None, shared_noise=False),
+        "stock": lambda: stock(next(prompts), num_images_per_prompt=GROUP, **call),
     }
-    times = interleave(contenders, 9)
-    work = "GRPO samples: shared noise, steps 4 and 5"
-    yield Row(work, "a diffusers and PEFT loop that keeps log-probs", times["window"], times["keeps"], 1.4)
+    times = interleave(contenders, 9, before={"quick": push, "quick tail": push})
+    work, both = "Windowed GRPO samples", "... with shortcuts and `tail_steps=2`"
+    yield Row(work, LOOP, times["window"], times["keeps"], 1.7)
     yield Row(work, "one that recomputes them", times["window"], times["recomputes"], 1.7)
-    yield Row(
-        "GRPO samples: every step stochastic", "the stock pipeline, with no log-probs", times["all"], times["stock"], 1
-    )
-    yield Row(
-        "... and a repeated prompt", "the stock pipeline, with no log-probs", times["repeated"], times["stock"], 1
-    )
+    yield Row("... with shortcuts", LOOP, times["quick"], times["keeps"])
+    yield Row("... with `tail_steps=2`", LOOP, times["tail"], times["keeps"])
+    yield Row(both, LOOP, times["quick tail"], times["keeps"], 2.5)
+    yield Row(both, "that loop with the same tail", times["quick tail"], times["their tail"], 1.9)
+    several = {
+        "ours": lambda: plain.generate(request(list(itertools.islice(prompts, 4)))),
+        "loop": lambda: [Group.sample(stock, next(prompts)).pictures() for _ in range(4)],
+    }
+    four = interleave(several, 5)
+    yield Row(f"{work} of four prompts", LOOP, four["ours"], four["loop"])
+    yield Row("Every step stochastic, SD3", STOCK, times["all"], times["stock"], 1)
+
+
+def wan(device: torch.device) -> Iterator[Row]:
+    """What the text saves is the same at any size of video, so it counts for less in a larger one."""
+    stock, engine, prompts = models.wan(device), rollout.Engine(models.wan(device), device=device), models.prompts()
+    adapter = lora.Adapter.from_peft(models.with_peft(stock.transformer, 32, models.ATTENTION[:4]))
+    engine.update_lora(weightsync.pack(adapter, version=0))
+    frames = 13
+    for side, decode, target in ((128, True, 1.1), (128, False, None), (256, False, None)):
+        size = {"height": side, "width": side, "guidance_scale": 4.5}
+        ask = {"group_size": 2, "steps": STEPS, "seed": 0, "inputs": {"num_frames": frames}, "decode": decode, **size}
+        call: dict[str, Any] = {"num_videos_per_prompt": 2, "num_inference_steps": STEPS, "num_frames": frames, **size}
+        call["output_type"] = "np" if decode else "latent"
+        contenders = {
+            "ours": lambda ask=ask: engine.generate(rollout.Request(next(prompts), **ask)),
+            "stock": lambda call=call: stock(next(prompts), **call),
+        }
+        times = interleave(contenders, 5)
+        tokens = (frames // 4 + 1) * (side // 16) ** 2
+        work = "Every step stochastic, Wan with guidance" if decode else "... not decoded"
+        yield Row(f"{work}, {tokens:,} tokens", STOCK, times["ours"], times["stock"], target)

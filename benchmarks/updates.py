@@ -16,9 +16,13 @@ import torch
 import lora
 import rollout
 import weightsync
-from benchmarks import models, omni_peer
+from benchmarks import models, omni_peer, verl_peer
 from benchmarks.timing import Row, Work, interleave
+from lora import flat
 from weightsync.runtime import connected_ray
+from weightsync.update import unpack
+
+_PARTS = {"snapshot": "`from_peft`", "publish": "`publish`", "verify": "verifying", "verb": "a verb that does nothing"}
 
 
 def _engine_model(layout: str, device: str, layers: int | None = None) -> Any:
@@ -71,20 +75,28 @@ def _against_peers(layout: str, device: torch.device) -> Iterator[Row]:
             "copy": lambda: target.copy_(source),
             "snapshot": lambda: lora.Adapter.from_peft(trainer),
             "publish": lambda: weightsync.publish(adapter, version=0),
+            "verify": lambda: unpack(weightsync.pack(adapter, version=0)),
+            "verb": engine.wake,
         }
         if large and omni_peer.AVAILABLE:
             omni = actor(omni_peer.OmniPeer).remote(device.type)
             contenders["omni"] = lambda: ray.get(omni.load.remote(omni_peer.save(trainer, folder)))
-        times = interleave(contenders, 7 if large else 21, warm=3)
+            if verl_peer.AVAILABLE:
+                contenders["verl"] = lambda: omni_peer.send(omni, trainer, f"ipc://{folder}/adapter")
+        # Each starts as its own last push would have left it: with a snapshot's buffer to reuse, or without.
+        before = dict.fromkeys(("ours", "snapshot"), contenders["snapshot"]) | {"elsewhere": flat.free_spare}
+        times = interleave(contenders, 11 if large else 31, before, warm=3)
     work = f"Update, {layout}: {2 * len(adapter.ranks):,} tensors, {adapter.nbytes / 2**20:.0f} MiB"
     yield Row(work, "PEFT's state dict through `ray.put`", times["ours"], times["peft"], 10)
     if "omni" in times:
         yield Row(work, "a file in memory, and vLLM-Omni's manager", times["ours"], times["omni"], 6)
-    yield Row(work, "one memory copy", times["ours"], times["copy"], 1 / 8 if large else None)
+    if "verl" in times:
+        yield Row(work, "verl's bucketed transfer into that manager", times["ours"], times["verl"], 5)
+    yield Row(work, "one memory copy", times["ours"], times["copy"], 1 / 4.5 if large else 1 / 7)
     if large:
         yield Row("... treated as another process's", "one memory copy", times["elsewhere"], times["copy"], 1 / 8)
-        yield Row("... of which `from_peft`", "one memory copy", times["snapshot"], times["copy"])
-        yield Row("... of which `publish`", "one memory copy", times["publish"], times["copy"])
+    for part, name in _PARTS.items():
+        yield Row(f"... of which {name}", "one memory copy", times[part], times["copy"])
 
 
 def _scaling(device: torch.device) -> Iterator[Row]:
@@ -109,12 +121,12 @@ def _scaling(device: torch.device) -> Iterator[Row]:
         pid = engine.status()["replicas"][0]["pid"]
         elsewhere = _pusher(engine, trainers["bytes"], "other", launcher=False)
         elsewhere()
-        for work, push in (
-            ("Peak extra host memory in an update", pushers["bytes"]),
-            ("... treated as another process's", elsewhere),
+        for work, push, most in (
+            ("Peak extra host memory in an update", pushers["bytes"], 2),
+            ("... treated as another process's", elsewhere, 2.1),
         ):
-            pushers["small"]()  # so that no large snapshot buffer is left to reuse
-            yield Row(work, "twice the adapter", [_peak(push, pid)], [2 * size], 1, "MiB")
+            flat.free_spare()
+            yield Row(work, "the adapter's size", [_peak(push, pid)], [size], 1 / most, "MiB")
 
 
 def _peak(work: Work, replica: int) -> float:

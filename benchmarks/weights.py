@@ -1,10 +1,8 @@
 """From a whole live denoiser to an acknowledged update on a sleeping Ray actor, with verification on."""
 
-import asyncio
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import os
 import tempfile
@@ -21,6 +19,7 @@ from accelerate import init_empty_weights
 
 import rollout
 import weightsync
+from benchmarks import verl_peer
 from benchmarks.timing import Row, Work, interleave
 from sleepwake.transfer import return_host_memory
 from weightsync.runtime import connected_ray
@@ -58,31 +57,11 @@ class Peer:
         """verl's receiver, with each bucket copied straight into the weights."""
         weights = self._model.state_dict()
 
-        def take(bucket: list[tuple[str, torch.Tensor]], *_: Any) -> None:
+        def take(bucket: verl_peer.Bucket) -> None:
             for name, tensor in bucket:
                 weights[name].copy_(tensor)
 
-        _verl().BucketedWeightReceiver(address, self._device, use_shm=self._device.type == "cpu").receive_weights(take)
-
-
-@functools.cache
-def _verl() -> Any:
-    from verl.workers.rollout.vllm_rollout import bucketed_weight_transfer as transfer
-
-    if not torch.cuda.is_available():  # it would ask an accelerator to wait, and to empty its cache
-        nothing = dict.fromkeys(("synchronize", "empty_cache", "ipc_collect"), lambda: None)
-        transfer.get_torch_device = lambda: types.SimpleNamespace(**nothing)
-    return transfer
-
-
-def _through_verl(peer: Any, trainer: Any, address: str) -> None:
-    """The sender would wait for ever for a receiver that has failed, hence its thread."""
-    sender = _verl().BucketedWeightSender(address, use_shm=not torch.cuda.is_available())
-    sending = sender.async_send_weights(iter(trainer.state_dict().items()))
-    thread = threading.Thread(target=asyncio.run, args=(sending,), daemon=True)
-    thread.start()
-    connected_ray().get(peer.receive.remote(address))
-    thread.join()
+        verl_peer.receive(address, self._device, take)
 
 
 class Pusher:
@@ -144,8 +123,8 @@ def _against_peers(ours: Pusher, naive: list[float], device: torch.device) -> It
     trainer = ours.trainer
     contenders: dict[str, Work] = {"ours": ours}
     with _peer(device) as peer, tempfile.TemporaryDirectory() as folder:
-        if importlib.util.find_spec("verl"):
-            contenders["verl"] = functools.partial(_through_verl, peer, trainer, f"ipc://{folder}/weights")
+        if verl_peer.AVAILABLE:
+            contenders["verl"] = lambda: verl_peer.send(peer, trainer.state_dict(), f"ipc://{folder}/weights")
         times = _in_turns(contenders, 7)
     work = f"Weights: {len(trainer.state_dict()):,} tensors, {ours.nbytes / 2**30:.2f} GiB"
     yield Row(work, "a state dict through `ray.put`", times["ours"], naive, 3)
@@ -181,7 +160,7 @@ def _waking(pusher: Pusher) -> Row:
         engine.sleep(2)
         if push:
             pusher()
-        _settle()
+        time.sleep(6)  # a virtual machine's host takes back idle pages within seconds, and they then cost more
 
     before = {"pushed": functools.partial(sleep, push=True), "plain": functools.partial(sleep, push=False)}
     times = interleave(dict.fromkeys(before, engine.wake), 3, before)
