@@ -13,11 +13,12 @@ from lora.hooks.layer import LayerHook
 
 
 class Scratch:
-    """`may_keep` is asked with the bytes that would then be held in all. It is stale once the adapters change."""
+    """`may_keep` is asked with the bytes that would then be held in all. `free` it when the adapters change."""
 
     def __init__(self, may_keep: Callable[[int], bool]) -> None:
         self.nbytes = 0
         self.copies: dict[nn.Module, nn.Module] = {}  # by their originals
+        self._weights: dict[nn.Module, nn.Parameter] = {}  # likewise
         self._may_keep = may_keep
 
     def of(self, module: nn.Module) -> nn.Module:
@@ -34,10 +35,14 @@ class Scratch:
         return self._copy(module, _modules=children)
 
     def free(self) -> None:
-        """At once, though compiled code may be slow to let go of the modules."""
+        self.forget_modules()
+        self._weights, self.nbytes = {}, 0
+
+    def forget_modules(self) -> None:
+        """So that `of` sees what has been done to the originals since. Compiled code may be slow to let go of them."""
         for copy in self.copies.values():
             vars(copy).update(_parameters={}, _buffers={}, _modules={})
-        self.copies, self.nbytes = {}, 0
+        self.copies = {}
 
     def _folded(self, layer: nn.Module) -> nn.Module:
         hooks = reads.watchers(layer)
@@ -45,22 +50,27 @@ class Scratch:
         alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
         if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
             return layer
-        if not self._may_keep(self.nbytes + weight.nbytes):
-            return layer
-        folded = nn.Parameter(hooks[0].merged("weight", weight), requires_grad=False)
-        self.nbytes += weight.nbytes
-        return self._copy(layer, _parameters={**dict(layer._parameters.items()), "weight": folded})
+        if any(lora.magnitude is not None for lora in hooks[0].loras[1:]):
+            return layer  # a call takes DoRA's norm without the adapters before it, and merging with them
+        if layer not in self._weights:
+            if not self._may_keep(self.nbytes + weight.nbytes):
+                return layer
+            self._weights[layer] = nn.Parameter(hooks[0].merged("weight", weight), requires_grad=False)
+            self.nbytes += weight.nbytes
+        return self._copy(layer, _parameters={**dict(layer._parameters.items()), "weight": self._weights[layer]})
 
     def _copy(self, module: nn.Module, **tables: object) -> nn.Module:
         copy = self.copies[module] = object.__new__(type(module))
         hookless = {name: table for name, table in vars(nn.Module()).items() if "hooks" in name}
-        own = {name: value for name, value in vars(module).items() if name not in ("forward", "_compiled_call_impl")}
+        own = {name: value for name, value in vars(module).items() if name != "forward"}
         vars(copy).update(own | hookless | tables)
         return copy
 
 
 def runs_only_adapters(module: nn.Module) -> bool:
     """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
+    if module._compiled_call_impl is not None:
+        return False
     forward = vars(module).get("forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
         return False

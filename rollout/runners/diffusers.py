@@ -58,7 +58,7 @@ class DiffusersExecutor(Worker):
         device = concrete(config.device or default_device())
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
-        taken = shortcuts.chosen(config.shortcuts, batch_invariant=bool(config.batch_invariant), offloaded=offloaded)
+        taken = shortcuts.chosen(config, offloaded=offloaded)
         spare = Spare(device, offloaded=offloaded)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
@@ -146,7 +146,8 @@ class DiffusersExecutor(Worker):
         return device_health.usable_after(error, self.device)
 
     def measure(self) -> dict[str, Any]:
-        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes, "folded_bytes": self._shortcuts.nbytes}
+        taken = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
+        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | taken
 
     def _has_its_base(self) -> bool:
         """This reads every weight of the denoisers."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from lora.errors import quoted
 from lora.scratch import Scratch
+from rollout.config import EngineConfig
 from rollout.families import Denoisers
 from rollout.runners.spare import Spare
 
@@ -20,16 +21,20 @@ NAMES = ("fold", "compile", "cache", "merge")
 _SHARE = 1 / 2  # of the free memory, for folded weights
 
 
-def chosen(shortcuts: bool | Collection[str], *, batch_invariant: bool, offloaded: bool) -> frozenset[str]:
+def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
     """`True` is all that suit the engine. The bits of all but the cache depend on the batch, or on what fits."""
-    cache_only = "batch_invariant=True" if batch_invariant else "offloading" if offloaded else None
-    if isinstance(shortcuts, bool):
-        return frozenset(() if not shortcuts else ("cache",) if cache_only else NAMES)
-    if not isinstance(shortcuts, list | tuple | set | frozenset) or not all(name in NAMES for name in shortcuts):
-        raise ValueError(f"shortcuts must be True, False or a list of some of {NAMES}, not {quoted(shortcuts)}")
-    if cache_only and (others := sorted(set(shortcuts) - {"cache"})):
-        raise ValueError(f"the shortcut {others[0]!r} cannot go with {cache_only}; only 'cache' can")
-    return frozenset(shortcuts)
+    asked, option, suited = config.shortcuts, "", frozenset(NAMES)
+    if config.batch_invariant or offloaded:
+        option, suited = "batch_invariant=True" if config.batch_invariant else "offloading", frozenset({"cache"})
+    elif config.backend_options.get("compile"):
+        option, suited = "compile=True", frozenset({"cache", "merge"})
+    if isinstance(asked, bool):
+        return suited if asked else frozenset()
+    if not isinstance(asked, list | tuple | set | frozenset) or not all(name in NAMES for name in asked):
+        raise ValueError(f"shortcuts must be True, False or a list of some of {NAMES}, not {quoted(asked)}")
+    if others := sorted(set(asked) - suited):
+        raise ValueError(f"the shortcut {others[0]!r} cannot go with {option}; only {sorted(suited)} can")
+    return frozenset(asked)
 
 
 class Shortcuts:
@@ -56,13 +61,14 @@ class Shortcuts:
         self._quick = None
         if self._scratch:
             self._scratch.free()
+        self._scratch = None
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
         if not self.names & {"fold", "compile"}:
             return plain
         if self._quick is None:
-            self.release()  # what an interrupted try left
-            self._scratch = scratch = Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
+            scratch = self._scratch = self._scratch or Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
+            scratch.forget_modules()
             copies = {name: scratch.of(model) for name, model in self._models.items()}
             if "compile" in self.names:
                 _compile_blocks(self._models.values(), scratch)
@@ -71,6 +77,7 @@ class Shortcuts:
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again without a shortcut that turns out not to suit this machine."""
+        self._quick = None  # the pipeline's owner may have hooked or switched something since
         return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
 
     def _or_uncompiled(self, work: Callable[[], Result]) -> Result:

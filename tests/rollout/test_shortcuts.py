@@ -6,10 +6,12 @@ import threading
 from unittest import mock
 
 import diffusers
+import peft
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import lora
 import rollout
 import weightsync
 from tests.support import engines, tiny
@@ -92,14 +94,52 @@ def test_sleep_frees_the_folded_copy(device, level, tmp_path):
     assert same(engine.generate(ASK), expected)
 
 
-def test_a_users_hook_runs_at_every_step():
-    pipeline, seen = tiny.make("sd35"), []
+def test_hooks_and_switches_that_come_after_the_first_request_hold_at_every_step():
+    ask, seen, batches = request("sdxl", window=(1, 2), guided=False), [], []
+    for shortcuts in (False, FOLD):
+        pipeline = tiny.make("sdxl")
+        engine = rollout.Engine(pipeline, device="cpu", shortcuts=shortcuts)
+        engine.update_lora(weightsync.pack(adapter("sdxl"), version=0))
+        engine.generate(ask)
+        pipeline.enable_freeu(0.9, 0.2, 1.3, 1.4)
+        for module in (
+            pipeline.unet.mid_block,
+            pipeline.unet.down_blocks[1].attentions[0].transformer_blocks[0].attn1.to_q,
+        ):
+            module.register_forward_hook(lambda *_: seen.append(None))
+        batches.append(engine.generate(ask))
+    assert_rounding(*batches)
+    assert len(seen) == 2 * 2 * ask.steps
+
+
+@pytest.mark.parametrize("doras", [(True, False), (False, True), (True, True)])
+def test_a_stack_with_dora_is_the_same_model_folded(doras):
+    plain, quick = engines.engine("sd35"), engines.engine("sd35", shortcuts=FOLD)
+    for name, dora in zip("ab", doras, strict=True):
+        config = peft.LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False, use_dora=dora)
+        model = peft.get_peft_model(tiny.make("sd35").transformer, config)
+        for engine in (plain, quick):
+            engine.update_lora(weightsync.pack(lora.Adapter.from_peft(model), version=0, name=name))
+    ask = request("sd35", window=(1, 2), adapter={"a": 1, "b": 1})
+    assert_rounding(quick.generate(ask), plain.generate(ask))
+
+
+def test_a_block_that_its_owner_compiled_stays_compiled():
+    pipeline, runs = tiny.make("sd35"), []
     engine = rollout.Engine(pipeline, device="cpu", shortcuts=FOLD)
-    engine.update_lora(weightsync.pack(adapter("sd35"), version=0))
-    for module in (pipeline.transformer.transformer_blocks[0], pipeline.transformer.transformer_blocks[1].attn.to_q):
-        module.register_forward_hook(lambda *_: seen.append(None))
-    assert_rounding(engine.generate(ASK), engines.engine("sd35", 0).generate(ASK))
-    assert len(seen) == 2 * ASK.steps
+    block = pipeline.transformer.transformer_blocks[0]
+    with mock.patch("torch.compile", lambda call: lambda *args, **kwargs: runs.append(None) or call(*args, **kwargs)):
+        block.compile()
+    engine.generate(ASK)
+    assert len(runs) == ASK.steps
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "cache compile fold merge"), ({"compile": True}, "cache merge"), ({"offload": "model"}, "cache")],
+)
+def test_true_means_all_that_suit_the_engine(options, expected):
+    assert engines.engine("ddpm", shortcuts=True, **options).status()["shortcuts"] == expected.split()
 
 
 def test_compiled_blocks_outlast_pushes_and_sleeps(graphs):
@@ -212,6 +252,7 @@ def test_batch_invariance_holds_with_shortcuts():
         ({"shortcuts": 1}, "True, False or a list"),
         ({"shortcuts": FOLD, "batch_invariant": True}, "'fold' cannot go with batch_invariant=True"),
         ({"shortcuts": ["compile"], "offload": "model"}, "'compile' cannot go with offloading"),
+        ({"shortcuts": FOLD, "compile": True}, "'fold' cannot go with compile=True"),
         ({"shortcuts": True, "backend": "vllm-omni"}, "need the diffusers back end"),
     ],
 )
