@@ -50,8 +50,6 @@ class Scratch:
         alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
         if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
             return layer
-        if any(lora.magnitude is not None for lora in hooks[0].loras[1:]):
-            return layer  # a call takes DoRA's norm without the adapters before it, and merging with them
         if layer not in self._weights:
             if not self._may_keep(self.nbytes + weight.nbytes):
                 return layer

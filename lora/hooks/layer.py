@@ -71,11 +71,12 @@ class LayerHook(LoraHook):
             lora = lora.to(weight.device)
             target = lora.span.of(weight, 0) if lora.span else weight
             with torch.autocast(weight.device.type, enabled=False):
-                change = lora.following(weight.dtype).change()
-            target += change.reshape(target.shape) * lora.multiplier
-            if lora.magnitude is not None:
-                rows = target.reshape(len(lora.magnitude), -1)
-                target.copy_((rows * (lora.magnitude / rows.norm(dim=1))[:, None]).view(target.shape))
+                change = lora.following(weight.dtype).change().reshape(target.shape) * lora.multiplier
+            target += change
+            if lora.magnitude is not None:  # as in a call, the norm leaves out the adapters before this one
+                alone = (lora.span.of(value, 0) if lora.span else value) + change
+                ratio = lora.magnitude.flatten() / alone.reshape(lora.magnitude.numel(), -1).norm(dim=1)
+                target.copy_((target.reshape(len(ratio), -1) * ratio[:, None]).view(target.shape))
         return weight.to(value.dtype)
 
     def _add(self, loras: tuple[LoraWeights, ...], x: torch.Tensor, output: torch.Tensor) -> None:

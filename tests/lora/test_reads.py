@@ -5,6 +5,7 @@ import warnings
 
 import accelerate
 import diffusers
+import peft
 import pytest
 import torch
 from torch import nn
@@ -109,6 +110,20 @@ def test_dora_and_differences():
     manager.add("shift", lora.Adapter.from_state_dict({"layers.1.diff_b": shift}))
     manager.activate({"policy": 1, "shift": 2})
     torch.testing.assert_close(call(model, X), call(trainer, X) + 2 * shift)
+
+
+@pytest.mark.parametrize("doras", [(True, False), (False, True), (True, True)])
+def test_a_stack_with_dora_reads_as_peft_calls_it(doras):
+    model, trainer = Parent(looped), Parent(lambda layers, x: layers[1](layers[0](x)))
+    manager = lora.Manager(model)
+    for name, dora in zip("ab", doras, strict=True):
+        config = peft.LoraConfig(target_modules=["0", "1"], lora_alpha=6, init_lora_weights=False, use_dora=dora)
+        peft.inject_adapter_in_model(config, trainer, name)
+        manager.add(name, lora.Adapter.from_peft(trainer, name))
+    for layer in trainer.layers:
+        layer.set_adapter(["a", "b"])
+    manager.activate({"a": 1, "b": 1})
+    torch.testing.assert_close(call(model, X), call(trainer, X))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -122,6 +122,7 @@ def test_a_stack_with_dora_is_the_same_model_folded(doras):
             engine.update_lora(weightsync.pack(lora.Adapter.from_peft(model), version=0, name=name))
     ask = request("sd35", window=(1, 2), adapter={"a": 1, "b": 1})
     assert_rounding(quick.generate(ask), plain.generate(ask))
+    assert quick.status()["folded_bytes"] > 0
 
 
 def test_a_block_that_its_owner_compiled_stays_compiled():
