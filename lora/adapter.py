@@ -21,11 +21,7 @@ class Adapter:
         self._layout = layout
         self._buffer = buffer
         self._dialect = dialect
-        if _digest is None:
-            _digest, finite = flat.examine(layout, buffer)
-            if not finite:
-                raise flat.non_finite_error(layout, buffer)
-        self._digest = _digest
+        self._digest = _digest or flat.checked_digest(layout, buffer)
 
     @classmethod
     def from_peft(

@@ -15,7 +15,7 @@ import xxhash
 
 from lora import chunks
 from lora.errors import AdapterError, listing
-from lora.layout import DTYPE_NAMES, Layer, Layout, Part, padded
+from lora.layout import Layer, Layout, Part, padded
 
 Sources = Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]
 
@@ -57,7 +57,7 @@ def free_spare() -> None:
 
 
 def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[Part, ...]:
-    return tuple([Part(role, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for role, tensor in tensors.items()])
+    return tuple([Part.of(role, tensor.dtype, tensor.shape) for role, tensor in tensors.items()])
 
 
 def gather(layers: Sources) -> tuple[Layout, torch.Tensor]:
@@ -71,13 +71,17 @@ def gather_checked(layers: Sources) -> tuple[Layout, torch.Tensor, str]:
     layout, sources = _in_order(layers)
     if all(map(chunks.can_copy, sources)):
         flat = allocate(layout.nbytes)
-        digest, finite = examine(layout, flat, chunks.Copier(sources, flat).fill)
-    else:
-        flat = _joined(layout, sources)
-        digest, finite = examine(layout, flat)
+        return layout, flat, checked_digest(layout, flat, chunks.Copier(sources, flat).fill)
+    flat = _joined(layout, sources)
+    return layout, flat, checked_digest(layout, flat)
+
+
+def checked_digest(layout: Layout, flat: torch.Tensor, fill: Callable[[chunks.Chunk], None] | None = None) -> str:
+    """`examine`, refusing values that are not finite."""
+    digest, finite = examine(layout, flat, fill)
     if not finite:
         raise non_finite_error(layout, flat)
-    return layout, flat, digest
+    return digest
 
 
 def _in_order(layers: Sources) -> tuple[Layout, list[torch.Tensor]]:

@@ -50,6 +50,10 @@ class Part(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @classmethod
+    def of(cls, role: str, dtype: torch.dtype, shape: torch.Size) -> "Part":
+        return cls(role, DTYPE_NAMES[dtype], tuple(shape))
+
 
 class TargetParameter(NamedTuple):
     """A parameter that PEFT's `target_parameters` names, with the rank and scale that it would have."""

@@ -16,7 +16,7 @@ from lora.errors import AdapterError, briefly
 from lora.formats import beside
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
-from lora.layout import DTYPE_NAMES, Layer, Part
+from lora.layout import Layer, Part
 from lora.names import components_of, unwrapped
 
 _REMEMBERED = 1 << 14  # layers
@@ -129,5 +129,4 @@ def _read(
 
 @functools.lru_cache(_REMEMBERED)
 def _described(component: str, name: str, scale: float, *forms: tuple[str, torch.dtype, torch.Size]) -> Layer:
-    parts = tuple(Part(role, DTYPE_NAMES[dtype], tuple(shape)) for role, dtype, shape in forms)
-    return Layer(component, name, scale, parts)
+    return Layer(component, name, scale, tuple(Part.of(*form) for form in forms))
