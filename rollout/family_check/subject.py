@@ -35,7 +35,7 @@ class Subject:
     ) -> Rollout:
         """By an engine's own runner, without an engine, which would take the pipeline over."""
         samples = samples or range(request.size)
-        plain = Shortcuts((), {}, Spare(self.denoisers.device))
+        plain = Shortcuts((), Spare(self.denoisers.device))
         runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False, plain)
         ticket = Ticket.issue(request, samples)
         share = Share(ticket, samples, len(samples), Stack())

@@ -59,12 +59,11 @@ class DiffusersExecutor(Worker):
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
         taken = shortcuts.chosen(config, offloaded=offloaded)
-        spare = Spare(device, offloaded=offloaded)
+        self._shortcuts = shortcuts.Shortcuts(taken, Spare(device, offloaded=offloaded))
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
             step_caches.refuse(denoisers_of(pipeline))
             family.prepare(pipeline)
-            self._shortcuts = shortcuts.Shortcuts(taken, Denoisers(pipeline, family.denoisers, device).modules, spare)
             self._runner = FamilyRunner(
                 pipeline=pipeline,
                 family=family,
@@ -81,7 +80,6 @@ class DiffusersExecutor(Worker):
             option = "compile" if compile else "batch_invariant" if config.batch_invariant else "shortcuts"
             raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
         else:
-            self._shortcuts = shortcuts.Shortcuts((), {}, spare)
             self._runner = PipelineCall(pipeline, device, config.max_batch_size, autocast)
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)

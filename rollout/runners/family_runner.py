@@ -1,5 +1,6 @@
 """A pipeline that has a model family, sampled by our own loop."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
@@ -65,10 +66,12 @@ class FamilyRunner:
         denoised = []
         for number, batch in enumerate(work.batches):
             denoised += self._denoise(batch, groups, control, number, len(work.batches))
-        return [
-            self._finish(rows, groups, tensors, control, policy)
-            for rows, tensors in zip(work.rows, denoised, strict=True)
-        ]
+        decodes = any(one.decode for one in groups.values())
+        with self.shortcuts.decoding(self.pipeline) if decodes else contextlib.nullcontext() as pipeline:
+            return [
+                self._finish(pipeline, rows, groups, tensors, control, policy)
+                for rows, tensors in zip(work.rows, denoised, strict=True)
+            ]
 
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)
@@ -170,7 +173,7 @@ class FamilyRunner:
         return [trajectory.results() for trajectory in trajectories]
 
     def _finish(
-        self, rows: Rows, groups: Inputs, tensors: dict[str, Tensor], control: Control, policy: Policy
+        self, pipeline: Any, rows: Rows, groups: Inputs, tensors: dict[str, Tensor], control: Control, policy: Policy
     ) -> Rollout | None:
         own = [groups[rows.call, group] for group, _ in rows.identities()]
         # As they turned out: torch settles some of its switches at first use.
@@ -187,7 +190,7 @@ class FamilyRunner:
             first, made = own[places[0]], Decoded({}, [True] * len(places), None)
             if first.decode:
                 latents = self.denoisers.upload(tensors["final_latents"][places[0] : places[-1] + 1])
-                made = decoding.decode(self.family, self.pipeline, latents, first.spec.settings)
+                made = decoding.decode(self.family, pipeline, latents, first.spec.settings)
             decoded.append(made.tensors)
             for at, finite in zip(places, made.finite, strict=True):
                 found = {"finite_pixels": finite, "audio_rate": made.audio_rate}

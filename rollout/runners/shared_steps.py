@@ -56,7 +56,8 @@ class Batch:
             else:
                 computed.append(one)
         calls = self._calls(computed, index)
-        self._rows = {call: rows for call, rows in self._rows.items() if call in calls}
+        if calls:  # or all were estimated, and the next step has the same rows again
+            self._rows = {call: rows for call, rows in self._rows.items() if call in calls}
         for call in calls:
             predictions = self._predict(call, index).split([len(one.groups) for one in call.trajectories])
             for one, prediction in zip(call.trajectories, predictions, strict=True):

@@ -1,9 +1,10 @@
-"""Quicker denoisers for the steps outside the window, which no trainer replays."""
+"""Quicker models for what no trainer replays: the steps outside the window, and decoding."""
 
+import contextlib
 import logging
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,13 +13,14 @@ from lora.errors import quoted
 from lora.scratch import Scratch
 from rollout.config import EngineConfig
 from rollout.families import Denoisers
+from rollout.runners import quick_vae
 from rollout.runners.spare import Spare
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-NAMES = ("fold", "compile", "cache", "merge")
-_SHARE = 1 / 2  # of the free memory, for folded weights
+NAMES = ("fold", "compile", "cache", "merge", "decode")
+_SHARE = 1 / 2  # of the free memory, for copies of weights
 
 
 def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
@@ -27,7 +29,7 @@ def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
     if config.batch_invariant or offloaded:
         option, suited = "batch_invariant=True" if config.batch_invariant else "offloading", frozenset({"cache"})
     elif config.backend_options.get("compile"):
-        option, suited = "compile=True", frozenset({"cache", "merge"})
+        option, suited = "compile=True", frozenset({"cache", "merge", "decode"})
     if isinstance(asked, bool):
         return suited if asked else frozenset()
     if not isinstance(asked, list | tuple | set | frozenset) or not all(name in NAMES for name in asked):
@@ -38,9 +40,8 @@ def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
 
 
 class Shortcuts:
-    def __init__(self, names: Collection[str], models: Mapping[str, nn.Module], spare: Spare) -> None:
+    def __init__(self, names: Collection[str], spare: Spare) -> None:
         self.names = set(names)
-        self._models = models
         self.spare = spare
         self._adapters: Hashable = None
         self._scratch: Scratch | None = None
@@ -69,11 +70,23 @@ class Shortcuts:
         if self._quick is None:
             scratch = self._scratch = self._scratch or Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
             scratch.forget_modules()
-            copies = {name: scratch.of(model) for name, model in self._models.items()}
+            copies = {name: scratch.of(model) for name, model in plain.modules.items()}
             if "compile" in self.names:
-                _compile_blocks(self._models.values(), scratch)
+                _compile_blocks(plain.modules.values(), scratch)
             self._quick = Denoisers(types.SimpleNamespace(**copies), list(copies), plain.device)
         return self._quick
+
+    @contextlib.contextmanager
+    def decoding(self, pipeline: Any) -> Iterator[Any]:
+        """The pipeline to decode with. Copying a decoder is quick beside running it, so no copy is kept."""
+        if "decode" not in self.names:
+            yield pipeline
+            return
+        scratch = Scratch(self.spare.share(_SHARE), channels_last=True)
+        try:
+            yield quick_vae.view(pipeline, scratch, compile="compile" in self.names)
+        finally:
+            scratch.free()
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again without a shortcut that turns out not to suit this machine."""

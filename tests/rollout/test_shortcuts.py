@@ -49,8 +49,9 @@ def test_folding_moves_samples_by_rounding_and_replay_is_exact(name):
     assert rollout.replay(trainer, batch).equal(batch.log_probs)
 
 
-def test_with_every_step_in_the_window_nothing_changes():
-    ask, quick = request("sd35", steps=20), engines.engine("sd35", 0, shortcuts=True)
+def test_with_every_step_in_the_window_nothing_changes_before_decoding():
+    ask = request("sd35", steps=20)
+    quick = engines.engine("sd35", 0, shortcuts=["fold", "compile", "cache", "merge"])
     assert same(quick.generate(ask), engines.engine("sd35", 0).generate(ask))
     assert quick.status()["folded_bytes"] == 0
 
@@ -137,14 +138,18 @@ def test_a_block_that_its_owner_compiled_stays_compiled():
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, "cache compile fold merge"), ({"compile": True}, "cache merge"), ({"offload": "model"}, "cache")],
+    [
+        ({}, "cache compile decode fold merge"),
+        ({"compile": True}, "cache decode merge"),
+        ({"offload": "model"}, "cache"),
+    ],
 )
 def test_true_means_all_that_suit_the_engine(options, expected):
     assert engines.engine("ddpm", shortcuts=True, **options).status()["shortcuts"] == expected.split()
 
 
 def test_compiled_blocks_outlast_pushes_and_sleeps(graphs):
-    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile"])
+    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile", "decode"])
     quick.generate(ASK)
     first = graphs.frame_count
     for version in (1, 2):
@@ -186,6 +191,16 @@ def test_the_cache_skips_calls_stays_near_and_leaves_replay_exact():
     assert rollout.replay(tiny.make(name), batch).equal(batch.log_probs)
     plain = engines.engine(name).generate(ask).final_latents
     assert 0 < (batch.final_latents - plain).norm() < 0.5 * (plain[0] - plain[1]).norm()
+
+
+def test_what_the_prompt_decides_outlasts_an_estimated_step():
+    pipeline, ask = tiny.make("wan"), request("wan", steps=24, window=(0, 0), guided=False, decode=False)
+    engine = rollout.Engine(pipeline, device="cpu", shortcuts=["cache"])
+    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+        engine.generate(ask)
+    weights, attention = [call.args[1] for call in linear.call_args_list], pipeline.transformer.blocks[0].attn2
+    assert 1 < sum(weight is attention.to_q.weight for weight in weights) < ask.steps
+    assert sum(weight is attention.to_k.weight for weight in weights) == 1
 
 
 def test_the_cache_is_right_where_predictions_lie_on_a_line():
