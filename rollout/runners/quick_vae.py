@@ -16,7 +16,7 @@ _COMPILES = {
 def view(pipeline: Any, scratch: Scratch, *, compile: bool) -> Any:
     """The pipeline itself if it has another decoder, or one that its owner has wrapped or compiled."""
     vae: Any = getattr(pipeline, "vae", None)
-    decoder = getattr(vae, "_modules", {}).get("decoder")
+    decoder: Any = getattr(vae, "_modules", {}).get("decoder")
     kind = f"{type(decoder).__module__}.{type(decoder).__name__}"
     if kind not in _COMPILES or "decode" in vars(vae):
         return pipeline

@@ -17,6 +17,7 @@ from typing import Any
 from lora import AdapterError
 from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
+from rollout.runtime import merging
 from rollout.runtime.batch import Plan
 from rollout.runtime.job import Job, ShareState, Stage
 from rollout.runtime.pools import Pools
@@ -28,8 +29,6 @@ from weightsync import Receipt
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 4  # deaths after which some work is taken to be what kills replicas
-MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
-_PREPARED_BATCHES = 4  # how many batches' worth of requests are prepared in the search for ones to share a batch with
 _REFUSALS = (EngineAsleep, StaleVersion, AdapterError)
 
 
@@ -163,13 +162,13 @@ class Scheduler:
             self._stop(task.jobs[0], error)
         elif not task.abandoned:
             logger.warning("a batch of %d requests failed, so each now runs alone: %.500r", len(task.jobs), error)
-            self._put_back(task)
+            task.put_back()
         self._retire(task)
 
     def lost(self, task: Task, cause: str = "", *, inputs_too: bool = False) -> None:
         """Its executor died, or what was prepared for it is gone. It is handed out again."""
-        self._put_back(task)
-        for share, place in _starts(task):
+        task.put_back()
+        for share, place in task.starts():
             if inputs_too and share.stage is Stage.READY:
                 share.stage = Stage.UNPREPARED
             share.job.losses[place] += 1
@@ -181,7 +180,7 @@ class Scheduler:
     def interrupted(self) -> None:
         """The only executor was stopped short, and will report nothing of what it had."""
         for task in list(self._tasks):
-            self._put_back(task)
+            task.put_back()
             self._retire(task)
         if self._barrier:
             self._barrier.on_refused(RuntimeError("the call was interrupted"))
@@ -321,55 +320,24 @@ class Scheduler:
 
     def _task_for(self, job: Job, executors: int) -> Task | None:
         if share := job.first_at(Stage.UNPREPARED):
-            return _preparing(share)
+            return PrepareTask(share)
         share = job.first_at(Stage.READY)
         if share is None or share.plan is None:
             self._offering.discard(job)  # until one of its tasks ends
             return None
-        most = share.plan.max_batch_size
-        short = len(share.todo[0].places) < (most or MERGED_SAMPLES)
-        if short and share.plan.mergeable and not job.alone and not (share.plan.phased and len(share.todo) > 1):
-            return self._merged(share, most or MERGED_SAMPLES, executors)
-        batches = [[share.take(most)]]
+        if most := merging.size_to_fill(share):
+            return self._merged(share, most, executors)
+        batches = [[share.take(share.plan.max_batch_size)]]
         while share.plan.phased and share.todo:
-            batches.append([share.take(most)])
+            batches.append([share.take(share.plan.max_batch_size)])
         return BatchTask(batches)
 
     def _merged(self, share: ShareState, most: int, executors: int) -> Task | None:
-        """A batch that starts with `share`'s next samples and is filled from other jobs, or a step towards one."""
-        job, run = share.job, share.todo[0]
+        job = share.job
         begun, queued = self._begun_pools.like(job, job.stack), self._pooled_upcoming().like(job, job.stack)
-        # One executor does not take what would have kept another busy.
-        supply, spare = begun.samples + queued.samples, max(executors - self._batches, 1)
-        room = min(most, -(-supply // spare)) - len(run.places)
-
         offering = [other for other in self._in_turn() if other is not job and other in begun.jobs]
-        ready = [found for other in offering if (found := other.first_at(Stage.READY))]
-        alike = [other for other in ready if other.can_join(run.kind, room)]
-        if sum(len(other.todo[0].places) for other in alike) < room:
-            for other in offering:
-                if unprepared := other.first_at(Stage.UNPREPARED):
-                    return _preparing(unprepared)
-            if queued.jobs and begun.samples - job.unassigned < _PREPARED_BATCHES * most:
-                self._begin(oldest := next(iter(queued.jobs)))
-                return _preparing(oldest.shares[0])
-            small = (other for other in begun.jobs if other is not job and other.unassigned < most)
-            if any(other.first_at(Stage.PREPARING) for other in small):
-                return None
-        pieces = [share.take(None)]
-        for companion in alike:
-            if companion.can_join(run.kind, room):
-                pieces.append(companion.take(room))
-                room -= len(pieces[-1].run.places)
-        return BatchTask([pieces])
-
-    def _put_back(self, task: Task) -> None:
-        if isinstance(task, PrepareTask):
-            task.share.stage = Stage.UNPREPARED
-        for piece in task.pieces if isinstance(task, BatchTask) else ():
-            piece.put_back()
-        for job in task.jobs:
-            job.alone = job.alone or len(task.jobs) > 1
+        supply = merging.Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
+        return merging.next_task(share, most, supply, self._begin)
 
     def _stop(self, job: Job, reason: BaseException) -> None:
         if job.error or job not in self._begun:
@@ -395,17 +363,5 @@ class Scheduler:
                 job.end()
 
 
-def _preparing(share: ShareState) -> PrepareTask:
-    share.stage = Stage.PREPARING
-    return PrepareTask(share)
-
-
 def _progress(job: Job, under_way: Mapping[Job, float]) -> float:
     return (job.finished + under_way.get(job, 0.0)) / len(job.call.samples)
-
-
-def _starts(task: Task) -> list[tuple[ShareState, int]]:
-    if isinstance(task, BatchTask):
-        return [(piece.share, piece.run.places.start) for piece in task.pieces]
-    assert isinstance(task, PrepareTask)
-    return [(task.share, task.share.places.start)]

@@ -1,11 +1,12 @@
 """What a scheduler hands out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.runtime.batch import Work
-from rollout.runtime.job import Job, Piece, ShareState
+from rollout.runtime.job import Job, Piece, ShareState, Stage
 
 
 @dataclass(eq=False)
@@ -23,7 +24,7 @@ class Barrier:
     overtakes: bool = False
 
 
-class Task:
+class Task(ABC):
     """One executor's work until it is free again."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -36,6 +37,14 @@ class Task:
     def abandoned(self) -> bool:
         return len(self.dropped) == len(self.jobs)
 
+    @abstractmethod
+    def starts(self) -> list[tuple[ShareState, int]]:
+        """Where each of its parts begins."""
+
+    @abstractmethod
+    def put_back(self) -> None:
+        """Undo its handing out. Jobs that shared it run alone from then on."""
+
 
 class PrepareTask(Task):
     """Check a share against the model, and encode its prompts."""
@@ -44,6 +53,13 @@ class PrepareTask(Task):
         super().__init__([share.job])
         self.share = share
         self.share_to_prepare = share.describe()
+        share.stage = Stage.PREPARING
+
+    def starts(self) -> list[tuple[ShareState, int]]:
+        return [(self.share, self.share.places.start)]
+
+    def put_back(self) -> None:
+        self.share.stage = Stage.UNPREPARED
 
 
 class BatchTask(Task):
@@ -53,3 +69,12 @@ class BatchTask(Task):
         rows = [[piece.rows() for piece in batch] for batch in batches]
         self.work = Work(rows, self.jobs[0].stack)
         self.inputs = list({id(one): one for piece in self.pieces for one in piece.inputs()}.values())
+
+    def starts(self) -> list[tuple[ShareState, int]]:
+        return [(piece.share, piece.run.places.start) for piece in self.pieces]
+
+    def put_back(self) -> None:
+        for piece in self.pieces:
+            piece.put_back()
+        for job in self.jobs:
+            job.alone = job.alone or len(self.jobs) > 1

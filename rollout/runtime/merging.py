@@ -1,0 +1,56 @@
+"""Filling one job's short batch with other jobs' samples."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rollout.runtime.job import Job, ShareState, Stage
+from rollout.runtime.pools import Pool
+from rollout.runtime.tasks import BatchTask, PrepareTask, Task
+
+MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
+_PREPARED_BATCHES = 4  # how many batches' worth of requests are prepared in the search for ones to share a batch with
+
+
+class Supply(NamedTuple):
+    """The jobs that are like one job."""
+
+    begun: Pool
+    queued: Pool
+    offering: Sequence[Job]  # the others among the begun that have work to hand out, in turn
+    executors: int  # that have no batch
+
+
+def size_to_fill(share: ShareState) -> int | None:
+    """The size to which others may fill its next batch, if they may."""
+    plan = share.plan
+    if plan is None or not plan.mergeable or share.job.alone or (plan.phased and len(share.todo) > 1):
+        return None
+    most = plan.max_batch_size or MERGED_SAMPLES
+    return most if len(share.todo[0].places) < most else None
+
+
+def next_task(share: ShareState, most: int, supply: Supply, begin: Callable[[Job], None]) -> Task | None:
+    """A batch that starts with `share`'s next samples, or a step towards one. None while another executor takes one."""
+    job, run = share.job, share.todo[0]
+    begun, queued, offering, executors = supply
+    # One executor does not take what would have kept another busy.
+    room = min(most, -(-(begun.samples + queued.samples) // executors)) - len(run.places)
+
+    ready = [found for other in offering if (found := other.first_at(Stage.READY))]
+    alike = [other for other in ready if other.can_join(run.kind, room)]
+    if sum(len(other.todo[0].places) for other in alike) < room:
+        for other in offering:
+            if unprepared := other.first_at(Stage.UNPREPARED):
+                return PrepareTask(unprepared)
+        if queued.jobs and begun.samples - job.unassigned < _PREPARED_BATCHES * most:
+            begin(oldest := next(iter(queued.jobs)))
+            return PrepareTask(oldest.shares[0])
+        small = (other for other in begun.jobs if other is not job and other.unassigned < most)
+        if any(other.first_at(Stage.PREPARING) for other in small):
+            return None
+    pieces = [share.take(None)]
+    for companion in alike:
+        if companion.can_join(run.kind, room):
+            pieces.append(companion.take(room))
+            room -= len(pieces[-1].run.places)
+    return BatchTask([pieces])
