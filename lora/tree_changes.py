@@ -72,7 +72,8 @@ def _install() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None:
+    # A forward pass that slices a ModuleList comes here, and its compiled code must not depend on who listens.
+    if child is None or torch.compiler.is_dynamo_compiling():
         return
     for reference in _listeners.copy():
         if (listener := reference()) is None:

@@ -49,3 +49,18 @@ def test_compiled_blocks_bind_by_the_same_names_and_share_one_graph():
     serving(model, lora.Adapter.from_peft(reference))
     torch.testing.assert_close(call(model, **inputs), call(reference, **inputs))
     assert counter.frame_count == 1
+
+
+def test_another_manager_does_not_recompile_a_model_that_slices_its_layers():
+    class Sliced(torch.nn.Module):
+        def forward(self, x):
+            return [layer(x) for layer in self.rest[1:]]
+
+    torch.compiler.reset()
+    model, counter, managers = Sliced(), CompileCounter(), []
+    model.rest = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
+    compiled = torch.compile(model, backend=counter)
+    for _ in range(3):
+        managers.append(lora.Manager(torch.nn.Linear(2, 2)))
+        compiled(torch.ones(2))
+    assert counter.frame_count == 1
