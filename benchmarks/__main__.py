@@ -19,6 +19,7 @@ GROUPS = (
     "sleep",
     "sampling",
     "shortcuts",
+    "decoding",
     "iteration",
     "scheduling",
     "groups",

@@ -46,7 +46,7 @@ def with_peft(model: nn.Module, rank: int, targets: Any, name: str = "default") 
     return peft.get_peft_model(model, config, name, autocast_adapter_dtype=False).eval()
 
 
-def sd3(device: torch.device, *, t5: bool = False) -> Any:
+def sd3(device: torch.device, *, t5: bool = False, vae: Any = None) -> Any:
     """A pipeline whose time goes to the transformer's matrix products."""
     torch.manual_seed(0)
     heads, layers, size = (24, 24, 64) if device.type == "cuda" else (8, 4, 16)
@@ -55,7 +55,7 @@ def sd3(device: torch.device, *, t5: bool = False) -> Any:
         sample_size=size, num_layers=layers, num_attention_heads=heads, caption_projection_dim=width,
         joint_attention_dim=256, pooled_projection_dim=256, pos_embed_max_size=size,
     )  # fmt: skip
-    vae = diffusers.AutoencoderKL(
+    vae = vae or diffusers.AutoencoderKL(
         block_out_channels=(32,), latent_channels=16, shift_factor=0.0, mid_block_add_attention=False
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)

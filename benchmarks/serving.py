@@ -20,6 +20,7 @@ REQUESTS = 32
 _TARGETS = [name for name in models.ATTENTION if name != "to_out.0"]  # which vLLM-Omni names otherwise
 _ENGINES: dict[str, Any] = {
     "with every shortcut but the cache": {"shortcuts": ["fold", "compile", "merge"]},
+    "with the cache too, which is less work": {"shortcuts": True},
     "with `batch_invariant`": {"batch_invariant": True},
     "by default": {},
 }
@@ -40,7 +41,8 @@ def run(device: torch.device) -> Iterator[Row]:
         times = interleave(contenders, 5)
     for name in _ENGINES:
         work = f"{REQUESTS} requests of one sample, {name}"
-        yield Row(work, "vLLM-Omni's engine, batching them", times[name], times["peer"], 1.2)
+        target = None if _ENGINES[name].get("shortcuts") is True else 1.2
+        yield Row(work, "vLLM-Omni's engine, batching them", times[name], times["peer"], target)
 
 
 def _ours(engine: rollout.Engine, side: int) -> Work:

@@ -1,34 +1,26 @@
-"""A second model that shares the first one's weights, but for copies that are quicker to compute with.
+"""A second model that shares the first one's weights, but for copies with the active adapters folded in.
 
-The active adapters are folded in, and it has no hooks on those layers, so it runs at the base model's speed. Its
-results are the first one's only to rounding.
+It has no hooks on those layers, so it runs at the base model's speed. Its results are the first one's only to rounding.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 
-import torch
 from torch import nn
 
 from lora.hooks import reads
 from lora.hooks.hook import LoraHook
 from lora.hooks.layer import LayerHook
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a weight's dimensions
-
 
 class Scratch:
-    """`may_keep` is asked with the bytes that would then be held in all. `free` it when the adapters change.
+    """`may_keep` is asked with the bytes that would then be held in all. `free` it when the adapters change."""
 
-    With `channels_last` it copies every convolution's weight in that order, which their outputs then follow.
-    """
-
-    def __init__(self, may_keep: Callable[[int], bool], *, channels_last: bool = False) -> None:
+    def __init__(self, may_keep: Callable[[int], bool]) -> None:
         self.nbytes = 0
         self.copies: dict[nn.Module, nn.Module] = {}  # by their originals
         self._weights: dict[nn.Module, nn.Parameter] = {}  # likewise
         self._may_keep = may_keep
-        self._reordered = (nn.Conv2d, nn.Conv3d) if channels_last else ()
 
     def of(self, module: nn.Module) -> nn.Module:
         """What cannot be folded, does not fit, or is another library's to run, is shared with its hooks as they are."""
@@ -37,10 +29,7 @@ class Scratch:
         if not runs_only_adapters(module):
             return module
         if module._forward_hooks or module._forward_pre_hooks:
-            hook = _foldable_hook(module)
-            return self._with_own_weight(module, hook) if hook else module
-        if isinstance(module, self._reordered):
-            return self._with_own_weight(module, None)
+            return self._folded(module)
         if not module._modules:
             return module
         children = {name: None if child is None else self.of(child) for name, child in module._modules.items()}
@@ -63,26 +52,19 @@ class Scratch:
             vars(copy).update(_parameters={}, _buffers={}, _modules={})
         self.copies = {}
 
-    def _with_own_weight(self, layer: nn.Module, hook: LayerHook | None) -> nn.Module:
+    def _folded(self, layer: nn.Module) -> nn.Module:
+        hooks = reads.watchers(layer)
         weight = layer._parameters.get("weight")
-        if type(weight) is not nn.Parameter:
+        alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
+        if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
             return layer
         if layer not in self._weights:
             if not self._may_keep(self.nbytes + weight.nbytes):
                 return layer
-            own = hook.merged("weight", weight) if hook else weight.detach()
-            if isinstance(layer, self._reordered):
-                own = own.to(memory_format=_CHANNELS_LAST[own.dim()])
-            self._weights[layer] = nn.Parameter(own, requires_grad=False)
+            self._weights[layer] = nn.Parameter(hooks[0].merged("weight", weight), requires_grad=False)
             self.nbytes += weight.nbytes
         parameters = {**dict(layer._parameters.items()), "weight": self._weights[layer]}
         return self.copy(layer, _parameters=parameters, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-
-
-def _foldable_hook(layer: nn.Module) -> LayerHook | None:
-    hooks = reads.watchers(layer)
-    alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
-    return hooks[0] if alone and type(hooks[0]) is LayerHook and not hooks[0].cannot_merge() else None
 
 
 def runs_only_adapters(module: nn.Module) -> bool:

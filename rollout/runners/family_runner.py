@@ -1,6 +1,5 @@
 """A pipeline that has a model family, sampled by our own loop."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
@@ -66,12 +65,11 @@ class FamilyRunner:
         denoised = []
         for number, batch in enumerate(work.batches):
             denoised += self._denoise(batch, groups, control, number, len(work.batches))
-        decodes = any(one.decode for one in groups.values())
-        with self.shortcuts.decoding(self.pipeline) if decodes else contextlib.nullcontext() as pipeline:
-            return [
-                self._finish(pipeline, rows, groups, tensors, control, policy)
-                for rows, tensors in zip(work.rows, denoised, strict=True)
-            ]
+        pipeline = self.shortcuts.for_decoding(self.pipeline)
+        return [
+            self._finish(pipeline, rows, groups, tensors, control, policy)
+            for rows, tensors in zip(work.rows, denoised, strict=True)
+        ]
 
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)

@@ -1,26 +1,28 @@
 """Quicker models for what no trainer replays: the steps outside the window, and decoding."""
 
-import contextlib
+import copy
 import logging
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from lora.errors import quoted
-from lora.scratch import Scratch
+from lora.scratch import Scratch, runs_only_adapters
 from rollout.config import EngineConfig
 from rollout.families import Denoisers
-from rollout.runners import quick_vae
 from rollout.runners.spare import Spare
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-NAMES = ("fold", "compile", "cache", "merge", "decode")
-_SHARE = 1 / 2  # of the free memory, for copies of weights
+NAMES = ("fold", "compile", "cache", "merge")
+_ON_COPIES = frozenset({"fold", "compile"})
+_SHARE = 1 / 2  # of the free memory, for folded weights
+# Where AutoencoderKL's decoder is. A causal one counts through its cached frames, so it would compile over and over.
+_PICTURE_DECODER = "diffusers.models.autoencoders.vae"
 
 
 def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
@@ -29,7 +31,7 @@ def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
     if config.batch_invariant or offloaded:
         option, suited = "batch_invariant=True" if config.batch_invariant else "offloading", frozenset({"cache"})
     elif config.backend_options.get("compile"):
-        option, suited = "compile=True", frozenset({"cache", "merge", "decode"})
+        option, suited = "compile=True", frozenset({"cache", "merge"})
     if isinstance(asked, bool):
         return suited if asked else frozenset()
     if not isinstance(asked, list | tuple | set | frozenset) or not all(name in NAMES for name in asked):
@@ -44,12 +46,12 @@ class Shortcuts:
         self.names = set(names)
         self.spare = spare
         self._adapters: Hashable = None
-        self._scratch: Scratch | None = None
+        self._scratch = self._new_scratch()
         self._quick: Denoisers | None = None
 
     @property
     def nbytes(self) -> int:
-        return self._scratch.nbytes if self._scratch else 0
+        return self._scratch.nbytes
 
     def follow(self, adapters: Hashable) -> None:
         """Say which are active."""
@@ -60,38 +62,42 @@ class Shortcuts:
     def release(self) -> None:
         """Before the weights move or change. Compiled code is kept by class, not by module, so it lasts."""
         self._quick = None
-        if self._scratch:
-            self._scratch.free()
-        self._scratch = None
+        self._scratch.free()
+        self._scratch = self._new_scratch()
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
-        if not self.names & {"fold", "compile"}:
+        if not self.names & _ON_COPIES:
             return plain
         if self._quick is None:
-            scratch = self._scratch = self._scratch or Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
-            scratch.forget_modules()
-            copies = {name: scratch.of(model) for name, model in plain.modules.items()}
+            copies = {name: self._scratch.of(model) for name, model in plain.modules.items()}
             if "compile" in self.names:
-                _compile_blocks(plain.modules.values(), scratch)
+                _compile_blocks(plain.modules.values(), self._scratch)
             self._quick = Denoisers(types.SimpleNamespace(**copies), list(copies), plain.device)
         return self._quick
 
-    @contextlib.contextmanager
-    def decoding(self, pipeline: Any) -> Iterator[Any]:
-        """The pipeline to decode with. Copying a decoder is quick beside running it, so no copy is kept."""
-        if "decode" not in self.names:
-            yield pipeline
-            return
-        scratch = Scratch(self.spare.share(_SHARE), channels_last=True)
-        try:
-            yield quick_vae.view(pipeline, scratch, compile="compile" in self.names)
-        finally:
-            scratch.free()
+    def for_decoding(self, pipeline: Any) -> Any:
+        """A view of it with a quicker decoder, unless its owner has hooked, wrapped or compiled that."""
+        vae: Any = getattr(pipeline, "vae", None)
+        decoder: Any = getattr(vae, "_modules", {}).get("decoder")
+        if not self.names & _ON_COPIES or type(decoder).__module__ != _PICTURE_DECODER or "decode" in vars(vae):
+            return pipeline
+        quick = self._scratch.of(decoder)
+        if quick is decoder:
+            return pipeline
+        if "compile" in self.names:
+            _compile([quick])
+        view = copy.copy(pipeline)
+        vars(view)["vae"] = self._scratch.copy(vae, _modules={**vae._modules, "decoder": quick})
+        return view
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again without a shortcut that turns out not to suit this machine."""
-        self._quick = None  # the pipeline's owner may have hooked or switched something since
+        self._quick = None
+        self._scratch.forget_modules()  # the pipeline's owner may have hooked or switched something since
         return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
+
+    def _new_scratch(self) -> Scratch:
+        return Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
 
     def _or_uncompiled(self, work: Callable[[], Result]) -> Result:
         """A machine may have no compiler, and a model may have code that it cannot take."""
@@ -112,6 +118,10 @@ def _compile_blocks(models: Collection[nn.Module], scratch: Scratch) -> None:
     repeated: set[str] = set()
     for model in models:
         repeated.update(getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ())
-    for copy in scratch.copies.values():
-        if type(copy).__name__ in repeated:
-            copy.compile()
+    _compile(block for block in scratch.copies.values() if type(block).__name__ in repeated)
+
+
+def _compile(copies: Iterable[nn.Module]) -> None:
+    """Not one with someone else's hook inside: code that was compiled where there was none would pass it over."""
+    for module in [one for one in copies if all(map(runs_only_adapters, one.modules()))]:
+        module.compile()

@@ -1,7 +1,6 @@
 """Outside the window an engine may approximate. Inside it nothing changes."""
 
 import copy
-import functools
 import threading
 from unittest import mock
 
@@ -9,7 +8,6 @@ import diffusers
 import peft
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 import lora
 import rollout
@@ -27,15 +25,6 @@ def assert_rounding(one, other):
     torch.testing.assert_close(one.final_latents, other.final_latents, rtol=1e-4, atol=1e-4)
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that are compiled, by Dynamo itself but with no C++ compiler."""
-    counter = CompileCounter()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    yield counter
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_folding_moves_samples_by_rounding_and_replay_is_exact(name):
     trainer, ask = tiny.make(name), request(name, steps=3, window=(1, 2), group_size=1, decode=False)
@@ -49,11 +38,10 @@ def test_folding_moves_samples_by_rounding_and_replay_is_exact(name):
     assert rollout.replay(trainer, batch).equal(batch.log_probs)
 
 
-def test_with_every_step_in_the_window_nothing_changes_before_decoding():
-    ask = request("sd35", steps=20)
-    quick = engines.engine("sd35", 0, shortcuts=["fold", "compile", "cache", "merge"])
+def test_with_every_step_in_the_window_only_the_decoder_is_compiled(graphs):
+    ask, quick = request("sd35", steps=20), engines.engine("sd35", 0, shortcuts=True)
     assert same(quick.generate(ask), engines.engine("sd35", 0).generate(ask))
-    assert quick.status()["folded_bytes"] == 0
+    assert (quick.status()["folded_bytes"], graphs.frame_count) == (0, 1)
 
 
 def test_the_folded_copy_follows_pushes_scales_stacks_and_weights():
@@ -95,9 +83,10 @@ def test_sleep_frees_the_folded_copy(device, level, tmp_path):
     assert same(engine.generate(ASK), expected)
 
 
-def test_hooks_and_switches_that_come_after_the_first_request_hold_at_every_step():
+@pytest.mark.parametrize("names", [FOLD, ["fold", "compile"]])
+def test_hooks_and_switches_that_come_after_the_first_request_hold_at_every_step(names, graphs):
     ask, seen, batches = request("sdxl", window=(1, 2), guided=False), [], []
-    for shortcuts in (False, FOLD):
+    for shortcuts in (False, names):
         pipeline = tiny.make("sdxl")
         engine = rollout.Engine(pipeline, device="cpu", shortcuts=shortcuts)
         engine.update_lora(weightsync.pack(adapter("sdxl"), version=0))
@@ -138,18 +127,14 @@ def test_a_block_that_its_owner_compiled_stays_compiled():
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [
-        ({}, "cache compile decode fold merge"),
-        ({"compile": True}, "cache decode merge"),
-        ({"offload": "model"}, "cache"),
-    ],
+    [({}, "cache compile fold merge"), ({"compile": True}, "cache merge"), ({"offload": "model"}, "cache")],
 )
 def test_true_means_all_that_suit_the_engine(options, expected):
     assert engines.engine("ddpm", shortcuts=True, **options).status()["shortcuts"] == expected.split()
 
 
 def test_compiled_blocks_outlast_pushes_and_sleeps(graphs):
-    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile", "decode"])
+    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile"])
     quick.generate(ASK)
     first = graphs.frame_count
     for version in (1, 2):
@@ -159,6 +144,20 @@ def test_compiled_blocks_outlast_pushes_and_sleeps(graphs):
         quick.wake()
         assert_rounding(quick.generate(ASK), plain.generate(ASK))
     assert graphs.frame_count == first > 0
+
+
+@pytest.mark.parametrize("block", [0, 1])
+def test_compiled_blocks_take_an_adapter_that_comes_later_and_to_one_of_them(block, graphs):
+    plain, quick = engines.engine("wan"), engines.engine("wan", shortcuts=["compile"])
+    ask = request("wan", window=(0, 0), decode=False)
+    before = quick.generate(ask)
+    config = peft.LoraConfig(target_modules=[f"blocks.{block}.attn1.to_v"], lora_alpha=64, init_lora_weights=False)
+    pushed = lora.Adapter.from_peft(peft.get_peft_model(tiny.make("wan").transformer, config))
+    for engine in (plain, quick):
+        engine.update_lora(weightsync.pack(pushed, version=0))
+    batch = quick.generate(ask)
+    assert_rounding(batch, plain.generate(ask))
+    assert (batch.final_latents - before.final_latents).abs().max() > 2e-3
 
 
 def test_a_machine_that_cannot_compile_goes_on_without(monkeypatch, caplog):
