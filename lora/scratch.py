@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from lora.hooks import reads
 from lora.hooks.hook import LoraHook
@@ -69,7 +70,7 @@ class Scratch:
 
 def runs_only_adapters(module: nn.Module) -> bool:
     """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
-    if module._compiled_call_impl is not None:
+    if module._compiled_call_impl is not None or _global_forward_hooks or _global_forward_pre_hooks:
         return False
     forward = vars(module).get("forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:

@@ -28,7 +28,7 @@ class Engine:
     """`model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
 
     With `batch_invariant`, a sample's bits do not depend on its batch: queued requests share batches, and `replay`
-    takes any samples together. With `shortcuts`, the steps outside a request's window may be approximate.
+    takes any samples together. With `shortcuts`, decoding and steps outside the window may be approximate.
     Safe to call from several threads: calls take effect in the order that they were made.
     `submit` has the same verbs, returning at once. Further `options` are the back end's; see docs/interface.md.
     """

@@ -132,6 +132,7 @@ class Coordinator:
         replicas = [handle.describe() for handle in self._roster.handles]
         sizes = dict.fromkeys(key for replica in replicas for key in replica if key.endswith("_bytes"))
         totals = {key: sum(replica.get(key, 0) for replica in replicas) for key in sizes}
+        totals["shortcuts"] = sorted({name for replica in replicas for name in replica.get("shortcuts", ())})
         return {"name": self._name, **own, **self._dispatcher.scheduler.describe(), **totals, "replicas": replicas}
 
     async def add_replicas(

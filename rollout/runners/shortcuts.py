@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 NAMES = ("fold", "compile", "cache", "merge")
 _ON_COPIES = frozenset({"fold", "compile"})
 _SHARE = 1 / 2  # of the free memory, for folded weights
+_GRAPHS = 64  # for one class. Its kinds of block times a few shapes soon pass torch's own limit, which is 8
 # Where AutoencoderKL's decoder is. A causal one counts through its cached frames, so it would compile over and over.
 _PICTURE_DECODER = "diffusers.models.autoencoders.vae"
 
@@ -104,7 +105,8 @@ class Shortcuts:
         if "compile" not in self.names:
             return work()
         try:
-            return work()
+            with torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, _GRAPHS)):
+                return work()
         except torch._dynamo.exc.TorchDynamoException as error:
             why = str(error).strip().partition("\n")[0]
         logger.warning("the shortcuts go on without compiling, which failed: %s", why)

@@ -473,6 +473,7 @@ def test_a_group_takes_shortcuts_and_keeps_a_snapshots_pages_only_for_the_launch
         for pending in [group.submit.generate(ask) for _ in range(3)]:
             assert rollout.replay(trainer, pending.result()).equal(pending.result().log_probs)
         assert group.status()["replicas"][0]["folded_bytes"] > 0
+        assert group.status()["shortcuts"] == ["fold", "merge"]
 
 
 ELSEWHERE = """

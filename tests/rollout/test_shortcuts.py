@@ -160,6 +160,25 @@ def test_compiled_blocks_take_an_adapter_that_comes_later_and_to_one_of_them(blo
     assert (batch.final_latents - before.final_latents).abs().max() > 2e-3
 
 
+def test_kinds_of_block_times_shapes_may_pass_the_compilers_usual_limit(graphs):
+    engine = engines.engine("sd35", shortcuts=["compile"])
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for size in (1, 2):
+            engine.generate(request("sd35", prompts=["a"], group_size=size, window=(0, 0), decode=False))
+    assert (graphs.frame_count, engine.status()["shortcuts"]) == (4, ["compile"])
+
+
+def test_a_hook_on_all_modules_sees_every_call(graphs):
+    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile"])
+    plain.generate(ASK), quick.generate(ASK)
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
+        for engine in (plain, quick):
+            engine.generate(ASK)
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    assert seen.count("JointTransformerBlock") == 2 * 2 * ASK.steps
+
+
 def test_a_machine_that_cannot_compile_goes_on_without(monkeypatch, caplog):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", mock.Mock(side_effect=OSError("no compiler")))
     batch = engines.engine("sd35", 0, shortcuts=["fold", "compile"]).generate(ASK)
