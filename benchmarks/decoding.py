@@ -7,7 +7,7 @@ import torch
 
 import rollout
 from benchmarks import models
-from benchmarks.timing import Row, interleave
+from benchmarks.timing import Row, interleave, keeping_shortcuts
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -22,7 +22,8 @@ def run(device: torch.device) -> Iterator[Row]:
         "plain": lambda: plain.decode(batch, batch.final_latents),
         "quick": lambda: quick.decode(batch, batch.final_latents),
     }
-    times = interleave(contenders, 9)
+    with keeping_shortcuts(quick):
+        times = interleave(contenders, 9)
     gaps = (contenders["quick"]().float() - batch.media).abs()
     print(f"Decoded with shortcuts: mean {gaps.mean():.2g}, largest {gaps.max():.0f} of 255", flush=True)
     yield Row(f"Decoding a picture of {side} pixels a side, with shortcuts", "without", times["quick"], times["plain"])

@@ -14,7 +14,7 @@ import rollout
 import weightsync
 from benchmarks import models
 from benchmarks.forked import STEPS, TAIL, WINDOW, Group, request
-from benchmarks.timing import Row, interleave
+from benchmarks.timing import Row, interleave, keeping_shortcuts
 
 
 class Trainer:
@@ -56,7 +56,8 @@ def run(device: torch.device) -> Iterator[Row]:
         plain, quick = (stack.enter_context(rollout.launch(make, shortcuts=on)) for on in (False, True))
         contenders["plain"] = lambda: trainer.with_engine(plain)
         contenders["quick"] = lambda: trainer.with_engine(quick, tail_steps=len(TAIL))
-        times = interleave(contenders, 7)
+        with keeping_shortcuts(quick):
+            times = interleave(contenders, 7)
     loop, both = "a flow_grpo-style loop in one process", "... with shortcuts and `tail_steps=2`"
     yield Row("A whole iteration, on a Ray actor", loop, times["plain"], times["alone"], 1.5)
     yield Row(both, loop, times["quick"], times["alone"])

@@ -11,7 +11,7 @@ import rollout
 import weightsync
 from benchmarks import models
 from benchmarks.forked import GROUP, STEPS, TAIL, TOKENS, WINDOW, Group, request
-from benchmarks.timing import Row, interleave
+from benchmarks.timing import Row, interleave, keeping_shortcuts
 
 LOOP, STOCK = "a diffusers and PEFT loop that keeps log-probs", "the stock pipeline, with no log-probs"
 
@@ -54,7 +54,8 @@ def sd3(device: torch.device) -> Iterator[Row]:
         "all": ours(plain, window=None, shared_noise=False),
         "stock": lambda: stock(next(prompts), num_images_per_prompt=GROUP, **call),
     }
-    times = interleave(contenders, 9, before={"quick": push, "quick tail": push})
+    with keeping_shortcuts(quick):
+        times = interleave(contenders, 9, before={"quick": push, "quick tail": push})
     work, both = "Windowed GRPO samples", "... with shortcuts and `tail_steps=2`"
     yield Row(work, LOOP, times["window"], times["keeps"], 1.7)
     yield Row(work, "one that recomputes them", times["window"], times["recomputes"], 1.7)

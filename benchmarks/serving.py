@@ -14,7 +14,7 @@ import rollout
 import weightsync
 from benchmarks import models, omni_peer
 from benchmarks.forked import STEPS, TOKENS
-from benchmarks.timing import Row, Work, interleave
+from benchmarks.timing import Row, Work, interleave, keeping_shortcuts
 
 REQUESTS = 32
 _TARGETS = [name for name in models.ATTENTION if name != "to_out.0"]  # which vLLM-Omni names otherwise
@@ -37,6 +37,7 @@ def run(device: torch.device) -> Iterator[Row]:
         for name, options in _ENGINES.items():
             engine = stack.enter_context(rollout.Engine(folder, device=device, dtype=pipeline.dtype, **options))
             engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
+            stack.enter_context(keeping_shortcuts(engine))
             contenders[name] = _ours(engine, side)
         times = interleave(contenders, 5)
     for name in _ENGINES:

@@ -10,7 +10,7 @@ import torch
 import lora
 import rollout
 import weightsync
-from benchmarks.timing import Row
+from benchmarks.timing import Row, keeping_shortcuts
 
 MODEL = "google/ddpm-cifar10-32"
 SCHEDULES = {10: (4, 6), 28: (4, 6)}  # steps: window
@@ -26,7 +26,8 @@ def run(device: torch.device) -> Iterator[Row]:
     for steps, window in SCHEDULES.items():
         ask: dict[str, Any] = {"group_size": 8, "steps": steps, "window": window, "seed": 0, "shared_noise": True}
         expected = plain.generate(rollout.Request(**ask)).media
-        others = {"+".join(names): one.generate(rollout.Request(**ask)).media for names, one in engines.items()}
+        with keeping_shortcuts(*engines.values()):
+            others = {"+".join(names): one.generate(rollout.Request(**ask)).media for names, one in engines.items()}
         others["no shortcut, but tail_steps=2"] = plain.generate(rollout.Request(**ask, tail_steps=2)).media
         others["another member of the group"] = expected.roll(1, 0)
         for name, media in others.items():

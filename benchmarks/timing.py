@@ -1,9 +1,10 @@
 """Interleaved timing, and the rows of the report."""
 
+import contextlib
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ def spread(readings: list[float]) -> str:
     if len(readings) == 1:
         return f"{readings[0]:.4g}"
     low, middle, high = statistics.quantiles(readings, n=4, method="inclusive")
-    return f"{middle:.4g} ± {float(f'{(high - low) / 2:.2g}'):g}"
+    return f"{float(f'{middle:.4g}'):g} ± {float(f'{(high - low) / 2:.2g}'):g}"
 
 
 def interleave(
@@ -58,6 +59,16 @@ def interleave(
             if number >= warm:
                 readings[name].append(1000 * (time.perf_counter() - start))
     return readings
+
+
+@contextlib.contextmanager
+def keeping_shortcuts(*engines: Any) -> Iterator[None]:
+    """An engine goes on without a shortcut that fails, and its readings would then not be what their row says."""
+    before = [engine.status()["shortcuts"] for engine in engines]
+    yield
+    for engine, names in zip(engines, before, strict=True):
+        if lost := sorted(set(names) - set(engine.status()["shortcuts"])):
+            raise RuntimeError(f"an engine gave up the shortcuts {lost} while it was measured; its log says why")
 
 
 def _settle() -> None:
