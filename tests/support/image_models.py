@@ -86,9 +86,12 @@ _CONFIGS = {
         axes_dims_rope=(8, 4, 4),
         llama_layers=[0, 1],
     ),
-    "Ideogram4Transformer2DModel": dict(
-        _HEADS, num_layers=2, intermediate_size=48, adaln_dim=8, llm_features_dim=12, mrope_section=(4, 2, 2)
-    ),
+    **{
+        f"Ideogram{version}Transformer2DModel": dict(
+            _HEADS, num_layers=2, intermediate_size=48, adaln_dim=8, llm_features_dim=12, mrope_section=(4, 2, 2)
+        )
+        for version in (4, 46)
+    },
     "Krea2Transformer2DModel": dict(
         _HEADS,
         num_layers=2,

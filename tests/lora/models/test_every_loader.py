@@ -11,14 +11,15 @@ ADVICE = "read them, give their models' names a file in lora/models and a test i
 # Without "LoraLoaderMixin". The class of just that name is an old name for Stable Diffusion's.
 LOADERS = """
     AceStep Amused Anima AuraFlow BriaFibo2 CogVideoX CogView4 Cosmos ErnieImage Flux Flux2 Flux3 Helios
-    HiDreamImage HunyuanVideo Ideogram4 Kandinsky Krea2 LTX2 LTXVideo Lumina2 MiniMaxH3 Mochi1 PikaH3Flex QwenImage
-    RFD4Proteina SD3 Sana SkyReelsV2 StableDiffusion StableDiffusionXL Wan ZImage
+    HiDreamImage HunyuanVideo Ideogram4 Ideogram46 Kandinsky Krea2 LTX2 LTXVideo Lumina2 MiniMaxH3 Mochi1 PikaH3Flex
+    QwenImage RFD4Proteina SD3 Sana SkyReelsV2 StableDiffusion StableDiffusionXL Wan ZImage
 """
 # Every function of lora_conversion_utils, as a converter's name follows no rule.
 FUNCTIONS = """
     _bake_lokr_alpha_ _convert_bfl_flux_control_lora_to_diffusers _convert_fal_kontext_lora_to_diffusers
     _convert_hunyuan_video_lora_to_diffusers _convert_kohya_flux2_lora_to_diffusers
     _convert_kohya_flux_lora_to_diffusers _convert_lycoris_flux2_lokr_to_diffusers
+    _convert_musubi_hunyuan_video_lora_to_diffusers
     _convert_musubi_wan_lora_to_diffusers _convert_non_diffusers_ace_step_lora_to_diffusers
     _convert_non_diffusers_anima_lora_to_diffusers _convert_non_diffusers_flux2_lokr_to_diffusers
     _convert_non_diffusers_flux2_lora_to_diffusers _convert_non_diffusers_flux3_lora_to_diffusers

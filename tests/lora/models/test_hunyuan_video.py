@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers.loaders import lora_conversion_utils
 
 from tests.support.foreign import KOHYA, real, written
 from tests.support.respelling import check, differences, layers, with_halves_swapped
@@ -62,6 +63,19 @@ def test_original_names_as_the_loader_takes_them(kind, prefix):
     names = {name: paths for name, paths in names.items() if not name.endswith(("self_attn_qkv", "linear1"))}
     del names[f"{prefix}final_layer.adaLN_modulation.1"]
     check(model, *written(model, names), "HunyuanVideo")
+
+
+@pytest.mark.skipif(
+    not hasattr(lora_conversion_utils, "_convert_musubi_hunyuan_video_lora_to_diffusers"),
+    reason="this diffusers cannot read musubi-tuner's HunyuanVideo files",
+)
+@pytest.mark.parametrize("kind", ["", "Framepack"])
+def test_musubi_tuners_names_as_the_loader_takes_them(kind):
+    model = hunyuan_video(kind)
+    # The loader takes only the blocks, and has the real width for linear1.
+    names = layers(model, TENCENT, "lora_unet_", "^(single_)?transformer_blocks", flattened=True)
+    names = {name: paths for name, paths in names.items() if not name.endswith("linear1")}
+    check(model, *written(model, names, KOHYA, alpha=3), "HunyuanVideo")
 
 
 @pytest.mark.parametrize("rules", [TENCENT, COMFYUI], ids=["tencent", "comfyui"])

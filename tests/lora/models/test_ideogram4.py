@@ -1,4 +1,4 @@
-"""Ideogram 4's files."""
+"""The files of Ideogram 4 and 4.6."""
 
 import copy
 
@@ -23,18 +23,23 @@ STYLES = {
 }
 
 
+@pytest.fixture(scope="module", params=["Ideogram4", "Ideogram46"])
+def loader(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def model():
-    return kit.tiny("Ideogram4Transformer2DModel")
+def model(loader):
+    return kit.tiny(f"{loader}Transformer2DModel")
 
 
-def test_diffusers_names(model):
-    kit.assert_as_loader("Ideogram4", model, kit.file_of(model, kit.linears(model), kit.DIFFUSERS)[0])
+def test_diffusers_names(loader, model):
+    kit.assert_as_loader(loader, model, kit.file_of(model, kit.linears(model), kit.DIFFUSERS)[0])
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_original_names(model, style):
-    kit.assert_as_loader("Ideogram4", model, kit.file_of(model, LAYERS, STYLES[style])[0])
+def test_original_names(loader, model, style):
+    kit.assert_as_loader(loader, model, kit.file_of(model, LAYERS, STYLES[style])[0])
 
 
 @pytest.mark.parametrize("style", STYLES)
