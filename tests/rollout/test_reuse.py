@@ -45,6 +45,18 @@ def test_the_texts_layers_run_at_the_first_step_alone_and_replay_is_exact(calls,
     assert not any("_call_impl" in vars(module) for module in parts.modules())
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("name", ["wan", "hunyuan15"])
+def test_rotary_tables_are_made_once_and_replay_is_exact(monkeypatch, name, invariant):
+    pipeline, trainer, made = tiny.make(name), tiny.make(name), []
+    kind = type(pipeline.transformer.rope)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda layer, x: made.append(None) or forward(layer, x))
+    batch = rollout.Engine(pipeline, device="cpu", batch_invariant=invariant).generate(request(name, steps=4))
+    assert len(made) == 1
+    assert rollout.replay(trainer, batch).equal(batch.log_probs)
+
+
 def test_a_users_hook_sees_every_step():
     pipeline, seen = tiny.make("sd35"), []
     pipeline.transformer.context_embedder.register_forward_hook(lambda *_: seen.append(None))
