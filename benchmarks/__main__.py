@@ -23,6 +23,7 @@ GROUPS = (
     "iteration",
     "scheduling",
     "groups",
+    "host",
     "invariance",
     "exactness",
     "omni",

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lora.names import modules_in
+
 
 class Shard(NamedTuple):
     """One parameter of a sharded model, whether or not it is gathered just now."""
@@ -125,7 +127,7 @@ def _units(model: nn.Module) -> _Units:
     units = _Units([], [])
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and torch.distributed.is_initialized():
-        for module in model.modules():
+        for module in modules_in(model):
             if isinstance(module, fsdp.FullyShardedDataParallel):
                 units.first.append(module)
             elif isinstance(module, fsdp.FSDPModule):

@@ -100,9 +100,16 @@ def digest_of(
 
 
 def digests_of(
-    model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None, scale: float = 1.0
+    model: Any,
+    adapter_name: str,
+    component: str | None = None,
+    dtype: torch.dtype | None = None,
+    scale: float | None = 1.0,
 ) -> set[str]:
-    """`digest_of`, and what the same tensors get through a file or a state dict, with or without the adapter's name."""
+    """`digest_of`, and what the same tensors get through a file or a state dict, with or without the adapter's name.
+
+    With a `scale` of None, they come without their config, and so are read with alpha equal to rank.
+    """
     try:
         taken = _snapshot(model, adapter_name, component, dtype, scale)
         saved = [(layer._replace(follows=is_narrow(parts)), parts) for layer, parts in taken]
@@ -113,9 +120,11 @@ def digests_of(
         return set()
 
 
-def _snapshot(model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, scale: float) -> Layers:
+def _snapshot(
+    model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, scale: float | None
+) -> Layers:
     layers = live.snapshot(model, adapter_name, component, dtype)
-    return [(layer._replace(scale=layer.scale / scale), parts) for layer, parts in layers]
+    return [(layer._replace(scale=1.0 if scale is None else layer.scale / scale), parts) for layer, parts in layers]
 
 
 def _digest(layers: Layers) -> str:

@@ -29,6 +29,19 @@ def joined(*parts: str | None) -> str:
     return ".".join(part for part in parts if part)
 
 
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in a fraction of the time, as no name is made. `replay` walks the tree at every call."""
+    found: dict[nn.Module, None] = {}
+    waiting: list[nn.Module | None] = [model]
+    while waiting:
+        module = waiting.pop()
+        if module is not None and module not in found:
+            found[module] = None
+            if children := module._modules:
+                waiting += reversed(children.values())
+    return list(found)
+
+
 def components_of(model: Any) -> dict[str, nn.Module]:
     """A pipeline's modules by name. A lone module is the one component, named ""."""
     if isinstance(model, nn.Module):

@@ -1,6 +1,6 @@
 """Where a model computes, and its weights there, whoever has offloaded them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from lora import fsdp
 from lora.errors import briefly
+from lora.names import modules_in
 from lora.quantised import dequantised
 
 
@@ -27,9 +28,13 @@ def is_full(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
-def execution_device(model: nn.Module) -> torch.device | None:
-    """The device of the model's offload hook or of FSDP, else the accelerator that holds its weights, else None."""
-    for module in model.modules():
+def execution_device(model: nn.Module, modules: Sequence[nn.Module] = ()) -> torch.device | None:
+    """The device of the model's offload hook or of FSDP, else the accelerator that holds its weights, else None.
+
+    A caller that has listed its `modules` saves another walk by giving them.
+    """
+    modules = modules or modules_in(model)
+    for module in (one for one in modules if "_hf_hook" in one.__dict__ or "_diffusers_hook" in one.__dict__):
         for hook in _hooks(module):
             device = getattr(hook, "execution_device", None)
             if device is None:
@@ -38,8 +43,9 @@ def execution_device(model: nn.Module) -> torch.device | None:
                 return concrete(device)
     if (device := fsdp.compute_device(model)) and device.type != "cpu":
         return concrete(device)
-    tensors = chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")), None)
+    tables = chain((module._parameters for module in modules), (module._buffers for module in modules))
+    tensors = (tensor for table in tables if table for tensor in table.values() if tensor is not None)
+    return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), None)
 
 
 def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Tensor | None:

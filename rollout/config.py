@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from rollout.request import check_int
+from rollout.request import check_bool, check_int
 
 DType = torch.dtype | str
 AUTO = "auto"  # as a `dtype`: that in which the weights are stored
@@ -21,7 +21,7 @@ class EngineConfig:
     autocast: DType | None = None
     offload: str = "none"
     max_batch_size: int | None = None
-    batch_invariant: bool = False
+    batch_invariant: bool | None = None
     shortcuts: bool | Collection[str] = False
     lora_path: str | os.PathLike[str] | None = None
     asleep: bool = False
@@ -32,6 +32,16 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.max_batch_size is not None:
             object.__setattr__(self, "max_batch_size", check_int("max_batch_size", self.max_batch_size, 1))
+        if self.batch_invariant is not None:
+            check_bool("batch_invariant", self.batch_invariant)
+
+    @property
+    def invariant(self) -> bool:
+        """Whether the engine is batch-invariant, if its pipeline has a family."""
+        if self.batch_invariant is not None:
+            return self.batch_invariant
+        own_kernels = self.backend_options.get("compile") or self.backend_options.get("fused_lora")
+        return self.backend == "diffusers" and not own_kernels
 
     @classmethod
     def of(cls, model: Any, /, **options: Any) -> Self:

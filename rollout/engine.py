@@ -27,8 +27,9 @@ from weightsync.weights.update import WeightsUpdate
 class Engine:
     """`model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
 
-    With `batch_invariant`, a sample's bits do not depend on its batch: queued requests share batches, and `replay`
-    takes any samples together. With `shortcuts`, decoding and steps outside the window may be approximate.
+    A sample's bits do not depend on its batch, so queued requests share batches and `replay` takes any samples
+    together. That holds wherever it can: `batch_invariant=True` refuses an engine where it cannot, and `False` turns it
+    off. With `shortcuts`, decoding and steps outside the window may be approximate.
     Safe to call from several threads: calls take effect in the order that they were made.
     `submit` has the same verbs, returning at once. Further `options` are the back end's; see docs/interface.md.
     """
@@ -42,7 +43,7 @@ class Engine:
         autocast: DType | None = None,
         offload: str = "none",
         max_batch_size: int | None = None,
-        batch_invariant: bool = False,
+        batch_invariant: bool | None = None,
         shortcuts: bool | Collection[str] = False,
         lora_path: str | os.PathLike[str] | None = None,
         asleep: bool = False,

@@ -27,7 +27,7 @@ class OutOfRange(BriefError, IndexError, ValueError):
 
 
 class ReplayMismatch(UserWarning):
-    """A trainer that holds the rollout's own adapter does not get the rollout's log-probs."""
+    """An on-policy trainer does not get the rollout's log-probs. `replay` raises it, or warns with it if asked to."""
 
 
 def traceback_to_note(error: BaseException) -> None:

@@ -50,6 +50,9 @@ class Policy:
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
     weights_version: int | None = None  # of the last update of weights that are not LoRA
+    # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
+    held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
+    time: float = field(default=0.0, compare=False)  # when it sampled, in seconds since the epoch
 
     @property
     def stack(self) -> tuple[Applied, ...]:

@@ -173,10 +173,7 @@ class Rollout:
     @property
     def finite(self) -> Tensor:
         """[N], bool: which samples have no NaN or Inf in their latents, log-probs, pixels or sound."""
-        finite = torch.tensor([sample.finite_pixels for sample in self._samples], dtype=torch.bool)
-        for name in self._tensors.keys() - {"media"}:
-            finite &= finite_rows(self._tensors[name])
-        return finite
+        return finite_among(self, None)
 
     @property
     def exact(self) -> bool:
@@ -294,6 +291,16 @@ class Rollout:
 def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
     """How each sample was made, for the rest of the package."""
     return rollout._samples
+
+
+def finite_among(rollout: Rollout, rows: list[int] | None) -> Tensor:
+    """`rollout.finite[rows]`, reading no other row. None is all of them."""
+    samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
+    finite = torch.tensor([sample.finite_pixels for sample in samples], dtype=torch.bool, device="cpu")
+    for name, tensor in rollout._tensors.items():
+        if name != "media":
+            finite &= finite_rows(tensor if rows is None else tensor[rows])
+    return finite
 
 
 def decoding(rollout: Rollout, latents: Tensor) -> Request:

@@ -204,7 +204,7 @@ def launch(
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, Rooms(name, this_launch)),
     )
     taken = shortcuts.chosen(engine, offloaded=engine.offload != "none")
-    config = GroupConfig(name, engine.max_batch_size, engine.batch_invariant or "merge" in taken, asleep, patience)
+    config = GroupConfig(name, engine.max_batch_size, engine.invariant or "merge" in taken, asleep, patience)
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)
     # On this node, so that losing a node of replicas loses neither the group nor its versions.
     actor = ray.remote(Coordinator).options(

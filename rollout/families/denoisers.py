@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lora import fsdp
+from lora.names import modules_in
 from lora.placement import execution_device
+from rollout.sampling.invariance import call_model
 from weightsync.base_tensors import innermost
 
 
@@ -27,11 +30,14 @@ class Denoisers:
             found = {names[0]: pipeline}
         if not found:
             raise ValueError(f"the {type(pipeline).__name__} has no {' or '.join(names)} to predict with")
-        self.device = device or execution_device(next(iter(found.values()))) or torch.device("cpu")
-        self._dtypes = {name: _dtype_of(module) for name, module in found.items()}
         self.modules: dict[str, Any] = {
             name: torch.compile(module) if compile else module for name, module in found.items()
         }
+        walked = [modules_in(model) for model in self.modules.values()]
+        self.layers = list(itertools.chain(*walked))  # as they were when this was made
+        self.device = device or execution_device(walked[0][0], walked[0]) or torch.device("cpu")
+        hooked = any("_diffusers_hook" in layer.__dict__ for layer in self.layers)
+        self._dtypes = {name: _dtype_of(module, hooked) for name, module in found.items()}
         self.wide_outputs = False  # whether one has given float32 from narrower arithmetic
         self.frozen_factors: Sequence[nn.Module] = ()  # of a stack's PEFT adapters; see sampling/folding.py
         self.trained_layers: Sequence[nn.Module] = ()  # a trainer's, but for LoRA's; likewise
@@ -62,7 +68,7 @@ class Denoisers:
         return self._as_computed(name, self._run(name, args, kwargs))
 
     def _run(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.modules[self._present(name)](*args, **kwargs, return_dict=False)
+        return call_model(self.modules[self._present(name)], args, {**kwargs, "return_dict": False})
 
     def _as_computed(self, name: str, output: Any) -> Any:
         if isinstance(output, list | tuple):
@@ -94,10 +100,10 @@ class Denoisers:
     @functools.cached_property
     def compiled(self) -> bool:
         """Whether torch.compile has any of them, or any of their blocks."""
-        return any(_is_compiled(module) for model in self.modules.values() for module in model.modules())
+        return any(map(_is_compiled, self.layers))
 
     def _holds(self, attribute: str) -> bool:
-        return any(attribute in vars(module) for model in self.modules.values() for module in model.modules())
+        return any(attribute in vars(layer) for layer in self.layers)
 
     def _present(self, name: str) -> str:
         if name not in self.modules:
@@ -122,17 +128,21 @@ def tied(result: Tensor, unused: Tensor) -> Tensor:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    wrapped = "_orig_mod" in module._modules or hasattr(forward, "_torchdynamo_orig_callable")
-    return wrapped or module._compiled_call_impl is not None
+    own = module.__dict__
+    wrapped = "_orig_mod" in own["_modules"] or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+    return wrapped or own.get("_compiled_call_impl") is not None
 
 
-def _dtype_of(model: nn.Module) -> torch.dtype:
+def _dtype_of(model: nn.Module, hooked: bool) -> torch.dtype:
     # Under FSDP's mixed precision, the stored dtype is not the one computed in.
     inner = innermost(model)
     if dtype := fsdp.param_dtype(model) or fsdp.param_dtype(inner):
         return dtype
-    # diffusers' own answer knows of fp8 storage and of layers kept in float32.
-    if isinstance(dtype := getattr(inner, "dtype", None), torch.dtype):
+    # diffusers' own answer knows of fp8 storage, which has a hook. It is slow, as it searches every module for one.
+    if hooked and isinstance(dtype := getattr(inner, "dtype", None), torch.dtype):
         return dtype
-    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    kept_wide = getattr(inner, "_keep_in_fp32_modules", None) or ()
+    for name, weight in inner.named_parameters():
+        if weight.is_floating_point() and not any(part in name for part in kept_wide):
+            return weight.dtype
+    return torch.float32

@@ -18,7 +18,6 @@ from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import WORKER_EXTENSION, Ranks
 from rollout.omni.weights.spool import Extent, Spool
 from rollout.omni.workers import Workers
-from rollout.policy import Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners.loading import dtype_named
@@ -160,7 +159,7 @@ class OmniExecutor:
             group = inputs[rows.call, rows.identities()[0][0]]
             self._call("select_version", work.stack.encode())
             output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            policy = Policy(self._base, work.stack.applied(), weights_version=self.state.weights_version)
+            policy = self.state.policy(self._base, work.stack)
             results.append(group.rollout(output, rows, policy, self._call("finite")))
         return results
 

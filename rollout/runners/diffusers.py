@@ -14,7 +14,6 @@ from lora.placement import concrete
 from rollout import base_weights
 from rollout.config import EngineConfig
 from rollout.families import Denoisers, family_for
-from rollout.policy import Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners import shortcuts, step_caches
@@ -34,7 +33,7 @@ from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
 from sleepwake import Sleeper
 from sleepwake.offload import foreign_offload
-from weightsync import Receipt
+from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.receiver import Staged
 from weightsync.weights.update import WeightsUpdate
@@ -71,7 +70,7 @@ class DiffusersExecutor(Worker):
                 max_batch_size=config.max_batch_size,
                 autocast=autocast,
                 exact=not (compile or fused_lora),
-                batch_invariant=bool(config.batch_invariant),
+                batch_invariant=config.invariant,
                 offloaded=offloaded,
                 shortcuts=self._shortcuts,
             )
@@ -104,8 +103,13 @@ class DiffusersExecutor(Worker):
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack):
-            policy = Policy(self._base, work.stack.applied(), self._loaded.active, self.state.weights_version)
+            policy = self.state.policy(self._base, work.stack, self._loaded.active)
             return self._runner.run(work, inputs, control, policy)
+
+    def stage(self, update: Update, *, versioned: bool = True) -> Staged:
+        staged = super().stage(update, versioned=versioned)
+        self._loaded.refuse_own(staged.receipt.digest)
+        return staged
 
     def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
         self._shortcuts.release()

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from lora.placement import is_full
 from rollout.families import Denoisers, Family
 from rollout.families.family import Cached
 from rollout.policy import Policy
@@ -15,7 +17,7 @@ from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners import decoding, step_caches
 from rollout.runners.decoding import Decoded
-from rollout.runners.denoise import GroupInputs, Trajectory
+from rollout.runners.denoise import GroupInputs, Position, Trajectory
 from rollout.runners.kinds import Kinds
 from rollout.runners.labels import GroupLabel
 from rollout.runners.shared_steps import Batch
@@ -26,6 +28,18 @@ from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.batches import batches
 from rollout.sampling.precision import Precision
 from rollout.sampling.spec import SamplingSpec
+
+logger = logging.getLogger(__name__)
+Row = TypeVar("Row")
+Result = TypeVar("Result")
+
+
+class _Member(NamedTuple):
+    """One sample of a batch."""
+
+    place: int  # of its call's rows in the batch
+    group: GroupInputs
+    member: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,42 +147,84 @@ class FamilyRunner:
         waiting = [one for one in groups if one.spec.shared_noise and one.shared is None]
         started = {}
         for places in batches(range(len(waiting)), self.max_batch_size, lambda place: waiting[place].kind):
-            trajectories = []
-            for _, of_call in itertools.groupby((waiting[place] for place in places), lambda one: one.label.ticket):
-                own = list(of_call)
-                trajectories.append(Trajectory(own, [0] * len(own), own[0].first, own[0].spec.window[0]))
-            for trajectory in trajectories:
-                if trajectory.steps:
-                    trajectory.upload(self.denoisers)
-            batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
-            for index in batch.steps:
-                control.check()
-                batch.step(index, control.dropped)
-            for trajectory in trajectories:
-                position = trajectory.position()
-                for row, one in enumerate(trajectory.groups):
-                    started[trajectory.call, one.label.group] = dataclasses.replace(one, shared=position.row(row))
+            alike = [waiting[place] for place in places]
+            positions = self._within_memory(alike, lambda some, _: self._shared_starts(some, control))
+            for one, position in zip(alike, positions, strict=True):
+                started[one.label.ticket.call, one.label.group] = dataclasses.replace(one, shared=position)
         return started
+
+    def _shared_starts(self, groups: Sequence[GroupInputs], control: Control) -> list[Position]:
+        trajectories = []
+        for _, of_call in itertools.groupby(groups, lambda one: one.label.ticket):
+            own = list(of_call)
+            trajectories.append(Trajectory(own, [0] * len(own), own[0].first, own[0].spec.window[0]))
+        for trajectory in trajectories:
+            if trajectory.steps:
+                trajectory.upload(self.denoisers)
+        batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
+        for index in batch.steps:
+            control.check()
+            batch.step(index, control.dropped)
+        positions = [trajectory.position() for trajectory in trajectories]
+        return [position.row(row) for position in positions for row in range(len(position.latents))]
 
     def _denoise(
         self, rows_of_calls: Sequence[Rows], groups: Inputs, control: Control, number: int, count: int
     ) -> list[dict[str, Tensor]]:
-        """Batch `number` of the work's `count`."""
-        trajectories = []
-        for rows in rows_of_calls:
-            own = [groups[rows.call, group] for group, _ in rows.identities()]
-            spec = own[0].spec
+        """Batch `number` of the work's `count`. It gives the tensors of each call's rows."""
+        members = [
+            _Member(place, groups[rows.call, group], member)
+            for place, rows in enumerate(rows_of_calls)
+            for group, member in rows.identities()
+        ]
+
+        def run(some: Sequence[_Member], done: int) -> list[tuple[int, dict[str, Tensor]]]:
+            def report(fraction: float) -> None:
+                control.progress = (number + (done + fraction * len(some)) / len(members)) / count
+
+            return self._trajectories(some, control, report)
+
+        results = []
+        for _, own in itertools.groupby(self._within_memory(members, run), lambda part: part[0]):
+            parts = [tensors for _, tensors in own]
+            results.append({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return results
+
+    def _trajectories(
+        self, members: Sequence[_Member], control: Control, report: Callable[[float], None]
+    ) -> list[tuple[int, dict[str, Tensor]]]:
+        trajectories = {}
+        for place, of_call in itertools.groupby(members, lambda one: one.place):
+            own = list(of_call)
+            spec = own[0].group.spec
             first = spec.window[0] if spec.shared_noise else 0
-            trajectory = Trajectory(own, [member for _, member in rows.identities()], first)
-            trajectory.upload(self.denoisers)
-            trajectory.keep_window()
-            trajectories.append(trajectory)
-        batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
+            trajectories[place] = Trajectory([one.group for one in own], [one.member for one in own], first)
+            trajectories[place].upload(self.denoisers)
+            trajectories[place].keep_window()
+        batch = Batch(self.family, self.denoisers, self.shortcuts, list(trajectories.values()))
         for taken, index in enumerate(batch.steps, 1):
             control.check()
             batch.step(index, control.dropped)
-            control.progress = (number + taken / len(batch.steps)) / count
-        return [trajectory.results() for trajectory in trajectories]
+            report(taken / len(batch.steps))
+        return [(place, trajectory.results()) for place, trajectory in trajectories.items()]
+
+    def _within_memory(self, rows: Sequence[Row], run: Callable[[Sequence[Row], int], list[Result]]) -> list[Result]:
+        """`run(some, how many came before)` over all the rows, in halves for as long as the device is too small."""
+        results: list[Result] = []
+        done, size = 0, len(rows)
+        while some := rows[done : done + size]:
+            try:
+                results += run(some, done)
+                done += len(some)
+            except RuntimeError as error:
+                if not is_full(error) or len(some) == 1:
+                    raise
+                if not self.batch_invariant:
+                    error.add_note(f"The batch had {len(some)} samples. Give the engine a smaller max_batch_size")
+                    raise
+                size = (len(some) + 1) // 2
+                logger.info("%d samples did not fit on the device, so they go %d at a time", len(some), size)
+        return results
 
     def _finish(
         self, pipeline: Any, rows: Rows, groups: Inputs, tensors: dict[str, Tensor], control: Control, policy: Policy
@@ -198,6 +254,6 @@ class FamilyRunner:
 
     def _decoded_together(self, own: Sequence[GroupInputs]) -> Iterable[Sequence[int]]:
         """Each part is on the host as bytes before the next begins. A batch moves a picture by rounding."""
-        together = self.shortcuts.spare.allowed and not self.batch_invariant
+        together = self.shortcuts.spare.allowed and (self.shortcuts.on_copies or not self.batch_invariant)
         size = decoding.at_once(self.family, own[0].spec.settings) if together else 1
         return batches(range(len(own)), size, lambda at: id(own[at].spec))

@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 from torch import nn
 
-from lora import AdapterError
+from lora import AdapterError, marks
 from lora.errors import briefly
 from lora.names import components_of
 from rollout import peft_layers
@@ -56,6 +56,17 @@ class LoadedAdapters:
             raise AdapterError(
                 f"the pipeline adds its loaded adapters in the order {order}; name them so, or call set_adapters on it"
             )
+
+    def refuse_own(self, digest: str) -> None:
+        """An update that is a snapshot of this very pipeline would be applied by PEFT's layers and by ours."""
+        for name, root in self._roots().items():
+            mark = marks.find(root, digest)
+            if mark and any(adapter.name == mark.adapter_name for adapter in peft_layers.active_in({name: root})):
+                raise AdapterError(
+                    f"this adapter was taken from the engine's own pipeline, whose {name} applies it already as "
+                    f"{mark.adapter_name!r}, so it would count twice. An engine also freezes the pipeline that it is "
+                    "given. Give it a copy of its own, such as the model's id or folder, and not the trainer's"
+                )
 
     def identity(self) -> dict[str, str]:
         return {"its PEFT adapters": xxhash.xxh3_128_hexdigest(repr(self.active).encode())} if self.active else {}

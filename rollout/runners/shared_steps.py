@@ -1,6 +1,7 @@
 """Several trajectories' steps, through the same calls of the denoiser."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _SHARE = 1 / 4  # of the free memory, for what later steps use again
 class _Call(NamedTuple):
     trajectories: tuple[Trajectory, ...]
     denoisers: Denoisers
+    invariant: bool
 
 
 class _Rows(NamedTuple):
@@ -65,12 +67,15 @@ class Batch:
                 one.advance(index, prediction, self._denoisers)
 
     def _calls(self, computed: list[Trajectory], index: int) -> list[_Call]:
-        """A step that will be replayed is taken as `replay` will take it: in the trajectory's own batch."""
-        if computed and computed[0].spec.batch_invariant:
-            return [_Call(tuple(computed), self._denoisers)]
-        calls = [_Call((one,), self._denoisers) for one in computed if one.spec.in_window(index)]
-        if others := tuple(one for one in computed if not one.spec.in_window(index)):
-            calls.append(_Call(others, self._shortcuts.denoisers(self._denoisers)))
+        """A step that will be replayed is taken as `replay` will take it: invariantly, or in its own batch."""
+        invariant = bool(computed) and computed[0].spec.batch_invariant
+        if invariant and not self._shortcuts.on_copies:
+            return [_Call(tuple(computed), self._denoisers, True)]
+        replayed = tuple(one for one in computed if one.spec.in_window(index))
+        batches = [replayed] if invariant and replayed else [(one,) for one in replayed]
+        calls = [_Call(batch, self._denoisers, invariant) for batch in batches]
+        if others := tuple(one for one in computed if one not in replayed):
+            calls.append(_Call(others, self._shortcuts.denoisers(self._denoisers), False))
         return calls
 
     def _predict(self, call: _Call, index: int) -> Tensor:
@@ -85,9 +90,10 @@ class Batch:
         with reuse.step() if reuse and len(set(keys)) == len(keys) else contextlib.nullcontext():
             return predictor.once_each(latents, timesteps, keys)
 
-    def _on_device(self, active: Sequence[Trajectory], denoisers: Denoisers) -> _Rows:
+    def _on_device(self, active: Sequence[Trajectory], denoisers: Denoisers, invariant: bool) -> _Rows:
         conditionings = [group.conditioning for one in active for group in one.groups]
-        predictor, reuse = Predictor(self._family, denoisers, active[0].spec, conditionings), None
+        spec = dataclasses.replace(active[0].spec, batch_invariant=invariant)
+        predictor, reuse = Predictor(self._family, denoisers, spec, conditionings, surveys={}), None
         spare = self._shortcuts.spare
         if spare.may_keep and len(self.steps) > 1 and predictor.conditioning and not denoisers.compiled:
             reuse = Reuse(denoisers.modules.values(), predictor.conditioning.values(), spare.share(_SHARE))

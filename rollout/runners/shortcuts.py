@@ -27,10 +27,10 @@ _PICTURE_DECODER = "diffusers.models.autoencoders.vae"
 
 
 def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
-    """`True` is all that suit the engine. The bits of all but the cache depend on the batch, or on what fits."""
+    """`True` is all that suit the engine."""
     asked, option, suited = config.shortcuts, "", frozenset(NAMES)
-    if config.batch_invariant or offloaded:
-        option, suited = "batch_invariant=True" if config.batch_invariant else "offloading", frozenset({"cache"})
+    if offloaded:
+        option, suited = "offloading", frozenset({"cache"})
     elif config.backend_options.get("compile"):
         option, suited = "compile=True", frozenset({"cache", "merge"})
     if isinstance(asked, bool):
@@ -54,6 +54,11 @@ class Shortcuts:
     def nbytes(self) -> int:
         return self._scratch.nbytes
 
+    @property
+    def on_copies(self) -> bool:
+        """Whether steps outside the window, and decoding, run on other modules. Their bits depend on the batch."""
+        return bool(self.names & _ON_COPIES)
+
     def follow(self, adapters: Hashable) -> None:
         """Say which are active."""
         if adapters != self._adapters:
@@ -67,7 +72,7 @@ class Shortcuts:
         self._scratch = self._new_scratch()
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
-        if not self.names & _ON_COPIES:
+        if not self.on_copies:
             return plain
         if self._quick is None:
             copies = {name: self._scratch.of(model) for name, model in plain.modules.items()}
@@ -80,7 +85,7 @@ class Shortcuts:
         """A view of it with a quicker decoder, unless its owner has hooked, wrapped or compiled that."""
         vae: Any = getattr(pipeline, "vae", None)
         decoder: Any = getattr(vae, "_modules", {}).get("decoder")
-        if not self.names & _ON_COPIES or type(decoder).__module__ != _PICTURE_DECODER or "decode" in vars(vae):
+        if not self.on_copies or type(decoder).__module__ != _PICTURE_DECODER or "decode" in vars(vae):
             return pipeline
         quick = self._scratch.of(decoder)
         if quick is decoder:

@@ -1,11 +1,13 @@
 """What an engine, a rank or a group is serving: its sleep level, its adapters and weights, and their versions."""
 
+import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from lora import AdapterError
 from lora.errors import quoted
 from rollout.errors import EngineAsleep, StaleVersion
+from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
@@ -111,6 +113,10 @@ class State:
         if scales and min_version is not None:
             self._check_fresh(list(scales)[-1], min_version)
         return Stack(tuple(entries), Scales(restated))
+
+    def policy(self, base: Base | None, stack: Stack, loaded: tuple[Loaded, ...] = ()) -> Policy:
+        """What to stamp on samples that are made now."""
+        return Policy(base, stack.applied(), loaded, self.weights_version, tuple(self.adapters), time.time())
 
     def describe(self) -> dict[str, Any]:
         adapters = {}

@@ -11,7 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils import _python_dispatch, checkpoint
 
 Environment = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -39,6 +40,17 @@ def recomputing_in(environment: Environment) -> Iterator[None]:
             _users -= 1
             if not _users:
                 _unwrap.close()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that a checkpoint's other pass will not repeat, and through which no gradient will go."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(saved_tensors_hooks(lambda _: None, lambda nothing: nothing))
+        # A selective checkpoint counts operations, with a mode of its own.
+        while type(_python_dispatch._get_current_dispatch_mode()).__module__ == checkpoint.__name__:
+            stack.enter_context(_python_dispatch._pop_mode_temporarily())
+        yield
 
 
 def _wrap(owner: type, name: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from rollout.families import Denoisers, Family
 from rollout.sampling.checkpointing import recomputing_in
 from rollout.sampling.folding import folding
-from rollout.sampling.invariance import by_row
+from rollout.sampling.invariance import Surveys, by_row
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
 
@@ -21,6 +21,7 @@ class Predictor:
     denoisers: Denoisers
     spec: SamplingSpec
     conditionings: Sequence[Conditioning]  # one for each row
+    surveys: Surveys | None = None  # of earlier calls of these denoisers
 
     def __call__(self, latents: Tensor, timesteps: Tensor) -> Tensor:
         conditioning, spec = self.conditioning, self.spec
@@ -28,7 +29,7 @@ class Predictor:
             if torch.is_grad_enabled():
                 stack.enter_context(recomputing_in(functools.partial(_recomputing, spec, self.denoisers)))
             stack.enter_context(spec.precision.autocasting(self.denoisers.device))
-            stack.enter_context(_rowwise(spec, self.denoisers))
+            stack.enter_context(_rowwise(spec, self.denoisers, self.surveys))
             return self.family.predict(self.denoisers, latents, timesteps, conditioning, spec.settings)
 
     def once_each(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
@@ -49,14 +50,15 @@ class Predictor:
 
 
 @contextlib.contextmanager
-def _rowwise(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
+def _rowwise(spec: SamplingSpec, denoisers: Denoisers, surveys: Surveys | None = None) -> Iterator[None]:
     """Compiled code has kernels of its own, so a batch-invariant pass goes round it."""
     eager = spec.batch_invariant and denoisers.compiled
     stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
     # A row is a matrix already, and a hook would have compiled code compiled again.
     factors, layers = denoisers.frozen_factors, denoisers.trained_layers
     plain = (factors or layers) and not (spec.batch_invariant or denoisers.compiled)
-    with stance, by_row(spec.batch_invariant), folding(factors, layers) if plain else contextlib.nullcontext():
+    folded = folding(factors, layers) if plain else contextlib.nullcontext()
+    with stance, by_row(spec.batch_invariant, surveys), folded:
         yield
 
 

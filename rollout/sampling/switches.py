@@ -62,6 +62,12 @@ def read() -> dict[str, Any]:
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
+def of_attention() -> tuple[Any, ...]:
+    """Those that `sdpa_kernel` sets, as a model may do in the middle of its forward pass."""
+    kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return *kernels, cuda.math_sdp_enabled(), *torch._C._get_sdp_priority_order()
+
+
 def repeatable(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Without an attention back end from another library: a trainer may lack it, and it may have no backward pass."""
     return {name: value for name, value in recorded.items() if name != "diffusers_attention" or "native" in value}

@@ -36,44 +36,31 @@ def _recency(policy: Policy) -> tuple[int, list[int]]:
 
 
 def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[list[list[int]], bool]:
-    """Places in `rows` for each batch, and whether they are all together rather than as the engine ran them."""
+    """Places in `rows` for each batch, and whether they are regrouped rather than as the engine ran them.
+
+    Only samples that are exact in their own batch and in no other keep it.
+    """
     samples = [samples_of(rollout)[row] for row in rows]
-    if not rebatch and not all(spec_of(sample).batch_invariant for sample in samples):
+    if not rebatch and any(spec.exact and not spec.batch_invariant for spec in map(spec_of, samples)):
         return batch_rows(rollout, rows), False
-    if len({sample.origin for sample in samples}) == 1 and not _has_ranks():
-        parts = _by_shape(samples)
-    else:
-        parts = [list(range(len(rows)))]
-    for places in parts:
-        _check_alike([rows[place] for place in places], [samples[place] for place in places], rebatch)
-    return parts, True
+    needs = [_needs(sample, rebatch) for sample in samples]
+    parts: dict[int, list[int]] = {}
+    for place, own in enumerate(needs):
+        parts.setdefault(next((first for first in parts if needs[first] == own), place), []).append(place)
+    if len(parts) > 1 and has_ranks():
+        first, other = needs[0], needs[place := list(parts)[1]]
+        name = next(name for name in first | other if first.get(name) != other.get(name))
+        raise ValueError(
+            f"samples {rows[0]} and {rows[place]} cannot share a batch, as they differ in {name:.200}: "
+            f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Every rank must call its model as often as the "
+            "others, so replay each kind in a call of its own"
+        )
+    return list(parts.values()), True
 
 
-def _has_ranks() -> bool:
+def has_ranks() -> bool:
     """Then each must make the same number of calls."""
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-
-
-def _by_shape(samples: Sequence[Sample]) -> list[list[int]]:
-    """One request's prompts can have images of different sizes."""
-    family = family_named(spec_of(samples[0]).family)
-    keys = [family.batch_key(sample.conditioning or {}) for sample in samples]
-    parts: dict[int, list[int]] = {}
-    for place, key in enumerate(keys):
-        parts.setdefault(keys.index(key), []).append(place)
-    return list(parts.values())
-
-
-def _check_alike(rows: Sequence[int], samples: Sequence[Sample], rebatch: bool) -> None:
-    first = _needs(samples[0], rebatch)
-    for row, sample in zip(rows, samples, strict=True):
-        other = _needs(sample, rebatch)
-        if other != first:
-            name = next(name for name in first | other if first.get(name) != other.get(name))
-            raise ValueError(
-                f"samples {rows[0]} and {row} cannot share a batch, as they differ in {name:.200}: "
-                f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Replay each kind in a call of its own"
-            )
 
 
 def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
@@ -83,7 +70,7 @@ def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
     needs: dict[str, Any] = {"family": spec.family, "autocast": precision.autocast}
     needs |= {name: value for name, value in spec.settings.items() if name not in family.request_settings}
     needs["the shapes of their prompts or images"] = family.batch_key(sample.conditioning or {})
-    if not rebatch:
+    if spec.exact and not rebatch:
         settings = {**precision.switches, **vars(precision), "switches": None}
         needs |= {f"the engine's {name}": value for name, value in settings.items()}
     return needs

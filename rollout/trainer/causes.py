@@ -1,6 +1,6 @@
 """The known reasons why a trainer's log-probs differ from the engine's, each as a list of sentences.
 
-None here needs a collective, or the value of a weight.
+None here needs a collective.
 """
 
 import contextlib
@@ -20,6 +20,11 @@ from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
 from rollout.trainer.batching import spec_of
 from weightsync.base_tensors import base_tensors
+
+GUESSED_SCALE = (
+    "a guessed scale: the engine has the trainer's tensors with alpha equal to rank, as a state dict or a file with no "
+    "config is read. Push Adapter.from_peft(model), or give from_state_dict the LoraConfig"
+)
 
 
 class AutocastWatch:
@@ -79,6 +84,20 @@ def trains_lora(denoisers: Denoisers) -> bool:
         for name in set(layer.active_adapters) & set(layer.lora_A):
             if any(weight.requires_grad for weight in live.factors_of(layer, name)[1].parameters()):
                 return True
+    return False
+
+
+def lora_has_effect(denoisers: Denoisers) -> bool:
+    """Whether this rank's part of some B that is on, and is being trained, is no longer zero. This reads them."""
+    for model in denoisers.modules.values():
+        shards = fsdp.shards_of(model)
+        for layer in live.layers_with(model, None):
+            for name in set(layer.active_adapters) & set(layer.lora_A):
+                up = live.factors_of(layer, name)[1]
+                shard = shards.get((up, "weight"))
+                values, is_trained = (shard.local, shard.trained) if shard else (up.weight, up.weight.requires_grad)
+                if is_trained and values.any():
+                    return True
     return False
 
 
@@ -154,12 +173,11 @@ def without_weight(denoisers: Denoisers, model: Any, trained: Applied) -> Iterat
 
 
 def dropout(denoisers: Denoisers) -> list[str]:
-    for model in denoisers.modules.values():
-        if any(isinstance(module, nn.Dropout) and module.p and module.training for module in model.modules()):
-            return [
-                "the trainer's model has dropout switched on, so it cannot repeat the engine's log-probs; "
-                "set lora_dropout=0 or call .eval()"
-            ]
+    if any(isinstance(layer, nn.Dropout) and layer.p and layer.training for layer in denoisers.layers):
+        return [
+            "the trainer's model has dropout switched on, so it cannot repeat the engine's log-probs; "
+            "set lora_dropout=0 or call .eval()"
+        ]
     return []
 
 
@@ -227,7 +245,7 @@ def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
         if len(places) < sample.batch_size and not spec_of(sample).batch_invariant:
             return [
                 f"a cut batch: {len(places)} of the {sample.batch_size} samples that the engine ran together are "
-                "replayed without the rest. Give the engine batch_invariant=True, or replay whole rollout.batches()"
+                "replayed without the rest. Leave batch_invariant=False out, or replay whole rollout.batches()"
             ]
     return []
 

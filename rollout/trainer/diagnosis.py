@@ -13,9 +13,9 @@ from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
 from rollout.trainer import causes, stack_causes
 from rollout.trainer.batching import newest
+from rollout.trainer.pushed import weight_causes
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
-from weightsync.base_tensors import base_tensors
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += _weights(denoisers, base, sample.policy.weights_version)
+        found += weight_causes(denoisers, base, sample.policy.weights_version)
         lower = stack_causes.differences(model, denoisers, sample, hashing=True)
         own = _adapter(model, denoisers, sample.policy)
     found += lower.causes + ([] if lower.lacks_trained else own)
@@ -85,31 +85,6 @@ def _most(denoisers: Denoisers, number: int) -> int:
     return int(most)
 
 
-def _weights(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
-    # Read first, whatever the rollout has: the other ranks are gathering too.
-    own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
-    if base is None or causes.by_vllm_omni(base):
-        return causes.trained(causes.unpushed(denoisers, base)) if weights_version is None else []
-    changed = []
-    for name, (tensor, digest) in own.items():
-        theirs = base.weights.get(name)
-        if digest and (theirs is None or (theirs.dtype == tensor.dtype_name and theirs.digest != digest)):
-            changed.append(tensor)
-    other = [tensor.name for tensor in changed if not tensor.trained]
-    other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
-    trained = [tensor.name for tensor in changed if tensor.trained]
-    unfrozen = all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter))
-    advice = ""
-    if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
-        other, trained = other + trained, []
-        advice = ". If they are being trained, push them with update_weights"
-    found = causes.moved([name for name in trained if name in base.pushed], weights_version)
-    found += causes.trained([name for name in trained if name not in base.pushed])
-    if other:
-        found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}{advice}")
-    return found
-
-
 def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
     active = causes.active_adapters(denoisers)
     first = next(iter(denoisers.modules.values()))
@@ -119,16 +94,18 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
     stored: dict[str, str] = {}
     cast: set[str] = set()
     scaled: set[str] = set()
+    bare: set[str] = set()
     has = []
     for name in active:
         dtype = causes.computing_dtype(first, name)
         stored |= dict.fromkeys(marks.digests_of(model, name), name)
         cast |= marks.digests_of(model, name, dtype=dtype)
         scaled |= marks.digests_of(model, name, dtype=dtype, scale=scale)
+        bare |= marks.digests_of(model, name, dtype=dtype, scale=None)
         has.append(f"{marks.digest_of(model, name, dtype=dtype)} as {name!r}")
     if trained is None:
-        bare = active and not policy.loaded
-        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if bare else []
+        extra = active and not policy.loaded
+        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if extra else []
     if trained.digest in scaled:
         return []
     with causes.without_weight(denoisers, model, trained) as weighted:
@@ -141,6 +118,8 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
         return causes.lora_scale(trained)
     if trained.digest in stored:
         return causes.factor_dtype(first, stored[trained.digest], None) + causes.lora_scale(trained)
+    if trained.digest in bare:
+        return [causes.GUESSED_SCALE]
     if not active:
         return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
     return [

@@ -1,10 +1,16 @@
-"""Checking the first on-policy replay of each version, with one wait for the device and no collective."""
+"""Checking on-policy replays against their rollouts, with one wait for the device and no collective.
+
+Each version is checked once in each size of batch, the first time that the trainer holds what the engine held.
+"""
 
 import contextlib
+import dataclasses
+import enum
+import time
 import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,42 +20,74 @@ from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
 from rollout.policy import Applied
 from rollout.result import Rollout, samples_of
+from rollout.sampling.spec import Sample
 from rollout.scales import POLICY
 from rollout.trainer import causes, stack_causes
 from rollout.trainer.batching import newest, spec_of
-from rollout.trainer.pushed import are_unchanged, moved, pushed_weights
+from rollout.trainer.pushed import are_unchanged, moved, pushed_weights, weight_causes
+from weightsync.weights.marks import Trained
 
-_KEPT = 64
-# For each model, the versions that it has been checked against, oldest first.
-_checked: "weakref.WeakKeyDictionary[nn.Module, list[object]]" = weakref.WeakKeyDictionary()
+OnMismatch = Literal["raise", "warn"]
+
+_KEPT = 256
+_FLOAT32_ROUNDING = 1e-5
+_UNSERVED = (
+    f"Push what you train before the first request: an adapter under the name {POLICY!r}, which is the default, and "
+    "other weights with update_weights. To use another name, give it as Request(adapter=...), and to sample the base "
+    "model on purpose, give adapter=None."
+)
+
+
+class _Outcome(enum.Enum):
+    PASSED = enum.auto()  # exactly, or with a warning of rounding
+    WARNED = enum.auto()  # of a mismatch, which still raises for a caller who has not asked for warnings
+
+
+@dataclasses.dataclass
+class _History:
+    """One model's checks."""
+
+    outcomes: dict[Hashable, _Outcome] = dataclasses.field(default_factory=dict)  # oldest first
+    # When it was last seen to compute as an engine without its policy. Samples from before then are a later epoch's.
+    untrained_at: float = -1.0
+
+
+_histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDictionary()
 
 
 class FirstCheck:
-    """Does nothing once the version has been checked, or where the replay is not meant to be exact."""
+    """Does nothing once such a replay has been checked, or where it is not `wanted` as it cannot be exact."""
 
-    def __init__(self, pipeline: Any, denoisers: Denoisers, rollout: Rollout, rows: list[int], wanted: bool) -> None:
-        self._pipeline, self._denoisers, self._rollout = pipeline, denoisers, rollout
+    def __init__(
+        self,
+        pipeline: Any,
+        denoisers: Denoisers,
+        rollout: Rollout,
+        rows: list[int],
+        batches: Sequence[Sequence[int]],
+        on_mismatch: OnMismatch,
+        *,
+        wanted: bool,
+    ) -> None:
+        self._pipeline, self._denoisers, self._rollout, self._on_mismatch = pipeline, denoisers, rollout, on_mismatch
         self._places = newest(rollout, rows)
         self._rows = [rows[place] for place in self._places]
         self._watch = causes.AutocastWatch(denoisers)
         self._sample = sample = samples_of(rollout)[self._rows[0]]
-        self._trained = trained = sample.policy.trained
-        if trained and trained.name != POLICY and POLICY in (sample.unserved or ()):
-            self._trained = None  # the stack went without its policy, so nothing tells when a trainer is on-policy
-        base, spec = sample.policy.base, spec_of(sample)
-        weights = base and base.digest, sample.policy.weights_version
-        self._version = weights, sample.policy.stack, spec.precision, spec.batch_invariant
-        self._checked = _checked.setdefault(next(iter(denoisers.modules.values())), [])
-        unchecked = wanted and rollout.exact and self._version not in self._checked
-        self._pushed = pushed_weights(denoisers, sample.policy) if unchecked else []
-        self._due = bool(unchecked and (self._trained or self._pushed))
+        self._history = _histories.setdefault(next(iter(denoisers.modules.values())), _History())
+        policy, spec = sample.policy, spec_of(sample)
+        self._exact = all(spec_of(samples_of(rollout)[row]).exact for row in self._rows)
+        self._trained = None if _lacks_policy(sample) else policy.trained
+        weights = policy.base and policy.base.digest, policy.weights_version
+        kernels = spec.precision, spec.batch_invariant, tuple(map(len, batches)), torch.is_grad_enabled()
+        self._key = repr((weights, policy.stack, kernels))
+        self._pushed: list[Trained] = []
         self._left_behind: list[str] = []
         self._active: list[str] = []
+        self._extra = 0  # how many more adapters the trainer has on than the engine had
         self._marks: dict[nn.Module, marks.Mark] = {}
-        if self._due and self._trained:
-            self._find_adapter(self._trained)
-        elif self._due:  # with an adapter more or fewer switched on, the trainer means another policy
-            self._due = len(causes.active_adapters(denoisers)) == stack_causes.count_applied(denoisers, sample)
+        self._unserved = False  # the trainer trains something of which the engine was given nothing
+        self._due = wanted and self._is_due()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -69,22 +107,42 @@ class FirstCheck:
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
         readings = [causes.gap_between(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
         gap, *unmoved = torch.stack([one.to(log_probs.device, torch.float32) for one in readings]).tolist()
-        own = self._own_causes() if gap and all(unmoved) else None
-        if gap and own is None:
-            return
-        self._checked[:] = [*self._checked[-_KEPT:], self._version]
-        if own is not None:
-            warnings.warn(self._message(gap, own), ReplayMismatch, stacklevel=3)
+        if not gap:
+            self._settle(_Outcome.PASSED)
+        elif all(unmoved) and (own := self._own_causes()) is not None:
+            self._report(gap, own)
 
-    def _find_adapter(self, trained: Applied) -> None:
-        self._active = causes.active_adapters(self._denoisers)
+    def _is_due(self) -> bool:
+        denoisers, sample, outcome = self._denoisers, self._sample, self._history.outcomes.get(self._key)
+        if outcome is _Outcome.WARNED and self._on_mismatch == "warn":
+            return False
+        unchecked = outcome is not _Outcome.PASSED
+        newest_time = max(samples_of(self._rollout)[row].policy.time for row in self._rows)
+        unvouched = _lacks_policy(sample) and newest_time > self._history.untrained_at
+        if not (unchecked or unvouched):
+            return False
+        self._active = causes.active_adapters(denoisers)
+        self._extra = len(self._active) - stack_causes.count_applied(denoisers, sample)
+        if unvouched and self._extra > 0 and causes.trains_lora(denoisers):
+            self._unserved = True
+            return True
+        if self._exact and unchecked:
+            self._pushed = pushed_weights(denoisers, sample.policy)
+        if self._trained:
+            return self._finds_adapter(self._trained)
+        if self._extra or not self._exact:  # with an adapter more or fewer on, the trainer means another policy
+            return False
+        if unvouched and sample.policy.weights_version is None:
+            self._unserved = causes.trains_lora(denoisers) or bool(causes.unpushed(denoisers, sample.policy.base))
+        return self._unserved or bool(self._pushed)
+
+    def _finds_adapter(self, trained: Applied) -> bool:
         for model in self._denoisers.modules.values():
             if mark := marks.find(model, trained.digest):
                 self._marks[model] = mark
         if self._marks:
-            self._due = all(mark.adapter_name in self._active for mark in self._marks.values())
-        else:  # another process took the snapshot; shards cannot be compared with it
-            self._due = bool(self._active) and not self._sharded()
+            return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
+        return bool(self._active) and not self._sharded()  # shards cannot be compared with another's snapshot
 
     def _sharded(self) -> bool:
         return any(map(fsdp.process_groups, self._denoisers.modules.values()))
@@ -92,6 +150,9 @@ class FirstCheck:
     def _own_causes(self) -> list[str] | None:
         """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
         policy = self._sample.policy
+        if self._unserved:
+            has_effect = self._extra and causes.lora_has_effect(self._denoisers)
+            return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
         if are_unchanged(self._pushed, policy):
             return self._adapter_causes(self._trained) if self._trained else []
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
@@ -108,28 +169,78 @@ class FirstCheck:
         if self._holds(trained):
             return found + causes.lora_scale(trained)
         with causes.without_weight(self._denoisers, self._pipeline, trained) as weighted:
-            return found if weighted and self._holds(trained) else None
+            if weighted and self._holds(trained):
+                return found
+        return [causes.GUESSED_SCALE] if not self._marks and self._holds(trained, scale=None) else None
 
-    def _holds(self, trained: Applied) -> bool:
+    def _holds(self, trained: Applied, scale: float | None = 1.0) -> bool:
         if self._marks:
             return all(mark.holds(model) for model, mark in self._marks.items())
-        return any(trained.digest in marks.digests_of(self._pipeline, name) for name in self._active)
+        return any(trained.digest in marks.digests_of(self._pipeline, name, scale=scale) for name in self._active)
 
-    def _message(self, gap: float, own: list[str]) -> str:
-        lower = stack_causes.differences(self._pipeline, self._denoisers, self._sample, hashing=not self._sharded())
-        found = causes.local(self._denoisers, self._rollout, self._rows, self._watch) + lower.causes + own
-        found += self._left_behind
-        found = (found or lower.doubts) + causes.trained(causes.unpushed(self._denoisers, self._sample.policy.base))
+    def _report(self, gap: float, own: list[str]) -> None:
+        """A rollout that is not exact always has a gap, so there only another adapter counts."""
+        if not self._exact and not (own and (self._unserved or causes.GUESSED_SCALE in own)):
+            self._settle(_Outcome.PASSED)
+            return
+        found, doubts = self._causes(own) if self._exact else (own, [])
+        lines = [f"{self._heading()} its log-probs differ by up to {gap:.2g}."]
+        lines += [f"- {cause}" for cause in found or doubts]
+        if not found and gap <= self._rounding():
+            lines.append("That is the size of rounding, and no cause is known. Run `lorasync check` on this machine")
+            self._settle(_Outcome.PASSED)
+        else:
+            lines += [_UNSERVED] if self._unserved else []
+            lines.append("For every cause, call rollout.diagnose(model, rollout) on every rank")
+            if self._on_mismatch == "raise":
+                raise ReplayMismatch("\n".join(lines) + '. To train on regardless, pass on_mismatch="warn"')
+            self._settle(_Outcome.WARNED)
+        warnings.warn("\n".join(lines), ReplayMismatch, stacklevel=4)
+
+    def _settle(self, outcome: _Outcome) -> None:
+        outcomes = self._history.outcomes
+        outcomes[self._key] = outcome
+        if len(outcomes) > _KEPT:
+            del outcomes[next(iter(outcomes))]
+        if self._unserved and outcome is _Outcome.PASSED:
+            self._history.untrained_at = time.time()
+
+    def _causes(self, own: list[str]) -> tuple[list[str], list[str]]:
+        """Those that are certain, and those that are only possible."""
+        denoisers, policy, sharded = self._denoisers, self._sample.policy, self._sharded()
+        found, doubts = causes.local(denoisers, self._rollout, self._rows, self._watch), []
+        if not (self._unserved and self._extra):
+            lower = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)
+            found, doubts = found + lower.causes, lower.doubts
+        if sharded:
+            return found + own + self._left_behind + causes.trained(causes.unpushed(denoisers, policy.base)), doubts
+        return found + own + weight_causes(denoisers, policy.base, policy.weights_version), doubts
+
+    def _rounding(self) -> float:
+        """The largest gap that another order of summing explains, by the narrowest format that is computed in."""
+        precision = spec_of(self._sample).precision
+        dtypes = [self._denoisers.dtype(name) for name in self._denoisers.modules]
+        dtypes += [getattr(torch, precision.autocast)] if precision.autocast else []
+        if self._denoisers.device.type == "cuda" and (precision.tf32_matmul or precision.tf32_convolution):
+            dtypes.append(torch.float16)  # which has as many digits
+        return max(_FLOAT32_ROUNDING, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
+
+    def _heading(self) -> str:
+        policy = self._sample.policy
+        if self._unserved:
+            pushed = "" if policy.held is None else f" ({list(policy.held) or 'no adapter'} had been pushed)"
+            return f"the engine had no {POLICY!r}{pushed}, so this rollout is not of the trainer's policy:"
         held, versions = [], []
         if self._trained:
             held.append("the adapter")
             versions.append(f"version {self._trained.version}")
         if self._pushed and not self._left_behind:
             held.append("the pushed weights")
-            versions.append(f"weights version {self._sample.policy.weights_version}")
-        heading = (
-            f"the trainer has {' and '.join(held)} that made this rollout ({', '.join(versions)}), "
-            f"but its log-probs differ by up to {gap:.2g}."
-        )
-        seen = "".join(f"\n- {cause}" for cause in found)
-        return f"{heading}{seen}\nFor every cause, call rollout.diagnose(model, rollout) on every rank"
+            versions.append(f"weights version {policy.weights_version}")
+        return f"the trainer has {' and '.join(held)} that made this rollout ({', '.join(versions)}), but"
+
+
+def _lacks_policy(sample: Sample) -> bool:
+    """Whether its request asked for the policy, and the engine had none."""
+    asked = sample.unserved and sample.unserved.get(POLICY)
+    return bool(asked) and all(one.name != POLICY for one in sample.policy.adapters)

@@ -1,9 +1,13 @@
-"""A trainer's weights that `update_weights` had set on the engine when it made a rollout."""
+"""A trainer's weights, LoRA's aside, against those that the engine had when it made a rollout."""
 
 from collections.abc import Iterator
 
+import torch
+
 from rollout.families import Denoisers
-from rollout.policy import Policy
+from rollout.policy import Base, Policy
+from rollout.trainer import causes
+from weightsync.base_tensors import base_tensors
 from weightsync.weights.marks import Trained, trained_in
 
 
@@ -26,3 +30,29 @@ def moved(weights: list[Trained], policy: Policy) -> Iterator[str]:
         held = policy.base.weights[weight.tensor.name]
         if not weight.is_as_pushed(held.dtype, held.digest, policy.weights_version):
             yield weight.tensor.name
+
+
+def weight_causes(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
+    """This hashes every weight, and under FSDP2 gathers them."""
+    # Read first, whatever the rollout has: the other ranks are gathering too.
+    own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
+    if base is None or causes.by_vllm_omni(base):
+        return causes.trained(causes.unpushed(denoisers, base)) if weights_version is None else []
+    changed = []
+    for name, (tensor, digest) in own.items():
+        theirs = base.weights.get(name)
+        if digest and (theirs is None or (theirs.dtype == tensor.dtype_name and theirs.digest != digest)):
+            changed.append(tensor)
+    other = [tensor.name for tensor in changed if not tensor.trained]
+    other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
+    trained = [tensor.name for tensor in changed if tensor.trained]
+    unfrozen = all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter))
+    advice = ""
+    if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
+        other, trained = other + trained, []
+        advice = ". If they are being trained, push them with update_weights"
+    found = causes.moved([name for name in trained if name in base.pushed], weights_version)
+    found += causes.trained([name for name in trained if name not in base.pushed])
+    if other:
+        found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}{advice}")
+    return found

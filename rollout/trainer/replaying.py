@@ -10,13 +10,12 @@ from lora.errors import quoted
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
-from rollout.result import Rollout, samples_of
-from rollout.sampling.folding import trained_layers
+from rollout.result import Rollout, finite_among, samples_of
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.stepping import Solver
 from rollout.trainer import causes
 from rollout.trainer.batching import batches_of, spec_of
-from rollout.trainer.first_check import FirstCheck
+from rollout.trainer.first_check import FirstCheck, OnMismatch
 from rollout.trainer.scoring import Scorer
 
 Guidance = Literal["full", "detached", "off"]
@@ -38,6 +37,7 @@ def replay(
     moments: Literal[False] = ...,
     rebatch: bool = ...,
     guidance: Guidance = ...,
+    on_mismatch: OnMismatch = ...,
 ) -> Tensor: ...
 @overload
 def replay(
@@ -49,6 +49,7 @@ def replay(
     moments: Literal[True],
     rebatch: bool = ...,
     guidance: Guidance = ...,
+    on_mismatch: OnMismatch = ...,
 ) -> Replayed: ...
 def replay(
     pipeline: Any,
@@ -59,6 +60,7 @@ def replay(
     moments: bool = False,
     rebatch: bool = False,
     guidance: Guidance = "full",
+    on_mismatch: OnMismatch = "raise",
 ) -> Tensor | Replayed:
     """The rollout's log-probs under the trainer's model, [N, S], on that model's device.
 
@@ -66,11 +68,16 @@ def replay(
     rows, each by number, slice, list or mask; `steps` of the shape [N, K] gives each sample its own K columns. With
     `moments`, each step's mean and deviation come too.
 
-    Batch-invariant samples go through the denoiser as one batch, exactly. Others go in the engine's batches, or with
-    `rebatch` as one, to rounding. `guidance` "detached" sends no gradient through the unconditional branch, and "off"
-    leaves that branch out. The first on-policy replay of a version warns with `ReplayMismatch` if it is not exact.
+    The samples go through the denoiser as one batch. Those of an engine with `batch_invariant=False` go in its own
+    batches, or with `rebatch` as one, to rounding. `guidance` "detached" sends no gradient through the unconditional
+    branch, and "off" leaves that branch out.
+
+    An on-policy replay that is not exact raises `ReplayMismatch`, or warns with it if `on_mismatch` is "warn".
+    Samples with NaN or Inf are a `ValueError`.
     """
     check_call(rollout, guidance)
+    if on_mismatch not in ("raise", "warn"):
+        raise ValueError(f"on_mismatch must be 'raise' or 'warn', not {quoted(on_mismatch)}")
     width = rollout.log_probs.shape[1]
     rows = rows_of(slice(None) if samples is None else samples, len(rollout))
     denoisers = denoisers_for(pipeline, rollout, rows)
@@ -78,12 +85,14 @@ def replay(
     for row in rows if moments else ():
         if isinstance(sampler_named(name := spec_of(samples_of(rollout)[row]).sampler), Solver):
             raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
+    _refuse_non_finite(rollout, rows)
     batches, together = batches_of(rollout, rows, rebatch)
     _warn_of_dropout(denoisers)
 
     scored: list[tuple[Tensor, Tensor | None]] = []
     found: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
-    check = FirstCheck(pipeline, denoisers, rollout, rows, wanted=not rebatch and guidance != "off")
+    wanted = not rebatch and guidance != "off"
+    check = FirstCheck(pipeline, denoisers, rollout, rows, batches, on_mismatch, wanted=wanted)
     with check.watching():
         count = 0
         for places in batches:
@@ -133,6 +142,7 @@ def predict(
         )
     sigmas = sigmas.expand(len(rollout))
     denoisers = denoisers_for(pipeline, rollout, list(range(len(rollout))))
+    _refuse_non_finite(rollout, list(range(len(rollout))))
     batches, together = batches_of(rollout, range(len(rollout)), rebatch)
     _warn_of_dropout(denoisers)
     predictions = []
@@ -145,9 +155,16 @@ def predict(
 def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:
     if not rows:
         raise ValueError("there are no samples to replay")
-    denoisers = Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
-    denoisers.trained_layers = trained_layers(denoisers.modules.values())
-    return denoisers
+    return Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
+
+
+def _refuse_non_finite(rollout: Rollout, rows: list[int]) -> None:
+    """One such sample would turn every gradient into NaN, whatever weight the loss gave it."""
+    if bad := [row for row, finite in zip(rows, finite_among(rollout, rows), strict=True) if not finite]:
+        raise ValueError(
+            f"the samples {quoted(bad)} have NaN or Inf, which would reach every trained weight. Drop them with "
+            "batch = batch[batch.finite], before you compute rewards"
+        )
 
 
 def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:

@@ -10,16 +10,16 @@ from torch import Tensor
 from rollout.families import Denoisers, family_named
 from rollout.families.denoisers import in_order, tied
 from rollout.result import Rollout, samples_of
-from rollout.sampling.folding import frozen_factors
-from rollout.sampling.invariance import by_row
+from rollout.sampling.folding import frozen_factors, trained_layers
+from rollout.sampling.invariance import by_row, trainers_surveys
 from rollout.sampling.predictor import Predictor
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.stepping import StepInfo, step
-from rollout.trainer.batching import spec_of
+from rollout.trainer.batching import has_ranks, spec_of
 
 
 class Scorer:
-    """With `lockstep`, every `score` makes the same calls of the denoisers, whichever samples and steps it has."""
+    """With `lockstep`, every `score` calls a denoiser, whichever samples and steps it has; among ranks, all of them."""
 
     def __init__(
         self, denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], guidance: str, lockstep: bool
@@ -36,11 +36,17 @@ class Scorer:
             settings=first.settings if guidance == "full" else family.with_guidance(first.settings, guidance),
             batch_invariant=all(spec.batch_invariant for spec in self._specs),
         )
-        self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep)
-        if any(sample.policy.loaded or len(sample.policy.adapters) > 1 for sample in self._samples):
-            self._denoisers.frozen_factors = frozen_factors(denoisers.modules.values())
+        self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep and has_ranks())
+        surveys = None
+        if self._common.batch_invariant:
+            policy = self._samples[0].policy
+            surveys = trainers_surveys(denoisers.layers, repr((policy.stack, policy.weights_version, first.precision)))
+        else:
+            self._denoisers.trained_layers = trained_layers(denoisers.modules.values())
+            if any(sample.policy.loaded or len(sample.policy.adapters) > 1 for sample in self._samples):
+                self._denoisers.frozen_factors = frozen_factors(denoisers.modules.values())
         conditionings = [sample.conditioning or {} for sample in self._samples]
-        self._predictor = Predictor(family, self._denoisers, self._common, conditionings)
+        self._predictor = Predictor(family, self._denoisers, self._common, conditionings, surveys)
 
     def predict(self, latents: Tensor, sigmas: Tensor) -> Tensor:
         timesteps = [spec.schedule.at_sigmas(sigma) for spec, sigma in zip(self._specs, sigmas.split(1), strict=True)]

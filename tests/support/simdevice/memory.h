@@ -103,7 +103,7 @@ struct Allocator final : c10::DeviceAllocator {
     if (card->taken + int64_t(size) > card->capacity) emptyCache();
     TORCH_CHECK_WITH(OutOfMemoryError, card->taken + int64_t(size) <= card->capacity,
                      "sim out of memory: asked for ", size, " bytes, ", card->capacity - card->taken, " free");
-    auto* data = static_cast<char*>(std::aligned_alloc(64, rounded(size, 64)));
+    auto* data = static_cast<char*>(std::aligned_alloc(256, rounded(size, 256)));  // as on CUDA
     segments[data] = {size, small, granule > 0, card};
     blocks[data] = {data, size};
     card->taken += size;
@@ -144,7 +144,7 @@ inline at::DataPtr Allocator::allocate(size_t asked) {
   std::lock_guard lock(mutex);
   use_context();
   if (asked == 0) return {nullptr, kDevice};
-  char* data = granule ? cut(rounded(asked, 64)) : take_segment(asked, false);
+  char* data = granule ? cut(rounded(asked, 256)) : take_segment(asked, false);
   Block& block = blocks.at(data);
   block.asked = asked;
   block.time = ++clock;

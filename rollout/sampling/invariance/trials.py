@@ -1,0 +1,240 @@
+"""Finding the quickest route that gives an operation its by-row bits, and remembering it.
+
+A kernel is chosen by its operands' layout and the process's settings, never by their values. So one trial, on made-up
+values in the real layout, holds for every later call that is like it.
+"""
+
+import contextlib
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.sampling import checkpointing
+from rollout.sampling.invariance import rows
+from rollout.sampling.precision import Precision
+
+Function = Callable[..., Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+Route = Callable[[Function, Arguments, Keywords], Any]
+Example = dict[int | str, Tensor]  # values for some operands, by position or keyword. The others get plain noise
+
+PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_VERDICTS = 20_000  # under one set of settings. Each new mix of prompt lengths adds about twenty
+_LARGE_ROW = 1 << 25  # elements. A row this large keeps a device busy alone, and a trial would take gigabytes
+_MANY = 4096  # values in a result. With fewer, the trial is repeated
+_FEWEST = 48  # values compared in all, for each example
+
+_by_settings: dict[str, dict[Hashable, Route]] = {}
+_verdicts: ContextVar[dict[Hashable, Route]] = ContextVar("verdicts")
+
+
+def whole(function: Function, args: Arguments, kwargs: Keywords) -> Any:
+    """The route that changes nothing."""
+    return function(*args, **kwargs)
+
+
+class Rule(ABC):
+    """One kind of operation. Its first argument is a tensor."""
+
+    any_strides = False  # whether a route's result may lie otherwise in memory. Later kernels could go by that
+    switches: Callable[[], Hashable] | None = None  # reads any settings that a model may change as it runs
+
+    def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
+        """The route for all calls with this one's layout."""
+        return _quickest(self, function, args, kwargs)
+
+    def lengths(self, args: Arguments) -> tuple[Hashable, ...]:
+        """Where each operand has its samples' tokens, or None for one that is not ragged."""
+        return tuple(rows.padding_of(one) or rows.joined_lengths(one) for one in args if isinstance(one, Tensor))
+
+    @abstractmethod
+    def by_row(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """The definition. Stored rollouts depend on its bits, so they must never change."""
+
+    @abstractmethod
+    def quicker(self, function: Function, args: Arguments, kwargs: Keywords) -> Sequence[Route]:
+        """The routes to try, best first."""
+
+    @abstractmethod
+    def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: "Draw") -> Iterator[Example]:
+        """Values on which two kernels that can differ at all are nearly sure to."""
+
+
+class Draw:
+    """Seeded values for a trial. They come from a short table, as a weight's worth of new ones is slow to make."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._table = _table().to(device)
+        self._generator = torch.Generator().manual_seed(0)
+        self.next_round()
+
+    def next_round(self) -> None:
+        self._pairing = self._number(1 << 30)
+
+    def noise(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if like.is_complex():
+            parts = torch.view_as_real(like.resolve_conj())
+            return torch.view_as_complex(self.noise(parts))
+        return self.tiled(self._table.to(dtype or like.dtype), like.shape)
+
+    def tiled(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        count = math.prod(shape)
+        turned = values.to(self._table.device).roll(self._number(len(values)))
+        return turned.repeat(count // len(values) + 1)[:count].view(shape)
+
+    def paired(self, like: Tensor, dim: int, sign: int, scale: float = 4.0) -> Tensor:
+        """Values of many sizes, each of which is there again along `dim`, times `sign`.
+
+        Within a round, dimensions of one length have the same pairs. So a sum over them is 0 but for its rounding
+        errors, which depend on its order, and which even bf16 then shows.
+        """
+        shape, length = list(like.shape), like.shape[dim]
+        shape[dim] = length // 2
+        half = self.tiled((self._table**3).clamp(-100, 100).mul(scale).to(like.dtype), shape)
+        shape[dim] = length % 2
+        order = torch.randperm(length, generator=torch.Generator().manual_seed(self._pairing), device="cpu")
+        return torch.cat([half, sign * half, half.new_zeros(shape)], dim).index_select(dim, order.to(half.device))
+
+    def _number(self, below: int) -> int:
+        return int(torch.randint(below, (), generator=self._generator, device="cpu"))
+
+
+@contextlib.contextmanager
+def under_current_settings() -> Iterator[None]:
+    """Verdicts are reached and looked up in here."""
+    token = _verdicts.set(_by_settings.setdefault(repr(Precision.current()), {}))
+    try:
+        yield
+    finally:
+        _verdicts.reset(token)
+
+
+def forget() -> None:
+    _by_settings.clear()
+
+
+def route_for(rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
+    """How to make this call. It runs for a third of a model's operations, so it calls little else."""
+    device = args[0].device
+    alignment = rows.HOST_ALIGNMENT if args[0].is_cpu else rows.DEVICE_ALIGNMENT
+    parts = [function, device, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast_dtype(device)]
+    for one in args:
+        if type(one) in PLAIN:
+            parts += one.shape, one.stride(), one.dtype, one.requires_grad, one.data_ptr() % alignment
+        else:
+            parts.append(one if one is None else layout(one))
+    if kwargs:
+        parts.append(layout(kwargs))
+    if rule.switches:
+        parts.append(rule.switches())
+    key, ragged = tuple(parts), rows.ragged.get()
+    if ragged is None:
+        return _verdicts.get().get(key) or _verdict(key, rule, function, args, kwargs)
+    if (route := ragged.kept.get(key)) is None:
+        lengths = rule.lengths(args)
+        route = ragged.kept[key] = _verdict((key, lengths) if any(lengths) else key, rule, function, args, kwargs)
+    return route
+
+
+def _verdict(key: Hashable, rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
+    verdicts = _verdicts.get()
+    route = verdicts.get(key)
+    if route is None:
+        if len(verdicts) >= _MOST_VERDICTS:
+            verdicts.clear()
+        route = verdicts[key] = rule.choose(function, args, kwargs)
+    return route
+
+
+def layout(value: Any) -> Hashable:
+    """All of an argument but its tensors' values."""
+    if type(value) in PLAIN:
+        return value.shape, value.stride(), value.dtype, value.requires_grad, rows.misalignment(value)
+    if isinstance(value, (list, tuple)):
+        return tuple(map(layout, value))
+    if isinstance(value, dict):
+        return tuple(value), *map(layout, value.values())
+    if isinstance(value, Tensor):
+        return type(value), value.shape
+    return value if value.__hash__ else id(value)
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def _quickest(rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
+    tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
+    made_up = all(type(one) in PLAIN and one.numel() for one in tensors)  # a quantised weight cannot be
+    if made_up and "out" not in kwargs and math.prod(args[0].shape[1:]) < _LARGE_ROW:
+        for route in rule.quicker(function, args, kwargs):
+            # A route that this device lacks, or has no room to try, is passed over.
+            with checkpointing.unrecorded(), contextlib.suppress(RuntimeError):
+                if _agrees(route, rule, function, args, kwargs):
+                    return route
+    return rule.by_row
+
+
+def _agrees(route: Route, rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> bool:
+    """The definition runs as on an engine, and the route with the caller's gradients."""
+    operands: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    fractional = {name: one for name, one in operands.items() if isinstance(one, Tensor) and _has_fractions(one)}
+    draw = Draw(args[0].device)
+
+    def run(how: Route, values: Example) -> Tensor:
+        given = operands | {name: _placed(values[name], operands[name]) for name in values}
+        return how(function, tuple(given[at] for at in range(len(args))), {name: given[name] for name in kwargs})
+
+    done, rounds = 0, 1
+    while done < rounds:
+        for example in rule.examples(function, args, kwargs, draw):
+            values = example | {name: draw.noise(one) for name, one in fractional.items() if name not in example}
+            with torch.no_grad():
+                expected = run(rule.by_row, values)
+            if not _same(run(route, values).detach(), expected, rule.any_strides):
+                return False
+            if expected.numel() < _MANY:
+                rounds = max(3, math.ceil(_FEWEST / expected.numel()))
+        done += 1
+        draw.next_round()
+    return True
+
+
+def _has_fractions(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _placed(values: Tensor, like: Tensor) -> Tensor:
+    """The values, with `like`'s strides, alignment and need of gradients."""
+    offset = rows.misalignment(like) // like.element_size()
+    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    memory = torch.empty(extent, dtype=values.dtype, device=like.device)
+    distinct = tuple(slice(None if stride else 1) for stride in like.stride())
+    memory.as_strided(like.shape, like.stride(), offset)[distinct] = values[distinct]
+    placed = memory.as_strided(like.shape, like.stride(), offset)
+    return placed.requires_grad_(like.requires_grad)
+
+
+def _same(found: Tensor, expected: Tensor, any_strides: bool) -> bool:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not any_strides and not found.is_contiguous():
+        return False
+    if padding := rows.padding_of(expected):  # nothing reads what is there
+        real = rows.real_tokens(padding).flatten().nonzero()[:, 0].to(found.device)
+        found, expected = (one.flatten(0, 1).index_select(0, real) for one in (found, expected))
+    return torch.equal(found, expected)
+
+
+@functools.cache
+def _table() -> Tensor:
+    """Its length is prime, so that the rows of a tensor that is tiled with it differ."""
+    with torch.inference_mode(False):
+        return torch.randn(65_521, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
