@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 OMNI := .venv-vllm/bin
 LOOPBACK := tests/support/bin/loopback-only
-# Two files at a time. Idle threads must sleep, not spin, or each process slows the other many times over.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(BIN)/python -m pytest -n 2 --dist loadfile
-OMNI_PYTEST := VLLM_TARGET_DEVICE=cpu OMP_WAIT_POLICY=PASSIVE $(LOOPBACK) $(OMNI)/python -m pytest
+# Two files at a time, on a thread each. Where a test asks for more, idle ones must sleep and not spin.
+WORKERS := 2
+THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
+PYTEST := $(THREADS) $(LOOPBACK) $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --ignore tests/lora/test_quantised.py
+OMNI_PYTEST := VLLM_TARGET_DEVICE=cpu $(THREADS) $(LOOPBACK) $(OMNI)/python -m pytest
 NEWER := .venv-vllm/0.32
 QUANTISERS := .venv/quantisers
 INSTALL := -m pip install --quiet
@@ -17,7 +19,7 @@ endif
 TORCH_FLOOR := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch.__version__ < "$(TORCH_FLOOR)")'
 
-.PHONY: demo setup setup-vllm check-gpu test test-slow test-quantised test-vllm test-vllm-0.32 lint bench
+.PHONY: demo setup setup-vllm check-gpu test test-cluster test-slow test-quantised test-vllm test-vllm-0.32 soak lint bench
 .PHONY: $(if $(NEW_TORCH),.venv/installed)
 
 demo: check-gpu
@@ -28,18 +30,26 @@ setup: check-gpu .venv/dev .venv/model $(QUANTISERS)/installed
 setup-vllm: .venv-vllm/installed $(NEWER)/installed
 
 test: setup
-	$(PYTEST) -m "not slow" --ignore tests/lora/test_quantised.py $(ARGS)
+	$(PYTEST) -m "not (cluster or slow or soak)" $(ARGS)
+
+test-cluster: setup
+	$(PYTEST) -m "cluster and not (slow or soak)" $(ARGS)
 
 test-slow: setup
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not soak" $(ARGS)
 
 test-quantised: setup
-	PYTHONPATH=$(CURDIR)/$(QUANTISERS) $(BIN)/python -m pytest tests/lora/test_quantised.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(QUANTISERS) $(THREADS) $(BIN)/python -m pytest tests/lora/test_quantised.py $(ARGS)
 
 test-vllm: .venv-vllm/installed
-	$(OMNI_PYTEST) tests/omni tests/integrations/test_verl.py $(ARGS)
+	$(OMNI_PYTEST) tests/omni tests/integrations/test_verl.py -m "not soak" $(ARGS)
 
 test-vllm-0.32: $(NEWER)/installed
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(OMNI_PYTEST) tests/omni -k "on_real_ranks or users_own_engine_and_after" $(ARGS)
+
+soak: setup setup-vllm
+	$(PYTEST) -m soak $(ARGS)
+	$(OMNI_PYTEST) tests/omni -m soak $(ARGS)
 	PYTHONPATH=$(CURDIR)/$(NEWER) $(OMNI_PYTEST) tests/omni $(ARGS)
 
 lint: .venv/dev

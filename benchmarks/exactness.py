@@ -1,4 +1,4 @@
-"""How far `replay` is from the engine's log-probs when a batch of 8 is replayed a sample at a time."""
+"""Without invariance, how far `replay` is from the engine when a batch of 8 is replayed a sample at a time."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from benchmarks.timing import Row
 @torch.no_grad()
 def run(device: torch.device) -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16):
-        engine = rollout.Engine(models.sd3(device), device=device, dtype=dtype)
+        engine = rollout.Engine(models.sd3(device), device=device, dtype=dtype, batch_invariant=False)
         trainer = models.with_peft(torch.nn.Module.to(models.sd3(device).transformer, dtype), 32, models.ATTENTION)
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
         inputs = {"max_sequence_length": 16}

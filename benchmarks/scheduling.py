@@ -70,7 +70,7 @@ def _overhead(device: torch.device) -> Iterator[Row]:
 
 
 def _sharing(device: torch.device) -> Row:
-    engine = rollout.Engine(models.sd3(device), device=device, batch_invariant=True, max_batch_size=GROUP)
+    engine = rollout.Engine(models.sd3(device), device=device, max_batch_size=GROUP)
     singles = [_request(group_size=1, steps=2, seed=seed) for seed in range(32)]
 
     def together() -> None:

@@ -19,11 +19,11 @@ from benchmarks.timing import Row, Work, interleave, keeping_shortcuts
 REQUESTS = 32
 _TARGETS = [name for name in models.ATTENTION if name != "to_out.0"]  # which vLLM-Omni names otherwise
 _ENGINES: dict[str, Any] = {
-    "with every shortcut but the cache": {"shortcuts": ["fold", "compile", "merge"]},
-    "with the cache too, which is less work": {"shortcuts": True},
-    "with `batch_invariant`": {"batch_invariant": True},
     "by default": {},
+    "with `fold` and `compile`": {"shortcuts": ["fold", "compile"]},
+    "with the cache too, which is less work": {"shortcuts": True},
 }
+_TARGET_RATIOS = dict(zip(_ENGINES, (0.9, 1.2, None), strict=True))
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -42,8 +42,7 @@ def run(device: torch.device) -> Iterator[Row]:
         times = interleave(contenders, 5)
     for name in _ENGINES:
         work = f"{REQUESTS} requests of one sample, {name}"
-        target = None if _ENGINES[name].get("shortcuts") is True else 1.2
-        yield Row(work, "vLLM-Omni's engine, batching them", times[name], times["peer"], target)
+        yield Row(work, "vLLM-Omni's engine, batching them", times[name], times["peer"], _TARGET_RATIOS[name])
 
 
 def _ours(engine: rollout.Engine, side: int) -> Work:

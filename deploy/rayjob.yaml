@@ -19,7 +19,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: lorasync:0.1.0
+              image: lorasync:0.2.0
               resources:
                 limits: { cpu: "2", memory: 8Gi }
     workerGroupSpecs:
@@ -32,7 +32,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: lorasync:0.1.0
+                image: lorasync:0.2.0
                 resources:
                   limits: { cpu: "12", memory: 64Gi, nvidia.com/gpu: "3" }
                 volumeMounts:

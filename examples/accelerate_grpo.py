@@ -123,8 +123,6 @@ class Sampler:
         settings = {
             "dtype": options.dtype,
             "autocast": {"no": None}.get(options.mixed_precision, options.mixed_precision),  # as the trainer's
-            "max_batch_size": options.engine_batch,
-            "batch_invariant": True,
             "asleep": True,
         }
         if not options.shared:
@@ -202,7 +200,6 @@ if __name__ == "__main__":
     parser.add_argument("--shared", type=int, default=0, metavar="REPLICAS", help="use one group on Ray")
     parser.add_argument("--iterations", type=int, default=8)
     parser.add_argument("--group", type=int, default=16, help="samples for each prompt, over all ranks")
-    parser.add_argument("--engine-batch", type=int, default=8)
     parser.add_argument("--minibatch", type=int, default=3)
     parser.add_argument("--accumulate", type=int, default=3, help="minibatches in each update")
     parser.add_argument("--rate", type=float, default=5e-3)

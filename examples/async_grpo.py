@@ -51,7 +51,7 @@ def main(model: str, iterations: int, replicas: int, workers: int, output: str) 
     # Log-probs are means over thousands of elements, so gradients are small beside Adam's usual epsilon.
     optimiser = torch.optim.Adam([weight for weight in unet.parameters() if weight.requires_grad], lr=5e-3, eps=1e-12)
 
-    with rollout.launch(model, replicas=replicas, max_batch_size=BATCH, batch_invariant=True) as engine:
+    with rollout.launch(model, replicas=replicas, max_batch_size=BATCH) as engine:
         actors = [ray.remote(num_cpus=0)(RolloutWorker).remote(engine) for _ in range(workers)]
 
         def order(iteration: int) -> list[ray.ObjectRef]:

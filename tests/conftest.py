@@ -76,6 +76,13 @@ def pytest_ignore_collect(collection_path):
     return (collection_path.name == "omni" and not os.environ.get("VLLM_TARGET_DEVICE")) or None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"ray", "cluster", "ranks"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)
+
+
 def pytest_collection_finish():
     """Each reading of device memory collects garbage, and need not walk all of torch and diffusers to do it."""
     gc.collect()

@@ -13,8 +13,9 @@ from tests.support.cluster import require_ray
 from tests.support.pages import PAGES, ROOT, blocks
 from tests.support.ranks import torchrun
 
+ON_CLUSTER = re.compile("launch|^# on each rank")
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.cluster] if ON_CLUSTER.search(code) else [])
     for page in PAGES
     for number, code in enumerate(blocks(page, "python"))
     if page.stem != "backends" and "fully_shard" not in code  # those run with vLLM's tests, and in tests/distributed

@@ -56,7 +56,7 @@ def batch_invariance(subject: Subject) -> Result:
     with subject.serving(batch_invariant=True) as engine:
         batch = engine.generate(request)
         alone = [subject.same(engine.generate(request, samples=[row]), batch[row]) for row in range(len(batch))]
-    with subject.serving() as engine:
+    with subject.serving(batch_invariant=False) as engine:
         plain = engine.generate(request)
     with subject.training():
         gap = causes.gap_between(_replayed(subject, batch, samples=rows).detach().cpu(), batch.log_probs[rows]).item()
@@ -77,7 +77,7 @@ def _require_family(subject: Subject) -> None:
 def _replayed(subject: Subject, batch: Rollout, **options: Any) -> Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ReplayMismatch)  # the row says so
-        return replay(subject.trainer, batch, **options)
+        return replay(subject.trainer, batch, on_mismatch="warn", **options)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from rollout.family_check.subject import Subject
 from rollout.request import Request
 from rollout.result import Rollout, samples_of
 from rollout.trainer.batching import spec_of
-from rollout.trainer.replaying import predict, replay
+from rollout.trainer.replaying import denoisers_for, predict, replay
+from rollout.trainer.scoring import Scorer
 
 
 def check_replay(subject: Subject, request: Request) -> None:
@@ -73,10 +74,11 @@ def check_batching(subject: Subject, request: Request, tolerance: float, *, exac
 
 def _check_mixed_steps(subject: Subject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:
     rows = torch.arange(len(batch))[:, None]
-    counts = []
+    everyone, counts = list(range(len(batch))), []
+    scorer = Scorer(denoisers_for(trainer, batch, everyone), batch, everyone, "full", lockstep=True, among_ranks=True)
     for columns in (rows * 0, rows * 0 + steps - 1, -rows % steps):
         with calls.recording(subject.denoisers.modules) as seen:
-            log_probs = replay(trainer, batch, steps=columns).cpu()
+            log_probs = scorer.score(columns.flatten().tolist(), moments=False)[0].cpu()[:, None]
         counts.append([call.denoiser for call in seen.calls])
         if not calls.gap_between(log_probs, batch.log_probs.gather(1, columns)) <= tolerance:
             raise subject.parts(

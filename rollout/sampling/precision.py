@@ -67,4 +67,5 @@ class Precision:
     def autocasting(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         if self.autocast is None:
             return contextlib.nullcontext()
-        return torch.autocast(device.type, dtype=getattr(torch, self.autocast))
+        # A cast that is cached would sum its weight's gradients, from both sides of guidance, in 16 bits.
+        return torch.autocast(device.type, dtype=getattr(torch, self.autocast), cache_enabled=False)

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import distributed
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from rollout.families import family_named
+from lora import fsdp
+from rollout.families import Denoisers, family_named
 from rollout.policy import Policy
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.spec import Sample, SamplingSpec
+
+_SHAPES = "the shapes of their prompts or images"
 
 
 def spec_of(sample: Sample) -> SamplingSpec:
@@ -35,27 +40,52 @@ def _recency(policy: Policy) -> tuple[int, list[int]]:
     return len(policy.adapters), [-1 if version is None else version for version in versions]
 
 
-def batches_of(rollout: Rollout, rows: Sequence[int], rebatch: bool) -> tuple[list[list[int]], bool]:
+def batches_of(
+    denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], rebatch: bool
+) -> tuple[list[list[int]], bool]:
     """Places in `rows` for each batch, and whether they are regrouped rather than as the engine ran them.
 
-    Only samples that are exact in their own batch and in no other keep it.
+    Only samples that are exact in their own batch and in no other keep it. The first place may come again in further
+    batches, which keep this rank in step with one that has more.
     """
     samples = [samples_of(rollout)[row] for row in rows]
     if not rebatch and any(spec.exact and not spec.batch_invariant for spec in map(spec_of, samples)):
         return batch_rows(rollout, rows), False
     needs = [_needs(sample, rebatch) for sample in samples]
-    parts: dict[int, list[int]] = {}
+    parts: dict[int, list[int]] = {}  # by their first places
     for place, own in enumerate(needs):
         parts.setdefault(next((first for first in parts if needs[first] == own), place), []).append(place)
-    if len(parts) > 1 and has_ranks():
-        first, other = needs[0], needs[place := list(parts)[1]]
-        name = next(name for name in first | other if first.get(name) != other.get(name))
-        raise ValueError(
-            f"samples {rows[0]} and {rows[place]} cannot share a batch, as they differ in {name:.200}: "
-            f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Every rank must call its model as often as the "
-            "others, so replay each kind in a call of its own"
-        )
-    return list(parts.values()), True
+    if not has_ranks() or all(map(_takes_any_calls, denoisers.modules.values())):
+        return list(parts.values()), True
+    # Any rank may have drawn input images of several sizes, so those that share a sharded model compare their counts.
+    family = family_named(spec_of(samples[0]).family)
+    agrees = "image" in family.inputs and any(map(fsdp.process_groups, denoisers.modules.values()))
+    for place in list(parts)[1:]:
+        first, other = needs[0], needs[place]
+        unlike = [name for name in first | other if first.get(name) != other.get(name)]
+        if unlike != [_SHAPES] or not agrees:
+            name = unlike[0]
+            raise ValueError(
+                f"samples {rows[0]} and {rows[place]} cannot share a batch, as they differ in {name:.200}: "
+                f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Every rank must call this model as "
+                "often as the others, so replay each kind in a call of its own"
+            )
+    idle = most_among_ranks(denoisers, len(parts)) - len(parts) if agrees else 0
+    return [*parts.values(), *[[0]] * idle], True
+
+
+def most_among_ranks(denoisers: Denoisers, number: int) -> int:
+    """The largest `number` among the ranks that the model is sharded over."""
+    most = torch.tensor(number, device=denoisers.device)
+    for denoiser in denoisers.modules.values():
+        for group in fsdp.process_groups(denoiser):
+            distributed.all_reduce(most, distributed.ReduceOp.MAX, group)
+    return int(most)
+
+
+def _takes_any_calls(model: nn.Module) -> bool:
+    """DDP's forward pass involves the other ranks only to broadcast buffers."""
+    return isinstance(model, DistributedDataParallel) and not (model.broadcast_buffers and model.modules_buffers)
 
 
 def has_ranks() -> bool:
@@ -69,7 +99,7 @@ def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
     family, precision = family_named(spec.family), spec.precision
     needs: dict[str, Any] = {"family": spec.family, "autocast": precision.autocast}
     needs |= {name: value for name, value in spec.settings.items() if name not in family.request_settings}
-    needs["the shapes of their prompts or images"] = family.batch_key(sample.conditioning or {})
+    needs[_SHAPES] = family.batch_key(sample.conditioning or {})
     if spec.exact and not rebatch:
         settings = {**precision.switches, **vars(precision), "switches": None}
         needs |= {f"the engine's {name}": value for name, value in settings.items()}

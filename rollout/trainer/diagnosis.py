@@ -12,7 +12,7 @@ from rollout.policy import Base, Policy
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
 from rollout.trainer import causes, stack_causes
-from rollout.trainer.batching import newest
+from rollout.trainer.batching import most_among_ranks, newest
 from rollout.trainer.pushed import weight_causes
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
@@ -51,7 +51,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
         gap = _gap(denoisers, rollout)
     for denoiser in denoisers.modules.values():
         fsdp.reshard(denoiser)
-    if not _most(denoisers, int(gap > 0)):
+    if not most_among_ranks(denoisers, int(gap > 0)):
         return Diagnosis(gap, [], given - len(rows))
     found = causes.local(denoisers, rollout, rows, watch)
     base, sample = causes.base_of(rollout, rows), samples_of(rollout)[0]
@@ -69,20 +69,11 @@ def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
     """A batch and a step at a time, which bounds the memory. A rank with fewer of them goes round again."""
     work = [(rows, column) for rows in batch_rows(rollout) for column in range(rollout.log_probs.shape[1])]
     gaps = []
-    for number in range(_most(denoisers, len(work))):
+    for number in range(most_among_ranks(denoisers, len(work))):
         rows, column = work[number % len(work)]
         log_probs, _ = Scorer(denoisers, rollout, rows, "full", lockstep=True).score([column] * len(rows), False)
         gaps.append(causes.gap_between(log_probs.cpu(), rollout.log_probs[rows, column]).item())
     return max(gaps)
-
-
-def _most(denoisers: Denoisers, number: int) -> int:
-    """The largest `number` among the ranks that the model is sharded over."""
-    most = torch.tensor(number, device=denoisers.device)
-    for denoiser in denoisers.modules.values():
-        for group in fsdp.process_groups(denoiser):
-            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX, group)
-    return int(most)
 
 
 def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:

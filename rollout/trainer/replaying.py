@@ -1,5 +1,6 @@
 """Scoring a rollout again, with gradients."""
 
+import itertools
 import warnings
 from typing import Any, Literal, NamedTuple, overload
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from lora.errors import quoted
 from rollout.families import Denoisers, family_named
-from rollout.families.denoisers import in_order
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, finite_among, samples_of
 from rollout.sampling.samplers import sampler_named
@@ -86,7 +86,7 @@ def replay(
         if isinstance(sampler_named(name := spec_of(samples_of(rollout)[row]).sampler), Solver):
             raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
     _refuse_non_finite(rollout, rows)
-    batches, together = batches_of(rollout, rows, rebatch)
+    batches, together = batches_of(denoisers, rollout, rows, rebatch)
     _warn_of_dropout(denoisers)
 
     scored: list[tuple[Tensor, Tensor | None]] = []
@@ -143,13 +143,15 @@ def predict(
     sigmas = sigmas.expand(len(rollout))
     denoisers = denoisers_for(pipeline, rollout, list(range(len(rollout))))
     _refuse_non_finite(rollout, list(range(len(rollout))))
-    batches, together = batches_of(rollout, range(len(rollout)), rebatch)
+    batches, together = batches_of(denoisers, rollout, range(len(rollout)), rebatch)
     _warn_of_dropout(denoisers)
     predictions = []
     for rows in batches:
         batch = torch.stack([latents[row] for row in rows]).to(denoisers.device, torch.float32)
         predictions.append(Scorer(denoisers, rollout, rows, guidance, lockstep=together).predict(batch, sigmas[rows]))
-    return in_order(predictions, [row for rows in batches for row in rows])
+    places = {row: place for place, row in enumerate(itertools.chain(*batches))}
+    order = torch.tensor([places[row] for row in range(len(rollout))], device="cpu")
+    return torch.cat(predictions).index_select(0, denoisers.upload(order))
 
 
 def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:

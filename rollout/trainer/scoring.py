@@ -19,10 +19,19 @@ from rollout.trainer.batching import has_ranks, spec_of
 
 
 class Scorer:
-    """With `lockstep`, every `score` calls a denoiser, whichever samples and steps it has; among ranks, all of them."""
+    """With `lockstep`, every `score` calls a denoiser, whichever samples and steps it has.
+
+    `among_ranks`, it then calls all the denoisers. By default that holds where the process is one of several.
+    """
 
     def __init__(
-        self, denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], guidance: str, lockstep: bool
+        self,
+        denoisers: Denoisers,
+        rollout: Rollout,
+        rows: Sequence[int],
+        guidance: str,
+        lockstep: bool,
+        among_ranks: bool = False,
     ) -> None:
         self._rollout, self._rows, self._lockstep = rollout, list(rows), lockstep
         self._samples = [samples_of(rollout)[row] for row in rows]
@@ -36,7 +45,9 @@ class Scorer:
             settings=first.settings if guidance == "full" else family.with_guidance(first.settings, guidance),
             batch_invariant=all(spec.batch_invariant for spec in self._specs),
         )
-        self._denoisers = denoisers.replaying(wide_outputs=first.wide_outputs, lockstep=lockstep and has_ranks())
+        self._denoisers = denoisers.replaying(
+            wide_outputs=first.wide_outputs, lockstep=lockstep and (among_ranks or has_ranks())
+        )
         surveys = None
         if self._common.batch_invariant:
             policy = self._samples[0].policy

@@ -16,7 +16,7 @@ from tests.support.cluster import ended, eventually, healthy, kill
 from tests.support.engines import adapter, request, same
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.filterwarnings("ignore:.*same digest")
 def test_two_hundred_cycles_with_replicas_and_publishers_killed(ray):
     dice, publisher_class = random.Random(0), ray.remote(num_cpus=0)(workers.Publisher)

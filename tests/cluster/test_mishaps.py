@@ -143,7 +143,7 @@ def test_a_timeout_holds_even_if_the_coordinator_has_stopped(ray, group, monkeyp
     assert of_each(group, "pid") == pids  # its own pause is held against no replica
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_wake_that_kills_the_replica_fails_and_leaves_the_group_asleep(ray, tmp_path):
     with rollout.launch(functools.partial(workers.controlled, tmp_path), asleep=True) as group:
         (tmp_path / "die-wake").touch()

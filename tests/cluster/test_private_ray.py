@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.cluster import require_ray, without_gpus
 
 PRIVATE = """
@@ -16,6 +18,7 @@ print(json.dumps([list(listening), dashboards]))
 """
 
 
+@pytest.mark.cluster
 def test_a_private_ray_listens_on_loopback_alone_and_runs_no_dashboard():
     """Still inside the wrapper's network namespace, but without the switch that the wrapper sets for Ray."""
     require_ray()

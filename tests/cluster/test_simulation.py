@@ -13,6 +13,7 @@ from rollout.cluster.transaction import GroupTransaction
 from rollout.runtime.deadline import Deadline
 from rollout.runtime.scheduler import Scheduler
 from tests.support import fake_replicas
+from tests.support.needs import soak_unless
 from tests.support.simulation.promises import UNHEARD
 from tests.support.simulation.schedule import simulate
 
@@ -33,7 +34,7 @@ def test_three_hundred_schedules_keep_the_promises_and_meet_every_kind_of_ending
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1000, 11_000, 1000))
+@pytest.mark.parametrize("first", soak_unless(range(1000, 11_000, 1000), lambda first: first < 3000))
 def test_a_thousand_more_schedules_keep_the_promises(first):
     for seed in range(first, first + 1000):
         assert simulate(seed)

@@ -74,7 +74,7 @@ def whole(tensor):
 
 def shuffled(name, wrap, mode="float32", invariant=True, checkpointing=None):
     """The ranks draw from other batches, other denoisers, and steps with nothing to score."""
-    engine, trainer = pair(name, max_batch_size=3, batch_invariant=invariant, **MODES[mode])
+    engine, trainer = pair(name, max_batch_size=3, **MODES[mode] | ({} if invariant else {"fused_lora": True}))
     _, alone = pair(name, **MODES[mode])
     asks = [{"group_size": 4 if name == "ddpm" else 2, "shared_noise": True}, {"window": (2, 3), "seed": 1}]
     pool = rollout.Rollout.concat([engine.generate(request(name, **ask)) for ask in asks])
@@ -91,23 +91,40 @@ def shuffled(name, wrap, mode="float32", invariant=True, checkpointing=None):
     for both in draws:
         rows, steps = both[distributed.get_rank()]
         steps = torch.tensor(steps)[:, None]
-        log_probs = rollout.replay(trainer, pool, samples=rows, steps=steps, rebatch=not invariant, guidance="detached")
+        log_probs = rollout.replay(trainer, pool, samples=rows, steps=steps, guidance="detached")
         log_probs.sum().backward()
         gaps.append((log_probs - pool.log_probs[rows].gather(1, steps)).abs().max().item())
         for rows, steps in both:
             steps = torch.tensor(steps)[:, None]
-            own = rollout.replay(alone, pool, samples=rows, steps=steps, rebatch=not invariant, guidance="detached")
+            own = rollout.replay(alone, pool, samples=rows, steps=steps, guidance="detached")
             (own.sum() / 2).backward()
     found, expected = (torch.cat([whole(one.grad).flatten() for one in trained(each)]) for each in (trainer, alone))
     own = pool[[0, 3, 4]] if distributed.get_rank() else pool[[1, 2]]
     sigma = 0.95 if distributed.get_rank() else 0.1
-    rollout.predict(trainer, own, own.final_latents, sigma, rebatch=not invariant).sum().backward()
+    rollout.predict(trainer, own, own.final_latents, sigma).sum().backward()
     return {"gap": max(gaps), "gradient": distance(found, expected), "diagnosed": rollout.diagnose(trainer, own).gap}
+
+
+def sized(wrap):
+    """One request has input images of two sizes. One rank draws both kinds, and the other only one."""
+    (engine, trainer), (_, alone) = pair("flux_kontext"), pair("flux_kontext")
+    batch = engine.generate(request("flux_kontext", inputs={"image": [tiny.image(0, 12, 8), tiny.image(1, 8, 12)]}))
+    trainer, draws = wrapped(trainer, wrap), [[3, 0], [1, 0]]
+    rows = draws[distributed.get_rank()]
+    log_probs = rollout.replay(trainer, batch, samples=rows, steps=0)
+    log_probs.sum().backward()
+    (rollout.replay(alone, batch, samples=[*draws[0], *draws[1]], steps=0).sum() / 2).backward()
+    found, expected = (torch.cat([whole(one.grad).flatten() for one in trained(each)]) for each in (trainer, alone))
+    gap, own = (log_probs - batch.log_probs[rows, :1]).abs().max().item(), batch[rows]
+    predicted, wanted = (rollout.predict(each, own, own.final_latents, 0.5) for each in (trainer, alone))
+    predicted.sum().backward()
+    assert torch.equal(predicted, wanted)
+    return {"gap": gap, "gradient": distance(found, expected), "diagnosed": rollout.diagnose(trainer, own).gap}
 
 
 def mixed(name, wrap, stored=torch.float32, pushed=BF16, change=None):
     """A bf16 engine, and a trainer with float32 masters. Two versions, each with a later epoch."""
-    engine, trainer = engines.engine(name, dtype=BF16, batch_invariant=True), denoisers(name, stored)
+    engine, trainer = engines.engine(name, dtype=BF16), denoisers(name, stored)
     trainer_for(trainer, [*ATTENTION, "proj_out"])
     if change:
         change(trainer.transformer)
@@ -125,7 +142,7 @@ def mixed(name, wrap, stored=torch.float32, pushed=BF16, change=None):
         for epoch in range(2):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                log_probs = rollout.replay(trainer, batch)
+                log_probs = rollout.replay(trainer, batch, on_mismatch="warn")
             found["warnings"].append([str(one.message) for one in caught if one.category is rollout.ReplayMismatch])
             found["gaps"] += [] if epoch else [(log_probs - batch.log_probs).abs().max().item()]
             log_probs.sum().backward()
@@ -149,7 +166,7 @@ def no_collectives_but_fsdps():
 
 def off_policy_first(wrap):
     """A mismatch that must not be reported while the weights are off the snapshot, and must be once they are back."""
-    engine, trainer = pair("sd35", batch_invariant=True)
+    engine, trainer = pair("sd35")
     trainer.transformer.proj_out.bias.data += 0.1
     trainer = wrapped(trainer, wrap)
     engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
@@ -158,14 +175,14 @@ def off_policy_first(wrap):
         with torch.no_grad(), warnings.catch_warnings(record=True) as caught, no_collectives_but_fsdps():
             warnings.simplefilter("always")
             weights[-1].mul_(factor)
-            rollout.replay(trainer, batch)
+            rollout.replay(trainer, batch, on_mismatch="warn")
         counts.append(sum(one.category is rollout.ReplayMismatch for one in caught))
     return counts
 
 
 def retrained(wrap, dtype=torch.float32, head_only=False):
     """Real steps on the whole denoiser, or on a head beside a LoRA, each pushed and replayed."""
-    engine, trainer = engines.engine("sd35", dtype=dtype, batch_invariant=True), denoisers("sd35")
+    engine, trainer = engines.engine("sd35", dtype=dtype), denoisers("sd35")
     trainer.transformer.requires_grad_(True)
     for buffer in trainer.transformer.buffers():
         buffer.data = buffer.data.to(dtype)  # as FSDP casts only parameters
@@ -224,7 +241,7 @@ def weights_off_policy_first(dtype, source=lambda model: model):
         with torch.no_grad(), warnings.catch_warnings(record=True) as caught, no_collectives_but_fsdps():
             warnings.simplefilter("always")
             weight.mul_(factor)
-            rollout.replay(model, batch)
+            rollout.replay(model, batch, on_mismatch="warn")
         counts.append(sum(one.category is rollout.ReplayMismatch for one in caught))
     return counts
 
@@ -236,16 +253,18 @@ def nudge(model):
 NARROW = {"param_dtype": BF16, "reduce_dtype": torch.float32}
 RIGHT = functools.partial(fsdp2, **NARROW, cast_forward_inputs=False)
 SHUFFLED = {
+    "ddp sizes": lambda: sized(ddp),
+    "fsdp2 sizes": lambda: sized(fsdp2),
     "ddp ddpm": lambda: shuffled("ddpm", ddp),
     "ddp wan22": lambda: shuffled("wan22", ddp, checkpointing="diffusers"),
     "ddp sd35 autocast": lambda: shuffled("sd35", ddp, "autocast", checkpointing="torch"),
-    "ddp wan22 rebatch": lambda: shuffled("wan22", ddp, invariant=False),
+    "ddp wan22 inexact": lambda: shuffled("wan22", ddp, invariant=False),
     "fsdp2 sdxl": lambda: shuffled("sdxl", fsdp2),
     "fsdp2 qwen": lambda: shuffled("qwen", fsdp2, checkpointing="diffusers"),
     "fsdp2 qwen autocast": lambda: shuffled("qwen", fsdp2, "autocast", checkpointing="torch"),
     "fsdp2 flux": lambda: shuffled("flux", fsdp2, checkpointing="torch"),
     "fsdp2 wan22": lambda: shuffled("wan22", fsdp2, checkpointing="torch"),
-    "fsdp2 wan22 rebatch": lambda: shuffled("wan22", fsdp2, invariant=False),
+    "fsdp2 wan22 inexact": lambda: shuffled("wan22", fsdp2, invariant=False),
 }
 RETRAINED = {
     "ddp whole": lambda: retrained(ddp),

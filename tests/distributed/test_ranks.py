@@ -19,7 +19,7 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize("scenario", SHUFFLED)
 def test_ranks_that_draw_other_samples_keep_step_and_get_one_processs_gradient(ranks, scenario):
     for found in (rank[scenario] for rank in ranks):
-        assert max(found["gap"], found["diagnosed"]) <= (1e-5 if "rebatch" in scenario else 0)
+        assert max(found["gap"], found["diagnosed"]) <= (1e-5 if "inexact" in scenario else 0)
         assert found["gradient"] < 1e-5
 
 

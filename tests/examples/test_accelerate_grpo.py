@@ -26,7 +26,6 @@ def guided_in_bf16(name, folder):
     fields = {key: inputs.pop(key, None) for key in ("height", "width", "guidance_scale")} | {"inputs": inputs}
     sizes = [
         "--group=3",
-        "--engine-batch=2",
         "--minibatch=3",
         "--accumulate=2",
         "--prompts",
@@ -38,15 +37,17 @@ def guided_in_bf16(name, folder):
 
 
 @pytest.mark.slow
-def test_it_learns_on_the_real_model_with_no_gap_and_the_opposite_from_the_negated_reward(tmp_path):
+@pytest.mark.parametrize("control", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_it_learns_on_the_real_model_with_no_gap_and_the_opposite_from_the_negated_reward(control, tmp_path):
     rows, (before, after) = run(tmp_path, 5)
     assert [(version, gap) for version, _, gap in rows] == [(str(version), "0") for version in range(5)]
     assert after > before + 0.1  # of a reward that runs from -1 to 1
-    _, (_, negated) = run(tmp_path / "negated", 5, script=with_negated_reward(EXAMPLE, tmp_path))
-    assert -negated < before < after
+    if control:
+        _, (_, negated) = run(tmp_path / "negated", 5, script=with_negated_reward(EXAMPLE, tmp_path))
+        assert -negated < before < after
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
     options = guided_in_bf16("sd3", tmp_path / "model")
     straight, rewards = run(tmp_path / "straight", 3, *options)

@@ -24,7 +24,7 @@ def run(script, output):
     return [ast.literal_eval(versions) for versions in re.findall(r"sampled by (\[.*\])", done.stdout)]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_it_learns_on_the_real_model_from_samples_at_most_one_version_old(tmp_path):
     require_ray()
     sampled = run(EXAMPLE, tmp_path / "learned")

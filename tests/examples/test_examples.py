@@ -8,13 +8,17 @@ import lora
 import rollout
 import weightsync
 from tests.support import engines, tiny
+from tests.support.needs import soak_unless
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]  # training amplifies rounding
 
 
 @pytest.mark.parametrize(
     ("example", "name"),
-    [*itertools.product(["flow_grpo", "diffusion_nft"], ["sd35", "flux", "qwen", "wan22"]), ("mix_grpo", "flux")],
+    soak_unless(
+        [*itertools.product(["flow_grpo", "diffusion_nft"], ["sd35", "flux", "qwen", "wan22"]), ("mix_grpo", "flux")],
+        lambda _, name: name == "flux",
+    ),
 )
 def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(example, name, tmp_path, monkeypatch, request):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)

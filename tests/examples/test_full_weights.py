@@ -48,7 +48,7 @@ def test_in_bf16_each_first_replay_is_exact_and_small_steps_are_kept(train, monk
     assert 0 < (saved.get_parameter(norm) - tiny.make("sd35").transformer.get_parameter(norm)).abs().max() < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_on_unseen_seeds_it_beats_a_run_on_the_negated_reward(train, monkeypatch):
     reward, scores = flow_grpo.reward, {}
     for sign in (1, -1):

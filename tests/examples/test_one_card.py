@@ -46,11 +46,12 @@ def run(sim, ray, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::rollout.ReplayMismatch", "error:.*the same digest")
-@pytest.mark.parametrize("example", ["flow_grpo", "diffusion_nft"])
+@pytest.mark.parametrize("example", ["flow_grpo", pytest.param("diffusion_nft", marks=pytest.mark.soak)])
 def test_it_fits_where_the_two_models_do_not(run, example):
     assert len(run(example).ranks) == 17  # it has trained, or a push would have warned of the same digest
 
 
+@pytest.mark.soak
 def test_it_would_not_fit_if_the_trainer_kept_its_cache(run, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     with pytest.raises(torch.OutOfMemoryError):

@@ -47,7 +47,7 @@ def steps_of_a_cancelled_request(engine, folder, ranks):
     return [log.read_text() for log in logs]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.soak), 2])
 def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
     ours = engines.engine("qwen")
     options = {
@@ -143,7 +143,7 @@ with engines.engine("qwen", checkpoint_dir=sys.argv[2]) as ours:
 options = {"dtype": "float32", "enforce_eager": True, "checkpoint_dir": sys.argv[2]}
 with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
     before = engine.generate(engines.request("qwen"))
-    with pytest.raises(Exception):
+    with pytest.raises(Exception, match="half"):
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(engines.request("qwen"))
     assert after.media.equal(before.media) and after.version == 3
@@ -169,7 +169,7 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_e
     with pytest.raises(weightsync.UpdateError, match="nothing: .* no such weight"):
         engine.update_weights(weightsync.pack_weights(tensors | {"nothing": latents[0]}, version=3))
     before = engine.generate(ask)
-    with pytest.raises(Exception):
+    with pytest.raises(Exception, match="half"):
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(ask)
 model.save_pretrained(sys.argv[3])
@@ -189,6 +189,7 @@ def test_in_a_users_own_engine_and_after_a_failed_request(folder, tmp_path):
     assert "all well" in done.stdout, done.stderr[-4000:]
 
 
+@pytest.mark.soak
 def test_a_step_cache_passes_through_from_the_command_line(folder, tmp_path):
     require_loopback()
     engines.adapter("qwen", r=64).save(tmp_path / "adapter")

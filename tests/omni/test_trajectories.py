@@ -143,7 +143,11 @@ def test_a_failed_request_on_a_users_own_engine_raises_its_cause(saved):
         Workers(omni).generate(engines.request("sd35", guided=False, prompts=None, sampler="flow", inputs=inputs))
 
 
-@pytest.mark.parametrize("parallel", [{"cfg_parallel_size": 2}, {"ulysses_degree": 2}], ids=["cfg", "sequence"])
+@pytest.mark.parametrize(
+    "parallel",
+    [{"cfg_parallel_size": 2}, pytest.param({"ulysses_degree": 2}, marks=pytest.mark.soak)],
+    ids=["cfg", "sequence"],
+)
 def test_qwen_image_on_two_ranks(parallel, saved):
     from vllm_omni.diffusion.data import DiffusionParallelConfig
 

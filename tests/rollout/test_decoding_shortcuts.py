@@ -9,6 +9,7 @@ import rollout
 import weightsync
 from tests.support import engines, tiny
 from tests.support.engines import FAMILIES, request
+from tests.support.needs import soak_unless
 
 BOTH = ["fold", "compile"]
 ASK = request("sd35", steps=1)
@@ -32,7 +33,7 @@ def plain_and_quick(change=lambda pipeline: None):
     return made
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", soak_unless(FAMILIES, lambda name: name in ("ddpm", "sdxl", "flux", "wan", "sana")))
 def test_a_picture_decoder_is_compiled_once_and_the_pipeline_is_as_it_was(name, graphs):
     pipeline, ask = tiny.make(name), request(name, steps=2, group_size=1)
     components = dict(pipeline.components)
@@ -79,7 +80,7 @@ def test_an_adapter_on_the_vae_is_folded(graphs):
         last = batch
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_with_the_real_compiler(caplog):
     plain, quick = plain_and_quick()
     assert_only_pixels_moved(quick.generate(ASK), plain.generate(ASK))

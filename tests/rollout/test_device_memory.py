@@ -5,10 +5,12 @@ import rollout
 from tests.support import devices, engines, tiny
 from tests.support.devices import allocated, counted, peak, room_for
 from tests.support.engines import adapter, request, same
+from tests.support.needs import soak_unless
+from tests.support.trainers import pair
 from weightsync import pack
 
 
-@pytest.mark.parametrize("name", ["ddpm", "sdxl", "flux", "qwen", "wan22"])
+@pytest.mark.parametrize("name", soak_unless(["ddpm", "sdxl", "flux", "qwen", "wan22"], engines.FEW.__contains__))
 def test_asleep_only_the_adapter_is_on_the_device_and_a_push_lands_there(device, name):
     before = allocated()
     engine = engines.engine(name, 0, device=device)
@@ -67,7 +69,9 @@ def test_wake_fails_whole_if_only_the_adapter_does_not_fit(sim):
 
 
 @pytest.mark.parametrize("offload", ["model", "layerwise"])
-@pytest.mark.parametrize("name", ["ddpm", "sdxl", "sd35", "flux", "qwen_edit", "wan22"])
+@pytest.mark.parametrize(
+    "name", ["sdxl", "qwen_edit", "wan22", *soak_unless(["ddpm", "sd35", "flux"], lambda _: False)]
+)
 def test_offloading_changes_no_output(device, name, offload, tmp_path):
     expected = engines.engine(name, 0, device=device).generate(request(name, steps=2))
     engine = engines.engine(name, 0, device=device, offload=offload, sleep_dir=tmp_path)
@@ -157,7 +161,8 @@ def test_the_step_loop_never_reads_from_the_device(sim, name):
 
 @pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
 def test_out_of_memory_anywhere_in_generate_leaks_nothing(sim, offload):
-    engine, ask = engines.engine("wan", 0, device=sim, offload=offload, prompt_cache_bytes=0), request("wan", steps=2)
+    engine = engines.engine("wan", 0, device=sim, offload=offload, prompt_cache_bytes=0)
+    ask = request("wan", steps=2, prompts=["a cat"], group_size=1)  # one sample, or the batch would be split
     expected = engine.generate(ask)
     with engines.without_spare_memory():  # to which a request falls back
         needed = peak(lambda: engine.generate(ask))
@@ -168,6 +173,33 @@ def test_out_of_memory_anywhere_in_generate_leaks_nothing(sim, offload):
         assert held.value
         assert allocated() == before
     assert same(engine.generate(ask), expected)
+
+
+@pytest.mark.parametrize("fields", [{"group_size": 12}, {"prompts": list("abcdefghijkl"), "shared_noise": True}])
+def test_a_batch_that_does_not_fit_is_split_with_the_same_bits(sim, fields, caplog):
+    options = {"guided": False, "steps": 3, "window": (1, 2), "height": 32, "width": 32, "decode": False}
+    ask = request("sd35", **options | fields)
+    engine, trainer = pair("sd35", device=sim)
+    expected = engine.generate(ask)
+    needed = peak(lambda: engine.generate(ask))
+    with room_for(needed // 5), caplog.at_level("INFO", "rollout"):
+        pending = [engine.submit.generate(ask) for _ in range(2)]
+        batches = [one.result() for one in pending]
+    assert "did not fit" in caplog.text
+    for batch in batches:
+        assert batch.latents.equal(expected.latents)
+        assert batch.final_latents.equal(expected.final_latents)
+    assert rollout.replay(trainer, batches[1], samples=[23, 2]).cpu().equal(expected.log_probs[[23, 2]])
+
+
+def test_without_invariance_it_is_not_split_and_the_error_names_the_option(sim):
+    engine, ask = engines.engine("sd35", device=sim, batch_invariant=False), request("sd35", group_size=12, steps=1)
+    engine.generate(ask)
+    with (
+        room_for(peak(lambda: engine.generate(ask)) // 3),
+        pytest.raises(torch.OutOfMemoryError, match="max_batch_size"),
+    ):
+        engine.generate(ask)
 
 
 def test_a_pipeline_with_diffusers_own_offloading(device):

@@ -79,7 +79,7 @@ def dropout():
 
 
 def compiled():
-    model, batch = made()
+    model, batch = made(batch_invariant=False)
     torch.compiler.reset()
 
     def rounding_otherwise(graph, inputs):
@@ -93,8 +93,17 @@ def cut_batch():
     def leak(_, __, output):
         return output + 1e-3 * len(output)
 
-    engine, trainer = pair("sd35", alter=lambda models: models.transformer.proj_out.register_forward_hook(leak))
+    engine, trainer = pair(
+        "sd35", batch_invariant=False, alter=lambda models: models.transformer.proj_out.register_forward_hook(leak)
+    )
     return trainer.transformer, engine.generate(request("sd35", **ASK))[[2, 0]]
+
+
+def guessed_scale():
+    engine, trainer = pair("sd35")
+    bare = lora.Adapter.from_state_dict(peft.get_peft_model_state_dict(trainer.transformer))
+    engine.update_lora(weightsync.pack(bare, version=1))
+    return trainer.transformer, engine.generate(request("sd35", **ASK))
 
 
 def attention_backend():
@@ -107,11 +116,8 @@ def attention_backend():
 
 # The planted fault, what `diagnose` says, and what the first replay says.
 FAULTS = [
-    (
-        other_weights,
-        r"other base weights: .* transformer\.proj_out\.weight$",
-        r"\.\nFor every cause, call rollout.diagnose",
-    ),
+    (other_weights, r"other base weights: .* transformer\.proj_out\.weight$", "other base weights"),
+    (guessed_scale, "a guessed scale", None),
     (other_dtype, "another dtype: bfloat16 on the trainer and float32 on the engine", None),
     (narrowed_norms, "another dtype: bfloat16 on the trainer and float32 on the engine, in transformer.scale_sh", None),
     (cast_after_the_push, "adapter in bfloat16, and the engine was given it in float32", None),
@@ -129,10 +135,14 @@ FAULTS = [
 @pytest.mark.parametrize(("plant", "cause", "warning"), FAULTS, ids=[cause[:24] for _, cause, _ in FAULTS])
 def test_a_fault_is_named_and_is_the_only_one(plant, cause, warning):
     model, batch = plant()
+    with pytest.raises(rollout.ReplayMismatch, match=warning or cause):
+        rollout.replay(model, batch)
     with pytest.warns(rollout.ReplayMismatch, match=warning or cause) as caught:
-        gap = (rollout.replay(model, batch) - batch.log_probs).abs().max().item()
+        gap = (rollout.replay(model, batch, on_mismatch="warn") - batch.log_probs).abs().max().item()
     assert [one.filename for one in caught if one.category is rollout.ReplayMismatch] == [__file__]
-    rollout.replay(model, batch)  # once is enough
+    rollout.replay(model, batch, on_mismatch="warn")  # one warning is enough
+    with pytest.raises(rollout.ReplayMismatch):
+        rollout.replay(model, batch)
     diagnosis = rollout.diagnose(model, batch)
     assert diagnosis.gap > 0
     assert diagnosis.gap == gap or plant in (dropout, compiled)
@@ -206,14 +216,14 @@ def another_adapter_instead(model):
 @pytest.mark.parametrize(
     "off_policy", [one_value_changed, ema_swapped_in, another_adapter_instead, lambda model: model.disable_adapter()]
 )
-def test_off_policy_replays_neither_warn_nor_use_up_the_check(off_policy, snapshot):
+def test_off_policy_replays_neither_raise_nor_use_up_the_check(off_policy, snapshot):
     model, batch = other_weights()
     model = model if snapshot == "here" else copy.deepcopy(model)  # as on a rank that never calls from_peft
     with off_policy(model):
         rollout.replay(model, batch)
     rollout.replay(model, batch, rebatch=True)
     rollout.replay(model, batch, guidance="off")
-    with pytest.warns(rollout.ReplayMismatch):
+    with pytest.raises(rollout.ReplayMismatch):
         rollout.replay(model, batch, guidance="detached")
 
 
@@ -226,7 +236,7 @@ def test_each_version_is_checked_and_later_epochs_are_not():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", rollout.ReplayMismatch)
             for _ in range(2):
-                rollout.replay(trainer, batch).sum().backward()
+                rollout.replay(trainer, batch, on_mismatch="warn").sum().backward()
                 optimiser.step()
         assert sum(f"version {version}" in str(one.message) for one in caught) == (version > 0)
         trainer.transformer.proj_out.bias.data += 0.1
@@ -239,7 +249,7 @@ def test_a_snapshot_with_a_text_encoder_is_recognised_in_the_denoiser_alone():
     engine.update_lora(weightsync.pack(lora.Adapter.from_peft(pipeline), version=0))
     batch = engine.generate(request("sd3", **ASK))
     pipeline.transformer.proj_out.bias.data += 0.1
-    with pytest.warns(rollout.ReplayMismatch):
+    with pytest.raises(rollout.ReplayMismatch):
         rollout.replay(pipeline.transformer, batch)
     (cause,) = rollout.diagnose(pipeline.transformer, batch).causes
     assert "other base weights" in cause
@@ -248,7 +258,7 @@ def test_a_snapshot_with_a_text_encoder_is_recognised_in_the_denoiser_alone():
 def test_a_snapshot_in_another_dtype():
     engine, trainer = pair("sd35")
     engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer, dtype=torch.bfloat16), version=1))
-    with pytest.warns(rollout.ReplayMismatch, match="adapter in float32, and the engine was given it in bfloat16"):
+    with pytest.raises(rollout.ReplayMismatch, match="adapter in float32, and the engine was given it in bfloat16"):
         rollout.replay(trainer, engine.generate(request("sd35", **ASK)))
 
 
@@ -268,3 +278,38 @@ def test_the_check_reads_from_the_device_once(sim):
     with ema_swapped_in(model):
         assert reads() == 1
     assert [reads(), reads()] == [1, 0]
+
+
+def test_a_replay_that_has_passed_does_not_vouch_for_another_size_of_batch():
+    def leak(_, __, output):
+        return output + 1e-2 * len(output)
+
+    engine, trainer = pair("sd35", alter=lambda models: models.transformer.proj_out.register_forward_hook(leak))
+    batch = engine.generate(request("sd35", **ASK))
+    rollout.replay(trainer, batch)
+    with pytest.raises(rollout.ReplayMismatch, match="differ by"):
+        rollout.replay(trainer, batch, samples=[2, 0])
+
+
+@pytest.mark.parametrize(("dtype", "small", "large"), [(torch.float32, 2e-6, 1e-2), (torch.bfloat16, 1e-2, 1)])
+def test_only_a_gap_of_the_size_of_rounding_with_no_cause_is_a_warning(dtype, small, large):
+    def shifted(by):
+        model, batch = made(dtype=dtype)
+        model.proj_out.register_forward_hook(lambda *call: call[2] + by)
+        return model, batch
+
+    model, batch = shifted(small)
+    with pytest.warns(rollout.ReplayMismatch, match="size of rounding.*lorasync check"):
+        rollout.replay(model, batch)
+    rollout.replay(model, batch)
+    with pytest.raises(rollout.ReplayMismatch, match='on_mismatch="warn"'):
+        rollout.replay(*shifted(large))
+    model, batch = made(dtype=dtype)
+    model.proj_out.bias.data += small
+    with pytest.raises(rollout.ReplayMismatch, match="other base weights"):
+        rollout.replay(model, batch)
+
+
+def test_on_mismatch_takes_only_its_two_values():
+    with pytest.raises(ValueError, match="on_mismatch must be 'raise' or 'warn', not 'ignore'"):
+        rollout.replay(*made(), on_mismatch="ignore")

@@ -191,7 +191,7 @@ def test_prompts_are_encoded_once_within_a_bound_and_not_past_an_encoder_adapter
         assert engine.status()["prompt_cache_bytes"] == 3 * 24 * 16 * 4
 
 
-@pytest.mark.parametrize("option", [pytest.param("compile", marks=pytest.mark.slow), "fused_lora"])
+@pytest.mark.parametrize("option", [pytest.param("compile", marks=pytest.mark.soak), "fused_lora"])
 def test_faster_modes_agree_to_rounding_and_say_so(option):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

@@ -1,5 +1,7 @@
 """The reference is the stock pipeline."""
 
+import itertools
+
 import diffusers
 import pytest
 import torch
@@ -10,6 +12,7 @@ from rollout.sampling import noise
 from tests.support import engines, recent, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import FAMILIES, PROMPTS, arguments, request
+from tests.support.needs import soak_unless
 
 
 def first_order(pipeline):
@@ -41,8 +44,10 @@ def assert_stock(pipeline, batch, options, pixels=True):
             assert (own.media - expected).abs().max() <= 1
 
 
-@pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("name", FAMILIES[1:])
+@pytest.mark.parametrize(
+    ("name", "guided"),
+    soak_unless(itertools.product(FAMILIES[1:], [False, True]), lambda name, guided: guided or name in engines.FEW),
+)
 def test_it_agrees_with_its_stock_pipeline_and_its_replay(name, guided):
     gaps = rollout.check_family(tiny.make(name), request(name, guided, group_size=1, steps=3))
     assert gaps["denoiser"] < 1e-4

@@ -10,6 +10,7 @@ import weightsync
 from tests.support import devices, engines, tiny
 from tests.support.adapters import with_peft
 from tests.support.engines import request
+from tests.support.trainers import gradients, pair
 
 ASK = request("sd", guided=False, window=(1, 3))
 
@@ -36,7 +37,7 @@ def spoiling(pipeline, path, call, row, value=torch.nan):
         ("unet.conv_out", 1, 2, "its latents, from denoising step 1"),
         ("unet.conv_out", 2, 2, "its latents, from denoising step 2"),
         ("unet.conv_out", 3, 2, "its final latents, from denoising at step 3 or later"),
-        ("vae.decoder.conv_out", 0, 2, "its pixels, from decoding"),
+        ("vae.decoder.conv_out", 2, 0, "its pixels, from decoding"),
     ],
 )
 def test_the_warning_names_the_stage_and_finite_marks_the_sample(path, call, row, stage, value):
@@ -66,7 +67,7 @@ def test_log_probs_that_overflow_are_marked_though_the_latents_are_finite():
 
 
 def test_the_mark_on_pixels_survives_streams_indexing_joining_and_files(tmp_path):
-    pipeline = spoiling(tiny.make("sd"), "vae.decoder.conv_out", 1, 1)
+    pipeline = spoiling(tiny.make("sd"), "vae.decoder.conv_out", 3, 0)
     with pytest.warns(UserWarning, match="1 of 2 samples"):
         parts = list(rollout.Engine(pipeline, device="cpu", max_batch_size=2).stream(ASK))
     rollout.Rollout.concat(parts)[[3, 0]].save(tmp_path / "batch")
@@ -100,3 +101,20 @@ def test_more_steps_read_no_more_back_from_the_device(sim):
 
     reads(2)  # the prompts are now encoded
     assert reads(2) == reads(8) > 0
+
+
+def test_replay_refuses_such_samples_and_says_how_to_drop_them():
+    engine, trainer = pair("ddpm")
+    latents = torch.ones(4, 3, 8, 8)
+    latents[1] *= 1e30
+    with pytest.warns(UserWarning, match="non-finite"):
+        batch = engine.generate(request("ddpm", group_size=4, inputs={"latents": latents}))
+    for call in (
+        lambda: rollout.replay(trainer, batch),
+        lambda: rollout.replay(trainer, batch, samples=[3, 1], on_mismatch="warn"),
+        lambda: rollout.predict(trainer, batch, batch.final_latents, 0.5),
+    ):
+        with pytest.raises(ValueError, match=r"samples \[1\] have NaN or Inf.*batch\[batch.finite\]"):
+            call()
+    assert rollout.replay(trainer, batch, samples=[3, 0]).equal(batch.log_probs[[3, 0]])
+    assert gradients(trainer, rollout.replay(trainer, batch[batch.finite])).isfinite().all()

@@ -1,4 +1,4 @@
-"""With batch_invariant=True a sample's bits are its own, on the engine and on the trainer."""
+"""By default a sample's bits are its own, on the engine and on the trainer."""
 
 import dataclasses
 import functools
@@ -39,13 +39,12 @@ def plainly(batch):
     return batch
 
 
-@pytest.mark.parametrize(("name", "mode"), families_in_modes("float32", "float32 on bf16"))
+@pytest.mark.parametrize(("name", "mode"), families_in_modes(every_family_in=["float32"]))
 def test_any_batch_gives_the_same_bits_and_any_rows_replay_as_one(name, mode):
-    engine, trainer = pair(name, batch_invariant=True, **MODES[mode])
+    engine, trainer = pair(name, **MODES[mode])
     whole = engine.generate(ask(name))
-    cut, _ = pair(name, batch_invariant=True, max_batch_size=3, **MODES[mode])
-    assert same(cut.generate(ask(name)), whole)
-    assert same(engine.generate(ask(name), samples=range(1, 2)), whole[1])
+    with engines.always_by_row():
+        assert same(engine.generate(ask(name), samples=range(1, 4)), whole[1:])
 
     other = {"seed": 1, "steps": 4, "window": (1, 3), "shared_noise": True, "eta": 0.5}
     other |= {} if name == "ddpm" else {"prompts": ["a fox in deep snow at night"]}
@@ -71,7 +70,7 @@ def test_it_is_the_plain_result_to_rounding(name):
 def wide_qwen():
     """Wide enough for kernels to block and thread, with prompts of every length about the image's 6 tokens."""
     sizes = {"attention_head_dim": 40, "num_attention_heads": 5, "axes_dims_rope": (8, 16, 16)}
-    engine = rollout.Engine(tiny.make("qwen", **sizes), device="cpu", batch_invariant=True, max_batch_size=5)
+    engine = rollout.Engine(tiny.make("qwen", **sizes), device="cpu", max_batch_size=5)
     trainer = tiny.make("qwen", **sizes)
     engine.update_lora(weightsync.pack(trainer_for(trainer, "all-linear", lora_alpha=1), version=0))
     generator, parts = torch.Generator().manual_seed(0), []
@@ -99,19 +98,19 @@ def test_prompts_of_any_length_and_mask_share_a_batch(cells):
 
 
 def test_where_the_trainers_weights_lie_in_memory_changes_nothing():
-    trainer, batch = tiny.make("sd35"), engines.engine("sd35", batch_invariant=True).generate(request("sd35"))
+    trainer, batch = tiny.make("sd35"), engines.engine("sd35").generate(request("sd35"))
     for layer in trainer.transformer.modules():
         if isinstance(layer, torch.nn.Linear):  # as they are when mapped from a file whose header has an odd length
             layer.weight.data = torch.cat([torch.zeros(1), layer.weight.flatten()])[1:].view_as(layer.weight)
     assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.soak), pytest.param(3, marks=pytest.mark.slow)])
 def test_real_weights_at_any_thread_count(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        engine = rollout.Engine("google/ddpm-cifar10-32", device="cpu", batch_invariant=True)
+        engine = rollout.Engine("google/ddpm-cifar10-32", device="cpu")
         trainer = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
         engine.update_lora(weightsync.pack(trainer_for(trainer, [*ATTENTION, "conv1"], lora_alpha=1), version=0))
         asked = rollout.Request(group_size=3, steps=2, seed=0, window=(0, 1))
@@ -126,7 +125,7 @@ def test_real_weights_at_any_thread_count(threads):
 
 @pytest.mark.parametrize("name", ["sd35", "qwen", "wan22"])
 def test_on_the_device(device, name):
-    engine, trainer = pair(name, device=device, batch_invariant=True, max_batch_size=3)
+    engine, trainer = pair(name, device=device, max_batch_size=3)
     batch = engine.generate(ask(name))
     steps = torch.tensor([[0], [2], [1]])
     log_probs = rollout.replay(trainer, batch, samples=[3, 0, 1], steps=steps.to(device))
@@ -136,7 +135,7 @@ def test_on_the_device(device, name):
 
 
 def test_dora_keeps_its_identity_matrix_whole():
-    engine, trainer = pair("sd35", batch_invariant=True, config={"use_dora": True})
+    engine, trainer = pair("sd35", config={"use_dora": True})
     batch = engine.generate(ask("sd35"))
     assert torch.equal(rollout.replay(trainer, batch, samples=[2, 1]), batch.log_probs[[2, 1]])
     with by_row(True), torch.profiler.profile() as profile:
@@ -148,7 +147,7 @@ def test_attention_by_plain_products():
     def alter(models):
         models.unet.set_attn_processor(AttnProcessor())
 
-    engine, trainer = pair("sd", alter=alter, batch_invariant=True, max_batch_size=3)
+    engine, trainer = pair("sd", alter=alter, max_batch_size=3)
     batch = engine.generate(ask("sd"))
     assert torch.equal(rollout.replay(trainer, batch, samples=[3, 0]), batch.log_probs[[3, 0]])
 
@@ -182,7 +181,7 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("mode", ["float32", "autocast"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_checkpoints_recompute_as_they_computed_and_other_passes_are_unchanged(kind, mode):
-    engine, trainer = pair("qwen", batch_invariant=True, **MODES[mode])
+    engine, trainer = pair("qwen", **MODES[mode])
     batch, model, generator = engine.generate(ask("qwen")), trainer.transformer, torch.Generator().manual_seed(0)
     inputs = {
         "hidden_states": torch.randn(5, 6, 16, generator=generator),
@@ -213,7 +212,7 @@ def test_checkpoints_recompute_as_they_computed_and_other_passes_are_unchanged(k
 
 
 def test_another_threads_checkpoint_is_left_alone():
-    engine, trainer = pair("ddpm", batch_invariant=True)
+    engine, trainer = pair("ddpm")
     batch, layer, outputs = engine.generate(ask("ddpm")), torch.nn.Linear(4, 4), []
 
     def meanwhile(*_):
@@ -230,7 +229,7 @@ def test_another_threads_checkpoint_is_left_alone():
 
 
 def test_a_compiled_trainer_is_run_eagerly():
-    engine, trainer = pair("sd35", batch_invariant=True)
+    engine, trainer = pair("sd35")
     batch, counter = engine.generate(ask("sd35")), CompileCounter()
     compiled = torch.compile(trainer.transformer, backend=counter)
     assert torch.equal(rollout.replay(compiled, batch, samples=[3, 0]), batch.log_probs[[3, 0]])
@@ -238,7 +237,7 @@ def test_a_compiled_trainer_is_run_eagerly():
 
 
 def test_predict_takes_any_rows_together_and_exactly():
-    engine, trainer = pair("wan22", batch_invariant=True, max_batch_size=1)
+    engine, trainer = pair("wan22", max_batch_size=1)
     batch, sigmas, calls = engine.generate(ask("wan22")), torch.tensor([0.95, 0.2, 0.9, 0.6]), calls_of(trainer)
     together = rollout.predict(trainer, batch, batch.final_latents, sigmas)
     assert calls == [("transformer", 2)] * 2 + [("transformer_2", 2)] * 2
@@ -264,3 +263,20 @@ def test_it_is_refused_where_it_cannot_hold(options, message):
 def test_it_is_refused_without_a_family():
     with pytest.raises(ValueError, match="batch_invariant=True needs a model family"):
         rollout.Engine(diffusers.PNDMPipeline(**tiny.make("ddpm").components), device="cpu", batch_invariant=True)
+
+
+@pytest.mark.parametrize("options", [{"compile": True}, {"fused_lora": True}])
+def test_by_default_it_gives_way_to_kernels_of_their_own_and_replay_still_takes_one_batch(options, graphs):
+    engine, trainer = pair("sd35", max_batch_size=1, **options)
+    batch, calls = engine.generate(ask("sd35", window=(0, 1))), calls_of(trainer)
+    assert not batch.exact
+    torch.testing.assert_close(rollout.replay(trainer, batch, samples=[3, 0]), batch.log_probs[[3, 0]])
+    assert calls == [("transformer", 4)]
+
+
+def test_a_lone_process_replays_any_mix_and_runs_no_idle_expert():
+    engine, trainer = pair("wan22")
+    pool = rollout.Rollout.concat(engine.generate(ask("wan22", guided=on, window=(0, 1))) for on in (True, False))
+    calls = calls_of(trainer)
+    assert torch.equal(rollout.replay(trainer, pool, samples=[5, 0, 6]), pool.log_probs[[5, 0, 6]])
+    assert calls == [("transformer", 2), ("transformer", 1), ("transformer", 1)]

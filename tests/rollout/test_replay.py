@@ -13,9 +13,9 @@ from tests.support.engines import request
 from tests.support.trainers import MODES, families_in_modes, gradients, pair
 
 
-@pytest.mark.parametrize(("name", "mode"), families_in_modes("bf16", "autocast"))
-def test_replay_is_exact_with_uneven_batches_and_has_gradients(name, mode):
-    engine, trainer = pair(name, max_batch_size=3, **MODES[mode])
+@pytest.mark.parametrize(("name", "mode"), families_in_modes())
+def test_without_invariance_replay_is_exact_in_the_engines_batches_and_has_gradients(name, mode):
+    engine, trainer = pair(name, max_batch_size=3, batch_invariant=False, **MODES[mode])
     batch = engine.generate(request(name, steps=3, group_size=4 if name == "ddpm" else 2))
     assert [len(part) for part in batch.batches()] == [3, 1]
     log_probs = rollout.replay(trainer, batch)
@@ -44,7 +44,7 @@ def test_float16_is_finite_from_the_first_step_to_the_last(sampler):
     assert torch.equal((rollout.replay(trainer, batch) - batch.log_probs).exp(), torch.ones(4, 4))
 
 
-@pytest.mark.parametrize("autocast", [None, pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("autocast", [None, pytest.param("bfloat16", marks=pytest.mark.soak)])
 def test_real_weights_match_ddim_and_replay_exactly_after_a_sleep(autocast):
     """Wide layers with non-contiguous inputs show differences of kernel that tiny ones hide."""
     engine = rollout.Engine("google/ddpm-cifar10-32", device="cpu", autocast=autocast)
@@ -106,7 +106,7 @@ def test_moments_give_the_density_and_the_base_models_for_a_kl_term():
 
 
 def test_gradient_checkpointing_and_a_compile_wrapper():
-    engine, trainer = pair("sd35")
+    engine, trainer = pair("sd35", batch_invariant=False)
     batch = engine.generate(request("sd35", window=(0, 1)))
     expected = gradients(trainer, rollout.replay(trainer, batch))
     trainer.transformer.enable_gradient_checkpointing()
@@ -164,7 +164,7 @@ def test_dropout_on_the_trainer_is_reported():
     trainer = tiny.make("ddpm")
     trainer_for(trainer, lora_dropout=0.1)
     with pytest.warns(UserWarning, match="dropout"):
-        rollout.replay(trainer.unet.train(), engines.engine("ddpm").generate(request("ddpm")))
+        rollout.replay(trainer.unet.train(), engines.engine("ddpm").generate(request("ddpm", adapter=None)))
 
 
 @pytest.mark.parametrize("name", ["flux", "wan22", "sdxl"])

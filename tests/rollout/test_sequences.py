@@ -20,6 +20,7 @@ from tests.support.adapters import adapter_for, net
 from tests.support.devices import allocated, room_for
 from tests.support.engines import adapter, request, same
 from tests.support.memory import host_memory
+from tests.support.needs import soak_unless
 from weightsync import UpdateError, pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
@@ -99,13 +100,13 @@ class Life(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
+@pytest.mark.parametrize("offload", soak_unless(["none", "model", "layerwise"], "model".__eq__))
 def test_any_sequence_gives_a_fresh_engines_output(sim, offload, tmp_path):
     quick = settings(max_examples=8, stateful_step_count=16)
     run_state_machine_as_test(lambda: Life(offload=offload, sleep_dir=tmp_path), settings=quick)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_levels_off_over_a_thousand_cycles(device, tmp_path):
     engine, readings = engines.engine("ddpm", device=device, sleep_dir=tmp_path), []

@@ -16,6 +16,8 @@ from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.devices import allocated
 from tests.support.engines import FAMILIES, adapter, request, same
+from tests.support.needs import soak_unless
+from tests.support.trainers import pair
 
 FOLD = ["fold"]
 ASK = request("sd35", window=(1, 2))
@@ -25,7 +27,7 @@ def assert_rounding(one, other):
     torch.testing.assert_close(one.final_latents, other.final_latents, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", soak_unless(FAMILIES, lambda name: name in (*engines.FEW, "sdxl", "flux", "ltx2")))
 def test_folding_moves_samples_by_rounding_and_replay_is_exact(name):
     trainer, ask = tiny.make(name), request(name, steps=3, window=(1, 2), group_size=1, decode=False)
     update = weightsync.pack(trainer_for(trainer), version=0)
@@ -169,7 +171,8 @@ def test_kinds_of_block_times_shapes_may_pass_the_compilers_usual_limit(graphs):
 
 
 def test_a_hook_on_all_modules_sees_every_call(graphs):
-    plain, quick = engines.engine("sd35", 0), engines.engine("sd35", 0, shortcuts=["fold", "compile"])
+    plain = engines.engine("sd35", 0, batch_invariant=False)  # so that both decode in batches
+    quick = engines.engine("sd35", 0, shortcuts=["fold", "compile"])
     plain.generate(ASK), quick.generate(ASK)
     seen = []
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
@@ -247,7 +250,7 @@ def test_the_cache_leaves_a_short_schedule_and_a_tail_alone():
 @pytest.mark.parametrize("name", ["sd35", "qwen"])
 def test_requests_share_the_steps_outside_their_windows_and_keep_their_own_batches(name):
     pipeline, trainer, rows, gate = tiny.make(name), tiny.make(name), [], threading.Event()
-    engine = rollout.Engine(pipeline, device="cpu", shortcuts=["merge"], max_batch_size=4)
+    engine = rollout.Engine(pipeline, device="cpu", shortcuts=["merge"], max_batch_size=4, batch_invariant=False)
     plain = engines.engine(name, max_batch_size=4)
     same_for_all = {"steps": 3, "guided": False}
     asks = [
@@ -268,12 +271,20 @@ def test_requests_share_the_steps_outside_their_windows_and_keep_their_own_batch
         assert_rounding(batch, plain.generate(ask))
 
 
-def test_batch_invariance_holds_with_shortcuts():
+@pytest.mark.parametrize("name", ["sd35", "qwen"])
+def test_requests_share_folded_and_compiled_steps_and_their_windows_replay_in_any_minibatch(name, graphs):
+    engine, trainer = pair(name, shortcuts=["fold", "compile"], batch_invariant=True)
+    asks = [request(name, False, window=window, seed=seed) for seed, window in enumerate([(0, 2), (1, 3), (2, 4)])]
+    pool = rollout.Rollout.concat(pending.result() for pending in [engine.submit.generate(ask) for ask in asks])
+    assert engine.status()["folded_bytes"] > 0
+    assert graphs.frame_count > 1
+    for rows in ([11, 0, 5], [6], [3, 9]):
+        assert rollout.replay(trainer, pool, samples=rows).equal(pool.log_probs[rows])
+
+
+def test_batch_invariance_holds_with_the_cache():
     ask = request("sd35", steps=20, window=(6, 8))
-    whole, cut = (
-        engines.engine("sd35", 0, shortcuts=True, batch_invariant=True, max_batch_size=most).generate(ask)
-        for most in (4, 1)
-    )
+    whole, cut = (engines.engine("sd35", 0, shortcuts=["cache"], max_batch_size=most).generate(ask) for most in (4, 1))
     assert same(whole, cut)
     assert not same(whole, engines.engine("sd35", 0, batch_invariant=True).generate(ask))
 
@@ -284,7 +295,6 @@ def test_batch_invariance_holds_with_shortcuts():
         ({"shortcuts": "fold"}, "True, False or a list of some of"),
         ({"shortcuts": ["teacache"]}, "not .*teacache"),
         ({"shortcuts": 1}, "True, False or a list"),
-        ({"shortcuts": FOLD, "batch_invariant": True}, "'fold' cannot go with batch_invariant=True"),
         ({"shortcuts": ["compile"], "offload": "model"}, "'compile' cannot go with offloading"),
         ({"shortcuts": FOLD, "compile": True}, "'fold' cannot go with compile=True"),
         ({"shortcuts": True, "backend": "vllm-omni"}, "need the diffusers back end"),

@@ -146,7 +146,8 @@ def test_a_stack_before_its_policy_is_pushed(tmp_path):
     engine.generate(ask(adapter=STACK)).save(tmp_path / "early")
     early = rollout.Rollout.load(tmp_path / "early")
     assert same(early, engine.generate(ask(adapter="turbo", lora_scale=0.7)))
-    rollout.replay(trainer, early)  # a trainer that has moved on is no surprise
+    with pytest.raises(rollout.ReplayMismatch, match="no 'policy'"):
+        rollout.replay(trainer, early)
     push(engine, trainer, "policy", own="default")
     later = engine.generate(early.branch(1, seed=1))
     assert [one[:2] for one in later.adapters] == [("turbo", 7), ("policy", 0)]
@@ -313,7 +314,7 @@ def test_another_stack_is_named_and_is_the_only_cause(loaded, plant, cause):
     batch = engine.generate(ask(adapter=STACK, group_size=16))  # another order shows only in rounding, and in few
     scales = plant(trainer) if callable(plant) else plant
     trainer.set_adapters(list(scales), list(scales.values()))
-    with pytest.warns(rollout.ReplayMismatch, match=cause):
+    with pytest.raises(rollout.ReplayMismatch, match=cause):
         rollout.replay(trainer, batch)
     (found,) = rollout.diagnose(trainer, batch).causes
     assert re.search(cause, found)
@@ -337,9 +338,9 @@ def test_a_stack_that_computes_alike_is_not_blamed():
     trainer.set_adapters(["turbo", "default"], [0.7, 0.5])
     assert rollout.diagnose(trainer, batch).gap == 0
     trainer.proj_out.bias.data += 0.1
-    with pytest.warns(rollout.ReplayMismatch) as caught:
+    with pytest.raises(rollout.ReplayMismatch) as caught:
         rollout.replay(trainer, batch)
-    assert not re.search("missing|lora_scale", str(caught[0].message))
+    assert not re.search("missing|lora_scale", str(caught.value))
     (cause,) = rollout.diagnose(trainer, batch).causes
     assert "other base weights" in cause
 

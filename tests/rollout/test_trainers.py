@@ -18,6 +18,7 @@ from rollout.sampling import switches
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import FAMILIES, request
+from tests.support.needs import soak_unless
 from tests.support.trainers import calls_of, distance, gradients, pair, trained
 
 pytestmark = pytest.mark.filterwarnings("error::rollout.ReplayMismatch")
@@ -177,8 +178,14 @@ def test_bad_steps(steps, message):
         rollout.replay(tiny.make("ddpm"), batch, steps=steps)
 
 
+@pytest.fixture
+def among_ranks(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+
+
 @pytest.mark.parametrize("invariant", [False, True])
-def test_the_calls_depend_on_the_shape_alone_and_a_gradient_always_comes(invariant):
+def test_among_ranks_the_calls_depend_on_the_shape_alone_and_a_gradient_always_comes(invariant, among_ranks):
     engine, trainer = pair("wan22", max_batch_size=1, batch_invariant=invariant)
     asks = [{}, {"window": (3, 4), "seed": 1}, {"eta": 0, "seed": 2}]
     pool, calls = rollout.Rollout.concat([engine.generate(request("wan22", **ask)) for ask in asks]), calls_of(trainer)
@@ -213,7 +220,7 @@ def test_an_output_that_the_family_does_not_take_is_not_counted_as_wide():
     assert denoisers.wide_outputs
 
 
-def test_one_requests_images_of_other_shapes_replay_apart_unless_there_are_ranks(monkeypatch):
+def test_one_requests_images_of_other_shapes_replay_apart_unless_unknown_ranks_could_fall_out_of_step(monkeypatch):
     engine, trainer = pair("flux_kontext", batch_invariant=True)
     batch = engine.generate(request("flux_kontext", inputs={"image": [tiny.image(0, 12, 8), tiny.image(1, 8, 12)]}))
     rows, steps = [3, 0, 2], torch.tensor([[0], [2], [1]])
@@ -231,7 +238,7 @@ def test_one_requests_images_of_other_shapes_replay_apart_unless_there_are_ranks
     ("other", "message"),
     [({"guidance_scale": 5.0}, "guidance_scale: 3.0 and 5.0"), ({"inputs": {"max_sequence_length": 9}}, "the shapes")],
 )
-def test_rows_that_cannot_share_a_batch(other, message):
+def test_rows_that_cannot_share_a_batch_among_ranks(other, message, among_ranks):
     engine, trainer = pair("sd35", batch_invariant=True)
     pool = rollout.Rollout.concat([engine.generate(request("sd35", **ask)) for ask in ({}, other)])
     with pytest.raises(ValueError, match=f"samples 1 and 6 cannot share a batch, as they differ in {message}"):
@@ -252,7 +259,9 @@ def test_detached_guidance_has_the_full_value_and_the_conditional_branchs_gradie
     assert distance(found, scale * gradients(trainer, off)) < 1e-4 < distance(found, gradients(trainer, full))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", soak_unless(FAMILIES, lambda name: not name.endswith(("_i2v", "_edit", "_plus", "_5b")))
+)
 def test_guidance_off_is_the_unguided_model(name):
     engine, trainer = pair(name)
     guided, plain = (engine.generate(request(name, on, steps=2, window=(0, 1))) for on in (True, False))

@@ -86,9 +86,10 @@ def test_replay_is_exact_after_each_step_and_push(name, make, options):
     assert len(bases) == 3
 
 
+@pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_trained_layer_with_a_strided_input_rounds_as_the_engines_frozen_one(checkpointing):
-    with engines.engine("sana") as engine:
+def test_a_trained_layer_with_a_strided_input_rounds_as_the_engines_frozen_one(checkpointing, invariant):
+    with engines.engine("sana", batch_invariant=invariant) as engine:
         batch = sample(engine, "sana")
     trainer = whole("sana")
     if checkpointing:
@@ -99,13 +100,13 @@ def test_a_trained_layer_with_a_strided_input_rounds_as_the_engines_frozen_one(c
     assert torch.equal(log_probs, batch.log_probs)
     found = gradients(trainer, log_probs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rollout.trainer.replaying.trained_layers", lambda models: [])
+        patch.setattr("rollout.trainer.scoring.trained_layers", lambda models: [])
         assert distance(found, gradients(trainer, rollout.replay(trainer, batch))) < 1e-4
 
 
 def test_a_layer_whose_weight_is_there_only_for_its_call_is_not_run_again():
-    with engines.engine("sana") as engine:
-        batch = sample(engine, "sana")
+    with engines.engine("sana", batch_invariant=False) as engine:
+        batch = engine.generate(engines.request("sana", steps=2, adapter=None))
     model = whole("sana").transformer
     model.enable_layerwise_casting(torch.float16, torch.float32, skip_modules_pattern=())
     with torch.no_grad():
@@ -113,14 +114,13 @@ def test_a_layer_whose_weight_is_there_only_for_its_call_is_not_run_again():
 
 
 @pytest.mark.parametrize("autocast", [None, "bfloat16"])
-def test_float32_masters_against_a_bf16_engine_warn_once_and_say_what_to_do(autocast):
+def test_float32_masters_against_a_bf16_engine_raise_and_say_what_to_do(autocast):
     trainer = whole()
     batch = pushed(trainer, dtype="bfloat16", autocast=autocast)
     advice = "float32 on the trainer and bfloat16 on the engine.* denoiser in float32, and autocast='bfloat16'"
-    with pytest.warns(rollout.ReplayMismatch, match=rf"(?s)\(weights version 7\).*{advice}") as caught:
+    with pytest.raises(rollout.ReplayMismatch, match=rf"(?s)\(weights version 7\).*{advice}") as caught:
         rollout.replay(trainer, batch)
-    assert "never reach" not in str(caught[0].message)
-    rollout.replay(trainer, batch)
+    assert "never reach" not in str(caught.value)
     (cause,) = rollout.diagnose(trainer, batch).causes
     assert re.search(advice, cause)
 
@@ -142,12 +142,12 @@ def test_a_trainer_that_pushes_its_adapter_again_but_not_its_weights_is_told():
             weight.data += 0.01
         rollout.replay(trainer, earlier)  # off-policy
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=1))
-        with pytest.warns(rollout.ReplayMismatch, match=r"(?s)adapter that made .*changed since weights version 0"):
+        with pytest.raises(rollout.ReplayMismatch, match=r"(?s)adapter that made .*changed since weights version 0"):
             rollout.replay(trainer, sample(engine))
 
 
 @pytest.mark.parametrize("make", [whole, norms_beside_a_frozen_lora])
-def test_off_policy_replays_neither_warn_nor_use_up_the_check(make):
+def test_off_policy_replays_neither_raise_nor_use_up_the_check(make):
     trainer = make()
     batch, model = pushed(trainer), trainer.transformer
     unseen_fault(model)
@@ -159,15 +159,16 @@ def test_off_policy_replays_neither_warn_nor_use_up_the_check(make):
     model.proj_out.weight.data = before
     rollout.replay(denoisers("sd35"), batch)  # a frozen reference
     for other in (copy.deepcopy(model), model):  # as on a rank that never pushes, and on the one that does
-        with pytest.warns(rollout.ReplayMismatch, match="weights version 7"):
+        with pytest.raises(rollout.ReplayMismatch, match="weights version 7"):
             rollout.replay(other, batch)
 
 
-def test_a_moved_or_unpushed_adapter_is_off_policy_whatever_the_weights():
+def test_an_unpushed_adapter_is_an_error_and_a_moved_one_is_off_policy_whatever_the_weights():
     trainer = norms_beside_lora()
     with engines.engine("sd35") as engine:
         engine.update_weights(weightsync.pack_weights(trainer, version=0))
-        assert not torch.equal(rollout.replay(trainer, bare := sample(engine)), bare.log_probs)
+        with pytest.raises(rollout.ReplayMismatch, match="an adapter that was not served"):
+            rollout.replay(trainer, sample(engine))
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
         batch = sample(engine)
     next(one for name, one in trainer.transformer.named_parameters() if "lora_B" in name).data += 1
@@ -190,7 +191,7 @@ def test_a_denoiser_that_was_left_out_of_the_push_is_named(tmp_path):
         model.proj_out.bias.data += 0.1
     pushed(types.SimpleNamespace(transformer=trainer.transformer), "wan22").save(tmp_path / "batch")
     batch = Rollout.load(tmp_path / "batch")
-    with pytest.warns(rollout.ReplayMismatch, match=r"unless they are pushed: transformer_2\..*update_weights"):
+    with pytest.raises(rollout.ReplayMismatch, match=r"unless they are pushed: transformer_2\..*update_weights"):
         rollout.replay(trainer, batch)
     (cause,) = rollout.diagnose(trainer, batch).causes
     assert "unless they are pushed: transformer_2.proj_out.bias. " in cause

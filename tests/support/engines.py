@@ -1,11 +1,13 @@
 """Small requests for each tiny pipeline, and engines that serve a trainer's adapter."""
 
+import contextlib
 import functools
 from unittest import mock
 
 import rollout
 import weightsync
 from rollout.runners.spare import Spare
+from rollout.sampling.invariance import narrowing, trials
 from tests.support import recent, tiny
 from tests.support.adapters import trainer_for
 from tests.support.tiny import image
@@ -13,6 +15,7 @@ from tests.support.tiny import image
 PROMPTS = ["a cat", "two dogs on a beach"]
 FAMILIES = ["ddpm", "sd", "sdxl", "sd35", "flux", "qwen", "qwen_edit", "qwen_edit_plus", "wan", "wan22", "wan22_5b"]
 FAMILIES += recent.models()
+FEW = ("ddpm", "qwen", "wan22")  # a UNet, unequal prompts, and two denoisers
 
 
 def arguments(name, guided=True):
@@ -44,6 +47,20 @@ def request(name, guided=True, inputs=None, **options):
 
 def without_spare_memory():
     return mock.patch.object(Spare, "allowed", property(lambda _: False), create=True)
+
+
+@contextlib.contextmanager
+def fresh_verdicts():
+    """Those reached in here, perhaps on a planted kernel, are not seen outside; nor the other way round."""
+    with mock.patch.object(trials, "_by_settings", {}), mock.patch.object(narrowing, "_trainers", {}):
+        yield
+
+
+@contextlib.contextmanager
+def always_by_row():
+    """As on a device where no quicker route gives a row's own bits."""
+    with fresh_verdicts(), mock.patch.object(trials, "_quickest", lambda rule, *_: rule.by_row):
+        yield
 
 
 def factory(name):

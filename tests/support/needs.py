@@ -19,3 +19,9 @@ def require_module(name):
     if importlib.util.find_spec(name) is None:
         unavailable(f"{name} is not installed")
     return importlib.import_module(name)
+
+
+def soak_unless(cases, is_kept):
+    """Parameters for a test. Those that are not kept run only in `make soak`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=() if is_kept(*row) else pytest.mark.soak) for row in rows]

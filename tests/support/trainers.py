@@ -7,8 +7,9 @@ import torch
 import rollout
 import weightsync
 from rollout.runners.loading import load_pipeline
-from tests.support import engines, recent, tiny
+from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
+from tests.support.needs import soak_unless
 
 DENOISERS = ("unet", "transformer", "transformer_2")
 MODES = {
@@ -19,9 +20,10 @@ MODES = {
 }
 
 
-def families_in_modes(*few):
-    """To save time, the families under `recent` take only a `few` of the modes in any one test."""
-    return [(name, mode) for name in engines.FAMILIES for mode in (few if name in recent.models() else MODES)]
+def families_in_modes(*modes, every_family_in=()):
+    """Three families take all the `modes`, and the others those in `every_family_in`. The rest is for `make soak`."""
+    cases = [(name, mode) for name in engines.FAMILIES for mode in modes or MODES]
+    return soak_unless(cases, lambda name, mode: name in engines.FEW or mode in every_family_in)
 
 
 def denoisers(name, dtype=torch.float32):

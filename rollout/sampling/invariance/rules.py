@@ -53,10 +53,14 @@ class _Convolution(_FirstArgument):
     def by_row(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         return super().by_row(function, _autocast(args), kwargs)
 
+    def quicker(self, function: Function, args: Arguments, kwargs: Keywords) -> Sequence[Route]:
+        native = function is torch.conv2d and args[0].is_cpu and args[5:] == ((1, 1), 1)  # no dilation, one group
+        return [*super().quicker(function, args, kwargs), *[_native] * native]
+
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: Draw) -> Iterator[Example]:
-        yield {}
         batch, weight = args[0], args[1] if len(args) > 1 else kwargs["weight"]
         channels = weight.shape[self._inputs_dim]
+        yield from _noise_too(args, channels)
         if channels == 1:  # no two channels meet, but a filter's taps do
             values = draw.noise(batch.flatten(2)[..., :1]).expand(-1, -1, batch[0, 0].numel()).reshape(batch.shape)
             yield _cancelling(args, kwargs, draw, values, draw.paired(weight.flatten(2), 2, -1).view(weight.shape))
@@ -78,9 +82,20 @@ class _Linear(_Convolution):
         return [whole] if kwargs else [whole, _aligned_product, _stacked]
 
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: Draw) -> Iterator[Example]:
-        yield {}
         weight = args[1] if len(args) > 1 else kwargs["weight"]
+        yield from _noise_too(args, weight.shape[-1])
         yield _cancelling(args, kwargs, draw, draw.paired(args[0], -1, 1), draw.paired(weight, -1, -1))
+
+
+def _noise_too(args: Arguments, terms: int) -> list[Example]:
+    """Plain noise shows an extra rounding to 16 bits, and how a short sum is fused. Cancelling shows all else."""
+    return [{}] if terms < 32 or _autocast(args[:1])[0].element_size() < 4 else []
+
+
+def _native(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
+    """On a CPU, torch takes this kernel for one small picture, and oneDNN's for several."""
+    batch, weight, bias, stride, padding = _autocast(args[:5])
+    return torch.ops.aten.thnn_conv2d(batch.contiguous(), weight, weight.shape[2:], bias, stride, padding)
 
 
 def _cancelling(args: Arguments, kwargs: Keywords, draw: Draw, batch: Tensor, weight: Tensor) -> Example:

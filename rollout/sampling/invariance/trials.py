@@ -116,10 +116,6 @@ def under_current_settings() -> Iterator[None]:
         _verdicts.reset(token)
 
 
-def forget() -> None:
-    _by_settings.clear()
-
-
 def route_for(rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
     """How to make this call. It runs for a third of a model's operations, so it calls little else."""
     device = args[0].device

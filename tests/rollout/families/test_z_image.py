@@ -112,13 +112,15 @@ def test_prompts_of_any_length_share_a_call_with_products_by_sample(rows, called
     trainer, batch, alone = wide()
     calls = []
     hook = trainer.transformer.register_forward_hook(lambda _, __, output: calls.append(len(output[0])))
-    with hook, torch.no_grad(), Products() as products:
+    with hook, torch.no_grad(), engines.always_by_row(), Products() as products:
         log_probs, means, _ = rollout.replay(trainer, batch, samples=rows, moments=True)
     assert torch.equal(log_probs, batch.log_probs[rows])
     assert torch.equal(means, alone[rows])
     layers = sum(isinstance(layer, torch.nn.Linear) for layer in trainer.transformer.modules())
     assert calls == [called]
     assert products.count == layers * called
+    with torch.no_grad():
+        assert torch.equal(rollout.replay(trainer, batch, samples=rows, moments=True).means, means)
 
 
 def test_checkpoints_recompute_with_the_same_lengths():
