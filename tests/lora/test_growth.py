@@ -53,6 +53,7 @@ def mixed(layers):
     ],
     ids=["name", "escaped", "wildcard", "set", "word", "choice"],
 )
+@pytest.mark.slow
 def test_a_pattern_for_each_layer(spell):
     def prepare(layers):
         ranks = mixed(layers)

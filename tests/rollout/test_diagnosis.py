@@ -107,7 +107,7 @@ def guessed_scale():
 
 
 def attention_backend():
-    model, batch = made("flux")
+    model, batch = made("flux", ask={"group_size": 8})  # only rounding differs, and few log-probs show that
     for module in model.modules():
         if hasattr(module, "processor"):
             module.processor._attention_backend = diffusers.AttentionBackendName._NATIVE_MATH

@@ -53,7 +53,7 @@ def test_it_agrees_with_its_stock_pipeline_and_its_replay(name, guided):
     assert gaps["denoiser"] < 1e-4
 
 
-@pytest.mark.parametrize(("guided", "adapted"), [(False, False), (True, True)])
+@pytest.mark.parametrize(("guided", "adapted"), [pytest.param(False, False, marks=pytest.mark.soak), (True, True)])
 @pytest.mark.parametrize("name", [name for name in FAMILIES[1:] if name not in recent.models()])
 def test_at_eta_zero_it_matches_the_stock_pipeline(name, guided, adapted):
     engine, stock = engines.engine(name), first_order(tiny.make(name))

@@ -10,6 +10,7 @@ import weightsync
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.engines import request
+from tests.support.needs import soak_unless
 from tests.support.trainers import MODES, families_in_modes, gradients, pair
 
 
@@ -26,7 +27,7 @@ def test_without_invariance_replay_is_exact_in_the_engines_batches_and_has_gradi
     assert found.any()
 
 
-@pytest.mark.parametrize("name", ["ddpm", "sd35", "flux", "wan22"])
+@pytest.mark.parametrize("name", soak_unless(["ddpm", "sd35", "flux", "wan22"], "ddpm".__eq__))
 def test_replay_is_exact_on_the_device(device, name):
     engine, trainer = pair(name, device=device, max_batch_size=3)
     batch = engine.generate(request(name, window=(1, 3), shared_noise=True))
@@ -44,7 +45,9 @@ def test_float16_is_finite_from_the_first_step_to_the_last(sampler):
     assert torch.equal((rollout.replay(trainer, batch) - batch.log_probs).exp(), torch.ones(4, 4))
 
 
-@pytest.mark.parametrize("autocast", [None, pytest.param("bfloat16", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "autocast", [pytest.param(None, marks=pytest.mark.slow), pytest.param("bfloat16", marks=pytest.mark.soak)]
+)
 def test_real_weights_match_ddim_and_replay_exactly_after_a_sleep(autocast):
     """Wide layers with non-contiguous inputs show differences of kernel that tiny ones hide."""
     engine = rollout.Engine("google/ddpm-cifar10-32", device="cpu", autocast=autocast)

@@ -162,6 +162,7 @@ def test_compiled_blocks_take_an_adapter_that_comes_later_and_to_one_of_them(blo
     assert (batch.final_latents - before.final_latents).abs().max() > 2e-3
 
 
+@pytest.mark.slow
 def test_kinds_of_block_times_shapes_may_pass_the_compilers_usual_limit(graphs):
     engine = engines.engine("sd35", shortcuts=["compile"])
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
@@ -271,7 +272,7 @@ def test_requests_share_the_steps_outside_their_windows_and_keep_their_own_batch
         assert_rounding(batch, plain.generate(ask))
 
 
-@pytest.mark.parametrize("name", ["sd35", "qwen"])
+@pytest.mark.parametrize("name", ["sd35", pytest.param("qwen", marks=pytest.mark.soak)])
 def test_requests_share_folded_and_compiled_steps_and_their_windows_replay_in_any_minibatch(name, graphs):
     engine, trainer = pair(name, shortcuts=["fold", "compile"], batch_invariant=True)
     asks = [request(name, False, window=window, seed=seed) for seed, window in enumerate([(0, 2), (1, 3), (2, 4)])]

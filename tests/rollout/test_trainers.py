@@ -260,7 +260,7 @@ def test_detached_guidance_has_the_full_value_and_the_conditional_branchs_gradie
 
 
 @pytest.mark.parametrize(
-    "name", soak_unless(FAMILIES, lambda name: not name.endswith(("_i2v", "_edit", "_plus", "_5b")))
+    "name", soak_unless(FAMILIES, lambda name: name in (*engines.FEW, "sdxl", "sd35", "flux", "z_image", "ltx2"))
 )
 def test_guidance_off_is_the_unguided_model(name):
     engine, trainer = pair(name)

@@ -94,7 +94,8 @@ def test_awkward_layouts_have_their_by_row_bits_on_other_values(dtype, threads):
 def test_a_product_that_sums_one_token_in_another_order_is_not_run_whole(dtype, splits):
     """As a GPU may split a sum for a large batch. In 16 bits ordinary values nearly always hide that."""
 
-    def kernel(_, bias, left, right, out=None):
+    def kernel(operation, *operands, out=None):
+        bias, left, right = operands if operation is aten.addmm.default else (operands[2], operands[0], operands[1].T)
         terms = (left.float()[:, :, None] * right.float()).unbind(1)
         sums = sum(terms)
         if splits and len(left) > 8:
@@ -103,7 +104,7 @@ def test_a_product_that_sums_one_token_in_another_order_is_not_run_whole(dtype, 
         return result if out is None else out.copy_(result)
 
     args = noise(4, 8, 64, dtype=dtype), noise(8, 64, dtype=dtype, seed=1), noise(8, dtype=dtype)
-    with fresh_verdicts(), Planted({aten.addmm.default, aten.addmm.out}, kernel):
+    with fresh_verdicts(), Planted({aten.addmm.default, aten.linear.out}, kernel):
         assert (route_of(functional.linear, *args) is trials.whole) != splits
 
 
@@ -120,7 +121,9 @@ def test_a_planted_kernel_that_is_not_invariant_changes_no_bit(operation):
         return result
 
     asked = request("sd35", steps=2, decode=False)
-    with fresh_verdicts(), Planted({getattr(operation, name) for name in operation.overloads()}, kernel):
+    planted = {getattr(operation, name) for name in operation.overloads()}
+    planted |= {aten.linear.out} if operation in (aten.mm, aten.addmm) else set()  # as a row alone is multiplied
+    with fresh_verdicts(), Planted(planted, kernel):
         plain = engines.engine("sd35", 0, batch_invariant=False)
         assert not plain.generate(asked).latents[2:3].equal(plain.generate(asked, samples=[2]).latents)
         engine, trainer = pair("sd35")

@@ -139,11 +139,12 @@ def sleep_behind_a_request():
 
 running = []
 print(interrupted(sleep_behind_a_request), running[0].cancel(), same(engine.generate(short), expected))
-watched.pause_in(1, lambda: engine.submit.generate(request("ddpm", steps=1000, group_size=4096)))
+watched.pause_in(1, lambda: engine.submit.generate(request("ddpm", steps=1000, group_size=256)))
 watched.resume()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_a_blocking_verb_and_a_program_ends_with_work_in_hand():
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (background jobs ignore it)
     command = [sys.executable, "-c", PROGRAM]

@@ -97,6 +97,7 @@ VERBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_ctrl_c_anywhere_in_a_verb(verb, ctrl_c, truth, tmp_path):
     engine, ends = engines.engine("ddpm", checkpoint_dir=tmp_path, sleep_dir=tmp_path), set()

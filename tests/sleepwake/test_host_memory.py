@@ -45,6 +45,7 @@ def run(started, line):
     assert all(process.stdout.readline() for process in started)
 
 
+@pytest.mark.slow
 def test_level_two_returns_resident_memory(tmp_path):
     with processes(1) as started:
         run(started, BUILD.format(str(tmp_path)))
@@ -56,6 +57,7 @@ def test_level_two_returns_resident_memory(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_four_replicas_share_one_host_copy(tmp_path):
     with processes(4) as started:
         before = sum(host_memory("Pss", process.pid) for process in started)
@@ -66,6 +68,7 @@ def test_four_replicas_share_one_host_copy(tmp_path):
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 1.05 * SIZE
 
 
+@pytest.mark.slow
 def test_what_a_killed_process_left_is_swept(tmp_path):
     with processes(1) as started:
         run(started, BUILD.format(str(tmp_path)) + "; sleeper.sleep(2)")

@@ -79,6 +79,7 @@ def test_a_reused_buffer_never_changes_an_update_that_is_still_held():
     assert len(set(others)) == 1
 
 
+@pytest.mark.slow
 def test_the_engine_works_where_ray_and_vllm_are_not_installed():
     program = """
 import sys

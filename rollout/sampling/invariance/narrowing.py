@@ -82,7 +82,7 @@ def trainers_surveys(layers: Sequence[nn.Module], scope: Hashable) -> Surveys:
         if "processor" in own:
             state += id(own["processor"]), getattr(own["processor"], "_attention_backend", None)
         if "_active_adapter" in own:  # PEFT's
-            state += *layer.active_adapters, layer.disable_adapters, layer.merged  # type: ignore[misc]
+            state += repr(own["_active_adapter"]), own.get("_disable_adapters"), len(own.get("merged_adapters", ()))
     known = _trainers.setdefault(layers[0], {})
     surveys = known.setdefault(tuple(state), {})
     if len(known) > _STATES:

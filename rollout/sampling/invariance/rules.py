@@ -251,7 +251,7 @@ class _Pointwise(_FirstArgument):
         yield {0: draw.noise(batch).abs()}
         telling = _telling(function, args[1:], tuple(kwargs.items()), batch.dtype, batch.device)
         if len(telling):
-            yield {0: draw.tiled(telling, batch.shape)}
+            yield {0: draw.tiled(telling, batch.shape, batch.dtype)}
 
 
 def _apart(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:

@@ -7,6 +7,7 @@ values in the real layout, holds for every later call that is like it.
 import contextlib
 import functools
 import math
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -71,23 +72,25 @@ class Draw:
     """Seeded values for a trial. They come from a short table, as a weight's worth of new ones is slow to make."""
 
     def __init__(self, device: torch.device) -> None:
-        self._table = _table().to(device)
-        self._generator = torch.Generator().manual_seed(0)
+        self._device = device
+        self._normal, self._spread = _tables().to(device)
+        self._random = random.Random(0)
         self.next_round()
 
     def next_round(self) -> None:
-        self._pairing = self._number(1 << 30)
+        self._pairing = self._random.getrandbits(32)
 
     def noise(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if like.is_complex():
             parts = torch.view_as_real(like.resolve_conj())
             return torch.view_as_complex(self.noise(parts))
-        return self.tiled(self._table.to(dtype or like.dtype), like.shape)
+        return self.tiled(self._normal, like.shape, dtype or like.dtype)
 
-    def tiled(self, values: Tensor, shape: Sequence[int]) -> Tensor:
-        count = math.prod(shape)
-        turned = values.to(self._table.device).roll(self._number(len(values)))
-        return turned.repeat(count // len(values) + 1)[:count].view(shape)
+    def tiled(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        start, count = self._random.randrange(len(values)), math.prod(shape)
+        if start + count > len(values):
+            values = values.to(self._device, dtype).repeat((start + count) // len(values) + 1)
+        return values[start : start + count].to(self._device, dtype).view(shape)
 
     def paired(self, like: Tensor, dim: int, sign: int, scale: float = 4.0) -> Tensor:
         """Values of many sizes, each of which is there again along `dim`, times `sign`.
@@ -97,13 +100,10 @@ class Draw:
         """
         shape, length = list(like.shape), like.shape[dim]
         shape[dim] = length // 2
-        half = self.tiled((self._table**3).clamp(-100, 100).mul(scale).to(like.dtype), shape)
+        half = scale * self.tiled(self._spread, shape, like.dtype)
         shape[dim] = length % 2
         order = torch.randperm(length, generator=torch.Generator().manual_seed(self._pairing), device="cpu")
         return torch.cat([half, sign * half, half.new_zeros(shape)], dim).index_select(dim, order.to(half.device))
-
-    def _number(self, below: int) -> int:
-        return int(torch.randint(below, (), generator=self._generator, device="cpu"))
 
 
 @contextlib.contextmanager
@@ -230,7 +230,8 @@ def _same(found: Tensor, expected: Tensor, any_strides: bool) -> bool:
 
 
 @functools.cache
-def _table() -> Tensor:
-    """Its length is prime, so that the rows of a tensor that is tiled with it differ."""
+def _tables() -> Tensor:
+    """Normal values, and ones of many sizes. Their number is prime, so that the rows of a tiled tensor differ."""
     with torch.inference_mode(False):
-        return torch.randn(65_521, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+        normal = torch.randn(65_521, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+        return torch.stack([normal, normal**3])
