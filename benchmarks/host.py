@@ -65,7 +65,7 @@ def compare(name: str, size: int, lengths: int = 1) -> Iterator[Row]:
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
         batch = engine.generate(request)
         gc.freeze()
-        work = {"ours": functools.partial(engine.generate, request), "peer": sample_stock}
+        work: dict[str, Work] = {"ours": functools.partial(engine.generate, request), "peer": sample_stock}
         times = {side: [one / STEPS for one in own] for side, own in interleave(work, ROUNDS, warm=0).items()}
         yield Row(f"A step: {what}", "diffusers and PEFT", times["ours"], times["peer"], TIME)
         ours, peer = ([_operations(one) / STEPS] for one in work.values())

@@ -6,7 +6,6 @@ import itertools
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,11 @@ import lora
 import rollout
 import weightsync
 from benchmarks import models
+from benchmarks.releases import ROOT, checked_out
 from benchmarks.timing import Row, interleave
 from sleepwake import Sleeper
 
 _RELEASE = "1b82998"
-_ROOT = Path(__file__).parents[1]
 
 
 def run(device: torch.device) -> Iterator[Row]:
@@ -34,14 +33,10 @@ def run(device: torch.device) -> Iterator[Row]:
 
 
 def _against_the_release() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as release:
-        try:
-            archive = subprocess.check_output(["git", "archive", _RELEASE, "sleepwake"], cwd=_ROOT)
-            subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
-        except (OSError, subprocess.CalledProcessError):
-            print(f"Skipping the cost of sleep beside the release: git cannot give commit {_RELEASE}")
+    with checked_out(_RELEASE) as release:
+        if release is None:
             return
-        ours, peer = _costs([_ROOT, Path(release)], 7)
+        ours, peer = _costs([ROOT, release], 7)
     for column, work in enumerate(("First sleep", "Wake from level 2")):
         mine, theirs = ([one[column] for one in side] for side in (ours, peer))
         yield Row(f"{work}, and a first touch", "the release", mine, theirs, target=2, unit="CPU-s a GiB")
@@ -51,7 +46,7 @@ def _against_the_release() -> Iterator[Row]:
 
 def _costs(folders: list[Path], rounds: int) -> list[list[list[float]]]:
     """For the `sleepwake` in each folder, each round's costs. They take turns, after one round to warm up."""
-    command = [sys.executable, "-P", str(_ROOT / "benchmarks" / "sleep_cost.py")]
+    command = [sys.executable, "-P", str(ROOT / "benchmarks" / "sleep_cost.py")]
     readings: dict[subprocess.Popen[str], list[list[float]]] = {}
     with contextlib.ExitStack() as stack:
         for folder in folders:

@@ -1,7 +1,6 @@
 """Where a model computes, and its weights there, whoever has offloaded them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ def execution_device(model: nn.Module, modules: Sequence[nn.Module] = ()) -> tor
                 return concrete(device)
     if (device := fsdp.compute_device(model)) and device.type != "cpu":
         return concrete(device)
-    tables = chain((module._parameters for module in modules), (module._buffers for module in modules))
+    tables: list[Any] = [module._parameters for module in modules] + [module._buffers for module in modules]
     tensors = (tensor for table in tables if table for tensor in table.values() if tensor is not None)
     return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), None)
 
