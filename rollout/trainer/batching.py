@@ -55,12 +55,13 @@ def batches_of(
     parts: dict[int, list[int]] = {}  # by their first places
     for place, own in enumerate(needs):
         parts.setdefault(next((first for first in parts if needs[first] == own), place), []).append(place)
-    if not has_ranks() or all(map(_takes_any_calls, denoisers.modules.values())):
+    if not has_ranks():
         return list(parts.values()), True
     # Any rank may have drawn input images of several sizes, so those that share a sharded model compare their counts.
     family = family_named(spec_of(samples[0]).family)
-    agrees = "image" in family.inputs and any(map(fsdp.process_groups, denoisers.modules.values()))
-    for place in list(parts)[1:]:
+    agrees = "image" in family.inputs and is_sharded(denoisers)
+    in_step = len(parts) > 1 and (is_sharded(denoisers) or any(map(_broadcasts, denoisers.layers)))
+    for place in list(parts)[1:] if in_step else ():
         first, other = needs[0], needs[place]
         unlike = [name for name in first | other if first.get(name) != other.get(name)]
         if unlike != [_SHAPES] or not agrees:
@@ -74,6 +75,10 @@ def batches_of(
     return [*parts.values(), *[[0]] * idle], True
 
 
+def is_sharded(denoisers: Denoisers) -> bool:
+    return any(map(fsdp.process_groups, denoisers.modules.values()))
+
+
 def most_among_ranks(denoisers: Denoisers, number: int) -> int:
     """The largest `number` among the ranks that the model is sharded over."""
     most = torch.tensor(number, device=denoisers.device)
@@ -83,9 +88,9 @@ def most_among_ranks(denoisers: Denoisers, number: int) -> int:
     return int(most)
 
 
-def _takes_any_calls(model: nn.Module) -> bool:
+def _broadcasts(layer: nn.Module) -> bool:
     """DDP's forward pass involves the other ranks only to broadcast buffers."""
-    return isinstance(model, DistributedDataParallel) and not (model.broadcast_buffers and model.modules_buffers)
+    return isinstance(layer, DistributedDataParallel) and layer.broadcast_buffers and bool(layer.modules_buffers)
 
 
 def has_ranks() -> bool:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lora import fsdp, marks
+from lora import marks
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
 from rollout.policy import Applied
@@ -23,7 +23,7 @@ from rollout.result import Rollout, samples_of
 from rollout.sampling.spec import Sample
 from rollout.scales import POLICY
 from rollout.trainer import causes, stack_causes
-from rollout.trainer.batching import newest, spec_of
+from rollout.trainer.batching import is_sharded, newest, spec_of
 from rollout.trainer.pushed import are_unchanged, moved, pushed_weights, weight_causes
 from weightsync.weights.marks import Trained
 
@@ -56,7 +56,7 @@ _histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDi
 
 
 class FirstCheck:
-    """Does nothing once such a replay has been checked, or where it is not `wanted` as it cannot be exact."""
+    """Does nothing once such a replay has been checked. One that is not `as_sampled` cannot be exact."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class FirstCheck:
         batches: Sequence[Sequence[int]],
         on_mismatch: OnMismatch,
         *,
-        wanted: bool,
+        as_sampled: bool,
     ) -> None:
         self._pipeline, self._denoisers, self._rollout, self._on_mismatch = pipeline, denoisers, rollout, on_mismatch
         self._places = newest(rollout, rows)
@@ -76,18 +76,18 @@ class FirstCheck:
         self._sample = sample = samples_of(rollout)[self._rows[0]]
         self._history = _histories.setdefault(next(iter(denoisers.modules.values())), _History())
         policy, spec = sample.policy, spec_of(sample)
-        self._exact = all(spec_of(samples_of(rollout)[row]).exact for row in self._rows)
+        self._exact = as_sampled and all(spec_of(samples_of(rollout)[row]).exact for row in self._rows)
         self._trained = None if _lacks_policy(sample) else policy.trained
         weights = policy.base and policy.base.digest, policy.weights_version
         kernels = spec.precision, spec.batch_invariant, tuple(map(len, batches)), torch.is_grad_enabled()
-        self._key = repr((weights, policy.stack, kernels))
+        self._key = repr((weights, policy.stack, kernels, self._exact))
         self._pushed: list[Trained] = []
         self._left_behind: list[str] = []
         self._active: list[str] = []
         self._extra = 0  # how many more adapters the trainer has on than the engine had
         self._marks: dict[nn.Module, marks.Mark] = {}
         self._unserved = False  # the trainer trains something of which the engine was given nothing
-        self._due = wanted and self._is_due()
+        self._due = self._is_due()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -142,10 +142,9 @@ class FirstCheck:
                 self._marks[model] = mark
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
-        return bool(self._active) and not self._sharded()  # shards cannot be compared with another's snapshot
-
-    def _sharded(self) -> bool:
-        return any(map(fsdp.process_groups, self._denoisers.modules.values()))
+        return bool(self._active) and not is_sharded(
+            self._denoisers
+        )  # shards cannot be compared with another's snapshot
 
     def _own_causes(self) -> list[str] | None:
         """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
@@ -179,7 +178,7 @@ class FirstCheck:
         return any(trained.digest in marks.digests_of(self._pipeline, name, scale=scale) for name in self._active)
 
     def _report(self, gap: float, own: list[str]) -> None:
-        """A rollout that is not exact always has a gap, so there only another adapter counts."""
+        """A replay that cannot be exact always has a gap, so there only another adapter counts."""
         if not self._exact and not (own and (self._unserved or causes.GUESSED_SCALE in own)):
             self._settle(_Outcome.PASSED)
             return
@@ -207,7 +206,7 @@ class FirstCheck:
 
     def _causes(self, own: list[str]) -> tuple[list[str], list[str]]:
         """Those that are certain, and those that are only possible."""
-        denoisers, policy, sharded = self._denoisers, self._sample.policy, self._sharded()
+        denoisers, policy, sharded = self._denoisers, self._sample.policy, is_sharded(self._denoisers)
         found, doubts = causes.local(denoisers, self._rollout, self._rows, self._watch), []
         if not (self._unserved and self._extra):
             lower = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)

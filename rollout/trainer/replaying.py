@@ -91,8 +91,8 @@ def replay(
 
     scored: list[tuple[Tensor, Tensor | None]] = []
     found: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
-    wanted = not rebatch and guidance != "off"
-    check = FirstCheck(pipeline, denoisers, rollout, rows, batches, on_mismatch, wanted=wanted)
+    as_sampled = not rebatch and guidance != "off"
+    check = FirstCheck(pipeline, denoisers, rollout, rows, batches, on_mismatch, as_sampled=as_sampled)
     with check.watching():
         count = 0
         for places in batches:

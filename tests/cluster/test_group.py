@@ -402,6 +402,7 @@ def test_a_replica_added_later_catches_up_and_one_refusal_changes_none(ray, tmp_
     assert [path.name for path in tmp_path.glob("store/*policy/*.json")] == ["v00000000.json"]
 
 
+@pytest.mark.soak
 def test_if_one_replica_cannot_wake_all_stay_asleep(ray, sim):
     with rollout.launch(workers.on_sim, replicas=2, device=sim) as group:
         group.sleep()
@@ -451,6 +452,7 @@ def test_a_users_own_family_and_sampler_reach_the_replicas(ray, jitter):
         del rollout.families._families["doubling"]
 
 
+@pytest.mark.soak
 def test_batch_invariant_samples_are_the_same_from_any_number_of_replicas(ray):
     ask = engines.request("qwen", group_size=3, steps=3, shared_noise=True, window=(1, 3))
     whole = engines.engine("qwen", batch_invariant=True).generate(ask)

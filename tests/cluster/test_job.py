@@ -105,7 +105,7 @@ def test_the_training_example_as_a_job(cluster, model, tmp_path):
     assert lora.Adapter.load(tmp_path).ranks
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_an_fsdp2_trainer_shares_bundles_with_the_engines(cluster, model):
     log = run(cluster, sys.executable, "-c", ON_CPU, EXAMPLES / "fsdp_trainer.py", f"--model={model}", "--iterations=3")
     rows = re.findall(r"rank (\d)  version (\d)  digest (\w+) .* ratio gap (\S+)", log)

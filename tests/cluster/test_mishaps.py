@@ -99,6 +99,7 @@ def test_nan_is_no_number_of_seconds(group):
             rollout.launch("unread", **{option: math.nan})
 
 
+@pytest.mark.soak
 def test_a_replica_that_is_silent_as_it_computes_is_left_alone(group, controls, expected):
     pids = of_each(group, "pid")
     (controls / f"spin-{pids[0]}").write_text(str(2.5 * STALL_SECONDS))
@@ -157,6 +158,7 @@ def test_a_wake_that_kills_the_replica_fails_and_leaves_the_group_asleep(ray, tm
         assert len(group.generate(ASK)) == 4
 
 
+@pytest.mark.soak
 def test_a_replacement_has_the_weights_and_the_adapter_of_the_launch_or_does_not_serve(ray, tmp_path):
     (pipeline := tiny.make("ddpm")).save_pretrained(model := tmp_path / "model")
     adapter("ddpm").save(latest := tmp_path / "latest")
@@ -177,7 +179,7 @@ def test_a_replacement_has_the_weights_and_the_adapter_of_the_launch_or_does_not
     assert (after.digest, after.base) == (adapter("ddpm").digest, before.base)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_removed_placement_group_fails_its_replica_and_another_can_be_added(ray):
     room = ray.util.placement_group([{"memory": 1 << 20}])
     with rollout.launch(engines.factory("ddpm"), placement_group=room, gpus_per_replica=0) as group:

@@ -9,19 +9,29 @@ import lora
 import rollout
 import weightsync
 from examples.async_grpo import reward
+from tests.support import tiny
 from tests.support.cluster import require_ray
 from tests.support.pages import ROOT, with_negated_reward
 
 EXAMPLE = ROOT / "examples/async_grpo.py"
 
 
-def run(script, output):
+def run(script, output, *options):
     """The versions that sampled each iteration's groups."""
-    command = [sys.executable, script, "--iterations=4", "--workers=2", f"--output={output}"]
+    command = [sys.executable, script, "--iterations=4", "--workers=2", f"--output={output}", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "ReplayMismatch" not in done.stderr
     return [ast.literal_eval(versions) for versions in re.findall(r"sampled by (\[.*\])", done.stdout)]
+
+
+@pytest.mark.slow
+def test_its_samples_are_at_most_one_version_old(tmp_path):
+    require_ray()
+    tiny.make("ddpm").save_pretrained(tmp_path / "model")
+    sampled = run(EXAMPLE, tmp_path / "learned", f"--model={tmp_path / 'model'}")
+    assert len(sampled) == 4
+    assert {version - one for version, versions in enumerate(sampled) for one in versions} <= {0, 1}
 
 
 @pytest.mark.soak

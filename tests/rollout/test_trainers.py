@@ -1,6 +1,7 @@
 """What real trainers do around `replay`: widen outputs, autocast, set switches, pick steps, and change guidance."""
 
 import contextlib
+import gc
 import types
 from pathlib import Path
 
@@ -179,6 +180,15 @@ def test_bad_steps(steps, message):
 
 
 @pytest.fixture
+def in_ddp(tmp_path, monkeypatch):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    monkeypatch.setattr("rollout.trainer.batching.has_ranks", lambda: True)
+    yield torch.nn.parallel.DistributedDataParallel
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
 def among_ranks(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
@@ -220,7 +230,7 @@ def test_an_output_that_the_family_does_not_take_is_not_counted_as_wide():
     assert denoisers.wide_outputs
 
 
-def test_one_requests_images_of_other_shapes_replay_apart_unless_unknown_ranks_could_fall_out_of_step(monkeypatch):
+def test_one_requests_images_of_other_shapes_replay_apart():
     engine, trainer = pair("flux_kontext", batch_invariant=True)
     batch = engine.generate(request("flux_kontext", inputs={"image": [tiny.image(0, 12, 8), tiny.image(1, 8, 12)]}))
     rows, steps = [3, 0, 2], torch.tensor([[0], [2], [1]])
@@ -228,22 +238,20 @@ def test_one_requests_images_of_other_shapes_replay_apart_unless_unknown_ranks_c
     assert torch.equal(
         rollout.replay(trainer, batch, samples=rows, steps=steps), batch.log_probs[rows].gather(1, steps)
     )
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    with pytest.raises(ValueError, match="differ in the shapes of their prompts or images"):
-        rollout.replay(trainer, batch)
 
 
 @pytest.mark.parametrize(
     ("other", "message"),
     [({"guidance_scale": 5.0}, "guidance_scale: 3.0 and 5.0"), ({"inputs": {"max_sequence_length": 9}}, "the shapes")],
 )
-def test_rows_that_cannot_share_a_batch_among_ranks(other, message, among_ranks):
-    engine, trainer = pair("sd35", batch_invariant=True)
+def test_rows_that_cannot_share_a_batch_are_refused_where_ddp_would_hang(other, message, in_ddp):
+    engine, models = pair("sd35")
+    trainer = in_ddp(models.transformer)  # it has a buffer, which each call broadcasts
     pool = rollout.Rollout.concat([engine.generate(request("sd35", **ask)) for ask in ({}, other)])
     with pytest.raises(ValueError, match=f"samples 1 and 6 cannot share a batch, as they differ in {message}"):
         rollout.replay(trainer, pool, samples=[1, 6])
     assert torch.equal(rollout.replay(trainer, pool, samples=[7, 4]), pool.log_probs[[7, 4]])
+    assert torch.equal(rollout.replay(models, pool, samples=[1, 6]), pool.log_probs[[1, 6]])
 
 
 @pytest.mark.parametrize("name", ["sdxl", "sd35", "flux", "wan"])

@@ -22,8 +22,9 @@ def test_the_base_model_served_by_mistake_is_an_error_that_names_what_was_pushed
     engine, adapter = engines.engine("ddpm", **options), trainer_for(trainer := tiny.make("ddpm"))
     if name:
         engine.update_lora(weightsync.pack(adapter, version=0, name=name))
-    with pytest.raises(rollout.ReplayMismatch, match=f"no 'policy' .{said}"):
-        rollout.replay(trainer, engine.generate(ASK))
+    for more in ({}, {"rebatch": True}):
+        with pytest.raises(rollout.ReplayMismatch, match=f"no 'policy' .{said}"):
+            rollout.replay(trainer, engine.generate(ASK), **more)
     for deliberate in ({"adapter": None}, {"lora_scale": 0}):
         rollout.replay(trainer, engine.generate(request("ddpm", steps=3, **deliberate)))
     with trainer.unet.disable_adapter():
