@@ -142,9 +142,7 @@ class FirstCheck:
                 self._marks[model] = mark
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
-        return bool(self._active) and not is_sharded(
-            self._denoisers
-        )  # shards cannot be compared with another's snapshot
+        return bool(self._active) and not is_sharded(self._denoisers)  # shards cannot be compared with a whole
 
     def _own_causes(self) -> list[str] | None:
         """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""

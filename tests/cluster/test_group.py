@@ -39,7 +39,7 @@ def expected(seed=0, ask=ASK, loaded=None):
     """`loaded` goes into the model before there is an engine."""
     pipeline = tiny.make("ddpm")
     pipeline.unet.load_state_dict(loaded or {}, strict=False)
-    engine = rollout.Engine(pipeline, device="cpu", max_batch_size=2)
+    engine = rollout.Engine(pipeline, device="cpu")  # in one batch, unlike the group
     engine.update_lora(weightsync.pack(adapter("ddpm", seed), version=0))
     return engine.generate(ask)
 
@@ -85,7 +85,7 @@ def test_replicas_give_what_one_engine_gives_and_it_replays_exactly(group):
     batch = group.generate(ASK)
     assert same(batch, expected(1))
     assert (batch.version, batch.digest, len(group.actors)) == (2, receipt.digest, 2)
-    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+    assert torch.equal(rollout.replay(trainer, batch, samples=[5, 0, 3]), batch.log_probs[[5, 0, 3]])
 
 
 def test_a_group_branches_and_decodes_as_one_engine_does(group):
