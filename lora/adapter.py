@@ -56,7 +56,10 @@ class Adapter:
         `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
         says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
         """
-        return cls._of(*state_dict.parse(tensors, config, adapter_name, component))
+        adapter = cls._of(*state_dict.parse(tensors, config, adapter_name, component))
+        if config is None and all(layer.scale == 1 for layer in adapter._layout.layers):
+            marks.unscaled.append(adapter.digest)
+        return adapter
 
     @classmethod
     def load(

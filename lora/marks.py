@@ -6,6 +6,7 @@ hash of this rank's shards instead.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,8 @@ class Mark:
 
 # By a model's first LoRA layer, which is the same object through any wrapper.
 _marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
+# The digests of the last state dicts that this process read with no config. Shards could not be compared with them.
+unscaled: deque[str] = deque(maxlen=_KEPT)
 
 
 def leave(model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> None:

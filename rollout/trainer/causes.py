@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora import fsdp
+from lora import fsdp, marks
 from lora.formats import live
 from lora.names import components_of
 from rollout import base_weights, peft_layers
@@ -85,6 +85,23 @@ def trains_lora(denoisers: Denoisers) -> bool:
             if any(weight.requires_grad for weight in live.factors_of(layer, name)[1].parameters()):
                 return True
     return False
+
+
+def has_scale(denoisers: Denoisers) -> bool:
+    """Whether an adapter that is on has an alpha other than its rank."""
+    return any(scaling != 1 for adapter in peft_layers.active_in(denoisers.modules) for scaling in adapter.scalings())
+
+
+def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
+    """For denoisers that have the trained adapter too, but were not in the snapshot that was pushed."""
+    found = {name: marks.find(model, trained.digest) for name, model in denoisers.modules.items()}
+    adapter_name = next((mark.adapter_name for mark in found.values() if mark), None)
+    return [
+        f"an adapter that was not served: the trainer's {name} has {adapter_name!r} too, and the push left that out. "
+        "Call Adapter.from_peft on an object that has all the denoisers"
+        for name, model in denoisers.modules.items()
+        if adapter_name and not found[name] and next(live.layers_with(model, adapter_name), None)
+    ]
 
 
 def lora_has_effect(denoisers: Denoisers) -> bool:

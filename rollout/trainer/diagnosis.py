@@ -61,6 +61,8 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
         found += weight_causes(denoisers, base, sample.policy.weights_version)
         lower = stack_causes.differences(model, denoisers, sample, hashing=True)
         own = _adapter(model, denoisers, sample.policy)
+    if sample.policy.trained:
+        own = causes.left_out(denoisers, sample.policy.trained) or own
     found += lower.causes + ([] if lower.lacks_trained else own)
     return Diagnosis(gap, (found or lower.doubts or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
 

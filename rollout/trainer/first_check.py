@@ -1,6 +1,6 @@
 """Checking on-policy replays against their rollouts, with one wait for the device and no collective.
 
-Each version is checked once in each size of batch, the first time that the trainer holds what the engine held.
+Each rollout is checked once in each size of batch, the first time that the trainer holds what the engine held.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import enum
 import time
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -47,7 +47,8 @@ class _Outcome(enum.Enum):
 class _History:
     """One model's checks."""
 
-    outcomes: dict[Hashable, _Outcome] = dataclasses.field(default_factory=dict)  # oldest first
+    # By version and kind of call, oldest first, with the time of each. A check covers the samples made before it.
+    outcomes: dict[tuple[str, str], tuple[_Outcome, float]] = dataclasses.field(default_factory=dict)
     # When it was last seen to compute as an engine without its policy. Samples from before then are a later epoch's.
     untrained_at: float = -1.0
 
@@ -80,12 +81,13 @@ class FirstCheck:
         self._trained = None if _lacks_policy(sample) else policy.trained
         weights = policy.base and policy.base.digest, policy.weights_version
         kernels = spec.precision, spec.batch_invariant, tuple(map(len, batches)), torch.is_grad_enabled()
-        self._key = repr((weights, policy.stack, kernels, self._exact))
+        self._key = repr((weights, policy.stack, self._exact)), repr(kernels)
         self._pushed: list[Trained] = []
         self._left_behind: list[str] = []
         self._active: list[str] = []
         self._extra = 0  # how many more adapters the trainer has on than the engine had
         self._marks: dict[nn.Module, marks.Mark] = {}
+        self._guessed = False  # known without a look at the trainer's values
         self._unserved = False  # the trainer trains something of which the engine was given nothing
         self._due = self._is_due()
 
@@ -113,11 +115,12 @@ class FirstCheck:
             self._report(gap, own)
 
     def _is_due(self) -> bool:
-        denoisers, sample, outcome = self._denoisers, self._sample, self._history.outcomes.get(self._key)
+        denoisers, sample = self._denoisers, self._sample
+        outcome, checked_at = self._history.outcomes.get(self._key, (None, 0.0))
         if outcome is _Outcome.WARNED and self._on_mismatch == "warn":
             return False
-        unchecked = outcome is not _Outcome.PASSED
         newest_time = max(samples_of(self._rollout)[row].policy.time for row in self._rows)
+        unchecked = outcome is not _Outcome.PASSED or newest_time > checked_at
         unvouched = _lacks_policy(sample) and newest_time > self._history.untrained_at
         if not (unchecked or unvouched):
             return False
@@ -142,16 +145,23 @@ class FirstCheck:
                 self._marks[model] = mark
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
-        return bool(self._active) and not is_sharded(self._denoisers)  # shards cannot be compared with a whole
+        if is_sharded(self._denoisers):  # its shards cannot be compared with an adapter that was read elsewhere
+            self._guessed = trained.digest in marks.unscaled and causes.has_scale(self._denoisers)
+            return self._guessed
+        return bool(self._active)
 
     def _own_causes(self) -> list[str] | None:
         """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
         policy = self._sample.policy
+        if self._guessed:
+            return [causes.GUESSED_SCALE]
         if self._unserved:
             has_effect = self._extra and causes.lora_has_effect(self._denoisers)
             return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
         if are_unchanged(self._pushed, policy):
             return self._adapter_causes(self._trained) if self._trained else []
+        if self._has_passed():  # so this is a later epoch
+            return None
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
         own = self._adapter_causes(self._trained) if self._trained and causes.trains_lora(self._denoisers) else None
         self._left_behind = (
@@ -159,8 +169,13 @@ class FirstCheck:
         )
         return own if self._left_behind else None
 
+    def _has_passed(self) -> bool:
+        """Whether these samples were made before this version passed a check of any kind."""
+        outcomes = (found for (version, _), found in self._history.outcomes.items() if version == self._key[0])
+        return any(outcome is _Outcome.PASSED and self._sample.policy.time <= when for outcome, when in outcomes)
+
     def _adapter_causes(self, trained: Applied) -> list[str] | None:
-        found = []
+        found = causes.left_out(self._denoisers, trained)
         for model, mark in list(self._marks.items())[:1]:
             found += causes.factor_dtype(model, mark.adapter_name, mark.pushed_dtype)
         if self._holds(trained):
@@ -196,7 +211,7 @@ class FirstCheck:
 
     def _settle(self, outcome: _Outcome) -> None:
         outcomes = self._history.outcomes
-        outcomes[self._key] = outcome
+        outcomes[self._key] = outcome, time.time()
         if len(outcomes) > _KEPT:
             del outcomes[next(iter(outcomes))]
         if self._unserved and outcome is _Outcome.PASSED:
@@ -220,17 +235,19 @@ class FirstCheck:
         dtypes += [getattr(torch, precision.autocast)] if precision.autocast else []
         if self._denoisers.device.type == "cuda" and (precision.tf32_matmul or precision.tf32_convolution):
             dtypes.append(torch.float16)  # which has as many digits
-        return max(_FLOAT32_ROUNDING, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
+        return max(_FLOAT32_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes))
 
     def _heading(self) -> str:
         policy = self._sample.policy
         if self._unserved:
             pushed = "" if policy.held is None else f" ({list(policy.held) or 'no adapter'} had been pushed)"
+            if not self._active:
+                return "the trainer's weights had not been pushed when this rollout was made, and"
             return f"the engine had no {POLICY!r}{pushed}, so this rollout is not of the trainer's policy:"
         held, versions = [], []
         if self._trained:
             held.append("the adapter")
-            versions.append(f"version {self._trained.version}")
+            versions.append("from lora_path" if self._trained.version is None else f"version {self._trained.version}")
         if self._pushed and not self._left_behind:
             held.append("the pushed weights")
             versions.append(f"weights version {policy.weights_version}")

@@ -10,6 +10,7 @@ import types
 import warnings
 from pathlib import Path
 
+import peft
 import torch
 from torch import distributed
 from torch.distributed import fsdp
@@ -180,6 +181,20 @@ def off_policy_first(wrap):
     return counts
 
 
+def guessed_scale():
+    """The usual export from FSDP2: a gathered state dict, which has no config."""
+    engine, trainer = pair("sd35")
+    model = fsdp2(trainer.transformer)
+    tensors = {name: whole(one) for name, one in peft.get_peft_model_state_dict(model).items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*alpha = rank")
+        engine.update_lora(weightsync.pack(lora.Adapter.from_state_dict(tensors), version=1))
+    try:
+        rollout.replay(model, engine.generate(request("sd35", steps=2)))
+    except rollout.ReplayMismatch as error:
+        return str(error)
+
+
 def retrained(wrap, dtype=torch.float32, head_only=False):
     """Real steps on the whole denoiser, or on a head beside a LoRA, each pushed and replayed."""
     engine, trainer = engines.engine("sd35", dtype=dtype), denoisers("sd35")
@@ -288,6 +303,7 @@ SCENARIOS = {
     "fsdp1 uncast": lambda: mixed(
         "sd35", functools.partial(fsdp1, **NARROW, buffer_dtype=BF16, cast_root_forward_inputs=False)
     ),
+    "fsdp2 guessed scale": guessed_scale,
     "fsdp2 off policy": lambda: off_policy_first(fsdp2),
     "fsdp2 weights off policy": lambda: weights_off_policy_first(torch.float32),
     "fsdp2 cast state off policy": lambda: weights_off_policy_first(BF16, lambda model: model.state_dict()),

@@ -51,6 +51,10 @@ def test_shards_tell_whether_a_replay_is_on_policy_with_no_collective(ranks, sce
     assert [rank[scenario] for rank in ranks] == [[0, 1]] * 2
 
 
+def test_a_sharded_trainers_state_dict_without_its_config_is_an_error(ranks):
+    assert ["a guessed scale" in rank["fsdp2 guessed scale"] for rank in ranks] == [True, True]
+
+
 @pytest.mark.parametrize("scenario", RETRAINED)
 def test_trained_weights_are_pushed_and_replayed_exactly(ranks, scenario):
     for found in (rank[scenario] for rank in ranks):

@@ -106,6 +106,13 @@ def guessed_scale():
     return trainer.transformer, engine.generate(request("sd35", **ASK))
 
 
+def one_expert_pushed():
+    engine, trainer = pair("wan22")
+    adapter = lora.Adapter.from_peft(trainer.transformer, component="transformer")
+    engine.update_lora(weightsync.pack(adapter, version=1))
+    return trainer, engine.generate(request("wan22"))
+
+
 def attention_backend():
     model, batch = made("flux", ask={"group_size": 8})  # only rounding differs, and few log-probs show that
     for module in model.modules():
@@ -118,6 +125,7 @@ def attention_backend():
 FAULTS = [
     (other_weights, r"other base weights: .* transformer\.proj_out\.weight$", "other base weights"),
     (guessed_scale, "a guessed scale", None),
+    (one_expert_pushed, "transformer_2 has 'default' too, and the push left that out", None),
     (other_dtype, "another dtype: bfloat16 on the trainer and float32 on the engine", None),
     (narrowed_norms, "another dtype: bfloat16 on the trainer and float32 on the engine, in transformer.scale_sh", None),
     (cast_after_the_push, "adapter in bfloat16, and the engine was given it in float32", None),
@@ -278,6 +286,14 @@ def test_the_check_reads_from_the_device_once(sim):
     with ema_swapped_in(model):
         assert reads() == 1
     assert [reads(), reads()] == [1, 0]
+
+
+def test_a_replay_that_has_passed_does_not_vouch_for_a_later_rollout():
+    engine, trainer = pair("sd35")
+    rollout.replay(trainer, engine.generate(request("sd35", **ASK)))
+    trainer.transformer.proj_out.bias.data += 0.1
+    with pytest.raises(rollout.ReplayMismatch, match="other base weights"):
+        rollout.replay(trainer, engine.generate(request("sd35", **ASK)))
 
 
 def test_a_replay_that_has_passed_does_not_vouch_for_another_size_of_batch():

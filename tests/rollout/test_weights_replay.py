@@ -133,6 +133,18 @@ def norms_beside_a_frozen_lora():
     return trainer
 
 
+def test_a_step_that_moves_the_weights_and_not_the_adapter_is_a_later_epoch():
+    trainer = norms_beside_lora()
+    with engines.engine("sd35") as engine:
+        push(engine, trainer, 0)
+        batch = sample(engine)
+    rollout.replay(trainer, batch, samples=[0, 1, 2])
+    for name, weight in trainer.transformer.named_parameters():
+        if weight.requires_grad and "lora_" not in name:
+            weight.data += 0.01
+    assert not torch.equal(rollout.replay(trainer, batch, samples=[3]), batch.log_probs[3:])
+
+
 def test_a_trainer_that_pushes_its_adapter_again_but_not_its_weights_is_told():
     trainer = norms_beside_lora()
     with engines.engine("sd35") as engine:

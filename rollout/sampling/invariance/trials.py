@@ -72,7 +72,7 @@ class Draw:
     """Seeded values for a trial. They come from a short table, as a weight's worth of new ones is slow to make."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._where = device
         self._normal, self._spread = _tables().to(device)
         self._random = random.Random(0)
         self.next_round()
@@ -89,8 +89,8 @@ class Draw:
     def tiled(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         start, count = self._random.randrange(len(values)), math.prod(shape)
         if start + count > len(values):
-            values = values.to(self._device, dtype).repeat((start + count) // len(values) + 1)
-        return values[start : start + count].to(self._device, dtype).view(shape)
+            values = values.to(self._where, dtype).repeat((start + count) // len(values) + 1)
+        return values[start : start + count].to(self._where, dtype).view(shape)
 
     def paired(self, like: Tensor, dim: int, sign: int, scale: float = 4.0) -> Tensor:
         """Values of many sizes, each of which is there again along `dim`, times `sign`.
