@@ -20,7 +20,7 @@ import weightsync
 from benchmarks import models
 from benchmarks.timing import Row, Work, interleave
 
-STEPS, ROUNDS = 10, 5
+STEPS, ROUNDS = 10, 3
 TIME, OPERATIONS = 1 / 1.4, 1 / 1.25
 _HEADS = {"attention_head_dim": 16, "num_attention_heads": 1, "joint_attention_dim": 16}
 _ATTENTION = [f"attn.{name}" for name in models.ATTENTION]
@@ -34,11 +34,11 @@ def run(_: torch.device) -> Iterator[Row]:
         yield from compare("SD3.5", size)
         yield from compare("FLUX", size)
         yield from compare("Qwen-Image", size)
-        yield from compare("Qwen-Image", size, lengths=3)
-        yield from compare("Qwen-Image", size, lengths=size)
+        yield from compare("Qwen-Image", size, lengths=3, training=False)
+        yield from compare("Qwen-Image", size, lengths=size, training=size == 8)
 
 
-def compare(name: str, size: int, lengths: int = 1) -> Iterator[Row]:
+def compare(name: str, size: int, lengths: int = 1, *, training: bool = True) -> Iterator[Row]:
     """The prompts have that many different `lengths`."""
     torch.manual_seed(0)
     base, targets, fields = {"SD3.5": _sd35, "FLUX": _flux, "Qwen-Image": _qwen}[name]()
@@ -70,6 +70,8 @@ def compare(name: str, size: int, lengths: int = 1) -> Iterator[Row]:
         yield Row(f"A step: {what}", "diffusers and PEFT", times["ours"], times["peer"], TIME)
         ours, peer = ([_operations(one) / STEPS] for one in work.values())
         yield Row("... its operations", "diffusers and PEFT", ours, peer, OPERATIONS, "kernels")
+    if not training:
+        return
     work = {  # in a new order each time, so that unequal prompts never have the same padding twice
         "ours": lambda: rollout.replay(trainer, batch, samples=torch.randperm(size), steps=[0]).sum().backward(),
         "peer": lambda: trainer(**call)[0].square().mean().backward(),

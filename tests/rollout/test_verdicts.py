@@ -182,10 +182,11 @@ def test_trials_inside_a_checkpoint_change_no_gradient_and_draw_no_random_number
     assert torch.get_rng_state().equal(state)
 
 
-def test_a_batch_launches_about_as_many_kernels_as_a_plain_one(one_thread):
-    def kernels(**options):
-        engine, count = engines.engine("sd35", 0, **options), itertools.count()
-        asked = request("sd35", group_size=16, steps=2, decode=False)
+@pytest.mark.parametrize("name", ["sd35", "qwen"])
+def test_no_trial_fails_and_most_operations_leave_the_loop_over_rows(name, one_thread, caplog):
+    def kernels():
+        engine, count = engines.engine(name, 0), itertools.count()
+        asked = request(name, group_size=16, steps=2, decode=False)
         engine.generate(asked)
 
         class Counting(TorchDispatchMode):
@@ -199,7 +200,9 @@ def test_a_batch_launches_about_as_many_kernels_as_a_plain_one(one_thread):
 
     with always_by_row():
         slow = kernels()
-    assert kernels() < slow / 3
+    with fresh_verdicts(), caplog.at_level("DEBUG", trials.logger.name):
+        assert kernels() < slow / 3
+    assert "a trial of" not in caplog.text
 
 
 def test_a_model_that_reads_values_is_intercepted_at_every_call():

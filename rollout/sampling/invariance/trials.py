@@ -6,6 +6,7 @@ values in the real layout, holds for every later call that is like it.
 
 import contextlib
 import functools
+import logging
 import math
 import random
 from abc import ABC, abstractmethod
@@ -19,6 +20,8 @@ from torch import Tensor
 from rollout.sampling import checkpointing
 from rollout.sampling.invariance import rows
 from rollout.sampling.precision import Precision
+
+logger = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -83,7 +86,7 @@ class Draw:
     def noise(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if like.is_complex():
             parts = torch.view_as_real(like.resolve_conj())
-            return torch.view_as_complex(self.noise(parts))
+            return torch.view_as_complex(self.noise(parts).clone())
         return self.tiled(self._normal, like.shape, dtype or like.dtype)
 
     def tiled(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -171,10 +174,12 @@ def _quickest(rule: Rule, function: Function, args: Arguments, kwargs: Keywords)
     made_up = all(type(one) in PLAIN and one.numel() for one in tensors)  # a quantised weight cannot be
     if made_up and "out" not in kwargs and math.prod(args[0].shape[1:]) < _LARGE_ROW:
         for route in rule.quicker(function, args, kwargs):
-            # A route that this device lacks, or has no room to try, is passed over.
-            with checkpointing.unrecorded(), contextlib.suppress(RuntimeError):
-                if _agrees(route, rule, function, args, kwargs):
-                    return route
+            try:
+                with checkpointing.unrecorded():
+                    if _agrees(route, rule, function, args, kwargs):
+                        return route
+            except RuntimeError as error:  # this device lacks the route, or has no room to try it
+                logger.debug("a trial of %s failed: %s", function.__name__, str(error))
     return rule.by_row
 
 
