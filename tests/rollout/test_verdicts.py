@@ -1,5 +1,6 @@
 """An operation runs whole only where that gives its by-row bits. A wrong verdict would be silent."""
 
+import copy
 import itertools
 
 import pytest
@@ -218,6 +219,26 @@ def test_a_model_that_reads_values_is_intercepted_at_every_call():
         call_model(model, [x * torch.tensor([1, -1, -1, -1, -1, -1])[:, None]], {})  # one row, which runs whole
         assert call_model(model, [x], {}).equal(expected)
     assert not model(x).equal(expected)
+
+
+@pytest.mark.parametrize("kind", ["compiled", "made afresh"])
+def test_a_layer_that_no_switch_reaches_is_intercepted_at_every_call(kind):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(512, 96)
+
+        def forward(self, x):
+            return (self.layer if kind == "compiled" else copy.copy(self.layer))(x)
+
+    model, x, surveys = Model(), noise(6, 512), {}
+    if kind == "compiled":
+        model.layer.compile()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with by_row(True, surveys):
+            first, second = (call_model(model, [x], {}) for _ in range(2))
+        assert second.equal(first)
+        assert not model(x).equal(first)
 
 
 def test_a_trainers_survey_does_not_outlast_a_change_of_adapter():

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from lora.names import modules_in
+
 _STATES = 4  # of one trainer, such as with its adapter on and off
 _CALL = nn.Module.__call__.__code__
 _READERS = frozenset(
@@ -56,7 +58,9 @@ class Survey:
 
     def switches(self, model: nn.Module) -> "Switches":
         """The modules in which interception is to be switched on or off."""
-        if self._reads_values:
+        # No switch would reach a module that was compiled in place, or one that is made afresh in each call.
+        reached = {module for module in modules_in(model) if module._compiled_call_impl is None}
+        if self._reads_values or not self._needing <= reached:
             return []
         quiet = [model, *(child for module in self._needing for child in _called_children(module))]
         found = dict.fromkeys(quiet, False) | dict.fromkeys(self._needing, True)
