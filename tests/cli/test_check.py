@@ -23,6 +23,8 @@ from tests.support import devices, tiny
 from tests.support.pages import ROOT
 from weightsync.receiver import Receiver
 
+pytestmark = pytest.mark.slow
+
 CHECKS = checks(device_chosen=False)
 
 
@@ -59,7 +61,6 @@ def fails(name, subject, words):
     assert (result.verdict, words in result.detail) == ("fail", True), result
 
 
-@pytest.mark.slow
 def test_on_a_device_every_row_passes_but_for_kernels_that_it_lacks(device, tmp_path, request, capsys):
     if device == "sim:0":
         request.getfixturevalue("byte_clock")
@@ -82,7 +83,6 @@ sys.exit(main(["check", "--device", "cpu"]))
 """
 
 
-@pytest.mark.slow
 def test_on_a_cpu_it_needs_no_ray_or_download_and_passes_nothing_that_it_cannot_see(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
@@ -102,7 +102,6 @@ def test_on_a_cpu_it_needs_no_ray_or_download_and_passes_nothing_that_it_cannot_
         assert (rows[row["name"]].keys(), rows[row["name"]]["figures"].keys()) == (row.keys(), row["figures"].keys())
 
 
-@pytest.mark.slow
 def test_a_users_model_with_a_failure_an_error_and_an_interrupt(tmp_path, monkeypatch, capsys):
     tiny.make("sd3").save_pretrained(tmp_path / "model")
     monkeypatch.setattr(chunk, "SHARED_MEMORY", tmp_path / "missing")
@@ -129,7 +128,6 @@ def test_a_users_model_with_a_failure_an_error_and_an_interrupt(tmp_path, monkey
         assert words in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_pipeline_with_no_family_has_no_replay_and_its_refusal_is_no_failed_row(tmp_path, monkeypatch, capsys):
     tiny.make("ddpm").save_pretrained(tmp_path)
     for module in ("rollout.check.subject", "rollout.runners.diffusers"):
@@ -157,7 +155,6 @@ def test_a_model_that_does_not_fit_is_not_run_or_is_offloaded_and_spoils_no_late
     assert result_of("memory returned at level 1", subject).verdict == "pass"
 
 
-@pytest.mark.slow
 def test_a_run_in_which_nothing_fits_is_no_success(sim, tmp_path, capsys):
     tiny.make("ddpm").save_pretrained(tmp_path)
     with devices.room_for(1000):

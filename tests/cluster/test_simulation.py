@@ -17,6 +17,8 @@ from tests.support.needs import soak_unless
 from tests.support.simulation.promises import UNHEARD
 from tests.support.simulation.schedule import simulate
 
+pytestmark = pytest.mark.slow
+
 
 def ending(call):
     return "unheard" if call.outcome is UNHEARD else type(call.outcome).__name__ if call.failed else "done"
@@ -33,7 +35,6 @@ def test_three_hundred_schedules_keep_the_promises_and_meet_every_kind_of_ending
     assert "UpdateError" in endings["update_lora"] & endings["update_weights"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", soak_unless(range(1000, 11_000, 1000), lambda first: first < 3000))
 def test_a_thousand_more_schedules_keep_the_promises(first):
     for seed in range(first, first + 1000):

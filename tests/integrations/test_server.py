@@ -14,6 +14,8 @@ from rollout.integrations.verl.options import Options
 from rollout.integrations.verl.server import Server
 from tests.integrations.trainer import ARCHITECTURES, PARAMS, Trainer
 
+pytestmark = pytest.mark.slow
+
 ROUNDING = 1e-5
 BOTH = pytest.mark.parametrize("name", ["qwen", "sd35"])
 

@@ -11,6 +11,8 @@ from tests.support import engines, tiny
 from tests.support.engines import FAMILIES, request
 from tests.support.needs import soak_unless
 
+pytestmark = pytest.mark.slow
+
 BOTH = ["fold", "compile"]
 ASK = request("sd35", steps=1)
 OTHER_DECODERS = ("ddpm", "qwen", "wan", "sana", "hunyuan", "ltx")

@@ -9,6 +9,8 @@ from tests.support.needs import soak_unless
 from tests.support.trainers import pair
 from weightsync import pack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", soak_unless(["ddpm", "sdxl", "flux", "qwen", "wan22"], engines.FEW.__contains__))
 def test_asleep_only_the_adapter_is_on_the_device_and_a_push_lands_there(device, name):

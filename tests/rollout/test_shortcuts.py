@@ -19,6 +19,8 @@ from tests.support.engines import FAMILIES, adapter, request, same
 from tests.support.needs import soak_unless
 from tests.support.trainers import pair
 
+pytestmark = pytest.mark.slow
+
 FOLD = ["fold"]
 ASK = request("sd35", window=(1, 2))
 
@@ -162,7 +164,6 @@ def test_compiled_blocks_take_an_adapter_that_comes_later_and_to_one_of_them(blo
     assert (batch.final_latents - before.final_latents).abs().max() > 2e-3
 
 
-@pytest.mark.slow
 def test_kinds_of_block_times_shapes_may_pass_the_compilers_usual_limit(graphs):
     engine = engines.engine("sd35", shortcuts=["compile"])
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
@@ -190,7 +191,6 @@ def test_a_machine_that_cannot_compile_goes_on_without(monkeypatch, caplog):
     assert caplog.text.count("go on without compiling") == 1
 
 
-@pytest.mark.slow
 def test_all_of_them_with_the_real_compiler(caplog):
     trainer, ask = tiny.make("wan"), request("wan", steps=20, window=(8, 10), group_size=1)
     update = weightsync.pack(trainer_for(trainer), version=0)

@@ -16,6 +16,8 @@ from tests.support import devices
 from tests.support.memory import Awkward, full_disk
 from weightsync.weights.values import bytes_of
 
+pytestmark = pytest.mark.slow
+
 NAMES = [name for name, _ in Awkward().named_parameters()]
 X = torch.linspace(-1, 1, 64)
 
