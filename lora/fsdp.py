@@ -1,4 +1,4 @@
-"""What FSDP1 and FSDP2 have done to a model. All that leans on their internals is here."""
+"""What FSDP1, FSDP2 and DeepSpeed have done to a model. All that leans on their internals is here."""
 
 import contextlib
 import sys
@@ -52,6 +52,11 @@ def is_flattened(model: nn.Module) -> bool:
     """Whether FSDP1 holds some of its parameters, and has not summoned them to this rank."""
     handles = [unit._handle for unit in _units(model).first if unit._handle is not None]
     return any(one._training_state.name != "SUMMON_FULL_PARAMS" or one.is_sharded(one.flat_param) for one in handles)
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    """Whether DeepSpeed's ZeRO-3 has dealt it out among the ranks, and has not gathered it just now."""
+    return hasattr(parameter, "ds_shape") and parameter.shape != parameter.ds_shape
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:

@@ -108,6 +108,11 @@ def _read(
     up = children["lora_B"]._modules[adapter]
     down = children["lora_A"]._modules[adapter]
     parts = {"down": _parameter(down, "weight", shards), "up": _parameter(up, "weight", shards)}
+    if any(map(fsdp.is_partitioned, parts.values())):
+        raise AdapterError(
+            f"{name} is partitioned by DeepSpeed's ZeRO-3; call from_peft on every rank inside "
+            "deepspeed.zero.GatheredParameters(the adapter's parameters), or use ZeRO-2"
+        )
     if parts["down"].dim() < 2:
         raise AdapterError(f"{name} is flattened by FSDP; call from_peft inside summon_full_params, or use FSDP2")
     if up._parameters.get("bias") is not None:
