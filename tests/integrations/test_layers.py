@@ -1,5 +1,6 @@
 """Which of the trainer's layers reach the engine."""
 
+import re
 import sys
 import types
 
@@ -8,9 +9,10 @@ import pytest
 from peft.tuners.lora import LoraLayer
 
 from rollout.integrations.verl import block_keys
-from rollout.integrations.verl.targets import missing_layers
+from rollout.integrations.verl.targets import check_layers, missing_layers
 from tests.support import tiny
 from tests.support.adapters import randomise
+from weightsync import UpdateError
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,22 @@ def test_missing_layers_are_those_that_peft_adapted_and_the_push_lacks(selectors
     for config in (selectors, trained.peft_config["default"].to_dict()):  # PEFT writes "all-linear" out
         assert missing_layers(base, config, [f"transformer.{name}" for name in adapted]) == []
         assert missing_layers(base, config, [f"transformer.{name}" for name in {*adapted} - {*outside}]) == outside
+
+
+@pytest.mark.parametrize("name", ["qwen", "sd35"])
+def test_the_setting_that_a_refusal_names_trains_just_what_was_pushed(name):
+    def adapted(targets):
+        model = tiny.make(name).transformer
+        model.add_adapter(peft.LoraConfig(target_modules=targets))
+        return [path for path, module in model.named_modules() if isinstance(module, LoraLayer)]
+
+    base = tiny.make(name).transformer
+    pushed = [path for path in adapted("all-linear") if path.startswith("transformer_blocks.")]
+    with pytest.raises(UpdateError, match="lacks") as refusal:
+        check_layers(base, {"target_modules": "all-linear"}, pushed)
+    targets = re.search(r"model\.target_modules=\[(.*)\]", str(refusal.value))[1].split(",")
+    assert adapted(targets) == pushed
+    check_layers(base, {"target_modules": targets}, pushed)
 
 
 def test_a_blocks_state_dict_gives_that_blocks_part_of_the_adapter(monkeypatch):

@@ -178,11 +178,23 @@ def test_a_sample_is_labelled_with_what_made_it(serve, run):
         gate.opened.set()
         return await asyncio.gather(before, pushed, after)
 
-    before, (receipt, missing), after = run(around_a_push())
+    before, receipt, after = run(around_a_push())
     assert [before.extra_fields[label] for label in ("global_steps", "lora_version")] == [7, 0]
     assert [after.extra_fields[label] for label in ("global_steps", "lora_version")] == [8, 1]
-    assert (after.extra_fields["lora_digest"], missing) == (receipt.digest, [])
+    assert after.extra_fields["lora_digest"] == receipt.digest
     assert max(trainer.gap(before), newer.gap(after)) < ROUNDING
+
+
+def test_a_push_that_lacks_trained_layers_is_not_served(serve, run):
+    server, trainer = serve("qwen")
+    wider = Trainer("qwen", seed=1, targets=["to_q", "img_in"])
+    blocks = {name: one for name, one in wider.tensors().items() if "blocks" in name}
+    adapter = lora.Adapter.from_state_dict(blocks, wider.config)
+    with pytest.raises(weightsync.UpdateError, match=r"has 2 layers, and lacks 1 .*\['img_in'\]"):
+        run(server.push(weightsync.pack(adapter, version=1), 8, wider.config, list(adapter.ranks)))
+    output = run(server.generate(**trainer.call()))
+    assert output.extra_fields["lora_version"] == 0
+    assert trainer.gap(output) < ROUNDING
 
 
 def test_abort_cancels_and_holds_new_calls_until_resume(serve, run, monkeypatch):

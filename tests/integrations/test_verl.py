@@ -5,7 +5,6 @@ import importlib
 import os
 import sys
 import types
-import warnings
 
 import pytest
 import torch
@@ -158,14 +157,13 @@ def test_a_bad_push_is_refused_and_the_last_one_serves(job):
     assert trainer.gap(sample(job, trainer)) < 1e-5
 
 
-def test_a_push_that_lacks_layers_warns(job):
+def test_a_push_that_lacks_layers_is_refused(job):
     trainer = Trainer("qwen", targets=["to_q", "img_in"])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "the push has")
-        asyncio.run(send(job.clients[0], trainer.tensors(), trainer.config))
+    asyncio.run(send(job.clients[0], trainer.tensors(), trainer.config))
     blocks = {name: one for name, one in trainer.tensors().items() if "blocks" in name}
-    with pytest.warns(UserWarning, match=r"has 2 layers, and lacks 1 .*\['img_in'\]"):
+    with pytest.raises(UpdateError, match=r"has 2 layers, and lacks 1 .*\['img_in'\]"):
         asyncio.run(send(job.clients[0], blocks, trainer.config))
+    assert trainer.gap(sample(job, trainer)) < 1e-5
 
 
 def test_a_checkpoint_engines_push_between_abort_and_resume(job):

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -87,14 +86,7 @@ class Client(BaseRollout):
         if self._latest is not None:
             version = (self._latest.version or 0) + (adapter.digest != self._latest.digest)
         update = pack(adapter, version=version)
-        self._latest, missing = await self._server().push.remote(update, step, peft_config, list(adapter.ranks))
-        if missing:
-            warnings.warn(
-                f"the push has {len(adapter.ranks)} layers, and lacks {len(missing)} that its config targets, such as "
-                f"{missing[:3]}. They are trained but never sampled with, so the log-probs will drift apart. With "
-                "FSDP2 or layered_summon VeRL-Omni sends only the blocks' layers: keep model.target_modules to those",
-                stacklevel=1,
-            )
+        self._latest = await self._server().push.remote(update, step, peft_config, list(adapter.ranks))
 
     def _server(self) -> Any:
         """Looked up at each use, as it starts after the ranks."""

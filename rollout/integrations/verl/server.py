@@ -11,7 +11,7 @@ from rollout.families import register_family
 from rollout.integrations.verl import NAME, sampling
 from rollout.integrations.verl.options import Options
 from rollout.integrations.verl.sampling import Output, Params
-from rollout.integrations.verl.targets import missing_layers
+from rollout.integrations.verl.targets import check_layers
 from rollout.integrations.verl.token_ids import FAMILIES, SD3_TOKENIZERS, Ids, Prompt
 from rollout.runners.loading import load_pipeline
 from rollout.runtime.pending import Pending
@@ -103,12 +103,12 @@ class Server:
 
     async def push(
         self, update: Update, step: int | None, peft_config: Mapping[str, Any], layers: Sequence[str]
-    ) -> tuple[Receipt, list[str]]:
-        """Also returns the layers that the config targets and the update lacks."""
-        missing = missing_layers(self._pipeline.transformer, peft_config, layers)
+    ) -> Receipt:
+        """Serve an adapter, unless its `layers` are fewer than those that its config trains."""
+        check_layers(self._pipeline.transformer, peft_config, layers)
         receipt = await self._engine.submit.update_lora(update)
         self._steps[receipt.version] = step
-        return receipt, missing
+        return receipt
 
     async def collective_rpc(self, method: str, kwargs: Mapping[str, Any]) -> None:
         """How VeRL-Omni gives a standalone replica the config of the tensors that it is about to broadcast."""

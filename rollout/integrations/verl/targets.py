@@ -1,11 +1,26 @@
-"""Which layers a push leaves out. The trainer goes on training them, so its policy drifts from the engine's."""
+"""Refusing a push that leaves out trained layers, as the trainer's policy would drift from the engine's."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
+from weightsync import UpdateError
+
 _SELECTORS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+_BLOCK = re.compile(r"^(transformer\.)?(transformer_blocks\.\d+\.)?")
+
+
+def check_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> None:
+    """Raise `UpdateError` if the paths `pushed` lack a layer that PEFT adapts under this config."""
+    if missing := missing_layers(transformer, peft_config, pushed):
+        targets = ",".join(sorted({_BLOCK.sub("", path) for path in pushed}))
+        raise UpdateError(
+            f"the push is refused: it has {len(pushed)} layers, and lacks {len(missing)} that its config trains, such "
+            f"as {missing[:3]}. With FSDP2 or layered_summon, VeRL-Omni sends only the layers inside the blocks. "
+            f"To train just those that it sent, set actor_rollout_ref.model.target_modules=[{targets}]"
+        )
 
 
 def missing_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> list[str]:
