@@ -11,6 +11,7 @@ import torch
 
 from rollout.config import EngineConfig
 from rollout.runners import notices
+from weightsync.environment import visibility_variable
 
 GpuIds = Sequence[int | str]  # as `ray.get_gpu_ids` gives them: the node's own names for its cards
 
@@ -31,7 +32,7 @@ def on_assigned_gpu(config: EngineConfig, assigned: GpuIds) -> EngineConfig:
         _check_seen(int(index), f"device={str(config.device)!r}")
         return config
     if assigned:
-        first = torch_indices(assigned, os.environ.get(_visibility()))[0]
+        first = torch_indices(assigned, os.environ.get(visibility_variable()))[0]
         _check_seen(first, f"Ray's GPU {_listed(assigned)}")
     else:
         first = 0
@@ -51,17 +52,10 @@ def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
     shown = [one.strip() for one in (visible or "").split(",")]
     if not set(ids) <= set(shown):
         raise RuntimeError(
-            f"Ray gave this replica GPU {_listed(assigned)}, but its {_visibility()} is {visible!r:.200}; "
+            f"Ray gave this replica GPU {_listed(assigned)}, but its {visibility_variable()} is {visible!r:.200}; "
             "set that before Ray starts on the node, and do not change it in a worker"
         )
     return sorted(map(shown.index, ids))
-
-
-def _visibility() -> str:
-    """The variable that says which cards this process sees."""
-    return (
-        "HIP_VISIBLE_DEVICES" if torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    )
 
 
 def _show_only(assigned: GpuIds, ranks: object) -> None:
@@ -71,17 +65,17 @@ def _show_only(assigned: GpuIds, ranks: object) -> None:
             f"tensor_parallel_size={ranks} needs {ranks} GPUs, but Ray gave this replica {len(assigned)}; "
             f"pass gpus_per_replica={ranks}"
         )
-    visible = os.environ.get(_visibility())
+    visible = os.environ.get(visibility_variable())
     indices = torch_indices(assigned, visible)
     cards = indices if visible is None else [visible.split(",")[index].strip() for index in indices]
-    os.environ[_visibility()] = _listed(cards)
+    os.environ[visibility_variable()] = _listed(cards)
 
 
 def _check_seen(index: int, what: str) -> None:
     if index >= (count := torch.cuda.device_count()):
         raise RuntimeError(
-            f"{what} is cuda:{index}, but this replica's torch sees {count} GPU(s), with {_visibility()}="
-            f"{os.environ.get(_visibility())!r:.200}. Leave the device's index out to use the card that Ray assigns, "
+            f"{what} is cuda:{index}, but this replica's torch sees {count} GPU(s), with {visibility_variable()}="
+            f"{os.environ.get(visibility_variable())!r:.200}. Leave the device's index out to use the card that Ray assigns, "
             "and give Ray no more GPUs than the node has"
         )
 
@@ -90,7 +84,7 @@ def _why_unusable(config: EngineConfig, assigned: GpuIds) -> str:
     wanted = f"Ray gave this replica GPU {_listed(assigned)}" if assigned else f"device is {str(config.device)!r}"
     if not (torch.version.cuda or torch.version.hip):
         cause = f"its torch {torch.__version__} is a CPU build. Install a CUDA build on that node"
-    elif not assigned and os.environ.get(_visibility()) == "":
+    elif not assigned and os.environ.get(visibility_variable()) == "":
         cause = "Ray gave this replica no GPU, and its node shows it none. Pass gpus_per_replica, such as 0.1"
     else:
         cause = (
