@@ -28,6 +28,15 @@ class BaseTensor(NamedTuple):
     def dtype_name(self) -> str:
         return dtype_name(self.dtype)
 
+    @property
+    def attribute(self) -> str:
+        """Its name in its own module."""
+        return self.name.rpartition(".")[2]
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute in self.module._buffers
+
     def digest(self) -> str | None:
         """This reads every byte, and under FSDP2 gathers them."""
         if self.stored is None:
@@ -74,11 +83,13 @@ def base_tensors(components: Mapping[str, nn.Module], *, aliases: bool = False) 
         sharded: dict[nn.Module, dict[str, fsdp.Shard]] = {}
         for (module, name), shard in fsdp.shards_of(root).items():
             sharded.setdefault(module, {})[name] = shard
-        idle: tuple[str, ...] = ()
+        idle: set[str] = set()
         for path, module in innermost(root).named_modules(remove_duplicate=not aliases):
-            idle += tuple(f"{joined(path, version)}." for version in idle_versions(module))
+            idle.update(joined(path, version) for version in idle_versions(module))
+            if path.rpartition(".")[0] in idle:
+                idle.add(path)
             name = base_name(path)
-            if not (is_loras(name) or f"{path}.".startswith(idle)):
+            if not (is_loras(name) or path in idle):
                 yield from _own_tensors(f"{component}.{name}" if name else component, module, sharded.get(module, {}))
 
 

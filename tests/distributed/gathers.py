@@ -48,15 +48,17 @@ class Collectives(TorchDispatchMode):
 
 
 def ragged():
-    """Many buckets in one tensor, odd numbers of rows, too few rows for the second rank, and a tie."""
+    """Many buckets in one tensor, odd numbers of rows, too few rows for the second rank, a tie, and a buffer."""
     torch.manual_seed(0)
     small = [nn.Linear(3, 3) for _ in range(12)]
     small[1].weight = small[0].weight
+    small[2].register_buffer("counts", torch.arange(3))
     return nn.Sequential(nn.Linear(67, 201), nn.Linear(201, 1), nn.Linear(1, 3), *small)
 
 
 def values_of(model, dtype=torch.float32):
-    return {name: tensor.to(dtype, copy=True) for name, tensor in model.state_dict().items()}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: tensor.detach().to(dtype, copy=True) for name, tensor in parameters} | dict(model.named_buffers())
 
 
 def wrong_in(update, expected):
@@ -102,7 +104,7 @@ def left_unsharded():
         assert not isinstance(model[0].weight, DTensor)
         for shard in shards:
             shard.mul_(2)
-    return packed(model, {name: 2 * tensor for name, tensor in expected.items()})
+    return packed(model, {name: 2 * tensor for name, tensor in expected.items()} | dict(model.named_buffers()))
 
 
 def state_dict():

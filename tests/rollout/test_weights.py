@@ -87,12 +87,32 @@ def test_float32_masters_are_cast_to_what_each_weight_is_held_in():
         assert_alike(engine.generate(request), fresh(trainer, request=request, dtype="bfloat16"))
 
 
+def test_a_pushed_module_brings_its_stored_buffers(engine, trainer):
+    table = trainer.transformer.pos_embed.pos_embed
+    table += torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
+    trainer.transformer.proj_out.requires_grad_(True)
+    engine.update_weights(pack_weights(trainer.transformer, version=0))
+    assert_alike(batch := engine.generate(REQUEST), fresh(trainer))
+    assert rollout.replay(trainer.transformer, batch).equal(batch.log_probs)
+
+
+def test_keys_that_begin_with_their_components_name_mean_its_own_part_of_that_name():
+    pipeline = tiny.make("ddpm")
+    pipeline.unet.unet = torch.nn.ModuleDict({"conv_out": copy.deepcopy(pipeline.unet.conv_out)})
+    trained = copy.deepcopy(pipeline.unet)
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        for version, having in enumerate(["unet.conv_out", ""]):
+            engine.update_weights(pack_weights(moved(trained, version, having), version=version, component="unet"))
+            torch.testing.assert_close(pipeline.unet.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
 def test_a_receipt_and_each_way_to_name_a_weight(engine, trainer):
     spellings = [
         lambda weight: ({HEAD: weight}, None),
         lambda weight: ({f"transformer.{HEAD}": weight}, None),
         lambda weight: ({f"module._orig_mod.{HEAD}": weight}, "transformer"),
         lambda weight: ({HEAD: weight}, "unet"),
+        lambda weight: ({f"transformer.{HEAD}": weight}, "transformer"),
     ]
     for version, spelling in enumerate(spellings):
         source, component = spelling(moved(trainer.transformer, version, HEAD)[HEAD])

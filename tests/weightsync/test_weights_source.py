@@ -76,12 +76,21 @@ def test_weights_that_accelerate_has_offloaded_are_found():
     assert_same(sent(model), net().state_dict())
 
 
-def test_only_what_requires_grad_is_taken_under_each_of_its_names():
+def test_what_requires_grad_and_the_stored_buffers_are_taken_under_each_of_their_names():
     model = net().requires_grad_(False)
     model.conv = nn.BatchNorm2d(3)
     model.again = model.conv
     model.lost = nn.Linear(2, 2, device="meta").requires_grad_(False)
-    assert set(sent(model)) == {"conv.weight", "conv.bias", "again.weight", "again.bias"}
+    model.conv(torch.rand(4, 3, 2, 2))
+    model.register_buffer("worked_out", ONES, persistent=False)
+    assert_same(sent(model), under("conv", model.conv) | under("again", model.conv))
+
+
+def test_the_buffers_of_a_frozen_component_a_quantised_layer_and_an_adapter_stay():
+    denoiser, frozen = scaled().requires_grad_(False), nn.BatchNorm1d(2).requires_grad_(False)
+    denoiser = peft.get_peft_model(denoiser, peft.VeraConfig(target_modules=["second"]))
+    denoiser.requires_grad_(False).conv.requires_grad_(True)
+    assert_same(sent({"dit": denoiser, "vae": frozen}), under("dit.conv", denoiser.conv))
 
 
 @pytest.mark.parametrize("holder", [dict, types.SimpleNamespace, lambda **parts: types.MappingProxyType(parts)])
@@ -94,10 +103,10 @@ def test_components_are_named_or_picked(holder):
         sent(source, "unet")
 
 
-def test_a_component_is_put_once_before_a_lone_modules_names_or_a_mappings():
+def test_a_component_is_put_before_a_lone_modules_names_and_wrappers_around_its_name_are_dropped():
     assert_same(sent(net(), "text_encoder"), under("text_encoder", net()))
-    keys = ["a", "text_encoder.b", "module.text_encoder.c", "text_encoder.base_model.model.d", "text_encoder.a"]
-    assert list(sent(dict.fromkeys(keys, ONES), "text_encoder")) == [f"text_encoder.{name}" for name in "abcd"]
+    keys = ["vae.a", "module.vae.b", "vae.base_model.model.c"]
+    assert list(sent(dict.fromkeys(keys, ONES), "vae")) == [f"vae.vae.{name}" for name in "abc"]
     assert list(sent({"transformer.module._orig_mod.a": ONES})) == ["transformer.a"]
 
 
@@ -142,6 +151,13 @@ def merged():
     return model
 
 
+def partitioned():
+    model = net()
+    weight = model.first.weight
+    weight.ds_shape, weight.data = weight.shape, torch.empty(0)
+    return model
+
+
 def tuned(config):
     return peft.get_peft_model(net(), config)
 
@@ -164,6 +180,8 @@ REFUSED = {
     "a: it is sparse": lambda: {"a": ONES.to_sparse()},
     "a: it is quantised": lambda: {"a": torch.quantize_per_tensor(ONES, 1, 0, torch.qint8)},
     "first.weight: it is quantised": scaled,
+    "first.weight: DeepSpeed's ZeRO-3": partitioned,
+    "conv.weight: DeepSpeed's ZeRO-3": lambda: {"conv.weight": partitioned().first.weight},
     "a: it is complex64, which is none of": lambda: {"a": ONES.cfloat()},
     "first.weight: an adapter is merged into it": merged,
     "first.ia3_l.default: it is a PEFT adapter's": lambda: tuned(
@@ -211,7 +229,9 @@ def test_what_is_trained_beside_the_diffusers_model_is_not_dropped():
     with pytest.raises(UpdateError, match=r"value_head\.bias: it is trained, but is outside the SD3Transformer2DModel"):
         source_of(policy, None)
     policy.value_head.requires_grad_(False)
-    assert_same(sent(policy), under("proj_out", denoiser.proj_out))
+    assert_same(
+        sent(policy), under("proj_out", denoiser.proj_out) | {"pos_embed.pos_embed": denoiser.pos_embed.pos_embed}
+    )
 
 
 def with_two_heads():

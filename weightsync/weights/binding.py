@@ -52,7 +52,11 @@ def spellings(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) 
     if not entry.component:
         return [f"{denoiser}.{entry.name}", entry.name]
     stands_in = entry.component in DENOISERS and entry.component not in components
-    return [joined(denoiser if stands_in else entry.component, entry.name)]
+    component = denoiser if stands_in else entry.component
+    without_prefix = joined(component, entry.name.removeprefix(f"{entry.component}."))
+    if component in components and hasattr(innermost(components[component]), entry.component):
+        return [joined(component, entry.name), without_prefix]  # such as a vocoder with a vocoder inside it
+    return [without_prefix]
 
 
 def refuse_unplaced(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> None:
@@ -91,8 +95,8 @@ def _identity(tensor: BaseTensor) -> object:
 
 
 def _misfit(entry: Entry, target: BaseTensor) -> str | None:
-    attribute = target.name.rpartition(".")[2]
-    held = attribute in target.module._parameters or attribute in target.module._buffers
+    attribute = target.attribute
+    held = attribute in target.module._parameters or target.is_buffer
     has_codes = is_quantised(target.module, "weight") and attribute != "bias"
     if not held or has_codes or (target.dtype.is_floating_point and is_quantised(target.module, attribute)):
         return QUANTISED

@@ -10,11 +10,15 @@ from lora import fsdp, placement, quantised
 from lora.errors import listing, quoted
 from lora.formats import beside
 from lora.names import COMPONENTS, components_of, joined
-from weightsync.base_tensors import base_name, base_tensors, dtype_name, innermost, is_loras
+from weightsync.base_tensors import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_loras
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import DTYPES
 
 _QUANTISED = "it is quantised, and only plain values can be sent"
+_PARTITIONED = (
+    "DeepSpeed's ZeRO-3 has partitioned it; make this call on every rank inside deepspeed.zero.GatheredParameters, "
+    "or use ZeRO-2"
+)
 
 
 class Chosen(NamedTuple):
@@ -67,12 +71,10 @@ def _from_mapping(mapping: dict[str, Any], component: str) -> list[Chosen]:
 
 
 def _name_of(key: str, component: str) -> str:
-    """Wrappers' prefixes may come before a component's name, or after it."""
+    """Wrappers' prefixes may come before a component's name, or after it. That name stays: it may be a part's too."""
     name = base_name(key)
-    if component and name.startswith(f"{component}."):
-        return base_name(name.removeprefix(f"{component}."))
     head, _, rest = name.partition(".")
-    return joined(head, base_name(rest)) if head in COMPONENTS else name
+    return joined(head, base_name(rest)) if head in (component, *COMPONENTS) else name
 
 
 def _roots(source: Any, component: str | None) -> dict[str, nn.Module]:
@@ -105,17 +107,24 @@ def _from_modules(roots: Mapping[str, nn.Module]) -> Choice:
 
 
 def _from_module(component: str, root: nn.Module) -> Choice:
-    """What requires grad, and all of any active `modules_to_save`, which the engine lacks even if it is frozen now."""
+    """What requires grad, and all of any active `modules_to_save`, which the engine lacks even if it is frozen now.
+
+    If there is any of that, the buffers that a checkpoint would hold go with it.
+    """
     fsdp.reshard(root)  # or the next replay could use what it gathered before the optimiser's step
     copies = beside.active_copies(root)
     copied = {module for copy in copies for module in copy.modules()}
     adapters, merged = beside.adapters_modules(root), beside.merged_modules(root)
+    stored = [tensor for tensor in base_tensors({component: root}, aliases=True) if tensor.stored is not None]
+    wanted = {tensor.name for tensor in stored if tensor.trained or tensor.module in copied}
+    if wanted:
+        wanted |= {tensor.name for tensor in stored if _is_plain_buffer(tensor) and tensor.module not in adapters}
     chosen, faults, seen = [], [], set()
-    for tensor in base_tensors({component: root}, aliases=True):
-        if tensor.stored is None or not (tensor.trained or tensor.module in copied):
+    for tensor in stored:
+        if tensor.name not in wanted:
             continue
         name = tensor.name.removeprefix(f"{component}.")
-        label, attribute = joined(component, name), name.rpartition(".")[2]
+        label, attribute = joined(component, name), tensor.attribute
         chosen.append(Chosen(component, name, tensor.stored, tensor.dtype, label))
         seen.add((tensor.module, attribute))
         if tensor.module in adapters:
@@ -128,6 +137,11 @@ def _from_module(component: str, root: nn.Module) -> Choice:
         _check_readable(root)
     _refuse([*faults, *_passed_over(component, root, seen)])
     return Choice(chosen, copies)
+
+
+def _is_plain_buffer(tensor: BaseTensor) -> bool:
+    """A quantised layer keeps its codes and scales as buffers, and those belong to its frozen weight."""
+    return tensor.is_buffer and not quantised.is_quantised(tensor.module, "weight")
 
 
 def _check_readable(root: nn.Module) -> None:
@@ -165,6 +179,8 @@ def _fault(one: Chosen) -> str | None:
     tensor: Any = one.tensor
     if not one.name:
         return "it has no name"
+    if fsdp.is_partitioned(tensor):
+        return _PARTITIONED
     if hasattr(tensor, "local_shards"):
         return "it is a ShardedTensor; take a full state dict, or one of DTensors"
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:

@@ -55,7 +55,7 @@ def trained_in(components: Mapping[str, nn.Module]) -> list[Trained]:
     found = []
     for tensor in base_tensors(components):
         if tensor.trained:
-            shard = shards.get((tensor.module, tensor.name.rpartition(".")[2]))
+            shard = shards.get((tensor.module, tensor.attribute))
             found.append(Trained(tensor, shard.local if shard else _part_of(tensor.stored)))
     return found
 

@@ -21,9 +21,10 @@ from weightsync.weights.values import Examiner, bytes_of
 def pack_weights(source: Any, *, version: int, component: str | None = None) -> WeightsUpdate:
     """A copy of some weights, on the host, for `update_weights`.
 
-    `source` is a module or a pipeline, whose parameters that require grad are taken, LoRA's aside; or a mapping of
-    names to tensors. `component` says which of the engine's it is, where that is not the denoiser, or picks one of a
-    pipeline's. `version` is a whole number from 0, and should rise. Under FSDP2 every rank must call this.
+    `source` is a module or a pipeline, whose parameters that require grad are taken, LoRA's aside, with the stored
+    buffers of each component that has any; or a mapping of names to tensors. `component` says which of the engine's it
+    is, where that is not the denoiser, or picks one of a pipeline's. `version` is a whole number from 0, and should
+    rise. Under FSDP2 every rank must call this.
     """
     version = checked_version(version)
     manifest, buckets = fill(source_of(source, component), version, lambda bucket: [one.copy() for one in bucket])
