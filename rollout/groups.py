@@ -1,5 +1,6 @@
 """Telling one request's groups from another's, through fetching in parts, slicing and concatenation."""
 
+import bisect
 import dataclasses
 import uuid
 from collections.abc import Mapping, Sequence
@@ -42,11 +43,12 @@ def relabelled(samples: Sequence[Sample]) -> list[Sample]:
     for sample in samples:
         offsets.setdefault(sample.origin, sample.label - sample.group)
         counts[sample.origin] = max(counts.get(sample.origin, 0), sample.groups)
-    taken: set[int] = set()
+    taken: list[tuple[int, int]] = []  # each request's (start, stop), in order
     for origin, count in counts.items():
-        if not taken.isdisjoint(range(offsets[origin], offsets[origin] + count)):
-            offsets[origin] = max(taken) + 1
-        taken.update(range(offsets[origin], offsets[origin] + count))
+        below = bisect.bisect_left(taken, (offsets[origin] + count,))  # how many start before this one stops
+        if below and taken[below - 1][1] > offsets[origin]:
+            offsets[origin] = taken[-1][1]
+        bisect.insort(taken, (offsets[origin], offsets[origin] + count))
     conditionings: dict[tuple[str, int], Conditioning | None] = {}  # each batch from a replica brings its own copy
     return [
         dataclasses.replace(

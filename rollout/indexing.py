@@ -33,14 +33,22 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
 
 
 def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
+    """The numbers that `index` picks from `size`, in time that depends on the index alone."""
     if isinstance(index, bool | np.bool_):  # as from comparing a list, such as `versions`, with a number
         raise OutOfRange(f"{what} must be picked {_WAYS}, not by a lone {index}; a mask has one value for each")
+    if index is Ellipsis or isinstance(index, slice):
+        return list(range(size)[slice(None) if index is Ellipsis else index])
     _refuse_long_range(index, size, what)
-    picks = index if index is Ellipsis or isinstance(index, slice) else _as_tensor(index, what)
-    try:
-        return torch.arange(size, device="cpu")[picks].reshape(-1).tolist()
-    except IndexError as error:
-        raise OutOfRange(f"{what} must pick from the rollout's {size}, {_WAYS}: {error}") from None
+    picks = _as_tensor(index, what)
+    wanted = f"{what} must pick from the rollout's {size}, {_WAYS}"
+    if picks.dtype == torch.bool:
+        if picks.shape != (size,):
+            raise OutOfRange(f"{wanted}: this mask has the shape {list(picks.shape)}")
+        return picks.nonzero().flatten().tolist()
+    rows = picks.flatten().tolist()
+    if outside := [row for row in rows if not -size <= row < size]:
+        raise OutOfRange(f"{wanted}: {outside[0]} is out of bounds")
+    return [row % size for row in rows]
 
 
 def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:

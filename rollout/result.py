@@ -21,7 +21,7 @@ from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
 class Rollout:
-    """N samples. Made by `generate`, by slicing, by `concat` or by `load`.
+    """N samples. Made by `generate`, by slicing, by `concat` or by `load`, each of which gives tensors of its own.
 
     `version` and `digest` are those of the last pushed adapter that made them: None if there was none, and None where
     `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
@@ -81,7 +81,7 @@ class Rollout:
     @property
     def group(self) -> Tensor:
         """[N]: each sample's prompt index, or the label that `concat` gave its group. Slicing never changes it."""
-        return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64)
+        return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64, device="cpu")
 
     @property
     def base(self) -> str | None:
@@ -147,23 +147,24 @@ class Rollout:
         return [spec.window for spec in self._specs()]
 
     @property
-    def conditioning(self) -> list[Conditioning]:
-        """Each sample's encoded prompt and images, by name."""
-        return [dict(sample.conditioning or {}) for sample in self._samples]
+    def conditioning(self) -> Sequence[Conditioning]:
+        """A copy of each sample's encoded prompt and images, by name. Writing to it changes no rollout."""
+        return _Conditionings(self._samples)
 
     @property
     def sigmas(self) -> Tensor:
         """[N, S + 1]: the noise level of each of `latents`."""
         rows = [list(spec.schedule.sigmas[spec.window[0] : spec.window[1] + 1]) for spec in self._specs()]
         width = self.latents.shape[1]
-        return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], dtype=torch.float32).view(-1, width)
+        padded = [row + row[-1:] * (width - len(row)) for row in rows]
+        return torch.tensor(padded, dtype=torch.float32, device="cpu").view(-1, width)
 
     @property
     def stds(self) -> Tensor:
         """[N, S]: each step's standard deviation."""
         width = self.log_probs.shape[1]
         rows = [spec.stds() + [0.0] * (width - spec.length) for spec in self._specs()]
-        return torch.tensor(rows, dtype=torch.float32).view(len(self), width)
+        return torch.tensor(rows, dtype=torch.float32, device="cpu").view(len(self), width)
 
     @property
     def stochastic(self) -> Tensor:
@@ -246,13 +247,11 @@ class Rollout:
             raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(forms[:8])}")
         refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
         first = rollouts[0]
-        if len(rollouts) == 1:
-            return first
         tensors = {name: _stack(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
         return cls(relabelled(samples), tensors, first.version, first.digest)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file."""
+        """Write one safetensors file. A file that is already there is replaced only once the new one is whole."""
         storage.write(path, self._samples, self._tensors, self.version, self.digest)
 
     @classmethod
@@ -286,6 +285,29 @@ class Rollout:
     def _specs(self) -> list[SamplingSpec]:
         self._trajectory("latents")
         return [sample.spec for sample in self._samples if sample.spec]
+
+
+class _Conditionings(Sequence[Conditioning]):
+    """Groups, slices and the engine's cache share conditioning, so a sample's is copied when it is first picked."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        self._copies: dict[int, Conditioning] = {}
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = range(len(self))[index]
+        if isinstance(row, range):
+            return [self[one] for one in row]
+        if row not in self._copies:
+            shared = self._samples[row].conditioning or {}
+            self._copies[row] = {name: tensor.clone() for name, tensor in shared.items()}
+        return self._copies[row]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
