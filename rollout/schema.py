@@ -1,7 +1,8 @@
 """The description in a rollout file, field by field. The keys here are the format: no class's names reach a file."""
 
 import itertools
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from rollout.policy import Applied, Base, Loaded, Policy, Weight
@@ -10,7 +11,7 @@ from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 from rollout.scales import Scales
 
-FORMAT = 3
+FORMAT = 4
 Row = dict[str, Any]
 
 
@@ -52,11 +53,66 @@ def _from_second(description: Row) -> Row:
     }
 
 
-_UPGRADES = {1: _from_first, 2: _from_second}
+def _from_third(description: Row) -> Row:
+    """Format 3 repeated the base in each policy, and the schedule in each recipe."""
+    bases = [row["base"] for row in description["policies"] if row["base"]]
+    for number, row in enumerate(row for row in description["policies"] if row["base"]):
+        row["base"] = number
+    schedules = [row["schedule"] for row in description["recipes"]]
+    for number, row in enumerate(description["recipes"]):
+        row["schedule"] = number
+    return description | {"bases": bases, "schedules": schedules}
 
 
-def encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: int | None) -> Row:
-    """What samples share is stored once, and a sample has its number."""
+_UPGRADES = {1: _from_first, 2: _from_second, 3: _from_third}
+
+
+class _Table:
+    """One of a description's lists, in which equal rows are stored once."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def add(self, row: Row) -> int:
+        return self.number(json.dumps(row), lambda: row)
+
+    def number(self, key: Hashable, encode: Callable[[], Row]) -> int:
+        """For rows that are too long to encode again for each request."""
+        if key not in self._numbers:
+            self._numbers[key] = len(self.rows)
+            self.rows.append(encode())
+        return self._numbers[key]
+
+
+def encode_samples(samples: Sequence[Sample], conditionings: Mapping[int, int]) -> Row:
+    """The lists that describe them. `conditionings` has each conditioning's number, by its `id`."""
+    bases, policies, schedules, recipes = _Table(), _Table(), _Table(), _Table()
+    numbers: dict[int, int] = {}  # by `id`, as a batch's samples share their policy and their spec
+    rows = []
+    for sample in samples:
+        policy, spec = sample.policy, sample.spec
+        if id(policy) not in numbers:
+            numbers[id(policy)] = policies.add(_encode_policy(policy, bases))
+        if spec and id(spec) not in numbers:
+            schedule = _schedule_number(spec.schedule, schedules)
+            numbers[id(spec)] = recipes.add(encode_spec(spec) | {"schedule": schedule})
+        conditioning = conditionings.get(id(sample.conditioning))
+        rows.append(_encode_sample(sample, numbers[id(policy)], numbers.get(id(spec)), conditioning))
+    tables = {"bases": bases, "policies": policies, "schedules": schedules, "recipes": recipes}
+    return {name: table.rows for name, table in tables.items()} | {"samples": rows}
+
+
+def decode_samples(description: Row, conditionings: Mapping[int, Conditioning]) -> list[Sample]:
+    """From a description of today's format."""
+    bases = dict(enumerate(map(_decode_base, description["bases"])))
+    schedules = dict(enumerate(map(_decode_schedule, description["schedules"])))
+    policies = dict(enumerate(_decode_policy(row, bases) for row in description["policies"]))
+    specs = dict(enumerate(_decode_recipe(row, schedules[row["schedule"]]) for row in description["recipes"]))
+    return [_decode_sample(row, policies, specs, conditionings) for row in description["samples"]]
+
+
+def _encode_sample(sample: Sample, policy: int, spec: int | None, conditioning: int | None) -> Row:
     return {
         "call": sample.call,
         "origin": sample.origin,
@@ -86,7 +142,7 @@ def _encode_unserved(scales: Scales | None) -> Row:
     return {"unserved": entries[0]} if entries else {}
 
 
-def decode_sample(
+def _decode_sample(
     row: Row,
     policies: Mapping[int, Policy],
     specs: Mapping[int, SamplingSpec],
@@ -114,11 +170,11 @@ def decode_sample(
     )
 
 
-def encode_policy(policy: Policy) -> Row:
+def _encode_policy(policy: Policy, bases: _Table) -> Row:
     adapters = [
         {"name": one.name, "version": one.version, "digest": one.digest, "scale": one.scale} for one in policy.adapters
     ]
-    row: Row = {"base": policy.base and _encode_base(policy.base), "adapters": adapters}
+    row: Row = {"base": policy.base and _base_number(policy.base, bases), "adapters": adapters}
     loaded = [
         {"name": one.name, "digest": one.digest, "scale": one.scale, "parts": dict(one.parts)} for one in policy.loaded
     ]
@@ -129,7 +185,7 @@ def encode_policy(policy: Policy) -> Row:
     return row
 
 
-def decode_policy(row: Row) -> Policy:
+def _decode_policy(row: Row, bases: Mapping[int, Base]) -> Policy:
     adapters = tuple(
         Applied(name=one["name"], version=one["version"], digest=one["digest"], scale=one["scale"])
         for one in row["adapters"]
@@ -138,8 +194,12 @@ def decode_policy(row: Row) -> Policy:
         Loaded(name=one["name"], digest=one["digest"], scale=one["scale"], parts=tuple(one["parts"].items()))
         for one in row.get("loaded", ())
     )
-    base = row["base"] and _decode_base(row["base"])
+    base = None if row["base"] is None else bases[row["base"]]
     return Policy(base=base, adapters=adapters, loaded=loaded, weights_version=row.get("weights_version"))
+
+
+def _base_number(base: Base, bases: _Table) -> int:
+    return bases.number((base.digest, base.attention, base.platform, base.pushed), lambda: _encode_base(base))
 
 
 def _encode_base(base: Base) -> Row:
@@ -154,20 +214,42 @@ def _decode_base(row: Row) -> Base:
     return Base(row["digest"], weights, attention=row["attention"], platform=row["platform"], pushed=pushed)
 
 
+def _schedule_number(schedule: Schedule, schedules: _Table) -> int:
+    key = schedule, type(schedule.timesteps[0])  # 999 equals 999.0, but the denoiser is given another dtype
+    return schedules.number(key, lambda: _encode_schedule(schedule))
+
+
+def _encode_schedule(schedule: Schedule) -> Row:
+    return {
+        "timesteps": schedule.timesteps,
+        "sigmas": schedule.sigmas,
+        "prediction": schedule.prediction,
+        "train_steps": schedule.train_steps,
+        "alphas": schedule.alphas,
+        "all_alphas": schedule.all_alphas,
+        "clip": schedule.clip,
+    }
+
+
+def _decode_schedule(row: Row) -> Schedule:
+    return Schedule(
+        timesteps=tuple(row["timesteps"]),
+        sigmas=tuple(row["sigmas"]),
+        prediction=row["prediction"],
+        train_steps=row["train_steps"],
+        alphas=tuple((alpha, following) for alpha, following in row["alphas"]),
+        all_alphas=tuple(row["all_alphas"]),
+        clip=row["clip"],
+    )
+
+
 def encode_spec(spec: SamplingSpec) -> Row:
-    schedule, precision = spec.schedule, spec.precision
+    """A recipe with its schedule in it, which can go to another process alone."""
+    precision = spec.precision
     return {
         "family": spec.family,
         "settings": spec.settings,
-        "schedule": {
-            "timesteps": schedule.timesteps,
-            "sigmas": schedule.sigmas,
-            "prediction": schedule.prediction,
-            "train_steps": schedule.train_steps,
-            "alphas": schedule.alphas,
-            "all_alphas": schedule.all_alphas,
-            "clip": schedule.clip,
-        },
+        "schedule": _encode_schedule(spec.schedule),
         "sampler": spec.sampler,
         "eta": spec.eta,
         "window": spec.window,
@@ -190,20 +272,17 @@ def encode_spec(spec: SamplingSpec) -> Row:
 
 
 def decode_spec(row: Row) -> SamplingSpec:
-    schedule, precision = row["schedule"], row["precision"]
+    """From what `encode_spec` gave."""
+    return _decode_recipe(row, _decode_schedule(row["schedule"]))
+
+
+def _decode_recipe(row: Row, schedule: Schedule) -> SamplingSpec:
+    precision = row["precision"]
     start, stop = row["window"]
     return SamplingSpec(
         family=row["family"],
         settings=row["settings"],
-        schedule=Schedule(
-            timesteps=tuple(schedule["timesteps"]),
-            sigmas=tuple(schedule["sigmas"]),
-            prediction=schedule["prediction"],
-            train_steps=schedule["train_steps"],
-            alphas=tuple((alpha, following) for alpha, following in schedule["alphas"]),
-            all_alphas=tuple(schedule["all_alphas"]),
-            clip=schedule["clip"],
-        ),
+        schedule=schedule,
         sampler=row["sampler"],
         eta=tuple(row["eta"]) if isinstance(row["eta"], list) else row["eta"],
         window=(start, stop),

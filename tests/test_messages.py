@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import lora
@@ -177,23 +176,23 @@ def test_rollout_files(batch):
     refused(OSError, "name too long", batch.save, LONG)
     refused(OSError, "x" * 50, rollout.Rollout.load, LONG)
     batch.save("good")
-    with safe_open("good", "pt") as file:
-        good = json.loads(file.metadata()["lorasync.rollout"])
+    tensors = load_file("good")
+    good = json.loads(tensors["description"].numpy().tobytes())
 
-    def load(description):
+    def load(description, version=4):
         text = description if isinstance(description, str) else json.dumps(good | description)
+        changed = {"description": torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)}
         Path("bad").unlink(missing_ok=True)
-        save_file(load_file("good"), "bad", {"lorasync.rollout": text})
+        save_file(tensors | changed, "bad", {"lorasync.rollout": json.dumps({"format": version})})
         return rollout.Rollout.load("bad")
 
-    refused(ValueError, "upgrade lorasync", load, {"format": LONG})
+    refused(ValueError, "upgrade lorasync", load, {}, LONG)
     refused(ValueError, "not a whole", load, {"samples": [good["samples"][0] | {"policy": LONG}]})
-    refused(ValueError, "not a whole", load, {"policies": [{"adapters": [], "base": {"weights": MANY}}]})
+    refused(ValueError, "not a whole", load, {"bases": [{"weights": MANY}]})
     refused(ValueError, "not a whole", load, "[" * 10**5)
     foreign = load({"recipes": [good["recipes"][0] | {"family": LONG}]})
     refused(ValueError, "register_family", rollout.replay, tiny.make("ddpm"), foreign)
-    policy = good["policies"][0]
-    other = load({"policies": [policy | {"base": policy["base"] | {"digest": LONG}}]})
+    other = load({"bases": [good["bases"][0] | {"digest": LONG}]})
     refused(ValueError, "one base model", rollout.Rollout.concat, [batch, other])
 
 

@@ -246,10 +246,21 @@ def test_a_rollout_of_format_2_keeps_its_labels():
     assert len(calls) == 1  # it is batch-invariant
 
 
-def test_a_rollout_of_format_3_keeps_its_seeds_tail_and_sound_and_is_written_as_it_was(tmp_path):
-    batch = rollout.Rollout.load(path := STORED / "3/rollout.safetensors")
+def test_a_rollout_of_format_3_keeps_its_seeds_tail_and_sound():
+    batch = rollout.Rollout.load(STORED / "3/rollout.safetensors")
     assert (batch.seeds, batch.samplers) == ([(5, 0, 0), (9, 0, 0)], [("flow", (0.7, 0.0, 0.4, 0.7, 0.7))] * 2)
     assert (batch.branch(0, seed=0).starts[0].tail, batch.audio_rate) == ((2, 3), 48000)
+
+
+def test_a_rollout_of_format_4_has_what_it_was_made_from_and_is_written_as_it_was(tmp_path):
+    batch = rollout.Rollout.load(path := STORED / "4/rollout.safetensors")
+    source = rollout.Rollout.load(STORED / "2/rollout.safetensors")
+    assert engines.same(batch, source)
+    for field in ("prompts", "seeds", "samplers", "schedules", "windows", "base", "adapters"):
+        assert getattr(batch, field) == getattr(source, field)
+    torch.testing.assert_close(batch.conditioning, source.conditioning, rtol=0, atol=0)
+    serving(pipeline := sd_as_stored(), lora.Adapter.load(FIRST / "adapter"), 0.5)
+    torch.testing.assert_close(rollout.replay(pipeline, batch), batch.log_probs, rtol=0, atol=1e-5)
     batch.save(tmp_path / "again.safetensors")
     assert_same_file(tmp_path / "again.safetensors", path)
 

@@ -1,5 +1,11 @@
+import dataclasses
 import functools
+import gc
 import json
+import pickle
+import resource
+import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +13,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import lora
 import rollout
 import weightsync
+from rollout import limits
+from rollout.groups import relabelled
+from rollout.indexing import rows_of
+from rollout.result import samples_of
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request
@@ -65,14 +74,35 @@ def test_a_saved_rollout_replays_exactly(name, tmp_path):
 
 def test_damaged_and_newer_files_are_named(tmp_path):
     engines.engine("ddpm").generate(request("ddpm")).save(path := tmp_path / "batch.safetensors")
-    with safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["lorasync.rollout"])
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="not a whole rollout"):
         rollout.Rollout.load(path)
-    save_file({"media": torch.ones(1)}, path, {"lorasync.rollout": json.dumps(header | {"format": 3})})
-    with pytest.raises(ValueError, match="format version 3"):
+    save_file({"media": torch.ones(1)}, path, {"lorasync.rollout": json.dumps({"format": 5})})
+    with pytest.raises(ValueError, match="format version 5; upgrade"):
         rollout.Rollout.load(path)
+
+
+def test_a_file_that_claims_more_conditioning_than_it_has_is_refused(tmp_path):
+    pool().save(tmp_path / "good")
+    tensors = load_file(tmp_path / "good")
+    description = json.loads(tensors["description"].numpy().tobytes())
+    description["shapes"]["float32"][0] = [10**6, 10**6]
+    tensors["description"] = torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)
+    save_file(tensors, tmp_path / "bad", {"lorasync.rollout": json.dumps({"format": 4})})
+    with pytest.raises(ValueError, match="not a whole rollout"):
+        rollout.Rollout.load(tmp_path / "bad")
+
+
+def test_a_save_that_runs_out_of_room_leaves_the_file_that_was_there(tmp_path):
+    pool()[:1].save(path := tmp_path / "buffer")
+    before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before), usual[1]))
+    try:
+        with pytest.raises(Exception, match="too large"):
+            pool().save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
 
 
 def test_a_rollout_names_its_base_adapter_and_scale_and_they_do_not_mix(tmp_path):
@@ -174,3 +204,116 @@ def test_ways_of_picking_samples():
             pool()[index]
     with pytest.raises(TypeError, match="a model and then a rollout"):
         rollout.replay(pool(), tiny.make("sd3"))
+
+
+def test_picking_takes_no_time_for_the_samples_that_are_left():
+    size = 10**15
+    assert [rows_of(index, size) for index in (-1, [3, 0], slice(2, None, -1))] == [[size - 1], [3, 0], [2, 1, 0]]
+
+
+def test_writing_to_one_rollout_changes_no_other(tmp_path):
+    pool().save(tmp_path / "pool")
+    source, expected = (rollout.Rollout.load(tmp_path / "pool") for _ in range(2))
+    for made in (source[:], source[0], rollout.Rollout.concat([source]), rollout.Rollout.load(tmp_path / "pool")):
+        conditioning = made.conditioning
+        for tensor in (made.media, made.latents, made.log_probs, made.final_latents, *conditioning[0].values()):
+            tensor.zero_()
+        assert not conditioning[0]["prompt_embeds"].any()
+        assert all(one["prompt_embeds"].any() for one in conditioning[1:])  # the next is of the same group
+    for kept in (source, rollout.Rollout.load(tmp_path / "pool")):
+        assert engines.same(kept, expected)
+        torch.testing.assert_close(kept.conditioning, expected.conditioning, rtol=0, atol=0)
+
+
+def test_a_rollout_stays_on_the_host_whatever_the_default_device():
+    batch = pool()
+    with torch.device("meta"):
+        assert {one.device.type for one in (batch.group, batch.sigmas, batch.stds, batch[1:].latents)} == {"cpu"}
+
+
+@functools.cache
+def lone_sample():
+    return samples_of(engines.engine("ddpm", 0).generate(request("ddpm", steps=2, group_size=1)))[0]
+
+
+def of_requests(count):
+    """A small rollout from each of so many calls, with a version, a prompt and a conditioning of its own."""
+    first, parts = lone_sample(), []
+    for number in range(count):
+        policy = dataclasses.replace(first.policy, adapters=(first.policy.adapters[0]._replace(version=number),))
+        own = {"call": f"{number:032}", "origin": f"{number:032}", "prompt": f"prompt {number}", "policy": policy}
+        own |= {"spec": dataclasses.replace(first.spec), "conditioning": {"text": torch.tensor([number])}}
+        parts.append(rollout.Rollout([dataclasses.replace(first, **own)], {"media": torch.ones(1, 1)}, None, None))
+    return parts
+
+
+def test_a_files_header_does_not_grow_and_what_requests_share_is_stored_once(tmp_path):
+    headers, sizes = [], []
+    for count in (100, 300):
+        rollout.Rollout.concat(of_requests(count), mixed=True).save(tmp_path / "buffer")
+        data = (tmp_path / "buffer").read_bytes()
+        headers.append(int.from_bytes(data[:8], "little"))
+        sizes.append(len(data))
+    assert headers[1] < headers[0] + 50  # for the digits of larger sizes
+    assert sizes[1] - sizes[0] < 200 * 1000  # the schedule alone has 20 kB
+    loaded = rollout.Rollout.load(tmp_path / "buffer")
+    assert loaded.versions == [one["text"].item() for one in loaded.conditioning] == list(range(300))
+
+
+def test_a_file_tells_apart_what_only_compares_equal(tmp_path):
+    first = lone_sample()
+    schedule = dataclasses.replace(first.spec.schedule, timesteps=tuple(map(float, first.spec.schedule.timesteps)))
+    policy = dataclasses.replace(first.policy, base=dataclasses.replace(first.policy.base, platform="another"))
+    second = dataclasses.replace(first, spec=dataclasses.replace(first.spec, schedule=schedule), policy=policy)
+    rollout.Rollout([first, second], {}, None, None).save(tmp_path / "both")
+    loaded = samples_of(rollout.Rollout.load(tmp_path / "both"))
+    assert [type(one.spec.schedule.timesteps[0]) for one in loaded] == [int, float]
+    assert [one.policy.base.platform for one in loaded] == [first.policy.base.platform, "another"]
+
+
+def test_labels_are_not_spelt_out_for_prompts_that_are_absent():
+    samples = [dataclasses.replace(lone_sample(), origin=name, groups=10**6) for name in "abc"]
+    tracemalloc.start()
+    labels = [sample.label for sample in relabelled(samples)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert labels == [0, 10**6, 2 * 10**6]
+    assert peak < 10**6
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), min_size=1, max_size=6))
+def test_a_request_keeps_its_labels_unless_one_is_taken(requests):
+    samples, expected, taken = [], [], set()
+    for number, (label, count) in enumerate(requests):
+        samples.append(dataclasses.replace(samples_of(pool())[0], origin=str(number), label=label, groups=count))
+        expected.append(max(taken) + 1 if taken & set(range(label, label + count)) else label)
+        taken.update(range(expected[-1], expected[-1] + count))
+    assert [sample.label for sample in relabelled(samples)] == expected
+
+
+@pytest.mark.soak
+def test_every_operation_is_linear_up_to_the_limit_on_samples(tmp_path):
+    def seconds_for_each(count):
+        parts, seconds = of_requests(count), {}
+
+        def timed(name, work):
+            start = time.process_time()
+            result = work()
+            seconds[name] = (time.process_time() - start) / count
+            return result
+
+        joined = timed("concat", lambda: rollout.Rollout.concat(parts, mixed=True))
+        shuffled = timed("shuffle", lambda: joined[torch.randperm(count)])
+        timed("concat again", lambda: rollout.Rollout.concat([shuffled], mixed=True))
+        timed("batches", joined.batches)
+        timed("pickle", lambda: pickle.dumps(joined))
+        timed("save", lambda: joined.save(tmp_path / "buffer"))
+        assert timed("load", lambda: rollout.Rollout.load(tmp_path / "buffer")).group.tolist() == list(range(count))
+        return seconds
+
+    gc.disable()  # one full collection takes longer than the small case
+    try:
+        small, large = seconds_for_each(limits.SAMPLES // 32), seconds_for_each(limits.SAMPLES)
+    finally:
+        gc.enable()
+    assert not {name: (small[name], large[name]) for name in small if large[name] > 5 * small[name]}
