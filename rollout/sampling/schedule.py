@@ -44,26 +44,18 @@ class Schedule:
         return cls(tuple(scheduler.timesteps.tolist()), sigmas, train_steps=scheduler.config.num_train_timesteps)
 
     @classmethod
-    def ddim(cls, scheduler: Any, steps: int) -> Self:
-        """As diffusers' DDIMScheduler, made from the config of the model's own scheduler, would step.
+    def ddim(cls, scheduler: Any, steps: int, **options: Any) -> Self:
+        """From a noise model's scheduler: its timesteps, and the levels at which it begins and ends each step.
 
-        A scheduler or an option that this does not follow is refused. It clips only if that config says so.
+        `options` may be the `timesteps` or `sigmas` of its `set_timesteps`. One that we cannot follow is refused.
         """
-        from diffusers import DDIMScheduler
-
-        ddim = DDIMScheduler.from_config(schedulers.ddim_config(scheduler))
-        config, table = ddim.config, ddim.alphas_cumprod.tolist()
-        if steps > config.num_train_timesteps - config.steps_offset:
-            raise ValueError(f"steps={steps} is more than the model's {config.num_train_timesteps} timesteps allow")
-        ddim.set_timesteps(steps)
-        timesteps = ddim.timesteps.tolist()
-        stride = config.num_train_timesteps // steps
-        alphas = tuple(
-            (table[t], table[t - stride] if t >= stride else float(ddim.final_alpha_cumprod)) for t in timesteps
-        )
+        options = {name: value for name, value in options.items() if value is not None}
+        schedulers.check_noise(scheduler, steps, options)
+        config, table = scheduler.config, scheduler.alphas_cumprod.tolist()
+        timesteps, alphas = schedulers.noise_steps(scheduler, steps, options)
         sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*(alpha for alpha, _ in alphas), alphas[-1][1]))
-        clip = config.clip_sample_range if config.clip_sample else None
-        return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), alphas, tuple(table), clip)
+        clip = schedulers.clip_range(scheduler)
+        return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), tuple(alphas), tuple(table), clip)
 
     def signal(self, sigma: float) -> float:
         """The clean sample's weight in a latent whose noise has the weight `sigma`."""

@@ -1,12 +1,15 @@
-"""Which of diffusers' schedulers a `Schedule` can follow, and with which options. Any other is refused by name."""
+"""Which of diffusers' schedulers a `Schedule` can follow, and with which options, and the levels of their steps."""
 
+import copy
 import inspect
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from lora.errors import quoted
+from rollout.errors import NoTrajectory
 
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 _UNIPC = "UniPCMultistepScheduler"
@@ -39,11 +42,10 @@ _NOISE_OPTIONS: Followed = _RESPACING | {
     "use_flow_sigmas": (False,),
     "thresholding": (False,),
     "prediction_type": ("epsilon", "v_prediction", "sample"),
-    "beta_schedule": ("linear", "scaled_linear", "squaredcos_cap_v2"),
     "interpolation_type": ("linear",),
     "timestep_type": ("discrete",),
-    "lambda_min_clipped": (-math.inf,),
 }
+_MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
 
 
 def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
@@ -54,17 +56,14 @@ def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
     followed = dict(_FLOW_OPTIONS)
     if stock.__name__ != _FLOW_EULER:
         followed |= _RESPACING | {"use_flow_sigmas": (True,)}
-        if "prediction_type" in _chosen(scheduler, stock):
+        if not _left_to_default(scheduler, stock, "prediction_type"):
             followed["prediction_type"] = ("flow_prediction",)
-        if stock.__name__ == _UNIPC and "sigmas" not in options:
-            del followed["use_karras_sigmas"]  # the only respacing that a solver turns into flow sigmas
+        if stock.__name__ == _UNIPC:
+            followed["final_sigmas_type"] = ("zero",)  # or its last step has no length
+            if "sigmas" not in options:
+                del followed["use_karras_sigmas"]  # the only respacing that a solver turns into flow sigmas
     _check_options(scheduler, stock, followed, "flow")
-
-    taken = inspect.signature(scheduler.set_timesteps).parameters
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-    for option in options:
-        if option not in taken and not open_ended:
-            raise ValueError(f"{name} does not take {option}; leave that out, or use a {_FLOW_EULER}")
+    _check_taken(scheduler, options, _FLOW_EULER)
     # Respacing keeps only the first and the last, which is all that evenly spaced sigmas say.
     if "sigmas" in options and not np.allclose(np.diff(options["sigmas"], 2), 0, atol=1e-6):
         for option in _RESPACING:
@@ -72,13 +71,54 @@ def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
                 raise ValueError(f"sigmas would be ignored: {name} replaces them, as it has {option}=True; drop one")
 
 
-def ddim_config(scheduler: Any) -> dict[str, Any]:
-    """The config of the DDIMScheduler that stands in for a noise model's scheduler."""
-    instead = "a DDIMScheduler with the betas that the model was trained on"
-    stock = _stock_class(scheduler, _NOISE, "noise", instead)
-    _check_options(scheduler, stock, _NOISE_OPTIONS, "noise")
-    betas = {name: value for name, value in scheduler.config.items() if name.startswith("beta_")}  # defaults differ
-    return _chosen(scheduler, stock) | betas | {"clip_sample": scheduler.config.get("clip_sample", False)}
+def check_noise(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
+    """`options` are for its `set_timesteps`, in place of `steps`."""
+    _check_options(scheduler, _noise_class(scheduler), _NOISE_OPTIONS, "noise")
+    _check_taken(scheduler, options, "EulerDiscreteScheduler")
+    last = scheduler.config.num_train_timesteps - 1
+    for option, count, most in (("timesteps", steps, last), ("sigmas", steps + 1, math.inf)):
+        given = options.get(option)
+        if given is None:
+            continue
+        if len(given) != count or not all(np.diff(given) < 0) or not 0 <= given[-1] <= given[0] <= most:
+            raise ValueError(
+                f"for steps={steps}, {option} must be {count} falling numbers from 0 to {most}, not {quoted(given)}"
+            )
+
+
+def noise_steps(scheduler: Any, steps: int, options: dict[str, Any]) -> tuple[list[float], list[tuple[float, float]]]:
+    """The timestep of each of a noise scheduler's steps, and ᾱ before and after it."""
+    table = scheduler.alphas_cumprod.tolist()
+    too_many = f"steps={steps} is more than the model's {len(table)} timesteps allow"
+    if steps > len(table) - scheduler.config.get("steps_offset", 0):
+        raise ValueError(too_many)
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.register_to_config(skip_prk_steps=True)  # PNDM's warm-up, which calls the model within steps
+    scheduler.set_timesteps(**options or {"num_inference_steps": steps})
+    # So does a second-order scheduler, and PNDM repeats a timestep. Rounding can give "trailing" one too many.
+    timesteps = list(dict.fromkeys(scheduler.timesteps[:: scheduler.order].tolist()))[:steps]
+    if len(timesteps) < steps:
+        raise ValueError(f"{too_many}: two would have the same timestep")
+
+    if hasattr(scheduler, "final_alpha_cumprod"):  # DDIM and PNDM go a fixed stride, wherever the next step begins
+        stride, final = len(table) // steps, float(scheduler.final_alpha_cumprod)
+        return timesteps, [(table[t], table[t - stride] if t >= stride else final) for t in timesteps]
+    if hasattr(scheduler, "sigmas"):  # of latents that are x₀ + σ·ε
+        sigmas = [*scheduler.sigmas[:: scheduler.order][:steps].tolist(), float(scheduler.sigmas[-1])]
+        levels = [float(np.float32(1 / (1 + sigma**2))) for sigma in sigmas]
+    else:
+        levels = [*(table[t] for t in timesteps), 1.0]
+    return timesteps, list(itertools.pairwise(levels))
+
+
+def clip_range(scheduler: Any) -> float | None:
+    """A noise scheduler's bound on x̂₀. One that cannot clip may still carry the option, from a saved config."""
+    clips = "clip_sample" in _defaults(_noise_class(scheduler)) and scheduler.config.clip_sample
+    return scheduler.config.clip_sample_range if clips else None
+
+
+def _noise_class(scheduler: Any) -> type:
+    return _stock_class(scheduler, _NOISE, "noise", "a DDIMScheduler with the betas that the model was trained on")
 
 
 def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str) -> type:
@@ -86,7 +126,9 @@ def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str
         if cls.__name__ in names:
             return cls
     name = type(scheduler).__name__
-    raise ValueError(f"the engine cannot follow {name} on a {kind} model; set pipeline.scheduler to {instead}")
+    raise NoTrajectory(
+        f"the engine cannot follow {name} on a {kind} model; set pipeline.scheduler to {instead}. {_MEDIA_ALONE}"
+    )
 
 
 def _check_options(scheduler: Any, stock: type, followed: Followed, kind: str) -> None:
@@ -95,19 +137,25 @@ def _check_options(scheduler: Any, stock: type, followed: Followed, kind: str) -
         value = scheduler.config.get(option)
         if option in followed and value is not None and value not in followed[option]:
             name, allowed = type(scheduler).__name__, " or ".join(map(repr, followed[option]))
-            raise ValueError(
-                f"the engine cannot follow {name}'s {option}={quoted(value)} on a {kind} model; set it to {allowed}"
+            raise NoTrajectory(
+                f"the engine cannot follow {name}'s {option}={quoted(value)} on a {kind} model; "
+                f"set it to {allowed}. {_MEDIA_ALONE}"
             )
+
+
+def _check_taken(scheduler: Any, options: dict[str, Any], instead: str) -> None:
+    taken = inspect.signature(scheduler.set_timesteps).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    for option in options:
+        if option not in taken and not open_ended:
+            raise ValueError(f"{type(scheduler).__name__} does not take {option}; leave that out, or use {instead}")
 
 
 def _defaults(stock: type) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(stock).parameters.items()}
 
 
-def _chosen(scheduler: Any, stock: type) -> dict[str, Any]:
-    """Its config, less what was left to default. diffusers goes on listing an option as such after it is changed."""
-    config, defaults = dict(scheduler.config), _defaults(stock)
-    for option in config.pop("_use_default_values", ()):
-        if option in defaults and np.array_equal(config[option], defaults[option]):
-            del config[option]
-    return config
+def _left_to_default(scheduler: Any, stock: type, option: str) -> bool:
+    """diffusers goes on listing an option as such after it is changed."""
+    config = scheduler.config
+    return option in config.get("_use_default_values", ()) and config[option] == _defaults(stock)[option]
