@@ -14,6 +14,7 @@ Eta = float | tuple[float, ...]  # one for all the steps, or one for each
 
 class Dance(Sampler):
     default_eta = 0.3
+    quiet_last_step = True  # its noise does not shrink with σ, and no later step would remove it
 
     def diffusion(self, info: StepInfo) -> float:
         return info.eta
@@ -29,6 +30,7 @@ class Dance(Sampler):
 
 class Flow(Dance):
     default_eta = 0.7
+    quiet_last_step = False
 
     def diffusion(self, info: StepInfo) -> float:
         # The second σ stands in at the first step, where 1 − σ is zero or, as in Wan, very nearly.
@@ -109,7 +111,7 @@ def registered() -> dict[str, Sampler]:
 
 
 def sampler_named(name: str) -> Sampler | Solver:
-    if sampler := BUILT_IN.get(name) or _registered.get(name):
+    if isinstance(name, str) and (sampler := BUILT_IN.get(name) or _registered.get(name)):
         return sampler
     raise ValueError(
         f"unknown sampler {name!r:.200}; choose from {[*BUILT_IN, *_registered]}. For one of your own, call "
@@ -125,4 +127,8 @@ def choose(name: str | None, eta: Eta | None, schedule: Schedule) -> tuple[str, 
         raise ValueError(f"the sampler {name!r} does not suit a {kind} model; choose from {suitable}")
     if eta is not None and (most := np.max(eta)) > sampler.max_eta:
         raise ValueError(f"eta can be at most {sampler.max_eta:g} with the sampler {name!r}, not {most}")
-    return name, float(sampler.default_eta) if eta is None else eta
+    if eta is None:
+        eta = float(sampler.default_eta)
+    if sampler.quiet_last_step and eta and not isinstance(eta, tuple):
+        eta = (eta,) * (len(schedule.timesteps) - 1) + (0.0,)
+    return name, eta

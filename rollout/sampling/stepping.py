@@ -36,6 +36,7 @@ class Sampler(ABC):
     suits: ClassVar[tuple[str, ...]] = ("flow",)  # "flow" models, "noise" models, or both
     default_eta: ClassVar[float] = 1.0
     max_eta: ClassVar[float] = math.inf
+    quiet_last_step: ClassVar[bool] = False  # whether one eta for all the steps leaves the last deterministic
 
     @abstractmethod
     def std(self, info: StepInfo) -> float:
@@ -51,6 +52,7 @@ class Solver(ABC):
 
     suits: ClassVar[tuple[str, ...]] = ("flow", "noise")
     default_eta = max_eta = 0.0
+    quiet_last_step = False
 
     def std(self, info: StepInfo) -> float:
         return 0.0

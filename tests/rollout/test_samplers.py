@@ -24,21 +24,27 @@ def from_the_table(sampler, eta, sigmas, step, x, v):
 
 
 @pytest.mark.parametrize("name", ["sd35", "wan"])
-@pytest.mark.parametrize(("sampler", "eta"), [("flow", 0.7), ("dance", 0.3), ("cps", 0.8)])
+@pytest.mark.parametrize(("sampler", "eta"), [("flow", 0.7), ("dance", (0.3, 0.3, 0.3, 0)), ("cps", 0.8)])
 def test_flow_densities_against_torch_distributions(name, sampler, eta):
     batch, pipeline = engines.engine(name).generate(request(name, sampler=sampler)), tiny.make(name)
     sigmas = batch.schedules[0].sigmas
     assert batch.samplers == [(sampler, eta)] * 4
     for step in range(4):
         x, landed = batch.latents[:, step], batch.latents[:, step + 1].double()
-        mean, s = from_the_table(
-            sampler, eta, sigmas, step, x.double(), rollout.predict(pipeline, batch, x, sigmas[step]).double()
-        )
+        v = rollout.predict(pipeline, batch, x, sigmas[step]).double()
+        mean, s = from_the_table(sampler, eta[step] if sampler == "dance" else eta, sigmas, step, x.double(), v)
         assert batch.stochastic[:, step].all() == (s > 0)
         expected = torch.distributions.Normal(mean, s).log_prob(landed).flatten(1).mean(1) if s else torch.zeros(4)
         torch.testing.assert_close(batch.log_probs[:, step], expected.float(), rtol=1e-4, atol=1e-4)
         drawn = noise.normal(batch.seeds, step, x.shape[1:])
         torch.testing.assert_close(landed, mean + s * drawn, rtol=1e-4, atol=1e-4)
+
+
+def test_dance_leaves_noise_in_the_last_latents_only_if_a_list_asks_for_it():
+    engine = engines.engine("sd35")
+    for eta, last in ((0.5, False), ([0.5, 0.5], True)):
+        batch = engine.generate(request("sd35", False, sampler="dance", steps=2, eta=eta, decode=False))
+        assert batch.stochastic.tolist() == [[True, last]] * 4
 
 
 @pytest.mark.parametrize("eta", [1.0, 0.4])
@@ -98,6 +104,14 @@ def test_noise_depends_on_identity_alone():
     torch.testing.assert_close(part.latents, whole.latents[2:5], rtol=1e-4, atol=1e-4)
     starts = torch.cat([whole.latents[:, 0], cut.generate(request("sd35", group_size=3, seed=1)).latents[:, 0]])
     assert len(starts.flatten(1).unique(dim=0)) == 12
+
+
+def test_a_prompt_with_its_own_seed_has_the_same_noise_wherever_it_stands():
+    engine = engines.engine("sd35")
+    among = engine.generate(request("sd35", False, prompts=["a", "b", "c"], seed=[4, 4, 9], steps=2, decode=False))
+    alone = engine.generate(request("sd35", False, prompts=["c"], seed=9, steps=2, decode=False))
+    assert torch.equal(among.latents[4:], alone.latents)
+    assert torch.equal(among.latents[:2, 0], among.latents[2:4, 0])
 
 
 @pytest.mark.parametrize("window", [(0, 2), (1, 3), (3, 4), (2, 2), (4, 4)])
