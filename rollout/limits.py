@@ -1,30 +1,60 @@
 """Bounds far above real use, so that a slip of the finger is refused at once rather than by the machine's memory."""
 
 import numbers
+from collections.abc import Sized
+from typing import TYPE_CHECKING
 
-from lora.errors import briefly
-from rollout.request import Request
+from lora.errors import briefly, quoted
+
+if TYPE_CHECKING:
+    from rollout.request import Request
 
 SAMPLES = 1 << 18  # in one call
+PROMPTS = 1 << 22  # in one request
 STEPS = 10_000
+SEED_BITS = 1024
 TOKENS = 1 << 14  # max_sequence_length
 QUEUE = 1 << 15  # requests that have not begun
 SAMPLE_BYTES = 8 << 30  # one sample's pixels, or one of its latents
 CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
 
 
-@briefly()
-def check_request(request: Request, samples: int) -> None:
-    """As far as that can be told without the model."""
-    if samples > SAMPLES:
+def length(values: Sized) -> int:
+    """`len`, which by itself overflows on a long enough range."""
+    return (values[-1] - values[0]) // values.step + 1 if isinstance(values, range) and values else len(values)
+
+
+def check_samples(count: int) -> None:
+    if count > SAMPLES:
         raise ValueError(
-            f"one call can have at most {SAMPLES:,} samples, and this has {samples:,}; fetch it in parts with samples="
+            f"one call can have at most {SAMPLES:,} samples, and this has {quoted(count)}; "
+            "fetch it in parts with samples="
         )
-    if request.steps > STEPS:
-        raise ValueError(f"a request can have at most {STEPS:,} steps, not {request.steps:,}")
+
+
+def check_prompts(count: int) -> None:
+    if count > PROMPTS:
+        raise ValueError(f"a request can have at most {PROMPTS:,} prompts; make several")
+
+
+def check_steps(steps: int) -> None:
+    if steps > STEPS:
+        raise ValueError(f"a request can have at most {STEPS:,} steps, not {quoted(steps)}")
+
+
+def check_seed(seed: int) -> None:
+    if seed.bit_length() > SEED_BITS:
+        raise ValueError(f"a seed can have at most {SEED_BITS:,} bits, not {seed.bit_length():,}")
+
+
+@briefly()
+def check_request(request: "Request", samples: int) -> None:
+    """As far as that can be told without the model."""
+    check_samples(samples)
     if (tokens := _count(request, "max_sequence_length")) > TOKENS:
         raise ValueError(f"max_sequence_length can be at most {TOKENS:,}, not {tokens:,}")
-    check_bytes("pixels", 3 * _count(request, "num_frames") * (request.height or 1) * (request.width or 1), samples)
+    height, width = request.height or _count(request, "height"), request.width or _count(request, "width")
+    check_bytes("pixels", 3 * _count(request, "num_frames") * height * width, samples)
 
 
 @briefly()
@@ -41,7 +71,7 @@ def check_bytes(what: str, each: int, count: int) -> None:
         )
 
 
-def _count(request: Request, name: str) -> int:
+def _count(request: "Request", name: str) -> int:
     """What is not a whole number is for the model's family to refuse."""
     value = (request.inputs or {}).get(name)
     return int(value) if isinstance(value, numbers.Integral) else 1

@@ -1,12 +1,15 @@
 """What to sample. All that can be checked without a model is checked when a request is made."""
 
+import contextlib
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from lora.errors import quoted
+from rollout import limits
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
 from rollout.scales import POLICY, Scales
@@ -58,21 +61,17 @@ class Request:
         for name in ("guidance_scale", "lora_scale"):
             if getattr(self, name) is not None or name == "lora_scale":
                 put(name, check_float(name, getattr(self, name)))
-        inputs = {
-            name: _NONE_MEANS.get(name) if value is None else value for name, value in (self.inputs or {}).items()
-        }
-        put("inputs", {name: value for name, value in inputs.items() if value is not None})
+        limits.check_steps(self.steps)
+        put("inputs", _check_inputs(self.inputs))
         if self.prompts is not None:
-            put("prompts", (self.prompts,) if isinstance(self.prompts, str) else tuple(self.prompts))
-            if not self.prompts or not all(isinstance(prompt, str) for prompt in self.prompts):
-                raise ValueError(f"prompts must be one or more strings, not {self.prompts!r:.200}")
+            put("prompts", _check_prompts(self.prompts))
         if self.sampler is not None:
             sampler_named(self.sampler)
         put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "parents" if self.starts else "prompts"))
         if self.eta is not None:
             put("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
         if self.window is not None:
-            if not isinstance(self.window, Sequence) or len(self.window) != 2:
+            if not isinstance(self.window, Sequence) or limits.length(self.window) != 2:
                 raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
             start, stop = (check_int("window", edge, None) for edge in self.window)
             if not 0 <= start <= stop <= self.steps:
@@ -80,8 +79,7 @@ class Request:
             put("window", (start, stop))
         if isinstance(self.adapter, Mapping):
             put("adapter", check_scales(self.adapter))
-        if not self.scales and self.min_version is not None:
-            raise ValueError(f"min_version needs an adapter, but adapter={self.adapter} asks for the base model")
+        check_scales(self.adapter, self.lora_scale)
         check_bool("decode", self.decode)
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
@@ -134,17 +132,49 @@ class Request:
         return self.groups * self.group_size
 
 
+def _check_prompts(given: Any) -> tuple[str, ...]:
+    if isinstance(given, str):
+        return (given,)
+    if not isinstance(given, Iterable) or isinstance(given, Mapping | set | frozenset):
+        raise ValueError(f"prompts must be one or more strings, in a list, not {quoted(given)}")
+    prompts = tuple(itertools.islice(given, limits.PROMPTS + 1))  # it may have no end
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise ValueError(f"prompts must be one or more strings, not {quoted(prompts)}")
+    limits.check_prompts(len(prompts))
+    return prompts
+
+
+def _check_inputs(given: Any) -> dict[str, Any]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ValueError(f"inputs must be a dict of the pipeline's argument names and values, not {quoted(given)}")
+    for name, value in given.items():
+        if isinstance(value, Iterator):
+            raise ValueError(f"{name:.200} in inputs is an iterator, which can be read only once; give a list")
+        if isinstance(value, range) and limits.length(value) > limits.STEPS + 1:
+            raise ValueError(f"{name:.200} in inputs is {quoted(value)}, which is longer than any schedule")
+    embeds = given.get("prompt_embeds")
+    if embeds is not None and not (isinstance(embeds, Sized) and getattr(embeds, "ndim", 1) and len(embeds)):
+        raise ValueError(f"prompt_embeds must have an entry for each prompt, not be {quoted(embeds)}")
+    inputs = {name: _NONE_MEANS.get(name) if value is None else value for name, value in given.items()}
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
 def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int, of: str) -> Any:
+    """A list, a range or an array is measured before it is spelt out."""
+    dimensions = getattr(value, "ndim", int(isinstance(value, list | tuple | range)))
+    if dimensions > 1:
+        raise ValueError(f"{name} must be a number or a list of numbers, not an array of {list(value.shape)}")
+    if dimensions and (length := limits.length(value)) != count:
+        raise ValueError(f"{name} has {quoted(length)} entries for {count} {of}; give a number, or one for each")
     listed = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(listed, list | tuple | range):
-        return check(listed)
-    if len(listed) != count:
-        raise ValueError(f"{name} has {len(listed)} entries for {quoted(count)} {of}; give a number, or one for each")
-    return tuple(map(check, listed))
+    return tuple(map(check, listed)) if dimensions else check(listed)
 
 
 def _check_seed(value: Any) -> int:
-    return check_int("seed", value, None)
+    seed = check_int("seed", value, None)
+    limits.check_seed(seed)
+    return seed
 
 
 def _check_eta(value: Any) -> float:
@@ -182,6 +212,7 @@ def check_int(name: str, value: Any, least: int | None) -> int:
 
 
 def check_float(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r:.200}")
-    return float(value)
+    with contextlib.suppress(OverflowError):  # a whole number that no float can hold
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+            return float(value)
+    raise ValueError(f"{name} must be a finite number, not {quoted(value)}")
