@@ -7,14 +7,18 @@ import logging
 import os
 import socket
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from lora.errors import listing, quoted
+from lora.errors import brief, listing, quoted
+from weightsync import pairings, resuming
 from weightsync.base_record import BaseRecord
-from weightsync.checkpoints import Checkpoints, Draft, files_in
+from weightsync.checkpoints import Checkpoints, Draft, beside_a_writer, files_in, put_back, set_aside
 from weightsync.errors import UpdateError
+from weightsync.pairings import Pairings
 from weightsync.update import Update
+from weightsync.versions import Stamp, abandoned_by
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.update import WeightsUpdate
 
@@ -23,6 +27,8 @@ logger = logging.getLogger(__name__)
 _LOCK = ".writer"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _WRITERS: "weakref.WeakSet[CheckpointDir]" = weakref.WeakSet()
+
+T = TypeVar("T")
 
 
 class CheckpointDir:
@@ -36,18 +42,31 @@ class CheckpointDir:
         self._allow_other_base = allow_other_base
         self._base: BaseRecord | None = None
         self._known: set[Path] = set()  # the files that it resumed from, or wrote
+        self.served = Pairings(None, {})
         self._unlock: weakref.finalize | None = None
 
-    def resume(self, base: BaseRecord) -> Iterator[Update | WeightsUpdate]:
-        """The sum of the weights, then each adapter's newest. `base` is the engine's, and goes into all it stores."""
-        self._base, self._known = base, self._files()
-        if weights := self._weights.resume():
-            self._check_base(f"version {weights.update.version} of the weights", base, weights.base)
-            yield weights.update
-        for name in self.checkpoints.names():
-            update, recorded = self.checkpoints.read(name)
-            self._check_base(f"version {update.version} of {name!r}", base, recorded)
-            yield update
+    def resume(
+        self, base: BaseRecord, take: Callable[[Update | WeightsUpdate], Any] = lambda update: update
+    ) -> list[Any]:
+        """What `take` makes of the sum of the weights, and then of each adapter.
+
+        `base` is the engine's, and goes into all that it stores.
+        """
+        self._base = base
+
+        def attempt() -> list[T]:
+            self._known = self._files()
+            weights, adapters, self.served = resuming.choose(self.checkpoints, self._weights)
+            updates: list[Update | WeightsUpdate] = []
+            if weights:
+                self._check_base(f"version {weights.update.version} of the weights", base, weights.base)
+                updates.append(weights.update)
+            for update, recorded in adapters:
+                self._check_base(f"version {update.version} of {update.name!r}", base, recorded)
+                updates.append(update)
+            return [take(update) for update in updates]  # the weights' files are read only now
+
+        return beside_a_writer(attempt, self._files)
 
     def newest_weights(self) -> WeightsUpdate:
         """The sum that it resumed from, with all that it has stored since."""
@@ -55,21 +74,29 @@ class CheckpointDir:
             raise UpdateError(f"{self.checkpoints.root} has no checkpoint of the weights")
         return update
 
-    def draft(self, update: Update | WeightsUpdate) -> Draft:
+    def draft(self, update: Update | WeightsUpdate) -> "Push":
+        stamp, abandoned = Stamp(update.version, update.digest), []
+        draft: Draft
         if isinstance(update, WeightsUpdate):
             self._may_write(self._weights.folder)
             self._known.update(self._weights.files_for(update))
-            return self._weights.draft(update, self._base)
-        self._may_write(self.checkpoints.folder(update.name))
-        self._known.update(self.checkpoints.files_for(update))
-        return self.checkpoints.draft(update, self._base)
+            draft, served = self._weights.draft(update, self._base), self.served.with_weights(stamp)
+        else:
+            abandoned = abandoned_by(update.name, stamp, self.served.adapters)
+            for name in (*abandoned, update.name):
+                self._may_write(self.checkpoints.folder(name))
+            self._known.update(self.checkpoints.files_for(update))
+            draft, served = self.checkpoints.draft(update, self._base), self.served.with_adapter(update.name, stamp)
+        return Push(self, draft, served.without(abandoned).trimmed(self.checkpoints.keep), abandoned)
 
     def remove(self, name: str) -> None:
+        """It will not be resumed. Its files stay."""
         self._may_write(self.checkpoints.folder(name))
         try:
             self.checkpoints.remove(name)
         except OSError as error:
-            raise UpdateError(f"the checkpoints of {name!r} could not be removed: {error}") from None
+            raise UpdateError(f"the checkpoints of {name!r} could not be set aside: {error}") from None
+        self.served = self.served.without([name])
 
     def close(self) -> None:
         if self._unlock:
@@ -110,6 +137,20 @@ class CheckpointDir:
                 "now could delete its versions. Start this engine again to resume from them, or use another directory"
             )
         self._known = {path for path in self._known if path in present or path.parent != folder}
+        if first:
+            self._set_aside_unserved()
+
+    def _set_aside_unserved(self) -> None:
+        """The versions that it passed over when it resumed must not outrank those that it writes."""
+        served = {self.checkpoints.folder(name): stamp for name, stamp in self.served.adapters.items()}
+        if self.served.weights:
+            served[self._weights.folder] = self.served.weights
+        try:
+            for folder, stamp in served.items():
+                set_aside(folder, stamp.version)
+        except (OSError, UpdateError) as error:
+            self.close()
+            raise UpdateError(f"the change could not be stored in {self.checkpoints.root}: {error}") from None
 
     def _lock(self, descriptor: int) -> None:
         """The kernel lets go of it if this process dies."""
@@ -131,6 +172,42 @@ class CheckpointDir:
             )
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+class Push:
+    """A draft's steps, with what else they change in the directory. `served` is what will be served after it."""
+
+    def __init__(self, directory: CheckpointDir, draft: Draft, served: Pairings, abandoned: Sequence[str]) -> None:
+        self._directory, self._draft, self._abandoned = directory, draft, abandoned
+        self._before, self._after = directory.served, served
+        self._moved: dict[Path, Path] = {}
+
+    def publish(self) -> None:
+        """The draft goes last, so that no reader sees a version without its pairings."""
+        checkpoints = self._directory.checkpoints
+        try:
+            for name in self._abandoned:
+                set_aside(checkpoints.folder(name), moved=self._moved)
+            pairings.write(checkpoints.root, self._after)
+            self._directory.served = self._after
+        except OSError as error:
+            raise UpdateError(f"the change could not be stored in {checkpoints.root}: {error}") from None
+        self._draft.publish()
+
+    def withdraw(self) -> None:
+        self._draft.withdraw()
+        root, published = self._directory.checkpoints.root, self._directory.served is self._after
+        self._directory.served = self._before
+        try:
+            if published:
+                pairings.write(root, self._before)
+            put_back(self._moved)
+        except OSError as error:
+            logger.warning(brief(f"a refused push could not be cleared from {root}: {error}"))
+
+    def tidy(self) -> None:
+        """Halfway through a step, the version before is the one that would be resumed."""
+        self._draft.tidy(at_least=2 if self._after.is_halfway else 1)
 
 
 def _unlock(descriptor: int, owner: int) -> None:

@@ -2,7 +2,9 @@
 
 import numbers
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lora.errors import quoted
 from weightsync.errors import UpdateError
@@ -23,6 +25,30 @@ class Receipt:
 @dataclass(frozen=True)
 class WeightsReceipt(Receipt):
     """Its name is `WEIGHTS`, which an adapter may have too, and its `layers` are tensors."""
+
+
+class Stamp(NamedTuple):
+    """One version of an adapter, or of the weights."""
+
+    version: int
+    digest: str | None  # None where only the number is known
+
+    def describes(self, other: "Stamp") -> bool:
+        return self.version == other.version and self.digest in (None, other.digest)
+
+
+def abandoned_by(name: str, pushed: Receipt | Stamp, served: Mapping[str, Receipt | Stamp]) -> list[str]:
+    """If this push rewinds "policy", the adapters that kept pace with it beyond that version, such as its average.
+
+    One of them may have been pushed for a step whose policy never was.
+    """
+    previous = served.get(name)
+    if name != "policy" or previous is None or previous == pushed:
+        return []
+    if pushed.version is None or previous.version is None or pushed.version > previous.version:
+        return []
+    beyond = range(pushed.version + 1, previous.version + 2)
+    return [other for other, one in served.items() if other != name and (one.version or 0) in beyond]
 
 
 def checked_version(version: int) -> int:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.state import State
 from weightsync import Receipt, Update
-from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.checkpoints import Draft
+from weightsync.checkpoint_dir import CheckpointDir, Push
 from weightsync.versions import warn_if_unchanged
 from weightsync.weights.update import WeightsUpdate, renamed
 
@@ -103,7 +102,7 @@ class _LocalTransaction:
     checkpoints: CheckpointDir | None
     in_use: Collection[Receipt]
     staged: Any = None
-    draft: Draft | None = None
+    draft: Push | None = None
 
     async def stage(self) -> Receipt:
         if isinstance(self.update, WeightsUpdate):

@@ -25,7 +25,7 @@ def newest(root, name="policy"):
     return found.version, found.digest
 
 
-def test_it_keeps_the_last_few_and_a_rewind_discards_later_ones(tmp_path):
+def test_it_keeps_the_last_few_and_a_rewind_sets_later_ones_aside(tmp_path):
     store = Checkpoints(tmp_path, keep=3)
     for version in range(6):
         store.save(update(version))
@@ -33,7 +33,8 @@ def test_it_keeps_the_last_few_and_a_rewind_discards_later_ones(tmp_path):
     store.save(update(4, which=0))
     assert stored(tmp_path) == [3, 4]
     assert newest(tmp_path) == (4, ADAPTERS[0].digest)
-    assert [lora.Adapter.load(path).digest for path in tmp_path.glob("*/*.safetensors")] == [ADAPTERS[0].digest] * 2
+    digests = sorted(lora.Adapter.load(path).digest for path in tmp_path.glob("*/*.safetensors"))
+    assert digests == sorted(ADAPTERS[which].digest for which in (0, 0, 2))
 
 
 def test_any_name_stays_inside_the_folder(tmp_path):

@@ -112,7 +112,9 @@ def test_any_run_of_updates_gives_their_sum_in_bounded_files(seed, tmp_path):
             number: bits(one) for number, one in kept.items()
         }
         listed = {number: set(files_of(path).values()) for number, path in manifests.items()}
-        assert set(tmp_path.glob("*/*")) == set(manifests.values()).union(*listed.values())
+        aside = {path: files_of(path).values() for path in tmp_path.glob("*/*.aside")}
+        assert set(tmp_path.glob("*/*")) == set(manifests.values()).union(*listed.values(), aside, *aside.values())
+        assert len(manifests) + len(aside) <= keep
         assert len(listed[version]) <= 2 + sum(one.nbytes for one in total.values()) // (BUCKET // 2)
         if chance.random() < 0.3:
             store = opened(tmp_path, keep)

@@ -5,7 +5,7 @@ A version uses all of each file that it lists. All but two of them hold at least
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,11 @@ from weightsync.checkpoints import (
     flush,
     has_versions,
     manifest_path,
+    manifests_in,
     newest_whole,
     read_manifest,
     tensors_path,
+    whole_versions,
 )
 from weightsync.errors import UpdateError
 from weightsync.weights import buckets
@@ -76,6 +78,7 @@ class WeightsCheckpoints:
         self.folder, self.keep = root / "weights", keep
         self.current: Sum | None = None  # what it resumed from or last published, on which the next sum builds
         self._resumed = False
+        self._listings: dict[tuple[Path, int, int], set[Path]] = {}  # each manifest's files
 
     def files(self) -> set[Path]:
         return set() if self.folder.is_file() else files_in(self.folder)
@@ -85,13 +88,32 @@ class WeightsCheckpoints:
         plan = _plan(self.folder, self._current(), WeightsManifest.decode(update.manifest))
         return {manifest_path(self.folder, update.version), *plan.fresh, *plan.carried}
 
+    def versions(self) -> list[int]:
+        """Newest first."""
+        return list(manifests_in(self.folder)) if self.files() and has_versions(self.folder) else []
+
     def resume(self) -> WeightsCheckpoint | None:
-        """The newest that is whole, if there are any. This reads every byte."""
-        self.current, checkpoint = None, None
-        if self.files() and has_versions(self.folder):
-            self.current, checkpoint = newest_whole(self.folder, _read)
+        """The newest that is whole, if there are any."""
+        self.current = None
+        checkpoint = newest_whole(self.folder, self.each_whole) if self.versions() else None
         self._resumed = True
         return checkpoint
+
+    def each_whole(self, among: Container[int] | None = None) -> Iterator[WeightsCheckpoint]:
+        """Newest first, with every byte read. Later sums build on the last that was taken."""
+        for total, checkpoint in whole_versions(self.folder, _read, among):
+            self.current, self._resumed = total, True
+            yield checkpoint
+
+    def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
+        """As `Draft.needed`. A manifest is as long as the model has tensors, so each is read once."""
+        listings = {}
+        for path, own in kept.items():
+            status = path.stat()
+            key = path, status.st_ino, status.st_mtime_ns
+            listings[key] = self._listings.get(key) or _listed_in(path) or set(own)
+        self._listings = listings
+        return set(self.current.files if self.current else ()).union(*listings.values())
 
     def newest(self) -> WeightsUpdate | None:
         """The sum that it resumed from or last published, verified. It never falls back from that to an older one."""
@@ -124,7 +146,6 @@ class WeightsDraft(Draft):
         self._sum = Sum(manifest.version, manifest.digest, {**plan.kept, **plan.carried, **plan.fresh})
         with self.making([*plan.fresh, *plan.carried], _fields(self._sum, base)):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._clear_partials()  # those of a write that was killed may be what fills the disk
             if earlier:
                 self._carry_over(earlier, plan)
             self._write(plan.fresh, update)
@@ -143,16 +164,8 @@ class WeightsDraft(Draft):
             self._clear_partials()
         super().withdraw()
 
-    def needed(self, earlier: Sequence[Path]) -> set[Path]:
-        needed = set(self._sum.files)
-        for path in earlier:
-            try:
-                needed.update(_sum_of(path, read_manifest(path, FORMAT)).files)
-            except OSError:
-                raise
-            except DAMAGE:
-                continue  # no reader would take it
-        return needed
+    def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
+        return self._store.needed(kept)
 
     def _carry_over(self, earlier: Sum, plan: "_Plan") -> None:
         """A version that is known to lack tensors must not displace the older ones."""
@@ -278,6 +291,16 @@ def _sum_of(path: Path, fields: Mapping[str, Any]) -> Sum:
         entry = Entry("", "", row["dtype"], tuple(row["shape"]), row["digest"], ()).renamed(name)
         files.setdefault(path.with_name(row["file"]), []).append(entry)
     return Sum(fields["version"], fields["digest"], files)
+
+
+def _listed_in(manifest: Path) -> set[Path]:
+    """Its files of tensors, unless it is damaged."""
+    try:
+        return set(_sum_of(manifest, read_manifest(manifest, FORMAT)).files)
+    except OSError:
+        raise
+    except DAMAGE:
+        return set()
 
 
 def _read(path: Path, version: int) -> tuple[Sum, WeightsCheckpoint]:

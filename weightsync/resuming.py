@@ -1,0 +1,85 @@
+"""Choosing what to resume: the newest whole weights that every adapter has a whole version to go with."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from weightsync import pairings
+from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifests_in
+from weightsync.errors import UpdateError
+from weightsync.pairings import Pairing, Pairings
+from weightsync.versions import Stamp
+from weightsync.weights.checkpoints import WeightsCheckpoint, WeightsCheckpoints
+
+
+class Chosen(NamedTuple):
+    weights: WeightsCheckpoint | None
+    adapters: list[Checkpoint]
+    served: Pairings
+
+
+def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
+    """Raises `UpdateError` if there are versions, and none that can be resumed together."""
+    versions = store.versions()
+    adapters = {name: list(manifests_in(checkpoints.folder(name))) for name in checkpoints.names()}
+    adapters = {name: own for name, own in adapters.items() if own}  # a writer may have removed one since
+    histories = pairings.read(checkpoints.root)  # after the listing, as a writer records a version before it shows it
+    allowed = {name: pairings.resumable(histories.get(name, ()), versions, own) for name, own in adapters.items()}
+    paired = {version for version in versions if all(version in own for own in allowed.values())}
+    candidates: Iterable[WeightsCheckpoint | None] = store.each_whole(paired) if versions else [None]
+    lacking = store.folder
+    for weights in candidates:
+        stamp = _stamp(weights) if weights else None
+        found = {}
+        for name, own in allowed.items():
+            if adapter := _adapter_for(checkpoints, name, stamp, own.get(stamp.version if stamp else None, [])):
+                found[name] = adapter
+            else:
+                lacking = checkpoints.folder(name)
+        if len(found) < len(adapters):
+            continue
+        if stamp:
+            newest = {name: own[0] for name, own in adapters.items()}
+            _warn_if_behind(checkpoints.root, stamp.version, versions[0], found, newest)
+        served = {name: pairings.resumed(histories.get(name, ()), stamp, _stamp(one)) for name, one in found.items()}
+        return Chosen(weights, list(found.values()), Pairings(stamp, served))
+    if not (adapters and (versions or histories)):
+        raise all_damaged(lacking)
+    raise UpdateError(
+        f"{checkpoints.root} has no whole versions of the weights and of {', '.join(map(repr, adapters)):.500} that "
+        "were trained together: some are damaged or missing, or their writer stopped halfway through a step. To start "
+        "without an adapter, move its folder away. To resume the newest of each regardless, move away "
+        f"{pairings.FILE} and the manifest of any damaged version"
+    )
+
+
+def _adapter_for(
+    checkpoints: Checkpoints, name: str, weights: Stamp | None, allowed: Sequence[Pairing]
+) -> Checkpoint | None:
+    """The newest whole version that went with these weights. `allowed` has the pairings with their number."""
+    stamps: dict[int, list[Stamp]] = {}
+    for one in allowed:
+        if not (one.weights and weights) or one.weights.describes(weights):
+            stamps.setdefault(one.adapter.version, []).append(one.adapter)
+    for checkpoint in checkpoints.each_whole(name, stamps):
+        found = _stamp(checkpoint)
+        if any(stamp.describes(found) for stamp in stamps[found.version]):
+            return checkpoint
+    return None
+
+
+def _warn_if_behind(
+    root: Path, version: int, newest_weights: int, found: dict[str, Checkpoint], newest: dict[str, int]
+) -> None:
+    resumed = {name: one.update.version for name, one in found.items()}
+    if found and (version, resumed) != (newest_weights, newest):
+        warnings.warn(
+            f"passing over later versions in {root}, which are not whole steps of the trainer's: resuming version "
+            f"{version} of the weights, with the adapters {resumed!r:.500}",
+            stacklevel=2,
+        )
+
+
+def _stamp(checkpoint: Checkpoint | WeightsCheckpoint) -> Stamp:
+    return Stamp(checkpoint.update.version, checkpoint.update.digest)
