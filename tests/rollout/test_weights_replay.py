@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 
 import lora
 import rollout
@@ -240,8 +240,7 @@ def test_weights_versions_join_only_when_mixed_and_come_apart_again(history, tmp
         part = joined[[one.weights_version == version for one in joined]]
         assert (len(part), part.base, part.weights_version) == (4, batch.base, version)
     assert repr(part).endswith("version 0, weights version 2)")
-    with safe_open(tmp_path / "mixed", "pt") as file:
-        rows = json.loads(file.metadata()["lorasync.rollout"])["policies"]
+    rows = json.loads(load_file(tmp_path / "mixed")["description"].numpy().tobytes())["policies"]
     assert [row.get("weights_version", "absent") for row in rows] == ["absent", 0, 1, 2]
 
 
