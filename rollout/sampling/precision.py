@@ -34,19 +34,19 @@ class Precision:
         """Set only what differs: torch has two interfaces to TF32, and objects when a program mixes them."""
         now = Precision.current()
         switches.write(self.switches)
-        if self.tf32_matmul != now.tf32_matmul:
-            torch.backends.cuda.matmul.allow_tf32 = self.tf32_matmul
+        if (self.tf32_matmul, self.cpu_matmul) != (now.tf32_matmul, now.cpu_matmul):
+            allowed = "medium" if self.cpu_matmul == "bf16" else "high"
+            torch.set_float32_matmul_precision(allowed if self.tf32_matmul else "highest")
+            torch.backends.mkldnn.matmul.fp32_precision = self.cpu_matmul  # type: ignore[attr-defined]
         if self.tf32_convolution != now.tf32_convolution:
             torch.backends.cudnn.allow_tf32 = self.tf32_convolution
-        if self.cpu_matmul != now.cpu_matmul:
-            torch.backends.mkldnn.matmul.fp32_precision = self.cpu_matmul  # type: ignore[attr-defined]
         if threads and self.threads != now.threads:
             torch.set_num_threads(self.threads)
 
     @contextlib.contextmanager
     def installed(self, device: torch.device) -> Iterator[None]:
         """Afterwards only the switches that were changed here go back, as torch sets some itself at first use."""
-        before = Precision.current()
+        before, cuda_matmul = Precision.current(), torch.backends.cuda.matmul.fp32_precision
         wanted = switches.repeatable(self.switches)
         changed = {name: before.switches[name] for name, value in wanted.items() if value != before.switches[name]}
         try:
@@ -57,6 +57,8 @@ class Precision:
         finally:
             torch.clear_autocast_cache()
             replace(before, switches=changed).install()
+            if torch.backends.cuda.matmul.fp32_precision != cuda_matmul:  # "none" is off too, but follows its parent
+                torch.backends.cuda.matmul.fp32_precision = cuda_matmul
 
     @contextlib.contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:

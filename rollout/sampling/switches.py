@@ -1,5 +1,6 @@
 """The process-wide switches that choose attention and reduction kernels. Their names here are stored in rollouts."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,21 @@ def _set_diffusers_backend(name: str) -> None:
     _AttentionBackendRegistry._active_backend = AttentionBackendName(name)
 
 
+def _blas() -> str:
+    return cuda.preferred_blas_library().name.lower()
+
+
+def _set_blas(name: str) -> None:
+    if cuda.is_built():  # any other build refuses cuBLASLt, and has no use for it
+        cuda.preferred_blas_library(name)
+
+
+def _blas_workspace() -> str:
+    """cuBLAS picks its algorithms by the room that it has."""
+    names = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
+    return " ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
+
+
 _SWITCHES = {
     "sdpa_flash": Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     "sdpa_efficient": Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
@@ -45,6 +61,8 @@ _SWITCHES = {
     "sdpa_math_reduction": Switch(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
     "sdpa_priority": Switch(torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
     "diffusers_attention": Switch(_diffusers_backend, _set_diffusers_backend),
+    "blas": Switch(_blas, _set_blas),
+    "blas_workspace": Switch(_blas_workspace, lambda _: None),  # it is fixed once a process has used CUDA
     "fp16_reduction": _reduction("allow_fp16_reduced_precision_reduction"),
     "bf16_reduction": _reduction("allow_bf16_reduced_precision_reduction"),
     "fp16_accumulation": _attribute(cuda.matmul, "allow_fp16_accumulation"),
@@ -74,6 +92,6 @@ def repeatable(recorded: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write(wanted: Mapping[str, Any]) -> None:
-    for name, value in wanted.items():
-        if _SWITCHES[name].read() != value:
-            _SWITCHES[name].write(value)
+    for name, switch in _SWITCHES.items():  # in this order, as a reduction without split-k needs cuBLASLt
+        if name in wanted and switch.read() != wanted[name]:
+            switch.write(wanted[name])

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import types
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rollout
 from rollout.families.ddpm import Ddpm
+from rollout.result import samples_of
 from rollout.runners.loading import load_pipeline
 from rollout.sampling import switches
+from rollout.sampling.precision import Precision
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import FAMILIES, request
@@ -124,6 +127,8 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
         "fp16_reduction": [False, True],
         "bf16_reduction": [False, True],
         "deterministic": 1,
+        "blas": usual["blas"],  # a build without CUDA has one choice
+        "blas_workspace": usual["blas_workspace"],
         "mkldnn_convolution": "ieee",
     }
     assert other.keys() == usual.keys()
@@ -134,6 +139,32 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
     trainer.unet.register_forward_pre_hook(lambda *_: seen.append(switches.read()))
     rollout.replay(trainer, rollout.Rollout.load(tmp_path / "batch.safetensors"))
     assert (seen, switches.read()) == ([other], usual)
+
+
+@pytest.mark.parametrize(("engines_word", "trainers_word"), itertools.permutations(["highest", "high", "medium"], 2))
+def test_matmul_precision_is_the_engines_in_a_replay_and_the_trainers_after(engines_word, trainers_word):
+    usual = Precision.current()
+    try:
+        torch.set_float32_matmul_precision(engines_word)
+        recorded = Precision.current()
+        torch.set_float32_matmul_precision(trainers_word)
+        own = Precision.current()
+        with recorded.installed(torch.device("cpu")):
+            assert (torch.get_float32_matmul_precision(), Precision.current()) == (engines_word, recorded)
+        assert (torch.get_float32_matmul_precision(), Precision.current()) == (trainers_word, own)
+    finally:
+        usual.install()
+
+
+def test_the_blas_library_and_its_workspace_are_recorded(monkeypatch):
+    engine, trainer = pair("ddpm")
+    with monkeypatch.context() as patch:
+        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        patch.setattr(torch._C, "_get_blas_preferred_backend", lambda: torch._C._BlasBackend.Cublaslt)
+        batch = engine.generate(request("ddpm", window=(0, 1)))
+    recorded = samples_of(batch)[0].spec.precision.switches
+    assert (recorded["blas"], recorded["blas_workspace"]) == ("cublaslt", "CUBLAS_WORKSPACE_CONFIG=:4096:8")
+    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
