@@ -1,9 +1,11 @@
 """From an engine's options to an executor that holds its starting adapter, and what its checkpoints have."""
 
+import inspect
 import os
 from collections.abc import Callable
 
 from lora import Adapter
+from lora.errors import quoted
 from rollout.config import EngineConfig
 from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
@@ -29,6 +31,7 @@ def starting_adapter(path: str | os.PathLike[str]) -> Update:
 
 def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
     make = _executor_class(config.backend)
+    _refuse_unknown(config, make)
     fixed = None if config.lora_path is None else starting_adapter(config.lora_path)
     executor = make(config, **config.backend_options)
     try:
@@ -41,6 +44,18 @@ def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
         executor.close()
         raise
     return executor
+
+
+def _refuse_unknown(config: EngineConfig, make: Callable[..., Executor]) -> None:
+    """vLLM-Omni takes any option, and judges it itself."""
+    taken = inspect.signature(make).parameters
+    if any(one.kind is one.VAR_KEYWORD for one in taken.values()):
+        return
+    if unknown := sorted(config.backend_options.keys() - taken.keys()):
+        raise TypeError(
+            f"an engine has no option {quoted(unknown[0])}. To pass an argument to from_pretrained, load the pipeline "
+            "yourself, and give the engine that, or a function that makes it"
+        )
 
 
 def _executor_class(backend: str) -> Callable[..., Executor]:

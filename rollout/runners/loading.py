@@ -1,7 +1,9 @@
 """From what a user calls a model to a frozen diffusers pipeline."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from rollout.config import AUTO, DType
 from rollout.runners import notices
 from rollout.runners.stored_dtypes import stored_in, widening
 
+_FIRST_RANK_ONLY = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 _ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -39,11 +42,9 @@ def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
     wanted = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"default": dtype}
     dtypes = {name: None if one == AUTO else dtype_named(one) for name, one in wanted.items()}
     from_disk = isinstance(model, str | os.PathLike)
-    if from_disk:
-        pipeline = _from_disk(os.fspath(model), dtypes)
-    else:
-        is_factory = callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
-        pipeline = model() if is_factory else model
+    is_factory = callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
+    with _whole_on_every_rank():
+        pipeline = _from_disk(os.fspath(model), dtypes) if from_disk else model() if is_factory else model
     if isinstance(pipeline, nn.Module) and not hasattr(pipeline, "scheduler"):
         raise TypeError(f"an engine needs a whole pipeline, with its scheduler, not a lone {type(pipeline).__name__}")
     components = components_of(pipeline)
@@ -56,6 +57,20 @@ def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
     if hasattr(pipeline, "set_progress_bar_config"):
         pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+@contextlib.contextmanager
+def _whole_on_every_rank() -> Iterator[None]:
+    """Under accelerate's FSDP, transformers leaves zeros on all ranks but the first. Under ZeRO-3 it loads shards."""
+    with contextlib.ExitStack() as stack:
+        if setting := os.environ.get(_FIRST_RANK_ONLY):
+            stack.callback(os.environ.__setitem__, _FIRST_RANK_ONLY, setting)
+            os.environ[_FIRST_RANK_ONLY] = "false"
+        deepspeed: Any = sys.modules.get("transformers.integrations.deepspeed")
+        if deepspeed and deepspeed.is_deepspeed_zero3_enabled():
+            stack.callback(deepspeed.set_hf_deepspeed_config, deepspeed._hf_deepspeed_config_weak_ref())
+            deepspeed.unset_hf_deepspeed_config()
+        yield
 
 
 def _from_disk(source: str, dtypes: Mapping[str, torch.dtype | None]) -> Any:

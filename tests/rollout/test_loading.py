@@ -1,7 +1,11 @@
-"""The dtype that a checkpoint is loaded in."""
+"""Loading a checkpoint: whole, and in which dtype."""
 
+import importlib
 import json
+import os
 import re
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -144,3 +148,23 @@ def test_the_command_line_takes_auto(tmp_path):
         )
         pictures.append((tmp_path / "0000-0.png").read_bytes())
     assert pictures[0] == pictures[1] != pictures[2]
+
+
+def test_encoders_load_whole_where_the_trainers_launcher_has_transformers_load_them_in_parts(monkeypatch):
+    """Under accelerate's FSDP some releases of transformers leave zeros on each rank but the first."""
+    deepspeed = importlib.import_module("transformers.integrations.deepspeed")
+    zero3 = mock.Mock(is_zero3=lambda: True)
+    monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", weakref.ref(zero3))
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+    seen = []
+
+    def settings():
+        return os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"], deepspeed.is_deepspeed_zero3_enabled()
+
+    load_pipeline(lambda: seen.append(settings()) or tiny.make("sd"), None)
+    assert (seen, settings()) == ([("false", False)], ("true", True))
+
+
+def test_an_unknown_option_is_named_before_anything_is_loaded():
+    with pytest.raises(TypeError, match="an engine has no option 'text_encoder_3'"):
+        rollout.Engine("./no/such/folder", text_encoder_3=None)
