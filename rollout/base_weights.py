@@ -3,11 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import xxhash
 from torch import nn
 
+from lora.names import components_of
 from rollout.policy import Base, Weight
 from weightsync.base_record import BaseRecord, Sketch
 from weightsync.base_tensors import base_tensors
@@ -28,6 +30,57 @@ def following(base: Base, digests: Mapping[str, str]) -> Base:
 def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, str]:
     """Each one's own digest."""
     return {name: describe({name: module}, device).digest for name, module in components.items()}
+
+
+def component_digest(pipeline: Any, name: str, device: torch.device) -> str:
+    """Of a module's weights, or of a tokenizer."""
+    if module := components_of(pipeline).get(name):
+        return describe({name: module}, device).digest
+    tokenizer = tokenizers_of(pipeline).get(name)
+    return "nothing" if tokenizer is None else _tokenizer_digest(tokenizer)
+
+
+def settings_identity(pipeline: Any) -> dict[str, str]:
+    """A digest of each config and tokenizer, without the place that it was loaded from."""
+    found = {f"the {name}": _tokenizer_digest(one) for name, one in tokenizers_of(pipeline).items()}
+    for name, holder in {"pipeline": pipeline, **vars(pipeline)}.items():
+        config = getattr(holder, "config", None)
+        if hasattr(config, "to_dict") or isinstance(config, Mapping):
+            found[f"the {name}'s config"] = _settings_digest(config)
+    return found
+
+
+def tokenizers_of(pipeline: Any) -> dict[str, Any]:
+    """By component. A processor holds one."""
+    inner = {name: getattr(one, "tokenizer", one) for name, one in vars(pipeline).items()}
+    return {name: one for name, one in inner.items() if hasattr(one, "get_vocab")}
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    options = ("model_max_length", "padding_side", "truncation_side", "special_tokens_map", "chat_template")
+    settings = {name: getattr(tokenizer, name, None) for name in options}
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # each call sets those two
+    else:
+        rules = tokenizer.get_vocab()
+    return xxhash.xxh3_128_hexdigest(json.dumps([settings, rules], sort_keys=True, default=str).encode())
+
+
+def _settings_digest(config: Any) -> str:
+    def public(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return {str(name): public(one) for name, one in value.items() if not str(name).startswith("_")}
+
+    settings = public(config.to_dict() if hasattr(config, "to_dict") else config)
+    return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True, default=_plain).encode())
+
+
+def _plain(value: Any) -> Any:
+    """For JSON. The repr of an unknown object may hold its address, which differs between processes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 
 def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseRecord:

@@ -11,7 +11,7 @@ class EngineAsleep(RuntimeError):
 
 
 class StaleVersion(BriefError, RuntimeError):
-    """The engine's adapter is older than the request's `min_version`."""
+    """The engine's version is older than the request's `min_version`, or is of a run that a rewind has abandoned."""
 
 
 class Cancelled(RuntimeError):

@@ -50,6 +50,7 @@ class Policy:
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
     weights_version: int | None = None  # of the last update of weights that are not LoRA
+    others: str | None = None  # the changed weights outside the denoisers, which `base` leaves out; None if unrecorded
     # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
     held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
     time: float = field(default=0.0, compare=False)  # when it sampled, in seconds since the epoch
@@ -90,6 +91,12 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
     if not _of_one_model(bases):
         digests = sorted({base.digest for _, base in bases})
         raise ValueError(f"a Rollout has one base model, but these have the base weights {digests}")
+    others = {(policy.weights_version, policy.others) for policy in recorded if policy.others is not None}
+    if len(dict(others)) < len(others):
+        found = sorted({one or "the weights that were loaded" for _, one in others})
+        raise ValueError(
+            f"a Rollout has one set of encoders and one VAE for each weights version, but these had {found}"
+        )
     loaded = {policy.loaded for policy in recorded}
     if len(loaded) > 1:
         had = sorted([one[:3] for one in stack] for stack in loaded)
@@ -99,8 +106,8 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
         whole = [stack for stack in stacks if POLICY in dict(stack)]
         stacks -= {(), *(tuple(entry for entry in stack if entry[0] != POLICY) for stack in whole)}
     if len(stacks) > 1:
-        found = sorted(map(list, stacks))
-        raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {found}")
+        mixed = sorted(map(list, stacks))
+        raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {mixed}")
 
 
 def _of_one_model(bases: Collection[tuple[int | None, Base]]) -> bool:

@@ -30,12 +30,15 @@ def for_travel(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def map_nested(convert: Callable[[Any], Any], value: Any) -> Any:
-    """`convert` applied through lists, tuples and mappings, which keep their types where they can."""
+    """`convert` applied through lists, tuples and mappings, which keep their types where they can.
+
+    Lists and dicts are always new ones.
+    """
     if not isinstance(value, Mapping | list | tuple):
         return convert(value)
     before = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
     after = {key: map_nested(convert, item) for key, item in before.items()}
-    if all(after[key] is item for key, item in before.items()):
+    if not isinstance(value, dict | list) and all(after[key] is item for key, item in before.items()):
         return value
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(after.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from rollout.families import Denoisers, family_for
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners import shortcuts, step_caches
+from rollout.runners.edits import EditWatcher
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loaded_adapters import LoadedAdapters
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
@@ -88,6 +90,9 @@ class DiffusersExecutor(Worker):
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
+        # Nobody else can reach a pipeline that was loaded here.
+        self._watcher = None if isinstance(config.model, str | os.PathLike) else EditWatcher(pipeline)
+        self._edited: dict[str, str] = {}  # a digest of each component but the denoisers that its owner has changed
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -97,13 +102,14 @@ class DiffusersExecutor(Worker):
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         with self._computing(share.stack):
-            encoders = self.encoder_key(share.stack, tuple(self._denoisers))
+            encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
             share = dataclasses.replace(share, encoders=encoders)
             return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack):
-            policy = self.state.policy(self._base, work.stack, self._loaded.active)
+            others = ", ".join(self.weights_outside(self._denoisers))
+            policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
             return self._runner.run(work, inputs, control, policy)
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
@@ -112,13 +118,14 @@ class DiffusersExecutor(Worker):
         return staged
 
     def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
-        self._shortcuts.release()
+        self._shortcuts.release_if_idle()
         super().commit(staged, in_use)
 
     def set_depth(self, depth: Depth) -> None:
         if depth.level:
             self._shortcuts.release()
         super().set_depth(depth)
+        self._settle_watcher()
 
     def close(self) -> None:
         self._shortcuts.release()
@@ -134,11 +141,20 @@ class DiffusersExecutor(Worker):
         self._base = base_weights.following(self._base, self.changed.digests)
         if self.changed.outside(self._denoisers) != encoders:
             self._cache.clear()
+        if self._watcher:
+            self._watcher.expect({id(view.ref.outer) for one in staged.replacement.changed for view in one.views})
+            self._relabel(set(self._edited))
+            self._settle_watcher()
+
+    def weights_outside(self, denoisers: Collection[str]) -> list[str]:
+        edited = [f"the edit {digest} of {name}" for name, digest in sorted(self._edited.items())]
+        return [*super().weights_outside(denoisers), *edited]
 
     def identity(self) -> dict[str, str]:
         others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
         denoisers = {" and ".join(self._denoisers): self._base.digest}
-        return denoisers | base_weights.identity(others, self.device) | self._loaded.identity()
+        weights = denoisers | base_weights.identity(others, self.device) | self._loaded.identity()
+        return weights | base_weights.settings_identity(self._pipeline)
 
     def base_record(self) -> BaseRecord:
         record = base_weights.record(self._denoisers, self._base, "diffusers")
@@ -162,6 +178,31 @@ class DiffusersExecutor(Worker):
             if isinstance(now, torch.nn.Module) and original not in now.modules():
                 raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")
 
+    def _follow_edits(self) -> None:
+        """Make labels and caches true again, if the pipeline's owner has written to it."""
+        if self._watcher and (edits := self._watcher.look()):
+            self._relabel(edits.components)
+            self._loaded.read()
+            self._note_loaded()
+            self._watcher.forget()
+
+    def _settle_watcher(self) -> None:
+        """Let it see pushed weights before anyone can write over them, unless that would read the disk."""
+        if self._watcher and self._watcher.expecting and self.sleeper.level < 2:
+            with contextlib.suppress(torch.OutOfMemoryError):  # then the next request does it
+                self._follow_edits()
+
+    def _relabel(self, names: Collection[str]) -> None:
+        """This reads every weight of those components."""
+        if any(name in self._denoisers for name in names):
+            now = base_weights.describe(self._denoisers, self.device)
+            pushed = self._base.pushed & now.weights.keys()
+            self._base = dataclasses.replace(now, pushed=pushed)
+            self.changed.digests |= {name: now.weights[name].digest or "" for name in pushed}
+        for name in names:
+            if name not in self._denoisers:
+                self._edited[name] = base_weights.component_digest(self._pipeline, name, self.device)
+
     def _note_loaded(self) -> None:
         self.state.loaded = self._loaded.names
         self._cache.clear()
@@ -172,11 +213,12 @@ class DiffusersExecutor(Worker):
     @contextlib.contextmanager
     def _computing(self, stack: Stack) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
-        self._refuse_replaced(self.reached_by(stack))
+        self._refuse_replaced([*self._denoisers, *self.reached_by(stack)])
         self._shortcuts.follow(stack.entries)
         self.activate(stack)
         if self._loaded.refresh():
             self._note_loaded()
+        self._follow_edits()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:

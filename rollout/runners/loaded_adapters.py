@@ -19,9 +19,19 @@ class LoadedAdapters:
     def __init__(self, pipeline: Any, has_its_base: Callable[[], bool]) -> None:
         self._has_its_base = has_its_base
         self._components = components_of(pipeline)
-        sites = peft_layers.sites_in(self._components)
-        self._wrapped = {site.component for site in sites}
-        self._read(sites)
+        self._wrapped = {site.component for site in peft_layers.sites_in(self._components)}
+        self.read()
+
+    def read(self) -> None:
+        """Hash and describe them as they are now."""
+        sites = peft_layers.sites_in(self._roots())
+        for site in sites:  # `set_adapters` thaws them, and kernels are picked by that
+            site.layer.requires_grad_(False)
+        self.active = tuple(map(_described, peft_layers.active_in(self._roots())))
+        self.names = list(dict.fromkeys(name for site in sites for name in peft_layers.names_in(site.layer)))
+        self._settings = _settings(sites)
+        self._layers = {site.layer for site in sites}
+        self._merged = _merged(sites)
 
     def refresh(self) -> bool:
         """Follow what has been done to the pipeline since, such as `set_adapters`. True if anything has."""
@@ -35,9 +45,7 @@ class LoadedAdapters:
                 "a PEFT adapter has been fused or unfused since the engine was made, which changes the base weights; "
                 "make a new engine"
             )
-        for site in sites:  # `set_adapters` thaws them, and kernels are picked by that
-            site.layer.requires_grad_(False)
-        self._read(sites)
+        self.read()
         return True
 
     @briefly()
@@ -68,6 +76,15 @@ class LoadedAdapters:
                     "given. Give it a copy of its own, such as the model's id or folder, and not the trainer's"
                 )
 
+    def outside(self, denoisers: Collection[str]) -> list[str]:
+        """A line for each part of one that is on another component."""
+        return [
+            f"the loaded adapter {digest} at scale {one.scale} in {component}"
+            for one in self.active
+            for component, digest in one.parts
+            if component not in denoisers
+        ]
+
     def identity(self) -> dict[str, str]:
         return {"its PEFT adapters": xxhash.xxh3_128_hexdigest(repr(self.active).encode())} if self.active else {}
 
@@ -87,13 +104,6 @@ class LoadedAdapters:
         """Only those that PEFT has touched, so that other pipelines cost nothing."""
         components = self._components.items()
         return {name: root for name, root in components if name in self._wrapped or hasattr(root, "peft_config")}
-
-    def _read(self, sites: list[peft_layers.Site]) -> None:
-        self.active = tuple(map(_described, peft_layers.active_in(self._roots())))
-        self.names = list(dict.fromkeys(name for site in sites for name in peft_layers.names_in(site.layer)))
-        self._settings = _settings(sites)
-        self._layers = {site.layer for site in sites}
-        self._merged = _merged(sites)
 
 
 def _described(adapter: peft_layers.PeftAdapter) -> Loaded:

@@ -49,6 +49,7 @@ class Shortcuts:
         self._adapters: Hashable = None
         self._scratch = self._new_scratch()
         self._quick: Denoisers | None = None
+        self._at_work = False
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +71,11 @@ class Shortcuts:
         self._quick = None
         self._scratch.free()
         self._scratch = self._new_scratch()
+
+    def release_if_idle(self) -> None:
+        """A push that overtakes comes between the steps of a batch, which goes on with its own copies."""
+        if not self._at_work:
+            self.release()
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
         if not self.on_copies:
@@ -100,7 +106,11 @@ class Shortcuts:
         """Do `work`, and do it again without a shortcut that turns out not to suit this machine."""
         self._quick = None
         self._scratch.forget_modules()  # the pipeline's owner may have hooked or switched something since
-        return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
+        self._at_work = True
+        try:
+            return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
+        finally:
+            self._at_work = False
 
     def _new_scratch(self) -> Scratch:
         return Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))

@@ -26,6 +26,7 @@ from rollout.runtime.state import check_level
 from rollout.runtime.stream import Stream
 from rollout.runtime.tasks import Barrier
 from rollout.runtime.updates import Pushed, take_update_here
+from rollout.travel import map_nested
 from weightsync import Update, UpdateRefs
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.refs import as_update, name_of
@@ -99,7 +100,7 @@ class LocalCalls:
             fetched = weights_refs.as_update(update, deadline.to_fetch)
             return take_update_here(driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, deadline=deadline)
 
-        return self._change(push, awaited, deadline=deadline)
+        return self._change(push, awaited, receipt.name, deadline=deadline)
 
     def remove_lora(self, name: str, *, awaited: bool) -> LocalOutcome:
         checkpoints = self._checkpoints
@@ -187,15 +188,12 @@ def _call_of(request: Request, samples: Any, awaited: bool) -> GenerateCall:
     """Callers who use different numbers of threads get different bits, so they share no batch."""
     call = GenerateCall.of(request, samples)
     if not awaited:  # the caller may go on to write to its inputs
-        request = dataclasses.replace(
-            request, inputs={name: _copy(one) for name, one in (request.inputs or {}).items()}
-        )
+        inputs = map_nested(_copy, dict(request.inputs or {}))
+        request = dataclasses.replace(request, inputs=inputs, starts=map_nested(_copy, request.starts))
     return dataclasses.replace(call, request=request, likeness=(call.likeness, torch.get_num_threads()))
 
 
 def _copy(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray | Image) else value

@@ -29,7 +29,7 @@ from rollout.runtime.thread_settings import ThreadSettings
 from weightsync import Receipt
 
 Entry = Job | Barrier
-_EXIT_SECONDS = 30.0  # how long the end of the program waits for the step in progress
+_EXIT_SECONDS = 1800.0  # how long the end of the program waits for the step in progress, which may be a video model's
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 

@@ -1,4 +1,4 @@
-"""A process that stands in for another must have loaded the same weights."""
+"""A process that stands in for another must have loaded the same weights, configs and tokenizers."""
 
 from collections.abc import Mapping
 

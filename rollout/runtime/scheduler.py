@@ -224,7 +224,7 @@ class Scheduler:
             return
         place = self._leading_overtakers()
         for at, other in enumerate(self._queue):
-            if isinstance(other, Barrier) and other.adapter == barrier.adapter:
+            if isinstance(other, Barrier) and other.adapter is not None:
                 place = max(place, at + 1)
         self._insert(place, [barrier])
 

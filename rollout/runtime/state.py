@@ -35,6 +35,7 @@ class State:
         self.weights: Receipt | None = None  # of the last update of weights that are not LoRA
         self._versions = Versions()
         self._weights_versions = Versions()
+        self._abandoned: set[str] = set()  # adapters of a run that `policy` has been rewound from
 
     def preceding(self, receipt: Receipt) -> Receipt | None:
         """The version that is served in its place."""
@@ -63,6 +64,9 @@ class State:
         if previous and previous in in_use:
             self.retired.append(previous)
         self.release(receipt)
+        self._abandoned.discard(receipt.name)
+        if receipt.name == POLICY and previous and previous != receipt:
+            self._abandon(receipt.version, previous.version)
         if receipt.version is not None:
             self._versions.record(receipt.name, receipt.version, receipt.digest)
         self.adapters[receipt.name] = receipt
@@ -108,15 +112,22 @@ class State:
                 restated.append((name, scale))
                 continue
             receipt = self.named(name)
+            if scale and name in self._abandoned:
+                raise StaleVersion(
+                    f"version {receipt.version} of {name!r} is from the run that was abandoned when {POLICY!r} was "
+                    f"rewound; push {name!r} again, with rewind=True"
+                )
             if scale:
                 entries.append((receipt, scale))
-        if scales and min_version is not None:
-            self._check_fresh(list(scales)[-1], min_version)
+        if min_version is not None:
+            self._check_fresh(next(reversed(list(scales)), None), min_version)
         return Stack(tuple(entries), Scales(restated))
 
-    def policy(self, base: Base | None, stack: Stack, loaded: tuple[Loaded, ...] = ()) -> Policy:
+    def policy(
+        self, base: Base | None, stack: Stack, loaded: tuple[Loaded, ...] = (), others: str | None = None
+    ) -> Policy:
         """What to stamp on samples that are made now."""
-        return Policy(base, stack.applied(), loaded, self.weights_version, tuple(self.adapters), time.time())
+        return Policy(base, stack.applied(), loaded, self.weights_version, others, tuple(self.adapters), time.time())
 
     def describe(self) -> dict[str, Any]:
         adapters = {}
@@ -130,15 +141,27 @@ class State:
             described["weights"] = {"version": weights.version, "digest": weights.digest}
         return described
 
-    def _check_fresh(self, name: str, min_version: int) -> None:
-        version = self.adapters[name].version if name in self.adapters else None
+    def _abandon(self, version: int | None, latest: int | None) -> None:
+        """Note the adapters that kept pace with `policy` beyond the version that it goes back to, such as its average.
+
+        One of them may have been pushed for a step whose policy never was.
+        """
+        if version is None or latest is None or version > latest:
+            return
+        for name, other in self.adapters.items():
+            if name != POLICY and other.version is not None and version < other.version <= latest + 1:
+                self._abandoned.add(name)
+
+    def _check_fresh(self, name: str | None, min_version: int) -> None:
+        """A trainer that pushes no adapter counts its steps by the weights."""
+        if name is None or (name == POLICY and self.weights and name not in self.adapters):
+            what, served = "the weights", self.weights
+        else:
+            what, served = repr(name), self.adapters.get(name)
+        version = served.version if served else None
         if version is None or version < min_version:
             has = "no version" if version is None else f"version {version}"
-            if version is None and self.weights:
-                has += "; min_version counts an adapter's versions, not the weights'"
-            raise StaleVersion(
-                f"the request needs version {min_version} of {name!r} or later, and the engine has {has}"
-            )
+            raise StaleVersion(f"the request needs version {min_version} of {what} or later, and the engine has {has}")
 
 
 def check_level(level: int) -> int:

@@ -13,8 +13,9 @@ from rollout.runtime.job import Job, Piece, ShareState, Stage
 class Barrier:
     """A verb that changes the state. It runs after the requests that came before it, and before those that follow.
 
-    One that `overtakes` waits only for earlier barriers on the same `adapter`, and runs beside the requests that have
-    begun. `on_done` gets what `action` returns; if that raises or never runs, `on_refused` gets the reason.
+    One that `overtakes` runs beside the requests that have begun. It waits for every earlier push or removal, which is
+    a barrier that names an `adapter` or the weights, so that no request meets a pairing that the trainer never had.
+    `on_done` gets what `action` returns; if that raises or never runs, `on_refused` gets the reason.
     """
 
     action: Callable[[], Any]

@@ -104,14 +104,18 @@ class Worker:
         """The names of the components that have one of its adapters."""
         return {name for receipt in stack.receipts for name in self._receiver.components(receipt)}
 
-    def encoder_key(self, stack: Stack, denoisers: Sequence[str]) -> str | None:
+    def encoder_key(self, stack: Stack, denoisers: Sequence[str], loaded: Sequence[str] = ()) -> str | None:
         """What cached prompts depend on: the new weights and the adapters that reach anything but the denoisers."""
         reaching = [
             f"{receipt.digest} at scale {scale}"
             for receipt, scale in stack.entries
             if not self._receiver.components(receipt) <= set(denoisers)
         ]
-        return ", then ".join([*self.changed.outside(denoisers), *reaching]) or None
+        return ", then ".join([*self.weights_outside(denoisers), *loaded, *reaching]) or None
+
+    def weights_outside(self, denoisers: Collection[str]) -> list[str]:
+        """A line for each other component whose weights are no longer those that were loaded."""
+        return self.changed.outside(denoisers)
 
     def measure(self) -> dict[str, Any]:
         weights, adapters = self.sleeper.memory(), self._manager.memory()

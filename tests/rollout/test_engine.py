@@ -32,7 +32,6 @@ def push(engine, version, seed=0, name="policy", **options):
         ({"eta": -1}, "negative"),
         ({"lora_scale": float("nan")}, "finite"),
         ({"prompts": []}, "one or more"),
-        ({"adapter": None, "min_version": 1}, "needs an adapter"),
     ],
 )
 def test_a_bad_request_cannot_be_made(options, message):

@@ -87,7 +87,6 @@ def test_a_request_keeps_its_own_copy_of_a_stack_and_its_order_counts():
         ({"adapter": {None: 1}}, "name must be a string"),
         ({"adapter": {"turbo": "1"}}, "'turbo' must be a finite number"),
         ({"adapter": {"turbo": 1e200}, "lora_scale": 1e200}, "'turbo' must be a finite number"),
-        ({"adapter": {}, "min_version": 0}, "min_version needs an adapter"),
     ],
 )
 def test_bad_stacks(fields, message):

@@ -1,6 +1,7 @@
 """Requests that share batches, and pushes that overtake requests, in one process."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 import rollout
 import weightsync
+from rollout.runtime import calls
+from rollout.runtime.batch import Control
 from tests.support import devices, engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request, same
@@ -28,12 +31,12 @@ def update(version, name="ddpm"):
     return weightsync.pack(engines.adapter(name, version), version=version)
 
 
-@pytest.mark.parametrize(("invariant", "calls"), [(True, [8] * 16), (False, [1] * 128)])
-def test_thirty_two_requests_of_one_sample_take_the_calls_of_one_request_of_thirty_two(invariant, calls):
+@pytest.mark.parametrize(("invariant", "sizes"), [(True, [8] * 16), (False, [1] * 128)])
+def test_thirty_two_requests_of_one_sample_take_the_calls_of_one_request_of_thirty_two(invariant, sizes):
     watched = Watched(max_batch_size=8, batch_invariant=invariant)
     asks = [request("ddpm", group_size=1, seed=seed) for seed in range(32)]
     made = [pending.result() for pending in queued_together(watched, asks)]
-    assert watched.calls[2:] == calls
+    assert watched.calls[2:] == sizes
     assert all(same(batch, watched.engine.generate(ask)) for ask, batch in zip(asks, made, strict=True))
 
 
@@ -180,3 +183,61 @@ def test_a_queued_request_keeps_the_inputs_that_it_was_sent_with():
     watched.resume()
     assert pending.result(float("inf")).latents[:, 0].equal(sent)
     assert next(stream).latents[:, 0].equal(sent)
+
+
+def bias(value, version):
+    return weightsync.pack_weights({"conv_out.bias": torch.full((3,), value)}, version=version)
+
+
+def test_an_adapter_does_not_overtake_the_weights_that_it_was_trained_with():
+    watched, ask = Watched(), request("ddpm", group_size=1, steps=2)
+    submit = watched.engine.submit
+    watched.pause_in(1, lambda: submit.generate(ask))
+    before = submit.generate(ask)
+    submit.update_weights(bias(0.5, 1))
+    after = submit.generate(ask)
+    submit.update_lora(update(1), overtake=True)
+    watched.resume()
+    assert [(one.result().version, one.result().weights_version) for one in (before, after)] == [(0, None), (1, 1)]
+
+
+@pytest.mark.parametrize("adapter", ["policy", None])
+def test_min_version_counts_the_weights_where_no_adapter_is_pushed(adapter):
+    engine, ask = engines.engine("ddpm"), request("ddpm", group_size=1, steps=2, min_version=3, adapter=adapter)
+    engine.update_weights(bias(0.1, 2))
+    with pytest.raises(rollout.StaleVersion, match="version 3 of the weights or later, and the engine has version 2"):
+        engine.generate(ask)
+    engine.update_weights(bias(0.2, 3))
+    assert engine.generate(ask).weights_version == 3
+
+
+@pytest.mark.parametrize("adapter", ["policy", None])
+def test_a_push_that_overtakes_at_every_step_leaves_a_folded_batch_its_copies(adapter, monkeypatch):
+    engine = engines.engine("sd", 0, shortcuts=["fold"])
+    ask = request("sd", False, steps=2, window=(0, 0), adapter=adapter)
+    alone, versions, check = engine.generate(ask), itertools.count(1), Control.check
+
+    def overtaken(control):
+        engine.submit.update_lora(weightsync.pack(engines.adapter("sd", 1), version=next(versions)), overtake=True)
+        check(control)
+
+    monkeypatch.setattr(Control, "check", overtaken)
+    assert same(engine.generate(ask), alone)
+    assert engine.status()["adapters"]["policy"]["version"] > 3
+
+
+def test_a_submitted_request_has_its_own_copy_of_what_is_nested_in_its_inputs_or_its_parent():
+    watched, ask = Watched("sd"), request("sd", False, steps=2)
+    parent = watched.engine.generate(ask)
+    wanted = watched.engine.generate(branch := parent.branch(0, seed=1))
+    watched.pause_in(1, lambda: watched.engine.submit.generate(ask))
+    pending = watched.engine.submit.generate(branch)
+    parent.conditioning[0]["prompt_embeds"].zero_()
+    watched.resume()
+    assert same(pending.result(), wanted)
+    nested = {"masks": [mask := torch.ones(2)]}
+    call = calls._call_of(rollout.Request(steps=1, seed=0, inputs={"cross_attention_kwargs": nested}), None, False)
+    mask.zero_()
+    nested["scale"] = 2
+    assert call.request.inputs["cross_attention_kwargs"].keys() == {"masks"}
+    assert call.request.inputs["cross_attention_kwargs"]["masks"][0].all()

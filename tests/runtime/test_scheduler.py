@@ -119,10 +119,11 @@ def test_a_push_overtakes_only_if_asked_and_only_what_has_not_begun(overtakes, v
     assert [receipt.version for receipt in bench.state.held()] == [1]
 
 
-def test_pushes_of_one_name_never_pass_each_other():
+@pytest.mark.parametrize("earlier", ["policy", "turbo"])
+def test_pushes_never_pass_each_other(earlier):
     bench = Bench()
     first = bench.ask(1)
-    bench.push(1)
+    bench.push(1, name=earlier)
     second = bench.ask(1)
     bench.push(2, overtakes=True)
     bench.drain()
@@ -313,3 +314,17 @@ def test_a_stack_needs_all_its_names_and_only_the_last_ones_version():
     late = bench.ask(1, adapter={"turbo": 1, "policy": 1})
     bench.drain()
     assert [type(one.ends[0]) for one in (stale, fresh, late)] == [rollout.StaleVersion, type(None), lora.AdapterError]
+
+
+@pytest.mark.parametrize(("version", "abandoned"), [(0, False), (3, False), (4, True), (7, True), (500, False)])
+def test_a_rewind_of_the_policy_stops_what_kept_pace_with_it_until_that_is_pushed_again(version, abandoned):
+    bench = Bench()
+    bench.push(6)
+    bench.push(version, name="ema")
+    bench.push(3)
+    before = bench.ask(1, adapter="ema")
+    bench.push(3, name="ema")
+    after = bench.ask(1, adapter="ema")
+    bench.drain()
+    assert isinstance(before.ends[0], rollout.StaleVersion) == abandoned
+    assert after.versions == {3}

@@ -1,0 +1,172 @@
+"""What a pipeline's owner does to it behind the engine shows in the samples and in their labels alike."""
+
+import copy
+import json
+
+import diffusers
+import peft
+import pytest
+import torch
+
+import lora
+import rollout
+import weightsync
+from rollout import base_weights
+from rollout.backends import start_executor
+from rollout.config import EngineConfig
+from tests.support import engines, tiny
+from tests.support.engines import same
+
+ASK = engines.request("sd", False, prompts=["a cat"], group_size=1, steps=2)
+
+
+def through_data(module):
+    for weight in module.parameters():
+        weight.data.mul_(1.05)
+
+
+def in_one_element(module):
+    weight = next(one for one in module.parameters() if one.dim() > 1 and one.numel() > 99 and one.shape[0] < 99)
+    weight.view(-1)[1] += 1
+
+
+def with_new_tensors(module):
+    module.load_state_dict({name: value * 1.05 for name, value in module.state_dict().items()}, assign=True)
+
+
+def fresh(pipeline):
+    return rollout.Engine(copy.deepcopy(pipeline), device="cpu").generate(ASK)
+
+
+def with_lora(pipeline, component, seed):
+    torch.manual_seed(seed)
+    targets = ["to_v"] if component == "unet" else ["v_proj"]
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+    getattr(pipeline, component).add_adapter(config, "style")
+    return pipeline
+
+
+@pytest.mark.parametrize("component", ["unet", "text_encoder", "vae"])
+@pytest.mark.parametrize("edit", [through_data, in_one_element, with_new_tensors])
+def test_new_values_are_served_and_told_apart(component, edit):
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    before = engine.generate(ASK)
+    edit(getattr(pipeline, component))
+    after, wanted = engine.generate(ASK), fresh(pipeline)
+    assert same(after, wanted)
+    assert after.base == wanted.base
+    with pytest.raises(ValueError, match="one base model" if component == "unet" else "one set of encoders"):
+        rollout.Rollout.concat([before, after], mixed=True)
+    assert len(rollout.Rollout.concat([after, engine.generate(ASK)])) == 2
+
+
+@pytest.mark.parametrize("name", ["text_encoder", "tokenizer"])
+def test_a_replaced_encoder_or_tokenizer_is_not_answered_from_the_cache(name):
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    before = engine.generate(ASK)
+    other = copy.deepcopy(getattr(pipeline, name))
+    through_data(other) if name == "text_encoder" else setattr(other, "padding_side", "left")
+    setattr(pipeline, name, other)
+    after = engine.generate(ASK)
+    assert same(after, fresh(pipeline))
+    assert not same(after, before)
+    with pytest.raises(ValueError, match="keeps its parent's encoded prompt"):
+        engine.generate(before.branch(0, seed=1))
+
+
+def test_a_replaced_denoiser_is_refused_with_no_adapter_too():
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    pipeline.unet = copy.deepcopy(pipeline.unet)
+    with pytest.raises(lora.AdapterError, match="unet has been replaced"):
+        engine.generate(ASK)
+
+
+def test_a_hotswapped_adapter_has_its_own_label(tmp_path):
+    for seed in (1, 2):
+        swapped = lora.Adapter.from_peft(with_lora(tiny.make("sd"), "unet", seed), "style")
+        swapped.save_diffusers(tmp_path / f"{seed}.safetensors")
+    pipeline = tiny.make("sd")
+    pipeline.load_lora_weights(tmp_path / "1.safetensors", adapter_name="style")
+    engine = rollout.Engine(pipeline, device="cpu")
+    before = engine.generate(ASK)
+    pipeline.load_lora_weights(tmp_path / "2.safetensors", adapter_name="style", hotswap=True)
+    after, wanted = engine.generate(ASK), fresh(pipeline)
+    assert same(after, wanted)
+    assert before.adapters != after.adapters == wanted.adapters
+    assert before.base == after.base
+
+
+def test_a_branch_is_refused_once_an_encoders_loaded_adapter_has_another_weight():
+    engine = rollout.Engine(pipeline := with_lora(tiny.make("sd"), "text_encoder", 1), device="cpu")
+    branch = engine.generate(ASK).branch(0, seed=1)
+    pipeline.set_adapters("style", 0.5)
+    with pytest.raises(ValueError, match="keeps its parent's encoded prompt"):
+        engine.generate(branch)
+    pipeline.set_adapters("style", 1.0)
+    assert len(engine.generate(branch))
+
+
+def pushed(pipeline, component, factor, version):
+    values = {name: weight * factor for name, weight in getattr(pipeline, component).named_parameters()}
+    return weightsync.pack_weights(values, version=version, component=component)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_an_edit_of_weights_that_were_just_pushed_is_seen(level, tmp_path):
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu", sleep_dir=tmp_path)
+    if level:
+        engine.sleep(level)
+    engine.update_weights(pushed(tiny.make("sd"), "unet", 1.1, 0))
+    engine.wake()
+    through_data(pipeline.unet)
+    assert engine.generate(ASK).base == fresh(pipeline).base
+
+
+@pytest.mark.parametrize("offload", ["none", "layerwise"])
+def test_the_engines_own_changes_cost_no_pass_over_the_weights(device, offload, monkeypatch, tmp_path):
+    engine = rollout.Engine(tiny.make("sd"), device=device, offload=offload, sleep_dir=tmp_path)
+    monkeypatch.setattr(base_weights, "describe", lambda *_: pytest.fail("the weights were hashed"))
+    for version, level in enumerate((0, 1, 2)):
+        if level:
+            engine.sleep(level)
+        engine.update_lora(weightsync.pack(engines.adapter("sd", version), version=version))
+        engine.update_weights(pushed(tiny.make("sd"), ("vae", "unet")[version % 2], 1 + version / 10, version))
+        engine.wake()
+        assert engine.generate(ASK).weights_version == version
+
+
+def test_two_encoders_under_one_rewound_version_do_not_join(tmp_path):
+    engine, made = engines.engine("sd"), []
+    for factor in (1.1, 1.2, 1.1):
+        engine.update_weights(pushed(tiny.make("sd"), "text_encoder", factor, 1), rewind=True)
+        engine.generate(ASK).save(tmp_path / "rollout")
+        made.append(rollout.Rollout.load(tmp_path / "rollout"))
+    assert len(rollout.Rollout.concat(made[::2])) == 2
+    with pytest.raises(ValueError, match="one set of encoders"):
+        rollout.Rollout.concat(made[:2], mixed=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("unet/config.json", {"act_fn": "relu"}, "the unet's config"),
+        ("text_encoder/config.json", {"layer_norm_eps": 0.1}, "the text_encoder's config"),
+        ("scheduler/scheduler_config.json", {"beta_end": 0.01}, "the scheduler's config"),
+        ("tokenizer/tokenizer_config.json", {"model_max_length": 5}, "the tokenizer"),
+    ],
+)
+def test_a_replicas_identity_has_its_configs_and_tokenizers_but_not_their_folder(file, change, named, tmp_path):
+    for folder in "ab":
+        tiny.make("sd").save_pretrained(tmp_path / folder)
+    path = tmp_path / "b" / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    first, second = (start_executor(EngineConfig(tmp_path / folder, device="cpu")).identity() for folder in "ab")
+    assert [name for name in first if first[name] != second[name]] == [named]
+
+
+def test_a_tokenizer_that_has_been_used_keeps_its_identity(tmp_path):
+    tiny.make("sd").save_pretrained(tmp_path)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+    before = base_weights.settings_identity(pipeline)
+    rollout.Engine(pipeline, device="cpu").generate(ASK)
+    assert base_weights.settings_identity(pipeline) == before
