@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 
@@ -19,7 +20,7 @@ def opened(path: str | os.PathLike[str]) -> Any:
 def write_whole(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str], flush: bool = False) -> None:
     """The file appears whole or not at all. Alone, safetensors lets only its owner read it, whatever the umask."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.touch()
         mode = partial.stat().st_mode
@@ -30,5 +31,7 @@ def write_whole(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, 
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)
