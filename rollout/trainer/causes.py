@@ -284,6 +284,12 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
             found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
     if denoisers.device.type == "cuda" and recorded.get("cudnn_benchmark"):
         found.append("torch.backends.cudnn.benchmark was on for the engine, so each process picks kernels by timing")
+    workspace = recorded.get("blas_workspace", own["blas_workspace"])
+    if denoisers.device.type == "cuda" and workspace != own["blas_workspace"]:
+        found.append(
+            f"another cuBLAS workspace: the trainer has {own['blas_workspace']!r}, and the engine had {workspace!r}. "
+            "Start both with the same CUBLAS_WORKSPACE_CONFIG and CUBLASLT_WORKSPACE_SIZE"
+        )
     return found
 
 
