@@ -1,5 +1,6 @@
 // The device's memory. With a granule it caches as torch's CUDA allocator does: blocks are cut from segments, and
-// only a segment with no block in use can go back to the card.
+// only a segment with no block in use can go back to the card. Each device has its own cache and totals, and all
+// draw on one capacity.
 #pragma once
 #include <c10/core/CachingDeviceAllocator.h>
 
@@ -19,6 +20,12 @@ struct Segment {
   bool small;  // for requests of up to half a granule
   bool cached;
   Card* card;
+  c10::DeviceIndex device;
+};
+
+struct Pool {
+  int64_t used = 0, peak = 0, reserved = 0, peak_reserved = 0;
+  std::set<std::pair<size_t, char*>> idle[2];  // by `small`
 };
 
 struct Block {
@@ -33,10 +40,9 @@ struct Allocator final : c10::DeviceAllocator {
   Card own{int64_t{1} << 40, 0};
   Card* card = &own;
   size_t granule = 0;
-  int64_t used = 0, peak = 0, reserved = 0, peak_reserved = 0;
+  Pool pools[kCount];
   std::map<char*, Segment> segments;
   std::map<char*, Block> blocks;
-  std::set<std::pair<size_t, char*>> idle[2];  // by `small`
 
   at::DataPtr allocate(size_t asked) override;
 
@@ -44,8 +50,9 @@ struct Allocator final : c10::DeviceAllocator {
     std::lock_guard lock(mutex);
     auto block = blocks.find(data);
     withdraw(data, block->second.size, "device memory was freed with a copy in flight");
-    used -= std::exchange(block->second.asked, 0);
     const Segment& segment = segments.at(block->second.segment);
+    auto& idle = pools[segment.device].idle;
+    pools[segment.device].used -= std::exchange(block->second.asked, 0);
     if (!segment.cached) return give_back(data);
     auto joins = [&](auto other) { return !other->second.asked && other->second.segment == block->second.segment; };
     if (auto next = std::next(block); next != blocks.end() && joins(next)) {
@@ -68,28 +75,31 @@ struct Allocator final : c10::DeviceAllocator {
 
   void emptyCache(c10::MempoolId_t = {}) override {
     std::lock_guard lock(mutex);
-    for (auto& pool : idle)
-      for (auto [size, data] : std::set(pool))
-        if (segments.count(data) && segments.at(data).size == size) {
-          pool.erase({size, data});
-          give_back(data);
-        }
+    for (auto& pool : pools)
+      for (auto& idle : pool.idle)
+        for (auto [size, data] : std::set(idle))
+          if (segments.count(data) && segments.at(data).size == size) {
+            contexts[runtime_device] = true;  // as cudaFree does
+            idle.erase({size, data});
+            give_back(data);
+          }
   }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0].current = used;
-    stats.allocated_bytes[0].peak = peak;
-    stats.reserved_bytes[0].current = reserved;
-    stats.reserved_bytes[0].peak = peak_reserved;
+    stats.allocated_bytes[0].current = pools[index].used;
+    stats.allocated_bytes[0].peak = pools[index].peak;
+    stats.reserved_bytes[0].current = pools[index].reserved;
+    stats.reserved_bytes[0].peak = pools[index].peak_reserved;
     return stats;
   }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    c10::DeviceGuard guard(c10::Device(kSim, index));
     use_context();
     return {std::max<int64_t>(card->capacity - card->taken, 0), card->capacity};
   }
-  void resetPeakStats(c10::DeviceIndex) override {
-    peak = used;
-    peak_reserved = reserved;
+  void resetPeakStats(c10::DeviceIndex index) override {
+    pools[index].peak = pools[index].used;
+    pools[index].peak_reserved = pools[index].reserved;
   }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void recordStream(const at::DataPtr&, c10::Stream) override {}
@@ -104,15 +114,17 @@ struct Allocator final : c10::DeviceAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, card->taken + int64_t(size) <= card->capacity,
                      "sim out of memory: asked for ", size, " bytes, ", card->capacity - card->taken, " free");
     auto* data = static_cast<char*>(std::aligned_alloc(256, rounded(size, 256)));  // as on CUDA
-    segments[data] = {size, small, granule > 0, card};
+    segments[data] = {size, small, granule > 0, card, current_device()};
     blocks[data] = {data, size};
     card->taken += size;
-    peak_reserved = std::max(peak_reserved, reserved += size);
+    Pool& pool = pools[current_device()];
+    pool.peak_reserved = std::max(pool.peak_reserved, pool.reserved += size);
     return data;
   }
 
   char* cut(size_t size) {
     const bool small = size <= granule / 2;
+    auto& idle = pools[current_device()].idle;
     char* data;
     if (auto best = idle[small].lower_bound({size, nullptr}); best != idle[small].end()) {
       data = best->second;
@@ -132,7 +144,7 @@ struct Allocator final : c10::DeviceAllocator {
   void give_back(char* data) {
     const Segment segment = segments.at(data);
     segment.card->taken -= segment.size;
-    reserved -= segment.size;
+    pools[segment.device].reserved -= segment.size;
     segments.erase(data);
     blocks.erase(data);
     std::free(data);
@@ -142,16 +154,20 @@ inline Allocator& allocator = *new Allocator;
 
 inline at::DataPtr Allocator::allocate(size_t asked) {
   std::lock_guard lock(mutex);
+  const c10::Device device(kSim, current_device());
+  set_device(device.index());
   use_context();
-  if (asked == 0) return {nullptr, kDevice};
+  streams_ready = true;
+  if (asked == 0) return {nullptr, device};
   char* data = granule ? cut(rounded(asked, 256)) : take_segment(asked, false);
   Block& block = blocks.at(data);
   block.asked = asked;
   block.time = ++clock;
-  block.stream = current_stream;
+  block.stream = current_stream();
   std::memset(data, 0xFF, asked);  // NaN in every float type: unwritten memory shows
-  peak = std::max(peak, used += asked);
-  return {data, data, [](void* pointer) { allocator.release(static_cast<char*>(pointer)); }, kDevice};
+  Pool& pool = pools[device.index()];
+  pool.peak = std::max(pool.peak, pool.used += asked);
+  return {data, data, [](void* pointer) { allocator.release(static_cast<char*>(pointer)); }, device};
 }
 
 }  // namespace sim

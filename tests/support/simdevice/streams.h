@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "driver.h"
@@ -29,7 +30,10 @@ struct Event {
 };
 
 inline auto& sides = *new std::map<c10::StreamId, SideStream>;
-inline thread_local c10::StreamId current_stream = 0;
+inline thread_local c10::StreamId current_streams[kCount] = {};
+inline std::atomic<bool> streams_ready = false;
+
+inline c10::StreamId current_stream() { return current_streams[current_device()]; }
 
 inline void land(c10::StreamId stream, int64_t until = INT64_MAX) {
   std::lock_guard lock(mutex);
@@ -51,28 +55,64 @@ inline void withdraw(const char* data, size_t size, const char* what) {
       note_fault(what);
 }
 
-struct Guard final : c10::impl::NoOpDeviceGuardImpl<kSim> {
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  c10::Device getDevice() const override { return kDevice; }
-  c10::Stream getStream(c10::Device) const noexcept override { return numbered(current_stream); }
-  c10::Stream getDefaultStream(c10::Device) const override { return numbered(0); }
-  c10::Stream getNewStream(c10::Device, int) const override {
+// Work on another card, as torch does it for events and `synchronize`: it ends by setting the old device outright.
+struct Visit {
+  c10::DeviceIndex before = current_device();
+  explicit Visit(c10::DeviceIndex index) {
+    set_device(index);
+    make_context(index);
+  }
+  ~Visit() {
+    if (before != runtime_device) contexts[before] = true;
+    runtime_device = before;
+  }
+};
+
+// Which of these makes a context, and where, follows torch's CUDAGuardImpl.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kSim; }
+  c10::DeviceIndex deviceCount() const noexcept override { return kCount; }
+  c10::Device getDevice() const override { return {kSim, current_device()}; }
+  void setDevice(c10::Device device) const override { set_device(index_of(device)); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const auto before = getDevice();
+    if (deferred_device >= 0) make_context(index_of(device));
+    setDevice(device);
+    return before;
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    const auto index = index_of(device);
+    deferred_device = contexts[index] ? -1 : index;
+    if (contexts[index]) runtime_device = index;
+  }
+  c10::Stream getStream(c10::Device device) const override {
+    if (!streams_ready) make_context(runtime_device);  // the first call asks the driver for its range of priorities
+    streams_ready = true;
+    return numbered(device, current_streams[index_of(device)]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return numbered(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
     use_context();
     static std::atomic<c10::StreamId> made;
-    return numbered(++made);
+    return numbered(device, ++made);
   }
-  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
-    return numbered(std::exchange(current_stream, stream.id()));
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return numbered(stream.device(), std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
     std::lock_guard lock(mutex);
+    Visit visit(stream.device_index());
     if (!*event) *event = new Event;
     of(*event) = {stream.id(), ++clock};
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex index) const noexcept override {
+    if (event && !context_refused) Visit visit(index);
+    delete static_cast<Event*>(event);
+  }
   void block(void* event, const c10::Stream& stream) const override {
     if (!event) return;
     std::lock_guard lock(mutex);
+    Visit visit(stream.device_index());
     synchronizeEvent(event);
     if (stream.id() != 0 && of(event).stream == 0) {
       auto& side = sides[stream.id()];
@@ -85,15 +125,20 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kSim> {
     if (event) land(of(event).stream, of(event).time);
   }
   void synchronizeStream(const c10::Stream& stream) const override {
+    c10::DeviceGuard guard(stream.device());
     use_context();
     land(stream.id());
   }
-  void synchronizeDevice(c10::DeviceIndex) const override {
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    Visit visit(index);
     use_context();
     land_all();
   }
 
-  static c10::Stream numbered(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+  static c10::DeviceIndex index_of(c10::Device device) { return device.has_index() ? device.index() : current_device(); }
+  static c10::Stream numbered(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kSim, index_of(device)}, id);
+  }
   static Event& of(void* event) { return *static_cast<Event*>(event); }
   static bool done(c10::StreamId stream, int64_t time) {
     std::lock_guard lock(mutex);
