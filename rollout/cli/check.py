@@ -4,6 +4,7 @@ import argparse
 import functools
 import gc
 import logging
+import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,7 @@ from rollout.check.result import Result, Verdict, attempt
 from rollout.check.subject import Subject
 from rollout.check.table import OF_THE_MACHINE, checks
 from rollout.cli.arguments import positive, setting
+from rollout.cli.outputs import numbered
 from rollout.runners.loading import default_device, dtype_named
 
 
@@ -43,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     subject.check_request()
     table = checks(device_chosen=arguments.device is not None)
     results = dict.fromkeys(table, Result(Verdict.NOT_RUN, "the run ended before this check did"))
+    _keep_earlier(arguments.output)
     # After every row, so that a crash in a kernel still leaves a report.
     save = functools.partial(report.write, arguments.output, subject.description, machine.environment(device), results)
     save()
@@ -69,6 +72,14 @@ def run(arguments: argparse.Namespace) -> int:
             "no check of the engine could run, so nothing is shown; free the device, or use a smaller model"
         )
     return int(counts[Verdict.FAIL] > 0)
+
+
+def _keep_earlier(path: Path) -> None:
+    """A second run often follows a failure, whose report is the one that is wanted."""
+    if path.is_file() and path.stat().st_size:
+        kept = next(one for one in numbered(path, 1) if not one.exists())
+        shutil.copy(path, kept)
+        print(f"The earlier {path} is kept as {kept}")
 
 
 def _check_writable(option: str, folder: Path) -> None:

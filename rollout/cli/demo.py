@@ -48,6 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
     from peft import LoraConfig, get_peft_model
 
     output: Path = arguments.output
+    state = output / "trainer.safetensors"
+    foreign = [name for name in ("adapter", "reward.png", "before_after.png") if (output / name).exists()]
+    if foreign and not state.exists():
+        raise ValueError(f"{output} has no run to resume, and its {foreign[0]} would be lost; choose another --output")
     output.mkdir(parents=True, exist_ok=True)
     device = default_device()
     print(f"Loading {arguments.model} on {device}, for the trainer and for an engine on Ray", flush=True)
@@ -58,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     optimiser = torch.optim.Adam(
         [weight for weight in unet.parameters() if weight.requires_grad], lr=LEARNING_RATE, betas=(0.5, 0.99)
     )
-    rewards = demo_state.restore(state := output / "trainer.safetensors", optimiser, arguments.model)
+    rewards = demo_state.restore(state, optimiser, arguments.model)
     if rewards:
         print(f"Resuming {output} after iteration {len(rewards)}", flush=True)
 

@@ -42,6 +42,6 @@ def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[fl
         for number, weight in enumerate(weights):
             weight.data.copy_(state[number].pop("weight"))
     except (SafetensorError, KeyError, ValueError) as error:
-        raise ValueError(f"cannot resume from {path}: {error}. Remove it, or choose another --output") from None
+        raise ValueError(f"cannot resume from {path}: {error}. Choose another --output") from None
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     return list(header["rewards"])

@@ -2,24 +2,38 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from lora import Adapter
 from lora.errors import brief
 from rollout import limits
-from rollout.cli import pictures, prompts
+from rollout.cli import outputs, pictures, prompts
 from rollout.cli.arguments import positive, setting
 from rollout.cli.prompts import Row
 from rollout.engine import Engine
 from rollout.request import Request
+from rollout.result import Rollout
+from rollout.runtime.pending import Pending
 from sleepwake.offload import STRATEGIES
 from weightsync import pack
+
+_SHEET_ROWS = 32
+
+
+class _Sample(NamedTuple):
+    """Each has a seed and a request to itself, so that its prompt and seed alone make it again."""
+
+    name: str
+    row: Row
+    seed: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompts", nargs="*", metavar="PROMPT", help="none, for an unconditional model")
     add("--prompt", action="append", default=[], help="another prompt")
     add("--prompts-file", type=Path, metavar="FILE", help="text, .jsonl or .csv: prompt, negative_prompt, image, seed")
+    add("--prompt-column", metavar="NAME", help="the file's column of prompts, if it has another name")
+    add("--image-column", action="append", default=[], metavar="NAME", help="its input images; may be repeated")
+    add("--ignore-column", action="append", default=[], metavar="NAME", help="one to leave out; may be repeated")
+    add("--image-folder", type=Path, metavar="DIR", help="where its images are (default: beside it)")
     add("--negative-prompt")
     add("--image", type=Path, action="append", default=[], help="an input image, for editing; may be repeated")
     add("--adapter", help="a folder, a .safetensors file or a hub id")
     add("--component", help="the component that the adapter is for, where several would fit")
     add("--scale", type=float, default=1.0, help="of the adapter (default: %(default)s)")
     add("--compare", action="store_true", help="also write the base model's output, and a sheet of both")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="of the first sample; each further one has the next (default: %(default)s)")
     add("--steps", type=positive, default=28, help="(default: %(default)s)")
     add("--guidance", type=float, help="the pipeline's guidance_scale")
     add("--height", type=positive)
@@ -50,126 +68,135 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--option", type=setting, action="append", default=[], metavar="NAME=VALUE", help="an engine or back-end option"
     )
     add("--fps", type=positive, help="of video (default: 16, or what fits its sound)")
-    add("--output", type=Path, default="lorasync-output", metavar="DIR", help="(default: %(default)s)")
+    add("--output", type=Path, metavar="DIR", help=f"(default: {outputs.DEFAULT_FOLDER}, numbered if that is taken)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.samples > limits.SAMPLES:
         raise ValueError(f"--samples can be at most {limits.SAMPLES:,}, not {arguments.samples:,}")
     rows = _rows(arguments)
-    if arguments.compare and not arguments.adapter:
-        raise ValueError("--compare needs an --adapter")
+    if not arguments.adapter and (arguments.compare or arguments.component):
+        raise ValueError(f"--{'compare' if arguments.compare else 'component'} needs an --adapter")
     adapter = Adapter.load(arguments.adapter, component=arguments.component) if arguments.adapter else None
-    requests = _requests(rows, arguments)
-    output: Path = arguments.output
-    output.mkdir(parents=True, exist_ok=True)
-    variants = {"base": None, "adapter": "policy"} if arguments.compare else {"": "policy"}
-    options = {name: getattr(arguments, name) for name in ("device", "dtype", "offload", "backend")} | dict(
-        arguments.option
-    )
-    total = len(rows) * arguments.samples * len(variants)
-    sheet = []
+    limits.check_request(_request(next(_samples(rows, arguments)), arguments), 1)  # before the model is loaded
+    variants = {"-base": None, "-adapter": "policy"} if arguments.compare else {"": "policy"}
+    options = {name: getattr(arguments, name) for name in ("device", "dtype", "offload", "backend")}
+    options |= {"max_batch_size": arguments.batch_size, **dict(arguments.option)}
+    count = len(rows) * arguments.samples
     with (
-        Engine(arguments.model, max_batch_size=arguments.batch_size, **options) as engine,
-        tqdm(total=total, unit="sample") as progress,
-        (output / "index.jsonl").open("w", encoding="utf-8") as index,
+        outputs.new_run(arguments.output) as (output, index),
+        Engine(arguments.model, **options) as engine,
+        tqdm(total=count * len(variants), unit="sample") as progress,
     ):
         if adapter:
             engine.update_lora(pack(adapter, version=0))
-        for request, first, samples in _batches(requests, arguments.batch_size):
-            request = _with_images(request, rows[first : first + request.groups])
-            made = {}
-            for label, name in variants.items():
-                made[label] = engine.generate(dataclasses.replace(request, adapter=name), samples=samples)
-                progress.update(len(samples))
-            for at, sample in enumerate(samples):
-                group, member = divmod(sample, request.group_size)
-                row = rows[first + group]
-                for label, batch in made.items():
-                    stem = output / "-".join(filter(None, (f"{first + group:04}", str(member), label)))
-                    path = pictures.write_media(batch[at], stem, arguments.fps)
-                    print(
-                        json.dumps({"file": path.name, "prompt": row.prompt, "seed": request.seed}),
-                        file=index,
-                        flush=True,
-                    )
-                if arguments.compare:
-                    sheet.append((row, [pictures.picture(batch.media[at]) for batch in made.values()]))
-    if sheet:
-        _write_sheets(output, sheet, arguments.scale)
-    print(f"Wrote {total} files{' and compare.png' if sheet else ''} to {output}")
+        sheet = []
+        made = _generated(engine, _samples(rows, arguments), list(variants.values()), arguments)
+        for number, (sample, rollouts) in enumerate(made):
+            for label, one in zip(variants, rollouts, strict=True):
+                path = pictures.write_media(one, output / f"{sample.name}{label}", arguments.fps)
+                print(json.dumps(_index_entry(path, sample)), file=index, flush=True)
+                progress.update()
+            if arguments.compare:
+                sheet.append((sample.row, [pictures.picture(one.media[0]) for one in rollouts]))
+                if len(sheet) == _SHEET_ROWS or number == count - 1:
+                    _write_sheet(output, number // _SHEET_ROWS, sheet, arguments.scale)
+                    sheet = []
+    print(f"Wrote {count * len(variants)} files{' and compare.png' if arguments.compare else ''} to {output}")
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:
-    rows = [Row(prompt) for prompt in (*arguments.prompts, *arguments.prompt)]
-    if arguments.prompts_file:
-        found, unused = prompts.read(arguments.prompts_file)
-        rows += found
-        if unused:
-            print(brief(f"Not using the fields {unused} of {arguments.prompts_file}"), file=sys.stderr)
+    typed = [*arguments.prompts, *arguments.prompt]
+    for text in (*typed, arguments.negative_prompt or ""):
+        prompts.check_text(text)
     for image in arguments.image:
         prompts.open_image(image)
+    rows = [Row(prompt) for prompt in typed] + _rows_of_file(arguments)
     return [
-        Row(
-            row.prompt,
-            row.negative_prompt or arguments.negative_prompt,
-            row.images or tuple(arguments.image),
-            row.seed,
+        row._replace(
+            negative_prompt=arguments.negative_prompt if row.negative_prompt is None else row.negative_prompt,
+            images=row.images or tuple(arguments.image),
         )
         for row in rows or [Row(None)]
     ]
 
 
-def _requests(rows: list[Row], arguments: argparse.Namespace) -> list[tuple[Request, int]]:
-    """Each request and its first row, checked before the model is loaded."""
-    runs: list[list[int]] = []
+def _rows_of_file(arguments: argparse.Namespace) -> list[Row]:
+    columns = prompts.Columns(
+        arguments.prompt_column, tuple(arguments.image_column), tuple(arguments.ignore_column), arguments.image_folder
+    )
+    if not arguments.prompts_file:
+        if any(columns):
+            raise ValueError(
+                "--prompt-column, --image-column, --ignore-column and --image-folder need a --prompts-file"
+            )
+        return []
+    rows, unused = prompts.read(arguments.prompts_file, columns)
+    if arguments.image_folder and not any(row.images for row in rows):
+        raise ValueError(f"{arguments.prompts_file} names no image for --image-folder; pass --image-column")
+    if unused:
+        print(brief(f"Not using the fields {unused} of {arguments.prompts_file}"), file=sys.stderr)
+    return rows
+
+
+def _samples(rows: list[Row], arguments: argparse.Namespace) -> Iterator[_Sample]:
     for number, row in enumerate(rows):
-        last = rows[number - 1]
-        alone = any(one.images or one.seed is not None for one in (row, last))
-        if not runs or alone or (row.negative_prompt is None) != (last.negative_prompt is None):
-            runs.append([])
-        runs[-1].append(number)
-    requests = []
-    for numbers in runs:
-        head = rows[numbers[0]]
-        negative = {"negative_prompt": [rows[number].negative_prompt for number in numbers]}
-        request = Request(
-            None if head.prompt is None else [rows[number].prompt or "" for number in numbers],
-            group_size=arguments.samples,
-            steps=arguments.steps,
-            seed=arguments.seed + numbers[0] if head.seed is None else head.seed,
-            window=(0, 0),
-            guidance_scale=arguments.guidance,
-            height=arguments.height,
-            width=arguments.width,
-            lora_scale=arguments.scale,
-            inputs=dict(arguments.input) | (negative if head.negative_prompt is not None else {}),
-        )
-        limits.check_request(request, min(request.size, arguments.batch_size))
-        requests.append((request, numbers[0]))
-    return requests
+        first = arguments.seed + number * arguments.samples if row.seed is None else row.seed
+        for member in range(arguments.samples):
+            yield _Sample(f"{number:04}-{member}", row, first + member)
 
 
-def _batches(requests: list[tuple[Request, int]], size: int) -> Iterator[tuple[Request, int, range]]:
-    """Each batch: its request, that request's first row, and its samples. Noise does not depend on the batch size."""
-    for request, first in requests:
-        for at in range(0, request.size, size):
-            yield request, first, range(request.size)[at : at + size]
+def _request(sample: _Sample, arguments: argparse.Namespace) -> Request:
+    inputs = dict(arguments.input)
+    if sample.row.negative_prompt is not None:
+        inputs["negative_prompt"] = [sample.row.negative_prompt]
+    if sample.row.images:
+        inputs["image"] = [prompts.open_image(path) for path in sample.row.images]
+    return Request(
+        sample.row.prompt,
+        steps=arguments.steps,
+        seed=sample.seed,
+        window=(0, 0),
+        guidance_scale=arguments.guidance,
+        height=arguments.height,
+        width=arguments.width,
+        lora_scale=arguments.scale,
+        inputs=inputs,
+    )
 
 
-def _with_images(request: Request, rows: list[Row]) -> Request:
-    if not rows[0].images:
-        return request
-    images = [prompts.open_image(path) for path in rows[0].images]
-    return dataclasses.replace(request, inputs={**(request.inputs or {}), "image": images})
+def _generated(
+    engine: Engine, samples: Iterator[_Sample], adapters: list[str | None], arguments: argparse.Namespace
+) -> Iterator[tuple[_Sample, list[Rollout]]]:
+    """Each sample, with its rollout under each adapter. The engine makes its batches from the requests that wait."""
+    ahead = min(2 * arguments.batch_size, limits.QUEUE // 4)
+    waiting: deque[tuple[_Sample, list[Pending[Rollout]]]] = deque()
+    while True:
+        for sample in itertools.islice(samples, ahead - len(waiting)):
+            request = _request(sample, arguments)
+            calls = [engine.submit.generate(dataclasses.replace(request, adapter=name)) for name in adapters]
+            waiting.append((sample, calls))
+        if not waiting:
+            return
+        sample, calls = waiting.popleft()
+        yield sample, [call.result() for call in calls]
 
 
-def _write_sheets(output: Path, entries: list[tuple[Row, list[Any]]], scale: float, page: int = 32) -> None:
+def _index_entry(path: Path, sample: _Sample) -> dict[str, Any]:
+    """It has a prompt file's fields, so the index can be given as one."""
+    entry: dict[str, Any] = {"file": path.name, "prompt": sample.row.prompt, "seed": sample.seed}
+    if sample.row.negative_prompt is not None:
+        entry["negative_prompt"] = sample.row.negative_prompt
+    if sample.row.images:
+        entry["image"] = [str(image.absolute()) for image in sample.row.images]
+    return entry
+
+
+def _write_sheet(output: Path, page: int, entries: list[tuple[Row, list[Any]]], scale: float) -> None:
     inputs = max(len(row.images) for row, _ in entries)
     headings = ["input"] * inputs + ["base", f"adapter, scale {scale:g}"]
-    for start in range(0, len(entries), page):
-        rows = [
-            (row.prompt or "", [*map(prompts.open_image, row.images), *[None] * (inputs - len(row.images)), *cells])
-            for row, cells in entries[start : start + page]
-        ]
-        pictures.write_sheet(output / (f"compare-{start // page + 1}.png" if start else "compare.png"), headings, rows)
+    rows = [
+        (row.prompt or "", [*map(prompts.open_image, row.images), *[None] * (inputs - len(row.images)), *cells])
+        for row, cells in entries
+    ]
+    pictures.write_sheet(output / (f"compare-{page + 1}.png" if page else "compare.png"), headings, rows)

@@ -20,12 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (check, demo, generate, inspect, status):
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
-        )
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+        command.set_defaults(run=module.run, command=name)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Only a parser with no subcommands of its own can take prompts on either side of its options.
+    chosen = commands.choices.get(words[0]) if words else None
+    arguments = chosen.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)
     try:
         with briefly():
             return arguments.run(arguments) or 0

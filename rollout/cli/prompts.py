@@ -1,17 +1,30 @@
-"""Prompt files: plain text, JSON Lines or CSV. A fault is reported with its line, and nothing is guessed."""
+"""Prompt files: plain text, JSON or CSV. A fault is reported with its line, and nothing is guessed."""
 
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-Records = Iterator[tuple[int, list[tuple[str, Any]]]]
+from rollout.cli.outputs import SAMPLE_NAME
+
+Record = list[tuple[str, Any]]
+Records = Iterator[tuple[str, Record]]  # each with its place in the file
+
 _FIELDS = {name: name for name in ("prompt", "negative_prompt", "image", "seed")}
 _FIELDS |= {"prompts": "prompt", "text": "prompt", "caption": "prompt", "images": "image"}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_JSON = (".jsonl", ".ndjson", ".json")
+_OTHER_FORMATS = re.compile(r"\.(parquet|arrow|xls[xm]?|ods|numbers|docx?|rtf|pdf|gz|zip|ya?ml|toml|xml|html?)")
+_PICTURE = re.compile(r"\.(png|jpe?g|webp|bmp|gif|tiff?|avif|heic)\b", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
+_HEADER_OR_JSON = re.compile(r'\{\s*"|(.*[\t,;])? *"?prompts?"? *([\t,;]|$)', re.IGNORECASE)
+# A cell between tabs that begins with a quotation and goes on. No program that quotes its cells writes one.
+_QUOTATION = re.compile(r'(?<![^\t])"[^"\t\n]+" *[^"\s][^\t\n]*')
 
 
 class Row(NamedTuple):
@@ -21,33 +34,68 @@ class Row(NamedTuple):
     seed: int | None = None
 
 
+class Columns(NamedTuple):
+    """What the options say about a file's columns."""
+
+    prompt: str | None = None
+    images: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    image_folder: Path | None = None
+
+    def field(self, name: str) -> str | None:
+        """The field that a column gives, if any. One that an option names takes the place of the usual ones."""
+        if self.ignores(name):
+            return None
+        if self.prompt and _plain(name) == _plain(self.prompt):
+            return "prompt"
+        if _plain(name) in map(_plain, self.images):
+            return "image"
+        usual = _FIELDS.get(_plain(name))
+        replaced = (usual == "prompt" and self.prompt) or (usual == "image" and self.images)
+        return None if replaced else usual
+
+    def ignores(self, name: str) -> bool:
+        return _plain(name) in map(_plain, self.ignored)
+
+
+_USUAL = Columns()
+
+
+def check_text(text: str) -> None:
+    """A tokenizer raises `TypeError` for a lone surrogate, and only when the run comes to it."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{text[error.start]!a} in {text[:100]!a} is half of an emoji or of another character; delete it"
+        ) from None
+
+
 def open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
-    except OSError as error:
-        raise ValueError(f"cannot read the image {path}: {error.strerror or error}") from None
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read(path: Path) -> tuple[list[Row], list[str]]:
+def read(path: Path, columns: Columns = _USUAL) -> tuple[list[Row], list[str]]:
     """The rows, and the names of any fields that were passed over."""
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    lines, ending = list(io.StringIO(text, newline=None)), path.suffix.lower()
-    usual = {".csv": ",", ".tsv": "\t"}.get(ending)
+    ending = path.suffix.lower()
+    if _OTHER_FORMATS.fullmatch(ending):
+        raise ValueError(f"{path} cannot be read, as it is a {ending} file; export its prompts as .csv or .jsonl")
     rows: list[Row] = []
     unused: dict[str, None] = {}
     try:
-        for line, record in _table(lines, usual) if usual else _lines(lines, ending in (".jsonl", ".ndjson", ".json")):
-            unused |= dict.fromkeys(name for name, _ in record if name and not _field(name))
+        for place, record in _records(_lines(path.read_bytes()), ending, columns):
+            others = [(name, value) for name, value in record if not (columns.field(name) or columns.ignores(name))]
+            unused |= dict.fromkeys(name for name, _ in others if name)
             try:
-                rows.append(_row(record, path.parent))
+                rows.append(_row(record, columns, columns.image_folder or path.parent))
+                if not rows[-1].images:
+                    _refuse_lost_image(others)
             except ValueError as error:
-                raise ValueError(f"line {line}: {error}") from None
+                raise ValueError(f"{place}: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
     if not rows:
@@ -55,82 +103,165 @@ def read(path: Path) -> tuple[list[Row], list[str]]:
     return rows, list(unused)
 
 
-def _field(name: str) -> str | None:
-    return _FIELDS.get("_".join(name.lower().replace("-", " ").split()))
+def _plain(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
 
 
-def _lines(lines: list[str], as_json: bool) -> Records:
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if not line:
-            continue
-        try:
-            record = json.loads(line) if as_json else line
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number}: not one JSON object a line ({error.msg}, column {error.colno})") from None
-        except RecursionError:
-            raise ValueError(f"line {number}: the JSON is nested too deeply") from None
-        if not isinstance(record, dict | str):
-            raise ValueError(f'line {number}: expected an object such as {{"prompt": "..."}}')
-        yield number, [("prompt", record)] if isinstance(record, str) else list(record.items())
+def _lines(data: bytes) -> list[str]:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        number = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {number}: this is not UTF-8; save the file as UTF-8") from None
+    # Files that were joined keep their byte-order marks.
+    lines = [line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None)]
+    for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise ValueError(f"line {number}: it has a NUL character, which is not text")
+        if line.startswith("```"):
+            raise ValueError(f"line {number}: this is a Markdown code fence; delete it")
+    return lines
+
+
+def _records(lines: list[str], ending: str, columns: Columns) -> Records:
+    if ending in _SEPARATORS:
+        return _table(lines, _SEPARATORS[ending], columns)
+    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    number, first = filled[0] if filled else (1, "")
+    if ending not in _JSON:
+        if _HEADER_OR_JSON.match(first):
+            raise ValueError(
+                f"line {number}: this may be a header or JSON; if so, end the file's name in .csv, .tsv or .jsonl"
+            )
+        return ((f"line {number}", [("prompt", line)]) for number, line in filled)
+    if first.startswith("["):
+        values = [(f"entry {number}", value) for number, value in enumerate(_parsed("".join(lines), 1), 1)]
+    else:
+        values = [(f"line {number}", _parsed(line, number)) for number, line in filled]
+    return ((place, _record_of(value, place)) for place, value in values)
+
+
+def _parsed(text: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"line {line + error.lineno - 1}: not one JSON object a line, or one list of them "
+            f"({error.msg}, column {error.colno})"
+        ) from None
+    except RecursionError:
+        raise ValueError(f"line {line}: the JSON is nested too deeply") from None
+
+
+def _record_of(value: Any, place: str) -> Record:
+    if not isinstance(value, dict | str):
+        raise ValueError(f'{place}: expected an object such as {{"prompt": "..."}}')
+    return [("prompt", value)] if isinstance(value, str) else list(value.items())
 
 
 def _split(lines: list[str], mark: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    if mark == "\t":
+        lines = [_QUOTATION.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line) for line in lines]
     reader, line = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=strict), 1
     try:
         for row in reader:
-            while row and not row[-1].strip():
-                row.pop()
-            if row not in ([], ["sep="]):
-                yield line, [cell.strip() for cell in row]
+            if strict and mark == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                raise csv.Error("a quoted cell seems to take in the rows below")
+            cells = [cell.strip() if cell.strip(" ") else cell for cell in row]  # spaces alone were quoted, so meant
+            while cells and not cells[-1]:
+                cells.pop()
+            if any(map(str.strip, cells)) and cells != ["sep="]:
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; check its quotes") from None
 
 
-def _table(lines: list[str], usual: str) -> Records:
+def _table(lines: list[str], usual: str, columns: Columns) -> Records:
     """The header is the first row with a prompt column or several cells, by the separator that names most fields."""
-    found = []
+    found, prompt = [], columns.prompt or "prompt"
     for order, mark in enumerate((usual, *"\t;,|")):
         for titles, (_, names) in enumerate(_split(lines, mark, strict=False)):
-            if "prompt" in (fields := set(filter(None, map(_field, names)))):
+            if "prompt" in (fields := set(filter(None, map(columns.field, names)))):
                 found.append((-len(fields), titles, -len(names), order, mark, names))
             # A first row such as "Prompts" may be a title, so the next is looked at too.
             if sum(map(bool, names)) > 1 or (titles and found and found[-1][3] == order):
                 break
     if not found:
-        raise ValueError("line 1: the first row that can be a header has no column named prompt")
+        raise ValueError(
+            f"line 1: the first row that can be a header has no column named {prompt}; "
+            "put the header first, and name the prompts' column with --prompt-column"
+        )
     _, titles, *_, mark, names = min(found)
     (line, _), *rows = list(_split(lines, mark, strict=True))[titles:]
-    is_sure = "prompt" in map(str.lower, names) or sum(map(bool, map(_field, names))) > 1
+    is_sure = _plain(prompt) in map(_plain, names) or sum(map(bool, map(columns.field, names))) > 1
     if (titles and not is_sure) or (titles > 1 and len(names) == 1):
         raise ValueError(f"line {line}: this may be the header or a prompt; put the header first")
     for line, cells in rows:
         if len(cells) > len(names):
             raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {mark!r}")
+        record = [(name, cell) for name, cell in zip(names, cells, strict=False) if cell]
+        for name, cell in record:
+            if _TOTAL.fullmatch(cell) and columns.field(name) == "prompt":
+                raise ValueError(
+                    f"line {line}: {cell!r} may be a row of totals; delete it, or pass that prompt with --prompt"
+                )
         if cells != names or (len(names) == 1 and not is_sure):  # joined files repeat the header
-            yield line, list(zip(names, cells, strict=False))
+            yield f"line {line}", record
 
 
-def _row(record: list[tuple[str, Any]], folder: Path) -> Row:
+def _row(record: Record, columns: Columns, folder: Path) -> Row:
     fields: dict[str, Any] = {}
     for name, value in record:
-        if (field := _field(name)) and value not in (None, ""):
-            if field in fields:
-                raise ValueError(f"{name} gives the {field} a second time")
-            fields[field] = value
-    if not isinstance(prompt := fields.get("prompt"), str) or not prompt.strip():
-        raise ValueError("it has no prompt" if prompt is None else f"the prompt must be some text, not {prompt!r}")
+        field = columns.field(name)
+        if field is None or value is None or (value == "" and field != "negative_prompt"):
+            continue
+        if field in fields and not (field == "image" and columns.images):
+            raise ValueError(f"{name} gives the {field} a second time; pass one of them to --ignore-column")
+        fields[field] = value
+    if (prompt := fields.get("prompt")) is None:
+        raise ValueError(f"it has no {columns.prompt or 'prompt'}; if that has another name, pass --prompt-column")
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ValueError(f"the prompt must be some text, not {prompt!r}")
     if not isinstance(negative := fields.get("negative_prompt"), str | None):
         raise ValueError(f"negative_prompt must be text, not {negative!r}")
+    check_text(prompt)
+    check_text(negative or "")
     try:
         seed = int(str(fields["seed"]).removesuffix(".0")) if "seed" in fields else None
     except ValueError:
         raise ValueError(f"the seed must be a whole number, not {fields['seed']!r}") from None
-    names = fields.get("image", [])
-    names = names.split("|") if isinstance(names, str) else names
+    images = _named_images(record, columns, folder) if columns.images else _images(fields.get("image", []), folder)
+    return Row(prompt, negative, tuple(images), seed)
+
+
+def _named_images(record: Record, columns: Columns, folder: Path) -> list[Path]:
+    """In the order of the options."""
+    values = {_plain(name): value for name, value in record}
+    images = []
+    for name in columns.images:
+        if not values.get(_plain(name)):
+            raise ValueError(f"it has no {name}, which --image-column names")
+        images += _images(values[_plain(name)], folder)
+    return images
+
+
+def _images(value: Any, folder: Path) -> list[Path]:
+    names = value.split("|") if isinstance(value, str) else value
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"image must be a path or a list of paths, not {names!r}")
-    images = tuple(folder / Path(name.strip().replace("\\", "/")).expanduser() for name in names)
+    images = [folder / Path(name.strip().replace("\\", "/")).expanduser() for name in names]
     for image in images:
         open_image(image)
-    return Row(prompt, negative, images, seed)
+    return images
+
+
+def _refuse_lost_image(others: Record) -> None:
+    """Many editing models also run with no image, so nothing later would show that a row's was left out."""
+    for name, value in others:
+        if name == "file" and SAMPLE_NAME.fullmatch(str(value)):  # an index of ours
+            continue
+        if _PICTURE.search(str(value)) or (value and _plain(name).endswith(("image", "img"))):
+            raise ValueError(
+                f"{name!r} may be its input image; pass --image-column {name!r}, or else --ignore-column {name!r}"
+            )

@@ -1,4 +1,6 @@
 import json
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -7,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from rollout.cli import prompts
+from rollout.cli import outputs, prompts
 from rollout.cli.main import main
 from tests.support import engines, tiny
 from tests.support.adapters import adapter_for, net, with_peft
@@ -25,7 +27,7 @@ def saved(name):
 
 
 def generate(*options):
-    return main(["generate", "model", *options, "--device=cpu", "--steps=2", "--output=out"])
+    return main(["generate", "model", "--device=cpu", "--steps=2", "--output=out", *options])
 
 
 def test_compare_writes_base_and_adapter_from_the_same_seed(tmp_path, capsys):
@@ -45,10 +47,103 @@ def test_compare_writes_base_and_adapter_from_the_same_seed(tmp_path, capsys):
     assert "4/4" in capsys.readouterr().err
     engine = engines.engine("sd35", 0)
     for label, adapter in (("base", None), ("adapter", "policy")):
-        ask = engines.rollout.Request(engines.PROMPTS, steps=2, seed=4, eta=0, adapter=adapter, lora_scale=3)
+        ask = engines.rollout.Request(engines.PROMPTS, steps=2, seed=[4, 5], eta=0, adapter=adapter, lora_scale=3)
         assert np.array_equal(Image.open(f"out/0001-0-{label}.png"), engine.generate(ask).media[1])
     assert Image.open("out/compare.png").size == (274, 328)
     assert json.loads((tmp_path / "out/index.jsonl").read_text().splitlines()[-1])["prompt"] == engines.PROMPTS[1]
+
+
+def pictures_in(folder):
+    index = [json.loads(line) for line in Path(folder, "index.jsonl").read_text().splitlines()]
+    return index, [Path(folder, entry["file"]).read_bytes() for entry in index]
+
+
+@pytest.fixture
+def in_memory(monkeypatch):
+    """Makes "model" a tiny pipeline, and returns the sizes of its denoiser's batches."""
+
+    def use(name):
+        sizes = []
+
+        def load(*_):
+            pipeline = tiny.make(name)
+            pipeline.unet.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+            return pipeline
+
+        monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", load)
+        return sizes
+
+    return use
+
+
+def test_the_index_makes_each_picture_again(in_memory):
+    in_memory("sd")
+    assert generate("a cat", "--samples=2", "a dog", "--batch-size=3", "--negative-prompt=blur", "--seed=7") == 0
+    index, made = pictures_in("out")
+    assert [(one["prompt"], one["seed"]) for one in index] == [("a cat", 7), ("a cat", 8), ("a dog", 9), ("a dog", 10)]
+    assert len(set(made)) == 4
+    assert generate("--prompts-file=out/index.jsonl", "--output=all") == 0
+    assert generate("--seed=10", "--negative-prompt=blur", "--output=last", "a dog") == 0
+    assert (pictures_in("all")[1], pictures_in("last")[1]) == (made, made[-1:])
+
+
+def test_samples_with_no_prompt_share_batches_and_have_seeds_of_their_own(in_memory):
+    sizes = in_memory("ddpm")
+    assert generate("--samples=8", "--batch-size=3") == 0
+    assert max(sizes) == 3
+    assert generate("--seed=5", "--output=one") == 0
+    assert pictures_in("one")[1] == pictures_in("out")[1][5:6]
+
+
+def test_generate_replaces_no_picture(in_memory, capsys):
+    usual = ["generate", "./model", "--device=cpu", "--steps=2"]
+    assert main(usual) == 1  # there is no model, and the folder stays free
+    in_memory("ddpm")
+    assert main(usual) == 0
+    first = pictures_in("lorasync-output")
+    assert main([*usual, "--seed=1"]) == 0
+    assert main([*usual, "--seed=2", "--output=lorasync-output"]) == 1
+    assert "lorasync-output has the files of another run" in capsys.readouterr().err
+    assert pictures_in("lorasync-output") == first != pictures_in("lorasync-output-2")
+    Path("lorasync-output/index.jsonl").unlink()
+    assert main([*usual, "--seed=2", "--output=lorasync-output"]) == 1
+
+
+def test_runs_that_start_together_have_a_folder_each():
+    with outputs.new_run(None) as (one, _), outputs.new_run(None) as (other, _):
+        assert (one.name, other.name) == ("lorasync-output", "lorasync-output-2")
+
+
+def test_check_keeps_earlier_reports(monkeypatch):
+    tiny.make("ddpm").save_pretrained("model")
+    monkeypatch.setattr("rollout.cli.check.attempt", mock.Mock(side_effect=KeyboardInterrupt))
+    Path("lorasync-check.json").write_text("the second")
+    Path("lorasync-check-1.json").write_text("the first")
+    assert main(["check", "model", "--device=cpu", "--dtype=float32"]) == 130
+    assert [Path(f"lorasync-check-{number}.json").read_text() for number in (1, 2)] == ["the first", "the second"]
+    assert "checks" in json.loads(Path("lorasync-check.json").read_text())
+
+
+def test_the_demo_replaces_no_adapter_that_is_not_its_own(capsys):
+    Path("adapter").mkdir()
+    assert main(["demo", "--output=.", "--model=./none"]) == 1
+    assert "its adapter would be lost" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "negative"),
+    [
+        ("p.jsonl", '{"prompt": "a cat", "negative_prompt": ""}\n"a dog"', ""),
+        ("p.csv", 'prompt,negative_prompt,seed\na cat," ",\na dog,,1\n', " "),
+    ],
+)
+def test_a_blank_negative_prompt_is_used_as_typed(in_memory, name, text, negative):
+    in_memory("sd")
+    Path(name).write_text(text)
+    assert generate(f"--prompts-file={name}", "--negative-prompt=blur") == 0
+    assert generate("a cat", f"--negative-prompt={negative}", "--output=typed") == 0
+    index, made = pictures_in("out")
+    assert ([one["negative_prompt"] for one in index], made[:1]) == ([negative, "blur"], pictures_in("typed")[1])
 
 
 def test_video_is_written_as_mp4():
@@ -74,11 +169,27 @@ def test_editing_from_a_csv_file(tmp_path, monkeypatch, small_edits):
     engines.adapter("qwen_edit_plus").save("adapter")
     for number in range(2):
         engines.image(number).save(f"{number}.png")
-    (tmp_path / "rows.csv").write_text("prompt,image\nbrighter,0.png\nmerge them,0.png|1.png\n")
-    assert generate("--prompts-file=rows.csv", "--adapter=adapter", "--compare") == 0
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/rows.csv").write_text("instruction,source\nbrighter,0.png\nmerge them,0.png|1.png\n")
+    columns = ["--prompt-column=instruction", "--image-column=source", "--image-folder=."]
+    assert generate("--prompts-file=set/rows.csv", *columns, "--adapter=adapter", "--compare") == 0
+    assert prompts.read(Path("out/index.jsonl"))[0][-1].images == (tmp_path / "0.png", tmp_path / "1.png")
     sheet = Image.open("out/compare.png")
     assert sheet.width == 4 * (192 + 6) + 6  # two inputs, base and adapter
     assert sheet.getpixel((6, 40)) == engines.image(0).getpixel((0, 0))
+
+
+def test_options_choose_among_a_files_columns():
+    for name in "abc":
+        engines.image(0).save(f"{name}.png")
+    (path := Path("p.csv")).write_text("Edit Text,caption,image,Second,first,seed\nmerge,a cat,c.png,b.png,a.png,x\n")
+    columns = prompts.Columns("edit_text", ("first", "second"), ("seed",))
+    row = prompts.Row("merge", None, (Path("a.png"), Path("b.png")))
+    assert prompts.read(path, columns) == ([row], ["caption", "image"])
+    with pytest.raises(ValueError, match="line 2: it has no frist, which --image-column names"):
+        prompts.read(path, columns._replace(images=("frist",)))
+    path.write_text("file_name,caption\n1.jpg,a cat\n")
+    assert prompts.read(path, prompts.Columns(ignored=("file_name",))) == ([prompts.Row("a cat")], [])
 
 
 ROWS = [prompts.Row("a café, at dusk", "blur", (), 3), prompts.Row('a "red" fox')]
@@ -98,6 +209,11 @@ ROWS = [prompts.Row("a café, at dusk", "blur", (), 3), prompts.Row('a "red" fox
             "p.jsonl",
             '{"prompt": "a café, at dusk", "negative_prompt": "blur", "seed": 3}\n\n"a \\"red\\" fox"',
             "utf-8",
+        ),
+        (
+            "p.json",
+            '[\n{"prompt": "a café, at dusk",\n"negative_prompt": "blur", "seed": 3},\n"a \\"red\\" fox"]',
+            "utf-16-le",
         ),
     ],
 )
@@ -124,6 +240,9 @@ def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding):
         ("p.csv", 'prompt,seed,"notes; misc"\na cat,1,keep\n', ["a cat"]),
         ("p.csv", '"id\nno";prompt\n1;a cat\n', ["a cat"]),
         ("p.tsv", "prompt\nlogo, text, caption\na shell, prompt\n", ["logo, text, caption", "a shell, prompt"]),
+        ("p.tsv", 'Prompt\tNote\n"OPEN" on a door\t"a" or "b"\na "red" fox\t\n', ['"OPEN" on a door', 'a "red" fox']),
+        ("p.tsv", 'prompt\tseed\n"""OPEN"" on\n""a"" door"\t1\n', ['"OPEN" on\n"a" door']),
+        ("p.csv", "\ufeffprompt,seed\na cat,1\n\ufeffprompt,seed\ntotal eclipse,2\n", ["a cat", "total eclipse"]),
     ],
 )
 def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected):
@@ -152,12 +271,29 @@ def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: not one JSON object"),
         ("p.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("p.txt", b"\n \n", "has no prompts"),
+        ("p.csv", b"prompt,seed\na cat,1\nTotal,1\n", "line 3: 'Total' may be a row of totals"),
+        ("p.csv", b"prompt,source\nbrighter,in/1.JPG\n", "line 2: 'source' may be its input image"),
+        ("p.jsonl", b'{"prompt": "brighter", "input_image": 17}', "pass --image-column 'input_image'"),
+        ("p.jsonl", b'{"prompt": "brighter", "file": ["1.png"]}', "pass --image-column 'file'"),
+        ("p.jsonl", b'"a cat"\n"a fox \\ud83e"\n', "line 2: '\\ud83e' in 'a fox \\ud83e' is half of an emoji"),
+        ("p.json", b'[\n"a cat",\n3]', "entry 2: expected an object"),
+        ("p.tsv", b'prompt\tseed\n"open\t1\na nail of 2"\t2\n', "line 2: a quoted cell seems to take in"),
+        ("p.txt", b"seed\tprompt\n1\ta cat\n", "line 1: this may be a header or JSON"),
+        ("p.txt", b'{"prompt": "a cat"}\n', "line 1: this may be a header or JSON"),
+        ("p.txt", b"a cat\n```\n", "line 2: this is a Markdown code fence"),
+        ("p.txt", b"a cat\na dog\0\n", "line 2: it has a NUL"),
+        ("p.parquet", b"PAR1\x15\xc8", "it is a .parquet file; export its prompts as .csv"),
     ],
 )
 def test_a_bad_row_is_reported_before_the_model_loads(tmp_path, capsys, name, data, message):
     (tmp_path / name).write_bytes(data)
     assert generate(f"--prompts-file={name}") == 1  # there is no model
     assert message in capsys.readouterr().err
+
+
+def test_a_typed_prompt_may_begin_with_a_dash_and_must_be_whole_characters(capsys):
+    assert generate("--", "-a fox \udcf0") == 1
+    assert "in '-a fox \\udcf0' is half of" in capsys.readouterr().err
 
 
 def test_inspect_shows_what_binds_where(capsys):

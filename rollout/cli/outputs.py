@@ -1,0 +1,45 @@
+"""Where the commands write, so that no run replaces what another left."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+DEFAULT_FOLDER = Path("lorasync-output")
+SAMPLE_NAME = re.compile(r"\d{4,}-\d+(-base|-adapter)?\.(png|mp4)")
+_SHEET_NAME = re.compile(r"compare(-\d+)?\.png")
+_INDEX = "index.jsonl"
+
+
+def numbered(path: Path, first: int) -> Iterator[Path]:
+    """`name-1.ending`, `name-2.ending` and so on, beside `path`."""
+    return (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(first))
+
+
+@contextlib.contextmanager
+def new_run(asked: Path | None) -> Iterator[tuple[Path, TextIO]]:
+    """A folder that has no other run of `generate`, and its open index. A run that makes nothing leaves no index."""
+    for folder in [asked] if asked else itertools.chain([DEFAULT_FOLDER], numbered(DEFAULT_FOLDER, 2)):
+        if index := _claimed(folder):
+            break
+    else:
+        raise ValueError(f"{asked} has the files of another run; remove them, or choose another --output")
+    try:
+        with index:
+            yield folder, index
+    finally:
+        if not (folder / _INDEX).stat().st_size:
+            (folder / _INDEX).unlink()
+
+
+def _claimed(folder: Path) -> TextIO | None:
+    """Of runs that start together, the one that creates the index has the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(SAMPLE_NAME.fullmatch(path.name) or _SHEET_NAME.fullmatch(path.name) for path in folder.iterdir()):
+        return None
+    try:
+        return (folder / _INDEX).open("x", encoding="utf-8")
+    except FileExistsError:
+        return None
