@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora.errors import quoted
+from rollout import limits
 from rollout.errors import OutOfRange
 
 _WAYS = "by number, slice, list or mask"
@@ -17,6 +18,8 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
     """The numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
     if samples is None:
         return range(size)
+    if isinstance(samples, Sequence) or getattr(samples, "ndim", 0):
+        limits.check_samples(limits.length(samples))
     wanted = f"samples must be a non-empty range or list of numbers within the request's {quoted(size)}"
     if not isinstance(samples, range):
         try:
@@ -87,5 +90,7 @@ def _as_tensor(index: Any, what: str) -> Tensor:
 
 def _listed(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
+        if any(isinstance(item, range) and limits.length(item) > limits.STEPS for item in value):
+            raise ValueError("a row is too long to spell out")
         return [_listed(item) for item in value]
     return value.tolist() if isinstance(value, Tensor) else value

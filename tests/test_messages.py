@@ -78,7 +78,8 @@ def test_a_request_with_huge_values():
     refused(ValueError, "prompts", rollout.Request, [*MANY, None], steps=2, seed=0)
     refused(ValueError, "steps must be at least 1", rollout.Request, steps=-HUGE, seed=0)
     refused(ValueError, "steps must be at least 1", rollout.Request, steps=-(HUGE**2), seed=0)
-    refused(ValueError, "is not within", rollout.Request, steps=HUGE, seed=0, window=(-HUGE, HUGE))
+    refused(ValueError, "at most 10,000 steps", rollout.Request, steps=HUGE, seed=0)
+    refused(ValueError, "is not within", rollout.Request, steps=2, seed=0, window=(-HUGE, HUGE))
 
 
 def test_absurd_requests():
@@ -86,8 +87,6 @@ def test_absurd_requests():
         for cause, fields in (
             ("at most 262,144 samples", {"group_size": 10**9}),
             ("at most 262,144 samples", {"group_size": HUGE}),
-            ("at most 10,000 steps", {"steps": 10**7}),
-            ("at most 10,000 steps", {"steps": HUGE}),
             ("one sample's pixels", {"height": HUGE}),
         ):
             refused(ValueError, cause, engine.generate, engines.request("flux", **fields))
