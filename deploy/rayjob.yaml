@@ -30,6 +30,8 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            securityContext:
+              fsGroup: 100 # Ray's image runs as user 1000 in this group, and a new volume belongs to root
             containers:
               - name: worker
                 image: lorasync:0.2.0
