@@ -1,6 +1,5 @@
 """How a process finds the Ray cluster of a group that another one launched. Nothing here starts a cluster."""
 
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -8,6 +7,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+
+from weightsync.runtime import join_ray
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -34,7 +35,7 @@ def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
             f"RAY_ADDRESS is not set, and {others}. "
             "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
         )
-    ray.init(address=address, logging_level=logging.WARNING)
+    join_ray(address)
     return ray
 
 
