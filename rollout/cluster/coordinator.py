@@ -27,6 +27,7 @@ from rollout.runtime.state import Depth
 from rollout.runtime.tasks import Barrier
 from rollout.runtime.updates import Pushed, take_update
 from weightsync import UpdateRefs
+from weightsync.versions import WEIGHTS
 from weightsync.weights.manifest import WeightsManifest
 from weightsync.weights.refs import WeightsRefs
 
@@ -77,7 +78,7 @@ class Coordinator:
             self._replicas.state.check_version(receipt, rewind=rewind)  # before a byte is read
             return await self._push(refs, rewind, deadline)
 
-        return await self._change(stamp, "update_weights", push, deadline=deadline)
+        return await self._change(stamp, "update_weights", push, WEIGHTS, deadline=deadline)
 
     async def remove_lora(self, stamp: Stamp, name: str) -> Cancelled | None:
         return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
@@ -111,9 +112,14 @@ class Coordinator:
         self._metrics.took("generate", time.monotonic() - job.began)
 
     async def cancel(self, stamp: Stamp) -> bool:
-        await self._sequencer.admitted(stamp)
+        if stamp not in self._entries:
+            await self._sequencer.admitted(stamp)
         entry = self._entries.get(stamp)
         return entry is not None and self._dispatcher.cancel(entry, Cancelled("the call was cancelled"))
+
+    async def forget(self, stamp: Stamp) -> None:
+        """A handle's last call. Those that it made before go on."""
+        await self._sequencer.forget(stamp)
 
     async def progress(self, stamp: Stamp) -> float:
         await asyncio.wait([spawn(self._dispatcher.refresh_progress())], timeout=_STATUS_SECONDS)

@@ -50,6 +50,7 @@ class EngineGroup:
     def __init__(self, name: str, coordinator: Any, launcher: str | None = None) -> None:
         self.name = name
         self._coordinator = coordinator
+        self._is_launchers = launcher is not None
         self._sender = Sender(coordinator, launcher)
         self.submit = Submit(self._sender)
 
@@ -121,6 +122,12 @@ class EngineGroup:
         self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
 
     def close(self) -> None:
+        """End the group if this is the handle that `launch` returned. Any other handle, or copy, only detaches."""
+        if self._is_launchers:
+            self.shutdown()
+        self._sender.close()
+
+    def shutdown(self) -> None:
         """End the group, for every holder of a handle."""
         import ray
 
@@ -170,7 +177,7 @@ def launch(
 ) -> EngineGroup:
     """Start engines as Ray actors: on the cluster already joined, the one in RAY_ADDRESS, or a private one.
 
-    The group lives until `close()`, or until this process ends. See docs/clusters.md for the options.
+    The group lives until this handle is closed or this process ends. See docs/clusters.md for the options.
     """
     check_int("replicas", replicas, 1)
     placement_timeout = _seconds("placement_timeout", placement_timeout)

@@ -41,6 +41,8 @@ class RemoteOutcome:
             return await asyncio.gather(*answer) if self.gives_refs else answer
 
     def cancel(self) -> bool:
+        if _wait([self.ref], 0):
+            return False
         with contextlib.suppress(RuntimeError):  # the group has ended, and the call with it
             return fetch(self.coordinator.cancel.remote(self.stamp))
         return False
@@ -76,7 +78,7 @@ class TimedOutcome(RemoteOutcome):
             raise
 
     def _given_up(self) -> UpdateError:
-        abandon(self.coordinator, self.stamp)
+        tell(self.coordinator.cancel, self.stamp)
         return UpdateError(
             "the update timed out with no word from the group's coordinator, and may yet be taken; status() will tell"
         )
@@ -94,13 +96,13 @@ def streamed(answers: Iterator[Any]) -> Iterator[Rollout]:
         yield from fetch(fetch(answer))
 
 
-def abandon(coordinator: Any, stamp: Stamp) -> None:
-    """Cancel a call without waiting. Once Ray has shut down, any use of it would start it again."""
+def tell(method: Any, stamp: Stamp) -> None:
+    """Call a coordinator's method and wait for nothing. Once Ray has shut down, any use of it would start it again."""
     import ray
 
     if ray.is_initialized():
         with contextlib.suppress(Exception):  # the handle may be from a cluster that has ended
-            coordinator.cancel.remote(stamp)
+            method.remote(stamp)
 
 
 def _wait(refs: list[Any], timeout: float | None) -> bool:

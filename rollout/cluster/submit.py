@@ -1,19 +1,21 @@
 """Sending a group's verbs to its coordinator."""
 
+import collections
 import dataclasses
 import functools
 import math
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from lora import flat
 from lora.errors import briefly
-from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, abandon, streamed
+from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, streamed, tell
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
 from rollout.result import Rollout, decoding
@@ -27,7 +29,7 @@ from rollout.runtime.stream import Stream
 from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.refs import as_refs
-from weightsync.runtime import connected_ray
+from weightsync.runtime import connected_ray, lent
 from weightsync.weights import refs as weights_refs
 from weightsync.weights.refs import WeightsRefs
 from weightsync.weights.update import WeightsUpdate
@@ -42,8 +44,16 @@ class Sender:
     def __init__(self, coordinator: Any, launcher: str | None) -> None:
         self.coordinator = coordinator
         self._launcher = launcher
-        self._next = Stamp(uuid.uuid4().hex, 0)
+        self._caller = uuid.uuid4().hex
+        self._sent: collections.Counter[str] = collections.Counter()  # under each name that it has had as a caller
         self._lock = threading.Lock()
+        self._farewell = weakref.finalize(self, _forget, coordinator, self._sent)
+        self._farewell.atexit = False
+
+    def close(self) -> None:
+        """Refuse further calls. Those that have been sent go on."""
+        with self._lock:
+            self._farewell()
 
     def pending(self, finish: Callable[[Any], T], method: Any, *args: Any) -> Pending[T]:
         return Pending(RemoteOutcome(self.coordinator, *self._send(method, *args)), finish)
@@ -77,7 +87,7 @@ class Sender:
     def stream(self, request: Request, samples: Any, wait: float, progress: bool) -> Stream:
         call = _call_of(request, samples, wait)
         stamp, answers = self._send(self.coordinator.stream, call)
-        return Stream(streamed(answers), functools.partial(abandon, self.coordinator, stamp), call, progress)
+        return Stream(streamed(answers), functools.partial(tell, self.coordinator.cancel, stamp), call, progress)
 
     def _timed(self, finish: Callable[[Pushed], T], timeout: float | None, method: Any, *args: Any) -> Pending[T]:
         end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
@@ -85,14 +95,20 @@ class Sender:
 
     def _send(self, method: Any, *args: Any) -> tuple[Stamp, Any]:
         with self._lock:
-            stamp = self._next
+            if not self._farewell.alive:
+                raise RuntimeError("this handle on the engine group is closed")
+            stamp = Stamp(self._caller, self._sent[self._caller])
             try:
-                answer = method.remote(stamp, *args)
-                self._next = Stamp(stamp.caller, stamp.number + 1)
+                self._sent[self._caller] += 1
+                return stamp, method.remote(stamp, *args)
             except BaseException:
-                self._next = Stamp(uuid.uuid4().hex, 0)  # it may or may not have gone; leave no gap to wait on
+                self._caller = uuid.uuid4().hex  # it may or may not have gone; leave no gap to wait on
                 raise
-        return stamp, answer
+
+
+def _forget(coordinator: Any, sent: Mapping[str, int]) -> None:
+    for caller, count in sent.items():
+        tell(coordinator.forget, Stamp(caller, count))
 
 
 class Submit:
@@ -158,4 +174,4 @@ def _call_of(request: Request, samples: Any, wait: float) -> GenerateCall:
     if math.isnan(float(wait)):  # it would put the coordinator's other timers out of order
         raise ValueError("wait must be a number of seconds, not nan")
     call = GenerateCall.of(request, samples)
-    return dataclasses.replace(call, request=connected_ray().put(request), wait=float(wait))
+    return dataclasses.replace(call, request=lent(connected_ray().put(request)), wait=float(wait))

@@ -3,6 +3,7 @@ import dataclasses
 import functools
 import gc
 import json
+import pickle
 import subprocess
 import sys
 
@@ -287,6 +288,35 @@ def test_workers_reach_a_group_by_name_or_handle_and_wait_for_wake(ray, group):
         rollout.connect("nobody")
 
 
+def test_closing_any_handle_but_the_launchers_only_detaches_it(group):
+    for handle in (rollout.connect("pair"), pickle.loads(pickle.dumps(group))):
+        with handle:
+            pending = handle.submit.generate(ASK)
+        with pytest.raises(RuntimeError, match="this handle on the engine group is closed"):
+            handle.wake()
+        assert same(pending.result(), group.generate(ASK))
+
+
+def test_no_process_keeps_an_entry_for_each_request_or_handle(ray, group):
+    def stored(_=None):
+        gc.collect()
+        return ray._private.worker.global_worker.core_worker.get_memory_store_size()
+
+    def entries():
+        elsewhere = [actor.__ray_call__.remote(stored) for actor in (group._coordinator, *group.actors)]
+        return torch.tensor([stored(), *ray.get(elsewhere)])
+
+    def callers():
+        return ray.get(group._coordinator.__ray_call__.remote(lambda own: len(own._sequencer._next)))
+
+    before, known, ask = entries(), callers(), request("ddpm", group_size=1, steps=1)
+    for _ in range(30):
+        rollout.connect("pair").generate(ask)
+        list(rollout.connect("pair").stream(ask))
+    eventually(lambda: callers() <= known, 10)
+    assert (entries() - before).max() < 20
+
+
 def test_lost_and_never_resolving_refs(ray, group):
     publisher = ray.remote(num_cpus=0)(workers.Publisher).remote()
     orphaned, pid = ray.get(publisher.publish.remote(adapter("ddpm", 1, r=256), 2))  # too large to be inlined
@@ -399,6 +429,9 @@ def test_a_replica_added_later_catches_up_and_one_refusal_changes_none(ray, tmp_
         with pytest.raises(weightsync.UpdateError, match="stale"):
             resumed.update_lora(refs(0))
         resumed.update_lora(refs(0), rewind=True)
+        rollout.connect(resumed.name).shutdown()
+        with pytest.raises(RuntimeError, match="group is closed"):
+            resumed.wake()
     assert [path.name for path in tmp_path.glob("store/*policy/*.json")] == ["v00000000.json"]
 
 

@@ -52,6 +52,13 @@ class State(NamedTuple):
     other: Slot = Slot()
     weights: Slot = Slot()
     values: frozenset[tuple[str, int]] = frozenset()  # of all that have been updated, by the engine's names
+    abandoned: bool = False  # `other` is from a run that `policy` has been rewound from
+
+    def too_old_for(self, call):
+        """With no `policy`, a request for it counts the versions of the weights."""
+        slot = self.weights if call.name == "policy" and not self.policy.digest else getattr(self, call.name)
+        behind = call.version is not None and (slot.version is None or slot.version < call.version)
+        return behind or (call.name == "other" and self.abandoned)
 
     def adapters(self):
         return {name: slot[:2] for name in NAMES if (slot := getattr(self, name)).digest}
@@ -104,7 +111,7 @@ class Model:
         elif isinstance(error, rollout.EngineAsleep):
             due = any(state.level for state in self.states)
         elif isinstance(error, rollout.StaleVersion):
-            due = any(slot.version is None or slot.version < call.version for slot in slots)
+            due = any(state.too_old_for(call) for state in self.states)
         elif isinstance(error, lora.AdapterError):
             due = any(slot.digest is None for slot in slots)
         elif isinstance(error, UpdateError) and not FAULTY.search(str(error)):
@@ -123,7 +130,10 @@ class Model:
         assert len(labels) == 1, f"one request has several policies: {call}"
         ((version, digest, base),) = labels
         assert base == "base", f"served by other weights: {call}"
-        assert call.version is None or (version is not None and version >= call.version), f"too old: {call}"
+        counted = version if digest else call.outcome[0].weights_version
+        assert call.version is None or (counted is not None and counted >= call.version), f"too old: {call}"
+        fresh = any(not state.too_old_for(call) for state in self.states)
+        assert fresh or _may_move(call, later), f"served by an abandoned run: {call}"
         assert call.seconds or any(not state.level for state in self.states), f"served asleep: {call}"
         allowed = {getattr(state, call.name).digest for state in self.states}
         allowed |= {one.digest for one in _may_move(call, later) if one.name == call.name and not one.failed}
@@ -159,7 +169,8 @@ def _after(state, call):
     slot = getattr(state, call.name)
     match call.verb:
         case "update_lora" if call.rewind or call.version > slot.highest:
-            return state._replace(**{call.name: Slot(call.version, call.digest, call.version)})
+            abandoned = call.name == "policy" and (state.abandoned or _leaves_other_ahead(state, call))
+            return state._replace(**{call.name: Slot(call.version, call.digest, call.version)}, abandoned=abandoned)
         case "update_weights" if call.rewind or call.version > slot.highest or slot[:2] == (call.version, call.digest):
             values = dict(state.values) | {f"unet.{name}": value for name, value in call.values.items()}
             return state._replace(
@@ -174,6 +185,12 @@ def _after(state, call):
         case "add_replicas":
             return state
     return None
+
+
+def _leaves_other_ahead(state, call):
+    """Whether this push takes `policy` back to before a version of `other` that had kept pace with it."""
+    latest, other = state.policy.version, state.other.version
+    return latest is not None and other is not None and call.version <= latest and call.version < other <= latest + 1
 
 
 def _shown(status):
