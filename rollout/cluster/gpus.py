@@ -44,6 +44,14 @@ def on_assigned_gpu(config: EngineConfig, assigned: GpuIds) -> EngineConfig:
     return config if by_visibility else dataclasses.replace(config, device=torch.device("cuda", first))
 
 
+def make_current(device: torch.device | str | None) -> None:
+    """Make `device` this thread's own. Torch ends many calls by going back to that, which makes a context there."""
+    kind, _, index = str(device).partition(":")
+    accelerator = torch.accelerator.current_accelerator()
+    if index and accelerator is not None and kind == accelerator.type:
+        torch._C._accelerator_maybeExchangeDevice(int(index))  # the public way would make a context at once
+
+
 def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
     """Torch's numbers for Ray's ids, in order. `visible` is CUDA_VISIBLE_DEVICES, narrowed by Ray or not."""
     ids = [str(one).strip() for one in assigned]
@@ -75,8 +83,8 @@ def _check_seen(index: int, what: str) -> None:
     if index >= (count := torch.cuda.device_count()):
         raise RuntimeError(
             f"{what} is cuda:{index}, but this replica's torch sees {count} GPU(s), with {visibility_variable()}="
-            f"{os.environ.get(visibility_variable())!r:.200}. Leave the device's index out to use the card that Ray assigns, "
-            "and give Ray no more GPUs than the node has"
+            f"{os.environ.get(visibility_variable())!r:.200}. Leave the device's index out to use the card "
+            "that Ray assigns, and give Ray no more GPUs than the node has"
         )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lora.errors import brief
@@ -18,40 +18,53 @@ from rollout.runtime.batch import Plan, Share, Work
 from rollout.runtime.state import Depth
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
+from weightsync.runtime import lent
 
 _LANES = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
 _BUNDLES = 64  # the most objects that one share's inputs are cut into
 _ROOM_SECONDS = 2.0
 
 
+@dataclass
+class Revision:
+    """The commit of a hub id that the group's first replica loaded, and that every later one must."""
+
+    commit: str | None = None
+
+
 @dataclass(frozen=True)
 class RayReplicas:
     config: Any  # a ref to a ReplicaConfig, as it can hold a whole pipeline
     placement: Placement
+    _revision: Revision = field(default_factory=Revision, init=False)
 
     async def reserve(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> Reservation:
         options, release = await self.placement.reserve(count, placement_group, bundles)
-        return Reservation([functools.partial(RayReplica, self.config, one) for one in options], release)
+        return Reservation(
+            [functools.partial(RayReplica, self.config, self._revision, one) for one in options], release
+        )
 
 
 class RayReplica:
     """A `ReplicaClient`."""
 
-    def __init__(self, config: Any, options: dict[str, Any]) -> None:
+    def __init__(self, config: Any, revision: Revision, options: dict[str, Any]) -> None:
         import ray
 
         self._config, self._room = config, options["scheduling_strategy"].placement_group
+        self._revision = revision
         self.actor = ray.remote(concurrency_groups=_LANES)(Replica).options(**options).remote()
 
     async def start(self, asleep: bool, founder: bool) -> Started:
         """Ray lets an actor wait for ever for a placement group that has gone."""
         import ray
 
-        started = spawn(_answer(self.actor.start.remote(self._config, asleep, founder)))
+        started = spawn(_answer(self.actor.start.remote(self._config, asleep, founder, self._revision.commit)))
         while not (await asyncio.wait([started], timeout=_ROOM_SECONDS))[0]:
             if (await asyncio.to_thread(ray.util.placement_group_table, self._room)).get("state") == "REMOVED":
                 started.cancel()
                 raise RuntimeError("its placement group has been removed; add_replicas() can start others")
+        self._revision.commit = self._revision.commit or started.result().report["revision"]
         return started.result()
 
     async def starting_adapter(self) -> Update | None:
@@ -84,13 +97,13 @@ class RayReplica:
         size = -(-len(groups) // _BUNDLES)
         bundles = [groups[at : at + size] for at in range(0, len(groups), size)]
         plan, *refs = self.actor.prepare.options(num_returns=1 + len(bundles)).remote(number, request, share, bundles)
-        inputs = {group: ref for bundle, ref in zip(bundles, refs, strict=True) for group in bundle}
+        inputs = {group: ref for bundle, ref in zip(bundles, map(lent, refs), strict=True) for group in bundle}
         return await _answer(plan, refs), inputs
 
     async def run(self, number: int, work: Work, inputs: Sequence[Any]) -> Sequence[Any]:
         ended, *results = self.actor.run.options(num_returns=1 + len(work.rows)).remote(number, work, inputs)
         await _answer(ended, results)
-        return results
+        return [lent(ref) for ref in results]
 
     async def drop(self, number: int, calls: Collection[str]) -> None:
         await _answer(_beside_work(self.actor.drop).remote(number, calls))

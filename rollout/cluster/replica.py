@@ -8,10 +8,13 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from rollout.backends import start_executor, starting_adapter
+from rollout.cluster import revisions
 from rollout.cluster.carried import Carried
 from rollout.cluster.client import InputLost, Refs, ReplicaDied, StagedUpdate, Started
-from rollout.cluster.gpus import on_assigned_gpu
+from rollout.cluster.gpus import make_current, on_assigned_gpu
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
 from rollout.request import Request
@@ -24,6 +27,7 @@ from rollout.sampling.samplers import register_sampler
 from rollout.sampling.stepping import Sampler
 from weightsync import Receipt, Update, UpdateError
 from weightsync.base_record import BaseRecord
+from weightsync.environment import launcher_variables
 from weightsync.refs import as_update
 from weightsync.weights import refs as weights_refs
 from weightsync.weights.manifest import WeightsManifest
@@ -43,11 +47,12 @@ class ReplicaConfig:
 
 
 def _answering(method: Callable[..., T]) -> Callable[..., T]:
-    """An error is carried to the caller, but for those that the coordinator acts on."""
+    """It runs on the replica's device. An error is carried to the caller, unless the coordinator acts on it."""
 
     @functools.wraps(method)
     def answer(self: "Replica", *arguments: Any) -> T:
         try:
+            make_current(self._device)  # each of the actor's threads has its own
             return method(self, *arguments)
         except (SystemExit, KeyboardInterrupt):  # how Ray ends an actor, or a call
             raise
@@ -67,6 +72,9 @@ class Replica:
     def __init__(self) -> None:
         import ray
 
+        for name in launcher_variables():  # a Ray that was started in a rank has that rank's
+            del os.environ[name]
+        self._device: torch.device | str | None = None
         self._node = ray.get_runtime_context().get_node_id()
         self._gpus = ray.get_gpu_ids()
         self._starting: Update | None = None
@@ -76,20 +84,25 @@ class Replica:
         self._steps = 0
 
     @_answering
-    def start(self, config: ReplicaConfig, asleep: bool, founder: bool) -> Started:
+    def start(self, config: ReplicaConfig, asleep: bool, founder: bool, commit: str | None = None) -> Started:
         """Apart from `__init__`, so that a failure keeps its type."""
-        config.precision.install()
-        for family in config.families:
-            register_family(family)
-        for name, sampler in config.samplers.items():
-            register_sampler(name, sampler)
-        if founder and config.engine.lora_path is not None:
-            self._starting = starting_adapter(config.engine.lora_path)
         with notices.collecting() as collected:
-            engine = on_assigned_gpu(config.engine, self._gpus)
+            engine = on_assigned_gpu(config.engine, self._gpus)  # first, as importing diffusers asks CUDA for its cards
+            self._device = engine.device
+            make_current(self._device)
+            config.precision.install()
+            for family in config.families:
+                register_family(family)
+            for name, sampler in config.samplers.items():
+                register_sampler(name, sampler)
+            if founder and engine.lora_path is not None:
+                self._starting = starting_adapter(engine.lora_path)
+            if commit is not None:
+                engine = revisions.at_commit(engine, commit)
             self._executor = start_executor(dataclasses.replace(engine, asleep=asleep, lora_path=None))
         self._monitor = Monitor(self._executor)
-        where = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
+        where: dict[str, Any] = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
+        where["revision"] = commit or revisions.cached_commit(engine)
         return Started(where | self._monitor.status(), self._executor.identity(), collected)
 
     def starting_adapter(self) -> Update | None:
@@ -170,6 +183,7 @@ class Replica:
         running = self._running
         return running[1].progress if running and running[0] == number else 0.0
 
+    @_answering
     def status(self) -> dict[str, Any]:
         return self._monitor.status()
 
@@ -177,6 +191,7 @@ class Replica:
         """With where its process is."""
         return self._steps, self._node, os.getpid()
 
+    @_answering
     def close(self) -> None:
         with self._monitor.changing():
             for number in list(self._staged):  # new weights are in files, which would outlive this process

@@ -2,7 +2,10 @@
 
 import asyncio
 import collections
+import json
 import os
+import subprocess
+import sys
 import warnings
 from unittest import mock
 
@@ -131,16 +134,39 @@ def test_vllm_omni_sees_only_the_assigned_cards(node, visible, assigned, shown):
         device_for(assigned, backend="vllm-omni", tensor_parallel_size=4)
 
 
+STARTING = """
+import contextlib, json, os, torch
+from unittest import mock
+
+seen = []
+for question in ("is_available", "device_count"):
+    setattr(torch.cuda, question, lambda: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]) or 0)
+from rollout.cluster.replica import Replica, ReplicaConfig
+from rollout.config import EngineConfig
+
+with mock.patch("ray.get_runtime_context"), mock.patch("ray.get_gpu_ids", return_value=[2]):
+    replica = Replica()
+precision = mock.Mock(install=lambda: __import__("diffusers.models.attention_dispatch"))
+with contextlib.suppress(Exception):  # there is no card
+    replica.start(ReplicaConfig(EngineConfig("model", backend="vllm-omni"), [], {}, precision), True, False)
+print(json.dumps([sorted(set(seen)), "RANK" in os.environ]))
+"""
+
+
+@pytest.mark.cluster
+def test_a_replica_narrows_its_cards_before_anything_asks_cuda_and_is_no_rank_of_the_job_that_started_ray():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "96,97,2", "RANK": "3"}
+    output = subprocess.check_output([sys.executable, "-c", STARTING], env=environment, text=True)
+    assert json.loads(output.splitlines()[-1]) == [["2"], False]
+
+
 @pytest.fixture(scope="module")
 def ray():
     """With three pretend GPUs, which it leaves visible to every worker, as under verl."""
     ray = cluster.require_ray()
-
-    def init(real=ray.init, **options):
-        return real(**options, num_gpus=len(CARDS), num_cpus=3)
-
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(CARDS), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-    with mock.patch.dict(os.environ, variables), mock.patch.object(ray, "init", init):
+    variables["RAY_OVERRIDE_RESOURCES"] = json.dumps({"GPU": len(CARDS), "CPU": 3})
+    with mock.patch.dict(os.environ, variables):
         connected_ray()
     yield ray
     ray.shutdown()
