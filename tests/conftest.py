@@ -10,6 +10,7 @@ import rollout
 from sleepwake.tensors import clear_caches
 from tests.support import cluster, devices
 
+pytest.register_assert_rewrite("tests.support.random_calls")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
