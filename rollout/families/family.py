@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from rollout.families import call_arguments
 from rollout.families.denoisers import Denoisers
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
@@ -23,6 +24,8 @@ class Family(ABC):
     pipelines: ClassVar[tuple[str, ...]]  # class names
     denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
     inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides "latents"
+    unused: ClassVar[tuple[str, ...]] = ()  # stock arguments that change none of its samples
+    refused: ClassVar[dict[str, str]] = {}  # stock arguments that it cannot follow unless they are off, and why
     # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
     request_settings: ClassVar[tuple[str, ...]] = ()
     # Whether `decode` takes several samples. Their size is read from the settings `height`, `width` and `num_frames`.
@@ -30,6 +33,14 @@ class Family(ABC):
 
     def prepare(self, pipeline: Any) -> None:  # noqa: B027
         """Adjust the pipeline once, before its weights are frozen."""
+
+    def inputs_of(self, pipeline: Any) -> tuple[str, ...]:
+        """The `inputs` that it follows on this pipeline."""
+        return self.inputs
+
+    def check_inputs(self, pipeline: Any, request: Request) -> None:
+        """Refuse an input that is unknown, or that would change the stock pipeline's result and not the family's."""
+        call_arguments.check(request, self.name, (*self.inputs_of(pipeline), "latents", *self.unused), self.refused)
 
     @abstractmethod
     def settings(self, pipeline: Any, request: Request) -> Settings:
@@ -84,7 +95,9 @@ class Family(ABC):
             "width": request.width,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        return {**given, **(request.inputs or {}), "latents": latents}
+        others = (*call_arguments.FIELDS, *call_arguments.UNUSED)
+        inputs = {name: value for name, value in (request.inputs or {}).items() if name not in others}
+        return {**given, **inputs, "latents": latents}
 
     def takes_tail(self, settings: Settings) -> bool:
         """False for a model that is told where each step ends, so that none can be skipped."""
