@@ -44,3 +44,13 @@ def test_a_field_is_refused_at_once(fields, message):
 def test_prompts_may_come_from_an_iterator_and_seeds_from_an_array():
     request = rollout.Request(iter("ab"), steps=2, seed=torch.tensor([3, 4]), eta=np.float32(0.5))
     assert (request.prompts, request.seed, request.eta) == (("a", "b"), (3, 4), 0.5)
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [range(10**30), [range(VAST)], torch.zeros(1, dtype=torch.int64).expand(VAST), itertools.count()],
+    ids=["range", "nested", "tensor", "endless"],
+)
+def test_too_many_samples_are_refused_at_once(samples):
+    with pytest.raises(ValueError, match="samples"):
+        GenerateCall.of(rollout.Request(group_size=10**31, steps=4, seed=0), samples)
