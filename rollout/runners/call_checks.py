@@ -19,7 +19,7 @@ def defaults(pipeline: Any) -> dict[str, Any]:
     }
 
 
-def attention_scales(arguments: Mapping[str, Any]) -> dict[str, float]:
+def _attention_scales(arguments: Mapping[str, Any]) -> dict[str, float]:
     """The arguments by which diffusers would scale the pipeline's own PEFT adapters."""
     return {
         key: value["scale"]
@@ -28,11 +28,15 @@ def attention_scales(arguments: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def before(pipeline: Any, request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
+def loaded_scales(pipeline: Any, arguments: Mapping[str, Any]) -> list[float]:
+    """The factors by which those arguments scale the pipeline's own adapters. Fused ones are past scaling."""
+    return [scale for scale in _attention_scales(arguments).values() if _has_peft_layers(pipeline)]
+
+
+def before(request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
     """`arguments` are one prompt's. `adapted` says whether one of our adapters applies."""
-    for key in attention_scales(arguments):
-        if adapted or not _has_peft_layers(pipeline):
-            raise ValueError(f"the scale in {key} would be ignored by the adapter; use the request's lora_scale")
+    if adapted and (keys := list(_attention_scales(arguments))):
+        raise ValueError(f"the scale in {keys[0]} would be ignored by the adapter; use the request's lora_scale")
     for key, value in arguments.items():
         # Some schedulers are given the level at which the last step ends, too.
         if key in ("sigmas", "timesteps") and len(value) not in (request.steps, request.steps + 1):
@@ -50,14 +54,6 @@ def after(
                 f"{edge}={asked} would be ignored: {name} made {made} of it. Ask for a size that it keeps, "
                 f"or put {edge} in inputs to take whatever it makes"
             )
-    true_scale = arguments.get("true_cfg_scale", defaults(pipeline).get("true_cfg_scale"))
-    guided = getattr(pipeline, "do_classifier_free_guidance", true_scale is None or true_scale > 1)
-    negatives = [key for key in arguments if key.startswith("negative_prompt")]
-    if negatives and not guided:
-        scale = "guidance_scale" if true_scale is None else "true_cfg_scale"
-        raise ValueError(
-            f"{negatives[0]} would be ignored: {name} ran without classifier-free guidance; drop it, or raise {scale}"
-        )
     frames = arguments.get("num_frames")
     if len(shape) == 5 and frames not in (None, shape[1]):
         notices.warn(f"{name} made {shape[1]} frames for num_frames={quoted(frames)}")

@@ -32,10 +32,12 @@ _IMAGE = re.compile(r"(image|images|mask)$")
 # Stock pipelines, by what they make of a list of images.
 _CONDITION_LISTS = re.compile(r"LTXCondition")
 _REFERENCE_LISTS = re.compile(
-    r"Flux2(Klein(KV)?)?Pipeline|QwenImage21|ZImageOmni|BriaFibo|OmniGen|GlmImage|JoyImageEditPlus|StableCascade"
+    r"Flux2(Klein(KV)?)?Pipeline|QwenImage21|ZImageOmni|BriaFibo|OmniGen|GlmImage"
+    r"|(Joy|Qwen)ImageEditPlus|StableCascade"
 )
 _BATCH_LISTS = re.compile(
     r"Img2Img|I2[IV]|Image(To|2)Video|Inpaint|Fill|Control|Adapter|Pix2Pix|Depth2Img|Upscale|SuperResolution|Kontext"
+    r"|QwenImageEditPipeline"
 )
 
 

@@ -1,6 +1,7 @@
-"""Any other diffusers pipeline, through its own `__call__`."""
+"""A diffusers pipeline through its own `__call__`: one with no family, or with a scheduler that we cannot follow."""
 
 import contextlib
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,16 +13,17 @@ from rollout.families.family import Cached
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import call_checks, pixels, sound, step_caches
+from rollout.runners import call_checks, call_guards, pixels, sound, step_caches
 from rollout.runners.call_inputs import Prompt
 from rollout.runners.labels import GroupLabel
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
+from rollout.sampling import noise
 from rollout.sampling.precision import Precision
 from rollout.travel import map_nested
 
-_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
-_OURS = (*_COUNTS, "generator", "output_type", "return_dict")
+_OURS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size", "generator", "output_type", "return_dict")
+_EMBEDDINGS = {"prompt_embeds", "prompt_embeds_t5", "prompt_embeds_qwen"}  # which stand in for `prompt`
 _OTHER_NOISE = ("audio_latents", "prior_latents")
 
 
@@ -34,12 +36,15 @@ class _GroupCall(NamedTuple):
 
 @dataclass(frozen=True)
 class PipelineCall:
-    """It encodes, denoises and decodes in one call, so a batch has one prompt."""
+    """It calls the pipeline once for each sample.
+
+    Asked for several, many pipelines draw some or all of their noise from the first sample's generator.
+    """
 
     pipeline: Any
     device: torch.device
-    max_batch_size: int | None
-    autocast: torch.dtype | None
+    max_batch_size: int | None = None
+    autocast: torch.dtype | None = None
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
         name = type(self.pipeline).__name__
@@ -57,18 +62,23 @@ class PipelineCall:
             prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
             arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
             arguments = {key: value for key, value in arguments.items() if value is not None}
-            call_checks.before(self.pipeline, request, arguments, adapted=bool(share.stack.entries))
+            call_checks.before(request, arguments, adapted=bool(share.stack.entries))
             label = GroupLabel.of(request, share.ticket, group)
             inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, (request.height, request.width))
-        kinds = {group: group for _, group in inputs}
-        return Prepared(Plan(kinds, self.max_batch_size if self._count() else 1), inputs)
+        return Prepared(Plan({group: group for _, group in inputs}, max_batch_size=1), inputs)
+
+    def has_prepared(self, work: Work, inputs: Inputs) -> bool:
+        return isinstance(_group_of(work.rows[0], inputs), _GroupCall)
 
     def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+        denoisers = denoisers_of(self.pipeline).values()
         with contextlib.ExitStack() as stack:
-            for denoiser in denoisers_of(self.pipeline).values():
+            for denoiser in denoisers:
                 stack.enter_context(denoiser.register_forward_pre_hook(lambda *_: control.check(), prepend=True))
             stack.enter_context(Precision.current(self.autocast).autocasting(self.device))
-            return [self._call(rows, inputs[rows.call, rows.identities()[0][0]], policy) for rows in work.rows]
+            stack.enter_context(call_guards.processors_kept(denoisers))
+            stack.enter_context(call_guards.latents_cast_for(getattr(self.pipeline, "vae", None)))
+            return [self._call(rows, _group_of(rows, inputs), policy) for rows in work.rows]
 
     def _given(self, request: Request) -> dict[str, Any]:
         """The request, by the pipeline's argument names."""
@@ -87,38 +97,43 @@ class PipelineCall:
 
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
         own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
-        arguments = map_nested(self._on_device, group.arguments | own)
-        if count := self._count():
-            arguments[count] = len(rows.samples)
-        output = self._seeded(arguments, pixels.generators(group.label, rows))
-        audio = sound.of_output(output, len(rows.samples))
+        arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
+        if _EMBEDDINGS & arguments.keys() and "prompt" in call_checks.defaults(self.pipeline):
+            arguments["prompt"] = None  # it only labels the sample
+        output = self._seeded(arguments, group.label, rows)
+        audio = sound.of_output(output, 1)
         rate = None if audio is None else sound.rate(self.pipeline)
-        for scale in call_checks.attention_scales(arguments).values():
+        for scale in call_checks.loaded_scales(self.pipeline, arguments):
             policy = replace(policy, loaded=tuple(one._replace(scale=one.scale * scale) for one in policy.loaded))
         made = pixels.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
         return made
 
-    def _seeded(self, arguments: dict[str, Any], generators: list[torch.Generator]) -> Any:
+    def _seeded(self, arguments: dict[str, Any], label: GroupLabel, rows: Rows) -> Any:
         """The pipeline's output. One that takes `generator` only through `**kwargs` has to show that it used it."""
-        unused = generators[0].get_state()
-        generator = generators if len(generators) > 1 else generators[0]
-        with step_caches.emptied(components_of(self.pipeline)):
+        (generator,), (other,) = pixels.generators(label, rows), pixels.generators(label, rows, noise.UNSEEDED)
+        unused = generator.get_state()
+        with step_caches.emptied(components_of(self.pipeline)), call_guards.SeededDraws(other):
             output = self.pipeline(**arguments, generator=generator, output_type="np")
         in_doubt = "generator" not in call_checks.defaults(self.pipeline) and "latents" not in arguments
-        if in_doubt and generators[0].get_state().equal(unused):
+        if in_doubt and generator.get_state().equal(unused):
             name = type(self.pipeline).__name__
             raise ValueError(f"seed would be ignored: {name} has to take a `generator`, and draw its noise from it")
         return output
 
+    def _copied(self, value: Any) -> Any:
+        """Some pipelines write to their arguments, which the next sample needs too."""
+        return map_nested(self._on_device, copy.copy(value) if isinstance(value, list | dict) else value)
+
     def _on_device(self, value: Any) -> Any:
         """A request's tensors travel on the host. Lists of numbers, such as sigmas, stay there."""
-        return value.to(self.device) if isinstance(value, torch.Tensor) and value.dim() > 1 else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self.device if value.dim() > 1 else value.device, copy=True)
 
-    def _count(self) -> str | None:
-        """The argument that says how many to make."""
-        accepted = call_checks.defaults(self.pipeline)
-        return next((key for key in _COUNTS if key in accepted), None)
+
+def _group_of(rows: Rows, inputs: Inputs) -> Any:
+    return inputs[rows.call, rows.identities()[0][0]]
 
 
 def _picked(value: Any, rows: list[int]) -> Any:
@@ -133,14 +148,14 @@ def _pictures(output: Any) -> Any:
 
 def _noise(given: dict[str, Any], samples: int) -> dict[str, Any]:
     """The arguments that have a row for each sample. `latents` must; the others may go by prompt instead."""
-    noise = {}
+    found = {}
     for key in ("latents", *_OTHER_NOISE):
         shape = tuple(getattr(given.get(key), "shape", ()))
         if shape[:1] == (samples,):
-            noise[key] = given[key]
+            found[key] = given[key]
         elif key == "latents" and key in given:
             raise ValueError(f"latents must be a tensor with a row for each of the {samples} samples, not {shape}")
-    return noise
+    return found
 
 
 def _same(value: Any, field: Any) -> bool:

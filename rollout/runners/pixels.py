@@ -30,14 +30,19 @@ def trajectory_fields(request: Request) -> list[str]:
     return [name for name, present in asked.items() if present]
 
 
+def media_alone(request: Request) -> bool:
+    """Whether it says, by an empty window, that it has no use for a trajectory."""
+    return request.window is not None and not trajectory_fields(request)
+
+
 def refuse_trajectory(request: Request, who: str) -> None:
     if names := trajectory_fields(request):
         raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
 
 
-def generators(label: GroupLabel, rows: Rows) -> list[torch.Generator]:
+def generators(label: GroupLabel, rows: Rows, draw: int = noise.START) -> list[torch.Generator]:
     """One for each sample, for a loop that draws its own noise."""
-    seeds = [noise.key(*label.noise(member), noise.START) % 2**63 for _, member in rows.identities()]
+    seeds = [noise.key(*label.noise(member), draw) % 2**63 for _, member in rows.identities()]
     return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 

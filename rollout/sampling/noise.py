@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 START = -1  # the draw for the starting latent; a step's draw is its index
+UNSEEDED = -2  # for whatever a stock pipeline draws without the generator that it was given
 
 
 class Identity(NamedTuple):

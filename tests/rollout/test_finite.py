@@ -77,7 +77,7 @@ def test_the_mark_on_pixels_survives_streams_indexing_joining_and_files(tmp_path
 def test_a_pipeline_with_no_family():
     parts = tiny.make("sd", time_cond_proj_dim=8).components | {"scheduler": diffusers.LCMScheduler()}
     pipeline = diffusers.LatentConsistencyModelPipeline(**parts, requires_safety_checker=False)
-    engine = rollout.Engine(spoiling(pipeline, "vae.decoder.conv_out", 0, 1), device="cpu")
+    engine = rollout.Engine(spoiling(pipeline, "vae.decoder.conv_out", 1, 0), device="cpu")
     with pytest.warns(UserWarning, match="the pipeline's own denoising or decoding"):
         batch = engine.generate(request("sd", guided=False))
     assert batch.finite.tolist() == [True, False, True, True]

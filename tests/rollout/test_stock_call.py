@@ -1,0 +1,117 @@
+"""A sample from a stock pipeline's own call is what that call gives for it alone, whatever came before."""
+
+import diffusers as d
+import pytest
+import torch
+
+import rollout
+from rollout.runners.call_guards import SeededDraws
+from rollout.sampling import noise
+from tests.support import engines, tiny
+from tests.support.watched import Watched
+
+PICTURE = tiny.image(0, 16, 16)
+
+
+def made_from(name, cls, **more):
+    return cls(**tiny.make(name).components | more)
+
+
+def ask(inputs=None, prompts="a cat", **fields):
+    return rollout.Request(prompts, **{"group_size": 2, "steps": 2, "seed": 0} | fields, inputs=inputs)
+
+
+def generate(pipeline, request):
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        return engine.generate(request)
+
+
+def stock(pipeline, member, **arguments):
+    """That member's pixels. Draws that name no generator come from torch's own."""
+    given, unseeded = (noise.key(0, 0, member, draw) % 2**63 for draw in (noise.START, noise.UNSEEDED))
+    arguments = {"prompt": "a cat", "num_inference_steps": 2, "output_type": "np"} | arguments
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(unseeded)
+        output = pipeline(**arguments, generator=torch.Generator().manual_seed(given))
+    return (torch.as_tensor(output[0][0]) * 255).round().to(torch.uint8)
+
+
+def sd3_img2img():
+    return made_from("sd3", d.StableDiffusion3Img2ImgPipeline), {"image": PICTURE, "strength": 1.0}
+
+
+def flux_inpainting():
+    inputs = {"image": PICTURE, "mask_image": torch.ones(16, 16).tril(), "strength": 1.0, "height": 16, "width": 16}
+    return made_from("flux", d.FluxInpaintPipeline), inputs
+
+
+def sd3_controlnet():
+    """It samples the control image's latents with no generator."""
+    net = d.SD3ControlNetModel.from_config(tiny.make("sd3").transformer.config, num_layers=1)
+    for weight in net.parameters():
+        torch.nn.init.normal_(weight, std=0.3, generator=torch.Generator().manual_seed(0))
+    return made_from("sd3", d.StableDiffusion3ControlNetPipeline, controlnet=net), {"control_image": PICTURE}
+
+
+def ltx2_image_to_video():
+    return made_from("ltx2", d.LTX2ImageToVideoPipeline), engines.arguments("ltx2", False) | {"image": PICTURE}
+
+
+@pytest.mark.parametrize("make", [sd3_img2img, flux_inpainting, sd3_controlnet, ltx2_image_to_video])
+def test_each_member_of_a_group_with_one_image_has_its_own_noise(make):
+    pipeline, inputs = make()
+    inputs["max_sequence_length"] = inputs.get("max_sequence_length", 8)
+    before = torch.get_rng_state()
+    media = generate(pipeline, ask(inputs)).media
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(media[1], stock(pipeline, 1, **inputs))
+    assert not torch.equal(media[0], media[1])
+
+
+def test_every_kind_of_unseeded_draw_takes_the_samples_generator():
+    def draw():
+        like = torch.zeros(3, dtype=torch.float64)
+        return [torch.randn_like(like), torch.rand(2), torch.randint(0, 99, [2]), torch.normal(1.0, 2.0, size=(2,))]
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        expected = draw()
+        with SeededDraws(torch.Generator().manual_seed(5)):
+            torch.testing.assert_close(draw(), expected, rtol=0, atol=0)
+
+
+def test_prompts_label_samples_that_come_from_embeddings():
+    pipeline = made_from("sd", d.StableDiffusionImg2ImgPipeline)
+    inputs = {"image": PICTURE, "strength": 1.0, "prompt_embeds": torch.linspace(-1, 1, 80).view(1, 5, 16)}
+    batch = generate(pipeline, ask(inputs, group_size=1))
+    assert list(batch.prompts) == ["a cat"]
+    assert torch.equal(batch.media[0], stock(pipeline, 0, prompt=None, **inputs))
+
+
+def test_arguments_that_do_nothing_in_stock_are_taken():
+    pipeline, inputs = made_from("sd", d.StableDiffusionImg2ImgPipeline), {"image": PICTURE, "guidance_scale": 1.0}
+    idle = {"negative_prompt": "blurry", "cross_attention_kwargs": {"scale": 0.5}}
+    assert torch.equal(generate(pipeline, ask(inputs | idle, group_size=1)).media[0], stock(pipeline, 0, **inputs))
+
+
+def test_what_a_pipeline_writes_to_its_arguments_reaches_no_other_sample():
+    class Writing(d.StableDiffusionImg2ImgPipeline):
+        def __call__(self, prompt, num_inference_steps, generator, output_type, image, strengths):
+            strengths[0] *= 2
+            return super().__call__(prompt, image.mul_(0.5), strengths[0], 2, generator=generator, output_type="np")
+
+    def inputs():
+        return {"image": torch.ones(1, 3, 16, 16), "strengths": [0.25]}
+
+    pipeline = made_from("sd", Writing)
+    assert torch.equal(generate(pipeline, ask(inputs())).media[1], stock(pipeline, 1, **inputs()))
+
+
+def test_a_cancelled_request_leaves_no_perturbed_attention_behind():
+    pipeline = made_from("sd", d.StableDiffusionPAGPipeline, pag_applied_layers="mid")
+    plain = ask({"pag_scale": 0.0}, group_size=1, adapter=None)
+    expected, watched = stock(pipeline, 0, pag_scale=0.0), Watched("sd", pipeline)
+    stream = watched.pause_in(1, lambda: watched.engine.stream(ask({"pag_scale": 3.0})))
+    stream.close()
+    watched.resume()
+    assert torch.equal(watched.engine.generate(plain).media[0], expected)
