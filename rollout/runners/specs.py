@@ -104,7 +104,5 @@ def latents_of_group(given: Tensor, request: Request, group: int, members: Seque
 
 def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:
     """A `ValueError` if the family cannot take the request."""
-    accepted = [*family.inputs, "latents"]
-    if unknown := [name for name in request.inputs or () if name not in accepted]:
-        raise ValueError(f"{unknown[0]} would be ignored: {family.name} takes the inputs {accepted}")
+    family.check_inputs(pipeline, request)
     return family.settings(pipeline, request)
