@@ -52,7 +52,7 @@ def _answering(method: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(method)
     def answer(self: "Replica", *arguments: Any) -> T:
         try:
-            make_current(self._device)  # each of the actor's threads has its own
+            make_current(self._own_device)  # each of the actor's threads has its own
             return method(self, *arguments)
         except (SystemExit, KeyboardInterrupt):  # how Ray ends an actor, or a call
             raise
@@ -74,7 +74,7 @@ class Replica:
 
         for name in launcher_variables():  # a Ray that was started in a rank has that rank's
             del os.environ[name]
-        self._device: torch.device | str | None = None
+        self._own_device: torch.device | str | None = None
         self._node = ray.get_runtime_context().get_node_id()
         self._gpus = ray.get_gpu_ids()
         self._starting: Update | None = None
@@ -88,8 +88,8 @@ class Replica:
         """Apart from `__init__`, so that a failure keeps its type."""
         with notices.collecting() as collected:
             engine = on_assigned_gpu(config.engine, self._gpus)  # first, as importing diffusers asks CUDA for its cards
-            self._device = engine.device
-            make_current(self._device)
+            self._own_device = engine.device
+            make_current(self._own_device)
             config.precision.install()
             for family in config.families:
                 register_family(family)
