@@ -9,7 +9,7 @@ from typing import Any
 
 from lora import Adapter
 from weightsync.errors import UpdateError
-from weightsync.runtime import connected_ray
+from weightsync.runtime import connected_ray, lent
 from weightsync.update import Manifest, Update, pack
 
 TIMEOUT = 30.0  # seconds to wait for an update's bytes
@@ -43,7 +43,7 @@ def as_refs(source: Update | UpdateRefs) -> UpdateRefs:
     name, version, digest, _ = Manifest.decode(source.manifest)
     # Ray hands out a NumPy array without copying it, where it would copy a tensor.
     owner = ray.get_runtime_context().get_worker_id()
-    return UpdateRefs(ray.put(source.manifest), ray.put(source.buffer), name, version, digest, owner)
+    return UpdateRefs(lent(ray.put(source.manifest)), lent(ray.put(source.buffer)), name, version, digest, owner)
 
 
 def as_update(source: Update | UpdateRefs, timeout: float = TIMEOUT) -> Update:

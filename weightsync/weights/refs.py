@@ -7,7 +7,7 @@ from typing import Any
 from lora.errors import briefly
 from weightsync.errors import UpdateError
 from weightsync.refs import TIMEOUT, or_lost
-from weightsync.runtime import connected_ray
+from weightsync.runtime import connected_ray, lent
 from weightsync.versions import checked_version
 from weightsync.weights import marks
 from weightsync.weights.buckets import Bucket
@@ -74,7 +74,7 @@ def put(bucket: Bucket) -> Any:
     """Ray copies each array straight into the store, and hands it out without a copy."""
     ray = connected_ray()
     try:
-        return ray.put(bucket)
+        return lent(ray.put(bucket))
     except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
         raise NoRoom(
             f"Ray's object store is full, and cannot spill these weights to disk ({type(error).__name__}). Drop older "
