@@ -99,6 +99,17 @@ class CheckpointDir:
         self.served = self.served.without([name])
 
     def close(self) -> None:
+        """A writer that ends in order has no step still to finish, so what it last served is what resumes."""
+        try:
+            if self._unlock and self.served.is_halfway and self._files() <= self._known:
+                pairings.write(self.checkpoints.root, self.served.finished())
+        except (OSError, UpdateError) as error:
+            logger.warning(brief(f"the last push to {self.checkpoints.root} may be passed over at resume: {error}"))
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Stop being the writer, as a process that is killed does."""
         if self._unlock:
             self._unlock()
         self._unlock = None
@@ -124,14 +135,14 @@ class CheckpointDir:
                 self._lock(os.open(root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
             present = self._files() if first else files_in(folder)
         except OSError as error:
-            self.close()
+            self.release()
             raise UpdateError(f"the change could not be stored in {root}: {error}") from None
         except UpdateError:
             if first:
-                self.close()
+                self.release()
             raise
         if foreign := present - self._known:
-            self.close()
+            self.release()
             raise UpdateError(
                 f"another engine has written {max(foreign)} to the checkpoint_dir since this one started, and writing "
                 "now could delete its versions. Start this engine again to resume from them, or use another directory"
@@ -149,7 +160,7 @@ class CheckpointDir:
             for folder, stamp in served.items():
                 set_aside(folder, stamp.version)
         except (OSError, UpdateError) as error:
-            self.close()
+            self.release()
             raise UpdateError(f"the change could not be stored in {self.checkpoints.root}: {error}") from None
 
     def _lock(self, descriptor: int) -> None:
@@ -220,7 +231,7 @@ def _unlock(descriptor: int, owner: int) -> None:
 def _close_in_child() -> None:
     """A forked child, such as a data loader's, would keep the lock after its parent was killed."""
     for writer in list(_WRITERS):
-        writer.close()
+        writer.release()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

@@ -58,6 +58,11 @@ class Pairings(NamedTuple):
     def without(self, names: Sequence[str]) -> Self:
         return self._replace(histories={name: one for name, one in self.histories.items() if name not in names})
 
+    def finished(self) -> Self:
+        """With no push still to come."""
+        histories = {name: (*one[:-1], one[-1]._replace(halfway=False)) for name, one in self.histories.items()}
+        return self._replace(histories=histories)
+
     def trimmed(self, keep: int) -> Self:
         """Enough for `keep` versions of each, and to tell that they go in step."""
         return self._replace(histories={name: one[-2 * keep - 3 :] for name, one in self.histories.items()})

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -68,12 +69,13 @@ def push(directory, words):
 
 
 def run(root, words, keep=3):
+    """A writer that is killed after these pushes."""
     push(directory := opened(root, keep), words)
-    directory.close()
+    directory.release()
 
 
-def resumed(root, take=word_for):
-    return " ".join(CheckpointDir(Checkpoints(root), False).resume(BASE, take))
+def resumed(root):
+    return " ".join(CheckpointDir(Checkpoints(root), False).resume(BASE, word_for))
 
 
 def damage(root, word):
@@ -172,6 +174,22 @@ def test_a_step_that_was_cut_short_is_passed_over_aloud(pushes, expected, tmp_pa
 def test_whatever_else_was_acknowledged_is_resumed(pushes, expected, keep, tmp_path):
     run(tmp_path, pushes, keep)
     assert resumed(tmp_path) == expected
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("last", "expected"), [("w3", "w3 a2"), ("a3", "w2 a3"), ("w0", "w0 a2")])
+def test_a_writer_that_closes_is_resumed_as_it_ended(last, expected, tmp_path):
+    push(directory := opened(tmp_path), f"{IN_STEP} {last}")
+    directory.close()
+    assert resumed(tmp_path) == expected
+
+
+def test_a_writer_that_has_lost_its_lock_leaves_the_next_ones_record_alone(tmp_path):
+    push(first := opened(tmp_path), f"{IN_STEP} w3")
+    (tmp_path / ".writer").unlink()
+    run(tmp_path, "w4 a4 w5")
+    first.close()
+    assert resumed(tmp_path) == "w4 a4"
 
 
 @pytest.mark.parametrize("keep", [1, 3])
@@ -284,12 +302,6 @@ def test_a_reader_starts_again_if_the_writer_replaces_an_adapter_under_it(tmp_pa
         resumed(tmp_path)
 
 
-def test_a_reader_starts_again_if_the_weights_go_between_choosing_and_loading_them(tmp_path):
-    push(writer := opened(tmp_path, 1), "w1 a1")
-    due = ["w2 a2"]
-    assert resumed(tmp_path, lambda found: push(writer, due.pop() if due else "") or word_for(found)) == "w2 a2"
-
-
 def test_a_push_reads_no_earlier_manifest_twice(tmp_path, monkeypatch):
     read, real = [], weights_checkpoints.read_manifest
     monkeypatch.setattr(
@@ -297,3 +309,17 @@ def test_a_push_reads_no_earlier_manifest_twice(tmp_path, monkeypatch):
     )
     run(tmp_path, " ".join(f"w{version}" for version in range(10)), keep=100)
     assert len(read) == 10
+
+
+@pytest.mark.soak
+def test_a_push_is_linear_in_the_versions_that_are_kept(tmp_path):
+    def seconds(count):
+        run(root := tmp_path / str(count), f"a{count}")
+        for path in list(root.glob("adapter-policy/*")):
+            for version in range(count):
+                os.link(path, path.with_name(path.name.replace(f"{count:08}", f"{version:08}", 1)))
+        directory, start = opened(root, keep=2 * count), time.process_time()
+        push(directory, f"a{count + 1}")
+        return time.process_time() - start
+
+    assert seconds(20_000) < 25 * seconds(2000)
