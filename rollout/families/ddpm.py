@@ -1,6 +1,6 @@
 """Unconditional pixel-space models."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ class Ddpm(Family):
     name = "ddpm"
     pipelines = ("DDPMPipeline", "DDIMPipeline")
     denoisers = ("unet",)
+    refused: ClassVar = {"use_clipped_model_output": "a step's direction comes from the model's own prediction"}
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         for name in ("prompts", "guidance_scale"):

@@ -19,7 +19,7 @@ from weightsync.base_tensors import innermost
 class Denoisers:
     """Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile.
 
-    Families use `device`, `dtype`, `upload`, `outputs`, `routed` and the call itself. The rest serve the package.
+    Families use `device`, `dtype`, `upload`, `outputs`, `routed`, `needs_call` and the call itself.
     """
 
     def __init__(
@@ -92,6 +92,10 @@ class Denoisers:
                 idle.append(run(name, [0]))
         joined = in_order(parts, [row for rows in routes.values() for row in rows])
         return functools.reduce(tied, idle, joined)
+
+    def needs_call(self, wanted: Tensor) -> bool:
+        """Whether to make a call that only the `wanted` rows need. Among ranks it is always made, as they may."""
+        return self._lockstep or bool(wanted.any())
 
     def upload(self, tensor: Tensor) -> Tensor:
         """A host tensor on the device, without waiting for the device."""

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rollout.families.call_arguments import note
 from rollout.families.family import Settings
 from rollout.families.flux2_shared import Flux2Family
 from rollout.request import Request, check_int
@@ -13,11 +14,13 @@ class Flux2(Flux2Family):
     name = "flux2"
     pipelines = ("Flux2Pipeline",)
     encoding: ClassVar = {"max_sequence_length": 512, "text_encoder_out_layers": (10, 20, 30)}
+    refused: ClassVar = {
+        **dict.fromkeys(("negative_prompt", "negative_prompt_embeds"), "FLUX.2 dev has no classifier-free guidance"),
+        "caption_upsample_temperature": "it draws a new prompt. Call upsample_prompt yourself, and pass what it gives",
+    }
 
     def prompt_settings(self, pipeline: Any, request: Request) -> Settings:
         scale = _GUIDANCE if request.guidance_scale is None else request.guidance_scale
-        if request.guidance_scale is not None and not pipeline.transformer.config.guidance_embeds:
-            raise ValueError("guidance_scale would be ignored: this model is not guidance-distilled")
         texts = self.text_settings(pipeline, request, False, "classifier-free guidance, which FLUX.2 dev does not have")
         return _checked(pipeline, request, texts) | {"guidance_scale": scale, "true_cfg_scale": 1.0}
 
@@ -28,14 +31,14 @@ class Flux2Klein(Flux2Family):
     name = "flux2-klein"
     pipelines = ("Flux2KleinPipeline",)
     encoding: ClassVar = {"max_sequence_length": 512, "text_encoder_out_layers": (9, 18, 27)}
+    refused: ClassVar = {"negative_prompt": "klein takes only negative_prompt_embeds"}
 
     def prompt_settings(self, pipeline: Any, request: Request) -> Settings:
-        if "negative_prompt" in (request.inputs or {}):
-            raise ValueError("negative_prompt would be ignored: klein takes only negative_prompt_embeds")
-        default = 1.0 if pipeline.config.is_distilled else _GUIDANCE
-        scale = default if request.guidance_scale is None else request.guidance_scale
-        if scale > 1 and pipeline.config.is_distilled:
-            raise ValueError("guidance_scale would be ignored: this model is step-distilled, and is not guided")
+        scale = _GUIDANCE if request.guidance_scale is None else request.guidance_scale
+        if pipeline.config.is_distilled:
+            if (request.guidance_scale or 1) > 1:
+                note("guidance_scale does nothing: this model is step-distilled, and is not guided")
+            scale = 1.0
         texts = self.text_settings(pipeline, request, scale > 1, "guidance_scale above 1, on a base model")
         return _checked(pipeline, request, texts) | {"guidance_scale": None, "true_cfg_scale": scale}
 
@@ -47,10 +50,8 @@ def _checked(pipeline: Any, request: Request, texts: Settings) -> Settings:
     if not isinstance(given, list | tuple):
         raise ValueError(f"text_encoder_out_layers must be a list or tuple, not {given!r:.200}")
     layers = [check_int("text_encoder_out_layers", layer, None) for layer in given]
-    if request.prompts or (texts["guided"] and "negative_prompt_embeds" not in inputs):
+    if "prompt_embeds" not in inputs or (texts["guided"] and "negative_prompt_embeds" not in inputs):
         _check_layers(pipeline, layers)
-    elif "text_encoder_out_layers" in inputs:
-        raise ValueError("text_encoder_out_layers would be ignored: the embeddings are given")
     return texts | {"text_encoder_out_layers": layers}
 
 

@@ -6,7 +6,6 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rollout.families import per_prompt
 from rollout.families.family import Cached
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
@@ -14,20 +13,9 @@ from rollout.sampling.spec import Conditioning
 _MAX_AREA = 1024 * 1024
 
 
-def references(request: Request) -> list[list[Image]]:
-    """Each prompt's images. It is empty if the request has none."""
-    return per_prompt.images(request, several=True) if "image" in (request.inputs or {}) else []
-
-
-def check(pipeline: Any, request: Request) -> None:
-    for images in references(request):
-        for image in images:
-            pipeline.image_processor.check_image_input(image)
-
-
-def output_size(pipeline: Any, request: Request) -> tuple[int, int]:
+def output_size(pipeline: Any, request: Request, references: list[list[Image]]) -> tuple[int, int]:
     """Where the request has no height or no width, that of a prompt's first image, as it is encoded."""
-    firsts = {images[0].size: images[0] for images in references(request)}
+    firsts = {images[0].size: images[0] for images in references}
     sizes = set()
     for image in firsts.values():
         height, width = pipeline.image_processor.get_default_height_width(_shrunk(pipeline, image))

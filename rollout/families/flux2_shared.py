@@ -30,12 +30,14 @@ class Flux2Family(PackedFamily):
         """`text_settings`, with the "guidance_scale" that the model takes as an input, and the "true_cfg_scale"."""
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        flux2_images.check(pipeline, request)
+        for group in range(request.groups if "image" in (request.inputs or {}) else 0):
+            for image in self.prompt_images(request, group):
+                pipeline.image_processor.check_image_input(image)
         return self.grid_settings(pipeline, request) | self.prompt_settings(pipeline, request)
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
-        if flux2_images.references(request) and not (request.height and request.width):
-            return flux2_images.output_size(pipeline, request)
+        if "image" in (request.inputs or {}) and not (request.height and request.width):
+            return flux2_images.output_size(pipeline, request, self.images(request))
         return super().default_size(pipeline, request)
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
@@ -53,8 +55,8 @@ class Flux2Family(PackedFamily):
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
         conditioning = super().condition(pipeline, request, group, settings, cached)
-        if references := flux2_images.references(request):
-            conditioning |= flux2_images.condition(references[group], cached)
+        if "image" in (request.inputs or {}):
+            conditioning |= flux2_images.condition(self.prompt_images(request, group), cached)
         return conditioning
 
     def predict(

@@ -4,10 +4,12 @@ import dataclasses
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from torch import Tensor
 
+from rollout.families import input_images
 from rollout.families.family import Cached, Settings
 from rollout.families.flux import Flux
+from rollout.families.input_images import Picture
 from rollout.request import Request, check_bool, check_int
 from rollout.sampling.spec import Conditioning
 
@@ -25,10 +27,8 @@ class FluxKontext(Flux):
         inputs = request.inputs or {}
         auto_resize = check_bool("_auto_resize", inputs.get("_auto_resize", True))
         if "image" in inputs:
-            for (image,) in self.images(request):
-                _check_image(pipeline, image)
-        elif "_auto_resize" in inputs:
-            raise ValueError("_auto_resize would be ignored: it needs an image")
+            for group in range(request.groups):
+                _image(pipeline, request, group)
         height, width = self._output_size(pipeline, request)
         sized = dataclasses.replace(request, height=height, width=width)
         return super().settings(pipeline, sized) | {"_auto_resize": auto_resize}
@@ -38,9 +38,12 @@ class FluxKontext(Flux):
     ) -> Conditioning:
         conditioning = super().condition(pipeline, request, group, settings, cached)
         if "image" in (request.inputs or {}):
-            (image,) = self.images(request)[group]
+            image = _image(pipeline, request, group)
             conditioning |= cached(self._encode_image, image=image, auto_resize=settings["_auto_resize"])
         return conditioning
+
+    def stock_image(self, request: Request, group: int, name: str) -> Any:
+        return input_images.of_prompt(request, group, name)[0]
 
     def _output_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         """As in the stock pipeline, `height` and `width` give only the aspect ratio, and the image has no say."""
@@ -53,23 +56,38 @@ class FluxKontext(Flux):
             raise ValueError(f"max_area={area} leaves a side of under {token} pixels at this aspect ratio; raise it")
         return height, width
 
-    def _encode_image(self, pipeline: Any, image: Image, auto_resize: bool) -> Conditioning:
-        from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
-
-        height, width = pipeline.image_processor.get_default_height_width(image)
-        if auto_resize:
-            ratio = width / height
-            width, height = min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(size[0] / size[1] - ratio))
-        pixels = pipeline.image_processor.preprocess(image, height, width)
-        latents = pipeline._encode_vae_image(pixels.to(pipeline._execution_device, pipeline.vae.dtype), None)
+    def _encode_image(self, pipeline: Any, image: Picture, auto_resize: bool) -> Conditioning:
+        latents = image if _is_latents(pipeline, image) else _through_vae(pipeline, image, auto_resize)
+        assert isinstance(latents, Tensor)
         grid = [size // 2 for size in latents.shape[2:]]
-        tokens = pipeline._pack_latents(latents, *latents.shape)[0]
+        tokens = pipeline._pack_latents(latents.contiguous(), *latents.shape)[0]
         return {"image_latents": tokens, "host_image_grids": torch.tensor([grid])}
 
 
-def _check_image(pipeline: Any, image: Image) -> None:
-    if image.mode != "RGB":
-        raise ValueError(f'image must be RGB, not {image.mode}; call its convert("RGB")')
-    token = 2 * pipeline.vae_scale_factor
-    if min(image.size) < token:
-        raise ValueError(f"image must be at least {token} pixels on each side, not {image.width} × {image.height}")
+def _image(pipeline: Any, request: Request, group: int) -> Picture:
+    """That prompt's image in RGB, or its latents, which the stock pipeline takes in its place."""
+    (image,) = input_images.of_prompt(request, group)
+    height, width = image.shape[2:] if isinstance(image, Tensor) else (image.height, image.width)
+    if _is_latents(pipeline, image):
+        if height % 2 or width % 2:
+            raise ValueError(f"the latents given as image must have even sides, not {width} × {height}")
+        return image
+    image, token = input_images.as_rgb(image), 2 * pipeline.vae_scale_factor
+    if min(height, width) < token:
+        raise ValueError(f"image must be at least {token} pixels on each side, not {width} × {height}")
+    return image
+
+
+def _is_latents(pipeline: Any, image: Picture) -> bool:
+    return isinstance(image, Tensor) and image.shape[1] == pipeline.latent_channels
+
+
+def _through_vae(pipeline: Any, image: Picture, auto_resize: bool) -> Tensor:
+    from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+    height, width = pipeline.image_processor.get_default_height_width(image)
+    if auto_resize:
+        ratio = width / height
+        width, height = min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(size[0] / size[1] - ratio))
+    pixels = pipeline.image_processor.preprocess(image, height, width)
+    return pipeline._encode_vae_image(pixels.to(pipeline._execution_device, pipeline.vae.dtype), None)

@@ -27,4 +27,12 @@ def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Ten
 
 def both_sides(conditioning: Conditioning, name: str, guided: bool) -> Tensor:
     """Classifier-free guidance in one pass: the negative half, then the positive."""
-    return reuse.joined(conditioning[NEGATIVE + name], conditioning[name]) if guided else conditioning[name]
+    if not guided:
+        return conditioning[name]
+    negative, positive = conditioning[NEGATIVE + name], conditioning[name]
+    if negative.shape != positive.shape:
+        raise ValueError(
+            f"{NEGATIVE}{name} and {name} go through this model together, so they need one shape, "
+            f"not {list(negative.shape[1:])} and {list(positive.shape[1:])}"
+        )
+    return reuse.joined(negative, positive)

@@ -1,6 +1,5 @@
 """HunyuanVideo 1.5, text to video. It has a second encoder for quoted text, and is guided by `pipeline.guider`."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,17 +27,17 @@ class HunyuanVideo15(TextFamily):
     name = "hunyuan-video-1.5"
     pipelines: ClassVar[tuple[str, ...]] = ("HunyuanVideo15Pipeline",)
     embeddings = tuple(_EMBEDDINGS)
+    widths: ClassVar = {"prompt_embeds": "text_embed_dim", "prompt_embeds_2": "text_embed_2_dim"}
     options: ClassVar[tuple[str, ...]] = ("num_frames", "sigmas")
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         guidance = guider.settings(pipeline.guider, request)
         texts = self.text_settings(pipeline, request, guidance["guided"], guider.NEEDS)
-        _check_masks(request.inputs or {})
         multiple = pipeline.vae_scale_factor_spatial * pipeline.transformer.config.patch_size
         return {
             **guidance,
             **texts,
-            **self.image_size(request, self.default_size(pipeline, request), multiple),
+            **self.image_size(request, self.default_size(pipeline, request), multiple, rounded=True),
             "num_frames": self.frame_count(request, 121, pipeline.vae_scale_factor_temporal),
             "sigmas": self.explicit_sigmas(request),
             "image_tokens": [pipeline.vision_num_semantic_tokens, pipeline.vision_states_dim],
@@ -92,10 +91,3 @@ class HunyuanVideo15(TextFamily):
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_scaled(pipeline.vae, latents)
-
-
-def _check_masks(inputs: Mapping[str, Any]) -> None:
-    for name in (name for name in inputs if "_mask" in name):
-        embeds = name.replace("_mask", "")
-        if inputs[name].shape[1] != inputs[embeds].shape[1]:
-            raise ValueError(f"{name} must be as long as {embeds}, {inputs[embeds].shape[1]} tokens")

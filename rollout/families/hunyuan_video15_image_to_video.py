@@ -43,7 +43,7 @@ class HunyuanVideo15ImageToVideo(HunyuanVideo15):
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        (image,) = self.images(request)[group]
+        (image,) = self.prompt_images(request, group)
         encoded = cached(self._encode_image, image=image, height=settings["height"], width=settings["width"])
         return encoded | super().condition(pipeline, request, group, settings, cached)
 

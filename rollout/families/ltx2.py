@@ -1,7 +1,7 @@
 """LTX-2 and its later versions, text to video with sound. One transformer predicts both."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -15,15 +15,25 @@ from rollout.request import Request, check_float
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
+_NOISES = ("noise_scale", "decode_timestep", "decode_noise_scale")
+
 
 class Ltx2(ConnectedText, VideoAndSound):
     name = "ltx2"
     pipelines = ("LTX2Pipeline",)
-    options = ("num_frames", "frame_rate", "motion_speed", "sigmas", "audio_latents", *ltx2_guidance.INPUTS)
+    options = ("num_frames", "frame_rate", "motion_speed", "sigmas", "audio_latents", *ltx2_guidance.INPUTS, *_NOISES)
+    unused = (
+        "use_cross_timestep",  # the video and the sound are at one timestep
+        *("min_seconds", "max_seconds"),  # for a predicted duration
+        *("system_prompt", "prompt_max_new_tokens", "prompt_enhancement_kwargs", "prompt_enhancement_seed"),
+    )
+    refused: ClassVar = {
+        "enable_prompt_enhancement": "it draws a new prompt. Call enhance_prompt yourself, and pass what it gives",
+        "timesteps": "the stock pipeline fails on them too. Give sigmas",
+    }
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        if np.any(pipeline.vae.config.decoder_inject_noise):
-            raise ValueError("this VAE has decoder_inject_noise, so its video would not follow from the latents alone")
+        _refuse_further_noise(pipeline, request)
         guidance = ltx2_guidance.settings(pipeline.transformer.config, request)
         guided = "guidance_scale" in guidance["weights"]
         text = self.text_settings(pipeline, request, guided, "guidance_scale or audio_guidance_scale above 1")
@@ -37,7 +47,8 @@ class Ltx2(ConnectedText, VideoAndSound):
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
-        mu = self.resolution_shift(pipeline.scheduler, math.prod(settings["video_shape"][1:]))
+        tokens = math.prod(settings["video_shape"][1:])
+        mu = self.resolution_shift(pipeline.scheduler, tokens, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05)
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
 
     def predict(
@@ -75,6 +86,18 @@ class Ltx2(ConnectedText, VideoAndSound):
         """Either applies to all three weaker passes."""
         off = {"weights": {}, "rescales": [0.0, 0.0]} if guidance == "off" else {}
         return super().with_guidance(settings, guidance) | off
+
+
+def _refuse_further_noise(pipeline: Any, request: Request) -> None:
+    """Refuse noise that the stock pipeline would draw outside its steps, which a rollout does not keep."""
+    inputs, vae = request.inputs or {}, pipeline.vae.config
+    if np.any(vae.decoder_inject_noise):
+        raise ValueError("this VAE has decoder_inject_noise, so its video would not follow from the latents alone")
+    if inputs.get("noise_scale") and "latents" in inputs:
+        raise ValueError("noise_scale is not supported beside latents: mix the noise into them yourself")
+    for name in ("decode_timestep", "decode_noise_scale"):
+        if vae.timestep_conditioning and np.any(inputs.get(name, 0)):
+            raise ValueError(f"{name} is not supported: the video would not follow from the latents alone")
 
 
 def _positive(request: Request, name: str, default: float) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.families.call_arguments import note
 from rollout.families.family import Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.request import Request, check_float, check_int
@@ -34,11 +35,8 @@ def settings(config: Any, request: Request) -> Settings:
     if not blocks:
         weights.pop("stg_scale", None)  # the stock pipeline makes the pass, and gets the same prediction again
     rescales = []
-    for stream, name in enumerate(("guidance_rescale", "audio_guidance_rescale")):
-        rescale = _scales(inputs, "guidance_rescale")[stream]
+    for stream, rescale in enumerate(_scales(inputs, "guidance_rescale")):
         moved = any(both[stream] for both in weights.values())
-        if inputs.get(name) and not moved:
-            raise ValueError(f"{name} would be ignored: there is no guidance for it to rescale")
         rescales.append(rescale if moved else 0.0)
     return {"weights": weights, "rescales": rescales, "perturbed_blocks": blocks}
 
@@ -50,7 +48,7 @@ def _scales(inputs: Mapping[str, Any], name: str) -> list[float]:
         if scales[-1] < 0:
             raise ValueError(f"{key} must not be negative, but is {scales[-1]}")
     if scales[0] > _OFF.get(name, 0.0) and not scales[1]:
-        raise ValueError(f"audio_{name}=0 would be ignored, as would None: stock takes {name} for it. Give a scale")
+        note(f"audio_{name} of 0 or None does not turn it off: the stock pipeline takes {name} for it")
     return [scales[0], scales[1] or scales[0]]
 
 
@@ -59,17 +57,9 @@ def _perturbed_blocks(config: Any, inputs: Mapping[str, Any], on: bool) -> list[
     if not isinstance(given := inputs.get(_BLOCKS, [28]), list | tuple) or (on and not given):
         raise ValueError(f"{_BLOCKS} must be a list of one or more blocks' numbers, not {given!r:.200}")
     blocks = sorted({check_int(_BLOCKS, block, 0) for block in given})
-    if not on:
-        reason = "it needs stg_scale or audio_stg_scale above 0"
-    elif not config.perturbed_attn:
-        reason = "this transformer has no perturbed_attn, as in LTX-2.0"
-    elif blocks[-1] >= config.num_layers:
-        reason = f"{_BLOCKS} has {blocks[-1]}, and this transformer's last block is {config.num_layers - 1}"
-    else:
-        return blocks
-    if asked := [name for name in ("stg_scale", "audio_stg_scale", _BLOCKS) if inputs.get(name)]:
-        raise ValueError(f"{asked[0]} would be ignored: {reason}")
-    return []
+    if not on or not config.perturbed_attn:  # LTX-2.0 cannot skip it
+        return []
+    return [block for block in blocks if block < config.num_layers]
 
 
 def guide(

@@ -21,8 +21,9 @@ class VideoAndSound(TextFamily):
         grid = [edge // space for edge in self.image_size(request, (512, 768), space).values()]
         frames = self.frame_count(request, 121, time)
         rate = pipeline.audio_sampling_rate / pipeline.audio_hop_length / pipeline.audio_vae_temporal_compression_ratio
-        if not (length := round(frames / frame_rate * rate)):
-            raise ValueError(f"num_frames={frames} at frame_rate={frame_rate} is too short to have any sound")
+        asked = (request.inputs or {}).get("num_frames", frames)  # the stock pipeline does not round it for the sound
+        if not (length := round(asked / frame_rate * rate)):
+            raise ValueError(f"num_frames={asked} at frame_rate={frame_rate} is too short to have any sound")
         audio = pipeline.audio_vae.config
         return {
             "video_shape": [pipeline.transformer.config.in_channels, (frames - 1) // time + 1, *grid],

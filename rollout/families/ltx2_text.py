@@ -22,11 +22,9 @@ class ConnectedText(TextFamily):
         inputs = request.inputs or {}
         lengths = {}
         for side in ("", NEGATIVE) if guided else ("",):
-            embeds, mask = (side + name for name in self.embeddings)
+            embeds = f"{side}prompt_embeds"
             if embeds not in inputs:
                 lengths["max_sequence_length"] = settings["max_sequence_length"]
-            elif inputs[embeds].shape[1] != inputs[mask].shape[1]:
-                raise ValueError(f"{embeds} has {inputs[embeds].shape[1]} tokens, and {mask} {inputs[mask].shape[1]}")
             else:
                 lengths[f"the length of {embeds}"] = inputs[embeds].shape[1]
         for stream in ("video", "audio"):
@@ -35,6 +33,10 @@ class ConnectedText(TextFamily):
                 if length % registers:
                     raise ValueError(f"{name} must be a multiple of {registers} for this model, not {length}")
         return settings
+
+    def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
+        config = pipeline.connectors.config
+        return {"prompt_embeds": config.caption_channels * config.text_proj_in_factor}
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
         embeds, mask, *_ = pipeline.encode_prompt(**arguments, do_classifier_free_guidance=False)

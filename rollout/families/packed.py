@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.families.call_arguments import note
 from rollout.families.family import Settings
 from rollout.families.sizes import pair
 from rollout.families.text import TextFamily
@@ -17,6 +18,7 @@ from rollout.sampling.spec import Conditioning
 
 class PackedFamily(TextFamily):
     solvers_choose_sigmas: ClassVar[bool] = False  # the stock pipeline gives none to UniPC or DPM-Solver
+    widths: ClassVar = {"prompt_embeds": "joint_attention_dim", "pooled_prompt_embeds": "pooled_projection_dim"}
     decodes_batches = True
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
@@ -24,7 +26,7 @@ class PackedFamily(TextFamily):
 
     def grid_settings(self, pipeline: Any, request: Request) -> Settings:
         token = 2 * pipeline.vae_scale_factor
-        size = self.image_size(request, self.default_size(pipeline, request), token)
+        size = self.image_size(request, self.default_size(pipeline, request), token, rounded=True)
         return size | {"grid": [edge // token for edge in size.values()], "sigmas": self.explicit_sigmas(request)}
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
@@ -34,7 +36,7 @@ class PackedFamily(TextFamily):
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
         if self.solvers_choose_sigmas and pipeline.scheduler.config.get("use_flow_sigmas"):
             if settings["sigmas"]:
-                raise ValueError("sigmas would be ignored: a scheduler with use_flow_sigmas chooses its own")
+                note("sigmas do nothing: a scheduler with use_flow_sigmas chooses its own")
             sigmas = None
         mu = self.shift(pipeline, math.prod(settings["grid"]), steps)
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)

@@ -22,6 +22,7 @@ class QwenImageEdit(QwenImage):
     pipelines = ("QwenImageEditPipeline",)
     encoding: ClassVar[dict[str, Any]] = {}
     options = (*QwenImage.options, "image")
+    unused = ("max_sequence_length",)
     _stock_module = "pipeline_qwenimage_edit"
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
@@ -33,7 +34,7 @@ class QwenImageEdit(QwenImage):
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        images = self.images(request)[group]
+        images = [image.convert("RGB") for image in self.prompt_images(request, group)]
         conditioning = dict(cached(self._encode_images, images=images))
         for side in ("", NEGATIVE) if settings["guided"] else ("",):
             conditioning |= self.side(side, request, group, settings, cached, images=images)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import sana_inputs
+from rollout.families import sana_inputs, sizes
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.text import TextFamily
@@ -19,8 +19,9 @@ class Sana(TextFamily):
     pipelines = ("SanaPipeline",)
     embeddings = ("prompt_embeds", "prompt_attention_mask")
     encoding: ClassVar = {"max_sequence_length": 300, "clean_caption": False, "complex_human_instruction": None}
-    options = ("sigmas", "use_resolution_binning")
-    request_settings = (*encoding, "sigmas", "output_size")
+    widths: ClassVar = {"prompt_embeds": "caption_channels"}
+    options = ("sigmas", "timesteps", "use_resolution_binning")
+    request_settings = (*encoding, "sigmas", "timesteps", "output_size")
     decodes_batches = True
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
@@ -28,6 +29,7 @@ class Sana(TextFamily):
         sana_inputs.check_text(request, settings)
         return settings | {
             "sigmas": self.explicit_sigmas(request),
+            **sizes.explicit_timesteps(request),
             "complex_human_instruction": sana_inputs.instruction(request),
             "timestep_scale": pipeline.transformer.config.timestep_scale,
         }
@@ -37,7 +39,7 @@ class Sana(TextFamily):
         return pipeline.transformer.config.in_channels, settings["height"] // factor, settings["width"] // factor
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        return Schedule.flow(pipeline.scheduler, steps, sigmas=settings["sigmas"])
+        return Schedule.flow(pipeline.scheduler, steps, sigmas=settings["sigmas"], timesteps=settings.get("timesteps"))
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
         embeds, mask, _, _ = pipeline.encode_prompt(**arguments, do_classifier_free_guidance=False)

@@ -1,4 +1,4 @@
-"""Checking what is particular to a request for Sana: its binned size, its instruction and its masks."""
+"""Checking what is particular to a request for Sana: its binned size, its instruction and its lengths."""
 
 import inspect
 import math
@@ -45,25 +45,14 @@ def instruction(request: Request) -> list[str]:
 
 
 def check_text(request: Request, settings: Settings) -> None:
-    """That the encoder's options take effect, and that both sides and their masks are of one length."""
-    from diffusers import utils
-
-    inputs = request.inputs or {}
-    sides = ("", NEGATIVE) if settings["guided"] else ("",)
-    given = [side for side in sides if f"{side}prompt_embeds" in inputs]
-    unused = [_INSTRUCTION] if "" in given and inputs.get(_INSTRUCTION) else []
-    lengths = {}
-    if len(given) == len(sides):
-        unused.append("clean_caption")
-    else:
-        lengths["max_sequence_length"] = settings["max_sequence_length"]
-    for name in unused:
+    """Check `clean_caption`, and that both sides are of one length."""
+    _flag(request, "clean_caption", False)
+    inputs, lengths = request.inputs or {}, {}
+    for name in ("prompt_embeds", f"{NEGATIVE}prompt_embeds")[: 1 + settings["guided"]]:
         if name in inputs:
-            raise ValueError(f"{name} would be ignored, as prompt_embeds is given")
-    if _flag(request, "clean_caption", False) and not (utils.is_bs4_available() and utils.is_ftfy_available()):
-        raise ValueError("clean_caption would be ignored: it needs the packages beautifulsoup4 and ftfy")
-    for side in given:
-        lengths |= {side + name: inputs[side + name].shape[1] for name in ("prompt_embeds", "prompt_attention_mask")}
+            lengths[name] = inputs[name].shape[1]
+        else:
+            lengths["max_sequence_length"] = settings["max_sequence_length"]
     if len(set(lengths.values())) > 1:
         raise ValueError(f"these must have the same number of tokens: {lengths}")
 

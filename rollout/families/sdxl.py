@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.families import sizes
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.stable_diffusion import StableDiffusion
-from rollout.request import Request
+from rollout.request import Request, check_float
 from rollout.sampling.spec import Conditioning
 
 _GEOMETRY = ("original_size", "crops_coords_top_left", "target_size")
@@ -19,12 +20,29 @@ class StableDiffusionXl(StableDiffusion):
     pipelines = ("StableDiffusionXLPipeline",)
     texts = ("prompt", "prompt_2")
     embeddings = ("prompt_embeds", "pooled_prompt_embeds")
-    options = (*StableDiffusion.options, *_GEOMETRY)
+    options = (*StableDiffusion.options, *_GEOMETRY, *(NEGATIVE + name for name in _GEOMETRY), "denoising_end")
     default_guidance = 5.0
 
     def prepare(self, pipeline: Any) -> None:
         if pipeline.vae.dtype == torch.float16 and pipeline.vae.config.force_upcast:
             pipeline.vae.float()  # it overflows in float16
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        if 0 < check_float("denoising_end", (request.inputs or {}).get("denoising_end", 1.0)) < 1:
+            raise ValueError("denoising_end is not supported: a rollout takes every step, and keeps each one's latents")
+        settings = super().settings(pipeline, request)
+        for side in ("", NEGATIVE):
+            _time_ids(request, settings, side)
+        return settings
+
+    def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
+        config = pipeline.unet.config
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        return super().embedding_widths(pipeline) | {"pooled_prompt_embeds": pooled}
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        embeds, _, pooled, _ = pipeline.encode_prompt(**arguments, do_classifier_free_guidance=False)
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
 
     def can_encode(self, pipeline: Any, side: str, inputs: dict[str, Any]) -> bool:
         return bool(side and _zero_negative(pipeline, inputs)) or super().can_encode(pipeline, side, inputs)
@@ -33,17 +51,15 @@ class StableDiffusionXl(StableDiffusion):
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
         inputs = dict(request.inputs or {})
-        zeros = settings["guided"] and _zero_negative(pipeline, inputs)
-        conditioning = super().condition(
-            pipeline, request, group, settings | ({"guided": False} if zeros else {}), cached
-        )
-        if zeros:
+        if settings["guided"] and _zero_negative(pipeline, inputs):
+            conditioning = self.side("", request, group, settings, cached)
             conditioning |= {NEGATIVE + name: torch.zeros_like(conditioning[name]) for name in self.embeddings}
-        size = settings["height"], settings["width"]
-        geometry = [inputs.get(name, default) for name, default in zip(_GEOMETRY, (size, (0, 0), size), strict=True)]
-        conditioning["time_ids"] = conditioning["negative_time_ids"] = torch.tensor(
-            geometry, dtype=torch.float32
-        ).flatten()
+            conditioning |= self.beside_text(pipeline, request, group, settings, cached)
+        else:
+            conditioning = super().condition(pipeline, request, group, settings, cached)
+        conditioning["time_ids"] = conditioning["negative_time_ids"] = _time_ids(request, settings, "")
+        if inputs.keys() >= {"negative_original_size", "negative_target_size"}:  # stock reads neither alone
+            conditioning["negative_time_ids"] = _time_ids(request, settings, NEGATIVE)
         return conditioning
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
@@ -53,4 +69,16 @@ class StableDiffusionXl(StableDiffusion):
 
 
 def _zero_negative(pipeline: Any, inputs: dict[str, Any]) -> bool:
-    return pipeline.config.force_zeros_for_empty_prompt and not any(name.startswith(NEGATIVE) for name in inputs)
+    given = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
+    return pipeline.config.force_zeros_for_empty_prompt and not given
+
+
+def _time_ids(request: Request, settings: Settings, side: str) -> Tensor:
+    size = [settings["height"], settings["width"]]
+    geometry = []
+    for name, default in zip(_GEOMETRY, (size, [0, 0], size), strict=True):
+        pair = sizes.numbers(request, side + name) or default
+        if len(pair) != 2:
+            raise ValueError(f"{side}{name} must be two numbers, not {pair}")
+        geometry += pair
+    return torch.tensor(geometry, dtype=torch.float32)

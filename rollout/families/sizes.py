@@ -4,25 +4,41 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from rollout.families.call_arguments import note
 from rollout.families.family import Settings
-from rollout.request import Request, check_int
+from rollout.request import Request, check_float, check_int
 
 
-def image_size(request: Request, default: int | Sequence[int], multiple: int | Sequence[int]) -> Settings:
-    """Its "height" and "width". `default` and `multiple` are each one number, or (height, width)."""
+def image_size(
+    request: Request, default: int | Sequence[int], multiple: int | Sequence[int], *, rounded: bool = False
+) -> Settings:
+    """Its "height" and "width". `default` and `multiple` are each one number, or (height, width).
+
+    A size that is no multiple is refused, or `rounded` down where the stock pipeline does that.
+    """
     height, width = pair(default)
-    size = {"height": request.height or height, "width": request.width or width}
-    for (name, value), unit in zip(size.items(), pair(multiple), strict=True):
-        if value % unit:
+    asked = {"height": request.height or height, "width": request.width or width}
+    size = {}
+    for (name, value), unit in zip(asked.items(), pair(multiple), strict=True):
+        size[name] = value // unit * unit
+        if size[name] == value:
+            continue
+        if not rounded or not size[name]:
             raise ValueError(f"{name} must be a multiple of {unit} for this model, not {value}")
+        note(f"{name}={value} becomes {size[name]}, as this model needs a multiple of {unit}")
     return size
 
 
-def frame_count(request: Request, default: int, multiple: int) -> int:
-    """Its `num_frames`, for a causal VAE: a first frame, and then `multiple` for each further latent frame."""
-    frames = check_int("num_frames", (request.inputs or {}).get("num_frames", default), 1)
-    if (frames - 1) % multiple:
-        raise ValueError(f"num_frames must be 1 more than a multiple of {multiple}, not {frames}")
+def frame_count(request: Request, default: int, multiple: int, *, lead: int = 1) -> int:
+    """Its `num_frames`, for a causal VAE: a first frame, and then `multiple` for each further latent frame.
+
+    Another count is rounded as in the stock pipeline, which takes `lead` frames off it before it divides.
+    """
+    asked = check_int("num_frames", (request.inputs or {}).get("num_frames", default), 1)
+    if (asked - 1) % multiple == 0:
+        return asked
+    frames = (asked - lead) // multiple * multiple + 1
+    note(f"num_frames={asked} becomes {frames}, as this model needs 1 more than a multiple of {multiple}")
     return frames
 
 
@@ -30,9 +46,22 @@ def pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[1])
 
 
+def numbers(request: Request, name: str) -> list[Any] | None:
+    """That input as a list of Python's numbers, from a list, an array or a tensor; None if the request has none."""
+    given = (request.inputs or {}).get(name)
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) and getattr(given, "ndim", None) != 1:
+        raise ValueError(f"{name} must be a list of numbers, not {given!r:.200}")
+    plain = [one.item() if getattr(one, "ndim", None) == 0 else one for one in given]
+    for one in plain:
+        check_float(f"each of {name}", one)
+    return plain
+
+
 def explicit_sigmas(request: Request) -> list[float] | None:
     """Its `sigmas`, checked; None if it has none."""
-    given = (request.inputs or {}).get("sigmas")
+    given = numbers(request, "sigmas")
     if given is None:
         return None
     sigmas = [float(sigma) for sigma in given]
@@ -41,9 +70,24 @@ def explicit_sigmas(request: Request) -> list[float] | None:
     return sigmas
 
 
-def resolution_shift(scheduler: Any, tokens: int) -> float:
-    """The `mu` by which larger images spend longer at high noise: linear in the number of tokens."""
-    get = scheduler.config.get
+def explicit_timesteps(request: Request) -> Settings:
+    """Its "timesteps", checked, if it has any."""
+    timesteps = numbers(request, "timesteps")
+    if timesteps is None:
+        return {}
+    if "sigmas" in (request.inputs or {}):
+        raise ValueError("pass either timesteps or sigmas, not both")
+    if len(timesteps) != request.steps or not all(one > then for one, then in itertools.pairwise([*timesteps, -1])):
+        raise ValueError(f"timesteps must be {request.steps} falling numbers, one for each step, not {timesteps}")
+    return {"timesteps": timesteps}
+
+
+def resolution_shift(scheduler: Any, tokens: int, **defaults: float) -> float:
+    """The `mu` by which larger images spend longer at high noise: linear in the number of tokens.
+
+    `defaults` are the stock pipeline's for what the scheduler's config lacks, where they are not Flux's.
+    """
+    get = {**defaults, **scheduler.config}.get
     slope = (get("max_shift", 1.15) - get("base_shift", 0.5)) / (
         get("max_image_seq_len", 4096) - get("base_image_seq_len", 256)
     )

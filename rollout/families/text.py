@@ -10,7 +10,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rollout.families import guidance, per_prompt, sizes, vae
+from rollout.families import guidance, input_images, per_prompt, sizes, vae
+from rollout.families.call_arguments import note
 from rollout.families.family import Cached, Family, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.per_prompt import of_group
@@ -31,6 +32,7 @@ class TextFamily(Family):
     texts: ClassVar[tuple[str, ...]] = ("prompt",)
     embeddings: ClassVar[tuple[str, ...]] = ("prompt_embeds",)  # what `encode` gives, and a request may give instead
     optional_embeddings: ClassVar[tuple[str, ...]] = ()
+    widths: ClassVar[dict[str, str]] = {}  # for each embedding, the entry of the denoiser's config that has its width
     encoding: ClassVar[dict[str, Any]] = {}  # inputs that go to `encode`, with their defaults
     options: ClassVar[tuple[str, ...]] = ()  # its other inputs
     unequal_prompts: ClassVar[bool] = False  # `prompt_embeds` differ in length, and are padded in a batch
@@ -60,27 +62,40 @@ class TextFamily(Family):
     def text_settings(self, pipeline: Any, request: Request, guided: bool, needs: str) -> Settings:
         """Check the prompts and embeddings. `guided` says if there is a negative pass, and `needs` what turns it on."""
         inputs = {**(request.inputs or {}), **({"prompt": request.prompts} if request.prompts else {})}
-        if not guided and (unused := [name for name in inputs if name.startswith(NEGATIVE)]):
-            raise ValueError(f"{unused[0]} would be ignored: it needs {needs}")
+        if not guided and any(name.startswith("negative_prompt") for name in inputs):
+            note(f"the negative prompt does nothing: it needs {needs}")
         if "prompt" not in inputs and "prompt_embeds" not in inputs:
             raise ValueError(f"{self.name} needs prompts, or prompt_embeds in inputs")
         for side in ("", NEGATIVE) if guided else ("",):
             texts = [side + name for name in self.texts if side + name in inputs]
-            given = self._given(side, request)
-            if given and texts:
-                raise ValueError(f"{texts[0]} would be ignored, as {given[0]} is given; pass one of them")
-            if given and (missing := [side + name for name in self.embeddings if side + name not in inputs]):
-                raise ValueError(f"{given[0]} needs {missing[0]} beside it")
-            if not given and not self.can_encode(pipeline, side, inputs):
+            if self._given(side, request):
+                self._check_embeddings(pipeline, request, side)
+                if unread := [name for name in texts if name != "prompt"]:  # prompts still label the samples
+                    note(f"{unread[0]} does nothing beside {side}prompt_embeds")
+            elif not self.can_encode(pipeline, side, inputs):
                 raise ValueError(f"this pipeline has no text encoder, so it needs {side}prompt_embeds in inputs")
             for name in texts:
                 per_prompt.check_texts(name, inputs[name], request.groups)
-            for name in given:
-                per_prompt.check_embeddings(name, inputs[name], request.groups)
         settings = {name: inputs.get(name, default) for name, default in self.encoding.items()}
-        if settings.get("max_sequence_length") is not None:
-            settings["max_sequence_length"] = check_int("max_sequence_length", settings["max_sequence_length"], 1)
+        for name, least in (("max_sequence_length", 1), ("clip_skip", None)):
+            if settings.get(name) is not None:
+                settings[name] = check_int(name, settings[name], least)
+        if settings.get("clip_skip") and pipeline.text_encoder is not None:
+            layers = pipeline.text_encoder.config.num_hidden_layers
+            if abs(settings["clip_skip"]) >= layers:
+                raise ValueError(f"clip_skip must be below the encoder's {layers} layers, not {settings['clip_skip']}")
         return {"guided": guided, **settings}
+
+    def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
+        """The last dimension that each embedding must have, where it is known."""
+        if not self.widths:
+            return {}
+        config = self.denoiser_config(pipeline)
+        return {name: getattr(config, entry, None) for name, entry in self.widths.items()}
+
+    def denoiser_config(self, pipeline: Any) -> Any:
+        """The config of the first denoiser that the pipeline has."""
+        return next(one.config for name in self.denoisers if (one := getattr(pipeline, name, None)) is not None)
 
     def scale_guidance(self, pipeline: Any, request: Request, default: float) -> Settings:
         """`text_settings` for pipelines in which `guidance_scale` above 1 means classifier-free guidance."""
@@ -97,17 +112,14 @@ class TextFamily(Family):
         if pipeline.transformer.config.guidance_embeds:
             if (scale := embedded if scale is None else scale) is None:
                 raise ValueError("this model is guidance-distilled, and needs a guidance_scale")
-        elif scale is not None and scale > 1:
-            raise ValueError(
-                "guidance_scale would be ignored, as this model is not guidance-distilled; "
-                "for classifier-free guidance put true_cfg_scale and negative_prompt in inputs"
-            )
         else:
+            if scale is not None and scale > 1:
+                note("guidance_scale does nothing in this model; put true_cfg_scale and negative_prompt in inputs")
             scale = None
         true = check_float("true_cfg_scale", inputs.get("true_cfg_scale", true))
         negative = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
         if true > 1 and not negative and "true_cfg_scale" in inputs:
-            raise ValueError('true_cfg_scale would be ignored: it needs a negative_prompt, even if only " "')
+            note('true_cfg_scale does nothing: it needs a negative_prompt, even if only " "')
         texts = self.text_settings(
             pipeline, request, true > 1 and negative, "true_cfg_scale above 1 and a negative_prompt"
         )
@@ -118,7 +130,12 @@ class TextFamily(Family):
 
         With `several_images`, a list is for all the prompts, and a list of lists has one list for each.
         """
-        return per_prompt.images(request, name, several=self.several_images)
+        return [self.prompt_images(request, group, name) for group in range(request.groups)]
+
+    def prompt_images(self, request: Request, group: int, name: str = "image") -> list[Image]:
+        """One prompt's entry of `images`. Arrays and tensors become PIL images."""
+        pictures = input_images.of_prompt(request, group, name, several=self.several_images)
+        return [input_images.as_pil(picture) for picture in pictures]
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         """Settings that `guide` heeds."""
@@ -182,13 +199,31 @@ class TextFamily(Family):
         arguments = super().stock_arguments(pipeline, request, group, latents)
         for side in ("", NEGATIVE):
             texts = [side + name for name in self.texts if side + name in arguments]
-            arguments |= {name: of_group(arguments[name], group) for name in texts}
-            arguments |= {name: of_group(arguments[name], group)[None] for name in self._given(side, request)}
+            given = self._given(side, request)
+            for name in texts:
+                arguments[name] = None if given else of_group(arguments[name], group)
+            arguments |= {name: of_group(arguments[name], group)[None] for name in given}
         for name in arguments:
-            if name.endswith("image") and isinstance(arguments[name], list | tuple):
-                own = self.images(request, name)[group]
-                arguments[name] = own if self.several_images else own[0]
+            if name.endswith("image") and "ip_adapter" not in name:
+                arguments[name] = self.stock_image(request, group, name)
         return arguments
+
+    def stock_image(self, request: Request, group: int, name: str) -> Any:
+        """For `check_family`: one prompt's input images, as the stock pipeline takes them."""
+        own = self.prompt_images(request, group, name)
+        return own if self.several_images else own[0]
+
+    def _check_embeddings(self, pipeline: Any, request: Request, side: str) -> None:
+        inputs, given = request.inputs or {}, self._given(side, request)
+        if missing := [side + name for name in self.embeddings if side + name not in inputs]:
+            raise ValueError(f"{given[0]} needs {missing[0]} beside it")
+        widths = self.embedding_widths(pipeline)
+        for name in given:
+            per_prompt.check_embeddings(name, inputs[name], request.groups, widths.get(name.removeprefix(side)))
+        for mask in given:
+            embeds = mask.replace("attention_mask", "embeds").replace("_mask", "")
+            if embeds in given and inputs[mask].shape[1] != inputs[embeds].shape[1]:
+                raise ValueError(f"{mask} must be as long as {embeds}, which has {inputs[embeds].shape[1]} tokens")
 
     def _given(self, side: str, request: Request) -> list[str]:
         names = [side + name for name in (*self.embeddings, *self.optional_embeddings)]

@@ -3,43 +3,47 @@
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
-from rollout.families import per_prompt
+from rollout.families import input_images, per_prompt
+from rollout.families.call_arguments import note
 from rollout.families.family import Cached, Settings
+from rollout.families.input_images import Picture
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 
 _TEXT_TOKENS = 512  # beside CLIP's tokens, the model takes the last so many as the text
 
 
-def _of_prompt(request: Request, group: int) -> dict[str, Image]:
-    """Its `image`, and any `last_image`."""
-    names = ("image", "last_image") if "last_image" in (request.inputs or {}) else ("image",)
-    return {name: per_prompt.images(request, name)[group][0] for name in names}
-
-
 def check(pipeline: Any, request: Request, settings: Settings) -> None:
-    images = _of_prompt(request, 0)
-    if "last_image" in images and pipeline.config.expand_timesteps:
-        raise ValueError("last_image would be ignored: a model with expand_timesteps takes only a first frame")
-    if settings["num_frames"] == 1 and ("last_image" in images or pipeline.config.expand_timesteps):
+    inputs = request.inputs or {}
+    for group in range(request.groups):
+        images = _of_prompt(pipeline, request, group)
+    if "last_image" in inputs and len(images) == 1:
+        note("last_image does nothing: a model with expand_timesteps takes only a first frame")
+    if settings["num_frames"] == 1 and (len(images) == 2 or pipeline.config.expand_timesteps):
         raise ValueError("num_frames must be above 1, or there is no frame to make but those that are given")
     if _has_clip(pipeline):
         _check_for_clip(pipeline, request, settings, len(images))
-    elif "image_embeds" in (request.inputs or {}):
+    elif "image_embeds" in inputs:
         raise ValueError("image_embeds would be ignored: only Wan 2.1 takes CLIP's embeddings")
 
 
 def condition(pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached) -> Conditioning:
-    images = [image.convert("RGB") for image in _of_prompt(request, group).values()]
+    images = _of_prompt(pipeline, request, group)
     size = {name: settings[name] for name in ("height", "width", "num_frames")}
     conditioning = cached(_encode_with_vae, images=images, **size)
     if (given := (request.inputs or {}).get("image_embeds")) is not None:
-        own = per_prompt.of_group(given.split(len(images)), group)
+        own = per_prompt.of_group(given.unflatten(0, (-1, len(images))), group)
         return conditioning | {"image_embeds": own.detach().to("cpu", copy=True)}
     return conditioning | cached(_encode_with_clip, images=images) if _has_clip(pipeline) else conditioning
+
+
+def _of_prompt(pipeline: Any, request: Request, group: int) -> list[Picture]:
+    """Its `image`, and any `last_image` that the model takes."""
+    has_last = "last_image" in (request.inputs or {}) and not pipeline.config.expand_timesteps
+    names = ("image", "last_image") if has_last else ("image",)
+    return [input_images.as_rgb(input_images.of_prompt(request, group, name)[0]) for name in names]
 
 
 def _has_clip(pipeline: Any) -> bool:
@@ -52,8 +56,9 @@ def _check_for_clip(pipeline: Any, request: Request, settings: Settings, images:
         raise ValueError("this is a first-and-last-frame model, so it needs last_image in inputs")
     if images == 2 and config.pos_embed_seq_len is None:
         raise ValueError("last_image needs Wan 2.1's first-and-last-frame model (FLF2V), or Wan 2.2 A14B")
-    lengths = {name: inputs[name].shape[1] for name in ("prompt_embeds", "negative_prompt_embeds") if name in inputs}
-    for name, length in {"max_sequence_length": settings["max_sequence_length"], **lengths}.items():
+    for given in ("prompt_embeds", "negative_prompt_embeds")[: 1 + settings["guided"]]:
+        name = given if given in inputs else "max_sequence_length"
+        length = inputs[name].shape[1] if given in inputs else settings[name]
         if length != _TEXT_TOKENS:
             raise ValueError(f"{name} must give {_TEXT_TOKENS} tokens, not {length}: so Wan 2.1 tells text from image")
     if "image_embeds" not in inputs:
@@ -65,13 +70,18 @@ def _check_for_clip(pipeline: Any, request: Request, settings: Settings, images:
         raise ValueError(
             f"image_embeds must be a tensor of 3 dimensions, with {images} entries for all the prompts or for each"
         )
+    if embeds.shape[2] != config.image_dim:
+        raise ValueError(f"image_embeds must be {config.image_dim} wide for this model, not {embeds.shape[2]}")
 
 
-def _encode_with_vae(pipeline: Any, images: list[Image], height: int, width: int, num_frames: int) -> Conditioning:
+def _encode_with_vae(pipeline: Any, images: list[Picture], height: int, width: int, num_frames: int) -> Conditioning:
+    from diffusers import WanImageToVideoPipeline
+
     device = pipeline._execution_device
     first, *last = (pipeline.video_processor.preprocess(image, height, width).to(device) for image in images)
     try:
-        prepared = pipeline.prepare_latents(
+        prepared = WanImageToVideoPipeline.prepare_latents(  # the 5B model's WanPipeline has all that this reads
+            pipeline,
             first,
             batch_size=1,
             height=height,
@@ -87,5 +97,5 @@ def _encode_with_vae(pipeline: Any, images: list[Image], height: int, width: int
     return {"image_latents": prepared[1][0]}
 
 
-def _encode_with_clip(pipeline: Any, images: list[Image]) -> Conditioning:
-    return {"image_embeds": pipeline.encode_image(images)}
+def _encode_with_clip(pipeline: Any, images: list[Picture]) -> Conditioning:
+    return {"image_embeds": pipeline.encode_image([one[0] if isinstance(one, Tensor) else one for one in images])}

@@ -75,7 +75,7 @@ class ZImage(TextFamily):
     def _guided(self, positive: Tensor, negative: Tensor, settings: Settings) -> Tensor:
         """For one sample. The scale counts from the positive prediction, so it is 1 less than in other models."""
         guided = self.guide(lambda side: negative if side else positive, settings, 1 + settings["guidance_scale"])
-        if not settings["cfg_normalization"]:
+        if settings["cfg_normalization"] <= 0:
             return guided
         norm, most = guided.norm(), positive.norm() * settings["cfg_normalization"]
         return torch.where(norm > most, guided * (most / norm), guided)

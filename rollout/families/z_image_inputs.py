@@ -18,12 +18,8 @@ def guidance(request: Request) -> Settings:
     settings = {"guidance_scale": 5.0 if request.guidance_scale is None else request.guidance_scale}
     inputs = request.inputs or {}
     for name, default in (("cfg_normalization", 0.0), ("cfg_truncation", 1.0)):
-        if name in inputs and settings["guidance_scale"] <= 0:
-            raise ValueError(f"{name} would be ignored: it needs guidance_scale above 0")
         value = inputs.get(name, default)
         settings[name] = float(value) if isinstance(value, bool) else check_float(name, value)
-        if settings[name] < 0:
-            raise ValueError(f"{name} must not be negative, but is {value}")
     return settings
 
 
@@ -45,8 +41,9 @@ def without_lists(pipeline: Any, request: Request) -> Request:
 def check_lengths(pipeline: Any, request: Request, settings: Settings) -> None:
     """That all fits the rotary tables. On a GPU, an index beyond them would leave the process unusable."""
     inputs, (texts, *edges) = request.inputs or {}, pipeline.transformer.config.axes_lens
-    lengths = {name: max(map(len, inputs[name])) for name in _EMBEDDINGS if name in inputs}
-    if len(lengths) < 1 + settings["guided"]:
+    needed = _EMBEDDINGS[: 1 + settings["guided"]]
+    lengths = {name: max(map(len, inputs[name])) for name in needed if name in inputs}
+    if len(lengths) < len(needed):
         lengths["max_sequence_length"] = settings["max_sequence_length"]
     for name, length in lengths.items():
         if length > texts - _RESERVED:

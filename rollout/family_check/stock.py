@@ -15,6 +15,7 @@ from rollout.request import Request
 from rollout.result import samples_of
 from rollout.runners import sound
 from rollout.sampling.samplers import sampler_named
+from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import SamplingSpec
 from rollout.sampling.stepping import Sampler
 from rollout.trainer.batching import spec_of
@@ -71,7 +72,7 @@ def _run(
             pipeline.guider = copy.copy(guider)
             pipeline.guider.guidance_scale = arguments.pop("guidance_scale")
         if isinstance(sampler_named(spec.sampler), Sampler):
-            pipeline.scheduler = _first_order(scheduler, spec)
+            pipeline.scheduler = _first_order(scheduler, spec, arguments)
         output = pipeline(**arguments, output_type="np")
     except Exception as error:
         error.add_note(f"This is the stock call, with {list(arguments)}. The family's `stock_arguments` chooses those")
@@ -84,12 +85,29 @@ def _run(
     return (media * 255).round(), sound.of_output(output, 1)
 
 
-def _first_order(scheduler: Any, spec: SamplingSpec) -> Any:
+def _first_order(scheduler: Any, spec: SamplingSpec, arguments: Mapping[str, Any]) -> Any:
     """Its own noise levels, stepped by Euler or DDIM."""
-    from diffusers import DDIMScheduler
-
     if spec.schedule.prediction != "flow":
-        return DDIMScheduler.from_config(scheduler.config, clip_sample=spec.schedule.clip is not None)
+        given = {name: arguments.get(name) for name in ("timesteps", "sigmas")}
+        return _ddim_through(Schedule.ddim(scheduler, len(spec.schedule.timesteps), **given))
     options = {"solver_order": 1, "disable_corrector": list(range(len(spec.schedule.timesteps)))}
     options = {name: value for name, value in options.items() if name in scheduler.config}
     return type(scheduler).from_config(scheduler.config, **options) if options else scheduler
+
+
+def _ddim_through(schedule: Schedule) -> Any:
+    """diffusers' DDIM step between another scheduler's levels: each is the step from 1 to 0 in a table of two."""
+    from diffusers import DDIMScheduler
+
+    class Through(DDIMScheduler):
+        def set_timesteps(
+            self, num_inference_steps: int = 0, device: Any = None, timesteps: Any = None, sigmas: Any = None
+        ) -> None:
+            self.num_inference_steps, self.timesteps = 2, torch.tensor(schedule.timesteps, device=device)
+
+        def step(self, model_output: Tensor, timestep: Tensor, sample: Tensor, **options: Any) -> Any:
+            self.alphas_cumprod = torch.tensor(schedule.alphas[self.timesteps.tolist().index(timestep.item())][::-1])
+            return super().step(model_output, 1, sample, **options)
+
+    clipping = {"clip_sample": schedule.clip is not None, "clip_sample_range": schedule.clip}
+    return Through(num_train_timesteps=2, prediction_type=schedule.prediction, **clipping)

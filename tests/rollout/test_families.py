@@ -22,7 +22,7 @@ def first_order(pipeline):
         pipeline.scheduler = type(pipeline.scheduler).from_config(
             config, solver_order=1, disable_corrector=list(range(99))
         )
-    elif hasattr(pipeline, "unet"):
+    elif hasattr(pipeline, "unet") and not isinstance(pipeline.scheduler, diffusers.EulerDiscreteScheduler):
         pipeline.scheduler = diffusers.DDIMScheduler.from_config(config)
     return pipeline
 
@@ -79,6 +79,8 @@ def test_at_eta_zero_it_matches_the_stock_pipeline(name, guided, adapted):
         ("sd", {}, {"guidance_rescale": 0.7}),
         ("sd", {"time_cond_proj_dim": 8}, {"negative_prompt": None}),
         ("sdxl", {}, {"negative_prompt": None, "original_size": (99, 77), "crops_coords_top_left": (3, 5)}),
+        ("sdxl", {}, {"timesteps": [999, 700, 310, 40], "clip_skip": 1}),
+        ("sdxl", {}, {"sigmas": [14.6, 3.0, 0.9, 0.2, 0.0]}),
         ("qwen_edit", {}, {"height": None, "width": None, "image": engines.image(3, 64, 32)}),
         ("qwen_edit_plus", {}, {"image": engines.image(3)}),
     ],
@@ -160,18 +162,16 @@ def test_each_prompt_can_have_its_own_input_images():
         ("flux", {"sampler": "ddim"}, "does not suit a flow model"),
         ("flux", {"sampler": "dpm2", "eta": 0.5}, "at most 0"),
         ("flux", {"prompts": None}, "needs prompts"),
-        ("flux", {"height": 18}, "height must be a multiple of 4"),
+        ("flux", {"height": 3}, "height must be a multiple of 4"),
         ("flux", {"inputs": {"num_frames": 5}}, "num_frames would be ignored"),
-        ("flux", {"inputs": {"true_cfg_scale": None}}, "negative_prompt would be ignored"),
-        ("flux", {"inputs": {"negative_prompt": None}}, "true_cfg_scale would be ignored"),
         ("flux", {"inputs": {"negative_prompt": ["a", "b", "c"]}}, "3 entries for 2 prompts"),
         ("flux", {"inputs": {"sigmas": [1, 0.5]}}, "4 falling numbers"),
         ("flux", {"prompts": None, "inputs": {"prompt_embeds": torch.ones(1, 3, 32)}}, "needs pooled_prompt_embeds"),
-        ("qwen", {"guidance_scale": 4}, "true_cfg_scale"),
         ("qwen", {"steps": 1}, "do not fall"),
         ("qwen_edit", {"inputs": {"image": None}}, "needs PIL images"),
-        ("sd35", {"guidance_scale": 1}, "negative_prompt would be ignored"),
-        ("wan", {"inputs": {"num_frames": 4}}, "num_frames must be"),
+        ("wan", {"width": 528}, "width can be at most 512"),
+        ("wan", {"inputs": {"num_frames": 129}}, "num_frames can be at most 125"),
+        ("wan", {"inputs": {"image": engines.image(0)}}, "image would be ignored"),
         ("wan", {"inputs": {"guidance_scale_2": 2}}, "guidance_scale_2 would be ignored"),
     ],
 )

@@ -25,7 +25,8 @@ def ask(name, inputs=None, **options):
         (DEV, {}, {"image": WIDE.convert("RGBA"), "height": None, "width": None}),
         (KLEIN, {}, {"image": [[WIDE], [WIDE, SQUARE]], "width": None, "guidance_scale": None}),
         (KLEIN, {}, {"negative_prompt_embeds": torch.linspace(-2, 2, 2 * 5 * 24).view(2, 5, 24)}),
-        (KLEIN, {"is_distilled": True}, {"image": SQUARE, "guidance_scale": None}),
+        (KLEIN, {"is_distilled": True}, {"image": SQUARE, "guidance_scale": 4.0}),
+        (DEV, {"guidance_embeds": False}, {"image": None, "guidance_scale": 3.0}),
     ],
 )
 def test_further_inputs_match_the_stock_pipeline(name, made, inputs):
@@ -65,8 +66,7 @@ def test_a_scheduler_with_flow_sigmas_chooses_its_own():
     expected = pipeline.scheduler.sigmas
     engine = rollout.Engine(pipeline, device="cpu")
     assert torch.equal(engine.generate(ask(KLEIN)).sigmas[0], expected)
-    with pytest.raises(ValueError, match="sigmas would be ignored"):
-        engine.generate(ask(KLEIN, {"sigmas": [0.9, 0.4]}))
+    assert torch.equal(engine.generate(ask(KLEIN, {"sigmas": [0.9, 0.4]})).sigmas[0], expected)
 
 
 def test_each_prompt_has_its_own_images_and_a_saved_batch_replays(tmp_path):
@@ -93,8 +93,7 @@ def test_precomputed_embeddings_need_no_text_encoder(name):
     engine = rollout.Engine(pipeline, device="cpu")
     unused = {"text_encoder_out_layers": None, "max_sequence_length": None}
     assert same(engine.generate(ask(name, embeddings | unused, prompts=None)), whole)
-    with pytest.raises(ValueError, match="text_encoder_out_layers would be ignored"):
-        engine.generate(ask(name, embeddings | {"max_sequence_length": None}, prompts=None))
+    assert same(engine.generate(ask(name, embeddings)), whole)
     with pytest.raises(ValueError, match="no text encoder"):
         engine.generate(ask(name))
 
@@ -115,10 +114,9 @@ def test_on_a_device_with_offload_and_after_sleep(sim, name, offload, tmp_path):
 @pytest.mark.parametrize(
     ("name", "made", "inputs", "message"),
     [
-        (DEV, {}, {"negative_prompt": "blurry"}, "negative_prompt would be ignored"),
-        (DEV, {}, {"caption_upsample_temperature": 0.15}, "caption_upsample_temperature would be ignored"),
-        (DEV, {"guidance_embeds": False}, {"guidance_scale": 4}, "guidance_scale would be ignored"),
-        (DEV, {}, {"height": 40}, "height must be a multiple of 16"),
+        (DEV, {}, {"negative_prompt": "blurry"}, "no classifier-free guidance"),
+        (DEV, {}, {"caption_upsample_temperature": 0.15}, "caption_upsample_temperature is not supported"),
+        (DEV, {}, {"height": 8}, "height must be a multiple of 16"),
         (DEV, {}, {"image": [SQUARE, image(0, 32, 64)]}, "too small"),
         (DEV, {}, {"image": [[SQUARE]] * 3}, "3 entries for 2 prompts"),
         (DEV, {}, {"image": [[SQUARE], []]}, "needs PIL images"),
@@ -128,8 +126,6 @@ def test_on_a_device_with_offload_and_after_sleep(sim, name, offload, tmp_path):
         (DEV, {}, {"text_encoder_out_layers": (1, 2)}, "must be 3 numbers below 3"),
         (KLEIN, {}, {"text_encoder_out_layers": (1, 2, 3)}, "must be 3 numbers below 3"),
         (KLEIN, {}, {"negative_prompt": "blurry"}, "takes only negative_prompt_embeds"),
-        (KLEIN, {}, {"guidance_scale": 1, "negative_prompt_embeds": torch.ones(1, 3, 24)}, "embeds would be ignored"),
-        (KLEIN, {"is_distilled": True}, {"guidance_scale": 4}, "guidance_scale would be ignored"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(name, made, inputs, message):

@@ -20,7 +20,7 @@ def ask(inputs=None, **options):
 @pytest.mark.parametrize(
     "inputs",
     [
-        {"image": None, "_auto_resize": None},
+        {"image": None},
         {"image": [image(1, 14, 9), image(2, 8, 12)], "sigmas": [0.9, 0.4], "guidance_scale": 1.5, "prompt_2": "x"},
     ],
 )
@@ -93,16 +93,17 @@ def test_bad_requests_are_refused_before_any_work():
         module.register_forward_pre_hook(lambda *_: calls.append(1))
     engine = rollout.Engine(pipeline, device="cpu")
     for inputs, message in (
-        ({"image": None}, "_auto_resize would be ignored"),
         ({"_auto_resize": "no"}, "must be True or False"),
         ({"image": [image(0)] * 3}, "3 entries for 2 prompts"),
         ({"image": [[image(0)], [image(1)]]}, "needs PIL images"),
-        ({"image": torch.ones(1, 3, 8, 8)}, "needs PIL images"),
-        ({"image": image(0).convert("RGBA")}, "must be RGB, not RGBA"),
+        ({"image": "cat.png"}, "needs PIL images"),
+        ({"image": torch.ones(8, 8, 3)}, "1, 3 or 4 channels, not 8"),
+        ({"image": torch.full((3, 8, 8), 255.0)}, "from 0 to 1, and this one reaches 255"),
+        ({"image": torch.ones(1, 4, 3, 4)}, "must have even sides"),
         ({"image": image(0, 3, 8)}, "at least 4 pixels"),
         ({"max_area": 0}, "max_area must be at least 1"),
         ({"max_area": 16}, "a side of under 4 pixels"),
-        ({"ip_adapter_image": image(0)}, "ip_adapter_image would be ignored"),
+        ({"ip_adapter_image": image(0)}, "needs an IP-Adapter"),
     ):
         with pytest.raises(ValueError, match=message):
             engine.generate(ask(inputs))

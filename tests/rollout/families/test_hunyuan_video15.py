@@ -69,7 +69,7 @@ def test_offloaded_and_woken_on_a_device_it_gives_a_file_that_replays_exactly(si
     engine, trainer = pair(name, device=sim, offload=offload, sleep_dir=tmp_path)
     engine.sleep(2)
     engine.wake()
-    asked = ask(name, guided=False, prompts=PROMPTS[1:], steps=1, sampler="dance")
+    asked = ask(name, guided=False, prompts=PROMPTS[1:], steps=1, sampler="dance", eta=[0.3])
     batch = engine.generate(asked)
     torch.testing.assert_close(batch.final_latents, pair(name)[0].generate(asked).final_latents)
     batch.save(tmp_path / "batch.safetensors")
@@ -83,10 +83,8 @@ def test_offloaded_and_woken_on_a_device_it_gives_a_file_that_replays_exactly(si
         ("hunyuan15", {"start": 0.2}, {}, "guider's start=0.2 is not supported"),
         ("hunyuan15", {"stop": 0.5}, {}, "guider's stop=0.5 is not supported"),
         ("hunyuan15", {"enabled": False}, {"guidance_scale": 3.0}, "guidance_scale would be ignored"),
-        ("hunyuan15", {"guidance_scale": 1.0}, {}, "negative_prompt would be ignored"),
         ("hunyuan15", {}, {"height": None}, "both a height and a width"),
-        ("hunyuan15", {}, {"width": 10}, "width must be a multiple of 4"),
-        ("hunyuan15", {}, {"num_frames": 4}, "num_frames must be"),
+        ("hunyuan15", {}, {"width": 3}, "width must be a multiple of 4"),
         ("hunyuan15_i2v", {}, {"image": None}, "needs PIL images"),
         ("hunyuan15_i2v", {}, {"height": 8, "width": 16}, "height would be ignored"),
         ("hunyuan15_i2v", {}, {"image": [image(0, 44, 20), image(0)]}, "a request for each size"),

@@ -36,7 +36,8 @@ def stock_latents(rows=1, audio_tokens=3):
     ("made", "guided", "inputs"),
     [
         ({}, True, {}),
-        ({"later": False}, True, {BLOCKS: None, "negative_prompt": None}),
+        ({"later": False}, True, {"negative_prompt": None, "decode_timestep": 0.05, "use_cross_timestep": False}),
+        ({}, True, {BLOCKS: [0, 7], "audio_stg_scale": 0, "audio_guidance_scale": 0, "use_cross_timestep": False}),
         (
             {"num_layers": 2, "use_prompt_adaln_single": False, "ff_bias": False, "rope_type": "interleaved"},
             True,
@@ -131,24 +132,14 @@ def embedded(tokens, masked, **more):
 
 
 REFUSED = [
-    *(
-        ({name: 1}, f"{name} would be ignored")
-        for name in ("enable_prompt_enhancement", "system_prompt", "noise_scale", "decode_timestep", "max_seconds")
-    ),
+    ({"enable_prompt_enhancement": True}, "enable_prompt_enhancement is not supported"),
+    ({"noise_scale": 0.5, **stock_latents(2)}, "noise_scale is not supported"),
     ({"height": 48}, "height must be a multiple of 32"),
-    ({"num_frames": 4}, "num_frames must be 1 more than a multiple of 2"),
     ({"num_frames": 1, "frame_rate": 60}, "too short to have any sound"),
     ({"frame_rate": 0}, "frame_rate must be above 0"),
     ({"motion_speed": -1}, "motion_speed must be above 0"),
     ({"max_sequence_length": 10}, "max_sequence_length must be a multiple of 4"),
-    ({"guidance_scale": 1, "audio_guidance_scale": 1}, "negative_prompt would be ignored"),
     ({"guidance_rescale": -1}, "guidance_rescale must not be negative"),
-    ({"guidance_scale": 1, "stg_scale": 0, "modality_scale": 1, "guidance_rescale": 0.5}, "no guidance for it"),
-    ({"audio_stg_scale": 0}, "audio_stg_scale=0 would be ignored"),
-    ({"audio_guidance_scale": None}, "as would None"),
-    ({"stg_scale": 0, "audio_stg_scale": 0}, f"{BLOCKS} would be ignored: it needs stg_scale"),
-    ({BLOCKS: [0, 1]}, "last block is 0"),
-    ({BLOCKS: None, "stg_scale": 2}, "stg_scale would be ignored"),
     ({BLOCKS: []}, "one or more blocks"),
     ({"latents": stock_latents(2)["latents"]}, "latents and audio_latents must have the shapes"),
     ({"audio_latents": stock_latents(2)["audio_latents"]}, "latents and audio_latents must have the shapes"),
@@ -177,10 +168,11 @@ def test_what_a_model_cannot_do_is_refused():
         head = LTX2DurationHead()
     pipeline.register_modules(duration_head=head)
     family = rollout.families.family_for(pipeline)
-    with pytest.raises(ValueError, match="no perturbed_attn"):
-        family.settings(pipeline, ask())
     with pytest.raises(ValueError, match="put num_frames in inputs"):
         family.settings(pipeline, ask(False, {"num_frames": None}))
+    pipeline.vae.register_to_config(timestep_conditioning=True)
+    with pytest.raises(ValueError, match="decode_timestep is not supported"):
+        family.settings(pipeline, ask(False, {"decode_timestep": [0.05]}))
     pipeline.vae.register_to_config(decoder_inject_noise=(False, True))
     with pytest.raises(ValueError, match="decoder_inject_noise"):
         family.settings(pipeline, ask(False))

@@ -48,10 +48,11 @@ def test_none_turns_the_instruction_off_as_in_the_stock_pipeline():
     assert engines.same(none, empty)
 
 
-def test_sigmas_with_a_scheduler_that_takes_them():
+@pytest.mark.parametrize("inputs", [{"sigmas": [0.9, 0.2]}, {"timesteps": [900, 200]}])
+def test_sigmas_or_timesteps_with_a_scheduler_that_takes_them(inputs):
     pipeline = tiny.make("sana")
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    rollout.check_family(pipeline, ask({"sigmas": [0.9, 0.2]}))
+    rollout.check_family(pipeline, ask(inputs))
 
 
 def test_by_default_it_samples_at_a_bin_and_resizes():
@@ -63,14 +64,9 @@ def test_by_default_it_samples_at_a_bin_and_resizes():
     assert (batch.media - (torch.from_numpy(expected) * 255).round()).abs().max() <= 1
 
 
-def test_clean_caption_reaches_both_sides_and_needs_its_packages(monkeypatch):
+def test_clean_caption_reaches_both_sides():
     pipeline, cleaned = tiny.make("sana"), []
     engine = rollout.Engine(pipeline, device="cpu")
-    monkeypatch.setattr(diffusers.utils, "is_bs4_available", lambda: True)
-    monkeypatch.setattr(diffusers.utils, "is_ftfy_available", lambda: False)
-    with pytest.raises(ValueError, match="clean_caption would be ignored"):
-        engine.generate(ask({"clean_caption": True}))
-    monkeypatch.setattr(diffusers.utils, "is_ftfy_available", lambda: True)
     pipeline._text_preprocessing = lambda texts, clean_caption: cleaned.append((*texts, clean_caption)) or texts
     engine.generate(ask({"clean_caption": True}, prompts=["a cat"]))
     assert cleaned == [("a cat", True), ("blurry", True)]
@@ -94,12 +90,10 @@ def test_precomputed_embeddings_need_no_text_encoder():
         ({"use_resolution_binning": "no"}, "must be True or False"),
         ({"use_resolution_binning": True, "height": 48, "width": 104}, "cannot resize the bin"),
         ({"sigmas": [0.9, 0.2]}, "DPMSolverMultistepScheduler does not take sigmas"),
-        ({"timesteps": [900, 200]}, "timesteps would be ignored"),
-        ({"guidance_scale": 1.0}, "negative_prompt would be ignored"),
+        ({"timesteps": [200, 900]}, "timesteps must be 2 falling numbers"),
+        ({"timesteps": [900, 200]}, "timesteps"),
         ({"max_sequence_length": 0}, "at least 1"),
         ({"complex_human_instruction": "Draw"}, "must be a list of strings"),
-        (embedded(), "complex_human_instruction would be ignored"),
-        (NO_TEXT | embedded() | embedded(side="negative_") | {"clean_caption": False}, "clean_caption would be"),
         (NO_TEXT | embedded() | {"prompt_attention_mask": None}, "needs prompt_attention_mask"),
         (NO_TEXT | embedded(), "same number of tokens"),
         (NO_TEXT | embedded() | embedded(5, "negative_"), "same number of tokens"),

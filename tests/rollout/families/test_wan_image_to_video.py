@@ -1,5 +1,6 @@
 """Wan image to video, beyond what every family is tested for."""
 
+import diffusers
 import pytest
 import torch
 
@@ -23,11 +24,24 @@ def ask(name="wan_i2v", **options):
     [
         ("wan_i2v", LAST_FRAME, {"last_image": IMAGES[::-1]}),
         ("wan_i2v", TWO_STAGE, {"last_image": image(3), "guidance_scale_2": 1.5, "max_sequence_length": 12}),
-        ("wan22_5b_i2v", {}, {}),
+        ("wan22_5b_i2v", {}, {"last_image": image(3)}),
     ],
 )
 def test_each_prompt_with_its_own_images_matches_the_stock_pipeline(name, made, inputs):
     rollout.check_family(tiny.make(name, **made), ask(name, inputs=inputs | {"image": IMAGES}))
+
+
+def test_the_5b_model_takes_an_image_in_the_layout_that_it_is_published_in():
+    def published():
+        parts = tiny.make("wan22_5b_i2v").components
+        del parts["image_encoder"], parts["image_processor"]
+        return diffusers.WanPipeline(**parts, expand_timesteps=True)
+
+    asked = ask("wan22_5b_i2v", inputs={"image": IMAGES})
+    batch = rollout.Engine(published(), device="cpu").generate(asked)
+    assert engines.same(batch, engines.engine("wan22_5b_i2v").generate(asked))
+    with torch.no_grad():
+        assert torch.equal(rollout.replay(published(), batch), batch.log_probs)
 
 
 def test_a_prompt_gets_the_image_at_its_own_place():
@@ -94,9 +108,8 @@ def test_offloaded_and_woken_on_a_device_it_gives_a_file_that_replays_exactly(si
         ("wan_i2v", LAST_FRAME, {"last_image": image(1), "image_embeds": torch.ones(1, 5, 8)}, "with 2 entries"),
         ("wan_i2v", TWO_STAGE, {"image_embeds": torch.ones(1, 5, 8)}, "image_embeds would be ignored"),
         ("wan_i2v", TWO_STAGE, {"last_image": image(1), "num_frames": 1}, "num_frames must be above 1"),
-        ("wan22_5b_i2v", {}, {"last_image": image(1)}, "last_image would be ignored"),
         ("wan22_5b_i2v", {}, {"num_frames": 1}, "num_frames must be above 1"),
-        ("wan22_5b_i2v", {}, {"height": 48}, "height must be a multiple of 32"),
+        ("wan22_5b_i2v", {}, {"height": 16}, "height must be a multiple of 32"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(name, made, inputs, message):
