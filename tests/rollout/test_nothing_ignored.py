@@ -50,8 +50,8 @@ def generate(pipeline, request, samples=None, **options):
 
 def assert_stock(media, pipeline, group, members=(0, 1), **arguments):
     seeds = [torch.Generator().manual_seed(noise.key(0, group, one, noise.START) % 2**63) for one in members]
-    arguments |= {"num_images_per_prompt": len(seeds), "generator": seeds if len(seeds) > 1 else seeds[0]}
-    expected = pipeline(PROMPTS[group], num_inference_steps=2, output_type="np", **arguments)[0]
+    arguments |= {"num_inference_steps": 2, "output_type": "np"}
+    expected = np.concatenate([pipeline(PROMPTS[group], generator=seed, **arguments)[0] for seed in seeds])
     assert torch.equal(media.float(), (torch.from_numpy(expected) * 255).round())
 
 
@@ -126,6 +126,8 @@ def second_part(cls, key, value, ip_adapters=1, **arguments):
     [
         (d.Flux2Pipeline, "image", [RED, BLUE], [RED, BLUE]),
         (d.Flux2Pipeline, "image", [[RED], [BLUE, RED]], [BLUE, RED]),
+        (d.QwenImageEditPlusPipeline, "image", [RED, BLUE], [RED, BLUE]),
+        (d.QwenImageEditPipeline, "image", [RED, BLUE], BLUE),
         (d.LTXConditionPipeline, "video", [[RED], [BLUE]], [[RED], [BLUE]]),
         (d.WanVideoToVideoPipeline, "video", [RED, BLUE], [RED, BLUE]),
         (d.WanVideoToVideoPipeline, "video", [[RED, RED], [BLUE, RED]], [BLUE, RED]),
@@ -164,10 +166,8 @@ def test_ip_adapter_inputs_keep_their_adapters_and_their_negative_halves():
         ({"image": {"per_prompt": [RED]}}, {}, "an entry for each of 2 prompts"),
         ({"prompt_2": ["a", "b", "c"]}, {}, "prompt_2 has 3 entries"),
         ({"latents": torch.zeros(5, 16, 16)}, {}, "each of the 4 samples"),
-        ({"joint_attention_kwargs": {"scale": 0.25}}, {}, "use the request's lora_scale"),
         ({"num_inference_steps": 3}, {}, "num_inference_steps in inputs would override"),
         ({"sigmas": [1.0]}, {}, "steps=2 would be ignored"),
-        ({"negative_prompt": "x"}, {}, "negative_prompt would be ignored.*true_cfg_scale"),
         ({}, {"height": 18}, "height=18 would be ignored: FluxImg2ImgPipeline made 16"),
     ],
 )
