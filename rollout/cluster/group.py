@@ -81,7 +81,7 @@ class EngineGroup:
         return blocking(self._sender.push_weights(as_is, update, rewind, timeout)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
-        """Drop an adapter on every replica, and its checkpoints."""
+        """Drop an adapter on every replica. Its checkpoints stay on disk, and are not resumed."""
         blocking(self.submit.remove_lora(name))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from rollout.cluster.client import Refs
 from weightsync import Update, UpdateRefs
 from weightsync.base_record import BaseRecord
-from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.checkpoints import Checkpoints, Draft
+from weightsync.checkpoint_dir import CheckpointDir, Push
+from weightsync.checkpoints import Checkpoints
 from weightsync.refs import TIMEOUT, as_refs, awaited_update
 from weightsync.weights import refs as weights_refs
 from weightsync.weights.refs import WeightsRefs
@@ -39,7 +39,7 @@ class RayStore:
         return await asyncio.to_thread(weights_refs.added, total, later)
 
     async def resume(self, base: BaseRecord) -> list[Refs]:
-        return await self.on_disk(lambda: [_put(update) for update in self._directory.resume(base)])
+        return await self.on_disk(self._directory.resume, base, _put)
 
     async def newest(self, name: str) -> UpdateRefs:
         return await self.on_disk(lambda: as_refs(self._directory.checkpoints.newest(name)))
@@ -83,7 +83,7 @@ def _put(update: Update | WeightsUpdate) -> Refs:
 
 
 class _Draft:
-    def __init__(self, store: RayStore, draft: Draft) -> None:
+    def __init__(self, store: RayStore, draft: Push) -> None:
         self._store, self._draft = store, draft
 
     async def publish(self) -> None:
