@@ -182,6 +182,8 @@ def _encode_policy(policy: Policy, bases: _Table) -> Row:
         row["loaded"] = loaded
     if policy.weights_version is not None:
         row["weights_version"] = policy.weights_version
+    if policy.others is not None:
+        row["others"] = policy.others
     return row
 
 
@@ -195,7 +197,13 @@ def _decode_policy(row: Row, bases: Mapping[int, Base]) -> Policy:
         for one in row.get("loaded", ())
     )
     base = None if row["base"] is None else bases[row["base"]]
-    return Policy(base=base, adapters=adapters, loaded=loaded, weights_version=row.get("weights_version"))
+    return Policy(
+        base=base,
+        adapters=adapters,
+        loaded=loaded,
+        weights_version=row.get("weights_version"),
+        others=row.get("others"),
+    )
 
 
 def _base_number(base: Base, bases: _Table) -> int:

@@ -22,7 +22,7 @@ from rollout.sampling.spec import Conditioning, Sample
 from rollout.schema import FORMAT, Row
 
 _ENTRY = "lorasync.rollout"
-_DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RuntimeError, json.JSONDecodeError, UnicodeError)
+_DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError)
 
 
 @briefly()
@@ -91,8 +91,12 @@ def _flattened(conditionings: Iterable[Conditioning]) -> tuple[dict[str, Tensor]
 def _unflattened(mapped: dict[str, Tensor], description: Row) -> dict[int, Conditioning]:
     pieces = {}
     for dtype, shapes in description["shapes"].items():
-        cut = mapped[f"conditioning.{dtype}"].split([math.prod(shape) for shape in shapes])
-        pieces[dtype] = [one.view(shape).clone() for one, shape in zip(cut, shapes, strict=True)]
+        try:
+            cut = mapped[f"conditioning.{dtype}"].split([math.prod(shape) for shape in shapes])
+            views = [one.view(shape) for one, shape in zip(cut, shapes, strict=True)]
+        except RuntimeError:
+            raise LookupError(f"conditioning.{dtype} does not have the shapes that are listed") from None
+        pieces[dtype] = [view.clone() for view in views]
     conditionings = {}
     for number, row in enumerate(description["conditionings"]):
         conditionings[number] = {name: pieces[dtype][place] for name, (dtype, place) in row.items()}

@@ -98,7 +98,7 @@ def test_a_save_that_runs_out_of_room_leaves_the_file_that_was_there(tmp_path):
     before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before), usual[1]))
     try:
-        with pytest.raises(Exception, match="too large"):
+        with pytest.raises(OSError, match="too large"):
             pool().save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
@@ -258,6 +258,13 @@ def test_a_files_header_does_not_grow_and_what_requests_share_is_stored_once(tmp
     assert sizes[1] - sizes[0] < 200 * 1000  # the schedule alone has 20 kB
     loaded = rollout.Rollout.load(tmp_path / "buffer")
     assert loaded.versions == [one["text"].item() for one in loaded.conditioning] == list(range(300))
+
+
+def test_a_file_keeps_every_field_of_a_sample(tmp_path):
+    policy = dataclasses.replace(lone_sample().policy, weights_version=3, others="a changed encoder")
+    rollout.Rollout([saved := dataclasses.replace(lone_sample(), policy=policy)], {}, None, None).save(tmp_path / "one")
+    (loaded,) = samples_of(rollout.Rollout.load(tmp_path / "one"))
+    assert vars(loaded) | {"spec": vars(loaded.spec)} == vars(saved) | {"spec": vars(saved.spec)}
 
 
 def test_a_file_tells_apart_what_only_compares_equal(tmp_path):
