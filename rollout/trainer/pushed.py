@@ -43,7 +43,8 @@ def weight_causes(denoisers: Denoisers, base: Base | None, weights_version: int 
         theirs = base.weights.get(name)
         if digest and (theirs is None or (theirs.dtype == tensor.dtype_name and theirs.digest != digest)):
             changed.append(tensor)
-    other = [tensor.name for tensor in changed if not tensor.trained]
+    buffers = [tensor.name for tensor in changed if tensor.is_buffer and tensor.name in base.pushed]
+    other = [tensor.name for tensor in changed if not tensor.trained and tensor.name not in buffers]
     other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
     trained = [tensor.name for tensor in changed if tensor.trained]
     unfrozen = all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter))
@@ -51,7 +52,7 @@ def weight_causes(denoisers: Denoisers, base: Base | None, weights_version: int 
     if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
         other, trained = other + trained, []
         advice = ". If they are being trained, push them with update_weights"
-    found = causes.moved([name for name in trained if name in base.pushed], weights_version)
+    found = causes.moved([name for name in trained if name in base.pushed] + buffers, weights_version)
     found += causes.trained([name for name in trained if name not in base.pushed])
     if other:
         found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}{advice}")
