@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from rollout.cluster.group import connect, group_names
+from weightsync.runtime import join_ray
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     import ray
 
     if not ray.is_initialized():
-        ray.init(address=arguments.address, logging_level=logging.ERROR, log_to_driver=False)
+        join_ray(arguments.address, logging_level=logging.ERROR, log_to_driver=False)
     groups = [connect(name).status() for name in ([arguments.name] if arguments.name else group_names())]
     if arguments.json:
         print(json.dumps(groups, indent=2))
