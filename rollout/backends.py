@@ -38,8 +38,7 @@ def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
         if fixed:
             take_update_here(executor, fixed, versioned=False)
         if resume_from:
-            for update in resume_from.resume(executor.base_record()):
-                take_update_here(executor, update, rewind=True)
+            resume_from.resume(executor.base_record(), lambda update: take_update_here(executor, update, rewind=True))
     except BaseException:
         executor.close()
         raise

@@ -100,7 +100,7 @@ class Engine:
         return blocking(Pending(outcome, as_is)).acknowledged()
 
     def remove_lora(self, name: str) -> None:
-        """Drop an adapter and its checkpoints."""
+        """Drop an adapter. Its checkpoints stay on disk, and are not resumed."""
         blocking(Pending(self._calls.remove_lora(name, awaited=True), as_is))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:

@@ -14,10 +14,11 @@ from lora.names import components_of, denoisers_of
 from lora.placement import concrete
 from rollout import base_weights
 from rollout.config import EngineConfig
+from rollout.errors import NoTrajectory
 from rollout.families import Denoisers, family_for
 from rollout.request import Request, check_int
 from rollout.result import Rollout
-from rollout.runners import shortcuts, step_caches
+from rollout.runners import pixels, shortcuts, step_caches
 from rollout.runners.edits import EditWatcher
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loaded_adapters import LoadedAdapters
@@ -61,6 +62,7 @@ class DiffusersExecutor(Worker):
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
         taken = shortcuts.chosen(config, offloaded=offloaded)
         self._shortcuts = shortcuts.Shortcuts(taken, Spare(device, offloaded=offloaded))
+        self._stock = PipelineCall(pipeline, device, autocast=autocast)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
             step_caches.refuse(denoisers_of(pipeline))
@@ -81,7 +83,7 @@ class DiffusersExecutor(Worker):
             option = "compile" if compile else "batch_invariant" if config.batch_invariant else "shortcuts"
             raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
         else:
-            self._runner = PipelineCall(pipeline, device, config.max_batch_size, autocast)
+            self._runner = self._stock
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)
         self._base = base_weights.describe(denoisers, device)
@@ -104,13 +106,20 @@ class DiffusersExecutor(Worker):
         with self._computing(share.stack):
             encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
             share = dataclasses.replace(share, encoders=encoders)
-            return self._runner.prepare(request, share, control, self._cache.for_request(self._pipeline, encoders))
+            cached = self._cache.for_request(self._pipeline, encoders)
+            try:
+                return self._runner.prepare(request, share, control, cached)
+            except NoTrajectory:  # our own loop cannot follow its scheduler
+                if not pixels.media_alone(request):
+                    raise
+            return self._stock.prepare(request, share, control, cached)
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack):
             others = ", ".join(self.weights_outside(self._denoisers))
             policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
-            return self._runner.run(work, inputs, control, policy)
+            runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
+            return runner.run(work, inputs, control, policy)
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
         staged = super().stage(update, versioned=versioned)

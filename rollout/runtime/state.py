@@ -11,7 +11,7 @@ from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
-from weightsync.versions import Versions, WeightsReceipt
+from weightsync.versions import Versions, WeightsReceipt, abandoned_by
 
 
 class Depth(NamedTuple):
@@ -65,8 +65,7 @@ class State:
             self.retired.append(previous)
         self.release(receipt)
         self._abandoned.discard(receipt.name)
-        if receipt.name == POLICY and previous and previous != receipt:
-            self._abandon(receipt.version, previous.version)
+        self._abandoned.update(abandoned_by(receipt.name, receipt, self.adapters))
         if receipt.version is not None:
             self._versions.record(receipt.name, receipt.version, receipt.digest)
         self.adapters[receipt.name] = receipt
@@ -140,17 +139,6 @@ class State:
         if weights := self.weights:
             described["weights"] = {"version": weights.version, "digest": weights.digest}
         return described
-
-    def _abandon(self, version: int | None, latest: int | None) -> None:
-        """Note the adapters that kept pace with `policy` beyond the version that it goes back to, such as its average.
-
-        One of them may have been pushed for a step whose policy never was.
-        """
-        if version is None or latest is None or version > latest:
-            return
-        for name, other in self.adapters.items():
-            if name != POLICY and other.version is not None and version < other.version <= latest + 1:
-                self._abandoned.add(name)
 
     def _check_fresh(self, name: str | None, min_version: int) -> None:
         """A trainer that pushes no adapter counts its steps by the weights."""

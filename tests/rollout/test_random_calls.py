@@ -5,8 +5,8 @@ import pytest
 from rollout import base_weights
 from rollout.runners.prompt_cache import PromptCache
 from rollout.runners.shortcuts import Shortcuts
+from rollout.runtime import state
 from rollout.runtime.scheduler import Scheduler
-from rollout.runtime.state import State
 from tests.support.needs import soak_unless
 from tests.support.random_calls import Run
 from weightsync.receiver import Receiver
@@ -56,7 +56,7 @@ PLANTED = {
     "stale folded weights": (Shortcuts, "follow", lambda shortcuts, adapters: None),
     "copies taken from a running batch": (Shortcuts, "release_if_idle", Shortcuts.release),
     "an adapter ahead of its weights": (Scheduler, "_add_barrier", overtakes_everything),
-    "an abandoned adapter": (State, "_abandon", lambda state, version, latest: None),
+    "an abandoned adapter": (state, "abandoned_by", lambda name, pushed, served: []),
     "a stack in another order": (Receiver, "activate", in_sorted_order),
 }
 
