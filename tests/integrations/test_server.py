@@ -76,6 +76,10 @@ def test_each_sde_type_has_the_trainers_log_probs(serve, run, name):
             assert ("negative_prompt_embeds" in output.extra_fields) == bool(scale)
             assert trainer.gap(output, **params) < ROUNDING
     assert Trainer(name, seed=1).gap(output, **params) > 10 * ROUNDING
+    params = {"sde_type": "dance_sde", "sde_window_size": 2, "sde_window_range": [4, 6]}
+    output = run(server.generate(**trainer.call(**params)))
+    assert trainer.steps_of(output) == [4, 5]  # the trainer scores the last step as stochastic too
+    assert trainer.gap(output, **params) < ROUNDING
 
 
 @BOTH

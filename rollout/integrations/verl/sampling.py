@@ -54,7 +54,7 @@ def request_for(params: Params, **arguments: Any) -> Request:
         steps=steps,
         seed=seed,
         sampler=sampler,
-        eta=eta,
+        eta=[eta] * steps,  # the trainer scores every step of the window as stochastic, even the last
         window=_window(params, steps, seed),
         height=params.get("height"),
         width=params.get("width"),
