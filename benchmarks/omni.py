@@ -4,20 +4,25 @@ import itertools
 import tempfile
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
 import lora
 import rollout
 import weightsync
-from benchmarks import models, omni_peer
+from benchmarks import models
 from benchmarks.timing import Row, Work, interleave
 from tests.support import engines, tiny
 
+_OMNI: dict[str, Any] = {
+    "backend": "vllm-omni",
+    "enforce_eager": True,
+    "engine_backend": "tests.support.omni_spy.NoWarmUp",
+}
+
 
 def run(device: torch.device) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch(omni_peer.WARM_UP):
+    with tempfile.TemporaryDirectory() as folder:
         yield from _pushes(folder, device)
         for name, dtype in itertools.product(("qwen", "sd35", "flux", "wan"), (torch.float32, torch.bfloat16)):
             _print_gap(name, dtype, f"{folder}/{name}", device)
@@ -35,7 +40,7 @@ def _pushes(folder: str, device: torch.device) -> Iterator[Row]:
     with rollout.Engine(folder, device=device, dtype="bfloat16") as theirs:
         peer = _pusher(theirs, adapters)
         for ranks in (1, 2) if device.type == "cpu" or torch.cuda.device_count() > 1 else (1,):
-            with rollout.Engine(folder, backend="vllm-omni", enforce_eager=True, tensor_parallel_size=ranks) as ours:
+            with rollout.Engine(folder, tensor_parallel_size=ranks, **_OMNI) as ours:
                 times = interleave({"ours": _pusher(ours, adapters), "peer": peer}, 15, warm=3)
             label = work if ranks == 1 else "... on two tensor-parallel ranks"
             yield Row(label, "the diffusers back end", times["ours"], times["peer"], 1 / 2)
@@ -53,7 +58,7 @@ def _print_gap(name: str, dtype: torch.dtype, folder: str, device: torch.device)
     stored = type(made.transformer).from_pretrained(folder, subfolder="transformer", dtype=dtype)
     torch.manual_seed(0)
     trainer = models.with_peft(torch.nn.Module.to(stored, device), 4, models.ATTENTION)
-    with rollout.Engine(folder, backend="vllm-omni", dtype=dtype, enforce_eager=True) as engine:
+    with rollout.Engine(folder, dtype=dtype, **_OMNI) as engine:
         engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=0))
         batch = engine.generate(engines.request(name, sampler="flow", steps=10, group_size=4))
     gaps = (rollout.replay(trainer, batch).cpu() - batch.log_probs).abs()

@@ -2,16 +2,18 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from rollout import schema
+from rollout.errors import NoTrajectory
 from rollout.families import family_named
 from rollout.families.per_prompt import check_count, of_group
-from rollout.omni.models import MODELS, Outline, as_stock_pipeline
+from rollout.omni.models import MODELS, Outline, as_stock_pipeline, checkpoint_parameters
 from rollout.omni.recording import EMBEDDINGS, ORDER
+from rollout.omni.rpc import Output
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout, samples_of
@@ -36,6 +38,8 @@ _OURS = (
 )
 # A family's settings that vLLM-Omni has under the same names. All are given, as its defaults are not diffusers'.
 _SETTINGS = ("height", "width", "num_frames", "guidance_scale", "guidance_scale_2", "max_sequence_length", "sigmas")
+# The inputs that have an effect in a trajectory, where the family takes them. vLLM-Omni reads no others.
+_READ = (*_PROMPT_FIELDS, *_SETTINGS, "true_cfg_scale", "latents", "mu")
 
 
 class GroupCall(NamedTuple):
@@ -45,9 +49,7 @@ class GroupCall(NamedTuple):
     order: dict[str, Any] | None = None  # for the ranks' recorder, if a trajectory is wanted
     starts: Mapping[int, torch.Tensor] | None = None  # its given latents, by member
 
-    def sampling_parameters(self, rows: Rows) -> Any:
-        from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
+    def sampling_parameters(self, rows: Rows) -> dict[str, Any]:
         parameters = dict(self.parameters)
         if "latents" in parameters:
             parameters["latents"] = parameters["latents"][list(rows.samples)]
@@ -55,25 +57,22 @@ class GroupCall(NamedTuple):
             members = [member for _, member in rows.identities()]
             seed, group, _ = self.label.noise(0)
             order = self.order | {"seed": seed, "group": group, "members": members, "latents": self._latents(members)}
-            parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
+            parameters["extra_args"] = {ORDER: order}
         generators = pixels.generators(self.label, rows)
-        return OmniDiffusionSamplingParams(**parameters, num_outputs_per_prompt=len(generators), generator=generators)
+        return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
-    def rollout(self, output: Any, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
-        if not len(output.images):
-            raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
-        others = output.multimodal_output or {}
-        audio, rate = sound.waveforms(others.get("audio"), len(rows.samples)), others.get("audio_sample_rate")
+    def rollout(self, output: Output, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
+        audio, rate = sound.waveforms(output.audio, len(rows.samples)), output.audio_rate
         plain = pixels.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
         if not self.order:
             return plain
-        recorded = output.trajectory_timesteps
+        recorded = output.recorded
         spec, conditioning = schema.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
         samples = [dataclasses.replace(one, spec=spec, conditioning=conditioning) for one in samples_of(plain)]
         tensors = {
             "media": plain.media,
-            "latents": output.trajectory_latents,
-            "log_probs": output.trajectory_log_probs,
+            "latents": output.latents,
+            "log_probs": output.log_probs,
             "final_latents": recorded["final_latents"],
         }
         return Rollout(samples, tensors, policy.version, policy.digest)
@@ -85,8 +84,8 @@ class GroupCall(NamedTuple):
         return torch.stack([self.starts[member if member in self.starts else 0] for member in members])
 
 
-def calls_for(request: Request, share: Share, outline: Callable[[], Outline]) -> dict[int, GroupCall]:
-    """One for each of the share's groups. `outline` asks the ranks, and only if a trajectory is wanted."""
+def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    """One for each of the share's groups."""
     refused = {
         "branch from a rollout's latents, or decode them": bool(request.starts),
         "take tail_steps": request.tail_steps is not None,
@@ -96,52 +95,69 @@ def calls_for(request: Request, share: Share, outline: Callable[[], Outline]) ->
     if asked := [what for what, present in refused.items() if present]:
         raise ValueError(f"the vllm-omni back end cannot {asked[0]}; use backend='diffusers'")
     if pixels.trajectory_fields(request):
-        return _recorded_calls(request, share, outline())
-    return {group: _plain_call(request, share, group) for group in share.members(request.group_size)}
+        return _recorded_calls(request, share, outline)
+    return _plain_calls(request, share, outline)
 
 
-def _plain_call(request: Request, share: Share, group: int) -> GroupCall:
-    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
+def _plain_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
     inputs = {name: value for name, value in (request.inputs or {}).items() if name not in _PLAIN_PROMPT_FIELDS}
     if request.prompts is None and "prompt_embeds" not in (request.inputs or {}):
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
     if "latents" in inputs and len(inputs["latents"]) != request.size:
         raise ValueError(f"latents has {len(inputs['latents'])} rows for {request.size} samples")
-    prompt = _prompt(request, group)
-    if "image" in inputs:
-        image = Prompt(None, inputs, group, request.groups).part("image", inputs.pop("image"))
-        prompt["multi_modal_data"] = {"image": image}
-    accepted = {field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)} - {*_OURS}
-    if unknown := [name for name in inputs if name not in accepted or "trajectory" in name]:
+    given = {name: value for name, value in inputs.items() if name != "image"}
+    accepted = {*outline["parameters"]} - {*_OURS}
+    if unknown := [name for name in given if name not in accepted or "trajectory" in name]:
         raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
-    sizes = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
-    parameters = sizes | inputs | {"num_inference_steps": request.steps}
-    return GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
+    if unread := [name for name in inputs if name in outline.get("unread", ())]:
+        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it")
+    fields = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
+    parameters = {name: value for name, value in fields.items() if value is not None} | given
+    if outline["model"]:
+        parameters = _stock_defaults(request, outline) | parameters
+        parameters |= checkpoint_parameters(outline, parameters)
+    parameters["num_inference_steps"] = request.steps
+    calls = {}
+    for group in share.members(request.group_size):
+        prompt = _prompt(request, group, outline)
+        if "image" in inputs:
+            image = Prompt(None, inputs, group, request.groups).part("image", inputs["image"])
+            prompt["multi_modal_data"] = {"image": image}
+        calls[group] = GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
+    return calls
+
+
+def _stock_defaults(request: Request, outline: Outline) -> dict[str, Any]:
+    """What the stock pipeline takes where a request is silent. An input image decides the size itself."""
+    silent = Request("any", steps=request.steps, seed=0, guidance_scale=request.guidance_scale)
+    settings = family_named(MODELS[outline["name"]].family).settings(as_stock_pipeline(outline), silent)
+    sizes = () if "image" in (request.inputs or {}) else ("height", "width")
+    return {name: settings[name] for name in ("guidance_scale", "num_frames", *sizes) if name in settings}
 
 
 def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    if outline["no_trajectory"]:
+        raise NoTrajectory(outline["no_trajectory"])
     model = MODELS[outline["name"]]
     inputs = {**model.defaults, **(request.inputs or {})}
-    ignored = model.ignores + (EMBEDDINGS if outline["stepwise"] else ())
-    if unread := [name for name in inputs if name in ignored]:
-        mode = " in step mode" if outline["stepwise"] else ""
-        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it{mode}")
     extra_args = inputs.pop("extra_args", {})
     if not isinstance(extra_args, Mapping):
         raise ValueError(f"extra_args must be a dict, not {extra_args!r:.200}")
     if unread := [name for name in extra_args if name not in model.extra_args]:
         raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
     request = dataclasses.replace(request, inputs=inputs)
-    family, pipeline = family_named(model.family), as_stock_pipeline(outline)
+    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
+    read = {*_READ} - {*EMBEDDINGS} if outline["stepwise"] else _READ
+    if unread := [name for name in inputs if name not in read]:
+        mode = " in step mode" if unread[0] in EMBEDDINGS else " for a trajectory"
+        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it{mode}")
     spec, shape = spec_for(family, pipeline, request, share.total)
-    request = model.adapted(request, extra_args)
-    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps, "extra_args": dict(extra_args)}
+    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
     given = given_latents(family, pipeline, request, spec.settings, shape)
     calls = {}
     for group, members in share.members(request.group_size).items():
-        prompt = _prompt(request, group)
+        prompt = _prompt(request, group, outline)
         for name in ("prompt_embeds", "negative_prompt_embeds"):
             if name in prompt:  # Qwen-Image insists on a mask, and the others do not read one
                 prompt.setdefault(f"{name}_mask", torch.ones(len(prompt[name]), dtype=torch.int64))
@@ -157,15 +173,18 @@ def _parameters(spec: SamplingSpec, outline: Outline) -> dict[str, Any]:
         raise ValueError("guidance_scale_2 must be at least 1: vLLM-Omni would take a lower one for 1")
     parameters = {name: settings[name] for name in _SETTINGS if name in settings}
     parameters["true_cfg_scale"] = settings.get("true_cfg_scale") if settings["guided"] else 1.0
-    parameters["boundary_ratio"] = outline.get("config", {}).get("boundary_ratio")
+    parameters["boundary_ratio"] = outline.get("boundary_ratio")
+    if not settings["guided"]:
+        parameters.pop("guidance_scale_2", None)  # by itself it would turn vLLM-Omni's guidance on
     return parameters
 
 
-def _prompt(request: Request, group: int) -> dict[str, Any]:
+def _prompt(request: Request, group: int, outline: Outline) -> dict[str, Any]:
     inputs = request.inputs or {}
     names = [name for name in _PROMPT_FIELDS if name in inputs]
     for name in names:
         if not isinstance(inputs[name], str):
             check_count(name, inputs[name], request.groups)
     given = {name: of_group(inputs[name], group) for name in names}
-    return {"prompt": of_group(request.prompts, group) or "", **given}
+    prompt = {"prompt": of_group(request.prompts, group) or "", **given}
+    return MODELS[outline["name"]].adapted(prompt) if outline["model"] else prompt

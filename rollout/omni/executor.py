@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import itertools
 import logging
 import os
@@ -9,15 +10,16 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import torch
 
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
-from rollout.omni.rpc import WORKER_EXTENSION, Ranks
+from rollout.omni.process import OmniProcess, environment_for
+from rollout.omni.rpc import WORKER_EXTENSION, Output, Ranks, Stopped
 from rollout.omni.weights.spool import Extent, Spool
-from rollout.omni.workers import Workers
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners.loading import dtype_named
@@ -57,6 +59,8 @@ class OmniExecutor:
 
     def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
         self._options = _omni_options(config, **options)
+        self._environment = environment_for(config.device)  # a later start must take the same cards
+        self._kind = None if config.device is None else torch.device(config.device).type
         self._rank_options: dict[str, Any] = {
             "sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir),
             "fused_lora": fused_lora,
@@ -73,7 +77,7 @@ class OmniExecutor:
         self._stop_signal = stopping.new_signal()
         self._depth = Depth()
         self._identity: dict[str, str] = {}
-        self._omni: Any = None  # while it is not running
+        self._omni: Ranks | None = None  # while it is not running
         self._start()
         if config.asleep:
             self.sleep(1, False)
@@ -83,7 +87,7 @@ class OmniExecutor:
         try:
             fields = self._send(number, update.manifest, parcel, versioned)
         except Exception:
-            self._call("discard_numbered", number)  # on the ranks that took it
+            self._discard(number)  # on the ranks that took it
             raise
         return _Staged(Receipt(**fields), number, update.manifest, parcel)
 
@@ -93,7 +97,7 @@ class OmniExecutor:
         try:
             return _StagedWeights(held.manifest.receipt, number, names, self._spool.added(self._total, held, names))
         except BaseException:
-            self._call("discard_numbered", number)
+            self._discard(number)
             raise
 
     def commit(self, staged: _Staged | _StagedWeights, in_use: Collection[Receipt]) -> None:
@@ -111,8 +115,7 @@ class OmniExecutor:
         self._held[staged.receipt] = staged
 
     def discard(self, staged: _Staged | _StagedWeights) -> None:
-        if self._omni:
-            self._call("discard_numbered", staged.number)
+        self._discard(staged.number)
 
     def release(self, receipt: Receipt) -> None:
         if self.state.release(receipt):
@@ -148,7 +151,7 @@ class OmniExecutor:
         return self._omni is not None
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        calls = calls_for(request, share, lambda: self._call("outline"))
+        calls = calls_for(request, share, self._outline)
         inputs = {(share.ticket.call, group): call for group, call in calls.items()}
         return Prepared(Plan({group: group for group in calls}, self._max_batch_size), inputs)
 
@@ -159,13 +162,16 @@ class OmniExecutor:
             group = inputs[rows.call, rows.identities()[0][0]]
             self._call("select_version", work.stack.encode())
             output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            policy = self.state.policy(self._base, work.stack)
+            policy = self.state.policy(self._base, work.stack, others=self._others)
             results.append(group.rollout(output, rows, policy, self._call("finite")))
         return results
 
     def measure(self) -> dict[str, Any]:
-        with self._lock:
-            status = Workers(self._omni).status() if self._omni else {}
+        status = {}
+        with self._lock, contextlib.suppress(Stopped):  # the next call starts another
+            if self._omni:
+                with self._ranks() as ranks:
+                    status = ranks.status()
         known = self.state.describe()
         return {key: value for key, value in status.items() if key not in known}
 
@@ -177,10 +183,10 @@ class OmniExecutor:
         self._held, self._post = {}, Post()
         self._total, self._spool = None, Spool(self._rank_options["sleep_dir"])
 
-    def _generate(self, prompt: dict[str, Any], parameters: Any, control: Control) -> Any:
-        def generate() -> Any:
-            with self._lock:
-                return Ranks(self._omni).generate(prompt, parameters)
+    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
+        def generate() -> Output:
+            with self._ranks() as ranks:
+                return ranks.generate(prompt, parameters)
 
         outcome = stopping.run_stoppably(generate, control, self._stop_signal)
         if error := outcome.exception():
@@ -204,6 +210,10 @@ class OmniExecutor:
     def _send(self, number: int, manifest: bytes, parcel: Parcel, versioned: bool) -> dict[str, Any]:
         return self._post.send(parcel, lambda sent: self._call("stage_numbered", number, manifest, sent, versioned))
 
+    def _discard(self, number: int) -> None:
+        if self._omni:
+            self._call("discard_numbered", number)
+
     def _send_weights(self, number: int, weights: Term[Extent]) -> list[str]:
         with self._ranks() as ranks:
             return ranks.stage_weights(number, weights.manifest.encode(), self._spool.address(weights.held))[0]
@@ -211,7 +221,7 @@ class OmniExecutor:
     def _commit_weights(self, number: int) -> None:
         with self._ranks() as ranks:
             ranks.call("commit_numbered", number, [])
-            self._base = ranks.base()
+            self._base, self._others = ranks.base(), ranks.others()
 
     def _call(self, verb: str, *args: Any) -> Any:
         """The first rank's result."""
@@ -221,31 +231,33 @@ class OmniExecutor:
     @contextlib.contextmanager
     def _ranks(self) -> Iterator[Ranks]:
         with self._lock:
-            if self._omni is None:
-                self._start()
-            with interrupts.held():
-                yield Ranks(self._omni)
+            ranks = self._omni or self._start()
+            try:
+                with interrupts.held():
+                    yield ranks
+            except Stopped:
+                self._stop()
+                raise
 
-    def _start(self) -> None:
-        from vllm_omni.entrypoints.omni import Omni
-
-        self._omni = Omni(**self._options)
+    def _start(self) -> Ranks:
+        self._omni = ranks = OmniProcess(self._options, self._environment, self._kind)
         try:
-            self._restore()
+            self._restore(ranks)
         except BaseException:
             self._stop()
             raise
+        return ranks
 
     def _stop(self) -> None:
         omni, self._omni = self._omni, None
         if omni:
             omni.close()
 
-    def _restore(self) -> None:
+    def _restore(self, omni: Ranks) -> None:
         """Bring new workers to this engine's state."""
         self._call("configure", self._rank_options)
         self._call("stop_at", str(self._stop_signal))
-        ranks = Ranks(self._omni).call("identity")
+        ranks = omni.call("identity")
         if len(ranks) < (wanted := getattr(self._options.get("parallel_config"), "world_size", 1)):
             raise ValueError(
                 f"parallel_config asks for {wanted} ranks, but vLLM-Omni's own settings for this model overrode it "
@@ -254,7 +266,8 @@ class OmniExecutor:
         identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
         self._identity = self._identity or identity
         check_identity(identity, self._identity)
-        self._base = Ranks(self._omni).base()
+        self._base, self._others = omni.base(), omni.others()
+        self._outline = self._call("outline")
         if self._total:
             number = next(self._numbers)
             self._send_weights(number, self._total)
@@ -284,15 +297,12 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
         )
     if config.offload not in _OFFLOADS:
         raise ValueError(f"offload must be one of {tuple(_OFFLOADS)}, not {config.offload!r}")
-    try:
-        from vllm_omni.platforms import current_omni_platform
-    except ImportError as error:
-        raise ImportError(f"the vllm-omni back end needs lorasync's `vllm` extra: {error}") from error
-    kind = current_omni_platform.device_type
-    if config.device is not None and str(config.device) != kind:
-        raise ValueError(f"vLLM-Omni places its workers itself, on {kind}, not {config.device}")
+    if not importlib.util.find_spec("vllm_omni"):
+        raise ImportError("the vllm-omni back end needs lorasync's `vllm` extra: vllm_omni is not installed")
     made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}
     made |= options
+    if options.get("revision") and not os.path.exists(config.model):  # its pipelines would load the main branch
+        made["model"] = huggingface_hub.snapshot_download(made["model"], revision=options["revision"])
     if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
         if "parallel_config" in options:
             raise ValueError("give tensor_parallel_size or parallel_config, not both")

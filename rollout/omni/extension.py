@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from rollout.omni import stopping
 from rollout.omni.parcels import Address
+from rollout.omni.rpc import refusal_of
 from rollout.omni.weights.plan import Plan, Read
 from rollout.omni.weights.spool import Spooled
 from rollout.omni.worker import OmniWorker
@@ -23,7 +23,7 @@ from weightsync.weights.update import WeightsUpdate
 
 _VERBS = {  # the methods of OmniWorker that a caller may name
     *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
-    *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at"),
+    *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at", "others"),
     *("base", "identity", "base_record", "finite", "outline", "resolve", "deselect_version", "weights_version"),
 }
 
@@ -192,7 +192,7 @@ def _on_every_rank(work: Callable[[], Any]) -> list[Any]:
     except _Refused:
         raise
     except Exception as error:
-        outcome = {"error": type(error).__name__, "message": str(error), "traceback": traceback.format_exc()}
+        outcome = refusal_of(error)
     outcomes = [outcome] * torch.distributed.get_world_size()
     if len(outcomes) > 1:
         torch.distributed.all_gather_object(outcomes, outcome, group=get_world_group().cpu_group)

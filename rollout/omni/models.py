@@ -1,25 +1,25 @@
-"""The pipelines of vLLM-Omni that give trajectories, and what a family needs to know of a running one."""
+"""The pipelines of vLLM-Omni that have a family, and what it needs to know of a running one and of its checkpoint."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from lora.names import denoisers_of
-from rollout.errors import NoTrajectory
-from rollout.request import Request, check_float
+from rollout.request import check_float
 
 Outline = dict[str, Any]  # plain values, as it crosses vLLM-Omni's RPC
 
+_EULER = "FlowMatchEulerDiscreteScheduler"
+_UNIPC = "UniPCMultistepScheduler"
 
-def _packed(pipeline: Any) -> Outline:
+
+def _packed(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     model = pipeline.transformer
     return _image(pipeline) | {"model": {"in_channels": model.in_channels, "guidance_embeds": model.guidance_embeds}}
 
 
-def _sd3(pipeline: Any) -> Outline:
-    if pipeline.scheduler.config.get("use_dynamic_shifting"):
-        raise NoTrajectory("with use_dynamic_shifting, vLLM-Omni shifts SD3's schedule by its channels, not its size")
+def _sd3(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     model = pipeline.transformer
     sizes = {"in_channels": model.in_channels, "patch_size": model.patch_size}
     return _image(pipeline) | {"default_sample_size": model.sample_size, "model": sizes}
@@ -29,95 +29,153 @@ def _image(pipeline: Any) -> Outline:
     return {
         "default_sample_size": pipeline.default_sample_size,
         "vae_scale_factor": pipeline.vae_scale_factor,
-        "scheduler": dict(pipeline.scheduler.config),
+        "unread": ["image"],
     }
 
 
-def _wan(pipeline: Any) -> Outline:
-    """vLLM-Omni does not read the checkpoint's own boundary, so each request tells it."""
-    from diffusers import DiffusionPipeline
-
-    ratio = pipeline.boundary_ratio
-    if ratio is None:
-        ratio = DiffusionPipeline.load_config(pipeline.od_config.model).get("boundary_ratio")
-    model = pipeline.transformer_config
+def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
+    """vLLM-Omni reads neither the checkpoint's boundary nor its scheduler, so each request tells it."""
+    denoisers = denoisers_of(pipeline)
+    ratio = index.get("boundary_ratio") if pipeline.boundary_ratio is None else pipeline.boundary_ratio
+    model = next(iter(denoisers.values())).config
+    takes_image = pipeline.expand_timesteps or "I2V" in type(pipeline).__name__
+    two_experts = "transformer_2" in denoisers
     return {
         "vae_scale_factor_spatial": pipeline.vae_scale_factor_spatial,
         "vae_scale_factor_temporal": pipeline.vae_scale_factor_temporal,
-        "scheduler": {"num_train_timesteps": pipeline.scheduler.config.num_train_timesteps},
         "model": {"in_channels": model.in_channels, "patch_size": list(model.patch_size)},
-        "config": {
-            "boundary_ratio": ratio if "transformer_2" in denoisers_of(pipeline) else None,
-            "expand_timesteps": pipeline.expand_timesteps,
-        },
+        "config": {"boundary_ratio": ratio if two_experts else None, "expand_timesteps": pipeline.expand_timesteps},
+        "boundary_ratio": (ratio or 0.0) if two_experts else None,  # it would take None for 0.875
+        "flow_shift": pipeline.od_config.flow_shift,
+        "unread": ["sigmas"] if takes_image else ["sigmas", "image"],
     }
 
 
-def _for_wan(request: Request, extra_args: Mapping[str, Any]) -> Request:
+def _for_wan(prompt: dict[str, Any]) -> dict[str, Any]:
     """vLLM-Omni does not clean text as diffusers does, and fails on an empty prompt, though not on a space."""
     from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
-    def cleaned(texts: Sequence[str] | str) -> list[str]:
-        return [prompt_clean(text) or " " for text in ([texts] if isinstance(texts, str) else texts)]
-
-    inputs = dict(request.inputs or {})
-    if request.prompts and "negative_prompt_embeds" in inputs:
+    if "negative_prompt_embeds" in prompt and "prompt_embeds" not in prompt:
         raise ValueError("negative_prompt_embeds would be ignored: vLLM-Omni's Wan reads it only beside prompt_embeds")
-    if (shift := check_float("flow_shift", extra_args.get("flow_shift", 1))) <= 0:
-        raise ValueError(f"flow_shift must be above 0, not {shift}")
-    if (solver := extra_args.get("sample_solver", "unipc")) not in ("unipc", "euler"):
-        raise ValueError(f"sample_solver must be 'unipc' or 'euler', not {solver!r}")
-    if "negative_prompt" in inputs:
-        inputs["negative_prompt"] = cleaned(inputs["negative_prompt"])
-    return dataclasses.replace(request, prompts=request.prompts and cleaned(request.prompts), inputs=inputs)
+    return prompt | {name: prompt_clean(text) or " " for name, text in prompt.items() if isinstance(text, str)}
 
 
 class Model(NamedTuple):
     family: str
-    outline: Callable[[Any], Outline]
-    ignores: tuple[str, ...] = ()  # inputs of the family's that this pipeline does not read
+    outline: Callable[[Any, Mapping[str, Any]], Outline]  # given the pipeline and its model_index.json
+    scheduler: str = _EULER  # the one that its own loop follows, whichever the checkpoint has
+    unfollowed: tuple[str, ...] = ()  # options of that scheduler's that its own loop does not follow
     defaults: Mapping[str, Any] = MappingProxyType({})  # inputs for which its default stands, not the family's
-    extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that it reads
-    # Given a request that the family has checked, and its extra_args.
-    adapted: Callable[[Request, Mapping[str, Any]], Request] = lambda request, _: request
+    extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that a request for a trajectory may have
+    adapted: Callable[[dict[str, Any]], dict[str, Any]] = dict  # given one prompt's texts and embeddings
+    trajectories: bool = True
 
 
+_RESPACING = (
+    "use_dynamic_shifting",
+    "use_karras_sigmas",
+    "use_exponential_sigmas",
+    "use_beta_sigmas",
+    "shift_terminal",
+)
+_WAN = Model("wan", _wan, _UNIPC, _RESPACING, extra_args=("flow_shift",), adapted=_for_wan)
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
 MODELS = {
     "QwenImagePipeline": Model("qwen-image", _packed, defaults={"max_sequence_length": 1024}),
-    "FluxPipeline": Model("flux", _packed, ("prompt_2", "negative_prompt_2")),
-    "StableDiffusion3Pipeline": Model(
-        "sd3", _sd3, ("prompt_2", "prompt_3", "negative_prompt_2", "negative_prompt_3", "clip_skip", "mu")
-    ),
-    "Wan22Pipeline": Model("wan", _wan, ("sigmas",), extra_args=("flow_shift", "sample_solver"), adapted=_for_wan),
+    "FluxPipeline": Model("flux", _packed),
+    # It would shift by the latents' channels, not by their size.
+    "StableDiffusion3Pipeline": Model("sd3", _sd3, unfollowed=("use_dynamic_shifting",)),
+    "Wan22Pipeline": _WAN,
+    "Wan22I2VPipeline": _WAN._replace(trajectories=False),
 }
 
 
 def outline_of(pipeline: Any, config: Any) -> Outline:
-    """On a rank. Raises `NoTrajectory` if this pipeline, as it is set up, can give none."""
+    """Describe a rank's pipeline. Its "model" is None if no family says how it should sample."""
+    from diffusers import AutoModel, DiffusionPipeline, FlowMatchEulerDiscreteScheduler
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
     name = type(pipeline).__name__
-    if name not in MODELS:
-        raise NoTrajectory(f"vLLM-Omni's {name} gives media but no trajectory; those that do are {', '.join(MODELS)}")
+    outline = {
+        "name": name,
+        "model": None,
+        "stepwise": bool(config.step_execution),
+        "no_trajectory": why_no_trajectory(pipeline, config),
+        "parameters": [field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)],
+    }
+    if name not in MODELS or getattr(pipeline, "is_dmd", False):
+        return outline
+    index: Any = DiffusionPipeline.load_config(config.model)
+    outline["scheduler_class"] = index["scheduler"][1]
+    outline["scheduler"] = FlowMatchEulerDiscreteScheduler.load_config(config.model, subfolder="scheduler")
+    outline["denoisers"] = {one: AutoModel.load_config(config.model, subfolder=one) for one in denoisers_of(pipeline)}
+    return outline | MODELS[name].outline(pipeline, index)
+
+
+def why_no_trajectory(pipeline: Any, config: Any) -> str | None:
+    """The reason, if this pipeline as it is set up can give no trajectory."""
+    name, giving = type(pipeline).__name__, [name for name, model in MODELS.items() if model.trajectories]
+    if name not in giving:
+        return f"vLLM-Omni's {name} gives media but no trajectory; those that do are {', '.join(giving)}"
     if getattr(pipeline, "is_dmd", False):
-        raise NoTrajectory("vLLM-Omni samples a distilled Wan with no scheduler, so it gives no trajectory")
+        return "vLLM-Omni samples a distilled Wan with no scheduler, so it gives no trajectory"
     if config.cache_backend not in (None, "none"):
-        raise NoTrajectory(
+        return (
             f"cache_backend={config.cache_backend!r} reuses earlier steps' predictions, which no trainer can score, "
             "so it gives no trajectory"
         )
     if config.parallel_config.pipeline_parallel_size > 1:
-        raise NoTrajectory("with pipeline parallelism vLLM-Omni gives media but no trajectory")
-    return {"name": name, "stepwise": bool(config.step_execution), **MODELS[name].outline(pipeline)}
+        return "with pipeline parallelism vLLM-Omni gives media but no trajectory"
+    return None
 
 
-def as_stock_pipeline(outline: Outline) -> SimpleNamespace:
+def as_stock_pipeline(outline: Outline, flow_shift: Any = None) -> SimpleNamespace:
     """Enough of diffusers' pipeline for the family to check a request, so that it means the same on both back ends."""
-    from diffusers import FlowMatchEulerDiscreteScheduler
+    import diffusers
 
+    scheduler_class = getattr(diffusers, outline["scheduler_class"])
+    stored = next(iter(outline["denoisers"].values()))  # a file may leave out what has a default
     parts = {
-        "transformer": SimpleNamespace(config=SimpleNamespace(**outline["model"])),
-        "scheduler": FlowMatchEulerDiscreteScheduler.from_config(outline["scheduler"]),
+        "transformer": SimpleNamespace(config=SimpleNamespace(**stored | outline["model"])),
+        "scheduler": scheduler_class.from_config(_scheduler_config(outline, flow_shift)),
         "config": SimpleNamespace(**outline.get("config", {})),
         "text_encoder": True,
     }
     return SimpleNamespace(**outline | parts)
+
+
+def checkpoint_parameters(outline: Outline, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampling parameters that make vLLM-Omni's own loop follow the checkpoint, or a `ValueError` if none do."""
+    model, extra_args = MODELS[outline["name"]], parameters.get("extra_args") or {}
+    if not isinstance(extra_args, Mapping):
+        raise ValueError(f"extra_args must be a dict, not {extra_args!r:.200}")
+    unfollowed = [f"scheduler's {option}" for option in model.unfollowed if outline["scheduler"].get(option)]
+    if outline["scheduler_class"] != model.scheduler:
+        unfollowed = [outline["scheduler_class"]]
+    is_wan = model.family == "wan"
+    if unfollowed and not (is_wan and "sample_solver" in extra_args):
+        raise ValueError(
+            f"vLLM-Omni's own loop does not follow this checkpoint's {unfollowed[0]}. Ask for a trajectory, which "
+            "does, with sampler='flow' and eta=0, or use backend='diffusers'"
+        )
+    if not is_wan:
+        return {}
+    shift = _scheduler_config(outline, extra_args.get("flow_shift")).get(_shift_option(outline), 1.0)
+    return {
+        "boundary_ratio": parameters.get("boundary_ratio", outline["boundary_ratio"]),
+        "extra_args": {**extra_args, "flow_shift": shift},
+    }
+
+
+def _scheduler_config(outline: Outline, flow_shift: Any) -> dict[str, Any]:
+    """The checkpoint's, with a request's shift or else the engine's, if either has one."""
+    shift = outline.get("flow_shift") if flow_shift is None else flow_shift
+    if shift is None:
+        return outline["scheduler"]
+    if check_float("flow_shift", shift) <= 0:
+        raise ValueError(f"flow_shift must be above 0, not {shift}")
+    return outline["scheduler"] | {_shift_option(outline): float(shift)}
+
+
+def _shift_option(outline: Outline) -> str:
+    return "shift" if outline["scheduler_class"] == _EULER else "flow_shift"

@@ -17,8 +17,6 @@ from rollout.runners.denoise import GroupInputs, Position, Trajectory
 from rollout.runners.labels import GroupLabel
 from rollout.sampling import noise
 from rollout.sampling.precision import Precision
-from rollout.sampling.schedule import Schedule
-from rollout.sampling.spec import Conditioning
 
 ORDER = "lorasync"  # the key, in a request's `extra_args`, of what `calls.py` asks for
 EMBEDDINGS = tuple(
@@ -31,9 +29,16 @@ EMBEDDINGS = tuple(
 class Recording:
     """One request's samples, all of one prompt. Their latents stay here, in float32; the pipeline gets copies."""
 
-    def __init__(self, order: Mapping[str, Any], pipeline: Any, schedule: Schedule, conditioning: Conditioning) -> None:
+    def __init__(self, order: Mapping[str, Any], pipeline: Any, given: Mapping[str, Any]) -> None:
+        """`given` has the very tensors that the pipeline is about to give its denoiser."""
         spec = schema.decode_spec(json.loads(order["spec"]))
+        # In the place of the pipeline's, whose scheduler need not be the checkpoint's. It would round them so.
+        timesteps = torch.cat([spec.schedule.at_step(step, 1) for step in range(len(spec.schedule.timesteps))])
+        timesteps = timesteps.to(given["latents"].dtype).to(timesteps.dtype)
+        self.timesteps = timesteps.to(given["timesteps"].device)
+        schedule = dataclasses.replace(spec.schedule, timesteps=tuple(timesteps.tolist()))
         self._spec = dataclasses.replace(spec, schedule=schedule, precision=Precision.current(), wide_outputs=False)
+        conditioning = {name: given[name][0] for name in EMBEDDINGS if given.get(name) is not None}
         self._conditioning = conditioning
         self._denoisers = Denoisers(pipeline, family_named(spec.family).denoisers, pipeline.device)
         self._index = 0
@@ -117,15 +122,15 @@ class Recorder:
             return diffuse(*args, **kwargs)
         given = inspect.signature(type(self._pipeline).diffuse).bind(None, *args, **kwargs).arguments
         del given["self"]
-        self._recording = self._begin(self._order, self._pipeline.scheduler, given)
-        return diffuse(**given | {"latents": self._recording.like(given["latents"])})
+        self._recording = recording = Recording(self._order, self._pipeline, given)
+        return diffuse(**given | {"latents": recording.like(given["latents"]), "timesteps": recording.timesteps})
 
     def _prepare_encode(self, prepare_encode: Any, state: Any, **kwargs: Any) -> Any:
         """In step mode each request has a scheduler of its own, which lives as long as the request."""
         result = prepare_encode(state, **kwargs)
         if order := order_in(state.sampling):
-            state.scheduler.recording = self._begin(order, state.scheduler, vars(state))
-            state.latents = state.scheduler.recording.like(state.latents)
+            state.scheduler.recording = recording = Recording(order, self._pipeline, vars(state))
+            state.latents, state.timesteps = recording.like(state.latents), recording.timesteps
         return result
 
     def _post_decode(self, post_decode: Any, state: Any, **kwargs: Any) -> Any:
@@ -143,20 +148,10 @@ class Recorder:
         recording.step(prediction)
         return recording.like(latents)
 
-    def _begin(self, order: Mapping[str, Any], scheduler: Any, given: Mapping[str, Any]) -> Recording:
-        """From the very tensors that the denoiser is about to be given."""
-        timesteps = scheduler.timesteps
-        if timesteps.is_floating_point():
-            timesteps = timesteps.to(given["latents"].dtype)  # as the pipeline rounds them
-        sigmas, train_steps = scheduler.sigmas.tolist(), scheduler.config.num_train_timesteps
-        schedule = Schedule(tuple(timesteps.tolist()), tuple(sigmas), train_steps=train_steps)
-        conditioning = {name: given[name][0] for name in EMBEDDINGS if given.get(name) is not None}
-        return Recording(order, self._pipeline, schedule, conditioning)
-
 
 @torch.inference_mode(False)
 def _for_autograd(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Host copies that a loss can use. A single rank runs in the caller's process, and in inference mode."""
+    """Host copies that a loss can use. The lone rank of a user's `Omni` runs in their process, in inference mode."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 

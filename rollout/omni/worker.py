@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ class OmniWorker(Worker):
         self._version = None
 
     def outline(self) -> Outline:
-        return outline_of(self._runner.pipeline, self._runner.od_config)
+        return self._outline
 
     def stop_at(self, signal: str) -> None:
         """From now on, stop a request when this file appears."""
@@ -140,7 +141,15 @@ class OmniWorker(Worker):
         pipeline = self._runner.pipeline
         denoisers = denoisers_of(pipeline)
         others = {name: one for name, one in components_of(pipeline).items() if name not in denoisers}
-        return {" and ".join(denoisers): self._base.digest} | base_weights.identity(others, self.device)
+        weights = {" and ".join(denoisers): self._base.digest} | base_weights.identity(others, self.device)
+        # vLLM-Omni's denoisers keep no config, and its scheduler need not be the checkpoint's.
+        stored = {"denoiser": self._runner.od_config.tf_model_config, "checkpoint": self._outline}
+        holders = {name: SimpleNamespace(config=config) for name, config in stored.items()}
+        return weights | base_weights.settings_identity(SimpleNamespace(**vars(pipeline) | others | holders))
+
+    def others(self) -> list[str]:
+        """A line for each component but the denoisers of which this rank's part has new weights."""
+        return self.weights_outside(denoisers_of(self._runner.pipeline))
 
     def base_record(self) -> dict[str, Any]:
         layout = f"vllm-omni on {torch.distributed.get_world_size()} ranks"
@@ -195,6 +204,10 @@ class OmniWorker(Worker):
     @functools.cached_property
     def _base(self) -> Base:
         return base_weights.describe(denoisers_of(self._runner.pipeline), self.device)
+
+    @functools.cached_property
+    def _outline(self) -> Outline:
+        return outline_of(self._runner.pipeline, self._runner.od_config)
 
     def _prepare(self, prompt: dict[str, Any], parameters: Any) -> None:
         """Embeddings travel on the host, and vLLM-Omni's pipelines use them where and as they find them."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
-from rollout.omni.rpc import Ranks
+from rollout.omni.rpc import LocalRanks
 from rollout.omni.weights.spool import Spool
 from rollout.policy import Policy
 from rollout.request import Request, check_float, check_int, check_scales
@@ -26,7 +26,7 @@ class Workers:
     """For an `Omni` made with `worker_extension_cls=WORKER_EXTENSION`. Requests use "policy" once it is pushed."""
 
     def __init__(self, omni: Any) -> None:
-        self._ranks = Ranks(omni)
+        self._ranks = LocalRanks(omni)
         self._post = Post()
         self._parcels: dict[str, Parcel] = {}  # by adapter
 
@@ -39,12 +39,12 @@ class Workers:
             check_int("max_batch_size", max_batch_size, 1)
         served = self._ranks.call("resolve", dict(request.scales), request.min_version)[0]
         share = Share(call.ticket, call.samples, len(call.samples), Stack.decode(served))
-        groups = calls_for(request, share, lambda: self._ranks.call("outline")[0])
+        groups = calls_for(request, share, self._ranks.call("outline")[0])
         self._ranks.call("select_version", served)
         parts: list[Rollout] = []
         try:
-            weights_version = self._ranks.call("weights_version")[0]
-            policy = Policy(self._ranks.base(), share.stack.applied(), weights_version=weights_version)
+            weights_version, others = self._ranks.call("weights_version")[0], self._ranks.others()
+            policy = Policy(self._ranks.base(), share.stack.applied(), weights_version=weights_version, others=others)
             for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
                 rows, group = Rows(call.ticket.call, sum(map(len, parts)), batch, size), groups[batch[0] // size]
                 output = self._ranks.generate(group.prompt, group.sampling_parameters(rows))
@@ -101,6 +101,4 @@ class Workers:
 
     def status(self) -> dict[str, Any]:
         """As an engine's, with bytes summed over the ranks and each one's own under "ranks"."""
-        ranks = self._ranks.call("status")
-        totals = {key: sum(rank[key] for rank in ranks) for key in ranks[0] if key.endswith("_bytes")}
-        return {**ranks[0], **totals, "ranks": ranks}
+        return self._ranks.status()

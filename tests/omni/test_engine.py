@@ -58,6 +58,7 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
         "tensor_parallel_size": ranks,
     }
     options["worker_extension_cls"] = "tests.support.omni_spy.Spy"
+    options["engine_backend"] = "tests.support.omni_spy.NoWarmUp"
     (folder / "rank0.log").unlink(missing_ok=True)
     with private_ray(), rollout.launch(folder, backend="vllm-omni", **options) as engine:
         base = engine.generate(ASK)
@@ -109,6 +110,7 @@ from vllm_omni.entrypoints.omni import Omni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from rollout.omni import WORKER_EXTENSION, Workers
 from tests.support import engines, tiny
+from tests.support.omni import in_this_process
 from tests.support.omni_weights import shifted
 
 omni = Omni(model=sys.argv[1], dtype="float32", enforce_eager=True, worker_extension_cls=WORKER_EXTENSION)
@@ -136,12 +138,13 @@ workers.remove_lora("brief")
 assert (image() == base).all()
 omni.close()
 
+in_this_process().start()
+OPTIONS = {"dtype": "float32", "enforce_eager": True, "engine_backend": "tests.support.omni_spy.NoWarmUp"}
 with engines.engine("qwen", checkpoint_dir=sys.argv[2]) as ours:
     ours.update_lora(update)
     ours.update_weights(weightsync.pack_weights(shifted(tiny.make("qwen").transformer, 7), version=5))
     expected = ours.generate(engines.request("qwen", sampler="flow"))
-options = {"dtype": "float32", "enforce_eager": True, "checkpoint_dir": sys.argv[2]}
-with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
+with rollout.Engine(sys.argv[1], backend="vllm-omni", checkpoint_dir=sys.argv[2], **OPTIONS) as engine:
     before = engine.generate(engines.request("qwen"))
     with pytest.raises(Exception, match="half"):
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
@@ -159,7 +162,7 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", **options) as engine:
 assert engines.engine("qwen", checkpoint_dir=sys.argv[2]).status()["adapters"]["policy"]["version"] == 4
 
 model, ask = tiny.make("qwen"), engines.request("qwen", sampler="flow")
-with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
+with rollout.Engine(sys.argv[1], backend="vllm-omni", **OPTIONS) as engine:
     for version, part in enumerate(("", "to_k.", "img_in")):
         tensors = {name: one for name, one in shifted(model.transformer, version).items() if part in name}
         model.transformer.load_state_dict(tensors, strict=False)
@@ -173,7 +176,7 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", dtype="float32", enforce_e
         engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
     after = engine.generate(ask)
 model.save_pretrained(sys.argv[3])
-with rollout.Engine(sys.argv[3], backend="vllm-omni", dtype="float32", enforce_eager=True) as engine:
+with rollout.Engine(sys.argv[3], backend="vllm-omni", **OPTIONS) as engine:
     loaded = engine.generate(ask)
 for batch in (before, after):
     assert (batch.weights_version, batch.base) == (2, loaded.base)

@@ -2,22 +2,28 @@
 
 import contextlib
 import dataclasses
+import json
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 
 import rollout
 import weightsync
+from rollout.config import EngineConfig
 from rollout.omni import WORKER_EXTENSION, Workers
+from rollout.omni.executor import OmniExecutor
 from rollout.omni.extension import Extension
-from rollout.omni.models import outline_of
+from rollout.omni.models import why_no_trajectory
 from rollout.omni.recording import ORDER, Recorder
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.cluster import require_loopback
+from tests.support.omni import in_this_process
 from tests.support.omni_weights import check_weights, shifted
 from tests.support.trajectories import ROUNDING, check_trajectories, gap
 
@@ -30,11 +36,24 @@ def saved(tmp_path, monkeypatch):
     require_loopback()
     monkeypatch.setattr("vllm_omni.diffusion.diffusion_engine.DiffusionEngine.run_startup_warmup", lambda _: None)
 
-    def save(name):
-        tiny.make(name).save_pretrained(tmp_path / name)
+    def save(name, pipeline=None):
+        (pipeline or tiny.make(name)).save_pretrained(tmp_path / name)
         return str(tmp_path / name)
 
-    return save
+    with in_this_process():
+        yield save
+
+
+def stock_media(pipeline, output, **arguments):
+    """As bytes."""
+    media = getattr(pipeline("a cat", num_inference_steps=4, output_type="np", **arguments), output)
+    return torch.from_numpy(media * 255).round()
+
+
+def from_0999(scheduler):
+    """Before the shift, vLLM-Omni's UniPC spaces its levels from 0.999 to 0, and diffusers' from 1 to 0.001."""
+    set_timesteps, sigmas = scheduler.set_timesteps, np.linspace(0.999, 0, 5)[:-1]
+    return mock.patch.object(scheduler, "set_timesteps", lambda steps, device: set_timesteps(steps, sigmas=sigmas))
 
 
 @pytest.mark.parametrize("name", ["sd35", "flux"])
@@ -50,6 +69,10 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
         embedded = engine.generate(engines.request(name, sampler="flow", prompts=None, inputs=inputs))
         torch.testing.assert_close(embedded.latents, batch.latents[:2])
 
+        sizes, start = {"height": 16, "width": 8}, batch.latents[:1, 0]
+        plain = engine.generate(rollout.Request("a cat", steps=4, seed=0, inputs={"latents": start}, **sizes))
+        assert (plain.media - stock_media(trainer, "images", latents=start, **sizes)).abs().max() <= 1
+
         with pytest.raises(ValueError, match="prompt_2 would be ignored: vLLM-Omni's"):
             engine.generate(engines.request(name, sampler="flow", inputs={"prompt_2": "a dog"}))
         with pytest.raises(ValueError, match=r"flow_shift would be ignored: .* extra_args \[\]"):
@@ -62,8 +85,8 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
             engine.generate(engines.request(name, sampler="ddim"))
         with pytest.raises(ValueError, match="negative_prompt has 3 entries for 2 prompts"):
             engine.generate(engines.request(name, inputs={"negative_prompt": ["a", "b", "c"]}))
-        with pytest.raises(ValueError, match="image could be one for each of the 2 prompts"):
-            engine.generate(engines.request(name, inputs={"image": [tiny.image(0), tiny.image(1)]}))
+        with pytest.raises(ValueError, match="image would be ignored"):
+            engine.generate(engines.request(name, inputs={"image": tiny.image(0)}))
         for asking, message in (
             (lambda: engine.generate(batch.branch(1, seed=0)), "branch from"),
             (lambda: engine.decode(batch, batch.final_latents), "branch from a rollout's latents, or decode them"),
@@ -78,19 +101,34 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
         check_weights(engine, name, trainer)
 
 
-def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
-    with rollout.Engine(saved("wan22"), backend="vllm-omni", **OPTIONS) as engine:
-        trainer = tiny.make("wan22")
+def test_wan_has_the_checkpoints_schedule_and_boundary(saved):
+    trainer = tiny.make("wan22")
+    trainer.register_to_config(boundary_ratio=0.7)
+    with rollout.Engine(saved("wan22", trainer), backend="vllm-omni", **OPTIONS) as engine:
         engine.update_lora(weightsync.pack(trainer_for(trainer, "all-linear", lora_alpha=40), version=0))
-        schedules, plain = set(), engine.generate(engines.request("wan22")).media
-        for extra_args in ({}, {"flow_shift": 2.0}, {"sample_solver": "euler"}):  # the last two make a new scheduler
-            batch = engine.generate(engines.request("wan22", sampler="flow", inputs={"extra_args": extra_args}))
+        sigmas = [0.9, 0.6, 0.3, 0.1]
+        for inputs, shift in (({"extra_args": {"flow_shift": 2.0}}, 2.0), ({"sigmas": sigmas}, 3.0), ({}, 3.0)):
+            batch = engine.generate(engines.request("wan22", sampler="flow", inputs=inputs))
             assert batch.media.shape == (4, 5, 32, 48, 3)
             assert gap(trainer, batch) < ROUNDING < gap(tiny.make("wan22"), batch)
-            timesteps = batch.schedules[0].timesteps
-            assert timesteps[0] > 875 > timesteps[-1]
-            schedules.add(timesteps)
-        assert len(schedules) == 3
+            stock = type(trainer.scheduler).from_config(trainer.scheduler.config, flow_shift=shift)
+            stock.set_timesteps(4, sigmas=np.array(sigmas) if "sigmas" in inputs else None)
+            assert batch.schedules[0].timesteps == tuple(stock.timesteps.tolist())
+            assert batch.schedules[0].sigmas == tuple(stock.sigmas.tolist())
+
+        sizes, start = {"height": 32, "width": 48}, batch.latents[:1, 0]
+        inputs = {"num_frames": 5, "max_sequence_length": 12, "latents": start}
+        ask = rollout.Request("a cat", steps=4, seed=0, inputs=inputs, **sizes)
+        plain = engine.generate(ask).media
+        with from_0999(trainer.scheduler):
+            assert (plain - stock_media(trainer, "frames", **inputs, **sizes)).abs().max() <= 1
+        for extra_args in ({"flow_shift": 5}, {"sample_solver": "euler"}):
+            other = engine.generate(dataclasses.replace(ask, inputs=inputs | {"extra_args": extra_args})).media
+            assert (plain.int() - other).abs().max() > 1
+        assert engine.generate(ask).media.equal(plain)  # the last solver does not stay
+        with pytest.raises(ValueError, match="sigmas would be ignored"):
+            engine.generate(engines.request("wan22", inputs={"sigmas": sigmas}))
+
         given = torch.randn(2, *batch.final_latents.shape[1:], generator=torch.Generator().manual_seed(0))
         for sampler in ("cps", "dance"):
             options = {"sampler": sampler, "window": (0, 2), "shared_noise": True, "inputs": {"latents": given}}
@@ -98,13 +136,11 @@ def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
             assert shared.latents[:, 0].equal(given.repeat_interleave(2, 0))
             assert (shared.log_probs.shape, shared.final_latents[0].equal(shared.final_latents[1])) == ((4, 2), False)
             assert gap(trainer, shared) < ROUNDING
-        assert engine.generate(engines.request("wan22")).media.equal(plain)  # the last solver does not stay
         for inputs, message in (
-            ({"sigmas": list(batch.schedules[0].sigmas[:-1])}, "sigmas would be ignored"),
             ({"negative_prompt": None, "negative_prompt_embeds": torch.ones(1, 2, 3)}, "only beside prompt_embeds"),
             ({"extra_args": {"flow_shfit": 2}}, "flow_shfit would be ignored"),
             ({"extra_args": {"flow_shift": 0}}, "above 0"),
-            ({"extra_args": {"sample_solver": "heun"}}, "'unipc' or 'euler'"),
+            ({"extra_args": {"sample_solver": "euler"}}, "sample_solver would be ignored"),
             ({"extra_args": "x"}, "must be a dict"),
         ):
             with pytest.raises(ValueError, match=message):
@@ -116,12 +152,63 @@ def test_wan_has_its_own_schedule_and_the_checkpoints_boundary(saved):
         assert gap(trainer, after) < ROUNDING < gap(trainer, batch)
 
 
+def test_wan_from_an_image_has_the_checkpoints_shift_and_boundary(saved):
+    request = engines.request("wan_i2v", prompts="a cat", group_size=1, guidance_scale=None)
+    checkpoints = {"guidance_scale": 5.0, "boundary_ratio": 0.9, "extra_args": {"flow_shift": 3.0}}
+    theirs = {"guidance_scale": 4.0, "boundary_ratio": 0.875, "extra_args": {"flow_shift": 5.0}}
+    with rollout.Engine(saved("wan", tiny.make("wan_i2v", two_stage=True)), backend="vllm-omni", **OPTIONS) as engine:
+
+        def media(inputs):
+            return engine.generate(dataclasses.replace(request, inputs={**request.inputs, **inputs})).media
+
+        silent = media({})
+        assert silent.equal(media(checkpoints))
+        for name, value in theirs.items():
+            assert not silent.equal(media({name: value}))
+
+
 def test_wan_reads_text_as_diffusers_does(saved):
     request = engines.request("wan", prompts=["a&amp;b", ""], sampler="flow", inputs={"negative_prompt": "&lt;c"})
-    with rollout.Engine(saved("wan"), backend="vllm-omni", **OPTIONS) as engine:
+    with rollout.Engine(saved("wan", tiny.make("wan22_5b")), backend="vllm-omni", **OPTIONS) as engine:
         batch = engine.generate(request)
+        with pytest.raises(ValueError, match="image could be one for each of the 2 prompts"):
+            engine.generate(engines.request("wan", inputs={"image": [tiny.image(0), tiny.image(1)]}))
+    assert [*batch.prompts] == ["a&amp;b"] * 2 + [""] * 2
     torch.testing.assert_close(batch.conditioning, engines.engine("wan").generate(request).conditioning)
-    assert gap(tiny.make("wan"), batch) < ROUNDING
+    assert gap(tiny.make("wan22_5b"), batch) < ROUNDING
+
+
+def test_a_rewound_encoder_is_told_from_the_one_before_it(saved):
+    encoder, batches = tiny.make("wan").text_encoder, []
+    with rollout.Engine(saved("wan"), backend="vllm-omni", **OPTIONS) as engine:
+        for seed in (0, 1, 0):
+            update = weightsync.pack_weights(shifted(encoder, seed), version=0, component="text_encoder")
+            engine.update_weights(update, rewind=True)
+            batches.append(engine.generate(engines.request("wan", prompts="a", group_size=1, steps=1)))
+    assert len(rollout.Rollout.concat(batches[::2])) == 2
+    with pytest.raises(ValueError, match="one set of encoders"):
+        rollout.Rollout.concat(batches[:2])
+
+
+def test_edited_configs_and_tokenizers_change_the_identity_and_a_revision_is_what_loads(saved):
+    def identity(model, **options):
+        config = EngineConfig(model, dtype="float32", backend="vllm-omni")
+        with contextlib.closing(OmniExecutor(config, enforce_eager=True, **options)) as executor:
+            return executor.identity()
+
+    first = identity(saved("wan"))
+    copy = Path(saved("copy", tiny.make("wan")))
+    for file, edit in {
+        "scheduler/scheduler_config.json": {"flow_shift": 4.0},
+        "transformer/config.json": {"eps": 1e-3},
+        "tokenizer/tokenizer_config.json": {"padding_side": "left"},
+        "vae/config.json": {"latents_std": [2.0] * 4},
+    }.items():
+        (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | edit))
+    with mock.patch("huggingface_hub.snapshot_download", lambda _, revision: {"edited": str(copy)}[revision]):
+        second = identity("some/model", revision="edited")
+    differing = {name for name in first | second if first.get(name) != second.get(name)}
+    assert differing == {"the checkpoint's config", "the denoiser's config", "the tokenizer", "the vae's config"}
 
 
 def test_a_parallel_config_that_is_overridden_is_refused(saved):
@@ -134,13 +221,12 @@ def test_a_parallel_config_that_is_overridden_is_refused(saved):
 def test_a_failed_request_on_a_users_own_engine_raises_its_cause(saved):
     from vllm_omni.entrypoints.omni import Omni
 
-    inputs = {"prompt_embeds": torch.ones(1, 5, 7), "pooled_prompt_embeds": torch.ones(1, 32)}
     with (
         contextlib.closing(Omni(model=saved("sd35"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)) as omni,
         # Which of its two reports comes first is a race: with no card, it takes any failure for a fatal one.
-        pytest.raises(Exception, match=r"shapes cannot be multiplied|See stack trace"),
+        pytest.raises(Exception, match=r"half|See stack trace"),
     ):
-        Workers(omni).generate(engines.request("sd35", guided=False, prompts=None, sampler="flow", inputs=inputs))
+        Workers(omni).generate(engines.request("sd35", inputs={"sigmas": [1.0, "half"]}))
 
 
 @pytest.mark.parametrize(
@@ -205,11 +291,27 @@ def test_a_pipeline_that_cannot_is_refused_before_any_work(saved):
         assert len(engine.generate(engines.request("qwen"))) == 4
 
 
-def test_sd3_with_a_dynamic_shift_is_refused():
-    pipeline = type("StableDiffusion3Pipeline", (), {"scheduler": SimpleNamespace(config={"use_dynamic_shifting": 1})})
-    config = mock.Mock(cache_backend="none", parallel_config=SimpleNamespace(pipeline_parallel_size=1))
-    with pytest.raises(rollout.NoTrajectory, match="use_dynamic_shifting"):
-        outline_of(pipeline(), config)
+@pytest.mark.parametrize(
+    ("scheduler", "unfollowed"),
+    [
+        (diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True), "use_dynamic_shifting"),
+        (
+            diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=2.0),
+            "UniPCMultistepScheduler",
+        ),
+    ],
+)
+def test_a_scheduler_that_vllm_omni_does_not_load_is_followed_or_refused(scheduler, unfollowed, saved):
+    pipeline, request = tiny.make("sd35"), engines.request("sd35", sampler="flow")
+    pipeline.scheduler = scheduler
+    with rollout.Engine(saved("sd35", pipeline), backend="vllm-omni", **OPTIONS) as engine:
+        batch = engine.generate(request)
+        with pytest.raises(ValueError, match=f"own loop does not follow .*{unfollowed}"):
+            engine.generate(engines.request("sd35"))
+    with rollout.Engine(pipeline, device="cpu") as ours:
+        expected = ours.generate(request)
+    assert batch.schedules == expected.schedules
+    torch.testing.assert_close(batch.final_latents, expected.final_latents, rtol=0, atol=1e-4)
 
 
 def test_a_subclass_or_pipeline_parallelism_is_refused():
@@ -217,5 +319,4 @@ def test_a_subclass_or_pipeline_parallelism_is_refused():
 
     config = SimpleNamespace(cache_backend="none", parallel_config=SimpleNamespace(pipeline_parallel_size=2))
     for cls, message in ((QwenImageDMD2Pipeline, "DMD2Pipeline gives media"), (QwenImagePipeline, "parallelism")):
-        with pytest.raises(rollout.NoTrajectory, match=message):
-            outline_of(cls.__new__(cls), config)
+        assert message in why_no_trajectory(cls.__new__(cls), config)

@@ -10,12 +10,20 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
+from rollout.omni.rpc import LocalRanks
 from tests.support.cluster import require_loopback
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
+
+
+def in_this_process():
+    """Within this, engines do without their own process, which would import vLLM again at every start."""
+    from vllm_omni.entrypoints.omni import Omni
+
+    return mock.patch("rollout.omni.executor.OmniProcess", lambda options, *_: LocalRanks(Omni(**options)))
 
 
 @contextlib.contextmanager

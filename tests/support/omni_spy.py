@@ -1,12 +1,21 @@
-"""Our worker extension, noting beside the model each rank's steps, and how much media it holds after a request."""
+"""Classes that tests name in vLLM-Omni's options, and that its processes import."""
 
 import time
 from pathlib import Path
 
+from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
+
 from rollout.omni.extension import Extension
 
 
+class NoWarmUp(DiffusionEngine):
+    def run_startup_warmup(self):
+        """Its picture is too large for tiny models."""
+
+
 class Spy(Extension):
+    """It notes beside the model each rank's steps, and how much media the rank holds after a request."""
+
     def lorasync(self, verb, *args):
         if verb == "configure":
             self.model_runner.pipeline.transformer.register_forward_hook(self._step)

@@ -30,7 +30,7 @@ def check_trajectories(engine, name, version=0):
     for options in (
         {"sampler": "flow"},
         {"sampler": "cps", "window": (1, 3), "shared_noise": True},
-        {"sampler": "dance", "eta": 0.5, "window": (0, 2), "guided": False, "inputs": {"latents": given}},
+        {"sampler": "dance", "eta": 0.5, "window": (2, 4), "guided": False, "inputs": {"latents": given}},
         {"window": (2, 3), "shared_noise": True, "inputs": {"latents": given[:2]}},
         {"sampler": "dpm2"},
         {"seed": [7, 3], "eta": [0.3, 0, 0.9, 0.5], "group_size": 1},
