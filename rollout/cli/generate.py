@@ -29,7 +29,7 @@ _SHEET_ROWS = 32
 
 
 class _Sample(NamedTuple):
-    """Each has a seed and a request to itself, so that its prompt and seed alone make it again."""
+    """Each has a seed to itself, so that its prompt and seed alone make it again."""
 
     name: str
     row: Row
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.adapter and (arguments.compare or arguments.component):
         raise ValueError(f"--{'compare' if arguments.compare else 'component'} needs an --adapter")
     adapter = Adapter.load(arguments.adapter, component=arguments.component) if arguments.adapter else None
-    limits.check_request(_request(next(_samples(rows, arguments)), arguments), 1)  # before the model is loaded
+    limits.check_request(_request([next(_samples(rows, arguments))], arguments), 1)  # before the model is loaded
     variants = {"-base": None, "-adapter": "policy"} if arguments.compare else {"": "policy"}
     options = {name: getattr(arguments, name) for name in ("device", "dtype", "offload", "backend")}
     options |= {"max_batch_size": arguments.batch_size, **dict(arguments.option)}
@@ -146,16 +146,28 @@ def _samples(rows: list[Row], arguments: argparse.Namespace) -> Iterator[_Sample
             yield _Sample(f"{number:04}-{member}", row, first + member)
 
 
-def _request(sample: _Sample, arguments: argparse.Namespace) -> Request:
-    inputs = dict(arguments.input)
-    if sample.row.negative_prompt is not None:
-        inputs["negative_prompt"] = [sample.row.negative_prompt]
-    if sample.row.images:
-        inputs["image"] = [prompts.open_image(path) for path in sample.row.images]
+def _batches(samples: Iterator[_Sample], size: int) -> Iterator[list[_Sample]]:
+    """Neighbours that can be one request. A list of images would be read as one prompt's, so those go alone."""
+
+    def kind(sample: _Sample) -> object:
+        alone = sample.row.images or sample.row.prompt is None
+        return sample.name if alone else sample.row.negative_prompt is None
+
+    for _, alike in itertools.groupby(samples, kind):
+        while batch := list(itertools.islice(alike, size)):
+            yield batch
+
+
+def _request(batch: list[_Sample], arguments: argparse.Namespace) -> Request:
+    first, inputs = batch[0].row, dict(arguments.input)
+    if first.negative_prompt is not None:
+        inputs["negative_prompt"] = [sample.row.negative_prompt for sample in batch]
+    if first.images:
+        inputs["image"] = [prompts.open_image(path) for path in first.images]
     return Request(
-        sample.row.prompt,
+        None if first.prompt is None else [sample.row.prompt or "" for sample in batch],
         steps=arguments.steps,
-        seed=sample.seed,
+        seed=[sample.seed for sample in batch],
         window=(0, 0),
         guidance_scale=arguments.guidance,
         height=arguments.height,
@@ -168,18 +180,21 @@ def _request(sample: _Sample, arguments: argparse.Namespace) -> Request:
 def _generated(
     engine: Engine, samples: Iterator[_Sample], adapters: list[str | None], arguments: argparse.Namespace
 ) -> Iterator[tuple[_Sample, list[Rollout]]]:
-    """Each sample, with its rollout under each adapter. The engine makes its batches from the requests that wait."""
+    """Each sample, with its rollout under each adapter. Two batches' worth wait, so the engine can join short ones."""
     ahead = min(2 * arguments.batch_size, limits.QUEUE // 4)
-    waiting: deque[tuple[_Sample, list[Pending[Rollout]]]] = deque()
-    while True:
-        for sample in itertools.islice(samples, ahead - len(waiting)):
-            request = _request(sample, arguments)
-            calls = [engine.submit.generate(dataclasses.replace(request, adapter=name)) for name in adapters]
-            waiting.append((sample, calls))
-        if not waiting:
-            return
-        sample, calls = waiting.popleft()
-        yield sample, [call.result() for call in calls]
+    waiting: deque[tuple[_Sample, int, list[Pending[Rollout]]]] = deque()
+
+    def finished(leaving: int) -> Iterator[tuple[_Sample, list[Rollout]]]:
+        while len(waiting) > leaving:
+            sample, row, calls = waiting.popleft()
+            yield sample, [call.result()[row] for call in calls]
+
+    for batch in _batches(samples, arguments.batch_size):
+        request = _request(batch, arguments)
+        calls = [engine.submit.generate(dataclasses.replace(request, adapter=name)) for name in adapters]
+        waiting.extend((sample, row, calls) for row, sample in enumerate(batch))
+        yield from finished(ahead)
+    yield from finished(0)
 
 
 def _index_entry(path: Path, sample: _Sample) -> dict[str, Any]:
