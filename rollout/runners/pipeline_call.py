@@ -22,7 +22,8 @@ from rollout.sampling import noise
 from rollout.sampling.precision import Precision
 from rollout.travel import map_nested
 
-_OURS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size", "generator", "output_type", "return_dict")
+_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt", "batch_size")
+_FORMS = ("output_type", "return_dict")  # a rollout has only one
 _EMBEDDINGS = {"prompt_embeds", "prompt_embeds_t5", "prompt_embeds_qwen"}  # which stand in for `prompt`
 _OTHER_NOISE = ("audio_latents", "prior_latents")
 
@@ -43,8 +44,7 @@ class PipelineCall:
 
     pipeline: Any
     device: torch.device
-    max_batch_size: int | None = None
-    autocast: torch.dtype | None = None
+    autocast: torch.dtype | None
 
     def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
         name = type(self.pipeline).__name__
@@ -88,9 +88,12 @@ class PipelineCall:
         for key, value in (request.inputs or {}).items():
             if key in given and not _same(value, given[key]):
                 raise ValueError(f"{key} in inputs would override the request's own; give it once, as a field")
-            given[key] = value
+            if key in _COUNTS and not _same(value, 1):
+                raise ValueError(f"{key} would be ignored: the request's group_size says how many samples a prompt has")
+            if key not in (*_COUNTS, *_FORMS):
+                given[key] = value
         accepted = call_checks.defaults(self.pipeline)
-        if unknown := [key for key in given if key not in accepted or key in _OURS]:
+        if unknown := [key for key in given if key not in accepted or key == "generator"]:
             name = type(self.pipeline).__name__
             raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
         return given

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import rollout
+import weightsync
 from rollout.runners.call_guards import SeededDraws
 from rollout.sampling import noise
 from tests.support import engines, tiny
+from tests.support.adapters import trainer_for
 from tests.support.watched import Watched
 
 PICTURE = tiny.image(0, 16, 16)
@@ -91,6 +93,9 @@ def test_prompts_label_samples_that_come_from_embeddings():
 def test_arguments_that_do_nothing_in_stock_are_taken():
     pipeline, inputs = made_from("sd", d.StableDiffusionImg2ImgPipeline), {"image": PICTURE, "guidance_scale": 1.0}
     idle = {"negative_prompt": "blurry", "cross_attention_kwargs": {"scale": 0.5}}
+    idle |= {"output_type": "pil", "num_images_per_prompt": 1}
+    with pytest.raises(ValueError, match=r"num_images_per_prompt would be ignored.*group_size"):
+        generate(pipeline, ask(inputs | {"num_images_per_prompt": 2}))
     assert torch.equal(generate(pipeline, ask(inputs | idle, group_size=1)).media[0], stock(pipeline, 0, **inputs))
 
 
@@ -115,3 +120,33 @@ def test_a_cancelled_request_leaves_no_perturbed_attention_behind():
     stream.close()
     watched.resume()
     assert torch.equal(watched.engine.generate(plain).media[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "config"),
+    [
+        ("sd", d.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+        ("sd", d.LCMScheduler, {}),
+        ("sdxl", d.EDMDPMSolverMultistepScheduler, {}),
+        ("sd3", d.FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": True}),
+    ],
+)
+def test_media_alone_come_from_any_scheduler_with_the_adapter_on(name, cls, config):
+    ours, theirs = tiny.make(name), tiny.make(name)
+    for pipeline in (ours, theirs):
+        pipeline.scheduler = cls.from_config(pipeline.scheduler.config, **config)
+    with rollout.Engine(ours, device="cpu") as engine:
+        engine.update_lora(weightsync.pack(trainer_for(theirs), version=3))
+        batch = engine.generate(ask(window=(0, 0)), samples=[1])
+        with pytest.raises(rollout.NoTrajectory, match=r"cannot follow.*window=\(0, 0\)"):
+            engine.generate(ask())
+    assert batch.version == 3
+    assert torch.equal(batch.media[0], stock(theirs, 1))
+
+
+def test_sdxl_in_float16_decodes_them_with_its_widened_vae():
+    ours, theirs = (tiny.make("sdxl").to(dtype=torch.float16) for _ in range(2))
+    for pipeline in (ours, theirs):
+        pipeline.scheduler = d.EulerDiscreteScheduler.from_config(pipeline.scheduler.config, use_karras_sigmas=True)
+    media = generate(ours, ask(window=(0, 0), group_size=1)).media
+    assert (media[0].int() - stock(theirs, 0)).abs().max() <= 1
