@@ -50,7 +50,6 @@ class Wan(TextFamily):
             "guidance_scale_2": second if settings["guided"] else settings["guidance_scale"],
             "timestep_patch": patch if pipeline.config.expand_timesteps else None,
         }
-        self._check_rotary_table(pipeline, settings, multiples)
         if self.has_image(request):
             wan_images.check(pipeline, request, settings)
         return settings
@@ -60,9 +59,20 @@ class Wan(TextFamily):
         return "image" in (request.inputs or {})
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        frames = (settings["num_frames"] - 1) // pipeline.vae_scale_factor_temporal + 1
-        factor, channels = pipeline.vae_scale_factor_spatial, self.denoiser_config(pipeline).in_channels
-        return channels, frames, settings["height"] // factor, settings["width"] // factor
+        """A size that is past the model's rotary table is refused."""
+        config = self.denoiser_config(pipeline)
+        time, space = pipeline.vae_scale_factor_temporal, pipeline.vae_scale_factor_spatial
+        positions = getattr(config, "rope_max_seq_len", math.inf)
+        limits = {
+            "num_frames": (positions - 1) * time + 1,
+            "height": positions * space * config.patch_size[1],
+            "width": positions * space * config.patch_size[2],
+        }
+        for name, most in limits.items():
+            if settings[name] > most:
+                raise ValueError(f"{name} can be at most {most} for this model, not {settings[name]}")
+        frames = (settings["num_frames"] - 1) // time + 1
+        return config.in_channels, frames, settings["height"] // space, settings["width"] // space
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
         return Schedule.flow(pipeline.scheduler, steps, sigmas=settings["sigmas"])
@@ -125,17 +135,6 @@ class Wan(TextFamily):
             )
 
         return denoisers.routed(routes, guided)
-
-    def _check_rotary_table(self, pipeline: Any, settings: Settings, multiples: tuple[int, int]) -> None:
-        positions = getattr(self.denoiser_config(pipeline), "rope_max_seq_len", math.inf)
-        limits = {
-            "num_frames": (positions - 1) * pipeline.vae_scale_factor_temporal + 1,
-            "height": positions * multiples[0],
-            "width": positions * multiples[1],
-        }
-        for name, most in limits.items():
-            if settings[name] > most:
-                raise ValueError(f"{name} can be at most {most} for this model, not {settings[name]}")
 
 
 def _token_timesteps(timesteps: Tensor, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
