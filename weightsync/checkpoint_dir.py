@@ -9,7 +9,7 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lora.errors import brief, listing, quoted
 from weightsync import pairings, resuming
@@ -45,9 +45,7 @@ class CheckpointDir:
         self.served = Pairings(None, {})
         self._unlock: weakref.finalize | None = None
 
-    def resume(
-        self, base: BaseRecord, take: Callable[[Update | WeightsUpdate], Any] = lambda update: update
-    ) -> list[Any]:
+    def resume(self, base: BaseRecord, take: Callable[[Update | WeightsUpdate], T]) -> list[T]:
         """What `take` makes of the sum of the weights, and then of each adapter.
 
         `base` is the engine's, and goes into all that it stores.
@@ -75,7 +73,8 @@ class CheckpointDir:
         return update
 
     def draft(self, update: Update | WeightsUpdate) -> "Push":
-        stamp, abandoned = Stamp(update.version, update.digest), []
+        stamp = Stamp(update.version, update.digest)
+        abandoned: list[str] = []
         draft: Draft
         if isinstance(update, WeightsUpdate):
             self._may_write(self._weights.folder)

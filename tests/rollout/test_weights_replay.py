@@ -175,6 +175,15 @@ def test_off_policy_replays_neither_raise_nor_use_up_the_check(make):
             rollout.replay(other, batch)
 
 
+def test_a_buffer_that_has_changed_since_its_push_is_named():
+    batch = pushed(trainer := whole())
+    trainer.transformer.pos_embed.pos_embed.neg_()
+    with pytest.raises(
+        rollout.ReplayMismatch, match=r"changed since weights version 7.*: transformer\.pos_embed\.pos_"
+    ):
+        rollout.replay(trainer, batch)
+
+
 def test_an_unpushed_adapter_is_an_error_and_a_moved_one_is_off_policy_whatever_the_weights():
     trainer = norms_beside_lora()
     with engines.engine("sd35") as engine:

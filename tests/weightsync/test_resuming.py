@@ -12,6 +12,7 @@ import torch
 
 import lora
 import weightsync
+from rollout.runtime import new_weights
 from tests.support import engines
 from tests.support.adapters import adapter_for, net
 from weightsync import UpdateError, pairings
@@ -300,6 +301,23 @@ def test_a_reader_starts_again_if_the_writer_replaces_an_adapter_under_it(tmp_pa
     due += [f"a{version}" for version in range(9, 3, -1)]
     with pytest.raises(UpdateError, match="faster than they can be read"):
         resumed(tmp_path)
+
+
+def test_a_reader_starts_again_if_the_weights_go_between_choosing_and_loading_them(tmp_path, monkeypatch):
+    def bias(version):
+        return weightsync.pack_weights({"conv_out.bias": torch.full((3,), version / 10)}, version=version)
+
+    def bind_after_a_push(*arguments):
+        monkeypatch.setattr(new_weights, "bind", real)
+        writer.update_weights(bias(2))
+        return real(*arguments)
+
+    with engines.engine("ddpm", checkpoint_dir=tmp_path, keep_checkpoints=1) as writer:
+        writer.update_weights(bias(1))
+        real = new_weights.bind
+        monkeypatch.setattr(new_weights, "bind", bind_after_a_push)
+        with engines.engine("ddpm", checkpoint_dir=tmp_path) as reader:
+            assert reader.status()["weights"] == {"version": 2, "digest": bias(2).digest}
 
 
 def test_a_push_reads_no_earlier_manifest_twice(tmp_path, monkeypatch):
