@@ -20,6 +20,20 @@ def indexed(device: torch.device | str) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def in_use(device: torch.device) -> bool:
+    """Whether torch holds memory there. Until then, even to ask for its stream could make a context."""
+    return device.type != "cpu" and torch.accelerator.memory_reserved(device) > 0
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes it the thread's device for a while, as every call on an accelerator here must.
+
+    On CUDA, events and `synchronize` end by setting the old device, and other calls act on that one whichever they are
+    about. Either makes a context there. This way back to it makes none.
+    """
+    return torch.accelerator.device_index(device.index)
+
+
 def pins(device: torch.device) -> bool:
     return hasattr(getattr(torch, device.type, None), "cudart")
 
@@ -28,7 +42,7 @@ def pin(array: np.ndarray, device: torch.device) -> None:
     """Register our own pages, as torch's pinned allocator rounds sizes up to a power of two and cannot share."""
     if not pins(device):
         return
-    with torch.accelerator.device_index(device.index):
+    with _current(device):
         torch.accelerator.synchronize(device)  # with no room for a context, this raises and pinning can be tried again
         runtime = torch.get_device_module(device).cudart()
         status = int(runtime.cudaHostRegister(array.ctypes.data, array.nbytes, 1))  # 1: for every device
@@ -41,7 +55,7 @@ def pin(array: np.ndarray, device: torch.device) -> None:
 
 
 def _unpin(address: int, device: torch.device) -> None:
-    with torch.accelerator.device_index(device.index):  # or it would make a context on the thread's current device
+    with _current(device):
         torch.get_device_module(device).cudart().cudaHostUnregister(address)
 
 
@@ -61,39 +75,42 @@ class Upload:
         # Allocated on the compute stream, and so safe to free there. Its queued work may still use what these blocks
         # held before, so the copies wait for it.
         self.memory: list[torch.Tensor] = []
-        side = _side_stream(device)
-        try:
-            self.memory.extend(torch.empty(len(source), dtype=torch.uint8, device=device) for source in sources)
-            side.wait_stream(torch.accelerator.current_stream(device))
-            with torch.accelerator.device_index(device.index), side:
-                for target, source in zip(self.memory, sources, strict=True):
-                    target.copy_(source, non_blocking=True)
-            self.wait = weakref.finalize(self, _land, side.record_event(), device, self.memory, sources)
-            self.wait.atexit = False
-        except BaseException:
-            side.synchronize()
-            self.memory.clear()  # the traceback would keep them
-            raise
+        with _current(device):
+            side = _side_stream(device)
+            try:
+                self.memory.extend(torch.empty(len(source), dtype=torch.uint8, device=device) for source in sources)
+                side.wait_stream(torch.accelerator.current_stream(device))
+                with side:
+                    for target, source in zip(self.memory, sources, strict=True):
+                        target.copy_(source, non_blocking=True)
+                self.wait = weakref.finalize(self, _land, device, self.memory, sources)
+                self.wait.atexit = False
+            except BaseException:
+                side.synchronize()
+                self.memory.clear()  # the traceback would keep them
+                raise
 
 
-def _land(done: torch.Event, device: torch.device, memory: list[torch.Tensor], sources: object) -> None:
-    torch.accelerator.current_stream(device).wait_event(done)
+def _land(device: torch.device, memory: list[torch.Tensor], sources: object) -> None:
+    with _current(device):
+        torch.accelerator.current_stream(device).wait_stream(_side_stream(device))
     memory.clear()
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
     for device in devices:
         if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+            with _current(device):
+                torch.accelerator.synchronize(device)
 
 
 def return_device_memory(devices: Iterable[torch.device]) -> None:
     """Torch keeps freed blocks for itself; another process can have them only after this."""
-    kinds = {device.type for device in devices} - {"cpu"}
-    if "cuda" in kinds:
-        torch._C._cuda_clearCublasWorkspaces()  # each would hold on to the block that it was cut from
-    if kinds:
-        torch.accelerator.empty_cache()
+    for device in filter(in_use, devices):
+        with _current(device):
+            if device.type == "cuda":
+                torch._C._cuda_clearCublasWorkspaces()  # each would hold on to the block that it was cut from
+            torch.accelerator.empty_cache()
 
 
 def return_host_memory() -> None:

@@ -7,6 +7,7 @@ import torch
 
 from rollout.check.result import NotRun, Result, size
 from rollout.check.subject import Subject
+from sleepwake.transfer import return_device_memory
 
 _RETURNED = 0.98  # of the weights' bytes, at least
 _LEFT = 64 << 20  # at most, beyond the adapter: torch's allocator rounds up to segments of 20 MiB
@@ -97,5 +98,5 @@ def _allocated(subject: Subject) -> int:
 def _reserved(subject: Subject) -> int:
     """With torch's cache emptied first."""
     gc.collect()
-    torch.accelerator.empty_cache()
+    return_device_memory([subject.device])
     return torch.accelerator.memory_reserved(subject.device)

@@ -9,7 +9,7 @@ import torch
 from lora.names import components_of
 from rollout.check.result import Result
 from rollout.check.subject import Subject
-from sleepwake.transfer import synchronize
+from sleepwake.transfer import return_device_memory, synchronize
 
 Work = Callable[[], object]
 _ROUNDS = 3
@@ -69,7 +69,7 @@ def _round_trip(subject: Subject) -> list[float]:
     def move(device: torch.device | str) -> None:
         for module in components_of(subject.pipeline).values():
             torch.nn.Module.to(module, device)
-        torch.accelerator.empty_cache()  # as sleep does, or a trainer could not have the memory
+        return_device_memory([subject.device])  # as sleep does, or a trainer could not have the memory
 
     try:
         return quickest(subject, functools.partial(move, subject.device), functools.partial(move, "cpu"))

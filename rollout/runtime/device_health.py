@@ -5,6 +5,7 @@ import re
 import torch
 
 from lora.placement import is_full
+from sleepwake.transfer import synchronize
 
 # CUDA's sticky errors. Every later call in the process fails in the same way.
 _STICKY = re.compile(
@@ -20,8 +21,7 @@ def usable_after(error: Exception, device: torch.device) -> bool:
     if _STICKY.search(str(error)[:2000]):
         return False
     try:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        synchronize([device])
     except RuntimeError as failure:
         return is_full(failure)
     return True

@@ -5,7 +5,10 @@ import gc
 import pytest
 import torch
 
+from rollout.runtime.device_health import usable_after
+from sleepwake import Sleeper
 from tests.support import devices
+from tests.support.memory import Awkward
 
 
 @pytest.fixture
@@ -35,3 +38,23 @@ def test_the_simulated_device_makes_contexts_where_cuda_does(contexts, call, exp
 def test_tensors_of_two_simulated_devices_do_not_mix(sim):
     with pytest.raises(RuntimeError, match="sim:1 and sim:2"):
         torch.ones(2, device="sim:1") + torch.ones(2, device="sim:2")
+
+
+@pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
+def test_a_sleeper_touches_only_its_own_device(contexts, offload, tmp_path):
+    model = Awkward("sim:1")
+    sleeper = Sleeper(model, offload=offload, directory=tmp_path)
+    for level in (1, 2):
+        sleeper.sleep(level)
+        assert torch.accelerator.memory_reserved(1) == 0
+        sleeper.wake()
+        model(torch.ones(64, device="sim:1"))
+    sleeper.close()
+    del model, sleeper
+    gc.collect()
+    assert (contexts(), torch.accelerator.current_device_index()) == ({1}, 0)
+
+
+def test_asking_whether_a_device_is_still_usable_touches_no_other(contexts):
+    assert usable_after(RuntimeError("a request's own"), torch.device("sim:1"))
+    assert contexts() == {1}
