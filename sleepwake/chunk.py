@@ -1,10 +1,14 @@
-"""The one off-device copy of a run of regions: in shared memory, on disk, or both."""
+"""The one off-device copy of a run of regions: in shared memory, on disk, or both.
+
+Its bytes never change. Tensors point at a private mapping of them, so a write to a tensor reaches no other holder, and
+can be found by comparison.
+"""
 
 import contextlib
-import mmap
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -12,9 +16,10 @@ import numpy as np
 import torch
 import xxhash
 
-from sleepwake import transfer
+from sleepwake import pages, transfer
+from sleepwake.checksums import checksums
 from sleepwake.errors import SleepError
-from sleepwake.regions import Region
+from sleepwake.regions import Region, View
 from sleepwake.room import room_in
 from sleepwake.shared_file import BLOCK, SharedFile, being_written, offered
 
@@ -54,8 +59,11 @@ class Chunk:
             region.start = self.nbytes + (skew - self.nbytes) % alignment
             self.nbytes = region.start + region.nbytes
         self.digest = ""
-        self.host: torch.Tensor | None = None
-        self._pages: np.ndarray | None = None  # those of `host`
+        self.host: torch.Tensor | None = None  # what its tensors point at while they are on the host
+        self._stand_in: torch.Tensor | None = None  # and while it is on disk alone
+        # The same pages as `host`, mapped shared. To pin a private mapping would copy it, then and at every fork.
+        self._original: np.ndarray | None = None
+        self._checksums: weakref.WeakKeyDictionary[View, int] = weakref.WeakKeyDictionary()  # a view holds its tensor
         self._pinned: torch.Tensor | None = None
         self._shared: SharedFile | None = None
         self._disk: SharedFile | None = None
@@ -100,21 +108,30 @@ class Chunk:
     def pinned(self) -> torch.Tensor:
         """The bytes to upload. Pinning waits until now: it makes a CUDA context, for which a card may be too full."""
         if self._pinned is None:
-            assert self._pages is not None
-            pages = self._pages
-            if self._shared and transfer.pins(self.home):  # to pin the tensors' private mapping would copy every page
-                pages = np.frombuffer(mmap.mmap(self._shared.descriptor, self.nbytes), dtype=np.uint8)
-            transfer.pin(pages, self.home)
-            self._pinned = _tensor(pages)
+            assert self._original is not None
+            transfer.pin(self._original, self.home)
+            self._pinned = _tensor(self._original)
         return self._pinned
+
+    def changed(self, regions: Sequence[Region]) -> set[View]:
+        """The views, of these regions of its own, whose tensors no longer have its bytes."""
+        edited = {view for region in regions for view in region.views if view.edited}
+        places = {view: region.place_of(view) for region in regions for view in region.views if view not in edited}
+        suspects = self._perhaps_written(places)
+        if not suspects:
+            return edited
+        if self.host is None and self._stamp()[0] != self.nbytes:  # cut short, as reading it back will say
+            return edited
+        if unknown := [view for view in suspects if view not in self._checksums]:
+            original = self._bytes()
+            self._checksums.update(zip(unknown, checksums([original[places[view]] for view in unknown]), strict=True))
+        present = checksums([view.present_bytes() for view in suspects])
+        return edited | {view for view, now in zip(suspects, present, strict=True) if now != self._checksums[view]}
 
     def unshare(self) -> None:
         """Swap the shared file for a copy of its own."""
-        assert self.host is not None
-        pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
-        _tensor(pages).copy_(self.host)
-        self.free_host()
-        self._hold(pages)
+        assert self._original is not None
+        self._fill_private([self._original])
         self.point_at_stored()
 
     def point_at_host(self) -> None:
@@ -130,24 +147,23 @@ class Chunk:
                 self._disk = None
                 raise SleepError(f"{path} has changed since it was written; sleep again to write it anew")
             return
-        assert self.host is not None
-        self._store(folder, SharedFile.join(folder, self.digest), [self.host.numpy()])
+        assert self._original is not None
+        self._store(folder, SharedFile.join(folder, self.digest), [self._original])
 
     def stored(self) -> torch.Tensor:
         """Its bytes, wherever they are. Those on disk are checked first."""
-        if self.host is not None:
-            return self.host
-        assert self._disk is not None
-        if self._disk.digest() != self.digest:
+        if self.host is None and self._disk and self._disk.digest() != self.digest:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
-        return self._mapped()
+        return self._bytes()
 
     def point_at_stored(self) -> None:
         """Those of its tensors that are not on a device."""
-        storage = (self._mapped() if self.host is None else self.host).untyped_storage()
+        memory = self.host
+        if memory is None:
+            memory = self._stand_in = self._mapped()
         for region in self.regions:
             if region.views[0].ref.tensor.is_cpu:
-                region.point_into(storage)
+                region.point_into(memory.untyped_storage())
 
     def close(self) -> None:
         """Let its files go. Tensors keep what they point at."""
@@ -157,11 +173,11 @@ class Chunk:
     def forget_disk(self) -> None:
         if self._disk:
             self._disk.close()
-        self._disk = None
+        self._disk = self._stand_in = None
 
     def drop_host(self) -> None:
         """Point the tensors at the file. That takes no memory until they are read, and keeps their shapes."""
-        mapped = self._mapped()
+        mapped = self._stand_in = self._mapped()
         for region in self.regions:
             region.point_into(mapped.untyped_storage())
         self.free_host()
@@ -177,7 +193,21 @@ class Chunk:
     def free_host(self) -> None:
         if self._shared:
             self._shared.close()
-        self.host = self._pages = self._pinned = self._shared = None
+        self.host = self._original = self._pinned = self._shared = None
+
+    def _perhaps_written(self, places: Mapping[View, slice]) -> list[View]:
+        """All but those that lie where they were put, in pages that nothing has written to."""
+        memory = self._stand_in if self.host is None else self.host
+        if memory is None:
+            return list(places)
+        base = memory.data_ptr()
+        placed = {view: at for view, at in places.items() if view.ref.tensor.data_ptr() == base + at.start}
+        if not placed:
+            return list(places)
+        start, stop = min(at.start for at in placed.values()), max(at.stop for at in placed.values())
+        written = pages.WrittenPages(base + start, base + stop)
+        untouched = {view for view, at in placed.items() if not written.any_between(base + at.start, base + at.stop)}
+        return [view for view in places if view not in untouched]
 
     def _store(self, folder: Path, file: SharedFile | None, blocks: Iterable[np.ndarray]) -> None:
         """`file` is a twin's, which has the bytes already."""
@@ -193,11 +223,9 @@ class Chunk:
         self._written = self._stamp()
 
     def _written_to(self, file: SharedFile, blocks: Iterable[np.ndarray]) -> SharedFile:
-        """Writing to shared memory takes half the time of faulting its pages in through a mapping."""
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(file.close)
-            with open(file.descriptor, "wb", closefd=False) as stream:
-                stream.writelines(block.data for block in blocks)
+            pages.write_all(file.descriptor, blocks)
             os.fsync(file.descriptor)
             file = file.share(self.digest)
             on_failure.pop_all()
@@ -216,9 +244,12 @@ class Chunk:
             assert end == region.start + region.nbytes
         self.digest = hasher.hexdigest()
 
+    def _bytes(self) -> torch.Tensor:
+        return self._mapped() if self._original is None else _tensor(self._original)
+
     def _mapped(self) -> torch.Tensor:
         assert self._disk is not None
-        return _tensor(mmap.mmap(self._disk.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))
+        return _tensor(pages.mapped(self._disk.descriptor, self.nbytes))
 
     def _drop_cached_pages(self) -> None:
         if self._disk and hasattr(os, "posix_fadvise"):
@@ -248,13 +279,20 @@ class Chunk:
     def _fill(self, blocks: Iterator[np.ndarray], share: bool) -> None:
         if share and self._fill_shared(blocks):
             return
-        pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE)
-        own = np.frombuffer(pages, dtype=np.uint8)
-        copy_blocks(blocks, own)
+        self._fill_private(blocks)
+        assert self._original is not None
         if twin := self._twin(_TWIN_SECONDS if share else 0):  # which takes no more room
             self._adopt(twin)
-        elif not (share and self._fill_shared([own])):
-            self._hold(pages)
+        elif share:
+            self._fill_shared([self._original])
+
+    def _fill_private(self, blocks: Iterable[np.ndarray]) -> None:
+        try:
+            with open(pages.memory_file(), "rb") as file:
+                pages.write_all(file.fileno(), blocks)
+                self._hold(file.fileno())
+        except OSError as error:
+            raise SleepError(f"cannot write {self.nbytes:,} bytes of weights to the host's memory: {error}") from None
 
     def _fill_shared(self, blocks: Iterable[np.ndarray]) -> bool:
         """False if there is no room, and then no block has been read."""
@@ -272,12 +310,14 @@ class Chunk:
             time.sleep(0.02)
 
     def _adopt(self, file: SharedFile) -> None:
-        self._hold(mmap.mmap(file.descriptor, self.nbytes, flags=mmap.MAP_PRIVATE))  # a write reaches no other holder
+        self._hold(file.descriptor)
         self._shared = file
 
-    def _hold(self, pages: mmap.mmap) -> None:
-        self._pages = np.frombuffer(pages, dtype=np.uint8)
-        self.host = _tensor(self._pages)
+    def _hold(self, descriptor: int) -> None:
+        original = pages.mapped(descriptor, self.nbytes, shared=True)
+        host = _tensor(pages.mapped(descriptor, self.nbytes))
+        self.free_host()
+        self._original, self.host, self._stand_in = original, host, None
 
 
 def _new_shared_file(nbytes: int) -> SharedFile | None:
@@ -291,13 +331,6 @@ def _new_shared_file(nbytes: int) -> SharedFile | None:
     return None
 
 
-def copy_blocks(blocks: Iterable[np.ndarray], into: np.ndarray) -> None:
-    at = 0
-    for block in blocks:
-        into[at : at + len(block)] = block
-        at += len(block)
-
-
 @torch.inference_mode(False)
-def _tensor(pages: mmap.mmap | np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(pages if isinstance(pages, np.ndarray) else np.frombuffer(pages, dtype=np.uint8))
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array)

@@ -60,10 +60,15 @@ class Offloader:
         owner = owners.pop() if len(owners) == 1 else None
         return owner or components.pop()
 
-    def attach(self, weights: Weights, device: torch.device) -> None:
+    def attach(self, weights: Weights, device: torch.device, update: Callable[[], None]) -> None:
+        """`update` is called before a move that would lose a write. It copies that to the host, or raises."""
+
         def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
             def run() -> None:
-                weights.keep_only((SHARED, *offload_groups, prefetch))
+                wanted = (SHARED, *offload_groups, prefetch)
+                if weights.would_lose(wanted):
+                    update()
+                weights.keep_only(wanted)
                 for offload_group in (SHARED, *offload_groups):
                     weights.load(offload_group)
                     weights.wait(offload_group)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from sleepwake.tensors import TensorRef
+from sleepwake.tensors import TensorRef, is_recast
 
 _DOWNLOAD = 4 << 20  # long enough to hide a copy's latency, and short enough for the allocator to reuse its pages
 
@@ -37,23 +37,29 @@ class View:
         self.ref = ref
         self.form = tensor.dtype, tensor.shape, tensor.stride()
         self.offset = (tensor.data_ptr() - region_start) // tensor.itemsize
-        self.address = tensor.data_ptr()
+        self.nbytes = _extent(tensor)[1] - tensor.data_ptr()  # from its first value to its last
+        self._recast = is_recast(ref.module)
         self._edits = _edits(ref)
 
     @property
     def edited(self) -> bool:
+        """Whether it has changed in a way that shows without reading it."""
         tensor = self.ref.tensor
-        return _edits(self.ref) != self._edits or (tensor.dtype, tensor.shape) != self.form[:2]
-
-    @property
-    def moved(self) -> bool:
-        return self.ref.tensor.data_ptr() != self.address
+        dtype = self.form[0] if self._recast else tensor.dtype  # a forward pass that failed may have left it cast
+        return _edits(self.ref) != self._edits or (dtype, tensor.shape, tensor.stride()) != self.form
 
     @property
     def dropped(self) -> bool:
         ref = self.ref
         table = ref.module._parameters if ref.weight else ref.module._buffers
         return ref.registered and not any(held is ref.outer for held in table.values())
+
+    def present_bytes(self) -> torch.Tensor:
+        """From its first value to its last, wherever it now is."""
+        tensor = self.ref.tensor
+        if tensor.dtype != self.form[0]:
+            tensor = tensor.detach().to(self.form[0])
+        return _raw(tensor, tensor.data_ptr(), tensor.data_ptr() + self.nbytes)
 
     def fills(self, region: "Region") -> bool:
         """Whether its values, in order, are all the region's bytes."""
@@ -67,7 +73,6 @@ class View:
         tensor = self.ref.tensor
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = self.over(storage)
-        self.address = tensor.data_ptr()
 
 
 class Region:
@@ -84,7 +89,7 @@ class Region:
         self.source = members[0].tensor.device
         self.home = self.source  # where it is when in use
         self.offload_group: object = None  # what it is loaded together with
-        self.recast = False
+        self.recast = any(is_recast(ref.module) for ref in members)
         self.start = 0  # within its chunk
 
     @property
@@ -103,12 +108,17 @@ class Region:
                 yield _raw(tensor, at, min(at + _DOWNLOAD, stop)).cpu().numpy()
             done = max(done, stop)
 
+    def place_of(self, view: View) -> slice:
+        """Where the view's bytes are in the chunk."""
+        start = self.start + view.offset * view.form[0].itemsize
+        return slice(start, start + view.nbytes)
+
     def write_from(self, memory: torch.Tensor) -> None:
         """Give its tensors the bytes that it has in `memory`, a whole chunk, where they are and as no edit."""
-        for view in {view.ref.tensor.data_ptr(): view for view in sorted(self.views, key=_length)}.values():
+        shortest_first = sorted(self.views, key=lambda view: view.nbytes)
+        for view in {view.ref.tensor.data_ptr(): view for view in shortest_first}.values():
             tensor = view.ref.tensor
-            at = self.start + view.offset * tensor.itemsize
-            _raw(tensor, *_extent(tensor)).copy_(memory[at : at + _length(view)])
+            _raw(tensor, *_extent(tensor)).copy_(memory[self.place_of(view)])
 
     def sample(self) -> tuple[int, bytes]:
         """A few of its present bytes, and their place in the chunk."""
@@ -124,11 +134,6 @@ class Region:
         storage = self.storage_in(memory, origin)
         for view in self.views:
             view.point_at(storage)
-
-
-def _length(view: View) -> int:
-    start, stop = _extent(view.ref.tensor)
-    return stop - start
 
 
 def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from sleepwake import chunk as chunks
-from sleepwake.chunk import Chunk, copy_blocks
+from sleepwake.chunk import Chunk
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef
@@ -100,9 +100,7 @@ class Replacement:
             if home not in stored:
                 stored[home] = home.stored()
             return stored[home][region.start : region.start + region.nbytes]
-        memory = torch.empty(region.nbytes, dtype=torch.uint8, device="cpu")
-        copy_blocks(region.blocks(), memory.numpy())
-        return memory
+        return torch.from_numpy(np.concatenate(list(region.blocks())))
 
     def _overwritten(self, memory: torch.Tensor, targets: Sequence[View]) -> torch.Tensor:
         """For weights that are strided, or share their memory with others."""

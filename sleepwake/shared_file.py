@@ -1,11 +1,13 @@
 """Files that processes share by content, and that go when the last holder does.
 
 Each holder keeps a shared lock, which the kernel drops if it dies. Whoever can get the exclusive lock is the last.
+Where there are no locks, as on some Lustre and NFS mounts, a file has no name: it is neither shared nor left behind.
 """
 
 import contextlib
 import fcntl
 import os
+import resource
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -61,7 +63,15 @@ class SharedFile:
     @classmethod
     def _open(cls, path: Path, flags: int) -> "SharedFile | None":
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        _allow_more_files(descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        except OSError:
+            if flags & os.O_CREAT:
+                path.unlink()
+                return cls(descriptor, path)
+            os.close(descriptor)
+            raise
         if _names(path, descriptor):
             return cls(descriptor, path)
         os.close(descriptor)
@@ -69,6 +79,8 @@ class SharedFile:
 
     def share(self, digest: str) -> "SharedFile":
         """Offer this file to others, or give it up for the equal one that they already hold."""
+        if not _names(self.path, self.descriptor):
+            return self
         path = self.path.with_name(f"{_prefix()}{digest}")
         try:
             os.link(self.path, path)
@@ -114,6 +126,13 @@ def sweep(folder: Path) -> None:
     for path in folder.glob(f"{_prefix()}*"):
         with contextlib.suppress(OSError):
             _release(os.open(path, os.O_RDWR | os.O_NOFOLLOW), [path], os.getpid())
+
+
+def _allow_more_files(descriptor: int) -> None:
+    """Each 512 MiB of weights holds one or two open, and the usual soft limit is 1,024. It is raised only when near."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptor > soft * 3 // 4:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))
 
 
 def _names(path: Path, descriptor: int) -> bool:

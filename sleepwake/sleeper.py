@@ -45,7 +45,6 @@ class Sleeper:
         roots = tensors.components_of(model)
         home = None if device is None else transfer.indexed(device)
         self._home, self._keep_trainable = home, keep_trainable
-        self._merges = trainable.Merges()
         if keep_trainable:
             self._check_trainer(offload)
         self._offloader = None if offload == "none" else Offloader(roots, offload == "layerwise")
@@ -68,7 +67,7 @@ class Sleeper:
         self._weights = Weights(home, self._offloader.offload_group_of)
         self._weights.update(present)
         self._weights.evict_all()
-        self._offloader.attach(self._weights, home)
+        self._offloader.attach(self._weights, home, self._update)
 
     @property
     def asleep(self) -> bool:
@@ -100,9 +99,7 @@ class Sleeper:
                 f"level 2 cannot free {list(foreign)}, whose weights accelerate or diffusers offloads; "
                 'use offload="model" or "layerwise" in place of their hooks'
             )
-        self._merges.check()
-        self._weights.update(self._tensors())
-        self._note_merges()
+        self._update()
         if level == 2:
             self._weights.write(self._directory)
         on_device = (region for region in self._weights.regions() if not region.views[0].ref.tensor.is_cpu)
@@ -121,21 +118,20 @@ class Sleeper:
         """Bring everything back, or raise and stay asleep."""
         if not self._level:
             return
-        self._merges.check()
         if self._weights.disturbed():
-            self._weights.update(self._tensors())
+            self._update()
         self._come_up(0)
 
     def evict(self) -> None:
         """Under an offload strategy, take whatever is on the device off it now."""
         if self._offloader is not None:
+            if self._weights.would_lose(()):
+                self._update()
             self._weights.keep_only(())
 
     def accept_changes(self) -> None:
         """Take base weights that were changed on purpose as the new frozen ones."""
-        self._merges.accept()
         self._weights.update(self._tensors(), accept_changes=True)
-        self._note_merges()
         if self._level or self._offloader:
             self._weights.evict_all()
 
@@ -164,11 +160,12 @@ class Sleeper:
     def close(self) -> None:
         """Delete the files and remove the offload hooks. The weights stay valid, where they are."""
         if self._offloader is not None:
-            self.evict()
+            if self._weights.would_lose(()):
+                self.accept_changes()
+            self._weights.keep_only(())
             self._offloader.detach()
             self._offloader = None
         self._weights.close()
-        self._merges = trainable.Merges()
 
     def _go_down(self, level: int, foreign: Collection[Callable[[], object]] = ()) -> None:
         """`foreign` evicts what other libraries offload. It can be repeated, and `wake` undoes any part of it."""
@@ -183,7 +180,7 @@ class Sleeper:
         devices = self._weights.devices
         accelerator = torch.accelerator.current_accelerator(check_available=True) if foreign else None
         if accelerator:
-            devices = devices | {accelerator}
+            devices = devices | {self._home or accelerator}
         transfer.return_device_memory(devices)
 
     def _come_up(self, level: int) -> None:
@@ -200,6 +197,9 @@ class Sleeper:
             self._go_down(before)
             raise
 
+    def _update(self) -> None:
+        self._weights.update(self._tensors())
+
     def _tensors(self) -> list[tensors.TensorRef]:
         """Those of every component that no other library offloads, less what is being trained."""
         kept = set(map(id, self._trainable()))
@@ -211,10 +211,6 @@ class Sleeper:
 
     def _trainable(self) -> list[torch.nn.Parameter]:
         return trainable.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []
-
-    def _note_merges(self) -> None:
-        if self._keep_trainable:
-            self._merges.note(tensors.components_of(self._model))
 
     def _check_trainer(self, offload: str) -> None:
         if offload != "none":
@@ -250,12 +246,14 @@ def commit_replacement(sleeper: Sleeper, replacement: Replacement) -> None:
     sleeper._weights.swap(replacement.moving, new)
     for root in tensors.components_of(sleeper._model).values():
         tensors.clear_caches(root)
+    changed = [(chunk, region) for chunk in new for region in chunk.regions if region in replacement.changed]
     try:
-        for chunk in new:
-            for region in chunk.regions:
-                if region in replacement.changed and not region.views[0].ref.tensor.is_cpu:
-                    region.write_from(chunk.stored())
+        for chunk, region in changed:
+            if not region.views[0].ref.tensor.is_cpu:
+                region.write_from(chunk.stored())
     except RuntimeError as error:
+        for chunk in new:  # or sleep would take what is half written for a change
+            chunk.point_at_host()
         logger.warning("new weights could not be copied to the device, and wait on the host: %.500r", error)
         sleeper.sleep()
 

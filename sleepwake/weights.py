@@ -14,7 +14,7 @@ from sleepwake import sharing, transfer
 from sleepwake.chunk import Chunk, runs
 from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, regions_of
-from sleepwake.tensors import TensorRef, is_recast
+from sleepwake.tensors import TensorRef
 
 
 class Slab(NamedTuple):
@@ -68,9 +68,10 @@ class Weights:
         kept: dict[Chunk, list[Region]] = {chunk: [] for chunk in self.chunks}
         kept_ids: set[int] = set()
         homes: dict[int, torch.device] = {}  # by id, for the tensors of regions that must be copied again
+        written = self._written()
         for chunk in self.chunks:
             for region in chunk.regions:
-                changed = _first_changed(chunk, region, parameters)
+                changed = _first_changed(region, parameters, written)
                 ours = changed and id(_current_tensor(changed, parameters)) in present_ids
                 if changed and ours and region.weight and not accept_changes:
                     raise _changed_error(changed)
@@ -102,7 +103,6 @@ class Weights:
             else:
                 self.devices.add(region.source)
             region.offload_group = self._offload_group_of(members)
-            region.recast = any(is_recast(ref.module) for ref in members)
 
     def swap(self, leaving: Collection[Region], new: Sequence[Chunk]) -> None:
         """`new` holds those regions' tensors from now on. Any that are on a device keep the values that they have."""
@@ -128,7 +128,15 @@ class Weights:
 
     def disturbed(self) -> bool:
         """Whether `update` might have work to do. It does not walk the model, so it is quick enough for every wake."""
-        return any(view.edited or view.moved or view.dropped for view in self.views())
+        return any(view.dropped for view in self.views()) or bool(self._written())
+
+    def would_lose(self, wanted: Iterable[object]) -> bool:
+        """Whether a tensor has been written to that must move for these offload groups alone to be loaded."""
+        for offload_group in self._loaded.keys() ^ set(wanted):
+            self.wait(offload_group)
+            if any(slab.chunk.changed(slab.regions) for slab in self._slabs.get(offload_group, ())):
+                return True
+        return False
 
     def load(self, offload_group: object) -> None:
         """Start the group's copy to the device. If it does not fit, nothing has changed."""
@@ -204,6 +212,11 @@ class Weights:
         self._slabs = {}
         self._loaded = {}
 
+    def _written(self) -> set[View]:
+        for offload_group in self._loaded:
+            self.wait(offload_group)
+        return {view for chunk in self.chunks for view in chunk.changed(chunk.regions)}
+
     def _copy_to_host(self, tensors: Sequence[TensorRef], homes: Mapping[int, torch.device]) -> None:
         regions = regions_of(tensors)
         self.settle(regions, homes)
@@ -269,30 +282,12 @@ def _current_tensor(view: View, parameters: Mapping[str, torch.Tensor]) -> torch
     return parameters.get(view.ref.name, view.ref.tensor)
 
 
-def _first_changed(chunk: Chunk, region: Region, parameters: Mapping[str, torch.Tensor]) -> View | None:
+def _first_changed(region: Region, parameters: Mapping[str, torch.Tensor], written: Collection[View]) -> View | None:
     """A view whose tensor has been replaced, or failing that one whose values are no longer the host copy's."""
     for view in region.views:
         if _current_tensor(view, parameters) is not view.ref.tensor:
             return view
-    for view in region.views:
-        if view.edited:
-            return view
-        if view.moved and not region.recast and not _same_values(view, chunk, region):
-            return view
-    return None
-
-
-def _same_values(view: View, chunk: Chunk, region: Region) -> bool:
-    """A round trip through `.to` gives a weight new memory, as does assigning to `.data`. Only its bytes can tell."""
-    if chunk.host is None:
-        return False
-    tensor = view.ref.tensor.detach()
-    saved = view.over(region.storage_in(chunk.host.untyped_storage())).to(tensor.device)
-    return torch.equal(_as_bytes(tensor), _as_bytes(saved))
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return next((view for view in region.views if view in written), None)
 
 
 def _changed_error(view: View) -> SleepError:

@@ -42,12 +42,13 @@ def test_every_kind_of_tensor_leaves_the_device_and_comes_back(device, level, tm
 
 @pytest.mark.parametrize("level", [1, 2])
 def test_weights_go_to_the_host_once_and_come_back_in_few_copies(sim, level, tmp_path):
-    sleeper = Sleeper(Awkward(sim), directory=tmp_path)
+    sleeper = Sleeper(Awkward(sim, width=256), directory=tmp_path)
     size = sleeper.memory()["device"]
     assert size <= counted(lambda: cycle(sleeper, level)).to_host_bytes <= size * 1.01
     files = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
     again = counted(lambda: cycle(sleeper, level))
-    assert (again.to_host_copies, again.to_device_copies) == (0, 2)  # the parameters, and the buffers
+    assert again.to_device_copies == 2  # the parameters, and the buffers
+    assert again.to_host_bytes < size / 40  # checksums: at most 3 * sqrt(8 * n) of a weight's n bytes
     assert sleeper.memory()["host"] <= size * 1.05
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == files
 
@@ -87,6 +88,7 @@ CHANGES = {
     "loaded": lambda layer: layer.load_state_dict({"weight": layer.weight + 1}, strict=False),
     "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 1, requires_grad=False)),
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight + 1),
+    "through data": lambda layer: layer.weight.data.copy_(layer.weight + 1),
 }
 
 
@@ -217,7 +219,10 @@ def test_fp8_layerwise_casting_is_no_change_and_holds_no_extra_memory(sim):
     cycle(sleeper := Sleeper(model))
     assert torch.equal(output(model, sim), expected)
     assert allocated() == before
-    assert counted(lambda: cycle(sleeper)).to_host_copies == 0
+    assert counted(lambda: cycle(sleeper)).to_host_bytes < model[0].weight.nbytes
+    model[0].weight.data = model[2].weight.data.clone()
+    with pytest.raises(SleepError, match=r"0\.weight has changed"):
+        sleeper.sleep()
 
 
 def test_tables_on_a_plain_helper_object_sleep_too(device):

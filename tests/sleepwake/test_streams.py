@@ -65,7 +65,7 @@ def test_offloading_without_its_wait_would_be_caught(sim, monkeypatch):
     engine = engines.engine("flux", device=sim, offload="layerwise")
     engine.generate(ask)  # which pins, and waits for the device to do so
     monkeypatch.setattr(transfer, "_land", lambda *_: None)
-    with pytest.raises(RuntimeError, match="copy in flight"):
+    with pytest.raises(RuntimeError, match=r"copy in flight|has changed"):
         engine.generate(ask)
     monkeypatch.undo()
     engine.close()

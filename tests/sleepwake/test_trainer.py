@@ -50,8 +50,8 @@ def test_training_ends_where_it_would_have_without_sleep(device, level, tmp_path
     torch.testing.assert_close(train(model, device, asleep), expected, rtol=0, atol=0)
 
 
-def test_later_sleeps_copy_nothing_and_the_adapter_can_be_read_or_added(sim):
-    model = with_peft(net(), ["first"]).to(sim)
+def test_later_sleeps_copy_no_weight_and_the_adapter_can_be_read_or_added(sim):
+    model = with_peft(net(64), ["first"]).to(sim)
     sleeper, expected = Sleeper(model, keep_trainable=True), lora.Adapter.from_peft(model).digest
     sleeper.sleep()
     assert lora.Adapter.from_peft(model).digest == expected
@@ -59,7 +59,8 @@ def test_later_sleeps_copy_nothing_and_the_adapter_can_be_read_or_added(sim):
     sleeper.wake()
     model.set_adapter("late")
     model(pixels(sim)).sum().backward()
-    assert counted(sleeper.sleep).to_host_copies == 0
+    size = sleeper.memory()["host"]
+    assert counted(sleeper.sleep).to_host_bytes < size / 4  # checksums
 
 
 def test_a_weight_that_is_unfrozen_later_stays_too(sim):
@@ -99,7 +100,7 @@ def test_a_merge_is_refused_until_accepted(sim, merge):
     sleeper.wake()
     getattr(model, merge)()
     expected = model(pixels(sim)).cpu()
-    with pytest.raises(SleepError, match=r"merged into base_model\.model\.first"):
+    with pytest.raises(SleepError, match=r"base_model\.model\.first\.base_layer\.weight has changed"):
         sleeper.sleep()
     sleeper.accept_changes()
     sleeper.sleep()
