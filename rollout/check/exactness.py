@@ -1,4 +1,4 @@
-"""Replay against the engine's log-probs, under each attention kernel and in other batches."""
+"""Replay against the engine's log-probs, under each attention kernel and in other batches, and its gradients."""
 
 import contextlib
 import re
@@ -47,6 +47,27 @@ def replay_under(subject: Subject, kernel: str, masked: bool) -> Result:
         f"gap {gap:.2g}, on {', '.join(used)}",
         {"gap": gap, "gradient_norm": norm, "kernels": used},
         {"the log-probs differ": gap != 0, f"the gradient's norm is {norm:g}": not 0 < norm < torch.inf},
+    )
+
+
+def masked_gradients(subject: Subject) -> Result:
+    """Tries torch's own choice of kernel where cuDNN's gives NaN on Hopper (pytorch#196678).
+
+    That takes a mask, a length of 64 over a multiple of 128, and scores below -89, which random weights do not give.
+    """
+    length, generator = 192, torch.Generator().manual_seed(0)
+    noise = torch.randn(4, 1, 2, length, 128, generator=generator).to(subject.device, subject.dtype) / 8
+    query, key, value, gradient = noise[0] + 4, noise[1] - 3, noise[2], noise[3]  # scores are near -136
+    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+    mask = (torch.arange(length) < length - 8).repeat(1, 1, length, 1).to(subject.device)
+    output = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask)
+    used = _kernels_behind(output)
+    wrong = sum(int((~one.isfinite()).sum()) for one in torch.autograd.grad(output, inputs, gradient))
+    advice = "; call torch.backends.cuda.enable_cudnn_sdp(False) before you start" if "cudnn" in used else ""
+    return Result.judged(
+        f"{wrong:,} values are not finite at a length of {length}, on {', '.join(used)}",
+        {"values_not_finite": wrong, "kernels": used},
+        {f"training with a mask can give NaN{advice}": wrong > 0},
     )
 
 

@@ -37,7 +37,7 @@ class Subject:
     def __init__(
         self, model: str | None, device: torch.device, dtype: torch.dtype, sleep_dir: Path, fields: Mapping[str, Any]
     ) -> None:
-        self.device, self.sleep_dir = device, sleep_dir
+        self.device, self.dtype, self.sleep_dir = device, dtype, sleep_dir
         self._size = None if model else random_model.size_for(device, dtype)
         self._fields: dict[str, Any] = {"steps": 2, "seed": 0, "inputs": {}, **fields}
         self._versions = itertools.count()

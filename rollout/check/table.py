@@ -8,7 +8,13 @@ from rollout.check.result import Result
 from rollout.check.subject import Subject
 
 Check = Callable[[Subject], Result]
-OF_THE_MACHINE = ("a GPU is in use", "room in /dev/shm", "the host copy is pinned", "time of a push")  # no model runs
+OF_THE_MACHINE = (  # no model runs
+    "a GPU is in use",
+    "room in /dev/shm",
+    "the host copy is pinned",
+    "gradients of masked attention",
+    "time of a push",
+)
 
 
 def checks(device_chosen: bool) -> dict[str, Check]:
@@ -28,6 +34,7 @@ def checks(device_chosen: bool) -> dict[str, Check]:
             table[f"replay, {kernel} attention, {words}"] = partial(
                 exactness.replay_under, kernel=kernel, masked=masked
             )
+    table["gradients of masked attention"] = exactness.masked_gradients
     table["batch invariance"] = exactness.batch_invariance
     table["time of a push"] = speed.push
     table["time of sleep and wake"] = speed.sleep_and_wake

@@ -52,6 +52,12 @@ def subject(sim, byte_clock, tmp_path):
     made.close_engine()
 
 
+@pytest.fixture
+def _blind_sleep(monkeypatch):
+    """Sleep would itself refuse wrong weights on the device, before a row could compare their output."""
+    monkeypatch.setattr(chunk.Chunk, "changed", lambda *_: set())
+
+
 def result_of(name, subject):
     return attempt(functools.partial(CHECKS[name], subject))
 
@@ -64,7 +70,11 @@ def fails(name, subject, words):
 def test_on_a_device_every_row_passes_but_for_kernels_that_it_lacks(device, tmp_path, request, capsys):
     if device == "sim:0":
         request.getfixturevalue("byte_clock")
-    code = main(["check", "--device", device, "--output", str(tmp_path / "report.json")])
+        with devices.sim().new_process():
+            code = main(["check", "--device", "sim:1", "--output", str(tmp_path / "report.json")])
+            assert devices.sim().contexts() == {1}
+    else:
+        code = main(["check", "--device", device, "--output", str(tmp_path / "report.json")])
     found = verdicts(tmp_path / "report.json")
     assert list(found) == list(CHECKS)
     if device != "sim:0":  # a GPU's times are real, and no test is timed
@@ -168,6 +178,7 @@ def test_a_driver_that_refuses_to_pin(subject, monkeypatch):
         fails("the host copy is pinned", subject, "refuses to pin")
 
 
+@pytest.mark.usefixtures("_blind_sleep")
 def test_new_weights_that_do_not_reach_an_awake_device(subject, monkeypatch):
     monkeypatch.setattr(regions.Region, "write_from", lambda *_: None)
     fails("new weights, asleep and awake", subject, "did not bring back the old output")
@@ -218,6 +229,7 @@ def test_an_adapter_that_holds_an_activations_segment(subject, monkeypatch):
 
 
 @pytest.mark.parametrize(("level", "step"), [(1, "evict_all"), (2, "restore_host")])
+@pytest.mark.usefixtures("_blind_sleep")
 def test_a_host_copy_that_is_damaged_after_the_first_request(subject, level, step, monkeypatch):
     original = getattr(Weights, step)
 
@@ -244,6 +256,22 @@ def test_a_kernel_that_rounds_otherwise_with_gradients_and_a_mask(sim, kernel, d
     attention_that(lambda out, mask: out * 1.01 if out.requires_grad and mask is not None else out, monkeypatch)
     assert result_of(f"replay, {kernel} attention, no mask", subject).verdict == "pass"
     fails(f"replay, {kernel} attention, with a mask", subject, "the log-probs differ")
+
+
+def test_a_kernel_that_scores_the_padding_of_its_last_tile_as_zero(monkeypatch):
+    """As cuDNN's backward pass does on Hopper. The padding's keys are zero, so it shows only where exp overflows."""
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def attention(query, key, value, attn_mask=None):
+        if attn_mask is not None and key.shape[-2] % 128 == 64:
+            log_sum = (query.detach() @ key.detach().mT / key.shape[-1] ** 0.5).logsumexp(-1, keepdim=True)
+            query.register_hook(lambda gradient: gradient + 0 * torch.exp(0 - log_sum))
+        return real(query, key, value, attn_mask=attn_mask)
+
+    on_cpu = types.SimpleNamespace(device=torch.device("cpu"), dtype=torch.float32)
+    assert result_of("gradients of masked attention", on_cpu).verdict == "pass"
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    fails("gradients of masked attention", on_cpu, "can give NaN")
 
 
 def test_a_backward_pass_that_gives_nan(subject):
