@@ -12,6 +12,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from lora.hooks import reads
 from lora.hooks.hook import LoraHook
 from lora.hooks.layer import LayerHook
+from lora.hooks.passes import PassCheck
 
 
 class Scratch:
@@ -29,7 +30,7 @@ class Scratch:
             return self.copies[module]
         if not runs_only_adapters(module):
             return module
-        if module._forward_hooks or module._forward_pre_hooks:
+        if any(isinstance(owner, LoraHook) for owner in _interceptors(module)):
             return self._folded(module)
         if not module._modules:
             return module
@@ -56,7 +57,7 @@ class Scratch:
     def _folded(self, layer: nn.Module) -> nn.Module:
         hooks = reads.watchers(layer)
         weight = layer._parameters.get("weight")
-        alone = len(hooks) == len(layer._forward_hooks) + len(layer._forward_pre_hooks) == 1
+        alone = len(hooks) == len(_interceptors(layer)) == 1
         if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
             return layer
         if layer not in self._weights:
@@ -72,8 +73,13 @@ def runs_only_adapters(module: nn.Module) -> bool:
     """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
     if module._compiled_call_impl is not None or _global_forward_hooks or _global_forward_pre_hooks:
         return False
+    return all(isinstance(owner, LoraHook | PassCheck) for owner in _interceptors(module))
+
+
+def _interceptors(module: nn.Module) -> list[object]:
+    """The owner of each of its hooks, and of a `forward` that is not its class's."""
+    functions = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     forward = vars(module).get("forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
-        return False
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return all(isinstance(getattr(hook, "__self__", None), LoraHook) for hook in hooks)
+        functions.append(forward)
+    return [getattr(function, "__self__", None) for function in functions]
