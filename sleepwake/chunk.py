@@ -134,9 +134,9 @@ class Chunk:
         self._fill_private([self._original])
         self.point_at_stored()
 
-    def point_at_host(self) -> None:
+    def point_at_host(self, regions: Sequence[Region] | None = None) -> None:
         assert self.host is not None
-        for region in self.regions:
+        for region in regions or self.regions:
             region.point_into(self.host.untyped_storage())
 
     def write(self, folder: Path) -> None:

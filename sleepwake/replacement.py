@@ -115,6 +115,16 @@ class Replacement:
         return [view for identity, view in views.items() if identity in self._targets]
 
 
+def at_risk(regions: Iterable[Region], targets: Iterable[torch.Tensor]) -> set[Region]:
+    """Those in which a replacement could lose a write. On a device it writes only to the regions of its targets."""
+    target_ids, found = set(map(id, targets)), set()
+    for region in regions:
+        replaced = [id(view.ref.tensor) in target_ids for view in region.views]
+        if region.views[0].ref.tensor.is_cpu or (any(replaced) and not all(replaced)):
+            found.add(region)
+    return found
+
+
 def _carried_along(old: Sequence[Chunk], changed: set[Region]) -> Iterator[Region]:
     """Unchanged regions that move too, so that neither outdated bytes nor small chunks pile up."""
     kinds = {region.kind for region in changed}

@@ -13,7 +13,7 @@ from sleepwake import tensors, trainable, transfer
 from sleepwake.chunk import SHARED_MEMORY, Chunk
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
-from sleepwake.replacement import Replacement, Values
+from sleepwake.replacement import Replacement, Values, at_risk
 from sleepwake.shared_file import sweep
 from sleepwake.weights import Weights
 
@@ -118,7 +118,7 @@ class Sleeper:
         """Bring everything back, or raise and stay asleep."""
         if not self._level:
             return
-        if self._weights.disturbed():
+        if self._weights.disturbed(set(self._weights.regions())):
             self._update()
         self._come_up(0)
 
@@ -131,6 +131,8 @@ class Sleeper:
 
     def accept_changes(self) -> None:
         """Take base weights that were changed on purpose as the new frozen ones."""
+        if not self._weights.chunks:  # none has been copied yet
+            return
         self._weights.update(self._tensors(), accept_changes=True)
         if self._level or self._offloader:
             self._weights.evict_all()
@@ -232,8 +234,8 @@ def back_to_host(sleeper: Sleeper) -> None:
 
 def prepare_replacement(sleeper: Sleeper, targets: Iterable[torch.Tensor], values: Values, threads: int) -> Replacement:
     """New values for these weights, ready to be committed at the present level. The model does not change."""
-    present = sleeper._tensors()
-    if sleeper._weights.disturbed():
+    present, targets = sleeper._tensors(), list(targets)
+    if sleeper._weights.disturbed(at_risk(sleeper._weights.regions(), targets)):
         sleeper._weights.update(present)
     folder = sleeper._directory if sleeper.level == 2 else None
     return Replacement(sleeper._weights, present, targets, values, folder, threads)
@@ -252,8 +254,8 @@ def commit_replacement(sleeper: Sleeper, replacement: Replacement) -> None:
             if not region.views[0].ref.tensor.is_cpu:
                 region.write_from(chunk.stored())
     except RuntimeError as error:
-        for chunk in new:  # or sleep would take what is half written for a change
-            chunk.point_at_host()
+        for chunk, region in changed:  # or sleep would take what is half written for a change
+            chunk.point_at_host([region])
         logger.warning("new weights could not be copied to the device, and wait on the host: %.500r", error)
         sleeper.sleep()
 

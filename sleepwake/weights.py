@@ -34,9 +34,7 @@ class Slab(NamedTuple):
             region.point_into(memory.untyped_storage(), origin)
 
     def point_at_host(self) -> None:
-        assert self.chunk.host is not None
-        for region in self.regions:
-            region.point_into(self.chunk.host.untyped_storage())
+        self.chunk.point_at_host(self.regions)
 
 
 class Weights:
@@ -68,7 +66,7 @@ class Weights:
         kept: dict[Chunk, list[Region]] = {chunk: [] for chunk in self.chunks}
         kept_ids: set[int] = set()
         homes: dict[int, torch.device] = {}  # by id, for the tensors of regions that must be copied again
-        written = self._written()
+        written = self._written(set(self.regions()))
         for chunk in self.chunks:
             for region in chunk.regions:
                 changed = _first_changed(region, parameters, written)
@@ -126,9 +124,9 @@ class Weights:
                 with contextlib.suppress(RuntimeError):
                     chunk.pinned()
 
-    def disturbed(self) -> bool:
-        """Whether `update` might have work to do. It does not walk the model, so it is quick enough for every wake."""
-        return any(view.dropped for view in self.views()) or bool(self._written())
+    def disturbed(self, regions: Collection[Region]) -> bool:
+        """Whether `update` might have work to do. It reads only these regions, and does not walk the model."""
+        return any(view.edited or view.dropped for view in self.views()) or bool(self._written(regions))
 
     def would_lose(self, wanted: Iterable[object]) -> bool:
         """Whether a tensor has been written to that must move for these offload groups alone to be loaded."""
@@ -212,10 +210,13 @@ class Weights:
         self._slabs = {}
         self._loaded = {}
 
-    def _written(self) -> set[View]:
+    def _written(self, regions: Collection[Region]) -> set[View]:
         for offload_group in self._loaded:
             self.wait(offload_group)
-        return {view for chunk in self.chunks for view in chunk.changed(chunk.regions)}
+        written: set[View] = set()
+        for chunk in self.chunks:
+            written |= chunk.changed([region for region in chunk.regions if region in regions])
+        return written
 
     def _copy_to_host(self, tensors: Sequence[TensorRef], homes: Mapping[int, torch.device]) -> None:
         regions = regions_of(tensors)

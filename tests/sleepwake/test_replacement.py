@@ -222,11 +222,20 @@ def test_with_no_room_in_shared_memory_the_copy_is_private(monkeypatch, caplog):
     sleeper.close()
 
 
-def test_an_edit_of_another_weight_is_not_lost_in_silence():
-    model = Awkward()
-    sleeper = Sleeper(model)
-    sleeper.sleep()
-    model.blocks[3].bias.add_(1)
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_an_edit_of_another_weight_is_not_lost_in_silence(device, level, tmp_path):
+    model = Awkward(device)
+    sleeper = Sleeper(model, directory=tmp_path)
+    sleeper.sleep(level or 1)
+    if not level:
+        sleeper.wake()
+    expected = model.blocks[3].bias.data.add_(1).to("cpu", copy=True)
+
+    def push_and_sleep():
+        commit_replacement(sleeper, prepared(sleeper, model, new_values(model, ["blocks.3.weight"], 0)))
+        sleeper.sleep()
+
     with pytest.raises(SleepError, match=r"blocks.3.bias has changed"):
-        prepared(sleeper, model, new_values(model, ["blocks.3.weight"], 0))
+        push_and_sleep()
+    assert model.blocks[3].bias.cpu().equal(expected)
     sleeper.close()
