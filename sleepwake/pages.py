@@ -51,7 +51,7 @@ class WrittenPages:
         try:
             with open(_PAGE_MAP, "rb", buffering=0) as stream:
                 entries = np.frombuffer(os.pread(stream.fileno(), 8 * count, 8 * self._first), dtype=np.uint64)
-        except OSError:  # a sandbox such as gVisor has none
+        except OSError:  # some sandboxes have none
             self._written = np.ones(count, dtype=bool)
         else:
             state = entries >> np.uint64(61)
