@@ -94,6 +94,11 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
     }
     if asked := [what for what, present in refused.items() if present]:
         raise ValueError(f"the vllm-omni back end cannot {asked[0]}; use backend='diffusers'")
+    embeddings = [name for name in request.inputs or () if name in EMBEDDINGS]
+    if embeddings and outline["model"] and outline["stepwise"]:
+        raise ValueError(
+            f"{embeddings[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it in step mode"
+        )
     if pixels.trajectory_fields(request):
         return _recorded_calls(request, share, outline)
     return _plain_calls(request, share, outline)
@@ -129,9 +134,11 @@ def _plain_calls(request: Request, share: Share, outline: Outline) -> dict[int, 
 
 def _stock_defaults(request: Request, outline: Outline) -> dict[str, Any]:
     """What the stock pipeline takes where a request is silent. An input image decides the size itself."""
-    silent = Request("any", steps=request.steps, seed=0, guidance_scale=request.guidance_scale)
-    settings = family_named(MODELS[outline["name"]].family).settings(as_stock_pipeline(outline), silent)
-    sizes = () if "image" in (request.inputs or {}) else ("height", "width")
+    inputs = request.inputs or {}
+    fields = {name: inputs.get(name, getattr(request, name)) for name in ("height", "width", "guidance_scale")}
+    bare = Request("any", steps=request.steps, seed=0, inputs={"num_frames": inputs.get("num_frames")}, **fields)
+    settings = family_named(MODELS[outline["name"]].family).settings(as_stock_pipeline(outline), bare)
+    sizes = () if "image" in inputs else ("height", "width")
     return {name: settings[name] for name in ("guidance_scale", "num_frames", *sizes) if name in settings}
 
 
@@ -147,10 +154,10 @@ def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[in
         raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
     request = dataclasses.replace(request, inputs=inputs)
     family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
-    read = {*_READ} - {*EMBEDDINGS} if outline["stepwise"] else _READ
-    if unread := [name for name in inputs if name not in read]:
-        mode = " in step mode" if unread[0] in EMBEDDINGS else " for a trajectory"
-        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it{mode}")
+    if unread := [name for name in inputs if name in family.inputs_of(pipeline) and name not in _READ]:
+        raise ValueError(
+            f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it in a trajectory"
+        )
     spec, shape = spec_for(family, pipeline, request, share.total)
     parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps}
     order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}

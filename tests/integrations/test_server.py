@@ -301,4 +301,4 @@ def test_nan_is_an_error(serve, run):
 
 def test_a_size_that_does_not_fit_is_refused_at_start(serve):
     with pytest.raises(ValueError, match=r"rollout\.pipeline: height must be a multiple of 16"):
-        serve("qwen", params=PARAMS | {"height": 40})
+        serve("qwen", params=PARAMS | {"height": 8})

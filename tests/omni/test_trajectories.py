@@ -65,22 +65,24 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
         assert gap(trainer, rollout.Rollout.load(tmp_path / "rollout")) < ROUNDING
 
         embeddings = {key: one[None].double() for key, one in batch.conditioning[0].items()}
-        inputs = embeddings | {"negative_prompt": None}
-        embedded = engine.generate(engines.request(name, sampler="flow", prompts=None, inputs=inputs))
+        inputs = embeddings | {"output_type": "pt", "num_images_per_prompt": 1}
+        embedded = engine.generate(engines.request(name, sampler="flow", prompts="a label", inputs=inputs))
+        assert embedded.prompts == ["a label"] * 2
         torch.testing.assert_close(embedded.latents, batch.latents[:2])
 
         sizes, start = {"height": 16, "width": 8}, batch.latents[:1, 0]
         plain = engine.generate(rollout.Request("a cat", steps=4, seed=0, inputs={"latents": start}, **sizes))
         assert (plain.media - stock_media(trainer, "images", latents=start, **sizes)).abs().max() <= 1
 
-        with pytest.raises(ValueError, match="prompt_2 would be ignored: vLLM-Omni's"):
-            engine.generate(engines.request(name, sampler="flow", inputs={"prompt_2": "a dog"}))
+        for unread, value in (("prompt_2", "a dog"), ("ip_adapter_image", tiny.image(0))):
+            with pytest.raises(ValueError, match=f"{unread} would be ignored: vLLM-Omni's"):
+                engine.generate(engines.request(name, sampler="flow", inputs={unread: value}))
         with pytest.raises(ValueError, match=r"flow_shift would be ignored: .* extra_args \[\]"):
             engine.generate(engines.request(name, sampler="flow", inputs={"extra_args": {"flow_shift": 2}}))
         with pytest.raises(ValueError, match="with a trajectory and one without"):
             rollout.Rollout.concat([batch, engine.generate(engines.request(name))])
         with pytest.raises(ValueError, match="height must be a multiple of 4"):
-            engine.generate(engines.request(name, sampler="flow", height=18))
+            engine.generate(engines.request(name, sampler="flow", height=3))
         with pytest.raises(ValueError, match="'ddim' does not suit"):
             engine.generate(engines.request(name, sampler="ddim"))
         with pytest.raises(ValueError, match="negative_prompt has 3 entries for 2 prompts"):
@@ -137,7 +139,7 @@ def test_wan_has_the_checkpoints_schedule_and_boundary(saved):
             assert (shared.log_probs.shape, shared.final_latents[0].equal(shared.final_latents[1])) == ((4, 2), False)
             assert gap(trainer, shared) < ROUNDING
         for inputs, message in (
-            ({"negative_prompt": None, "negative_prompt_embeds": torch.ones(1, 2, 3)}, "only beside prompt_embeds"),
+            ({"negative_prompt": None, "negative_prompt_embeds": torch.ones(1, 2, 32)}, "only beside prompt_embeds"),
             ({"extra_args": {"flow_shfit": 2}}, "flow_shfit would be ignored"),
             ({"extra_args": {"flow_shift": 0}}, "above 0"),
             ({"extra_args": {"sample_solver": "euler"}}, "sample_solver would be ignored"),
@@ -173,6 +175,8 @@ def test_wan_reads_text_as_diffusers_does(saved):
         batch = engine.generate(request)
         with pytest.raises(ValueError, match="image could be one for each of the 2 prompts"):
             engine.generate(engines.request("wan", inputs={"image": [tiny.image(0), tiny.image(1)]}))
+        with pytest.raises(ValueError, match="image would be ignored"):
+            engine.generate(engines.request("wan", sampler="flow", inputs={"image": tiny.image(0)}))
     assert [*batch.prompts] == ["a&amp;b"] * 2 + [""] * 2
     torch.testing.assert_close(batch.conditioning, engines.engine("wan").generate(request).conditioning)
     assert gap(tiny.make("wan22_5b"), batch) < ROUNDING
@@ -266,8 +270,10 @@ def test_in_step_mode_on_a_users_own_engine(saved):
         assert gap(trainer, cut) < ROUNDING
         with pytest.raises(rollout.StaleVersion):
             workers.generate(dataclasses.replace(request, min_version=99))
-        with pytest.raises(ValueError, match=r"prompt_embeds would be ignored: .* in step mode"):
-            workers.generate(engines.request("qwen", sampler="flow", inputs={"prompt_embeds": torch.ones(1, 2, 16)}))
+        for sampler in ("flow", None):
+            embedded = engines.request("qwen", sampler=sampler, inputs={"prompt_embeds": torch.ones(1, 2, 16)})
+            with pytest.raises(ValueError, match=r"prompt_embeds would be ignored: .* in step mode"):
+                workers.generate(embedded)
         check_weights(workers, "qwen", trainer)
 
 
