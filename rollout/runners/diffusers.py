@@ -34,7 +34,7 @@ from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth
 from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
-from sleepwake import Sleeper
+from sleepwake import Sleeper, SleepError
 from sleepwake.offload import foreign_offload
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
@@ -133,7 +133,13 @@ class DiffusersExecutor(Worker):
     def set_depth(self, depth: Depth) -> None:
         if depth.level:
             self._shortcuts.release()
-        super().set_depth(depth)
+        try:
+            super().set_depth(depth)
+        except SleepError:
+            if not (self._watcher and self._watcher.look()):
+                raise
+            self._follow_edits()  # which no request has seen yet
+            super().set_depth(depth)
         self._settle_watcher()
 
     def close(self) -> None:
@@ -190,6 +196,7 @@ class DiffusersExecutor(Worker):
     def _follow_edits(self) -> None:
         """Make labels and caches true again, if the pipeline's owner has written to it."""
         if self._watcher and (edits := self._watcher.look()):
+            self.sleeper.accept_changes()
             self._relabel(edits.components)
             self._loaded.read()
             self._note_loaded()

@@ -7,15 +7,17 @@ from typing import Self
 
 import torch
 
+from sleepwake.transfer import in_use
+
 
 @dataclass(frozen=True)
 class ThreadSettings:
     threads: int
-    stream: torch.Stream | None = None  # of the engine's device
+    stream: torch.Stream | None = None  # of the engine's device, once that is in use
 
     @classmethod
     def current(cls, device: torch.device) -> Self:
-        if device.type == "cpu":
+        if not in_use(device):
             return cls(torch.get_num_threads())
         return cls(torch.get_num_threads(), torch.accelerator.current_stream(device))
 

@@ -17,6 +17,7 @@ from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth, State
 from sleepwake import Sleeper
 from sleepwake.sleeper import back_to_host, commit_replacement
+from sleepwake.transfer import return_device_memory
 from weightsync import Receipt, Update
 from weightsync.receiver import Receiver, Staged
 
@@ -159,7 +160,7 @@ class Worker:
         if self.lora_addresses <= self._seated:
             return
         self._manager.release()
-        torch.accelerator.empty_cache()
+        return_device_memory([self.device])
         try:
             self._manager.restore()
         except RuntimeError as error:  # another process has taken the memory, so they wait on the host until wake
@@ -173,4 +174,4 @@ class Worker:
         self._manager.release()
         if self.device.type != "cpu" and on_device:
             self._freed["device"] += on_device
-            torch.accelerator.empty_cache()
+            return_device_memory([self.device])

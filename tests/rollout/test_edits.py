@@ -60,6 +60,22 @@ def test_new_values_are_served_and_told_apart(component, edit):
     assert len(rollout.Rollout.concat([after, engine.generate(ASK)])) == 2
 
 
+@pytest.mark.parametrize("offload", ["none", "model"])
+def test_edits_after_the_first_sleep_are_kept_through_later_ones(device, offload, tmp_path):
+    pipeline, twin = tiny.make("ddpm"), tiny.make("ddpm")
+    engine, ask = (
+        rollout.Engine(pipeline, device=device, offload=offload, sleep_dir=tmp_path),
+        engines.request("ddpm", steps=1),
+    )
+    for step in (lambda: engine.sleep(2), engine.wake, lambda: engine.generate(ask), engine.sleep, engine.wake):
+        for one in (pipeline, twin):
+            through_data(one.unet)
+        step()
+    after, wanted = engine.generate(ask), rollout.Engine(twin, device=device).generate(ask)
+    assert same(after, wanted)
+    assert after.base == wanted.base
+
+
 @pytest.mark.parametrize("name", ["text_encoder", "tokenizer"])
 def test_a_replaced_encoder_or_tokenizer_is_not_answered_from_the_cache(name):
     engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")

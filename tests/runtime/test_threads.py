@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import rollout
-from tests.support import engines, tiny
+import weightsync
+from tests.support import devices, engines, tiny
 from tests.support.cluster import eventually
 from tests.support.engines import request, same
 from tests.support.watched import Watched
@@ -51,23 +52,35 @@ def test_the_engines_thread_takes_the_callers_thread_count_and_neither_takes_its
     assert (seen, torch.get_num_threads()) == ({threads + 1}, threads)
 
 
-def test_an_engine_computes_with_its_own_device_current_and_makes_no_context_on_another(sim, monkeypatch):
-    """There is one simulated device, so the current one is kept here, for each thread as CUDA keeps it."""
-    watched, current, seen, contexts = Watched(device=sim), threading.local(), [], set()
+def test_an_engine_computes_with_its_own_device_current_and_leaves_the_callers(sim):
+    seen = []
+    with devices.sim().new_process():
+        torch.accelerator.set_device_index(2)
+        watched = Watched(device="sim:1")
+        watched.on_call = lambda _: seen.append(torch.accelerator.current_device_index())
+        watched.engine.submit.generate(ASK).result()
+        watched.engine.generate(ASK)
+        watched.engine.close()
+        assert (seen, devices.sim().contexts(), torch.accelerator.current_device_index()) == ([1] * 8, {1, 2}, 2)
 
-    def exchange(index, lazily=False):
-        before, current.index = torch.accelerator.current_device_index(), index
-        contexts.update(() if lazily else [index])
-        return before
 
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: getattr(current, "index", 3))
-    monkeypatch.setattr(torch.accelerator, "set_device_index", exchange)
-    monkeypatch.setattr(torch._C, "_accelerator_exchangeDevice", exchange)
-    monkeypatch.setattr(torch._C, "_accelerator_maybeExchangeDevice", lambda index: exchange(index, lazily=True))
-    watched.on_call = lambda _: seen.append(torch.accelerator.current_device_index())
-    watched.engine.submit.generate(ASK).result()
-    watched.engine.generate(ASK)
-    assert (seen, contexts, torch.accelerator.current_device_index()) == ([0] * 8, {0}, 3)
+@pytest.mark.parametrize("offload", ["none", "layerwise"])
+def test_an_engine_touches_no_card_while_it_starts_asleep_and_then_only_its_own(sim, offload, tmp_path):
+    gc.collect()
+    with devices.sim().caching(), devices.sim().new_process():
+        with engines.engine("ddpm", device="sim:1", asleep=True, offload=offload, sleep_dir=tmp_path) as engine:
+            engine.sleep(2)
+            engine.status()
+            assert devices.sim().contexts() == set()
+            engine.wake()
+            engine.update_lora(weightsync.pack(engines.adapter("ddpm"), version=0))
+            engine.generate(ASK)
+            engine.update_weights(weightsync.pack_weights({"conv_out.bias": torch.ones(3)}, version=0))
+            engine.sleep()
+            engine.sleep(release_lora=True)
+        del engine
+        gc.collect()
+        assert (devices.sim().contexts(), torch.accelerator.current_device_index()) == ({1}, 0)
 
 
 def test_calls_from_many_threads_are_each_whole():
@@ -111,6 +124,7 @@ def test_a_call_from_inside_the_engines_own_work_is_refused_rather_than_hang():
 PROGRAM = """
 import os, signal, time
 import rollout
+import weightsync
 from tests.support.engines import request, same
 from tests.support.watched import Watched
 
