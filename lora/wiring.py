@@ -9,6 +9,8 @@ from torch import nn
 from lora.binding.binding import Binding, HookKey
 from lora.binding.plan import Plan
 from lora.hooks.hook import ForwardContext, LoraHook, Place
+from lora.hooks.layer import LayerHook
+from lora.hooks.passes import PassCheck
 from lora.loaded import LoadedAdapter
 from lora.weights import LoraWeights
 
@@ -17,6 +19,7 @@ class Wiring:
     def __init__(self, context: ForwardContext) -> None:
         self._context = context
         self._hooks: dict[HookKey, LoraHook] = {}
+        self._checks: dict[nn.Module, PassCheck] = {}  # by their components
         self._trainable: list[tuple[nn.Module, str]] = []
         self._frozen = False
 
@@ -32,6 +35,7 @@ class Wiring:
             for binding in plan.bindings:
                 bindings[binding.hook_key] = binding, plan.roots[binding.component]
         self._update_hooks(bindings)
+        self._update_checks(bindings)
         self._trainable = _trainable_in({root for _, root in bindings.values()})
 
     def switch(self, stack: Sequence[LoadedAdapter]) -> None:
@@ -65,6 +69,16 @@ class Wiring:
                 noticed &= self._hooks[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
+
+    def _update_checks(self, bindings: Mapping[HookKey, tuple[Binding, nn.Module]]) -> None:
+        layers: dict[nn.Module, list[LayerHook]] = {root: [] for root in self._checks}
+        for key, (_, root) in bindings.items():
+            if isinstance(hook := self._hooks[key], LayerHook):
+                layers.setdefault(root, []).append(hook)
+        for root, hooks in layers.items():
+            self._checks.setdefault(root, PassCheck(root)).watch(hooks)
+            if not hooks:
+                del self._checks[root]
 
 
 def _trainable_in(roots: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]:

@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from lora.hooks import reads
+from lora.hooks import call_stack, reads
 from lora.kinds.kind import LayerKind
 from lora.weights import LoraWeights
 
@@ -50,13 +51,12 @@ class LoraHook:
         for other in reads.watchers(self.module):
             if other.context is not self.context and other.context.owner == self.context.owner:
                 other.use(())  # the module is a copy of one of ours, and has brought copies of our hooks
-        self._undo = self.intercept()
         # torch.compile does not check whether a module has gained hooks, but does check for its own `forward`.
-        if "forward" in self.called.__dict__:
-            return False
-        forward = self.called.__dict__["forward"] = self.called.forward
-        self._undo.append(lambda: self._unpin(forward))
-        return True
+        is_noticed = "forward" not in self.called.__dict__
+        self._undo = self.intercept()
+        if "forward" not in self.called.__dict__:
+            self._undo.append(self.pin(self.called.forward))
+        return is_noticed
 
     def detach(self) -> None:
         self.use(())
@@ -79,13 +79,18 @@ class LoraHook:
         """For subclasses: whether the module's parameter of this name lacks something while it is not called."""
         raise NotImplementedError
 
-    def cannot_merge(self) -> str | None:
-        """For subclasses: why `merged` would be wrong, if so."""
-        return None
+    def is_bypassed(self, reader: FrameType) -> bool:
+        """Whether the code in this frame is a forward pass that goes round the hook."""
+        return call_stack.goes_round(self.called, reader)
 
-    def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """For subclasses: a copy of the parameter's `value` with the adapters in it."""
+    def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """For subclasses: what the model computes with when it takes that parameter's `value` itself."""
         raise NotImplementedError
+
+    def pin(self, forward: Callable[..., Any]) -> Callable[[], None]:
+        """Give the module this as its own `forward`, and return the call that undoes that."""
+        self.called.__dict__["forward"] = forward
+        return lambda: self._unpin(forward)
 
     def _unpin(self, forward: Any) -> None:
         if self.called.__dict__.get("forward") is forward:

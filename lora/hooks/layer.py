@@ -1,10 +1,12 @@
 """Adding adapters to a layer's output, with PEFT's operations in PEFT's order."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lora import quantised
 from lora.hooks.hook import ForwardContext, LoraHook, Place
@@ -27,6 +29,9 @@ class LayerHook(LoraHook):
         self._rounds_each = quantised.rounds_each_adapter(self.module)
         self._weights = self._traits.weight_names(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
+        self._is_never_called = isinstance(self.module, NonDynamicallyQuantizableLinear)  # nn.MultiheadAttention's
+        self._plain_forward: Any = None  # if the layer has `_forward` in its place
+        self.was_read = self.was_called = False  # in this forward pass
 
     def intercept(self) -> list[Callable[[], None]]:
         return [self._traits.intercept(self.called, self)]
@@ -35,15 +40,23 @@ class LayerHook(LoraHook):
         self._sums = _by_span(loras) if len(loras) > 1 else (loras,)
         super().use(loras)
 
+    def wrap_forward(self) -> Callable[[], None]:
+        self._plain_forward = self.called.forward
+        return self.pin(self._forward)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.after(self.called, args, kwargs, self._plain_forward(*args, **kwargs))
+
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not self.loras:
-            return None
+            return output
         x = args[0] if args else next(iter(kwargs.values()))
         if isinstance(output, tuple):
             return (self.adapt(x, output[0]), *output[1:])
         return self.adapt(x, output)
 
     def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        self.was_called = True
         if self.loras[0].device != output.device and self.kind.manages_placement:
             self.context.misplaced(self, output.device)
         if output.requires_grad:
@@ -55,7 +68,28 @@ class LayerHook(LoraHook):
     def changes(self, name: str) -> bool:
         return name in self._weights
 
+    def is_bypassed(self, reader: FrameType) -> bool:
+        if super().is_bypassed(reader):
+            return True
+        if self._plain_forward and self.called.__dict__.get("forward") != self._forward:
+            self.was_read = True  # by a later `forward`, which need not lead to ours
+        return False
+
+    def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """The base weight, as under PEFT. `PassCheck` refuses the pass unless it calls the layer too."""
+        if self._is_never_called and not self.cannot_merge():
+            return self.merged(name, value)
+        self.was_read = True
+        return value
+
+    def has_effect(self) -> bool:
+        """Whether some B is not zero. Training leaves it so in a layer that is never called. This reads them."""
+        return any(
+            lora.up is None or lora.up.any() or (lora.bias is not None and lora.bias.any()) for lora in self.loras
+        )
+
     def cannot_merge(self) -> str | None:
+        """Why `merged` would be wrong, if so."""
         if not self._traits.takes_dense(self.module):
             return f"a {type(self.module).__name__} is not simply a product with its weight"
         if quantised.is_quantised(self.module, "weight"):
@@ -66,6 +100,7 @@ class LayerHook(LoraHook):
         return None
 
     def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """A copy of the weight's `value` with the adapters in it."""
         weight = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
         for lora in self.loras:
             lora = lora.to(weight.device)

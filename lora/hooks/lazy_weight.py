@@ -1,4 +1,4 @@
-"""What a model gets when it reads an adapted layer's parameter: a stand-in that has the adapters only if it must.
+"""What a model gets when it reads an adapted layer's parameter: a stand-in that tells when its values are used.
 
 Most reads are for a dtype or a device. Some move the parameter or write to it, and must never fold the adapters in.
 """
@@ -25,8 +25,8 @@ _MOVING = frozenset(
 class Source(Protocol):
     """One parameter, for as long as it is adapted."""
 
-    def merged(self, value: Tensor) -> Tensor:
-        """A copy of `value` with the adapters in it."""
+    def used(self, value: Tensor) -> Tensor:
+        """What the model computes with: `value`, or a copy with the adapters in it."""
 
     def check_write(self) -> None:
         """Raise if values from elsewhere may have the adapters in them."""
@@ -90,7 +90,7 @@ def _plain(lazy: LazyWeight) -> Tensor:
 
 def _adapted(lazy: LazyWeight) -> Tensor:
     if lazy.adapted is None:
-        lazy.adapted = lazy.source.merged(lazy.plain)
+        lazy.adapted = lazy.source.used(lazy.plain)
     return lazy.adapted
 
 

@@ -40,6 +40,9 @@ class ParameterHook(LoraHook):
     def changes(self, name: str) -> bool:
         return any(lora.parameter == name for lora in self.loras)
 
+    def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        return self.merged(name, value)
+
     def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
         loras = [lora.to(value.device).following(value.dtype) for lora in self.loras if lora.parameter == name]
         factors = [lora for lora in loras if lora.down is not None and lora.expert is None]

@@ -1,11 +1,12 @@
-"""Making an adapter take effect where the model reads a layer's weight instead of calling the layer.
+"""Seeing where the model reads an adapted layer's weight instead of calling the layer.
 
-While a hook is active, its module's table of parameters is one that knows when it is read. The layer's own call, and
-all that is outside a forward pass, get the parameter itself.
+While a hook is active, its module's table of parameters is one that knows when it is read, and the hook says what the
+reader gets. The layer's own call, and all that is outside a forward pass, get the parameter itself.
 """
 
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,13 +22,12 @@ _GETATTR = nn.Module.__getattr__.__code__
 class Watcher(Protocol):
     path: str
     module: nn.Module
-    called: nn.Module
 
     def changes(self, name: str) -> bool: ...
 
-    def cannot_merge(self) -> str | None: ...
+    def is_bypassed(self, reader: FrameType) -> bool: ...
 
-    def merged(self, name: str, value: Tensor) -> Tensor: ...
+    def as_read(self, name: str, value: Tensor) -> Tensor: ...
 
 
 def watch(hook: Watcher) -> None:
@@ -56,26 +56,24 @@ class _Parameters(dict[str, Any]):
     @call_stack.only_inlined
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)
-        bypassed = []
-        for hook in self.hooks:
-            if hook.changes(name) and _goes_round(hook.called):
-                bypassed.append(hook)
-        if not bypassed:
-            return value
-        if torch.compiler.is_compiling() and not any(hook.cannot_merge() for hook in bypassed):
-            return _merged(value, name, bypassed)  # the compiler drops this if only its dtype or shape is used
-        if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.skip_frame()  # only eager code can tell whether its values are
-        return lazily(value, _Read(self, name, bypassed))
+        hooks = [hook for hook in self.hooks if hook.changes(name)]
+        if not torch.compiler.is_dynamo_compiling():  # which has no frames to ask
+            reader = sys._getframe(1)
+            if reader.f_code is not _GETATTR:  # code that goes to the table itself is managing weights
+                return value
+            hooks = [hook for hook in hooks if hook.is_bypassed(reader)]
+        if not hooks or torch.compiler.is_compiling():
+            return _as_read(value, name, hooks)
+        return lazily(value, _Read(self, name, hooks))
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, LazyWeight) and value.is_pure:
+        if isinstance(value, LazyWeight) and (value.is_pure or not self.lent):
             is_parameter, value = isinstance(value, nn.Parameter), value.plain
             if is_parameter and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value, value.requires_grad)
         elif self.lent:
             hooks = [hook for hook in self.hooks if hook.changes(name)]
-            if hooks and call_stack.goes_round(hooks[0].called, sys._getframe()):
+            if hooks and hooks[0].is_bypassed(sys._getframe()):
                 _Read(self, name, hooks).check_write()
         dict.__setitem__(self, name, value)
 
@@ -85,9 +83,10 @@ class _Read(NamedTuple):
     name: str
     hooks: Sequence[Watcher]
 
-    def merged(self, value: Tensor) -> Tensor:
-        self.table.lent = True
-        return _merged(value, self.name, self.hooks)
+    def used(self, value: Tensor) -> Tensor:
+        given = _as_read(value, self.name, self.hooks)
+        self.table.lent |= given is not value
+        return given
 
     def check_write(self) -> None:
         if self.table.lent:
@@ -97,22 +96,7 @@ class _Read(NamedTuple):
             )
 
 
-def _goes_round(layer: nn.Module) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        found = call_stack.traced_code_goes_round()
-        if found is None:
-            torch._dynamo.skip_frame()
-        return bool(found)
-    reader = sys._getframe(2)  # code that goes to the table itself is managing weights
-    return reader.f_code is _GETATTR and call_stack.goes_round(layer, reader)
-
-
-def _merged(value: Tensor, name: str, hooks: Sequence[Watcher]) -> Tensor:
+def _as_read(value: Tensor, name: str, hooks: Sequence[Watcher]) -> Tensor:
     for hook in hooks:
-        if why := hook.cannot_merge():
-            raise AdapterError(
-                f"the model uses the {name} of {hook.path} without calling that layer, and the adapter cannot be "
-                f"added to it: {why}. Leave this layer out of the adapter"
-            )
-        value = hook.merged(name, value)
+        value = hook.as_read(name, value)
     return value

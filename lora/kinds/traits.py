@@ -33,6 +33,8 @@ class OutputHook(Protocol):
 
     def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor: ...
 
+    def wrap_forward(self) -> Callable[[], None]: ...
+
 
 class Traits:
     """The defaults, which suit a layer that is linear in its input's last dimension."""
@@ -76,15 +78,15 @@ class Traits:
         if inner := vars(module).get("_omni_original_forward"):  # vLLM-Omni's wrapper can gather the ranks' outputs
             module._omni_original_forward = functools.partial(_adapted_call, inner, module, hook)
             return lambda: setattr(module, "_omni_original_forward", inner)
-        # A forward hook runs outside accelerate's and diffusers' wrappers of `forward`, whichever came first.
+        if "forward" not in vars(module):  # as under PEFT, a call of `forward` itself then has the adapters too
+            return hook.wrap_forward()
+        # accelerate and diffusers would drop a wrapper of ours when they take off their own.
         return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
 
 
 @adapting
 def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwargs: Any) -> Any:
-    output = forward(*args, **kwargs)
-    adapted = hook.after(module, args, kwargs, output)
-    return output if adapted is None else adapted
+    return hook.after(module, args, kwargs, forward(*args, **kwargs))
 
 
 @functools.singledispatch

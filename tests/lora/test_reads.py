@@ -1,4 +1,4 @@
-"""A model that reads an adapted layer's weight, and does not call the layer, still gets the adapter."""
+"""A layer that is called computes as under PEFT. One whose weight is only read takes effect or raises."""
 
 import copy
 import warnings
@@ -42,39 +42,106 @@ WAYS = {
     "cast": lambda layers, x: x.double() @ layers[0].weight.detach().to(torch.float64),
     "joined": lambda layers, x: x @ torch.cat([layer.weight for layer in layers]).T,
     "slice": lambda layers, x: x * layers[1].weight[0],
+}
+CALLING = {
+    "call and read": lambda layers, x: layers[0](x) @ layers[0].weight,
+    "read and call": lambda layers, x: layers[0](x @ layers[0].weight),
     "forward": lambda layers, x: layers[1](layers[0].forward(x)),
-    "both": lambda layers, x: layers[0](x) @ layers[0].weight,
+    "forward and call": lambda layers, x: layers[0](layers[0].forward(x)),
     "dtype": lambda layers, x: layers[0](x.to(layers[0].weight.dtype)),
 }
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
+NOT_CALLED = r"(?s)without calling them.*layers\.[01]"
 
 
-def adapted(model, scale=1.0):
-    """The manager, and a copy of the model with the same adapter in its weights."""
+def adapted(model, dense=False):
+    """The manager, and a copy of the model with the same adapter in its weights. It is a LoRA, or a `dense` change."""
     tensors, changes = written(model, {f"layers.{at}": f"layers.{at}" for at in (0, 1)}, alpha=6)
-    wanted = merged(model, {name: scale * change for name, change in changes.items()})
-    return serving(model, lora.Adapter.from_state_dict(tensors), scale), wanted
+    wanted = merged(model, changes)
+    if dense:
+        tensors = {name.replace("weight", "diff"): change for name, change in changes.items()}
+    return serving(model, lora.Adapter.from_state_dict(tensors)), wanted
+
+
+def compiling(model, **options):
+    torch.compiler.reset()
+    return torch.compile(model, backend="eager", **options)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("way", CALLING)
+def test_a_layer_that_is_called_computes_as_under_peft(way, compiled):
+    model = Parent(CALLING[way])
+    trainer, base = with_peft(model, ["0", "1"]), call(model, X)
+    serving(model, lora.Adapter.from_peft(trainer))
+    run = compiling(model, fullgraph=True) if compiled else model
+    for _ in range(2):
+        assert torch.equal(call(run, X), call(trainer, X))
+    assert not torch.allclose(call(trainer, X), base)
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_however_the_weight_is_reached(way):
+def test_a_lora_on_a_weight_that_is_only_read_raises(way):
     model = Parent(WAYS[way])
     base = call(model, X)
-    manager, wanted = adapted(model, 0.5)
-    assert not torch.allclose(call(wanted, X), base)
-    torch.testing.assert_close(call(model, X), call(wanted, X))
+    manager, _ = adapted(model)
+    for _ in range(2):
+        with pytest.raises(lora.AdapterError, match=NOT_CALLED):
+            call(model, X)
     manager.deactivate()
     assert torch.equal(call(model, X), base)
-    assert all(type(module._parameters) is dict for module in model.modules())
+    manager.detach()
+    assert all(type(module._parameters) is dict and not module._forward_hooks for module in model.modules())
 
 
-@pytest.mark.parametrize("way", ["loop", "forward", "both", "dtype"])
-def test_in_compiled_code(way):
-    torch.compiler.reset()
-    model = Parent(WAYS[way])
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    call(compiled, X)
+def test_it_raises_in_compiled_code_and_in_a_part_that_runs_alone():
+    whole = nn.ModuleDict({"decoder": Parent(looped)})
+    serving(whole, lora.Adapter.from_peft(with_peft(whole, ["0"])))
+    with pytest.raises(lora.AdapterError, match=NOT_CALLED):
+        call(whole.decoder, X)
+    adapted(model := Parent(looped))
+    with pytest.raises(lora.AdapterError, match=NOT_CALLED):
+        call(compiling(model), X)
+
+
+def test_a_read_in_one_part_and_a_call_in_another_are_one_pass():
+    model = nn.Sequential(Parent(lambda layers, x: x @ layers[0].weight), Parent(lambda layers, x: layers[0](x)))
+    model[1].layers = model[0].layers
+    trainer = with_peft(model, r"0\.layers\.0")
+    state = {key: value for key, value in peft.get_peft_model_state_dict(trainer).items() if "model.0." in key}
+    serving(model, lora.Adapter.from_state_dict(state, trainer.peft_config["default"]))
+    assert torch.equal(call(model, X), call(trainer, X))
+
+
+def test_a_layer_that_training_left_at_zero_may_be_read():
+    model = Parent(lambda layers, x: layers[1](x @ layers[0].weight))
+    trainer = with_peft(model, ["0", "1"])
+    trainer.layers[0].lora_B["default"].weight.data.zero_()
+    serving(model, lora.Adapter.from_peft(trainer))
+    assert torch.equal(call(model, X), call(trainer, X))
+
+
+def test_the_dtype_of_a_layer_that_is_not_called_may_be_read():
+    model = Parent(lambda layers, x: layers[1](x.to(layers[0].weight.dtype)))
     _, wanted = adapted(model)
+    torch.testing.assert_close(call(model, X), call(wanted, X))
+
+
+@pytest.mark.parametrize("way", [*WAYS, *CALLING])
+def test_a_dense_change_is_there_however_the_weight_is_reached(way):
+    model = Parent((WAYS | CALLING)[way])
+    base = call(model, X)
+    _, wanted = adapted(model, dense=True)
+    assert not torch.allclose(call(wanted, X), base)
+    torch.testing.assert_close(call(model, X), call(wanted, X))
+
+
+@pytest.mark.parametrize("way", ["loop", "call and read"])
+def test_a_dense_change_in_compiled_code(way):
+    model = Parent((WAYS | CALLING)[way])
+    compiled = compiling(model, fullgraph=True)
+    call(compiled, X)
+    _, wanted = adapted(model, dense=True)
     torch.testing.assert_close(call(compiled, X), call(wanted, X))
 
 
@@ -90,8 +157,19 @@ def test_a_compiled_forward_inside_an_eager_call_gets_the_adapter_once(fullgraph
 def test_a_branch_that_is_taken_only_later():
     model = Parent(lambda layers, x: layers[0](x) if len(x) > 1 else looped(layers, x))
     _, wanted = adapted(model)
-    for x in (X, X[:1], X):
-        torch.testing.assert_close(call(model, x), call(wanted, x))
+    for _ in range(2):
+        torch.testing.assert_close(call(model, X), call(wanted, X))
+        with pytest.raises(lora.AdapterError, match=NOT_CALLED):
+            call(model, X[:1])
+
+
+def test_a_forward_that_is_replaced_later_does_not_drop_the_adapter_in_silence():
+    model = Parent(CALLING["dtype"])
+    adapted(model)
+    layer = model.layers[0]
+    layer.forward = lambda x: functional.linear(x, layer.weight)
+    with pytest.raises(lora.AdapterError, match=NOT_CALLED):
+        call(model, X)
 
 
 def test_torchs_own_attention():
@@ -102,41 +180,29 @@ def test_torchs_own_attention():
     torch.testing.assert_close(call(model, X, X, X), call(wanted, X, X, X))
 
 
-def test_dora_and_differences():
-    model = Parent(looped)
-    trainer, shift = with_peft(Parent(lambda layers, x: layers[1](layers[0](x))), ["0", "1"], use_dora=True), X[0]
-    manager = serving(model, lora.Adapter.from_peft(trainer))
-    torch.testing.assert_close(call(model, X), call(trainer, X))
-    manager.add("shift", lora.Adapter.from_state_dict({"layers.1.diff_b": shift}))
-    manager.activate({"policy": 1, "shift": 2})
-    torch.testing.assert_close(call(model, X), call(trainer, X) + 2 * shift)
+class Projection(nn.MultiheadAttention):
+    """Its `out_proj` alone: read as torch reads it, or called."""
+
+    def __init__(self, called=False):
+        torch.manual_seed(0)
+        super().__init__(4, 1)
+        self.called = called
+
+    def forward(self, x):
+        return self.out_proj(x) if self.called else functional.linear(x, self.out_proj.weight, self.out_proj.bias)
 
 
 @pytest.mark.parametrize("doras", [(True, False), (False, True), (True, True)])
-def test_a_stack_with_dora_reads_as_peft_calls_it(doras):
-    model, trainer = Parent(looped), Parent(lambda layers, x: layers[1](layers[0](x)))
+def test_a_stack_with_dora_in_torchs_attention_reads_as_peft_calls_it(doras):
+    model, trainer = Projection(), Projection(called=True)
     manager = lora.Manager(model)
     for name, dora in zip("ab", doras, strict=True):
-        config = peft.LoraConfig(target_modules=["0", "1"], lora_alpha=6, init_lora_weights=False, use_dora=dora)
+        config = peft.LoraConfig(target_modules=["out_proj"], lora_alpha=6, init_lora_weights=False, use_dora=dora)
         peft.inject_adapter_in_model(config, trainer, name)
         manager.add(name, lora.Adapter.from_peft(trainer, name))
-    for layer in trainer.layers:
-        layer.set_adapter(["a", "b"])
+    trainer.out_proj.set_adapter(["a", "b"])
     manager.activate({"a": 1, "b": 1})
     torch.testing.assert_close(call(model, X), call(trainer, X))
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_what_cannot_be_added_to_a_weight_raises_at_its_use_and_not_for_its_dtype(compiled):
-    torch.compiler.reset()
-    model = Parent(WAYS["dtype"])
-    trainer = with_peft(model, ["0"], lora_bias=True)
-    serving(model, lora.Adapter.from_peft(trainer))
-    run = torch.compile(model, backend="eager") if compiled else model
-    assert torch.equal(call(run, X), call(trainer, X))
-    model.way = looped
-    with pytest.raises(lora.AdapterError, match=r"weight of layers\.0 without calling.*has a bias"):
-        call(run, X)
 
 
 def test_moving_weights_never_folds_the_adapter_in():
@@ -207,11 +273,12 @@ MANAGING = {
 }
 
 
+@pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("way", MANAGING)
-def test_a_forward_that_manages_weights_gets_the_adapter_once_and_leaves_the_base(way):
+def test_a_forward_that_manages_weights_gets_the_adapter_once_and_leaves_the_base(way, dense):
     model = Parent(lambda layers, x: (MANAGING[way](layers[0]), layers[1](layers[0](x)))[1])
     before = copy.deepcopy(model.state_dict())
-    manager, wanted = adapted(model)
+    manager, wanted = adapted(model, dense)
     for _ in range(2):
         torch.testing.assert_close(call(model, X), call(wanted, X))
     manager.detach()
@@ -226,7 +293,7 @@ def test_a_forward_that_manages_weights_gets_the_adapter_once_and_leaves_the_bas
 def test_writing_adapted_values_back_raises(write):
     model = Parent(lambda layers, x: write(layers[0]))
     before = copy.deepcopy(model.state_dict())
-    adapted(model)
+    adapted(model, dense=True)
     with pytest.raises(lora.AdapterError, match=r"layers\.0 without calling.*writes to it"):
         call(model, X)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -235,16 +302,17 @@ def test_writing_adapted_values_back_raises(write):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_read_has_the_adapter_in_the_backward_pass_too(reentrant):
     model = Parent(lambda layers, x: checkpoint(lambda x: looped(layers, x).tanh(), x, use_reentrant=reentrant))
-    _, wanted = adapted(model)
+    _, wanted = adapted(model, dense=True)
     ours, theirs = X.clone().requires_grad_(), X.clone().requires_grad_()
     (model(ours).sum() + wanted(theirs).sum()).backward()
     torch.testing.assert_close(ours.grad, theirs.grad)
 
 
 def test_export():
-    model = Parent(WAYS["both"])
-    _, wanted = adapted(model)
-    torch.testing.assert_close(call(torch.export.export(model, (X,)).module(), X), call(wanted, X))
+    model = Parent(CALLING["call and read"])
+    trainer = with_peft(model, ["0"])
+    serving(model, lora.Adapter.from_peft(trainer))
+    torch.testing.assert_close(call(torch.export.export(model, (X,)).module(), X), call(trainer, X))
 
 
 def test_a_kind_of_ones_own_whose_weight_has_another_name(monkeypatch):
@@ -264,28 +332,24 @@ def test_a_kind_of_ones_own_whose_weight_has_another_name(monkeypatch):
             return 4, 4
 
     monkeypatch.setattr(kinds, "_kinds", [DenseKind()])
-    model = Parent(lambda layers, x: layers[0].forward(x))
+    model = Parent(lambda layers, x: x @ layers[0].kernel)
     model.layers[0] = Dense()
     serving(model, lora.Adapter.from_state_dict({"layers.0.lora_A.weight": X, "layers.0.lora_B.weight": X.T}))
     torch.testing.assert_close(call(model.layers[0], X), X + X @ X.T @ X)
-    with pytest.raises(lora.AdapterError, match=r"kernel of layers\.0 without calling"):
+    with pytest.raises(lora.AdapterError, match=NOT_CALLED):
         call(model, X)
 
 
 @pytest.mark.parametrize("own_class", [False, True])
-@pytest.mark.parametrize("way", ["dtype", "both", "forward and call", "call and forward"])
+@pytest.mark.parametrize("way", ["dtype", "read and call", "forward and call"])
 def test_where_the_compiler_leaves_the_parent_and_takes_what_it_calls(way, own_class):
     class Layer(nn.Linear):
         def forward(self, x):
             return functional.linear(x, self.weight, self.bias)
 
-    ways = WAYS | {
-        "forward and call": lambda layers, x: layers[0](layers[0].forward(x)),
-        "call and forward": lambda layers, x: layers[0].forward(layers[0](x)),
-    }
-    torch.compiler.reset()
-    model = Parent(torch.compiler.disable(ways[way], recursive=False))
+    model = Parent(torch.compiler.disable(CALLING[way], recursive=False))
     if own_class:
         model.layers[0] = Layer(4, 4)
-    _, wanted = adapted(model)
-    torch.testing.assert_close(call(torch.compile(model, backend="eager"), X), call(wanted, X))
+    trainer = with_peft(model, ["0"])
+    serving(model, lora.Adapter.from_peft(trainer))
+    torch.testing.assert_close(call(compiling(model), X), call(trainer, X))
