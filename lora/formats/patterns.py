@@ -1,122 +1,108 @@
-"""The first of many regexes that matches a path, found without trying them all.
+"""The first key of PEFT's `rank_pattern` or `alpha_pattern` that matches a module's path.
 
-Each regex is filed under some text that all its matches contain, and is tried only on paths that have that text. So the
-index can only rule a regex out, and `re` alone says what matches. This is the one file that leans on `re`'s parser.
+Each key is a regex on the end of the path. Most are only a layer's name, and those are looked up. The rest are tried in
+order, by the `regex` package, which can stop one that backtracks without end.
 """
 
-import heapq
-import itertools
+import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import regex
 
 from lora.errors import AdapterError, quoted
 
-MAX_LENGTH = 1 << 20  # of one regex
-MAX_MISSES = 1000  # regexes tried in vain on one path
+MAX_LENGTH = 1 << 20  # of one key, and of all the regexes with their repeats written out
+MAX_TRIES = 1000  # regexes and shapes of name, each of which is tried on every path
+_SECONDS = 2.0  # of processor time that the regexes may take, and
+_SECONDS_A_TRY = 1e-4  # as much again for each try
 
-Text = tuple[str, ...]  # words with any one character between them, as the dots in a plain module name are wildcards
-Clue = frozenset[Text]  # every match contains one of these
-_NO_CLUE: Clue = frozenset({("",)})
+_NAME = re.compile(r"(?P<start>\^|\.\*|)(?P<name>(?:[\w.-]|\\[.-])+)\$*")
+_ANY = re.compile(r"(?<!\\)\.")
+_REPEAT = re.compile(r"\{([^{},]*)|\)\s*\+")
 
 
-@dataclass(slots=True)
-class _Node:
-    """A tree of texts, with a level for each word."""
+class _Shape(NamedTuple):
+    """Names that can be looked up together. A bare dot matches any character, so it parts a name into words."""
 
-    children: dict[str, "_Node"] = field(default_factory=dict)
-    lengths: set[int] = field(default_factory=set)  # of the children's words
-    numbers: list[int] = field(default_factory=list)  # the regexes whose text ends here
+    start: str  # "^" for the whole path, "" for whole levels at its end, and ".*" for any end
+    lengths: tuple[int, ...]  # of the words
+
+    def words_of(self, path: str) -> tuple[str, ...] | None:
+        """Those of the name of this shape that would match."""
+        at = len(path) - sum(self.lengths) - len(self.lengths) + 1
+        if at < 0 or (at and self.start != ".*" and (self.start or path[at - 1] != ".")):
+            return None
+        words = []
+        for length in self.lengths:
+            words.append(path[at : at + length])
+            at += length + 1
+        return tuple(words)
 
 
 class Patterns:
-    """The keys of PEFT's `rank_pattern` or `alpha_pattern`: regexes on the end of a module path."""
-
     def __init__(self, what: str, keys: Iterable[str]) -> None:
         self._what = what
         self._keys = list(keys)
-        self._regexes: list[re.Pattern[str]] = []
-        self._root = _Node()
-        clues = [self._add(key) for key in self._keys]
-        counts = Counter(text for own in clues for text in set().union(*own))
-        for number, own in enumerate(clues):
-            rarest = min(own, key=lambda clue: (max(counts[text] for text in clue), -_length(clue)), default=_NO_CLUE)
-            for text in rarest:
-                self._file(text, number)
+        self._names: dict[_Shape, dict[tuple[str, ...] | None, int]] = defaultdict(dict)  # to the keys' numbers
+        self._seconds_left = _SECONDS
+        regexes = {}
+        for number, key in enumerate(self._keys):
+            if len(key) > MAX_LENGTH:
+                raise AdapterError(f"{what} has a key of {len(key):,} characters, past the limit of {MAX_LENGTH:,}")
+            if plain := _NAME.fullmatch(key):
+                words = tuple(word.replace("\\", "") for word in _ANY.split(plain["name"]))
+                self._names[_Shape(plain["start"], tuple(map(len, words)))].setdefault(words, number)
+            else:
+                regexes[number] = key
+        if len(regexes) + len(self._names) > MAX_TRIES:
+            raise AdapterError(f"{what} has more regexes than the limit of {MAX_TRIES:,}; use the layers' names")
+        if sum(map(_written_out, regexes.values())) > MAX_LENGTH:
+            longest = quoted(max(regexes.values(), key=_written_out))
+            raise AdapterError(
+                f"{what} has a bad regex, {longest}: with their repeats written out, its regexes are past the limit "
+                f"of {MAX_LENGTH:,} characters"
+            )
+        self._regexes = {number: self._compiled(key) for number, key in regexes.items()}
 
     def first(self, path: str) -> str | None:
         """The first key that matches."""
-        if not self._regexes:
-            return None
-        for misses, number in enumerate(self._candidates(path)):
-            if misses > MAX_MISSES:
-                raise AdapterError(
-                    f"{self._what} has more regexes that might match {path} than the limit of {MAX_MISSES:,}; "
-                    "use the layers' names"
-                )
-            if self._regexes[number].match(path):
+        none = len(self._keys)
+        found = min((names.get(shape.words_of(path), none) for shape, names in self._names.items()), default=none)
+        for number in self._regexes:
+            if number > found:
+                break
+            if self._matches(number, path):
                 return self._keys[number]
-        return None
+        return None if found == none else self._keys[found]
 
-    def _add(self, key: str) -> list[Clue]:
-        if len(key) > MAX_LENGTH:
-            raise AdapterError(f"{self._what} has a key of {len(key):,} characters, past the limit of {MAX_LENGTH:,}")
-        regex = rf"(.*\.)?({key})$"  # as PEFT has it, to the numbers of the groups
+    def _compiled(self, key: str) -> "regex.Pattern[str]":
+        pattern = rf"(.*\.)?({key})$"  # as PEFT has it, to the numbers of the groups
         try:
-            self._regexes.append(re.compile(regex))
-            return list(_clues(_parser.parse(regex)))
-        except (re.error, ValueError, OverflowError, RecursionError) as error:
+            re.compile(pattern)  # `regex` takes more than PEFT does
+            return regex.compile(pattern, cache_pattern=False)
+        except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
             raise AdapterError(f"{self._what} has a bad regex, {quoted(key)}: {error}") from None
 
-    def _file(self, text: Text, number: int) -> None:
-        node = self._root
-        for word in text:
-            if word not in node.children:
-                node.children[word] = _Node()
-                node.lengths.add(len(word))
-            node = node.children[word]
-        node.numbers.append(number)
-
-    def _candidates(self, path: str) -> Iterable[int]:
-        """In order, the regexes whose text is in `path`."""
-        reached: dict[int, _Node] = {}
-        places = [(self._root, start) for start in range(len(path) + 1)]
-        while places:
-            node, start = places.pop()
-            for length in node.lengths:
-                stop = start + length
-                if stop <= len(path) and (child := node.children.get(path[start:stop])):
-                    reached[id(child)] = child
-                    places.append((child, stop + 1))
-        return heapq.merge(*(node.numbers for node in reached.values() if node.numbers))
+    def _matches(self, number: int, path: str) -> bool:
+        started = time.thread_time()
+        try:
+            match = self._regexes[number].match(path, timeout=_SECONDS)
+            self._seconds_left += _SECONDS_A_TRY - (time.thread_time() - started)
+        except TimeoutError:
+            self._seconds_left = 0
+        if self._seconds_left <= 0:
+            raise AdapterError(
+                f"{self._what} has a regex that takes too long to match, {quoted(self._keys[number])}; "
+                "use the layers' names"
+            )
+        return match is not None
 
 
-def _clues(parsed: Any) -> Iterator[Clue]:
-    """From each stretch of plain characters, and from each choice whose every branch has a clue."""
-    items = list(_ungrouped(parsed))
-    for plain, stretch in itertools.groupby(items, lambda item: item[0] in (_parser.LITERAL, _parser.ANY)):
-        if plain:
-            text = "".join("." if operation is _parser.ANY else chr(code) for operation, code in stretch)
-            if text := text.strip("."):
-                yield frozenset({tuple(text.split("."))})
-    for operation, argument in items:
-        if operation is _parser.BRANCH:
-            longest = [max(_clues(branch), key=_length, default=_NO_CLUE) for branch in argument[1]]
-            if _NO_CLUE not in longest:
-                yield frozenset().union(*longest)
-
-
-def _ungrouped(parsed: Any) -> Iterator[tuple[Any, Any]]:
-    """A group with flags stays shut, as it may ignore case."""
-    for operation, argument in parsed.data:
-        if operation is _parser.SUBPATTERN and not argument[1]:
-            yield from _ungrouped(argument[3])
-        else:
-            yield operation, argument
-
-
-def _length(clue: Clue) -> int:
-    return min(sum(map(len, text)) for text in clue)
+def _written_out(key: str) -> float:
+    """A bound on its length once `regex` has compiled it, which copies what must be repeated."""
+    counts = (re.sub(r"\D", "", count) or "1" for count in _REPEAT.findall(key))
+    return len(key) * math.prod(float(count) + 1 for count in counts)

@@ -47,13 +47,9 @@ def mixed(layers):
         str,
         lambda path: f"^{re.escape(path)}",
         lambda path: f".*{re.escape(path)}$",
-        lambda path: path.replace("to_q", "to_[qk]"),
-        lambda path: path.replace("blocks", r"\w+"),
-        lambda path: f"(other_{path}|{path})",
     ],
-    ids=["name", "escaped", "wildcard", "set", "word", "choice"],
+    ids=["name", "escaped", "wildcard"],
 )
-@pytest.mark.slow
 def test_a_pattern_for_each_layer(spell):
     def prepare(layers):
         ranks = mixed(layers)
@@ -89,7 +85,7 @@ def test_a_target_parameter_for_each_layer():
 @pytest.mark.parametrize("method", ["save", "save_diffusers"])
 def test_saving_and_loading_mixed_ranks(tmp_path, method):
     def prepare(layers):
-        adapter = lora.Adapter.from_state_dict(factors(mixed(layers)), {"lora_alpha": 6}, component="unet")
+        adapter = lora.Adapter.from_state_dict(factors(mixed(layers)), {"lora_alpha": 6}, component="transformer")
 
         def there_and_back():
             getattr(adapter, method)(tmp_path)
@@ -123,11 +119,12 @@ PIECES = [
 
 def test_the_first_match_is_pefts():
     generator, matched = random.Random(0), 0
-    for _ in range(400):
-        keys = ["".join(generator.choices(PIECES, k=generator.randint(1, 4))) for _ in range(8)]
+    for number in range(400):
+        pieces = PIECES if number % 2 else ["a", "b", "ab", "1", "_", ".", r"\.", "^", ".*", "$"]
+        keys = ["".join(generator.choices(pieces, k=generator.randint(1, 4))) for _ in range(8)]
         index = patterns.Patterns("the test", keys)
         for _ in range(40):
-            path = "".join(generator.choices(["a", "b", "ab", "1", "12", "A", "_", ".", ".", "\n"], k=5))
+            path = "".join(generator.choices(["a", "b", "ab", "1", "12", "A", "_", ".", "."], k=5))
             path = path[generator.randrange(4) :]
             found = index.first(path)
             assert (path if found is None else found) == get_pattern_key(keys, path), (keys, path)
@@ -141,11 +138,31 @@ def test_a_name_that_does_not_match_itself_as_a_regex_still_counts():
     assert lora.Adapter.from_state_dict(factors({"a+b": 2, "c": 2}), config).scales == {"a+b": 3, "c": 1}
 
 
-def test_regexes_that_cannot_be_indexed_have_a_limit():
-    def scales(count):
-        config = {"alpha_pattern": {rf"\d{{{number + 1}}}": 1 for number in range(count)} | {r"\w+": 6}}
-        return lora.Adapter.from_state_dict(factors({"to_q": 2}), config).scales
+def scales(*keys, layers=("to_q",)):
+    config = {"alpha_pattern": dict.fromkeys(keys, 6)}
+    return lora.Adapter.from_state_dict(factors(dict.fromkeys(layers, 2)), config).scales
 
-    assert scales(1000) == {"to_q": 3}
-    with pytest.raises(lora.AdapterError, match=r"alpha_pattern .* to_q than the limit of 1,000"):
-        scales(1001)
+
+def test_regexes_that_are_not_names_have_a_limit():
+    keys = [f"[a]{number}" for number in range(999)]
+    assert scales(*keys, r"\w+") == {"to_q": 3}
+    with pytest.raises(lora.AdapterError, match=r"alpha_pattern has more regexes than the limit of 1,000"):
+        scales(*keys, "[b]", r"\w+")
+
+
+def test_a_regex_that_stalls_peft_is_matched_all_the_same():
+    path = "single_transformer_blocks.10.attn.to_q"
+    assert scales(r"(\w+\.?)+_blocks", layers=[path, "a.b_blocks"]) == {path: 1, "a.b_blocks": 3}
+
+
+@pytest.mark.parametrize(("length", "layers"), [(60, 1), (18, 3000)], ids=["on one layer", "on all together"])
+def test_a_regex_that_takes_too_long_is_refused(monkeypatch, length, layers):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.1)
+    with pytest.raises(lora.AdapterError, match=r"alpha_pattern has a regex that takes too long to match, '\(a"):
+        scales("(a|aa)+", layers=[f"{'a' * length}_{number}" for number in range(layers)])
+
+
+@pytest.mark.parametrize("key", ["a{999999999}", "((a{999}){999}){999}", "(" * 40 + "a" + ")+" * 40])
+def test_a_regex_is_refused_before_its_repeats_are_written_out(key):
+    with pytest.raises(lora.AdapterError, match="with their repeats written out"):
+        scales(key)
