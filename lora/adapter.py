@@ -27,17 +27,21 @@ class Adapter:
     def from_peft(
         cls,
         model: Any,
-        adapter_name: str = "default",
+        adapter_name: str | None = None,
         *,
         component: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
         """Snapshot a live PEFT model, or every component of a pipeline that has the adapter.
 
+        With no `adapter_name` it is "default", which must be switched on. One that is named need not be.
         Under FSDP2 this gathers shards, so every rank must call it. `dtype` casts the factors: give the
         trainer's mixed-precision dtype, where it has one. A model with `modules_to_save` is refused until
         `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
+        if adapter_name is None:
+            adapter_name = "default"
+            live.refuse_switched_off(model, adapter_name, component)
         adapter = cls._of(live.snapshot(model, adapter_name, component, dtype, to_push=True), "peft")
         marks.leave(model, adapter.digest, adapter_name, component, dtype)
         return adapter
@@ -57,8 +61,7 @@ class Adapter:
         says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
         """
         adapter = cls._of(*state_dict.parse(tensors, config, adapter_name, component))
-        if config is None and all(layer.scale == 1 for layer in adapter._layout.layers):
-            marks.unscaled.append(adapter.digest)
+        marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
         return adapter
 
     @classmethod
@@ -75,7 +78,9 @@ class Adapter:
         `weight_name` picks one file of several, and `adapter_name` the subfolder in which PEFT keeps that adapter.
         Otherwise the options are as in `from_state_dict`.
         """
-        return cls._of(*reading.read(source, weight_name, adapter_name, component))
+        adapter = cls._of(*reading.read(source, weight_name, adapter_name, component))
+        marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
+        return adapter
 
     @classmethod
     def _of(cls, layers: flat.Sources, dialect: str) -> Self:
@@ -95,6 +100,7 @@ class Adapter:
     def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
         """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder.
 
+        Of an adapter for both of Wan 2.2's experts, `component` picks one's part.
         Raises `AdapterError`, before it writes anything, for what that would drop or could not load, and for a folder
         in which `save` has left another adapter that `load` would prefer.
         """

@@ -19,6 +19,7 @@ from lora import flat, fsdp, models
 from lora.errors import AdapterError
 from lora.formats import live
 from lora.formats.state_dict import Layers, is_narrow
+from lora.layout import DTYPES, Layer, Layout
 
 _KEPT = 32  # for each model
 _PROBE = 64  # elements
@@ -67,8 +68,41 @@ class Mark:
 
 # By a model's first LoRA layer, which is the same object through any wrapper.
 _marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
-# The digests of the last state dicts that this process read with no config. Shards could not be compared with them.
-unscaled: deque[str] = deque(maxlen=_KEPT)
+_readings: deque["Reading"] = deque(maxlen=_KEPT)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An adapter that this process read from a state dict or a file, which may have been a trainer's."""
+
+    digest: str
+    layers: list[Layer]  # those that are not a text encoder's
+    probe: Mapping[str, Tensor]  # a few values of the first one's A and B, by role
+
+    def is_from(self, layer: Any, adapter_name: str) -> bool:
+        """Whether PEFT's `layer` has the values of the first layer. It must not be sharded."""
+        for role, factor in zip(("down", "up"), live.factors_of(layer, adapter_name), strict=False):
+            own = factor.weight.detach().flatten()[:_PROBE]
+            if own.is_meta or not torch.equal(own.to(self.probe[role]), self.probe[role]):
+                return False
+        return True
+
+
+def note_reading(digest: str, layout: Layout, buffer: Tensor) -> None:
+    """Remember enough of a plain LoRA to tell, later, that it is a trainer's with layers or scales gone astray."""
+    layers = [layer for layer in layout.layers if not layer.component.startswith("text_encoder")]
+    if layers and all("down" in layer.shapes for layer in layers):
+        number, probe = layout.layers.index(layers[0]), {}
+        for extent in layout.extents:
+            if extent.layer == number:
+                values = buffer[extent.start : extent.start + extent.nbytes].view(DTYPES[extent.part.dtype])
+                probe[extent.part.role] = values[:_PROBE].clone()
+        _readings.append(Reading(digest, layers, probe))
+
+
+def reading_of(digest: str) -> Reading | None:
+    """What `note_reading` has kept of that adapter, if it is among the last few."""
+    return next((reading for reading in tuple(_readings) if reading.digest == digest), None)
 
 
 def leave(model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> None:

@@ -1,6 +1,7 @@
 """Module names with the trainer's wrappers taken off, and the names of pipeline components."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -45,12 +46,13 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
 def components_of(model: Any) -> dict[str, nn.Module]:
     """A pipeline's modules by name. A lone module is the one component, named ""."""
     if isinstance(model, nn.Module):
-        children = {name: child for name, child in model.named_children() if name in COMPONENTS}
+        children = {name for name, _ in model.named_children() if name in COMPONENTS}
+        is_holder = isinstance(model, nn.ModuleDict) or "transformer_2" in children
         # A pipeline can itself be a module; a language model with a `transformer` and a head is not one.
-        if children and "Pipeline" in type(model).__name__:
+        if children and (is_holder or "Pipeline" in type(model).__name__):
             return dict(model.named_children())
         return {"": model}
-    members = model if isinstance(model, dict) else getattr(model, "__dict__", {})
+    members = model if isinstance(model, Mapping) else getattr(model, "__dict__", {})
     found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
     if not found:
         raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")

@@ -51,6 +51,18 @@ def snapshot(
     return assign_component(layers, component)
 
 
+def refuse_switched_off(model: Any, adapter_name: str, component: str | None) -> None:
+    """A snapshot that names no adapter is taken for what the model computes with."""
+    for root in roots_of(model, component).values():
+        for layer in layers_with(root, adapter_name):
+            if layer.disable_adapters or adapter_name not in layer.active_adapters:
+                state = "its adapters are disabled" if layer.disable_adapters else f"it has {layer.active_adapters} on"
+                raise AdapterError(
+                    f"the model does not compute with its adapter {adapter_name!r}, as {state}. Switch that one on, "
+                    f"or name the one that you mean, as in from_peft(model, {adapter_name!r})"
+                )
+
+
 def roots_of(model: Any, component: str | None) -> dict[str, nn.Module]:
     roots = components_of(model)
     return {component: roots[component]} if component in roots else roots

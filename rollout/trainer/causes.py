@@ -87,11 +87,6 @@ def trains_lora(denoisers: Denoisers) -> bool:
     return False
 
 
-def has_scale(denoisers: Denoisers) -> bool:
-    """Whether an adapter that is on has an alpha other than its rank."""
-    return any(scaling != 1 for adapter in peft_layers.active_in(denoisers.modules) for scaling in adapter.scalings())
-
-
 def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
     """For denoisers that have the trained adapter too, but were not in the snapshot that was pushed."""
     found = {name: marks.find(model, trained.digest) for name, model in denoisers.modules.items()}

@@ -11,7 +11,7 @@ from rollout.families import Denoisers
 from rollout.policy import Base, Policy
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
-from rollout.trainer import causes, stack_causes
+from rollout.trainer import causes, misread, stack_causes
 from rollout.trainer.batching import most_among_ranks, newest
 from rollout.trainer.pushed import weight_causes
 from rollout.trainer.replaying import check_call, denoisers_for
@@ -113,6 +113,8 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
         return causes.factor_dtype(first, stored[trained.digest], None) + causes.lora_scale(trained)
     if trained.digest in bare:
         return [causes.GUESSED_SCALE]
+    if found := misread.differences(denoisers, trained, exact=True):
+        return found
     if not active:
         return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
     return [

@@ -22,7 +22,7 @@ from rollout.policy import Applied
 from rollout.result import Rollout, samples_of
 from rollout.sampling.spec import Sample
 from rollout.scales import POLICY
-from rollout.trainer import causes, stack_causes
+from rollout.trainer import causes, misread, stack_causes
 from rollout.trainer.batching import is_sharded, newest, spec_of
 from rollout.trainer.pushed import are_unchanged, moved, pushed_weights, weight_causes
 from weightsync.weights.marks import Trained
@@ -87,7 +87,7 @@ class FirstCheck:
         self._active: list[str] = []
         self._extra = 0  # how many more adapters the trainer has on than the engine had
         self._marks: dict[nn.Module, marks.Mark] = {}
-        self._guessed = False  # known without a look at the trainer's values
+        self._misread: list[str] = []  # how the engine's adapter falls short of the trainer's, of which it was made
         self._unserved = False  # the trainer trains something of which the engine was given nothing
         self._due = self._is_due()
 
@@ -146,15 +146,14 @@ class FirstCheck:
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
         if is_sharded(self._denoisers):  # its shards cannot be compared with an adapter that was read elsewhere
-            self._guessed = trained.digest in marks.unscaled and causes.has_scale(self._denoisers)
-            return self._guessed
+            return bool(self._find_misreading(trained))
         return bool(self._active)
 
     def _own_causes(self) -> list[str] | None:
         """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
         policy = self._sample.policy
-        if self._guessed:
-            return [causes.GUESSED_SCALE]
+        if self._misread:
+            return None if self._has_passed() else self._misread
         if self._unserved:
             has_effect = self._extra and causes.lora_has_effect(self._denoisers)
             return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
@@ -183,7 +182,13 @@ class FirstCheck:
         with causes.without_weight(self._denoisers, self._pipeline, trained) as weighted:
             if weighted and self._holds(trained):
                 return found
-        return [causes.GUESSED_SCALE] if not self._marks and self._holds(trained, scale=None) else None
+        if not self._marks and not self._find_misreading(trained) and self._holds(trained, scale=None):
+            self._misread = [causes.GUESSED_SCALE]  # in another process
+        return self._misread or None
+
+    def _find_misreading(self, trained: Applied) -> list[str]:
+        self._misread = misread.differences(self._denoisers, trained, exact=self._exact)
+        return self._misread
 
     def _holds(self, trained: Applied, scale: float | None = 1.0) -> bool:
         if self._marks:
@@ -192,7 +197,7 @@ class FirstCheck:
 
     def _report(self, gap: float, own: list[str]) -> None:
         """A replay that cannot be exact always has a gap, so there only another adapter counts."""
-        if not self._exact and not (own and (self._unserved or causes.GUESSED_SCALE in own)):
+        if not self._exact and not (own and (self._unserved or self._misread)):
             self._settle(_Outcome.PASSED)
             return
         found, doubts = self._causes(own) if self._exact else (own, [])

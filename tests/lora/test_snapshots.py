@@ -8,6 +8,7 @@ from torch import nn
 import lora
 from lora import flat
 from lora.formats import live
+from tests.support.adapters import net, with_peft
 
 
 def trainer(width, rank=3, dtype=torch.float32):
@@ -63,3 +64,29 @@ def test_a_change_since_the_last_snapshot_is_seen(change):
     after = lora.Adapter.from_peft(seen)
     live._described.cache_clear(), flat._arranged.cache_clear()
     assert before.digest != after.digest == lora.Adapter.from_peft(fresh).digest
+
+
+def test_an_adapter_that_is_off_is_taken_only_by_name():
+    trainer = with_peft(net(), ["first"])
+    digest = lora.Adapter.from_peft(trainer).digest
+    with trainer.disable_adapter():
+        with pytest.raises(lora.AdapterError, match=r"does not compute with its adapter 'default'.* disabled"):
+            lora.Adapter.from_peft(trainer)
+        assert lora.Adapter.from_peft(trainer, "default").digest == digest
+    trainer.add_adapter("trained", trainer.peft_config["default"])
+    trainer.set_adapter("trained")
+    with pytest.raises(lora.AdapterError, match=r"it has \['trained'\] on"):
+        lora.Adapter.from_peft(trainer)
+    assert lora.Adapter.from_peft(trainer, "default").digest == digest
+
+
+def test_deepspeeds_partitions_are_named_until_they_are_gathered():
+    trainer = with_peft(net(), ["first"])
+    digest = lora.Adapter.from_peft(trainer).digest
+    for weight in trainer.parameters():
+        weight.ds_shape = weight.shape
+    assert lora.Adapter.from_peft(trainer).digest == digest
+    for weight in trainer.parameters():
+        weight.data = torch.empty(0)
+    with pytest.raises(lora.AdapterError, match=r"ZeRO-3.*GatheredParameters"):
+        lora.Adapter.from_peft(trainer)

@@ -1,5 +1,7 @@
 """A trainer never learns in silence from samples that were made without what it trains."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -8,7 +10,7 @@ import lora
 import rollout
 import weightsync
 from tests.support import engines, tiny
-from tests.support.adapters import ATTENTION, trainer_for
+from tests.support.adapters import ATTENTION, randomise, trainer_for
 from tests.support.engines import request
 
 pytestmark = pytest.mark.filterwarnings("error::rollout.ReplayMismatch")
@@ -64,6 +66,51 @@ def test_a_guessed_scale_is_an_error_even_where_replay_is_not_exact():
     engine.update_lora(weightsync.pack(bare, version=0))
     with pytest.raises(rollout.ReplayMismatch, match="a guessed scale"):
         rollout.replay(trainer, engine.generate(ASK))
+
+
+def pushed_state(engine, model, version, leaving="nothing", dtype=torch.float32, **config):
+    state = {key: one.to(dtype) for key, one in peft.get_peft_model_state_dict(model).items() if leaving not in key}
+    adapter = lora.Adapter.from_state_dict(state, model.peft_config["default"].to_dict() | config)
+    engine.update_lora(weightsync.pack(adapter, version=version))
+    return engine.generate(ASK)
+
+
+@pytest.mark.parametrize("options", [{}, INEXACT], ids=["exact", "inexact"])
+def test_a_state_dict_that_is_partial_or_has_another_config_is_an_error(options):
+    engine = engines.engine("ddpm", **options)
+    trainer_for(trainer := tiny.make("ddpm"))
+    faults = [
+        ({"leaving": "to_v"}, "a partial adapter: .*to_v"),
+        ({"lora_alpha": 12}, "another scale: .* at 3, and the trainer at 1.5"),
+        ({"alpha_pattern": {"to_k": 2}}, "another scale: .*to_k at 0.5"),
+        *([] if options else [({"dtype": torch.bfloat16}, "another dtype")]),
+    ]
+    for version, (fault, said) in enumerate(faults):
+        batch = pushed_state(engine, trainer.unet, version, **fault)
+        with pytest.raises(rollout.ReplayMismatch, match=said):
+            rollout.replay(trainer, batch)
+        assert any(re.search(said, cause) for cause in rollout.diagnose(trainer, batch).causes)
+    whole = pushed_state(engine, trainer.unet, len(faults))
+    rollout.replay(trainer, whole)
+    randomise(trainer.unet, seed=1)  # now they are only another policy's samples
+    for stale in (batch, whole):
+        rollout.replay(trainer, stale, samples=[0])
+
+
+@pytest.mark.parametrize("holder", [dict, torch.nn.ModuleDict])
+def test_two_experts_may_be_held_in_a_mapping(holder):
+    engine, pipeline = engines.engine("wan22"), tiny.make("wan22")
+    wanted = trainer_for(pipeline)
+    trainer = holder({name: getattr(pipeline, name) for name in ("transformer", "transformer_2")})
+    adapter = lora.Adapter.from_peft(trainer)
+    assert adapter.digest == wanted.digest
+    engine.update_lora(weightsync.pack(adapter, version=0))
+    batch = engine.generate(request("wan22"))
+    assert torch.equal(rollout.replay(trainer, batch), batch.log_probs)
+    assert rollout.diagnose(trainer, batch).gap == 0
+    for sigma in (0.1, 0.99):
+        predictions = [rollout.predict(one, batch, batch.final_latents, sigma) for one in (trainer, pipeline)]
+        assert torch.equal(*predictions)
 
 
 @pytest.mark.parametrize("adapted", ["before", "after"])
