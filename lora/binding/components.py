@@ -54,8 +54,10 @@ class Components:
         if destinations := locate(self.index(choice.component), layer, choice.prefix):
             return choice.component, destinations
         first, _, rest = layer.name.partition(".")
-        if not layer.component and first and first in self.roots:
+        if first and first in self.roots and layer.component in ("", first):
             return first, locate(self.index(first), layer._replace(name=rest), "")
+        if layer.component in self.index(choice.component).root._modules:  # its own part, named as it is
+            return choice.component, locate(self.index(choice.component), layer, layer.component)
         for other in self.roots if layer.component in ("", *DENOISERS) else ():
             if not _is_denoiser(other) and (destinations := translated(self.index(other), layer, "")):
                 return other, destinations

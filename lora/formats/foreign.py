@@ -1,31 +1,61 @@
-"""Which of a file's names PEFT or diffusers would not find in the model. Only binding translates them."""
+"""Which of a file's names PEFT or diffusers might not find in the model. Only binding translates them."""
 
+import functools
 import re
 from collections.abc import Sequence
 
 from lora import models
 from lora.layout import Layer
 from lora.models.model import matches
-from lora.models.shared import BARE_OUTPUTS, SHARED
+from lora.models.shared import BARE_OUTPUTS, OUTPUTS, SHARED
+from lora.packing import DIFFUSERS
 
-# diffusers has `to_out.0` in most models, and PEFT has other keys for an embedding.
-_RESPELT = re.compile(r".*\.to_out|(?:.*\.)?(?:(?:position|token)_embedding|embed_tokens)")
+# PEFT has other keys for an embedding.
+_EMBEDDING = re.compile(
+    r"(?:.*\.)?(?:(?:position|token|prior_token)_embedding|embed_tokens|embed|shared|cond_type_embed|mask_embeddings"
+    r"|relative_attention_bias|(?:embed_image|reference_latent)_indicator)"
+)
+_FUSED = tuple(f".{packing.fused}" for packing in DIFFUSERS)
+_BORN_FUSED = "time_embed.pooler.to_kv"  # Mochi's
 _BESIDE_FLAT_CLIP = ("down_blocks.", "mid_block.", "up_blocks.", "single_transformer_blocks.")
+_SIGNS = SHARED | OUTPUTS
 
 
 def marked(layers: Sequence[Layer], dialect: str, configured: bool) -> list[Layer]:
-    """A PEFT config shows that PEFT trained the adapter under these very names, though perhaps on another class."""
+    """A whole PEFT config shows that PEFT trained the adapter under these names, though perhaps on another class."""
     trained = configured and dialect in ("peft", "diffusers", "plain")
-    translated = [models.is_translated(layer.name) for layer in layers]
-    # A name that two models share is no sign, unless every name may be another code base's.
-    every = all(translated) and not trained and dialect != "diffusers"
     # transformers took `text_model` out of the first CLIP of Stable Diffusion and Flux, but not out of SD3's.
     flat_clip = any(layer.component == "unet" or layer.name.startswith(_BESIDE_FLAT_CLIP) for layer in layers)
+
+    @functools.cache
+    def has_any(signs: tuple[str, ...]) -> bool:
+        return any(any(matches(dict.fromkeys(signs, ""), layer.name)) for layer in layers)
+
     found = []
-    for layer, suspect in zip(layers, translated, strict=True):
-        original = layer.live or (suspect and (every or not any(matches(SHARED, layer.name))))
-        respelt = not trained and bool(_RESPELT.fullmatch(layer.name)) and not any(matches(BARE_OUTPUTS, layer.name))
-        nested = flat_clip and layer.component == "text_encoder" and layer.name.startswith("text_model.")
-        for_peft = layer.live or respelt or (not trained and (original or nested))
-        found.append(layer._replace(foreign_to_peft=for_peft, foreign_to_diffusers=original or respelt))
+    for layer in layers:
+        name = layer.name
+        if shared := [key for key, _ in matches(_SIGNS, name)]:
+            is_doubtful = not has_any(_SIGNS[shared[0]])
+        else:
+            is_doubtful = is_never_own(layer) or (not trained and _is_respelt(name))
+        nested = flat_clip and layer.component == "text_encoder" and name.startswith("text_model.")
+        for_peft = layer.live or (not trained and (is_doubtful or nested))
+        found.append(layer._replace(foreign_to_peft=for_peft, foreign_to_diffusers=layer.live or is_doubtful))
     return found
+
+
+def is_never_own(layer: Layer) -> bool:
+    """Whether its name is an original's or a fused layer's, which no denoiser has as diffusers loads it."""
+    if layer.component == "text_conditioner":  # Anima's keeps the names of the original's denoiser
+        return layer.name.startswith("llm_adapter.")
+    if layer.name.endswith(_FUSED):
+        return layer.name != _BORN_FUSED
+    return models.is_translated(layer.name) and not any(matches(SHARED, layer.name))
+
+
+def _is_respelt(name: str) -> bool:
+    """Whether binding finds the layer by another spelling, or as a kind that PEFT spells differently."""
+    stem = name.removesuffix(".0")
+    if stem.endswith(".to_out"):
+        return any(matches(BARE_OUTPUTS, stem)) == (stem != name)
+    return bool(_EMBEDDING.fullmatch(name))

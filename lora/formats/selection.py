@@ -9,17 +9,25 @@ import torch
 from lora.errors import AdapterError, listing, quoted
 from lora.formats.keys import Key, parse_key
 from lora.formats.statements import ALPHA_NAMES
+from lora.names import unwrapped
 
 _ALPHA_ENDS = tuple(f".{name}" for name in ALPHA_NAMES)
 _PEFT_PART = re.compile(r"(?<![^.])(?:lora_(?:[A-Z]|down|up|magnitude_vector)|lokr_\w+)(?![^.])")
 
 
-def keys_of(tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str], ours: bool) -> dict[str, Key]:
-    """`components` are those that the config names, which may be any of a pipeline's. `ours` is a file we wrote."""
+def keys_of(
+    tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str], component: str | None, ours: bool
+) -> dict[str, Key]:
+    """`components` are those that the config names, which may be any of a pipeline's. `ours` is a file we wrote.
+
+    `component` is the caller's, whose name every key may begin with.
+    """
     for name in tensors:
         if not isinstance(name, str):
             raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
     parsed = {name: _parse(name, tensors) for name in tensors}
+    if component and all(name.startswith(f"{component}.") for name, key in parsed.items() if key):
+        components = {*components, component}
     keys = {name: _placed(name, key, components) for name, key in parsed.items() if key}
     if not keys:
         raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
@@ -68,8 +76,8 @@ def _respelt(key: Key) -> Key:
 
 def _placed(name: str, key: Key, components: Set[str]) -> Key:
     first, _, rest = key.layer.partition(".")
-    if not key.component and rest and first in components and name.startswith(key.layer):
-        return key._replace(component=first, layer=rest, dialect="diffusers")
+    if not key.component and rest and first in components and name.startswith(f"{first}."):
+        return key._replace(component=first, layer=unwrapped(rest), dialect="diffusers")
     return key
 
 

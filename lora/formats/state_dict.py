@@ -38,7 +38,7 @@ def parse(
 def layers_of(
     tensors: Mapping[str, Any], configs: Configs, adapter_name: str | None, ours: bool = False
 ) -> tuple[Layers, str]:
-    keys = keys_of(tensors, adapter_name, configs.owners, ours)
+    keys = keys_of(tensors, adapter_name, configs.owners, configs.component, ours)
     grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
     for name, key in keys.items():
         parts = grouped[key[:3]]
@@ -63,7 +63,7 @@ def layers_of(
         layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
     if dialect not in ("peft", "diffusers", "plain"):
         _refuse_lost_patterns(configs, bare)
-    marked = foreign.marked([layer for layer, _ in layers], dialect, configs.has_rank)
+    marked = foreign.marked([layer for layer, _ in layers], dialect, configs.is_whole)
     return [(layer, parts) for layer, (_, parts) in zip(marked, layers, strict=True)], dialect
 
 

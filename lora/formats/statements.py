@@ -28,9 +28,10 @@ class Configs:
     def __init__(self, statements: Sequence[Statement], component: str | None, adapter_name: str | None) -> None:
         unkeyed = [one for statement in statements for one in _unkeyed(statement, adapter_name)]
         self._statements = [(statement, _by_owner(statement.fields)) for statement in unkeyed]
-        self._component = component
+        self.component = component
         self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
-        self.has_rank = any("r" in fields for _, by_owner in self._statements for fields in by_owner.values())
+        every = [fields for _, by_owner in self._statements for fields in by_owner.values()]
+        self.is_whole = any("r" in fields and "target_modules" in fields for fields in every)  # as PEFT writes one
         self._made = {owner: self._make(owner) for owner in self.owners}
 
     def of(self, component: str) -> Config:
@@ -57,7 +58,7 @@ class Configs:
 
     def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
         """Writers differ in what they call the main denoiser, and may name it in the config but not in the keys."""
-        names = [component or self._component or "", ""]
+        names = [component or self.component or "", ""]
         if component in ("", *DENOISERS):
             names += DENOISERS
         if not component and len(by_owner) == 1:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lora.errors import AdapterError, briefly, listing
+from lora.formats.foreign import is_never_own
 from lora.formats.state_dict import Layers, assign_component
 from lora.layout import SUFFIXES, Layer, Layout
 from lora.tensor_files import write_whole
@@ -29,11 +30,22 @@ _CLIP_LAYER = re.compile(r"(text_model\.)?encoder\.layers\.|text_projection$")
 _CLIP_SUFFIXES = SUFFIXES | {"magnitude": "lora_magnitude_vector.weight"}  # transformers drops PEFT's spelling
 # diffusers fails on a text encoder that has no adapted attention, unless its keys are in this older spelling.
 _OLD_CLIP_SUFFIXES = _CLIP_SUFFIXES | {role: f"lora_linear_layer.{role}.weight" for role in ("down", "up")}
+_SECOND = "transformer_2"
+_BLOCKS = {
+    "unet": ("down_blocks.", "mid_block.", "up_blocks."),
+    "transformer": (
+        "transformer_blocks.",
+        "single_transformer_blocks.",
+        "joint_transformer_blocks.",
+        "blocks.",
+        "layers.",
+    ),
+}
 _READ_BY_DIFFUSERS = ("transformer", "unet", "transformer_ref", "prior", "connectors", "text_conditioner", *_CLIPS)
 
 
 def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str]) -> None:
-    components = _by_component(layout, flat, None)
+    components = _by_component(_layers_in(layout, flat))
     _refuse_foreign("PEFT", [layer for layer in layout.layers if layer.foreign_to_peft])
     configs = {component: _config(layers) for component, layers in components.items()}
     if len(components) > 1 and "" in components:
@@ -51,15 +63,18 @@ def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str
 def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str], component: str | None) -> None:
     tensors: dict[str, torch.Tensor] = {}
     header: dict[str, Any] = {}
-    components = _by_component(layout, flat, component)
-    _refuse_foreign("diffusers", [layer for layer in layout.layers if layer.foreign_to_diffusers])
+    components = _by_component(_chosen(_layers_in(layout, flat), component))
+    is_second = component == _SECOND and list(components) == [_SECOND]  # which diffusers reads under the first's name
     for name, layers in components.items():
-        _refuse_unread(name, layers)
+        _refuse_foreign("diffusers", [layer for layer, _ in layers if _is_lost_in_diffusers(layer)])
+        prefix = "transformer" if is_second else name
+        _refuse_unread(prefix, layers)
         config = _config(layers, _either_clip if name in _CLIPS else re.escape)
-        header |= {f"{name}.{field}": value for field, value in config.items()}
-        tensors |= _tensors(name, layers, _clip_suffixes(layers) if name in _CLIPS else SUFFIXES)
+        header |= {f"{prefix}.{field}": value for field, value in config.items()}
+        tensors |= _tensors(prefix, layers, _clip_suffixes(layers) if name in _CLIPS else SUFFIXES)
     file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
-    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **_version(components)})
+    owner = {COMPONENT_ENTRY: _SECOND} if is_second else {}
+    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **owner, **_version(components)})
 
 
 def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str]) -> None:
@@ -80,10 +95,20 @@ def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str])
     write_whole(path, tensors, {"format": "pt", **header})
 
 
-def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> dict[str, Layers]:
+def _layers_in(layout: Layout, flat: torch.Tensor) -> Layers:
+    return list(zip(layout.layers, layout.views(flat), strict=True))
+
+
+def _chosen(layers: Layers, component: str | None) -> Layers:
+    """Of an adapter for two experts, `component` picks one's part. The first's has any other components too."""
+    if component in ("transformer", _SECOND) and {"transformer", _SECOND} <= {layer.component for layer, _ in layers}:
+        return [(layer, parts) for layer, parts in layers if (layer.component == _SECOND) == (component == _SECOND)]
+    return assign_component(layers, component)
+
+
+def _by_component(layers: Layers) -> dict[str, Layers]:
     components: dict[str, Layers] = defaultdict(list)
-    layers = list(zip(layout.layers, layout.views(flat), strict=True))
-    for layer, parts in assign_component(layers, component):
+    for layer, parts in layers:
         if layer.flattened:
             raise AdapterError(f"{layer.name} is a flattened (kohya) name, which PEFT cannot match; keep the original")
         if parts.keys() & {"diff", "diff_b"}:
@@ -94,10 +119,16 @@ def _by_component(layout: Layout, flat: torch.Tensor, component: str | None) -> 
     return components
 
 
+def _is_lost_in_diffusers(layer: Layer) -> bool:
+    """A snapshot has no flags, and its model may be fused or of the original's class. A lone word shows neither."""
+    return layer.foreign_to_diffusers or ("." in layer.name and is_never_own(layer))
+
+
 def _refuse_foreign(library: str, layers: list[Layer]) -> None:
     if layers:
         raise AdapterError(
-            f"{library} would not find these layers, as their names are another code base's; keep the original:"
+            f"{library} would not find these layers in every model that they fit here, as their names are fused or may "
+            "be another code base's. Keep the original, or export Adapter.from_peft of the unfused diffusers model:"
             f"{listing([layer.path for layer in layers], 3)}"
         )
 
@@ -108,11 +139,20 @@ def _refuse_unread(component: str, layers: Layers) -> None:
         raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
     if component not in _READ_BY_DIFFUSERS:
         advice = "use save"
-        if component == "transformer_2":
-            advice = 'save that part alone with component="transformer", and load it with load_into_transformer_2=True'
+        if component == _SECOND:
+            advice = (
+                'save a file for each expert, with component="transformer" and component="transformer_2", and load the '
+                "second with load_into_transformer_2=True"
+            )
         elif component == "dit":
             advice = 'pass component="transformer"'
         raise AdapterError(f"no diffusers pipeline loads keys for {component}; {advice}")
+    for layer, _ in layers if component in _BLOCKS else ():
+        for owner, blocks in _BLOCKS.items():
+            if owner != component and layer.name.startswith(blocks):
+                raise AdapterError(
+                    f'diffusers would pass over {layer.path}, as no {component} has it; pass component="{owner}"'
+                )
     for layer, _ in layers if component in _CLIPS else ():
         if not _CLIP_LAYER.match(layer.name):
             raise AdapterError(f"diffusers adapts no text encoder but CLIP, and {layer.path} is not CLIP's; use save")

@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -154,3 +155,23 @@ def test_a_declared_fused_adapter_on_split_layers(groups):
 def test_a_packing_that_does_not_add_up_is_refused():
     with pytest.raises(lora.AdapterError, match="has 12 outputs, but the layer has 16"):
         serving(net(), adapter_for(net()), packing=[lora.Packing("first", ("a", "b"), (4, 8))])
+
+
+@pytest.mark.parametrize("prefix", ["controlnet.", "controlnet.base_model.model.", "base_model.model.controlnet."])
+def test_keys_may_begin_with_their_components_name(prefix):
+    trainer, parts = with_peft(net(), ["first"]), {"unet": net(), "controlnet": net()}
+    state = peft.get_peft_model_state_dict(trainer)
+    tensors = {key.replace("base_model.model.", prefix): value for key, value in state.items()}
+    serving(parts, lora.Adapter.from_state_dict(tensors, trainer.peft_config["default"], component="controlnet"))
+    assert torch.equal(call(parts["controlnet"], pixels()), call(trainer, pixels()))
+    assert torch.equal(call(parts["unet"], pixels()), call(net(), pixels()))
+
+
+@pytest.mark.parametrize("name", ["transformer", "model"])
+def test_a_component_may_have_a_part_of_its_own_name(name):
+    parts = {name: torch.nn.ModuleDict({name: net()})}
+    trainer = with_peft(parts[name], ["first"])
+    tensors = peft.get_peft_model_state_dict(trainer)
+    tensors = {key.removeprefix("base_model.model."): value for key, value in tensors.items()}
+    serving(parts, lora.Adapter.from_state_dict(tensors, trainer.peft_config["default"], component=name))
+    assert torch.equal(call(parts[name][name], pixels()), call(trainer.base_model.model[name], pixels()))

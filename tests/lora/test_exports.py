@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 import peft
 import pytest
@@ -10,8 +11,13 @@ from torch import nn
 
 import lora
 import weightsync
+from lora import models
+from lora.adapter import layout_in
+from lora.binding.index import Index
+from lora.binding.locating import locate
+from lora.layout import Layer
 from tests.support import image_models, tiny
-from tests.support.adapters import with_peft
+from tests.support.adapters import denoiser_and_inputs, with_peft
 from tests.support.foreign import PEFT, assert_same_layers, by_diffusers, by_loader, merged, written
 from weightsync.update import unpack
 
@@ -103,13 +109,59 @@ def test_hidreams_output_layer_loads_in_both(tmp_path):
     assert_same_layers(model, by_peft(model, tmp_path), merged(model, changes))
 
 
-def test_a_name_that_another_model_translates_is_exported_among_the_models_own(tmp_path):
+def test_a_name_that_another_model_translates_is_exported_beside_one_that_shows_the_model(tmp_path):
     model = tiny.qwen_transformer()
-    names = {f"diffusion_model.{name}": name for name in ("img_in", "transformer_blocks.0.attn.to_q")}
+    names = {f"diffusion_model.{name}": name for name in ("img_in", "transformer_blocks.0.img_mlp.net.2")}
     tensors, changes = written(model, names, alpha=3)
     lora.Adapter.from_state_dict(tensors).save_diffusers(tmp_path, component="transformer")
     loaded = by_diffusers("QwenImagePipeline", model, tmp_path, weight_name=FILE)
     assert_same_layers(model, loaded, merged(model, changes))
+
+
+MODELS = [
+    *(
+        "AuraFlowTransformer2DModel",
+        "BriaFibo2Transformer2DModel",
+        "CosmosTransformer3DModel",
+        "Flux2Transformer2DModel",
+    ),
+    *("Flux3Transformer2DModel", "HiDreamImageTransformer2DModel", "Ideogram4Transformer2DModel", "flux", "sd3", "wan"),
+    *(
+        "Krea2Transformer2DModel",
+        "Lumina2Transformer2DModel",
+        "QwenImageTransformer2DModel",
+        "ZImageTransformer2DModel",
+    ),
+]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_name_that_binding_reads_as_another_layers_is_exported(name):
+    """PEFT and diffusers take names literally. The adapter has all the model's own layers too, as signs."""
+    model = denoiser_and_inputs(name)[0] if name.islower() else image_models.tiny(name)
+    own, index = image_models.linears(model), Index(model, ())
+    keys = [key for described in models.describing(model) for key in described.names]
+    others = {key.replace("{}", number).replace("*", "image") for key in keys for number in "012"}
+    others |= {path.removesuffix(".0") if path.endswith(".0") else f"{path}.0" for path in own if "to_out" in path}
+    others |= {*index.fused}
+    misread = [other for other in others - own.keys() if locate(index, Layer("", other, 1, ()), "")]
+    assert misread
+    adapter = lora.Adapter.from_state_dict(factors(*(f"transformer.{one}" for one in (*own, *misread))), {"r": 2})
+    flagged = {
+        layer.name for layer in layout_in(adapter).layers if layer.foreign_to_peft and layer.foreign_to_diffusers
+    }
+    assert flagged >= set(misread)
+    if "Bria" not in name:  # which has no layer that tells it from Z-Image
+        assert flagged == set(misread)
+
+
+def test_a_snapshot_of_a_fused_model_or_of_an_original_is_refused_for_diffusers(tmp_path):
+    fused = denoiser_and_inputs("flux")[0]
+    fused.fuse_qkv_projections()
+    original = nn.ModuleDict({"single_blocks": nn.ModuleList([nn.ModuleDict({"linear2": nn.Linear(4, 4)})])})
+    for model, targets in ((fused, ["to_qkv", "proj_out"]), (original, ["linear2"])):
+        adapter = lora.Adapter.from_peft(with_peft(model, targets), component="transformer")
+        assert_refused(adapter.save_diffusers, tmp_path, f"diffusers would not find.*{re.escape(targets[0])}")
 
 
 def test_a_model_whose_own_names_are_flux_s_original_ones_saves(tmp_path):
@@ -144,6 +196,7 @@ def assert_refused(export, folder, message):
             "linear2",
         ),
         (factors("diffusion_model.img_in"), "img_in"),
+        (factors("transformer.img_in", "transformer.transformer_blocks.0.attn.to_q"), "img_in"),
         (factors("unet.mid_block.attn1.to_out"), "to_out"),
         (factors("unet.a", "text_encoder_2.text_model.encoder.layers.0.self_attn.to_q"), "to_q"),
         (factors("text_encoder.embeddings.position_embedding"), "position_embedding"),
@@ -163,6 +216,8 @@ def test_what_neither_would_load_is_refused(tmp_path, tensors, message):
     ("name", "message"),
     [
         ("transformer_2.a", "load_into_transformer_2"),
+        ("transformer.up_blocks.0.conv1", 'component="unet"'),
+        ("unet.transformer_blocks.0.attn.to_q", 'component="transformer"'),
         ("text_encoder_3.a", "text_encoder_3"),
         ("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", "not CLIP's"),
         ("text_encoder_2.encoder.layers.0.self_attn.q_proj", "under text_model"),
@@ -172,11 +227,17 @@ def test_what_diffusers_would_pass_over_is_refused(tmp_path, name, message):
     assert_refused(lora.Adapter.from_state_dict(factors("transformer.a", name)).save_diffusers, tmp_path, message)
 
 
-def test_the_second_denoiser_loads_as_the_refusal_advises(tmp_path):
-    parts, path = parts_of("wan22", "transformer", "transformer_2"), "transformer_2.blocks.0.attn1.to_q"
-    tensors, changes = written(parts, {path: path}, alpha=3)
-    lora.Adapter.from_state_dict(tensors).save_diffusers(tmp_path, component="transformer")
-    loaded = by_diffusers("WanPipeline", parts, tmp_path, weight_name=FILE, load_into_transformer_2=True)
+@pytest.mark.parametrize("experts", [["transformer_2"], ["transformer", "transformer_2"]])
+def test_the_experts_load_as_the_refusal_advises(tmp_path, experts):
+    parts = parts_of("wan22", "transformer", "transformer_2")
+    paths = [f"{expert}.blocks.0.attn1.to_q" for expert in experts]
+    tensors, changes = written(parts, dict(zip(paths, paths, strict=True)), alpha=3)
+    adapter, loaded = lora.Adapter.from_state_dict(tensors), parts
+    for expert in experts:
+        adapter.save_diffusers(folder := tmp_path / expert, component=expert)
+        is_second = expert == "transformer_2"
+        loaded = by_diffusers("WanPipeline", loaded, folder, weight_name=FILE, load_into_transformer_2=is_second)
+        assert lora.Adapter.load(folder).scales == {f"{expert}.blocks.0.attn1.to_q": 0.75}
     assert_same_layers(parts, loaded, merged(parts, changes))
 
 
