@@ -157,9 +157,8 @@ class DiffusersExecutor(Worker):
         if self.changed.outside(self._denoisers) != encoders:
             self._cache.clear()
         if self._watcher:
-            self._watcher.expect({id(view.ref.outer) for one in staged.replacement.changed for view in one.views})
+            self._watcher.expect(new_weights.on_host(staged, self.sleeper))
             self._relabel(set(self._edited))
-            self._settle_watcher()
 
     def weights_outside(self, denoisers: Collection[str]) -> list[str]:
         edited = [f"the edit {digest} of {name}" for name, digest in sorted(self._edited.items())]
@@ -203,8 +202,8 @@ class DiffusersExecutor(Worker):
             self._watcher.forget()
 
     def _settle_watcher(self) -> None:
-        """Let it see pushed weights before anyone can write over them, unless that would read the disk."""
-        if self._watcher and self._watcher.expecting and self.sleeper.level < 2:
+        """Let it see the weights that were pushed to the disk, before anyone can write over them."""
+        if self._watcher and self._watcher.expecting and not self.sleeper.asleep:
             with contextlib.suppress(torch.OutOfMemoryError):  # then the next request does it
                 self._follow_edits()
 

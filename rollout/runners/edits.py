@@ -5,7 +5,7 @@ because a write through `.data`, as in PEFT's hotswap or diffusers' EMA, is not 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +29,16 @@ class _Place(NamedTuple):
     in_lora: bool
 
 
+_Tensors = Mapping[_Place, Tensor]
+
+
 class EditWatcher:
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
         # Other libraries' offloading may leave a tensor with no values between calls.
         self._unreadable = {name for name, root in components_of(pipeline).items() if foreign_offload(root)}
         self._tokenizers = tokenizers_of(pipeline)
-        self._signatures = self._read()
+        self._signatures = self._read(dict(self._tensors()))
         self._expected: set[_Place] = set()
         self._edits: Edits | None = None
 
@@ -43,13 +46,20 @@ class EditWatcher:
     def expecting(self) -> bool:
         return bool(self._expected)
 
-    def expect(self, tensor_ids: Collection[int]) -> None:
-        """The engine itself has changed these, so the next look takes them as they are."""
-        self._expected.update(place for place, tensor in self._tensors() if id(tensor) in tensor_ids)
+    def expect(self, pushed: Mapping[int, Tensor | None]) -> None:
+        """The engine itself has changed these tensors. By the id of each, its copy on the host.
+
+        A push takes no device memory, so the copies are read. One that has none is taken as the next look finds it.
+        """
+        tensors = {place: tensor for place, tensor in self._tensors() if id(tensor) in pushed}
+        self._expected.update(place for place, tensor in tensors.items() if pushed[id(tensor)] is None)
+        copies = {place: copy for place, tensor in tensors.items() if (copy := pushed[id(tensor)]) is not None}
+        self._signatures |= self._read({place: tensors[place] for place in copies}, copies)
 
     def look(self) -> Edits | None:
         """What has changed, if anything has. It is reported again until it is forgotten."""
-        before, now, tokenizers = self._signatures, self._read(), tokenizers_of(self._pipeline)
+        before, now = self._signatures, self._read(dict(self._tensors()))
+        tokenizers = tokenizers_of(self._pipeline)
         changed = {place for place, _ in before.items() ^ now.items()} - self._expected
         replaced = {name for name, one in tokenizers.items() if one is not self._tokenizers.get(name)}
         self._signatures, self._tokenizers, self._expected = now, tokenizers, set()
@@ -61,16 +71,17 @@ class EditWatcher:
     def forget(self) -> None:
         self._edits = None
 
-    def _read(self) -> dict[_Place, tuple[Any, ...]]:
-        tensors = dict(self._tensors())
+    def _read(self, tensors: _Tensors, copies: _Tensors | None = None) -> dict[_Place, tuple[Any, ...]]:
+        """Each one's signature. Its values come from `copies`, if they are given."""
+        sources = copies or tensors
         readable = defaultdict(list)
         for place, tensor in tensors.items():
             plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
             if plain and tensor.numel() and not tensor.is_meta and place.component not in self._unreadable:
-                readable[tensor.device, tensor.dtype].append(place)
+                readable[sources[place].device, tensor.dtype].append(place)
         values: dict[_Place, bytes] = {}
         for places in readable.values():
-            values.update(zip(places, _some_values([tensors[place] for place in places]), strict=True))
+            values.update(zip(places, _some_values([sources[place] for place in places]), strict=True))
         return {
             place: (tensor.shape, tensor.dtype, 0 if tensor.is_inference() else tensor._version, values.get(place))
             for place, tensor in tensors.items()

@@ -13,7 +13,7 @@ from torch import nn
 from sleepwake import Sleeper, SleepError
 from sleepwake.offload import foreign_offload
 from sleepwake.replacement import Replacement, Values
-from sleepwake.sleeper import prepare_replacement
+from sleepwake.sleeper import host_copy_of, prepare_replacement
 from weightsync import UpdateError
 from weightsync.base_tensors import base_tensors
 from weightsync.versions import WeightsReceipt
@@ -61,6 +61,16 @@ def prepared(
         return prepare_replacement(sleeper, targets, values, threads)
     except SleepError as error:
         raise UpdateError(f"{manifest.title} is refused: {error}") from None
+
+
+def on_host(committed: StagedWeights, sleeper: Sleeper) -> dict[int, torch.Tensor | None]:
+    """The host copy of each tensor that the update changed, by the tensor's id. None for one that is on disk."""
+    found: dict[int, torch.Tensor | None] = {}
+    for chunk in host_copy_of(sleeper):
+        for region in filter(committed.replacement.changed.__contains__, chunk.regions):
+            storage = None if chunk.host is None else region.storage_in(chunk.host.untyped_storage())
+            found |= {id(view.ref.outer): None if storage is None else view.over(storage) for view in region.views}
+    return found
 
 
 class ChangedWeights:

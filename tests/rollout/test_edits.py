@@ -128,14 +128,14 @@ def pushed(pipeline, component, factor, version):
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
-def test_an_edit_of_weights_that_were_just_pushed_is_seen(level, tmp_path):
-    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu", sleep_dir=tmp_path)
+def test_an_edit_of_weights_that_were_just_pushed_is_seen(sim, level, tmp_path):
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device=sim, sleep_dir=tmp_path)
     if level:
         engine.sleep(level)
     engine.update_weights(pushed(tiny.make("sd"), "unet", 1.1, 0))
     engine.wake()
     through_data(pipeline.unet)
-    assert engine.generate(ASK).base == fresh(pipeline).base
+    assert engine.generate(ASK).base == base_weights.describe({"unet": pipeline.unet}, pipeline.unet.device).digest
 
 
 @pytest.mark.parametrize("offload", ["none", "layerwise"])
