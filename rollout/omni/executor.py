@@ -167,7 +167,7 @@ class OmniExecutor:
         return results
 
     def measure(self) -> dict[str, Any]:
-        status = {}
+        status: dict[str, Any] = {}
         with self._lock, contextlib.suppress(Stopped):  # the next call starts another
             if self._omni:
                 with self._ranks() as ranks:

@@ -96,7 +96,7 @@ def outline_of(pipeline: Any, config: Any) -> Outline:
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
     name = type(pipeline).__name__
-    outline = {
+    outline: Outline = {
         "name": name,
         "model": None,
         "stepwise": bool(config.step_execution),

@@ -105,7 +105,8 @@ def serve(descriptor: int, caller: int) -> None:
 
     def work(message: tuple[Any, ...]) -> Any:
         if not started:
-            return started.append(_start(*message))
+            started.append(_start(*message))
+            return None
         method, *args = message
         if method == "generate":
             return for_travel(started[0].generate(*args)._asdict())
