@@ -259,6 +259,13 @@ def test_each_of_two_denoisers_takes_its_own():
             engine.update_weights(pack_weights(trainer.transformer_2, version=0))
         engine.update_weights(pack_weights(trainer, version=0))
         assert_alike(engine.generate(request), fresh(trainer, request=request))
+        experts = {"transformer": trainer.transformer, "transformer_2": trainer.transformer_2}
+        held = torch.nn.ModuleDict(experts)
+        for version, source in enumerate([experts, held, held.state_dict()], 1):
+            for seed, denoiser in enumerate(experts.values()):
+                moved(denoiser, 10 * version + seed)
+            engine.update_weights(pack_weights(source, version=version))
+            assert_alike(engine.generate(request), fresh(trainer, request=request))
 
 
 def test_they_go_under_a_loaded_adapter_and_into_compiled_code(trainer):
