@@ -79,11 +79,13 @@ class Reading:
     layers: list[Layer]  # those that are not a text encoder's
     probe: Mapping[str, Tensor]  # a few values of the first one's A and B, by role
 
-    def is_from(self, layer: Any, adapter_name: str) -> bool:
-        """Whether PEFT's `layer` has the values of the first layer. It must not be sharded."""
+    def is_from(self, layer: Any, adapter_name: str, *, rounded: bool) -> bool:
+        """Whether the first layer has the values of PEFT's `layer`, perhaps `rounded`. That must not be sharded."""
         for role, factor in zip(("down", "up"), live.factors_of(layer, adapter_name), strict=False):
-            own = factor.weight.detach().flatten()[:_PROBE]
-            if own.is_meta or not torch.equal(own.to(self.probe[role]), self.probe[role]):
+            own, probe = factor.weight.detach().flatten()[:_PROBE], self.probe[role]
+            if rounded:
+                own = own.to(probe.dtype)
+            if own.is_meta or not torch.equal(own.cpu().double(), probe.double()):
                 return False
         return True
 

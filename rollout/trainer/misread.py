@@ -32,12 +32,15 @@ def differences(denoisers: Denoisers, trained: Applied, *, exact: bool) -> list[
         if not all(place in own and _has_rank(own[place], adapter.name, layer) for place, layer in pushed.items()):
             continue
         first = next(iter(pushed))
-        if not sharded and not reading.is_from(own[first], adapter.name):
+        if not sharded and not reading.is_from(own[first], adapter.name, rounded=True):
             continue
         found = _missing([joined(*place) for place in own if place not in pushed])
         found += _rescaled(adapter, {layer: own[place] for place, layer in pushed.items()}, trained)
         if exact:  # another dtype only rounds
-            found += causes.factor_dtype(denoisers.modules[first[0]], adapter.name, reading.probe["down"].dtype)
+            dtype = reading.probe["down"].dtype
+            if pushed[first].follows and (sharded or reading.is_from(own[first], adapter.name, rounded=False)):
+                dtype = denoisers.dtype(first[0])  # nothing was lost, and the engine computes in its layer's
+            found += causes.factor_dtype(denoisers.modules[first[0]], adapter.name, dtype)
         candidates.append(found)
     return min(candidates, key=len, default=[])
 

@@ -181,18 +181,24 @@ def off_policy_first(wrap):
     return counts
 
 
-def guessed_scale():
-    """The usual export from FSDP2: a gathered state dict, which has no config."""
+def state_dicts():
+    """The usual export from FSDP2, a gathered state dict: with no config, partial, with another alpha, and right."""
     engine, trainer = pair("sd35")
     model = fsdp2(trainer.transformer)
     tensors = {name: whole(one) for name, one in peft.get_peft_model_state_dict(model).items()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*alpha = rank")
-        engine.update_lora(weightsync.pack(lora.Adapter.from_state_dict(tensors), version=1))
-    try:
-        rollout.replay(model, engine.generate(request("sd35", steps=2)))
-    except rollout.ReplayMismatch as error:
-        return str(error)
+    partial = {name: one for name, one in tensors.items() if "to_v" not in name}
+    config, said = model.peft_config["default"].to_dict(), []
+    pushes = [(tensors, None), (partial, config), (tensors, config | {"lora_alpha": 3}), (tensors, config)]
+    for version, push in enumerate(pushes, 1):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*alpha = rank")
+            engine.update_lora(weightsync.pack(lora.Adapter.from_state_dict(*push), version=version))
+        try:
+            rollout.replay(model, engine.generate(request("sd35", steps=2)))
+            said.append(None)
+        except rollout.ReplayMismatch as error:
+            said.append(str(error).splitlines()[1].partition(":")[0])
+    return said
 
 
 def retrained(wrap, dtype=torch.float32, head_only=False):
@@ -303,7 +309,7 @@ SCENARIOS = {
     "fsdp1 uncast": lambda: mixed(
         "sd35", functools.partial(fsdp1, **NARROW, buffer_dtype=BF16, cast_root_forward_inputs=False)
     ),
-    "fsdp2 guessed scale": guessed_scale,
+    "fsdp2 state dicts": state_dicts,
     "fsdp2 off policy": lambda: off_policy_first(fsdp2),
     "fsdp2 weights off policy": lambda: weights_off_policy_first(torch.float32),
     "fsdp2 cast state off policy": lambda: weights_off_policy_first(BF16, lambda model: model.state_dict()),

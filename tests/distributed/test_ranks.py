@@ -51,8 +51,9 @@ def test_shards_tell_whether_a_replay_is_on_policy_with_no_collective(ranks, sce
     assert [rank[scenario] for rank in ranks] == [[0, 1]] * 2
 
 
-def test_a_sharded_trainers_state_dict_without_its_config_is_an_error(ranks):
-    assert ["a guessed scale" in rank["fsdp2 guessed scale"] for rank in ranks] == [True, True]
+def test_a_sharded_trainers_state_dict_that_is_partial_or_at_another_scale_is_an_error(ranks):
+    said = ["- a guessed scale", "- a partial adapter", "- another scale", None]
+    assert [rank["fsdp2 state dicts"] for rank in ranks] == [said, said]
 
 
 @pytest.mark.parametrize("scenario", RETRAINED)

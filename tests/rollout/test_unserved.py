@@ -97,6 +97,17 @@ def test_a_state_dict_that_is_partial_or_has_another_config_is_an_error(options)
         rollout.replay(trainer, stale, samples=[0])
 
 
+def test_a_16_bit_state_dict_that_lost_nothing_is_not_blamed_for_a_gap():
+    engine = engines.engine("ddpm")
+    trainer_for(trainer := tiny.make("ddpm"))
+    for name, weight in trainer.unet.named_parameters():
+        if "lora_" in name:
+            weight.data = weight.data.bfloat16().float()
+    batch = pushed_state(engine, trainer.unet, 0, dtype=torch.bfloat16)
+    trainer.unet.conv_out.bias.data += 1
+    assert not [cause for cause in rollout.diagnose(trainer, batch).causes if "another dtype" in cause]
+
+
 @pytest.mark.parametrize("holder", [dict, torch.nn.ModuleDict])
 def test_two_experts_may_be_held_in_a_mapping(holder):
     engine, pipeline = engines.engine("wan22"), tiny.make("wan22")
