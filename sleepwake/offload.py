@@ -4,6 +4,7 @@ accelerate's and diffusers' own offloading copies weights back to the host after
 So we use accelerate's hooks, which pipelines consult for their execution device, over our own host copy.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,14 +21,22 @@ SHARED = "shared by several components"
 
 
 class _Hook(ModelHook):
-    def __init__(self, device: torch.device, enter: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, enter: Callable[[], None], cross: Callable[[], None]) -> None:
+        """`cross` is called as control comes from the component's caller, and as it goes back."""
         self.execution_device = device
         self._enter = enter
+        self._cross = cross
 
     @torch.compiler.disable
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._cross()
         self._enter()
         return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
+
+    @torch.compiler.disable
+    def post_forward(self, module: nn.Module, output: Any) -> Any:
+        self._cross()
+        return output
 
 
 class _BlockHook(ModelHook):
@@ -51,6 +60,8 @@ class Offloader:
             block_groups = {block: (name, number) for number, block in enumerate(self._blocks[name])}
             self._claim(root, name, block_groups)
         self._hooked: list[nn.Module] = []
+        self._unreached: set[object] = set()  # the groups that have been read since the caller last had control
+        self._caller_is_away = False
 
     def offload_group_of(self, members: Sequence[TensorRef]) -> object:
         components = {ref.component for ref in members}
@@ -66,8 +77,9 @@ class Offloader:
         def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
             def run() -> None:
                 wanted = (SHARED, *offload_groups, prefetch)
-                if weights.would_lose(wanted):
+                if weights.would_lose(wanted, self._unreached):
                     update()
+                self._unreached |= set(wanted) - weights.loaded
                 weights.keep_only(wanted)
                 for offload_group in (SHARED, *offload_groups):
                     weights.load(offload_group)
@@ -77,15 +89,34 @@ class Offloader:
             return run
 
         for name, root in self._roots.items():
-            self._hook(root, _Hook(device, enter(name, prefetch=(name, 0))))
+            self._hook(root, _Hook(device, enter(name, prefetch=(name, 0)), self._note_caller))
             blocks = self._blocks[name]
             for number, block in enumerate(blocks):
                 enter_block = enter(name, (name, number), prefetch=(name, number + 1))
                 self._hook(block, _BlockHook(enter_block))
 
+    def eviction_would_lose(self, weights: Weights) -> bool:
+        self._note_caller()
+        return weights.would_lose((), self._unreached)
+
+    @contextlib.contextmanager
+    def caller_away(self) -> Iterator[None]:
+        """In here nothing but forward passes reaches the model, even between them."""
+        self._note_caller()
+        before, self._caller_is_away = self._caller_is_away, True
+        try:
+            yield
+        finally:
+            self._caller_is_away = before
+            self._note_caller()
+
     def detach(self) -> None:
         while self._hooked:
             remove_hook_from_module(self._hooked.pop())
+
+    def _note_caller(self) -> None:
+        if not self._caller_is_away:
+            self._unreached.clear()
 
     def _hook(self, module: nn.Module, hook: ModelHook) -> None:
         add_hook_to_module(module, hook)

@@ -1,9 +1,10 @@
 """The states of a model's weights: awake, on the host (level 1), or on disk (level 2)."""
 
+import contextlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,7 @@ class Sleeper:
     def evict(self) -> None:
         """Under an offload strategy, take whatever is on the device off it now."""
         if self._offloader is not None:
-            if self._weights.would_lose(()):
+            if self._offloader.eviction_would_lose(self._weights):
                 self._update()
             self._weights.keep_only(())
 
@@ -162,7 +163,7 @@ class Sleeper:
     def close(self) -> None:
         """Delete the files and remove the offload hooks. The weights stay valid, where they are."""
         if self._offloader is not None:
-            if self._weights.would_lose(()):
+            if self._offloader.eviction_would_lose(self._weights):
                 self.accept_changes()
             self._weights.keep_only(())
             self._offloader.detach()
@@ -224,6 +225,19 @@ class Sleeper:
         """PEFT puts an adapter that is added during sleep where the base weights then are."""
         if home := self._home or next(iter(self._weights.devices), None):
             trainable.bring(self._trainable(), home)
+
+
+@contextlib.contextmanager
+def computing(sleeper: Sleeper) -> Iterator[None]:
+    """For a run of forward passes between which nobody writes to a parameter. It ends with an eviction.
+
+    Offloading then looks for writes to each weight once, on the host, and need not wait for the device to check it.
+    """
+    with sleeper._offloader.caller_away() if sleeper._offloader else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            sleeper.evict()
 
 
 def back_to_host(sleeper: Sleeper) -> None:

@@ -51,6 +51,10 @@ class Weights:
         self._loaded: dict[object, list[transfer.Upload]] = {}
         self.devices: set[torch.device] = set()  # those that have held weights; to touch another would make a context
 
+    @property
+    def loaded(self) -> set[object]:
+        return set(self._loaded)
+
     def regions(self) -> Iterator[Region]:
         for chunk in self.chunks:
             yield from chunk.regions
@@ -128,12 +132,20 @@ class Weights:
         """Whether `update` might have work to do. It reads only these regions, and does not walk the model."""
         return any(view.edited or view.dropped for view in self.views()) or bool(self._written(regions))
 
-    def would_lose(self, wanted: Iterable[object]) -> bool:
-        """Whether a tensor has been written to that must move for these offload groups alone to be loaded."""
+    def would_lose(self, wanted: Iterable[object], unreached: Collection[object]) -> bool:
+        """Whether a tensor has been written to that must move for these offload groups alone to be loaded.
+
+        Only forward passes have had the `unreached` groups since they were last read. Those write to no parameter, and
+        to no tensor on the host, and to read a device is to wait for it.
+        """
         for offload_group in self._loaded.keys() ^ set(wanted):
             self.wait(offload_group)
-            if any(slab.chunk.changed(slab.regions) for slab in self._slabs.get(offload_group, ())):
-                return True
+            for chunk, regions in self._slabs.get(offload_group, ()):
+                if offload_group not in unreached or (offload_group in self._loaded and not regions[0].weight):
+                    if chunk.changed(regions):
+                        return True
+                elif any(view.edited for region in regions for view in region.views):
+                    return True
         return False
 
     def load(self, offload_group: object) -> None:

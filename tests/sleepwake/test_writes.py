@@ -1,6 +1,7 @@
 """A write that leaves no trace but its bytes is kept or refused, wherever the tensor is."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 
 from sleepwake import Sleeper, SleepError, chunk, pages
 from sleepwake.checksums import checksums
-from tests.support.devices import room_for
+from sleepwake.sleeper import computing
+from tests.support.devices import counted, room_for
 from tests.support.memory import Awkward
 
 X = torch.linspace(-1, 1, 64)
@@ -111,13 +113,40 @@ class Blocks(nn.Module):
         return x
 
 
+@pytest.mark.parametrize("around", [contextlib.nullcontext, computing])
 @pytest.mark.parametrize("offload", ["model", "layerwise"])
-def test_buffers_that_a_forward_pass_updates_survive_offload(device, offload):
+def test_buffers_that_a_forward_pass_updates_survive_offload(device, offload, around):
     parts = {name: Blocks().requires_grad_(False) for name in ("first", "second")}
-    with contextlib.closing(Sleeper(parts, device=device, offload=offload)):
+    with contextlib.closing(Sleeper(parts, device=device, offload=offload)) as sleeper, around(sleeper):
         for part in [*parts.values()] * 2:
             part(X)
     assert [block.calls.item() for part in parts.values() for block in part.blocks] == [2] * 6
+
+
+def test_offload_waits_for_the_device_only_where_the_caller_could_have_written(sim, monkeypatch):
+    model = nn.Module()
+    model.blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(5)).requires_grad_(False)
+    model.forward = lambda x: functools.reduce(lambda x, block: block(x), model.blocks, x)
+    sleeper, looks, real = Sleeper(model, device=sim, offload="layerwise"), [], pages.WrittenPages
+    monkeypatch.setattr(pages, "WrittenPages", lambda *span: looks.append(span) or real(*span))
+
+    def steps():
+        for _ in range(3):
+            model(X)
+
+    def run():
+        with computing(sleeper):
+            steps()
+
+    assert (counted(run).to_host_copies, len(looks)) == (0, 5)  # each block once, on the host
+    assert counted(steps).to_host_copies == 2  # the last block, which the caller had between the steps
+    model.blocks[4].weight.data.mul_(2)
+    with pytest.raises(SleepError, match=r"blocks\.4\.weight has changed"):
+        model.blocks[1](X.to(sim))
+    sleeper.accept_changes()
+    model.blocks[2].weight.data.mul_(2)
+    with pytest.raises(SleepError, match=r"blocks\.2\.weight has changed"):
+        run()
 
 
 def test_a_full_device_can_sleep_and_a_write_on_it_is_found(sim):
