@@ -7,17 +7,22 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 
 import rollout
+import weightsync
 from rollout.cluster.gpus import on_assigned_gpu, torch_indices
 from rollout.cluster.placement import Placement
+from rollout.cluster.replica import Replica, ReplicaConfig
 from rollout.cluster.rooms import Rooms
 from rollout.config import EngineConfig
-from tests.support import cluster, engines, tiny
+from rollout.runtime.state import Depth
+from rollout.sampling.precision import Precision
+from tests.support import cluster, devices, engines, tiny
 from tests.support.cluster import eventually
 from weightsync.runtime import connected_ray
 
@@ -134,6 +139,32 @@ def test_vllm_omni_sees_only_the_assigned_cards(node, visible, assigned, shown):
         device_for(assigned, backend="vllm-omni", tensor_parallel_size=4)
 
 
+def test_a_replica_has_its_device_on_every_thread_and_makes_no_context_until_it_wakes(sim):
+    seen = []
+
+    def noting(function):
+        return lambda *arguments: seen.append(torch.accelerator.current_device_index()) or function(*arguments)
+
+    def on_a_new_thread(method, *arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(method, *arguments).result()
+
+    with mock.patch.dict(os.environ), mock.patch("ray.get_runtime_context"), mock.patch("ray.get_gpu_ids"):
+        replica = Replica()
+    config = ReplicaConfig(EngineConfig(noting(engines.factory("ddpm")), device="sim:1"), [], {}, Precision.current())
+    update = weightsync.pack(engines.adapter("ddpm"), version=0)
+    with devices.sim().new_process():
+        on_a_new_thread(replica.start, config, True, False)
+        assert devices.sim().contexts() == set()
+        on_a_new_thread(replica.set_depth, Depth())
+        with mock.patch("rollout.cluster.replica.as_update", noting(weightsync.refs.as_update)):
+            on_a_new_thread(replica.stage, 0, update, 1, True)
+        on_a_new_thread(replica.commit, 0, ())
+        on_a_new_thread(replica.status)
+        on_a_new_thread(replica.close)
+        assert (seen, devices.sim().contexts()) == ([1, 1], {1})
+
+
 STARTING = """
 import contextlib, json, os, torch
 from unittest import mock
@@ -246,9 +277,6 @@ def test_a_real_replica_from_its_launch_to_its_coordinators_death(ray, tmp_path)
     """All that needs a real replica is here, as one is slow to start."""
 
     def start_again(replica):
-        from rollout.cluster.replica import ReplicaConfig
-        from rollout.sampling.precision import Precision
-
         config = ReplicaConfig(EngineConfig(None), [], {}, Precision.current())
         errors = []
         for cards in (0, 3):

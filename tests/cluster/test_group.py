@@ -297,7 +297,7 @@ def test_closing_any_handle_but_the_launchers_only_detaches_it(group):
         assert same(pending.result(), group.generate(ASK))
 
 
-def test_no_process_keeps_an_entry_for_each_request_or_handle(ray, group):
+def test_no_process_keeps_an_entry_for_each_request_push_or_handle(ray, group):
     def stored(_=None):
         gc.collect()
         return ray._private.worker.global_worker.core_worker.get_memory_store_size()
@@ -310,7 +310,8 @@ def test_no_process_keeps_an_entry_for_each_request_or_handle(ray, group):
         return ray.get(group._coordinator.__ray_call__.remote(lambda own: len(own._sequencer._next)))
 
     before, known, ask = entries(), callers(), request("ddpm", group_size=1, steps=1)
-    for _ in range(30):
+    for version in range(2, 32):
+        group.update_lora(dataclasses.replace(refs(version), owner="another process"))
         rollout.connect("pair").generate(ask)
         list(rollout.connect("pair").stream(ask))
     eventually(lambda: callers() <= known, 10)
