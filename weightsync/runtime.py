@@ -1,11 +1,13 @@
 """Joining a Ray cluster, or starting a private one, and lending objects to its other processes."""
 
+import contextlib
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -18,10 +20,16 @@ _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER":
 _LOANS_BETWEEN_SWEEPS = 8
 
 
+def imported_ray() -> ModuleType:
+    """The `ray` module, which may not be connected. Importing it here leaves the program's environment as it was."""
+    with _keeping("RAY_CLIENT_MODE"):
+        import ray
+    return ray
+
+
 def connected_ray() -> ModuleType:
     """The `ray` module, connected: as the program has already, to RAY_ADDRESS, or to a new instance on loopback."""
-    import ray
-
+    ray = imported_ray()
     if ray.is_initialized():
         return ray
     if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
@@ -36,17 +44,27 @@ def join_ray(address: str, **options: Any) -> None:
     import ray
     from ray._private import ray_constants
 
-    handler, debugger = signal.getsignal(signal.SIGTERM), os.environ.get("PYTHONBREAKPOINT")
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         # Or Ray would replace a loopback address with the machine's own, on which a private Ray does not listen.
-        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False), _keeping("PYTHONBREAKPOINT"):
             ray.init(address=address, **{"logging_level": logging.WARNING, **options})
     finally:
-        os.environ.pop("PYTHONBREAKPOINT", None)
-        if debugger is not None:
-            os.environ["PYTHONBREAKPOINT"] = debugger
         if handler not in (signal.SIG_DFL, None) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _keeping(variable: str) -> Iterator[None]:
+    """Afterwards the environment variable is as it was."""
+    before = os.environ.get(variable)
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = before
 
 
 def _join_private_ray() -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from weightsync.runtime import join_ray
+from weightsync.runtime import imported_ray, join_ray
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -22,8 +22,7 @@ def announce(name: str, address: str) -> None:
 
 def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
     """The `ray` module, connected: as it is already, or to `address`, RAY_ADDRESS, or where a rank launched `name`."""
-    import ray
-
+    ray = imported_ray()
     if ray.is_initialized():
         return ray
     named = (one for one in (address, os.environ.get("RAY_ADDRESS")) if one not in (None, "", "local"))

@@ -177,7 +177,7 @@ from rollout.config import EngineConfig
 
 with mock.patch("ray.get_runtime_context"), mock.patch("ray.get_gpu_ids", return_value=[2]):
     replica = Replica()
-precision = mock.Mock(install=lambda: __import__("diffusers.models.attention_dispatch"))
+precision = mock.Mock(install=torch.cuda.is_available)  # as importing diffusers 0.40 does
 with contextlib.suppress(Exception):  # there is no card
     replica.start(ReplicaConfig(EngineConfig("model", backend="vllm-omni"), [], {}, precision), True, False)
 print(json.dumps([sorted(set(seen)), "RANK" in os.environ]))

@@ -26,10 +26,11 @@ RANKS_OWN = {
 
 RANK = """
 import json, os, signal, sys, threading
-import psutil, ray, torch
+import torch
 import rollout
 from rollout.sampling.precision import Precision
 from tests.support import engines
+from weightsync.runtime import imported_ray
 
 def tell(value):
     print("told", json.dumps(value), flush=True)
@@ -42,12 +43,13 @@ def launch():
     global group
     group = rollout.launch(engines.factory("ddpm"), name="shared", threads=2)
 
-# As on a machine with a network, whose own address is not the one on which a private Ray listens.
-ray._private.services.node_ip_address_from_perspective = lambda _=None: "127.0.0.2"
 rank = int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo", store=torch.distributed.FileStore(sys.argv[1], 2), rank=rank, world_size=2)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit("pre-empted"))
 before = settings()
+ray = imported_ray()
+# As on a machine with a network, whose own address is not the one on which a private Ray listens.
+ray._private.services.node_ip_address_from_perspective = lambda _=None: "127.0.0.2"
 if rank == 0:
     thread = threading.Thread(target=launch)  # it ends long before the group does
     thread.start()
@@ -74,9 +76,9 @@ def told(process):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Still inside the wrapper's network namespace, but without the switches that the wrapper sets for Ray."""
+    """Still inside the wrapper's network namespace, but without the switches that it and Ray have set."""
     require_ray()
-    switches = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
+    switches = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "RAY_CLIENT_MODE")
     plain = {name: value for name, value in os.environ.items() if name not in switches}
     plain |= RANKS_OWN | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", RANK, tmp_path_factory.mktemp("job") / "store"]
