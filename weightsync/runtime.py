@@ -63,7 +63,7 @@ def _keeping(variable: str) -> Iterator[None]:
     finally:
         if before is None:
             os.environ.pop(variable, None)
-        else:
+        elif os.environ.get(variable) != before:
             os.environ[variable] = before
 
 
@@ -118,5 +118,8 @@ _loans = _Loans()
 
 def lent(ref: Any) -> Any:
     """Return a ref that this process owns and will pass on, and free its entry after the last holder has dropped it."""
-    _loans.add(ref)
+    from ray._private.worker import global_worker
+
+    if global_worker.connected:  # a process that has joined through ray:// owns nothing
+        _loans.add(ref)
     return ref

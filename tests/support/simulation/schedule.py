@@ -69,7 +69,8 @@ class _Schedule:
         call = Call(verb, name=dice.choice([*NAMES, "policy", "policy"]), level=dice.randint(1, 2), size=1)
         if verb.startswith("update"):
             call.version, call.digest = number if dice.random() < 0.85 else 0, f"push {number}"
-            call.rewind, call.seconds = dice.random() < 0.1, dice.choice([None, None, 0.3, 3, 20])
+            call.rewind = dice.random() < (0.1 if call.version else 0.5)
+            call.seconds = dice.choice([None, None, 0.3, 3, 20])
         if verb == "update_lora":
             call.overtake = dice.random() < 0.4
         elif verb == "update_weights":
@@ -181,6 +182,8 @@ class _Schedule:
         lost = any(blob.lost for blob in world.store.kept)
         if lost and (not world.store.has_checkpoints or state.policy.digest == "starting"):
             await self.must([Call("update_lora", name, next(self.numbers), "mending") for name in state.adapters()])
+        elif state.abandoned:
+            await self.must([Call("update_lora", "other", next(self.numbers), "mending")])
         if lost and state.weights.digest and not world.store.has_checkpoints:
             await self.must([Call("update_weights", "weights", next(self.numbers), "all", dict.fromkeys(TENSORS, 0))])
         state, _ = await self.must([Call("generate", name, size=3) for name in {"policy": 0, **state.adapters()}])
