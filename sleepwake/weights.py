@@ -12,7 +12,7 @@ import torch
 
 from sleepwake import sharing, transfer
 from sleepwake.chunk import Chunk, runs
-from sleepwake.errors import SleepError
+from sleepwake.errors import SleepError, WeightChanged
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef
 
@@ -305,7 +305,7 @@ def _first_changed(region: Region, parameters: Mapping[str, torch.Tensor], writt
 
 def _changed_error(view: View) -> SleepError:
     advice = ". To train a LoRA, make the Sleeper with keep_trainable=True" if "lora_" in view.ref.name else ""
-    return SleepError(
+    return WeightChanged(
         f"the base weight {view.ref.name} has changed since it was copied to the host, and going on would lose the "
         f"change. Base weights are taken as frozen; if you mean it, call Sleeper.accept_changes() first{advice}"
     )

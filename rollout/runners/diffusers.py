@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import traceback
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
@@ -34,12 +35,16 @@ from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth
 from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
-from sleepwake import Sleeper, SleepError
+from sleepwake import Sleeper
+from sleepwake.errors import WeightChanged
 from sleepwake.offload import foreign_offload
+from sleepwake.sleeper import computing
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.receiver import Staged
 from weightsync.weights.update import WeightsUpdate
+
+Result = TypeVar("Result")
 
 
 class DiffusersExecutor(Worker):
@@ -103,16 +108,7 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        with self._computing(share.stack):
-            encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
-            share = dataclasses.replace(share, encoders=encoders)
-            cached = self._cache.for_request(self._pipeline, encoders)
-            try:
-                return self._runner.prepare(request, share, control, cached)
-            except NoTrajectory:  # our own loop cannot follow its scheduler
-                if not pixels.media_alone(request):
-                    raise
-            return self._stock.prepare(request, share, control, cached)
+        return self._keeping_writes(lambda: self._prepare(request, share, control))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack):
@@ -133,13 +129,7 @@ class DiffusersExecutor(Worker):
     def set_depth(self, depth: Depth) -> None:
         if depth.level:
             self._shortcuts.release()
-        try:
-            super().set_depth(depth)
-        except SleepError:
-            if not (self._watcher and self._watcher.look()):
-                raise
-            self._follow_edits()  # which no request has seen yet
-            super().set_depth(depth)
+        self._keeping_writes(functools.partial(super().set_depth, depth))
         self._settle_watcher()
 
     def close(self) -> None:
@@ -148,7 +138,8 @@ class DiffusersExecutor(Worker):
 
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)
-        return new_weights.stage(update, self._components, next(iter(self._denoisers)), self.sleeper)
+        denoiser = next(iter(self._denoisers))
+        return self._keeping_writes(lambda: new_weights.stage(update, self._components, denoiser, self.sleeper))
 
     def commit_weights(self, staged: StagedWeights) -> None:
         encoders = self.changed.outside(self._denoisers)
@@ -181,6 +172,18 @@ class DiffusersExecutor(Worker):
         taken = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | taken
 
+    def _prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        with self._computing(share.stack):
+            encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
+            share = dataclasses.replace(share, encoders=encoders)
+            cached = self._cache.for_request(self._pipeline, encoders)
+            try:
+                return self._runner.prepare(request, share, control, cached)
+            except NoTrajectory:  # our own loop cannot follow its scheduler
+                if not pixels.media_alone(request):
+                    raise
+            return self._stock.prepare(request, share, control, cached)
+
     def _has_its_base(self) -> bool:
         """This reads every weight of the denoisers."""
         return base_weights.describe(self._denoisers, self.device).digest == self._base.digest
@@ -200,6 +203,17 @@ class DiffusersExecutor(Worker):
             self._loaded.read()
             self._note_loaded()
             self._watcher.forget()
+
+    def _keeping_writes(self, work: Callable[[], Result]) -> Result:
+        """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""
+        try:
+            return work()
+        except WeightChanged:
+            if not self._watcher:
+                raise
+            self._watcher.suspect_all()
+        self._follow_edits()
+        return work()
 
     def _settle_watcher(self) -> None:
         """Let it see the weights that were pushed to the disk, before anyone can write over them."""
@@ -238,6 +252,7 @@ class DiffusersExecutor(Worker):
         torch.clear_autocast_cache()
         try:
             with (
+                computing(self.sleeper),
                 torch.accelerator.device_index(self.device.index),  # for code that says "cuda", and for Triton
                 torch.inference_mode(False),
                 torch.no_grad(),
@@ -251,4 +266,3 @@ class DiffusersExecutor(Worker):
             raise
         finally:
             torch.clear_autocast_cache()
-            self.sleeper.evict()

@@ -68,6 +68,10 @@ class EditWatcher:
             self._edits.components.update(replaced, (place.component for place in changed if not place.in_lora))
         return self._edits
 
+    def suspect_all(self) -> None:
+        """Someone who reads every byte has found a write, which may be in values that are not looked at here."""
+        self._edits = Edits({*components_of(self._pipeline), *(self._edits.components if self._edits else ())})
+
     def forget(self) -> None:
         self._edits = None
 

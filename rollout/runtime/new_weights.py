@@ -11,6 +11,7 @@ import xxhash
 from torch import nn
 
 from sleepwake import Sleeper, SleepError
+from sleepwake.errors import WeightChanged
 from sleepwake.offload import foreign_offload
 from sleepwake.replacement import Replacement, Values
 from sleepwake.sleeper import host_copy_of, prepare_replacement
@@ -59,6 +60,8 @@ def prepared(
 ) -> Replacement:
     try:
         return prepare_replacement(sleeper, targets, values, threads)
+    except WeightChanged:
+        raise
     except SleepError as error:
         raise UpdateError(f"{manifest.title} is refused: {error}") from None
 

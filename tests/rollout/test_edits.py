@@ -14,7 +14,7 @@ import weightsync
 from rollout import base_weights
 from rollout.backends import start_executor
 from rollout.config import EngineConfig
-from tests.support import engines, tiny
+from tests.support import devices, engines, tiny
 from tests.support.engines import same
 
 ASK = engines.request("sd", False, prompts=["a cat"], group_size=1, steps=2)
@@ -72,6 +72,37 @@ def test_edits_after_the_first_sleep_are_kept_through_later_ones(device, offload
             through_data(one.unet)
         step()
     after, wanted = engine.generate(ask), rollout.Engine(twin, device=device).generate(ask)
+    assert same(after, wanted)
+    assert after.base == wanted.base
+
+
+@pytest.mark.parametrize("offload", ["model", "layerwise"])
+def test_looking_for_writes_adds_no_wait_for_the_device_to_an_offloaded_request(sim, offload, tmp_path):
+    tiny.make("ddpm").save_pretrained(tmp_path)
+
+    def downloads(offload):
+        with rollout.Engine(tmp_path, device=sim, offload=offload) as engine:
+            engine.generate(ask := engines.request("ddpm", steps=2, group_size=1))
+            return devices.counted(lambda: engine.generate(ask)).to_host_copies
+
+    assert downloads(offload) == downloads("none")
+
+
+@pytest.mark.parametrize("then", ["sleep", "push", "offloaded request"])
+def test_a_write_that_only_the_sleeper_sees_is_kept_and_labelled(sim, then, tmp_path):
+    pipeline, twin, ask = tiny.make("ddpm"), tiny.make("ddpm"), engines.request("ddpm", steps=1)
+    offload = "model" if then == "offloaded request" else "none"
+    engine = rollout.Engine(pipeline, device=sim, offload=offload, sleep_dir=tmp_path)
+    engine.sleep(2)
+    engine.wake()
+    for one in (pipeline, twin):
+        one.unet.conv_out.weight.data.view(-1)[1] += 1
+    if then == "sleep":
+        engine.sleep(2)
+        engine.wake()
+    elif then == "push":
+        engine.update_weights(weightsync.pack_weights({"conv_out.bias": twin.unet.conv_out.bias}, version=0))
+    after, wanted = engine.generate(ask), rollout.Engine(twin, device=sim).generate(ask)
     assert same(after, wanted)
     assert after.base == wanted.base
 

@@ -16,6 +16,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from diffusers.utils import set_weights_and_activate_adapters
 
 import lora
 import rollout
@@ -106,7 +107,7 @@ def _trainer(model, truth, scales):
                 module.get_parameter(path.replace(".default", f".{name}")).data = value.clone()
     for name, module in _modules(pipeline).items():
         if name in DENOISERS and scales:
-            module.set_adapters(list(scales), list(scales.values()))
+            set_weights_and_activate_adapters(module, list(scales), list(scales.values()))
         module.eval()
     return pipeline
 
