@@ -111,11 +111,7 @@ class DiffusersExecutor(Worker):
         return self._keeping_writes(lambda: self._prepare(request, share, control))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        with self._computing(work.stack):
-            others = ", ".join(self.weights_outside(self._denoisers))
-            policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
-            runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
-            return runner.run(work, inputs, control, policy)
+        return self._keeping_writes(lambda: self._run(work, inputs, control))
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
         staged = super().stage(update, versioned=versioned)
@@ -183,6 +179,13 @@ class DiffusersExecutor(Worker):
                 if not pixels.media_alone(request):
                     raise
             return self._stock.prepare(request, share, control, cached)
+
+    def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
+        with self._computing(work.stack):
+            others = ", ".join(self.weights_outside(self._denoisers))
+            policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
+            runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
+            return runner.run(work, inputs, control, policy)
 
     def _has_its_base(self) -> bool:
         """This reads every weight of the denoisers."""

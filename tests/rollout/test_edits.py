@@ -92,7 +92,8 @@ def test_looking_for_writes_adds_no_wait_for_the_device_to_an_offloaded_request(
 def test_a_write_that_only_the_sleeper_sees_is_kept_and_labelled(sim, then, tmp_path):
     pipeline, twin, ask = tiny.make("ddpm"), tiny.make("ddpm"), engines.request("ddpm", steps=1)
     offload = "model" if then == "offloaded request" else "none"
-    engine = rollout.Engine(pipeline, device=sim, offload=offload, sleep_dir=tmp_path)
+    device = "cpu" if then == "push" else sim  # where that moves the weight which was written to
+    engine = rollout.Engine(pipeline, device=device, offload=offload, sleep_dir=tmp_path)
     engine.sleep(2)
     engine.wake()
     for one in (pipeline, twin):
@@ -102,7 +103,7 @@ def test_a_write_that_only_the_sleeper_sees_is_kept_and_labelled(sim, then, tmp_
         engine.wake()
     elif then == "push":
         engine.update_weights(weightsync.pack_weights({"conv_out.bias": twin.unet.conv_out.bias}, version=0))
-    after, wanted = engine.generate(ask), rollout.Engine(twin, device=sim).generate(ask)
+    after, wanted = engine.generate(ask), rollout.Engine(twin, device=device).generate(ask)
     assert same(after, wanted)
     assert after.base == wanted.base
 
