@@ -92,13 +92,13 @@ class _Loans:
     """
 
     def __init__(self) -> None:
-        self._ids: list[str] = []
+        self._ids: list[bytes] = []  # in hex, as Ray counts them
         self._sweep_at = _LOANS_BETWEEN_SWEEPS
         self._lock = threading.Lock()
 
     def add(self, ref: Any) -> None:
         with self._lock:
-            self._ids.append(ref.hex())
+            self._ids.append(ref.hex().encode())
             if len(self._ids) >= self._sweep_at:
                 self._sweep()
 
@@ -108,7 +108,7 @@ class _Loans:
 
         counted = global_worker.core_worker.get_all_reference_counts()
         for ended in set(self._ids).difference(counted):
-            ray.ObjectRef(bytes.fromhex(ended))
+            ray.ObjectRef(bytes.fromhex(ended.decode()))
         self._ids = [one for one in self._ids if one in counted]
         self._sweep_at = len(self._ids) + max(len(counted), _LOANS_BETWEEN_SWEEPS)  # a constant cost for each loan
 

@@ -310,12 +310,16 @@ def test_no_process_keeps_an_entry_for_each_request_push_or_handle(ray, group):
         return ray.get(group._coordinator.__ray_call__.remote(lambda own: len(own._sequencer._next)))
 
     before, known, ask = entries(), callers(), request("ddpm", group_size=1, steps=1)
+    unfetched = [group.submit.generate(ask) for _ in range(15)]
+    group.wake()  # it follows them all
+    for pending in unfetched:
+        pending.result()
     for version in range(2, 32):
         group.update_lora(dataclasses.replace(refs(version), owner="another process"))
         rollout.connect("pair").generate(ask)
         list(rollout.connect("pair").stream(ask))
     eventually(lambda: callers() <= known, 10)
-    assert (entries() - before).max() < 20
+    assert (entries() - before).max() < 10
 
 
 def test_lost_and_never_resolving_refs(ray, group):
