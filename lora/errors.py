@@ -28,6 +28,13 @@ def quoted(value: object) -> str:
         return f"<a huge {type(value).__name__}>"
 
 
+def check_flags(**flags: object) -> None:
+    """Refuse any value but True or False: "no" and "false" would count as true."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {quoted(value)}")
+
+
 def shortened(error: BaseException) -> BaseException:
     """The same error, with a message of under 2,000 characters: it may quote any input, and be any library's."""
     error.args = tuple(brief(one) if isinstance(one, str) else one for one in error.args)

@@ -12,7 +12,7 @@ from torch import nn
 from lora import tree_changes
 from lora.adapter import Adapter, buffer_in, layout_in
 from lora.binding.plan import Plan, Planner
-from lora.errors import AdapterError, listing, quoted
+from lora.errors import AdapterError, check_flags, listing, quoted
 from lora.hooks.hook import ForwardContext, LoraHook
 from lora.loaded import HOST, LoadedAdapter
 from lora.names import components_of, joined
@@ -39,6 +39,7 @@ class Manager:
         packing: Sequence[Packing] = (),
         target_modules: str | Sequence[str] | None = None,
     ) -> None:
+        check_flags(fused=fused)
         if max_cached_adapters < 1:
             raise ValueError(f"max_cached_adapters must be at least 1, not {quoted(max_cached_adapters)}")
         self._model = model
@@ -82,6 +83,7 @@ class Manager:
         If the cache is full, the least recently used adapter that is neither pinned nor active makes room.
         With `on_host` the new one waits there, inactive, until `restore` or its activation.
         """
+        check_flags(on_host=on_host)
         plan = self._plan(adapter)
         _warn_of_unadapted(plan, adapter)
         old = self._adapters.get(name)

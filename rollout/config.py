@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from rollout.request import check_bool, check_int
+from lora.errors import check_flags
+from rollout.request import check_int
 
 DType = torch.dtype | str
 AUTO = "auto"  # as a `dtype`: that in which the weights are stored
@@ -30,10 +31,12 @@ class EngineConfig:
     backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        check_flags(asleep=self.asleep)
+        check_flags(**{name: self.backend_options.get(name, False) for name in ("compile", "fused_lora")})
         if self.max_batch_size is not None:
             object.__setattr__(self, "max_batch_size", check_int("max_batch_size", self.max_batch_size, 1))
         if self.batch_invariant is not None:
-            check_bool("batch_invariant", self.batch_invariant)
+            check_flags(batch_invariant=self.batch_invariant)
 
     @property
     def invariant(self) -> bool:

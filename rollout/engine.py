@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from lora.errors import check_flags
 from rollout.backends import start_executor
 from rollout.config import DType, EngineConfig
 from rollout.request import Request
@@ -69,6 +70,7 @@ class Engine:
             backend=backend,
             backend_options=options,
         )
+        check_flags(allow_other_base=allow_other_base)
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = CheckpointDir(

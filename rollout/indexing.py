@@ -18,7 +18,7 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
     """The numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
     if samples is None:
         return range(size)
-    if isinstance(samples, Sequence) or getattr(samples, "ndim", 0):
+    if isinstance(samples, Sequence) or getattr(samples, "ndim", 0) > 0:
         limits.check_samples(limits.length(samples))
     wanted = f"samples must be a non-empty range or list of numbers within the request's {quoted(size)}"
     if not isinstance(samples, range):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from lora.errors import quoted
+from lora.errors import check_flags, quoted
 from rollout import limits
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
@@ -80,7 +80,7 @@ class Request:
         if isinstance(self.adapter, Mapping):
             put("adapter", check_scales(self.adapter))
         check_scales(self.adapter, self.lora_scale)
-        check_bool("decode", self.decode)
+        check_flags(shared_noise=self.shared_noise, decode=self.decode)
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
             raise ValueError(
@@ -154,7 +154,7 @@ def _check_inputs(given: Any) -> dict[str, Any]:
         if isinstance(value, range) and limits.length(value) > limits.STEPS + 1:
             raise ValueError(f"{name:.200} in inputs is {quoted(value)}, which is longer than any schedule")
     embeds = given.get("prompt_embeds")
-    if embeds is not None and not (isinstance(embeds, Sized) and getattr(embeds, "ndim", 1) and len(embeds)):
+    if embeds is not None and not (isinstance(embeds, Sized) and getattr(embeds, "ndim", None) != 0 and len(embeds)):
         raise ValueError(f"prompt_embeds must have an entry for each prompt, not be {quoted(embeds)}")
     inputs = {name: _NONE_MEANS.get(name) if value is None else value for name, value in given.items()}
     return {name: value for name, value in inputs.items() if value is not None}
@@ -198,8 +198,7 @@ def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
 
 
 def check_bool(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r:.200}")
+    check_flags(**{name: value})
     return value
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from lora.errors import check_flags
 from rollout import branching, storage
 from rollout.errors import NoTrajectory
 from rollout.finite import finite_rows
@@ -216,6 +217,7 @@ class Rollout:
 
         With `mixed` they may be of several versions, of the same adapters or of the weights.
         """
+        check_flags(mixed=mixed)
         rollouts = list(rollouts)
         if not rollouts:
             raise ValueError("there are no rollouts to concatenate")

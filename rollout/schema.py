@@ -223,7 +223,7 @@ def _decode_base(row: Row) -> Base:
 
 
 def _schedule_number(schedule: Schedule, schedules: _Table) -> int:
-    key = schedule, type(schedule.timesteps[0])  # 999 equals 999.0, but the denoiser is given another dtype
+    key = schedule, isinstance(schedule.timesteps[0], int)  # 999 equals 999.0, but the denoiser is given another dtype
     return schedules.number(key, lambda: _encode_schedule(schedule))
 
 

@@ -36,7 +36,7 @@ def mapped(descriptor: int, nbytes: int, *, shared: bool = False) -> np.ndarray:
     address = _checked(_libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0))
     memory = (ctypes.c_uint8 * nbytes).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, nbytes).atexit = False
-    return np.frombuffer(memory, dtype=np.uint8)
+    return np.frombuffer(memory, dtype=np.uint8)  # type: ignore[call-overload]
 
 
 class WrittenPages:

@@ -40,6 +40,8 @@ class Sleeper:
     ) -> None:
         if offload not in STRATEGIES:
             raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r:.200}")
+        if not isinstance(keep_trainable, bool):
+            raise ValueError(f"keep_trainable must be True or False, not {keep_trainable!r:.200}")
         self._model = model
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from lora.errors import brief, listing, quoted
+from lora.errors import brief, listing
 from weightsync import pairings, resuming
 from weightsync.base_record import BaseRecord
 from weightsync.checkpoints import Checkpoints, Draft, beside_a_writer, files_in, put_back, set_aside
@@ -35,8 +35,6 @@ class CheckpointDir:
     """Any number may resume from a directory. The first to write to it is its writer, until it closes or dies."""
 
     def __init__(self, checkpoints: Checkpoints, allow_other_base: bool) -> None:
-        if allow_other_base not in (True, False):
-            raise ValueError(f"allow_other_base must be True or False, not {quoted(allow_other_base)}")
         self.checkpoints = checkpoints
         self._weights = WeightsCheckpoints(checkpoints.root, checkpoints.keep)
         self._allow_other_base = allow_other_base

@@ -58,9 +58,9 @@ def masked_gradients(subject: Subject) -> Result:
     length, generator = 192, torch.Generator().manual_seed(0)
     noise = torch.randn(4, 1, 2, length, 128, generator=generator).to(subject.device, subject.dtype) / 8
     query, key, value, gradient = noise[0] + 4, noise[1] - 3, noise[2], noise[3]  # scores are near -136
-    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+    query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
     mask = (torch.arange(length) < length - 8).repeat(1, 1, length, 1).to(subject.device)
-    output = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask)
+    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
     used = _kernels_behind(output)
     wrong = sum(int((~one.isfinite()).sum()) for one in torch.autograd.grad(output, inputs, gradient))
     advice = "; call torch.backends.cuda.enable_cudnn_sdp(False) before you start" if "cudnn" in used else ""

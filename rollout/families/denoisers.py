@@ -26,7 +26,7 @@ class Denoisers:
         self, pipeline: Any, names: Sequence[str], device: torch.device | None = None, *, compile: bool = False
     ) -> None:
         members = pipeline if isinstance(pipeline, Mapping) else {name: getattr(pipeline, name, None) for name in names}
-        found = {name: members[name] for name in names if isinstance(members.get(name), nn.Module)}
+        found = {name: module for name in names if isinstance(module := members.get(name), nn.Module)}
         if not found and isinstance(pipeline, nn.Module):
             found = {names[0]: pipeline}
         if not found:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lora.errors import check_flags
 from rollout.families import family_for
 from rollout.family_check import stock, training
 from rollout.family_check.subject import Subject
@@ -23,6 +24,7 @@ def check_family(
     1e-4 in float32, else 5e-2. Without `batch_invariant`, batching may change a sample by as much. Returns the largest
     gaps from the stock call.
     """
+    check_flags(batch_invariant=batch_invariant)
     if not isinstance(request, Request):
         raise TypeError(f"expected a pipeline and then a rollout.Request, but the second is a {type(request).__name__}")
     pipeline = load_pipeline(pipeline, None)

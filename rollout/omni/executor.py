@@ -302,7 +302,7 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
     made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}
     made |= options
     if options.get("revision") and not os.path.exists(config.model):  # its pipelines would load the main branch
-        made["model"] = huggingface_hub.snapshot_download(made["model"], revision=options["revision"])
+        made["model"] = huggingface_hub.snapshot_download(os.fspath(config.model), revision=options["revision"])
     if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
         if "parallel_config" in options:
             raise ValueError("give tensor_parallel_size or parallel_config, not both")

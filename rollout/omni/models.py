@@ -37,7 +37,7 @@ def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     """vLLM-Omni reads neither the checkpoint's boundary nor its scheduler, so each request tells it."""
     denoisers = denoisers_of(pipeline)
     ratio = index.get("boundary_ratio") if pipeline.boundary_ratio is None else pipeline.boundary_ratio
-    model = next(iter(denoisers.values())).config
+    model: Any = next(iter(denoisers.values())).config
     takes_image = pipeline.expand_timesteps or "I2V" in type(pipeline).__name__
     two_experts = "transformer_2" in denoisers
     return {

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lora.errors import check_flags
 from rollout.omni.calls import calls_for
 from rollout.omni.parcels import Parcel, Post
 from rollout.omni.rpc import LocalRanks
@@ -58,6 +59,7 @@ class Workers:
 
     def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
         """Every rank verifies it and keeps its own shard. If one refuses, none changes."""
+        check_flags(rewind=rewind)
         update = as_update(update, timeout)
         parcel = self._post.pack(update.buffer)
         send = functools.partial(self._ranks.update_lora, update.manifest, rewind=rewind)
@@ -74,6 +76,7 @@ class Workers:
 
         The ranks read it from a temporary file, which lasts for this call.
         """
+        check_flags(rewind=rewind)
         spool = Spool()
         held = spool.hold(weights_refs.as_update(weights_refs.checked(update), timeout))
         self._ranks.update_weights(update.manifest, spool.address(held.held), rewind)
@@ -93,6 +96,7 @@ class Workers:
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
         """As `Engine.sleep`, on all the ranks or none."""
+        check_flags(release_lora=release_lora)
         self._ranks.call("sleep", level, release_lora)
 
     def wake(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from lora.errors import check_flags
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
@@ -76,6 +77,7 @@ class LocalCalls:
     def update_lora(
         self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> LocalOutcome:
+        check_flags(rewind=rewind, overtake=overtake)
         checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
         if awaited:  # here, so that nothing else waits for the bytes
             update = as_update(update, deadline.to_fetch)
@@ -92,6 +94,7 @@ class LocalCalls:
     def update_weights(
         self, update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None, *, awaited: bool
     ) -> LocalOutcome:
+        check_flags(rewind=rewind)
         checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
         receipt = WeightsManifest.decode(weights_refs.checked(update).manifest).receipt
 
@@ -114,6 +117,7 @@ class LocalCalls:
         return self._change(remove, awaited, name)
 
     def sleep(self, level: int, release_lora: bool, *, awaited: bool) -> LocalOutcome:
+        check_flags(release_lora=release_lora)
         check_level(level)
         return self._change(lambda driver: driver.executor.sleep(level, release_lora), awaited)
 
@@ -123,6 +127,7 @@ class LocalCalls:
     def generate(
         self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, progress: bool, *, awaited: bool
     ) -> Pending[T]:
+        check_flags(progress=progress)
         call, future = _call_of(request, samples, awaited), _running_future()
         parts: list[Rollout] = []
 
@@ -136,6 +141,7 @@ class LocalCalls:
         return Pending(LocalOutcome(driver, job, future), finish, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, progress: bool) -> Stream:
+        check_flags(progress=progress)
         call, driver = _call_of(request, samples, awaited=False), self._open()
         parts: queue.SimpleQueue[Rollout | BaseException | None] = queue.SimpleQueue()
         job = Job(call, parts.put, parts.put)

@@ -22,7 +22,7 @@ class Depth(NamedTuple):
 
     def deepened(self, level: int, release_lora: bool) -> "Depth":
         """After a call of `sleep`, which never goes up."""
-        return Depth(max(level, self.level), bool(release_lora) or self.lora_released)
+        return Depth(max(level, self.level), release_lora or self.lora_released)
 
 
 class State:

@@ -39,7 +39,7 @@ def _set_diffusers_backend(name: str) -> None:
 
 
 def _blas() -> str:
-    return cuda.preferred_blas_library().name.lower()
+    return str(cuda.preferred_blas_library()).rpartition(".")[2].lower()
 
 
 def _set_blas(name: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from lora.errors import quoted
+from lora.errors import check_flags, quoted
 from rollout.families import Denoisers, family_named
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, finite_among, samples_of
@@ -75,6 +75,7 @@ def replay(
     An on-policy replay that is not exact raises `ReplayMismatch`, or warns with it if `on_mismatch` is "warn".
     Samples with NaN or Inf are a `ValueError`.
     """
+    check_flags(moments=moments, rebatch=rebatch)
     check_call(rollout, guidance)
     if on_mismatch not in ("raise", "warn"):
         raise ValueError(f"on_mismatch must be 'raise' or 'warn', not {quoted(on_mismatch)}")
@@ -132,6 +133,7 @@ def predict(
     `sigma` is the weight of the noise in them, from 0 to 1: one number, or one for each sample. `rebatch` and
     `guidance` are as in `replay`.
     """
+    check_flags(rebatch=rebatch)
     check_call(rollout, guidance)
     if latents.shape != rollout.final_latents.shape:
         raise ValueError(f"latents has the shape {tuple(latents.shape)}, not {tuple(rollout.final_latents.shape)}")
