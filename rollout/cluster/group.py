@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from lora.errors import briefly
+from lora.errors import briefly, check_flags
 from rollout import families
 from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
@@ -179,6 +179,7 @@ def launch(
 
     The group lives until this handle is closed or this process ends. See docs/clusters.md for the options.
     """
+    check_flags(allow_other_base=allow_other_base, asleep=asleep)
     check_int("replicas", replicas, 1)
     placement_timeout = _seconds("placement_timeout", placement_timeout)
     patience = Patience(

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from lora import flat
-from lora.errors import briefly
+from lora.errors import briefly, check_flags
 from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, streamed, tell
 from rollout.cluster.sequencer import Stamp
 from rollout.request import Request, check_int
@@ -66,6 +66,7 @@ class Sender:
         timeout: float | None,
         overtake: bool,
     ) -> Pending[T]:
+        check_flags(rewind=rewind, overtake=overtake)
         timeout, refs = check_timeout(timeout), as_refs(update)
         if refs.owner != self._launcher:  # the group will take a copy, so the snapshot's pages would be a third
             flat.free_spare()
@@ -74,17 +75,20 @@ class Sender:
     def push_weights(
         self, finish: Callable[[Pushed], T], update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None
     ) -> Pending[T]:
+        check_flags(rewind=rewind)
         timeout, refs = check_timeout(timeout), weights_refs.as_refs(weights_refs.checked(update))
         return self._timed(finish, timeout, self.coordinator.update_weights, refs, rewind, timeout)
 
     def generate(
         self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, wait: float, progress: bool
     ) -> Pending[T]:
+        check_flags(progress=progress)
         call = _call_of(request, samples, wait)
         outcome = RemoteOutcome(self.coordinator, *self._send(self.coordinator.generate, call), gives_refs=True)
         return Pending(outcome, finish, call.steps * len(call.samples) if progress else None)
 
     def stream(self, request: Request, samples: Any, wait: float, progress: bool) -> Stream:
+        check_flags(progress=progress)
         call = _call_of(request, samples, wait)
         stamp, answers = self._send(self.coordinator.stream, call)
         return Stream(streamed(answers), functools.partial(tell, self.coordinator.cancel, stamp), call, progress)
@@ -136,6 +140,7 @@ class Submit:
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> Pending[None]:
         """As `EngineGroup.sleep`."""
+        check_flags(release_lora=release_lora)
         return self._sender.pending(as_is, self._coordinator.sleep, check_level(level), release_lora)
 
     def wake(self) -> Pending[None]:
