@@ -142,11 +142,9 @@ def test_vllm_omni_refuses_auto_by_name():
 def test_the_command_line_takes_auto(tmp_path):
     folder, pictures = saved(tmp_path / "model", BF16), []
     for dtype in ("auto", "bfloat16", "float32"):
-        assert (
-            main(["generate", str(folder), "--steps=2", "--device=cpu", f"--dtype={dtype}", f"--output={tmp_path}"])
-            == 0
-        )
-        pictures.append((tmp_path / "0000-0.png").read_bytes())
+        options = ["--steps=2", "--device=cpu", f"--dtype={dtype}", f"--output={tmp_path / dtype}"]
+        assert main(["generate", str(folder), *options]) == 0
+        pictures.append((tmp_path / dtype / "0000-0.png").read_bytes())
     assert pictures[0] == pictures[1] != pictures[2]
 
 

@@ -40,7 +40,7 @@ def test_thirty_two_requests_of_one_sample_take_the_calls_of_one_request_of_thir
     assert all(same(batch, watched.engine.generate(ask)) for ask, batch in zip(asks, made, strict=True))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:diffusers.schedulers")
 @pytest.mark.parametrize("name", ["sdxl", "sd35", "flux", "qwen", "wan22"])
 def test_requests_with_their_own_prompts_samplers_and_windows_keep_their_bits_and_replay(name):
     watched = Watched(name, max_batch_size=8, batch_invariant=True)
