@@ -67,8 +67,7 @@ def main(
             else:
                 engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version))
             engine.wake()
-            asked = {"steps": 10, "window": (1, 3), "shared_noise": True, **request}
-            asked["min_version"] = None if full else version  # which is an adapter's
+            asked = {"steps": 10, "window": (1, 3), "shared_noise": True, "min_version": version, **request}
             batch = engine.generate(rollout.Request(PROMPTS, group_size=GROUP, seed=version, **asked))
             engine.sleep()
             base.wake()
