@@ -9,7 +9,6 @@ import torch
 import xxhash
 from torch import nn
 
-from lora.names import components_of
 from rollout.policy import Base, Weight
 from weightsync.base_record import BaseRecord, Sketch
 from weightsync.base_tensors import base_tensors
@@ -32,17 +31,9 @@ def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[
     return {name: describe({name: module}, device).digest for name, module in components.items()}
 
 
-def component_digest(pipeline: Any, name: str, device: torch.device) -> str:
-    """Of a module's weights, or of a tokenizer."""
-    if module := components_of(pipeline).get(name):
-        return describe({name: module}, device).digest
-    tokenizer = tokenizers_of(pipeline).get(name)
-    return "nothing" if tokenizer is None else _tokenizer_digest(tokenizer)
-
-
 def settings_identity(pipeline: Any) -> dict[str, str]:
     """A digest of each config and tokenizer, without the place that it was loaded from."""
-    found = {f"the {name}": _tokenizer_digest(one) for name, one in tokenizers_of(pipeline).items()}
+    found = {f"the {name}": tokenizer_digest(one) for name, one in tokenizers_of(pipeline).items()}
     for name, holder in {"pipeline": pipeline, **vars(pipeline)}.items():
         config = getattr(holder, "config", None)
         if hasattr(config, "to_dict") or isinstance(config, Mapping):
@@ -56,7 +47,8 @@ def tokenizers_of(pipeline: Any) -> dict[str, Any]:
     return {name: one for name, one in inner.items() if hasattr(one, "get_vocab")}
 
 
-def _tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: Any) -> str:
+    """A digest of its vocabulary, rules and options."""
     options = ("model_max_length", "padding_side", "truncation_side", "special_tokens_map", "chat_template")
     settings = {name: getattr(tokenizer, name, None) for name in options}
     if backend := getattr(tokenizer, "backend_tokenizer", None):

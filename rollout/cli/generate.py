@@ -160,6 +160,9 @@ def _batches(samples: Iterator[_Sample], size: int) -> Iterator[list[_Sample]]:
 
 def _request(batch: list[_Sample], arguments: argparse.Namespace) -> Request:
     first, inputs = batch[0].row, dict(arguments.input)
+    for name, value in inputs.items():
+        if name.endswith("image") and isinstance(value, str):  # such as mask_image
+            inputs[name] = prompts.open_image(Path(value))
     if first.negative_prompt is not None:
         inputs["negative_prompt"] = [sample.row.negative_prompt for sample in batch]
     if first.images:

@@ -20,7 +20,7 @@ _LISTS = (list, tuple)
 
 # Arguments, by their names.
 _SHARED = re.compile(
-    r"(sigmas|timesteps|_sizes?|_top_left|conditioning_scale|control_guidance_(start|end)|control_mode|^strength"
+    r"(sigmas|timesteps|_sizes?|_top_left|conditioning_scale|control_guidance_(start|end)|control_mode"
     r"|_layers|_blocks|_tensor_inputs|_positions|_indices|_indexes_vision|frame_index|_schedule|_partition|_steps_list"
     r"|conditions|complex_human_instruction|chi_prompt|prompt_segments|^c2w|^intrinsics)$"
 )
@@ -64,7 +64,7 @@ class Prompt:
             return self._ip_adapter_embeds(key, value)
         if _BATCHED.search(key) and not _NOT_BATCH_FIRST.search(key):
             return self._of_batch(key, value)
-        if isinstance(value, _LISTS) and self._is(_CONDITION_LISTS) and key in ("image", "video"):
+        if isinstance(value, _LISTS) and self._is(_CONDITION_LISTS) and key in ("image", "video", "strength"):
             return value
         if isinstance(value, _LISTS) and self._is_for_several_controls(key):
             return self._controls(key, value)

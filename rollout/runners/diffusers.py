@@ -20,6 +20,7 @@ from rollout.families import Denoisers, family_for
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners import pixels, shortcuts, step_caches
+from rollout.runners.baseline import Baseline
 from rollout.runners.edits import EditWatcher
 from rollout.runners.family_runner import FamilyRunner
 from rollout.runners.loaded_adapters import LoadedAdapters
@@ -97,9 +98,10 @@ class DiffusersExecutor(Worker):
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
-        # Nobody else can reach a pipeline that was loaded here.
-        self._watcher = None if isinstance(config.model, str | os.PathLike) else EditWatcher(pipeline)
-        self._edited: dict[str, str] = {}  # a digest of each component but the denoisers that its owner has changed
+        self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
+        if not isinstance(config.model, str | os.PathLike):
+            self._watcher = EditWatcher(pipeline)
+            self._baseline = Baseline(pipeline, self._denoisers, self._base, device)
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -145,10 +147,11 @@ class DiffusersExecutor(Worker):
             self._cache.clear()
         if self._watcher:
             self._watcher.expect(new_weights.on_host(staged, self.sleeper))
-            self._relabel(set(self._edited))
+            self._relabel(self._baseline.in_doubt)
 
     def weights_outside(self, denoisers: Collection[str]) -> list[str]:
-        edited = [f"the edit {digest} of {name}" for name, digest in sorted(self._edited.items())]
+        digests = sorted(self._baseline.edited.items()) if self._watcher else []
+        edited = [f"the edit {digest} of {name}" for name, digest in digests if name not in denoisers]
         return [*super().weights_outside(denoisers), *edited]
 
     def identity(self) -> dict[str, str]:
@@ -176,8 +179,9 @@ class DiffusersExecutor(Worker):
             try:
                 return self._runner.prepare(request, share, control, cached)
             except NoTrajectory:  # our own loop cannot follow its scheduler
-                if not pixels.media_alone(request):
+                if request.window is None or request.window[0] < request.window[1]:
                     raise
+                pixels.refuse_trajectory(request, f"with a {type(self._pipeline.scheduler).__name__} the engine")
             return self._stock.prepare(request, share, control, cached)
 
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
@@ -228,12 +232,10 @@ class DiffusersExecutor(Worker):
         """This reads every weight of those components."""
         if any(name in self._denoisers for name in names):
             now = base_weights.describe(self._denoisers, self.device)
-            pushed = self._base.pushed & now.weights.keys()
-            self._base = dataclasses.replace(now, pushed=pushed)
-            self.changed.digests |= {name: now.weights[name].digest or "" for name in pushed}
+            self._base = dataclasses.replace(now, pushed=self._base.pushed & now.weights.keys())
         for name in names:
-            if name not in self._denoisers:
-                self._edited[name] = base_weights.component_digest(self._pipeline, name, self.device)
+            self._baseline.compare(name, self._base, self.changed.digests)
+        self.state.base_is_edited = not self._baseline.edited.keys().isdisjoint(self._denoisers)
 
     def _note_loaded(self) -> None:
         self.state.loaded = self._loaded.names
@@ -251,6 +253,8 @@ class DiffusersExecutor(Worker):
         if self._loaded.refresh():
             self._note_loaded()
         self._follow_edits()
+        if self._watcher:
+            self._baseline.check()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from lora.names import components_of, denoisers_of
 from rollout.families.family import Cached
@@ -101,6 +102,8 @@ class PipelineCall:
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
         own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
         arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
+        if "image" in arguments and _takes_rgb(self.pipeline):
+            arguments["image"] = map_nested(_as_rgb, arguments["image"])
         if _EMBEDDINGS & arguments.keys() and "prompt" in call_checks.defaults(self.pipeline):
             arguments["prompt"] = None  # it only labels the sample
         output = self._seeded(arguments, group.label, rows)
@@ -133,6 +136,16 @@ class PipelineCall:
         if not isinstance(value, torch.Tensor):
             return value
         return value.to(self.device if value.dim() > 1 else value.device, copy=True)
+
+
+def _takes_rgb(pipeline: Any) -> bool:
+    config = getattr(getattr(pipeline, "vae", None), "config", {})
+    return config.get("in_channels", config.get("input_channels", 3)) == 3
+
+
+def _as_rgb(value: Any) -> Any:
+    """Some stock pipelines fail on another mode, and take an image with alpha for latents."""
+    return value.convert("RGB") if isinstance(value, Image) else value
 
 
 def _group_of(rows: Rows, inputs: Inputs) -> Any:

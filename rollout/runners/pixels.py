@@ -30,11 +30,6 @@ def trajectory_fields(request: Request) -> list[str]:
     return [name for name, present in asked.items() if present]
 
 
-def media_alone(request: Request) -> bool:
-    """Whether it says, by an empty window, that it has no use for a trajectory."""
-    return request.window is not None and not trajectory_fields(request)
-
-
 def refuse_trajectory(request: Request, who: str) -> None:
     if names := trajectory_fields(request):
         raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.state import State
-from weightsync import Receipt, Update
+from weightsync import Receipt, Update, UpdateError
 from weightsync.checkpoint_dir import CheckpointDir, Push
 from weightsync.versions import warn_if_unchanged
 from weightsync.weights.update import WeightsUpdate, renamed
@@ -113,6 +113,11 @@ class _LocalTransaction:
         return self.staged.receipt
 
     async def store(self) -> None:
+        if self.checkpoints and self.holder.state.base_is_edited:
+            raise UpdateError(
+                "the pipeline's denoiser has been changed since the engine was made, so a checkpoint would name the "
+                "wrong base. Make a new engine, or make such changes with update_weights"
+            )
         if self.checkpoints:
             self.draft = self.checkpoints.draft(self.update)
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import diffusers
 import numpy as np
 import peft
 import pytest
@@ -93,6 +94,17 @@ def test_samples_with_no_prompt_share_batches_and_have_seeds_of_their_own(in_mem
     assert max(sizes) == 3
     assert generate("--seed=5", "--output=one") == 0
     assert pictures_in("one")[1] == pictures_in("out")[1][5:6]
+
+
+def test_an_input_whose_name_ends_in_image_is_a_file(monkeypatch):
+    pipeline = diffusers.FluxInpaintPipeline(**tiny.make("flux").components)
+    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: pipeline)
+    tiny.image(0, 16, 16).save("in.png")
+    for shade in (0, 255):
+        Image.new("L", (16, 16), shade).save("mask.png")
+        inputs = ["--input=mask_image=mask.png", "--input=max_sequence_length=8", "--input=strength=1"]
+        assert generate("a cat", "--image=in.png", *inputs, "--height=16", "--width=16", f"--output={shade}") == 0
+    assert pictures_in("0")[1] != pictures_in("255")[1]
 
 
 def test_generate_replaces_no_picture(in_memory, capsys):

@@ -129,6 +129,35 @@ def test_a_replaced_denoiser_is_refused_with_no_adapter_too():
         engine.generate(ASK)
 
 
+def test_a_denoiser_that_has_been_cast_is_refused_by_name():
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    pipeline.unet.double()
+    with pytest.raises(lora.AdapterError, match="unet has been cast"):
+        engine.generate(ASK)
+    pipeline.unet.float()
+    assert same(engine.generate(ASK), fresh(pipeline))
+
+
+def test_writing_the_same_values_changes_no_label():
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    before = engine.generate(ASK)
+    engine.sleep()
+    for module in (pipeline.unet, pipeline.text_encoder):
+        module.load_state_dict(copy.deepcopy(module.state_dict()))
+    pipeline.tokenizer = copy.deepcopy(pipeline.tokenizer)
+    engine.wake()
+    assert len(rollout.Rollout.concat([before, engine.generate(ASK), engine.generate(before.branch(0, seed=1))])) == 3
+
+
+def test_no_checkpoint_names_a_base_that_has_been_edited_since(tmp_path):
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu", checkpoint_dir=tmp_path)
+    through_data(pipeline.unet)
+    engine.generate(ASK)
+    with pytest.raises(weightsync.UpdateError, match="would name the wrong base"):
+        engine.update_lora(weightsync.pack(engines.adapter("sd"), version=0))
+    assert (engine.status()["adapters"], list(tmp_path.glob("*/*"))) == ({}, [])
+
+
 def test_a_hotswapped_adapter_has_its_own_label(tmp_path):
     for seed in (1, 2):
         swapped = lora.Adapter.from_peft(with_lora(tiny.make("sd"), "unet", seed), "style")
@@ -160,13 +189,16 @@ def pushed(pipeline, component, factor, version):
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
-def test_an_edit_of_weights_that_were_just_pushed_is_seen(sim, level, tmp_path):
+def test_an_edit_of_weights_that_were_just_pushed_is_refused_until_they_are_pushed_again(sim, level, tmp_path):
     engine = rollout.Engine(pipeline := tiny.make("sd"), device=sim, sleep_dir=tmp_path)
     if level:
         engine.sleep(level)
     engine.update_weights(pushed(tiny.make("sd"), "unet", 1.1, 0))
     engine.wake()
     through_data(pipeline.unet)
+    with pytest.raises(lora.AdapterError, match="written over since update_weights set it"):
+        engine.generate(ASK)
+    engine.update_weights(pushed(tiny.make("sd"), "unet", 1.2, 1))
     assert engine.generate(ASK).base == base_weights.describe({"unet": pipeline.unet}, pipeline.unet.device).digest
 
 

@@ -150,3 +150,24 @@ def test_sdxl_in_float16_decodes_them_with_its_widened_vae():
         pipeline.scheduler = d.EulerDiscreteScheduler.from_config(pipeline.scheduler.config, use_karras_sigmas=True)
     media = generate(ours, ask(window=(0, 0), group_size=1)).media
     assert (media[0].int() - stock(theirs, 0)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "L", "P"])
+def test_an_image_of_any_mode_is_that_image_in_rgb(mode):
+    pipeline, inputs = sd3_img2img()
+    image, inputs["max_sequence_length"] = PICTURE.convert(mode), 8
+    media = generate(pipeline, ask(inputs | {"image": image}, group_size=1)).media
+    assert torch.equal(media[0], stock(pipeline, 0, **inputs | {"image": image.convert("RGB")}))
+
+
+def test_a_strength_for_each_prompt_is_refused_with_the_way_to_write_it():
+    pipeline, inputs = sd3_img2img()
+    with pytest.raises(ValueError, match=r"strength could be one for each.*per_prompt"):
+        generate(pipeline, ask(inputs | {"strength": [0.5, 1.0]}, prompts=["a", "b"]))
+
+
+def test_a_field_that_another_scheduler_cannot_have_is_named():
+    pipeline = tiny.make("sd")
+    pipeline.scheduler = d.LCMScheduler.from_config(pipeline.scheduler.config)
+    with pytest.raises(rollout.NoTrajectory, match=r"LCMScheduler.*cannot have shared_noise"):
+        generate(pipeline, ask(window=(0, 0), shared_noise=True))
