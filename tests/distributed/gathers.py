@@ -58,7 +58,8 @@ def ragged():
 
 def values_of(model, dtype=torch.float32):
     parameters = model.named_parameters(remove_duplicate=False)
-    return {name: tensor.detach().to(dtype, copy=True) for name, tensor in parameters} | dict(model.named_buffers())
+    buffers = {name: tensor.clone() for name, tensor in model.named_buffers()}
+    return {name: tensor.detach().to(dtype, copy=True) for name, tensor in parameters} | buffers
 
 
 def wrong_in(update, expected):

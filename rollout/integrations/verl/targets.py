@@ -36,4 +36,6 @@ def missing_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushe
         selectors["target_modules"] = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     config = LoraConfig(**selectors)
     present = {path.removeprefix("transformer.") for path in pushed}
+    if not present <= modules.keys():  # it is for another model, which the engine will say
+        return []
     return [name for name in modules if name and name not in present and check_target_module_exists(config, name)]
