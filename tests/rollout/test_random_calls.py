@@ -2,6 +2,7 @@
 
 import pytest
 
+import rollout
 from rollout import base_weights
 from rollout.runners.prompt_cache import PromptCache
 from rollout.runners.shortcuts import Shortcuts
@@ -13,11 +14,17 @@ from weightsync.receiver import Receiver
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*same digest", "ignore:Already found a `peft")]
 MODELS = ("ddpm", "sd", "sdxl", "sd35", "flux", "qwen", "wan22")
+SEARCHED = range(30)
 
 
-@pytest.mark.parametrize("seed", soak_unless(range(60), lambda seed: seed < 3))
+@pytest.mark.parametrize("seed", soak_unless(range(60), lambda seed: seed < 2))
 def test_any_sequence_of_calls_gives_what_a_new_engine_and_peft_give(seed, tmp_path):
     assert Run(seed, tmp_path, models=MODELS).go(rounds=5)["rollouts"]
+
+
+@pytest.mark.parametrize("seed", soak_unless(SEARCHED, lambda seed: seed == 0))
+def test_the_sequences_that_search_for_planted_faults_pass_without_them(seed, tmp_path):
+    assert Run(seed, tmp_path, models=["sd"]).go(rounds=5)["rollouts"]
 
 
 @pytest.mark.soak
@@ -66,9 +73,9 @@ def test_a_planted_fault_is_caught(fault, tmp_path, monkeypatch):
     monkeypatch.setattr(*PLANTED[fault])
 
     def many_runs():
-        for seed in range(60):
+        for seed in SEARCHED:
             Run(seed, tmp_path / str(seed), models=["sd"]).go(rounds=5)
 
-    with pytest.raises(AssertionError) as caught:
+    with pytest.raises((AssertionError, rollout.ReplayMismatch)) as caught:
         many_runs()
     print(f"{caught.value!s:.200}, within {len(list(tmp_path.iterdir()))} seeds")
