@@ -98,6 +98,7 @@ class DiffusersExecutor(Worker):
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
         super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
+        self._calls_at_look = -1
         self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
         if not isinstance(config.model, str | os.PathLike):
             self._watcher = EditWatcher(pipeline)
@@ -172,7 +173,8 @@ class DiffusersExecutor(Worker):
         return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | taken
 
     def _prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        with self._computing(share.stack):
+        # Requests that were queued together need one look for edits, and each batch has another.
+        with self._computing(share.stack, look=self._calls_at_look != self.state.calls):
             encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
             share = dataclasses.replace(share, encoders=encoders)
             cached = self._cache.for_request(self._pipeline, encoders)
@@ -185,7 +187,7 @@ class DiffusersExecutor(Worker):
             return self._stock.prepare(request, share, control, cached)
 
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        with self._computing(work.stack):
+        with self._computing(work.stack, look=True):
             others = ", ".join(self.weights_outside(self._denoisers))
             policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
             runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
@@ -245,14 +247,17 @@ class DiffusersExecutor(Worker):
             self._runner.denoisers.frozen_factors = frozen_factors(self._denoisers.values())
 
     @contextlib.contextmanager
-    def _computing(self, stack: Stack) -> Iterator[None]:
+    def _computing(self, stack: Stack, *, look: bool) -> Iterator[None]:
         """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
         self._refuse_replaced([*self._denoisers, *self.reached_by(stack)])
         self._shortcuts.follow(stack.entries)
         self.activate(stack)
         if self._loaded.refresh():
             self._note_loaded()
-        self._follow_edits()
+        if look:
+            calls = self.state.calls
+            self._follow_edits()
+            self._calls_at_look = calls
         if self._watcher:
             self._baseline.check()
         self._loaded.check_restated(stack.restated)

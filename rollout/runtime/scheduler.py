@@ -64,6 +64,7 @@ class Scheduler:
         return bool(self._begun) or (self._barrier is None and isinstance(self._front(), Job))
 
     def add(self, entry: Job | Barrier) -> None:
+        self._state.calls += 1
         if isinstance(entry, Job) and len(self._queue) + len(self._waiting) >= limits.QUEUE:
             entry.on_end(
                 RuntimeError(f"the queue is full, at {limits.QUEUE:,} requests; wait for some, or cancel them")

@@ -33,6 +33,7 @@ class State:
         self.retired: list[Receipt] = []
         self.loaded: list[str] = []  # the names of the pipeline's own PEFT adapters
         self.weights: Receipt | None = None  # of the last update of weights that are not LoRA
+        self.calls = 0  # how many have come; between any two, the caller may have changed the pipeline
         self.base_is_edited = False  # whether the pipeline's owner has changed a denoiser
         self._versions = Versions()
         self._weights_versions = Versions()

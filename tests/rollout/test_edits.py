@@ -14,8 +14,10 @@ import weightsync
 from rollout import base_weights
 from rollout.backends import start_executor
 from rollout.config import EngineConfig
+from rollout.runners.edits import EditWatcher
 from tests.support import devices, engines, tiny
 from tests.support.engines import same
+from tests.support.watched import Watched
 
 ASK = engines.request("sd", False, prompts=["a cat"], group_size=1, steps=2)
 
@@ -213,6 +215,17 @@ def test_the_engines_own_changes_cost_no_pass_over_the_weights(device, offload, 
         engine.update_weights(pushed(tiny.make("sd"), ("vae", "unet")[version % 2], 1 + version / 10, version))
         engine.wake()
         assert engine.generate(ASK).weights_version == version
+
+
+def test_requests_that_wait_together_share_a_look_for_edits(monkeypatch):
+    watched, looks, look = Watched(), [], EditWatcher.look
+    ask = engines.request("ddpm", steps=1, group_size=1)
+    watched.pause_in(1, lambda: watched.engine.submit.generate(ask))
+    monkeypatch.setattr(EditWatcher, "look", lambda watcher: looks.append(1) or look(watcher))
+    pending = [watched.engine.submit.generate(ask) for _ in range(8)]
+    watched.resume()
+    assert [len(one.result()) for one in pending] == [1] * 8
+    assert len(looks) == 2  # before the first is prepared, and before their batch
 
 
 def test_two_encoders_under_one_rewound_version_do_not_join(tmp_path):
