@@ -16,7 +16,7 @@ class Baseline:
     """Making it reads every weight outside the denoisers, which `base` describes already."""
 
     def __init__(self, pipeline: Any, denoisers: Collection[str], base: Base, device: torch.device) -> None:
-        self._pipeline, self._denoisers, self._device = pipeline, denoisers, device
+        self._pipeline, self._denoisers, self._hashing_device = pipeline, denoisers, device
         self._weights = {name: self._weights_of(name, base) for name in components_of(pipeline)}
         self._tokenizers = base_weights.tokenizers_of(pipeline)
         self.edited: dict[str, str] = {}  # a digest of each component that differs, other than by a push
@@ -58,7 +58,7 @@ class Baseline:
     def _weights_of(self, name: str, base: Base) -> dict[str, Weight]:
         if name not in self._denoisers:
             modules = {key: module for key, module in components_of(self._pipeline).items() if key == name}
-            base = base_weights.describe(modules, self._device)
+            base = base_weights.describe(modules, self._hashing_device)
         return {key: one for key, one in base.weights.items() if one.digest and key.partition(".")[0] == name}
 
 

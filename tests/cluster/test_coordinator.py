@@ -64,10 +64,10 @@ async def test_a_plain_push_keeps_its_place(group):
 
 @with_group()
 async def test_a_thousand_waiting_requests_hold_no_thread_and_do_not_hold_up_a_push(group):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())  # earlier tests' may end meanwhile
     waiting = [group.generate(1, wait=600, min_version=2) for _ in range(1000)]
     await group.push(1)
-    assert ((await group.send("status"))["queue_depth"], threading.active_count()) == (1000, threads)
+    assert ((await group.send("status"))["queue_depth"], set(threading.enumerate()) - threads) == (1000, set())
     await group.push(2)
     assert all(versions(parts) == {2} for parts in await asyncio.gather(*waiting))
 
