@@ -64,13 +64,13 @@ def test_only_what_must_be_is_copied(sim):
     assert request.__getstate__()["inputs"]["compact"].data_ptr() == compact.data_ptr()
 
 
-def test_a_generator_on_a_device_is_refused():
+def test_a_generator_on_a_device_is_refused_under_another_name():
     class OnCuda(torch.Generator):
         device = torch.device("cuda", 1)
 
     generator = torch.Generator("cuda") if torch.cuda.is_available() else OnCuda()
     with pytest.raises(ValueError, match=r"torch\.Generator on cuda.* the request's seed"):
-        pickle.dumps(ask(generator=[generator]))
+        pickle.dumps(ask(prior_generator=[generator]))
 
 
 def test_results_are_the_same_bits_after_travel(device):
