@@ -73,21 +73,16 @@ def sd3(device: torch.device) -> Iterator[Row]:
 
 
 def wan(device: torch.device) -> Iterator[Row]:
-    """What the text saves is the same at any size of video, so it counts for less in a larger one."""
+    """Time guided video with every step stochastic, where the engine does the stock pipeline's own arithmetic."""
     stock, engine, prompts = models.wan(device), rollout.Engine(models.wan(device), device=device), models.prompts()
     adapter = lora.Adapter.from_peft(models.with_peft(stock.transformer, 32, models.ATTENTION[:4]))
     engine.update_lora(weightsync.pack(adapter, version=0))
-    frames = 13
-    for side, decode, target in ((128, True, 1.1), (128, False, None), (256, False, None)):
-        size = {"height": side, "width": side, "guidance_scale": 4.5}
-        ask = {"group_size": 2, "steps": STEPS, "seed": 0, "inputs": {"num_frames": frames}, "decode": decode, **size}
-        call: dict[str, Any] = {"num_videos_per_prompt": 2, "num_inference_steps": STEPS, "num_frames": frames, **size}
-        call["output_type"] = "np" if decode else "latent"
-        contenders = {
-            "ours": lambda ask=ask: engine.generate(rollout.Request(next(prompts), **ask)),
-            "stock": lambda call=call: stock(next(prompts), **call),
-        }
-        times = interleave(contenders, 5)
-        tokens = (frames // 4 + 1) * (side // 16) ** 2
-        work = "Every step stochastic, Wan with guidance" if decode else "... not decoded"
-        yield Row(f"{work}, {tokens:,} tokens", STOCK, times["ours"], times["stock"], target)
+    size: dict[str, Any] = {"height": 128, "width": 128, "guidance_scale": 4.5}
+    ask = {"group_size": 2, "steps": STEPS, "seed": 0, "inputs": {"num_frames": 13}, **size}
+    call = {"num_videos_per_prompt": 2, "num_inference_steps": STEPS, "num_frames": 13, "output_type": "np", **size}
+    contenders = {
+        "ours": lambda: engine.generate(rollout.Request(next(prompts), **ask)),
+        "stock": lambda: stock(next(prompts), **call),
+    }
+    times = interleave(contenders, 5)
+    yield Row("Every step stochastic, Wan with guidance, 256 tokens", STOCK, times["ours"], times["stock"], 1.1)

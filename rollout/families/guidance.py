@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rollout.families.family import Settings
-from rollout.sampling import reuse
 from rollout.sampling.spec import Conditioning
 
 NEGATIVE = "negative_"
@@ -35,4 +34,4 @@ def both_sides(conditioning: Conditioning, name: str, guided: bool) -> Tensor:
             f"{NEGATIVE}{name} and {name} go through this model together, so they need one shape, "
             f"not {list(negative.shape[1:])} and {list(positive.shape[1:])}"
         )
-    return reuse.joined(negative, positive)
+    return torch.cat([negative, positive])

@@ -1,6 +1,5 @@
 """Several trajectories' steps, through the same calls of the denoiser."""
 
-import contextlib
 import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,23 +11,13 @@ from rollout.families import Denoisers, Family
 from rollout.runners.denoise import Trajectory
 from rollout.runners.shortcuts import Shortcuts
 from rollout.sampling.predictor import Predictor
-from rollout.sampling.reuse import Reuse
 from rollout.sampling.step_cache import StepCache
-
-_SHARE = 1 / 4  # of the free memory, for what later steps use again
 
 
 class _Call(NamedTuple):
     trajectories: tuple[Trajectory, ...]
     denoisers: Denoisers
     invariant: bool
-
-
-class _Rows(NamedTuple):
-    """What is on the device for a call, from one step to the next."""
-
-    predictor: Predictor
-    reuse: Reuse | None
 
 
 class Batch:
@@ -45,7 +34,7 @@ class Batch:
         for one in trajectories:
             cached = "cache" in shortcuts.names and family.takes_tail(one.spec.settings)
             self._caches[one] = StepCache(one.spec, one.steps if cached else ())
-        self._rows: dict[_Call, _Rows] = {}
+        self._predictors: dict[_Call, Predictor] = {}  # each keeps its conditioning on the device between steps
 
     def step(self, index: int, dropped: Collection[str]) -> None:
         """The calls that are `dropped` take no further part."""
@@ -59,7 +48,7 @@ class Batch:
                 computed.append(one)
         calls = self._calls(computed, index)
         if calls:  # or all were estimated, and the next step has the same rows again
-            self._rows = {call: rows for call, rows in self._rows.items() if call in calls}
+            self._predictors = {call: kept for call, kept in self._predictors.items() if call in calls}
         for call in calls:
             predictions = self._predict(call, index).split([len(one.groups) for one in call.trajectories])
             for one, prediction in zip(call.trajectories, predictions, strict=True):
@@ -83,18 +72,8 @@ class Batch:
         latents = torch.cat([one.latents for one in active]) if len(active) > 1 else active[0].latents
         timesteps = active[0].spec.schedule.at_step(index, len(latents))
         keys = [key for one in active for key in one.prediction_keys(index)]
-        if call not in self._rows:
-            self._rows[call] = self._on_device(*call)
-        predictor, reuse = self._rows[call]
-        # A prediction that rows share is made from other tensors, and only once.
-        with reuse.step() if reuse and len(set(keys)) == len(keys) else contextlib.nullcontext():
-            return predictor.once_each(latents, timesteps, keys)
-
-    def _on_device(self, active: Sequence[Trajectory], denoisers: Denoisers, invariant: bool) -> _Rows:
-        conditionings = [group.conditioning for one in active for group in one.groups]
-        spec = dataclasses.replace(active[0].spec, batch_invariant=invariant)
-        predictor, reuse = Predictor(self._family, denoisers, spec, conditionings, surveys={}), None
-        spare = self._shortcuts.spare
-        if spare.may_keep and len(self.steps) > 1 and predictor.conditioning and not denoisers.compiled:
-            reuse = Reuse(denoisers.modules.values(), predictor.conditioning.values(), spare.share(_SHARE))
-        return _Rows(predictor, reuse)
+        if call not in self._predictors:
+            conditionings = [group.conditioning for one in active for group in one.groups]
+            spec = dataclasses.replace(active[0].spec, batch_invariant=call.invariant)
+            self._predictors[call] = Predictor(self._family, call.denoisers, spec, conditionings, surveys={})
+        return self._predictors[call].once_each(latents, timesteps, keys)
