@@ -22,7 +22,7 @@ from rollout.runtime.batch import GenerateCall
 from rollout.runtime.deadline import Deadline, Step, check_timeout
 from rollout.runtime.driver import Driver, Entry
 from rollout.runtime.job import Job
-from rollout.runtime.pending import Pending
+from rollout.runtime.pending import Known, Pending
 from rollout.runtime.state import check_level
 from rollout.runtime.stream import Stream
 from rollout.runtime.tasks import Barrier
@@ -67,8 +67,8 @@ class LocalOutcome:
         return driver.progress(entry) if driver and isinstance(entry, Job) else 1.0
 
 
-class LocalCalls:
-    """With `awaited`, the caller is about to wait for the call, and its thread may do the work."""
+class LocalTransport:
+    """Hands an engine's calls to its driver. It is a `rollout.methods.Transport`."""
 
     def __init__(self, driver: Driver, checkpoints: CheckpointDir | None) -> None:
         self._driver: Driver | None = driver
@@ -124,11 +124,8 @@ class LocalCalls:
     def wake(self, *, awaited: bool) -> LocalOutcome:
         return self._change(lambda driver: driver.executor.wake(), awaited)
 
-    def generate(
-        self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, progress: bool, *, awaited: bool
-    ) -> Pending[T]:
-        check_flags(progress=progress)
-        call, future = _call_of(request, samples, awaited), _running_future()
+    def generate(self, call: GenerateCall, *, awaited: bool) -> LocalOutcome:
+        future = _running_future()
         parts: list[Rollout] = []
 
         def end(error: BaseException | None) -> None:
@@ -136,15 +133,13 @@ class LocalCalls:
             parts.clear()
             future.set_exception(error) if error else future.set_result(made)
 
-        driver, job = self._open(), Job(call, parts.append, end)
-        driver.run(job, future.done) if awaited and not progress else driver.submit(job)
-        return Pending(LocalOutcome(driver, job, future), finish, call.steps * len(call.samples) if progress else None)
+        driver, job = self._open(), Job(_local_call(call, awaited), parts.append, end)
+        driver.run(job, future.done) if awaited else driver.submit(job)
+        return LocalOutcome(driver, job, future)
 
-    def stream(self, request: Request, samples: Any, progress: bool) -> Stream:
-        check_flags(progress=progress)
-        call, driver = _call_of(request, samples, awaited=False), self._open()
+    def stream(self, call: GenerateCall) -> tuple[Iterator[Rollout], Callable[[], None]]:
         parts: queue.SimpleQueue[Rollout | BaseException | None] = queue.SimpleQueue()
-        job = Job(call, parts.put, parts.put)
+        driver, job = self._open(), Job(_local_call(call, awaited=False), parts.put, parts.put)
         driver.submit(job)
         held_driver, held_job = weakref.ref(driver), weakref.ref(job)
 
@@ -152,10 +147,10 @@ class LocalCalls:
             if (driver := held_driver()) and (job := held_job()):
                 driver.abandon(job)
 
-        return Stream(_until_the_end(parts), abandon, call, progress)
+        return _until_the_end(parts), abandon
 
-    def status(self) -> dict[str, Any]:
-        return self._open().status()
+    def status(self) -> Known:
+        return Known(self._open().status())
 
     def close(self) -> None:
         if driver := self._driver:
@@ -190,9 +185,34 @@ class LocalCalls:
         return self._driver
 
 
-def _call_of(request: Request, samples: Any, awaited: bool) -> GenerateCall:
-    """Callers who use different numbers of threads get different bits, so they share no batch."""
-    call = GenerateCall.of(request, samples)
+class LocalCalls(LocalTransport):
+    """The signatures that `Engine` still calls."""
+
+    def generate(  # type: ignore[override]
+        self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, progress: bool, *, awaited: bool
+    ) -> Pending[T]:
+        check_flags(progress=progress)
+        call = GenerateCall.of(request, samples)
+        outcome = super().generate(call, awaited=awaited and not progress)
+        return Pending(outcome, finish, call.steps * len(call.samples) if progress else None)
+
+    def stream(self, request: Request, samples: Any, progress: bool) -> Stream:  # type: ignore[override]
+        check_flags(progress=progress)
+        call = GenerateCall.of(request, samples)
+        return Stream(*super().stream(call), call, progress)
+
+    def status(self) -> dict[str, Any]:  # type: ignore[override]
+        return super().status().get(None)
+
+
+def _local_call(call: GenerateCall, awaited: bool) -> GenerateCall:
+    """Return the call as a driver takes it.
+
+    Callers who use different numbers of threads get different bits, so they share no batch.
+    """
+    if call.wait:
+        raise ValueError("wait is for a group, where another process may wake it or push; an Engine does not wait")
+    request = call.request
     if not awaited:  # the caller may go on to write to its inputs
         inputs = map_nested(_copy, dict(request.inputs or {}))
         request = dataclasses.replace(request, inputs=inputs, starts=map_nested(_copy, request.starts))

@@ -236,7 +236,8 @@ def test_a_submitted_request_has_its_own_copy_of_what_is_nested_in_its_inputs_or
     watched.resume()
     assert same(pending.result(), wanted)
     nested = {"masks": [mask := torch.ones(2)]}
-    call = calls._call_of(rollout.Request(steps=1, seed=0, inputs={"cross_attention_kwargs": nested}), None, False)
+    with_masks = rollout.Request(steps=1, seed=0, inputs={"cross_attention_kwargs": nested})
+    call = calls._local_call(calls.GenerateCall.of(with_masks, None), awaited=False)
     mask.zero_()
     nested["scale"] = 2
     assert call.request.inputs["cross_attention_kwargs"].keys() == {"masks"}
