@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 
 from rollout import schema
 from rollout.errors import NoTrajectory
-from rollout.families import family_named
+from rollout.families import Family, call_arguments, family_named, input_images
+from rollout.families.family import Settings
 from rollout.families.per_prompt import check_count, of_group
-from rollout.omni.models import MODELS, Outline, as_stock_pipeline, checkpoint_parameters
+from rollout.omni.models import MODELS, Outline, as_stock_pipeline, check_own_loop, shift_option
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.omni.rpc import Output
 from rollout.policy import Policy
@@ -20,13 +22,13 @@ from rollout.result import Rollout, samples_of
 from rollout.runners import pixels, sound
 from rollout.runners.call_inputs import Prompt
 from rollout.runners.labels import GroupLabel
-from rollout.runners.specs import given_latents, latents_of_group, spec_for
+from rollout.runners.specs import given_latents, latents_of_group, settings_for, spec_for
 from rollout.runtime.batch import Rows, Share
 from rollout.sampling.samplers import BUILT_IN
-from rollout.sampling.spec import SamplingSpec
 
 _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
-_PLAIN_PROMPT_FIELDS = tuple(name for name in _PROMPT_FIELDS if "pooled" not in name)
+_IMAGES = ("image", "last_image")
+# The sampling parameters that a request's own fields decide.
 _OURS = (
     "seed",
     "generator",
@@ -38,33 +40,35 @@ _OURS = (
 )
 # A family's settings that vLLM-Omni has under the same names. All are given, as its defaults are not diffusers'.
 _SETTINGS = ("height", "width", "num_frames", "guidance_scale", "guidance_scale_2", "max_sequence_length", "sigmas")
-# The inputs that have an effect in a trajectory, where the family takes them. vLLM-Omni reads no others.
+# The inputs that vLLM-Omni reads, where the family takes them.
 _READ = (*_PROMPT_FIELDS, *_SETTINGS, "true_cfg_scale", "latents", "mu")
 
 
 class GroupCall(NamedTuple):
+    """How to ask vLLM-Omni for one prompt's samples."""
+
     label: GroupLabel
     prompt: dict[str, Any]
     parameters: dict[str, Any]
-    order: dict[str, Any] | None = None  # for the ranks' recorder, if a trajectory is wanted
-    starts: Mapping[int, torch.Tensor] | None = None  # its given latents, by member
+    order: dict[str, Any] | None = None  # for `Overrides` on the ranks, if the pipeline has a family
+    starts: Mapping[int, torch.Tensor] | None = None  # a trajectory's given latents, by member
 
     def sampling_parameters(self, rows: Rows) -> dict[str, Any]:
         parameters = dict(self.parameters)
         if "latents" in parameters:
             parameters["latents"] = parameters["latents"][list(rows.samples)]
-        if self.order:
+        if self.order is not None:
             members = [member for _, member in rows.identities()]
             seed, group, _ = self.label.noise(0)
             order = self.order | {"seed": seed, "group": group, "members": members, "latents": self._latents(members)}
-            parameters["extra_args"] = {ORDER: order}
+            parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
         generators = pixels.generators(self.label, rows)
         return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
     def rollout(self, output: Output, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
         audio, rate = sound.waveforms(output.audio, len(rows.samples)), output.audio_rate
         plain = pixels.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
-        if not self.order:
+        if "spec" not in (self.order or {}):
             return plain
         recorded = output.recorded
         spec, conditioning = schema.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
@@ -85,7 +89,7 @@ class GroupCall(NamedTuple):
 
 
 def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
-    """One for each of the share's groups."""
+    """Check the request, and return a call for each of the share's groups."""
     refused = {
         "branch from a rollout's latents, or decode them": bool(request.starts),
         "take tail_steps": request.tail_steps is not None,
@@ -100,31 +104,80 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
             f"{embeddings[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it in step mode"
         )
     if pixels.trajectory_fields(request):
-        return _recorded_calls(request, share, outline)
-    return _plain_calls(request, share, outline)
+        return _trajectory_calls(request, share, outline)
+    if outline["model"]:
+        return _media_calls(request, share, outline)
+    return _calls_without_family(request, share, outline)
 
 
-def _plain_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
-    inputs = {name: value for name, value in (request.inputs or {}).items() if name not in _PLAIN_PROMPT_FIELDS}
-    if request.prompts is None and "prompt_embeds" not in (request.inputs or {}):
+def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    if outline["no_trajectory"]:
+        raise NoTrajectory(outline["no_trajectory"])
+    model = MODELS[outline["name"]]
+    request, own = _split(request, ["extra_args"])
+    extra_args = own.get("extra_args", {})
+    if unread := [name for name in extra_args if name not in model.extra_args]:
+        raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
+    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
+    request, settings = _checked(request, family, pipeline, _READ, "in a trajectory")
+    spec, shape = spec_for(family, pipeline, request, share.total)
+    given = given_latents(family, pipeline, request, settings, shape)
+    parameters = _parameters(request, settings, outline)
+    order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
+    calls = {}
+    for group, members in share.members(request.group_size).items():
+        label = GroupLabel.of(request, share.ticket, group)
+        starts = None if given is None else latents_of_group(given, request, group, members)
+        calls[group] = GroupCall(label, _family_prompt(request, group, outline), parameters, order, starts)
+    return calls
+
+
+def _media_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    model = MODELS[outline["name"]]
+    request, own = _split(request, ["extra_args", *model.own_parameters])
+    extra_args = own.get("extra_args", {})
+    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
+    read = [name for name in (*_READ, *_IMAGES) if name not in model.unread]
+    request, settings = _checked(request, family, pipeline, read, "for media alone")
+    parameters, order = _parameters(request, settings, outline) | own, {}
+    shape = tuple(family.latent_shape(pipeline, settings))
+    if given_latents(family, pipeline, request, settings, shape) is not None:
+        parameters["latents"] = (request.inputs or {})["latents"]
+    if not model.has_own_solvers:
+        check_own_loop(outline)
+    elif "sample_solver" in extra_args:
+        shift = pipeline.scheduler.config.get(shift_option(outline), 1.0)
+        parameters["extra_args"] = {**extra_args, "flow_shift": shift}
+    else:
+        check_own_loop(outline)
+        order["scheduler"] = pipeline.scheduler.to_json_string()
+    calls = {}
+    for group in share.members(request.group_size):
+        prompt, images = _family_prompt(request, group, outline), _images(request, group, settings)
+        if images:
+            prompt["multi_modal_data"] = {name: _resized(image, settings) for name, image in images.items()}
+        originals = {"images": [image[0] if isinstance(image, torch.Tensor) else image for image in images.values()]}
+        calls[group] = GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters, order | originals)
+    return calls
+
+
+def _calls_without_family(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    """Inputs go by the names of vLLM-Omni's sampling parameters, and its own defaults stand."""
+    inputs = request.inputs or {}
+    theirs = [name for name in outline["parameters"] if name not in _OURS and "trajectory" not in name]
+    prompt_fields = [name for name in _PROMPT_FIELDS if "pooled" not in name]
+    call_arguments.check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *theirs), {})
+    if request.prompts is None and "prompt_embeds" not in inputs:
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
     if "latents" in inputs and len(inputs["latents"]) != request.size:
         raise ValueError(f"latents has {len(inputs['latents'])} rows for {request.size} samples")
-    given = {name: value for name, value in inputs.items() if name != "image"}
-    accepted = {*outline["parameters"]} - {*_OURS}
-    if unknown := [name for name in given if name not in accepted or "trajectory" in name]:
-        raise ValueError(f"{unknown[0]} would be ignored: it is not a sampling parameter that we pass to vLLM-Omni")
-    if unread := [name for name in inputs if name in outline.get("unread", ())]:
-        raise ValueError(f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it")
     fields = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
-    parameters = {name: value for name, value in fields.items() if value is not None} | given
-    if outline["model"]:
-        parameters = _stock_defaults(request, outline) | parameters
-        parameters |= checkpoint_parameters(outline, parameters)
+    parameters: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    parameters |= {name: value for name, value in inputs.items() if name in theirs}
     parameters["num_inference_steps"] = request.steps
     calls = {}
     for group in share.members(request.group_size):
-        prompt = _prompt(request, group, outline)
+        prompt = _prompt(request, group)
         if "image" in inputs:
             image = Prompt(None, inputs, group, request.groups).part("image", inputs["image"])
             prompt["multi_modal_data"] = {"image": image}
@@ -132,53 +185,45 @@ def _plain_calls(request: Request, share: Share, outline: Outline) -> dict[int, 
     return calls
 
 
-def _stock_defaults(request: Request, outline: Outline) -> dict[str, Any]:
-    """What the stock pipeline takes where a request is silent. An input image decides the size itself."""
-    inputs = request.inputs or {}
-    fields = {name: inputs.get(name, getattr(request, name)) for name in ("height", "width", "guidance_scale")}
-    bare = Request("any", steps=request.steps, seed=0, inputs={"num_frames": inputs.get("num_frames")}, **fields)
-    settings = family_named(MODELS[outline["name"]].family).settings(as_stock_pipeline(outline), bare)
-    sizes = () if "image" in inputs else ("height", "width")
-    return {name: settings[name] for name in ("guidance_scale", "num_frames", *sizes) if name in settings}
+def _split(request: Request, names: Sequence[str]) -> tuple[Request, dict[str, Any]]:
+    """Return the request without the inputs of those names, and those inputs."""
+    inputs = dict(request.inputs or {})
+    taken = {name: inputs.pop(name) for name in names if name in inputs}
+    if not isinstance(taken.get("extra_args", {}), Mapping):
+        raise ValueError(f"extra_args must be a dict, not {taken['extra_args']!r:.200}")
+    return dataclasses.replace(request, inputs=inputs), taken
 
 
-def _recorded_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
-    if outline["no_trajectory"]:
-        raise NoTrajectory(outline["no_trajectory"])
-    model = MODELS[outline["name"]]
-    inputs = {**model.defaults, **(request.inputs or {})}
-    extra_args = inputs.pop("extra_args", {})
-    if not isinstance(extra_args, Mapping):
-        raise ValueError(f"extra_args must be a dict, not {extra_args!r:.200}")
-    if unread := [name for name in extra_args if name not in model.extra_args]:
-        raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
-    request = dataclasses.replace(request, inputs=inputs)
-    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
-    if unread := [name for name in inputs if name in family.inputs_of(pipeline) and name not in _READ]:
-        raise ValueError(
-            f"{unread[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it in a trajectory"
-        )
-    spec, shape = spec_for(family, pipeline, request, share.total)
-    parameters = _parameters(spec, outline) | {"num_inference_steps": request.steps}
-    order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
-    given = given_latents(family, pipeline, request, spec.settings, shape)
-    calls = {}
-    for group, members in share.members(request.group_size).items():
-        prompt = _prompt(request, group, outline)
-        for name in ("prompt_embeds", "negative_prompt_embeds"):
-            if name in prompt:  # Qwen-Image insists on a mask, and the others do not read one
-                prompt.setdefault(f"{name}_mask", torch.ones(len(prompt[name]), dtype=torch.int64))
-        label = GroupLabel.of(request, share.ticket, group)
-        starts = None if given is None else latents_of_group(given, request, group, members)
-        calls[group] = GroupCall(label, prompt, parameters, order, starts)
-    return calls
+def _checked(
+    request: Request, family: Family, pipeline: Any, read: Sequence[str], when: str
+) -> tuple[Request, Settings]:
+    """Check a request as the diffusers back end does. Return it with only the inputs that matter, and its settings."""
+    request, unread = _split(request, [name for name in family.inputs_of(pipeline) if name not in read])
+    settings, inputs = settings_for(family, pipeline, request), request.inputs or {}
+    for name, value in unread.items():
+        if not _does_nothing(name, value, inputs, settings["guided"]):
+            raise ValueError(f"{name} would be ignored: vLLM-Omni's {pipeline.name} does not read it {when}")
+    if not settings["guided"]:
+        request, _ = _split(request, [name for name in inputs if name.startswith("negative_")])
+    return request, settings
 
 
-def _parameters(spec: SamplingSpec, outline: Outline) -> dict[str, Any]:
-    settings = spec.settings
+def _does_nothing(name: str, value: Any, inputs: Mapping[str, Any], guided: bool) -> bool:
+    """Tell whether the stock pipeline gives the same samples without an input that vLLM-Omni does not read."""
+    if not guided and name.startswith(("negative_", "skip_")):
+        return True
+    if name.endswith(("prompt_2", "prompt_3")):
+        return f"{name[:-2]}_embeds" in inputs or (isinstance(value, str) and not value)
+    if name == "clip_skip":
+        return isinstance(value, int) and not value
+    return name.startswith("skip_layer_guidance_")  # these need skip_guidance_layers, which is refused
+
+
+def _parameters(request: Request, settings: Settings, outline: Outline) -> dict[str, Any]:
     if settings["guided"] and settings.get("guidance_scale_2", 1) < 1:
         raise ValueError("guidance_scale_2 must be at least 1: vLLM-Omni would take a lower one for 1")
     parameters = {name: settings[name] for name in _SETTINGS if name in settings}
+    parameters["num_inference_steps"] = request.steps
     parameters["true_cfg_scale"] = settings.get("true_cfg_scale") if settings["guided"] else 1.0
     parameters["boundary_ratio"] = outline.get("boundary_ratio")
     if not settings["guided"]:
@@ -186,12 +231,33 @@ def _parameters(spec: SamplingSpec, outline: Outline) -> dict[str, Any]:
     return parameters
 
 
-def _prompt(request: Request, group: int, outline: Outline) -> dict[str, Any]:
+def _prompt(request: Request, group: int) -> dict[str, Any]:
     inputs = request.inputs or {}
     names = [name for name in _PROMPT_FIELDS if name in inputs]
     for name in names:
         if not isinstance(inputs[name], str):
             check_count(name, inputs[name], request.groups)
     given = {name: of_group(inputs[name], group) for name in names}
-    prompt = {"prompt": of_group(request.prompts, group) or "", **given}
-    return MODELS[outline["name"]].adapted(prompt) if outline["model"] else prompt
+    return {"prompt": of_group(request.prompts, group) or "", **given}
+
+
+def _family_prompt(request: Request, group: int, outline: Outline) -> dict[str, Any]:
+    prompt = MODELS[outline["name"]].adapted(_prompt(request, group))
+    for name in ("prompt_embeds", "negative_prompt_embeds"):
+        if name in prompt:  # Qwen-Image insists on a mask, and the others do not read one
+            prompt.setdefault(f"{name}_mask", torch.ones(len(prompt[name]), dtype=torch.int64))
+    return prompt
+
+
+def _images(request: Request, group: int, settings: Settings) -> dict[str, input_images.Picture]:
+    """Return one prompt's first and last frames, by their inputs' names. Wan's 5B model takes no last frame."""
+    taken = _IMAGES[:1] if settings.get("timestep_patch") else _IMAGES
+    names = [name for name in taken if name in (request.inputs or {})]
+    return {name: input_images.as_rgb(input_images.of_prompt(request, group, name)[0]) for name in names}
+
+
+def _resized(image: input_images.Picture, settings: Settings) -> Image.Image:
+    """Resize it as diffusers does. vLLM-Omni takes only PIL images, and has other filters."""
+    if isinstance(image, torch.Tensor):
+        return input_images.as_pil(torch.nn.functional.interpolate(image, (settings["height"], settings["width"])))
+    return image.resize((settings["width"], settings["height"]), Image.Resampling.LANCZOS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lora.names import denoisers_of
@@ -26,11 +26,7 @@ def _sd3(pipeline: Any, index: Mapping[str, Any]) -> Outline:
 
 
 def _image(pipeline: Any) -> Outline:
-    return {
-        "default_sample_size": pipeline.default_sample_size,
-        "vae_scale_factor": pipeline.vae_scale_factor,
-        "unread": ["image"],
-    }
+    return {"default_sample_size": pipeline.default_sample_size, "vae_scale_factor": pipeline.vae_scale_factor}
 
 
 def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
@@ -38,16 +34,16 @@ def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     denoisers = denoisers_of(pipeline)
     ratio = index.get("boundary_ratio") if pipeline.boundary_ratio is None else pipeline.boundary_ratio
     model: Any = next(iter(denoisers.values())).config
-    takes_image = pipeline.expand_timesteps or "I2V" in type(pipeline).__name__
+    sizes = ("in_channels", "patch_size", "image_dim", "pos_embed_seq_len")
     two_experts = "transformer_2" in denoisers
     return {
         "vae_scale_factor_spatial": pipeline.vae_scale_factor_spatial,
         "vae_scale_factor_temporal": pipeline.vae_scale_factor_temporal,
-        "model": {"in_channels": model.in_channels, "patch_size": list(model.patch_size)},
+        "model": {name: getattr(model, name) for name in sizes},
+        "latent_channels": pipeline.vae.config.z_dim,
         "config": {"boundary_ratio": ratio if two_experts else None, "expand_timesteps": pipeline.expand_timesteps},
         "boundary_ratio": (ratio or 0.0) if two_experts else None,  # it would take None for 0.875
         "flow_shift": pipeline.od_config.flow_shift,
-        "unread": ["sigmas"] if takes_image else ["sigmas", "image"],
     }
 
 
@@ -61,32 +57,44 @@ def _for_wan(prompt: dict[str, Any]) -> dict[str, Any]:
 
 
 class Model(NamedTuple):
+    """How one of vLLM-Omni's pipelines is made to sample as the stock one does."""
+
     family: str
     outline: Callable[[Any, Mapping[str, Any]], Outline]  # given the pipeline and its model_index.json
-    scheduler: str = _EULER  # the one that its own loop follows, whichever the checkpoint has
-    unfollowed: tuple[str, ...] = ()  # options of that scheduler's that its own loop does not follow
-    defaults: Mapping[str, Any] = MappingProxyType({})  # inputs for which its default stands, not the family's
-    extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that a request for a trajectory may have
     adapted: Callable[[dict[str, Any]], dict[str, Any]] = dict  # given one prompt's texts and embeddings
     trajectories: bool = True
+    extra_args: tuple[str, ...] = ()  # those of vLLM-Omni's that a request for a trajectory may have
+    # The rest is for requests for media alone.
+    scheduler: str = _EULER  # the one that a checkpoint must have
+    unfollowed: tuple[str, ...] = ()  # options that this scheduler must not have
+    has_own_solvers: bool = False  # they are not diffusers', so the checkpoint's scheduler takes their place
+    own_parameters: tuple[str, ...] = ()  # sampling parameters that it reads and the stock pipeline lacks
+    unread: tuple[str, ...] = ()  # inputs that only a trajectory follows
 
 
-_RESPACING = (
-    "use_dynamic_shifting",
-    "use_karras_sigmas",
-    "use_exponential_sigmas",
-    "use_beta_sigmas",
-    "shift_terminal",
+_WAN = Model(
+    "wan",
+    _wan,
+    _for_wan,
+    extra_args=("flow_shift",),
+    scheduler=_UNIPC,
+    unfollowed=("use_dynamic_shifting",),
+    has_own_solvers=True,
+    own_parameters=(
+        "boundary_ratio",
+        "enable_frame_interpolation",
+        *(f"frame_interpolation_{name}" for name in ("exp", "scale", "model_path")),
+    ),
+    unread=("sigmas",),
 )
-_WAN = Model("wan", _wan, _UNIPC, _RESPACING, extra_args=("flow_shift",), adapted=_for_wan)
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
 MODELS = {
-    "QwenImagePipeline": Model("qwen-image", _packed, defaults={"max_sequence_length": 1024}),
+    "QwenImagePipeline": Model("qwen-image", _packed),
     "FluxPipeline": Model("flux", _packed),
     # It would shift by the latents' channels, not by their size.
     "StableDiffusion3Pipeline": Model("sd3", _sd3, unfollowed=("use_dynamic_shifting",)),
     "Wan22Pipeline": _WAN,
-    "Wan22I2VPipeline": _WAN._replace(trajectories=False),
+    "Wan22I2VPipeline": _WAN._replace(family="wan-image-to-video", trajectories=False),
 }
 
 
@@ -139,32 +147,23 @@ def as_stock_pipeline(outline: Outline, flow_shift: Any = None) -> SimpleNamespa
         "transformer": SimpleNamespace(config=SimpleNamespace(**stored | outline["model"])),
         "scheduler": scheduler_class.from_config(_scheduler_config(outline, flow_shift)),
         "config": SimpleNamespace(**outline.get("config", {})),
-        "text_encoder": True,
+        "vae": SimpleNamespace(config=SimpleNamespace(z_dim=outline.get("latent_channels"))),
+        **dict.fromkeys(("text_encoder", "image_encoder", "image_processor"), True),
     }
     return SimpleNamespace(**outline | parts)
 
 
-def checkpoint_parameters(outline: Outline, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The sampling parameters that make vLLM-Omni's own loop follow the checkpoint, or a `ValueError` if none do."""
-    model, extra_args = MODELS[outline["name"]], parameters.get("extra_args") or {}
-    if not isinstance(extra_args, Mapping):
-        raise ValueError(f"extra_args must be a dict, not {extra_args!r:.200}")
+def check_own_loop(outline: Outline) -> None:
+    """Raise a `ValueError` if media from vLLM-Omni's own loop would not follow the checkpoint's scheduler."""
+    model = MODELS[outline["name"]]
     unfollowed = [f"scheduler's {option}" for option in model.unfollowed if outline["scheduler"].get(option)]
     if outline["scheduler_class"] != model.scheduler:
         unfollowed = [outline["scheduler_class"]]
-    is_wan = model.family == "wan"
-    if unfollowed and not (is_wan and "sample_solver" in extra_args):
+    if unfollowed:
         raise ValueError(
             f"vLLM-Omni's own loop does not follow this checkpoint's {unfollowed[0]}. Ask for a trajectory, which "
             "does, with sampler='flow' and eta=0, or use backend='diffusers'"
         )
-    if not is_wan:
-        return {}
-    shift = _scheduler_config(outline, extra_args.get("flow_shift")).get(_shift_option(outline), 1.0)
-    return {
-        "boundary_ratio": parameters.get("boundary_ratio", outline["boundary_ratio"]),
-        "extra_args": {**extra_args, "flow_shift": shift},
-    }
 
 
 def _scheduler_config(outline: Outline, flow_shift: Any) -> dict[str, Any]:
@@ -174,8 +173,9 @@ def _scheduler_config(outline: Outline, flow_shift: Any) -> dict[str, Any]:
         return outline["scheduler"]
     if check_float("flow_shift", shift) <= 0:
         raise ValueError(f"flow_shift must be above 0, not {shift}")
-    return outline["scheduler"] | {_shift_option(outline): float(shift)}
+    return outline["scheduler"] | {shift_option(outline): float(shift)}
 
 
-def _shift_option(outline: Outline) -> str:
+def shift_option(outline: Outline) -> str:
+    """Return the name that the checkpoint's scheduler has for its shift."""
     return "shift" if outline["scheduler_class"] == _EULER else "flow_shift"

@@ -1,10 +1,11 @@
-"""Our step in the place of a stock vLLM-Omni pipeline's own, on each rank, for the requests that ask for it."""
+"""What each rank changes in a stock vLLM-Omni pipeline for our requests, so that it samples as diffusers does."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -84,12 +85,12 @@ class Recording:
         }
 
 
-class Recorder:
+class Overrides:
     """Wraps methods of one pipeline object. A request with no order goes through them untouched."""
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
-        self._order: Mapping[str, Any] | None = None  # of the `forward` that is running
+        self._order: Mapping[str, Any] | None = None  # of the request that is running
         self._recording: Recording | None = None
         wrappers: dict[str, Callable[..., Any]] = {
             "forward": self._forward,
@@ -97,40 +98,76 @@ class Recorder:
             "scheduler_step": self._scheduler_step,
             "prepare_encode": self._prepare_encode,
             "post_decode": self._post_decode,
+            "_get_qwen_prompt_embeds": self._encode_qwen_prompt,
+            "encode_image": self._encode_image,
         }
         for name, wrapper in wrappers.items():
             if hasattr(pipeline, name):
                 setattr(pipeline, name, functools.partial(wrapper, getattr(pipeline, name)))
 
-    def _forward(self, forward: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        orders = [order_in(one) for one in batch.sampling_params_list]
-        if not any(orders):
-            return forward(batch, *args, **kwargs)
-        if len(orders) > 1:  # its Qwen-Image then gives some samples another prompt's mask
-            raise RuntimeError("vLLM-Omni merged a request for a trajectory with another; make them one at a time")
-        self._order = orders[0]
+    @contextlib.contextmanager
+    def _following(self, order: Mapping[str, Any] | None) -> Iterator[None]:
+        self._order = order
         try:
-            outputs = forward(batch, *args, **kwargs)
-            assert self._recording, "the pipeline did not call its diffuse method"
-            self._recording.attach(outputs[0])
-            return outputs
+            yield
         finally:
             self._order = self._recording = None
 
+    def _forward(self, forward: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        orders = [order_in(one) for one in batch.sampling_params_list]
+        if any(orders) and len(orders) > 1:  # its Qwen-Image then gives some samples another prompt's mask
+            raise RuntimeError("vLLM-Omni merged a request of lorasync's with another; make them one at a time")
+        with self._following(orders[0]):
+            outputs = forward(batch, *args, **kwargs)
+            if self._order and "spec" in self._order:
+                assert self._recording, "the pipeline did not call its diffuse method"
+                self._recording.attach(outputs[0])
+            return outputs
+
     def _diffuse(self, diffuse: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._order is None:
+        order = self._order or {}
+        if "spec" not in order and "scheduler" not in order:
             return diffuse(*args, **kwargs)
         given = inspect.signature(type(self._pipeline).diffuse).bind(None, *args, **kwargs).arguments
         del given["self"]
-        self._recording = recording = Recording(self._order, self._pipeline, given)
+        if "scheduler" in order:
+            return self._diffuse_with_unipc(diffuse, given, json.loads(order["scheduler"]))
+        self._recording = recording = Recording(order, self._pipeline, given)
         return diffuse(**given | {"latents": recording.like(given["latents"]), "timesteps": recording.timesteps})
+
+    def _diffuse_with_unipc(self, diffuse: Any, given: dict[str, Any], config: dict[str, Any]) -> Any:
+        """vLLM-Omni's Wan has a UniPC of its own, with other noise levels and none of the checkpoint's options."""
+        from diffusers import UniPCMultistepScheduler
+
+        theirs, stock = self._pipeline.scheduler, UniPCMultistepScheduler.from_config(config)
+        stock.set_timesteps(len(given["timesteps"]), device=given["timesteps"].device)
+        stock.set_begin_index(0)
+        self._pipeline.scheduler = stock
+        try:
+            return diffuse(**given | {"timesteps": stock.timesteps})
+        finally:
+            self._pipeline.scheduler = theirs
+
+    def _encode_qwen_prompt(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
+        """Given the limit, it would refuse a longer prompt. Without it, the prompt is cut later, as in diffusers."""
+        if self._order:
+            kwargs["max_sequence_length"] = None
+        return encode(*args, **kwargs)
+
+    def _encode_image(self, encode: Any, resized: Any, *args: Any, **kwargs: Any) -> Any:
+        """In diffusers, Wan's CLIP sees the images as they were given, and not at the video's size."""
+        return encode(self._order["images"] if self._order else resized, *args, **kwargs)
 
     def _prepare_encode(self, prepare_encode: Any, state: Any, **kwargs: Any) -> Any:
         """In step mode each request has a scheduler of its own, which lives as long as the request."""
-        result = prepare_encode(state, **kwargs)
-        if order := order_in(state.sampling):
+        order = order_in(state.sampling)
+        with self._following(order):
+            result = prepare_encode(state, **kwargs)
+        if order and "spec" in order:
             state.scheduler.recording = recording = Recording(order, self._pipeline, vars(state))
             state.latents, state.timesteps = recording.like(state.latents), recording.timesteps
+        elif order and state.sampling.latents is not None:  # which step mode would not read
+            state.latents = state.sampling.latents.to(state.latents, copy=True)
         return result
 
     def _post_decode(self, post_decode: Any, state: Any, **kwargs: Any) -> Any:

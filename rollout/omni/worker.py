@@ -14,7 +14,7 @@ from rollout.finite import finite_rows
 from rollout.omni import stopping
 from rollout.omni.models import Outline, outline_of
 from rollout.omni.parcels import Address, Mailbox
-from rollout.omni.recording import Recorder, order_in
+from rollout.omni.recording import Overrides, order_in
 from rollout.omni.weights import staging
 from rollout.omni.weights.plan import Claims, Plan
 from rollout.policy import Base
@@ -42,7 +42,7 @@ class OmniWorker(Worker):
         self._runner = runner
         self._selected = check_scales(POLICY)  # whichever versions the names have at the time
         self._version: Stack | None = None  # this comes before it
-        self._recorder: Recorder | None = None
+        self._overrides: Overrides | None = None
         self._solver = getattr(runner.pipeline, "_sample_solver", None)
         self._encoders: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
@@ -213,7 +213,7 @@ class OmniWorker(Worker):
         """Embeddings travel on the host, and vLLM-Omni's pipelines use them where and as they find them."""
         prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
         if order_in(parameters):
-            self._recorder = self._recorder or Recorder(self._runner.pipeline)
+            self._overrides = self._overrides or Overrides(self._runner.pipeline)
             dtype = self._runner.od_config.dtype
             prompt |= {name: one.to(dtype) for name, one in prompt.items() if name.endswith("_embeds")}
         if self._solver:  # Wan would take the last request's

@@ -110,7 +110,7 @@ from vllm_omni.entrypoints.omni import Omni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from rollout.omni import WORKER_EXTENSION, Workers
 from tests.support import engines, tiny
-from tests.support.omni import in_this_process
+from tests.support.omni import failing_denoiser, in_this_process
 from tests.support.omni_weights import shifted
 
 omni = Omni(model=sys.argv[1], dtype="float32", enforce_eager=True, worker_extension_cls=WORKER_EXTENSION)
@@ -146,8 +146,8 @@ with engines.engine("qwen", checkpoint_dir=sys.argv[2]) as ours:
     expected = ours.generate(engines.request("qwen", sampler="flow"))
 with rollout.Engine(sys.argv[1], backend="vllm-omni", checkpoint_dir=sys.argv[2], **OPTIONS) as engine:
     before = engine.generate(engines.request("qwen"))
-    with pytest.raises(Exception, match="half"):
-        engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
+    with failing_denoiser():
+        engine.generate(engines.request("qwen"))
     after = engine.generate(engines.request("qwen"))
     assert after.media.equal(before.media) and after.version == 3
     resumed = engine.generate(engines.request("qwen", sampler="flow"))
@@ -172,8 +172,8 @@ with rollout.Engine(sys.argv[1], backend="vllm-omni", **OPTIONS) as engine:
     with pytest.raises(weightsync.UpdateError, match="nothing: .* no such weight"):
         engine.update_weights(weightsync.pack_weights(tensors | {"nothing": latents[0]}, version=3))
     before = engine.generate(ask)
-    with pytest.raises(Exception, match="half"):
-        engine.generate(engines.request("qwen", inputs={"sigmas": [1.0, "half"]}))
+    with failing_denoiser():
+        engine.generate(engines.request("qwen"))
     after = engine.generate(ask)
 model.save_pretrained(sys.argv[3])
 with rollout.Engine(sys.argv[3], backend="vllm-omni", **OPTIONS) as engine:

@@ -19,11 +19,11 @@ from rollout.omni import WORKER_EXTENSION, Workers
 from rollout.omni.executor import OmniExecutor
 from rollout.omni.extension import Extension
 from rollout.omni.models import why_no_trajectory
-from rollout.omni.recording import ORDER, Recorder
+from rollout.omni.recording import ORDER, Overrides
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.cluster import require_loopback
-from tests.support.omni import in_this_process
+from tests.support.omni import failing_denoiser, in_this_process
 from tests.support.omni_weights import check_weights, shifted
 from tests.support.trajectories import ROUNDING, check_trajectories, gap
 
@@ -44,16 +44,20 @@ def saved(tmp_path, monkeypatch):
         yield save
 
 
-def stock_media(pipeline, output, **arguments):
-    """As bytes."""
-    media = getattr(pipeline("a cat", num_inference_steps=4, output_type="np", **arguments), output)
-    return torch.from_numpy(media * 255).round()
+def assert_as_stock(engine, pipeline, **arguments):
+    """Media alone is the stock pipeline's, from the same starting noise. Returns the request."""
+    fields = {name: arguments.pop(name) for name in ("height", "width", "guidance_scale") if name in arguments}
+    prompt = arguments.pop("prompt", "a cat")
+    request = rollout.Request(prompt, steps=4, seed=0, inputs=arguments, **fields)
+    stock = pipeline(
+        prompt=prompt, num_inference_steps=4, **fields, **arguments | {"output_type": "np"}, return_dict=False
+    )
+    assert (engine.generate(request).media - torch.from_numpy(stock[0] * 255).round()).abs().max() <= 1
+    return request
 
 
-def from_0999(scheduler):
-    """Before the shift, vLLM-Omni's UniPC spaces its levels from 0.999 to 0, and diffusers' from 1 to 0.001."""
-    set_timesteps, sigmas = scheduler.set_timesteps, np.linspace(0.999, 0, 5)[:-1]
-    return mock.patch.object(scheduler, "set_timesteps", lambda steps, device: set_timesteps(steps, sigmas=sigmas))
+def noise(*shape):
+    return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("name", ["sd35", "flux"])
@@ -70,9 +74,13 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
         assert embedded.prompts == ["a label"] * 2
         torch.testing.assert_close(embedded.latents, batch.latents[:2])
 
-        sizes, start = {"height": 16, "width": 8}, batch.latents[:1, 0]
-        plain = engine.generate(rollout.Request("a cat", steps=4, seed=0, inputs={"latents": start}, **sizes))
-        assert (plain.media - stock_media(trainer, "images", latents=start, **sizes)).abs().max() <= 1
+        plain = {"height": 16, "width": 8, "latents": batch.latents[:1, 0]}
+        idle = {"sd35": {"clip_skip": 0, "skip_layer_guidance_scale": 2.0}, "flux": {"negative_prompt_2": "a dog"}}
+        assert_as_stock(engine, trainer, **plain, **idle[name], prompt_2="", output_type="pt", num_images_per_prompt=1)
+        embeddings = {key: one.float() for key, one in embeddings.items()}
+        assert_as_stock(engine, trainer, **plain, **embeddings, prompt=None)
+        with pytest.raises(ValueError, match="strength would be ignored"):
+            engine.generate(engines.request(name, inputs={"strength": 0.5}))
 
         for unread, value in (("prompt_2", "a dog"), ("ip_adapter_image", tiny.image(0))):
             with pytest.raises(ValueError, match=f"{unread} would be ignored: vLLM-Omni's"):
@@ -106,6 +114,7 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
 def test_wan_has_the_checkpoints_schedule_and_boundary(saved):
     trainer = tiny.make("wan22")
     trainer.register_to_config(boundary_ratio=0.7)
+    trainer.scheduler = type(trainer.scheduler).from_config(trainer.scheduler.config, solver_order=3)
     with rollout.Engine(saved("wan22", trainer), backend="vllm-omni", **OPTIONS) as engine:
         engine.update_lora(weightsync.pack(trainer_for(trainer, "all-linear", lora_alpha=40), version=0))
         sigmas = [0.9, 0.6, 0.3, 0.1]
@@ -118,12 +127,10 @@ def test_wan_has_the_checkpoints_schedule_and_boundary(saved):
             assert batch.schedules[0].timesteps == tuple(stock.timesteps.tolist())
             assert batch.schedules[0].sigmas == tuple(stock.sigmas.tolist())
 
-        sizes, start = {"height": 32, "width": 48}, batch.latents[:1, 0]
-        inputs = {"num_frames": 5, "max_sequence_length": 12, "latents": start}
-        ask = rollout.Request("a cat", steps=4, seed=0, inputs=inputs, **sizes)
-        plain = engine.generate(ask).media
-        with from_0999(trainer.scheduler):
-            assert (plain - stock_media(trainer, "frames", **inputs, **sizes)).abs().max() <= 1
+        sizes = {"height": 32, "width": 48, "num_frames": 5, "max_sequence_length": 12, "latents": batch.latents[:1, 0]}
+        assert_as_stock(engine, trainer, **sizes, guidance_scale=1.0, guidance_scale_2=3.0)
+        ask = assert_as_stock(engine, trainer, **sizes)
+        plain, inputs = engine.generate(ask).media, ask.inputs
         for extra_args in ({"flow_shift": 5}, {"sample_solver": "euler"}):
             other = engine.generate(dataclasses.replace(ask, inputs=inputs | {"extra_args": extra_args})).media
             assert (plain.int() - other).abs().max() > 1
@@ -154,27 +161,28 @@ def test_wan_has_the_checkpoints_schedule_and_boundary(saved):
         assert gap(trainer, after) < ROUNDING < gap(trainer, batch)
 
 
-def test_wan_from_an_image_has_the_checkpoints_shift_and_boundary(saved):
-    request = engines.request("wan_i2v", prompts="a cat", group_size=1, guidance_scale=None)
-    checkpoints = {"guidance_scale": 5.0, "boundary_ratio": 0.9, "extra_args": {"flow_shift": 3.0}}
-    theirs = {"guidance_scale": 4.0, "boundary_ratio": 0.875, "extra_args": {"flow_shift": 5.0}}
-    with rollout.Engine(saved("wan", tiny.make("wan_i2v", two_stage=True)), backend="vllm-omni", **OPTIONS) as engine:
-
-        def media(inputs):
-            return engine.generate(dataclasses.replace(request, inputs={**request.inputs, **inputs})).media
-
-        silent = media({})
-        assert silent.equal(media(checkpoints))
-        for name, value in theirs.items():
-            assert not silent.equal(media({name: value}))
+@pytest.mark.parametrize("two_stage", [False, True], ids=["2.1", "2.2"])
+def test_wan_from_an_image_is_the_stock_pipelines(two_stage, saved):
+    pipeline = tiny.make("wan_i2v", two_stage=two_stage)
+    sizes = {"height": 16, "width": 32, "num_frames": 5, "latents": noise(4, 2, 2, 4)}
+    first, last = tiny.image(0, 40, 24), tiny.image(1, 20, 28)
+    index = Path(saved("wan", pipeline), "model_index.json")  # as published, it names no part that is missing
+    index.write_text(json.dumps({key: one for key, one in json.loads(index.read_text()).items() if one != [None] * 2}))
+    with rollout.Engine(index.parent, backend="vllm-omni", **OPTIONS) as engine:
+        assert_as_stock(engine, pipeline, **sizes, image=first)
+        if two_stage:
+            tensor = torch.tensor(np.array(first)).permute(2, 0, 1) / 255
+            assert_as_stock(engine, pipeline, **sizes, image=tensor, last_image=last)
+        with pytest.raises(ValueError, match="width can be at most 512 for this model, not 832"):  # the stock default
+            engine.generate(rollout.Request("a cat", steps=1, seed=0, inputs={"image": last}))
 
 
 def test_wan_reads_text_as_diffusers_does(saved):
     request = engines.request("wan", prompts=["a&amp;b", ""], sampler="flow", inputs={"negative_prompt": "&lt;c"})
     with rollout.Engine(saved("wan", tiny.make("wan22_5b")), backend="vllm-omni", **OPTIONS) as engine:
         batch = engine.generate(request)
-        with pytest.raises(ValueError, match="image could be one for each of the 2 prompts"):
-            engine.generate(engines.request("wan", inputs={"image": [tiny.image(0), tiny.image(1)]}))
+        with pytest.raises(ValueError, match="image has 3 entries for 2 prompts"):
+            engine.generate(engines.request("wan", inputs={"image": [tiny.image(0)] * 3}))
         with pytest.raises(ValueError, match="image would be ignored"):
             engine.generate(engines.request("wan", sampler="flow", inputs={"image": tiny.image(0)}))
     assert [*batch.prompts] == ["a&amp;b"] * 2 + [""] * 2
@@ -227,10 +235,9 @@ def test_a_failed_request_on_a_users_own_engine_raises_its_cause(saved):
 
     with (
         contextlib.closing(Omni(model=saved("sd35"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)) as omni,
-        # Which of its two reports comes first is a race: with no card, it takes any failure for a fatal one.
-        pytest.raises(Exception, match=r"half|See stack trace"),
+        failing_denoiser(),
     ):
-        Workers(omni).generate(engines.request("sd35", inputs={"sigmas": [1.0, "half"]}))
+        Workers(omni).generate(engines.request("sd35"))
 
 
 @pytest.mark.parametrize(
@@ -244,7 +251,15 @@ def test_qwen_image_on_two_ranks(parallel, saved):
     config = DiffusionParallelConfig(**parallel)
     with rollout.Engine(saved("qwen"), backend="vllm-omni", parallel_config=config, **OPTIONS) as engine:
         assert len(engine.status()["ranks"]) == 2
-        check_trajectories(engine, "qwen")
+        check_long_prompts(engine, check_trajectories(engine, "qwen"))
+
+
+def check_long_prompts(engine, trainer):
+    """Qwen-Image cuts them to 512 tokens, or to `max_sequence_length`."""
+    sizes = {"height": 32, "width": 48, "latents": noise(6, 16)}
+    assert_as_stock(engine, trainer, **sizes, prompt="a cat on a mat", max_sequence_length=4)
+    request = engines.request("qwen", prompts="x" * 600, group_size=1, sampler="flow")
+    assert len(engine.generate(request).conditioning[0]["prompt_embeds"]) == 512
 
 
 def test_in_step_mode_on_a_users_own_engine(saved):
@@ -274,12 +289,13 @@ def test_in_step_mode_on_a_users_own_engine(saved):
             embedded = engines.request("qwen", sampler=sampler, inputs={"prompt_embeds": torch.ones(1, 2, 16)})
             with pytest.raises(ValueError, match=r"prompt_embeds would be ignored: .* in step mode"):
                 workers.generate(embedded)
+        check_long_prompts(workers, trainer)
         check_weights(workers, "qwen", trainer)
 
 
 def test_a_request_that_was_merged_with_another_is_refused():
     pipeline = SimpleNamespace(forward=lambda batch: "as ever")
-    Recorder(pipeline)
+    Overrides(pipeline)
     plain, ours = SimpleNamespace(extra_args={}), SimpleNamespace(extra_args={ORDER: {"seed": 0}})
     assert pipeline.forward(SimpleNamespace(sampling_params_list=[plain, plain])) == "as ever"
     with pytest.raises(RuntimeError, match="merged"):

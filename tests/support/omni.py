@@ -7,6 +7,7 @@ import socket
 import types
 from unittest import mock
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -24,6 +25,20 @@ def in_this_process():
     from vllm_omni.entrypoints.omni import Omni
 
     return mock.patch("rollout.omni.executor.OmniProcess", lambda options, *_: LocalRanks(Omni(**options)))
+
+
+@contextlib.contextmanager
+def failing_denoiser():
+    """The request inside must reach the denoiser of an engine in this process, which fails, and raise that failure."""
+    from vllm_omni.diffusion.distributed.cfg_parallel import CFGParallelMixin
+
+    with (
+        mock.patch.object(CFGParallelMixin, "predict_noise", side_effect=RuntimeError("planted")) as denoiser,
+        # Which of its two reports comes first is a race: with no card, it takes any failure for a fatal one.
+        pytest.raises(Exception, match=r"planted|See stack trace"),
+    ):
+        yield
+    assert denoiser.called
 
 
 @contextlib.contextmanager
