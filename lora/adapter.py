@@ -1,17 +1,22 @@
 """An adapter as a value: checked, immutable, and independent of any model."""
 
 import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
-from lora import flat, marks
+from lora import flat
 from lora.errors import AdapterError, briefly
-from lora.formats import live, reading, state_dict, writing
-from lora.layout import Layout
+from lora.formats import reading, state_dict, writing
+from lora.layout import Layout, decode_layout
+from lora.peft import marks
+from lora.peft.snapshot import refuse_switched_off, snapshot
 
 
 class Adapter:
@@ -41,8 +46,8 @@ class Adapter:
         """
         if adapter_name is None:
             adapter_name = "default"
-            live.refuse_switched_off(model, adapter_name, component)
-        adapter = cls._of(live.snapshot(model, adapter_name, component, dtype, to_push=True), "peft")
+            refuse_switched_off(model, adapter_name, component)
+        adapter = cls._of(snapshot(model, adapter_name, component, dtype, to_push=True), "peft")
         marks.leave(model, adapter.digest, adapter_name, component, dtype)
         return adapter
 
@@ -145,6 +150,26 @@ class Adapter:
         return f"Adapter({len(self._layout.layers)} layers, {self.nbytes:,} bytes, digest {self.digest[:12]})"
 
 
+class Zeros:
+    """Tells which of an adapter's layers, by their numbers in its layout, are zero. It reads nothing until asked."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    def whole(self, number: int) -> bool:
+        """Whether every tensor of that layer is zero. A new weight of zeros is a change, and does not count."""
+        parts = self._layers[number]
+        return "whole" not in parts and not any(tensor.any() for tensor in parts.values())
+
+    def untrained(self, number: int) -> bool:
+        """Whether that layer has a B, and it is zero."""
+        return "up" in self._layers[number] and not self._layers[number]["up"].any()
+
+    @functools.cached_property
+    def _layers(self) -> list[dict[str, torch.Tensor]]:
+        return self._adapter._layout.views(self._adapter._buffer)
+
+
 def layout_in(adapter: Adapter) -> Layout:
     """Where each of the adapter's tensors lies in its buffer."""
     return adapter._layout
@@ -161,6 +186,29 @@ def from_trainer(tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any])
     return Adapter._of([(layer.unflagged, parts) for layer, parts in layers], dialect)
 
 
-def from_verified(layout: Layout, buffer: torch.Tensor, dialect: str, digest: str) -> Adapter:
-    """An adapter over bytes that the caller has just found to be finite and to have `digest`."""
-    return Adapter(layout, buffer, dialect, _digest=digest)
+def to_bytes(adapter: Adapter) -> tuple[bytes, np.ndarray]:
+    """The encoded layout, and a read-only view of the adapter's own buffer."""
+    buffer = adapter._buffer.numpy()
+    buffer.flags.writeable = False
+    return adapter._layout.encoded, buffer
+
+
+def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
+    """An adapter that reads from `buffer` without copying it, once the bytes are shown to have `digest`."""
+    layout = decode_layout(encoded)
+    if buffer.nbytes != layout.nbytes:
+        raise AdapterError(f"the buffer has {buffer.nbytes:,} bytes where its layout needs {layout.nbytes:,}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to an adapter
+        tensor = torch.from_numpy(buffer)
+    found, finite = flat.examine(layout, tensor)
+    if found != digest:
+        raise AdapterError(f"the bytes have the digest {found}, not {digest}")
+    if not finite:
+        raise flat.non_finite_error(layout, tensor)
+    return Adapter(layout, tensor, "lorasync", _digest=found)
+
+
+def write_native(adapter: Adapter, path: str | os.PathLike[str]) -> None:
+    """Write any adapter, whatever its dialect, so that `Adapter.load` returns it with the same digest."""
+    writing.write_native(adapter._layout, adapter._buffer, path)

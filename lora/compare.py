@@ -46,6 +46,12 @@ def first_difference(
     return None
 
 
+def largest_gap(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The largest absolute difference, left on the device. It is infinite where only one side has a NaN."""
+    same = (one == other) | (one.isnan() & other.isnan())
+    return (one - other).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max()
+
+
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     layers = {unwrapped(path).removesuffix("base_model"): module for path, module in model.named_modules()}
     layers[""] = model
@@ -75,9 +81,7 @@ def _trace(
 def _gap(one: torch.Tensor, other: torch.Tensor) -> float:
     if one.shape != other.shape:
         return float("inf")
-    same = (one == other) | (one.isnan() & other.isnan())
-    if same.all():
+    if torch.equal(one, other):
         return 0.0
     wide = torch.complex128 if one.is_complex() else torch.float64
-    gaps = (one.to(wide) - other.to(wide)).abs()[~same]
-    return gaps.nan_to_num(float("inf"), float("inf")).max().item()
+    return largest_gap(one.to(wide), other.to(wide)).item()

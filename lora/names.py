@@ -59,6 +59,12 @@ def components_of(model: Any) -> dict[str, nn.Module]:
     return found
 
 
+def chosen_components(model: Any, component: str | None) -> dict[str, nn.Module]:
+    """The one component of that name if the model has it, and otherwise all of them."""
+    components = components_of(model)
+    return {component: components[component]} if component in components else components
+
+
 def denoisers_of(pipeline: Any) -> dict[str, nn.Module]:
     """The components that are named as denoisers are, such as "transformer_2"; failing that, all of them."""
     components = components_of(pipeline)

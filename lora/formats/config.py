@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
 from enum import Enum
@@ -15,6 +14,7 @@ import numpy as np
 from lora.errors import AdapterError, quoted
 from lora.formats.patterns import Patterns
 from lora.layout import MAX_TENSORS, TargetParameter
+from lora.warning import warn_caller
 
 MAX_TARGETS = 100  # of one module
 
@@ -83,7 +83,7 @@ def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LOR
                 f"the config sets {key}={quoted(value)}, which changes the arithmetic and is not supported"
             )
         if value and key not in _UNDERSTOOD and (key.startswith("use_") or key.endswith("_config")):
-            warnings.warn(f"the config sets {key:.200}, which is unknown here; loading as plain LoRA", stacklevel=2)
+            warn_caller(f"the config sets {key:.200}, which is unknown here; loading as plain LoRA")
 
 
 class Config:

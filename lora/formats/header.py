@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from lora.formats.selection import is_alpha
 from lora.formats.state_dict import alpha_of
 from lora.formats.statements import ALPHA_NAMES, USUAL_ALPHA, Statement
 from lora.names import COMPONENTS
+from lora.warning import warn_caller
 
 _KOHYA = "ss_network_alpha"
 _NAMES = (*ALPHA_NAMES, _KOHYA)
@@ -82,10 +82,9 @@ def _is_folded(where: str, header: Mapping[str, str], value: Any, tensors: Mappi
     if "ss_network_module" not in header or not any(".lora_A." in name for name in tensors):
         return False
     if _decoded(value) != _decoded(header.get("ss_network_dim")):
-        warnings.warn(
+        warn_caller(
             f"{where} has {_KOHYA}={quoted(value)}, but the file has been converted from kohya's keys; "
-            "taking it that the conversion applied the scale, as diffusers and ComfyUI do",
-            stacklevel=2,
+            "taking it that the conversion applied the scale, as diffusers and ComfyUI do"
         )
     return True
 

@@ -6,7 +6,6 @@ import glob
 import json
 import os
 import stat
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,7 @@ from lora.formats.writing import (
 from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
 from lora.tensor_files import opened
+from lora.warning import warn_caller
 
 MAX_CONFIG_BYTES = 64 << 20
 
@@ -147,10 +147,9 @@ def _configs_of(path: Path, header: dict[str, str], keys: list[str]) -> list[Sta
             raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
         found.append(Statement(str(beside), _json(str(beside), beside.read_bytes()), stored=True))
         if path.name != PEFT_FILE and not any("base_model.model." in key for key in keys):
-            warnings.warn(
+            warn_caller(
                 f"taking {beside} for the config of {path.name}, though diffusers would ignore it; "
-                "move it away if it is another adapter's",
-                stacklevel=5,
+                "move it away if it is another adapter's"
             )
     return found
 

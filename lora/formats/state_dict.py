@@ -1,7 +1,6 @@
 """From a mapping of keys to tensors, in any dialect, to layers. Every tensor is used or the whole is refused."""
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from lora.formats.selection import keys_of
 from lora.formats.statements import Configs, Statement
 from lora.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer
 from lora.names import joined
+from lora.warning import warn_caller
 
 Layers = list[tuple[Layer, dict[str, torch.Tensor]]]
 
@@ -121,7 +121,7 @@ def _warn_if_unscaled(dialect: str, configs: Configs, components: set[str]) -> N
         cause = "the config has a rank but no lora_alpha, which holds the scale"
     else:
         return
-    warnings.warn(f"{cause}; assuming alpha = rank", stacklevel=5)
+    warn_caller(f"{cause}; assuming alpha = rank")
 
 
 def _warn_if_partly_scaled(grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]], configs: Configs) -> None:
@@ -133,10 +133,9 @@ def _warn_if_partly_scaled(grouped: dict[tuple[str, str, bool], dict[str, torch.
         if "alpha" in parts or "down" not in parts or configs.of(component).has_alpha(name):
             continue
         if not alphas[component] <= set(parts["down"].shape[:1]):
-            warnings.warn(
+            warn_caller(
                 f"some layers have an .alpha and others, such as {joined(component, name):.200}, have none; assuming "
-                "alpha = rank for those, as ComfyUI does, though diffusers may give them the commonest alpha",
-                stacklevel=5,
+                "alpha = rank for those, as ComfyUI does, though diffusers may give them the commonest alpha"
             )
             return
 

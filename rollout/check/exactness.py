@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lora.compare import largest_gap
 from rollout.check.result import NotRun, Result
 from rollout.check.speed import quickest
 from rollout.check.subject import Subject
 from rollout.errors import ReplayMismatch
 from rollout.result import Rollout
-from rollout.trainer import causes
 from rollout.trainer.replaying import replay
 
 KERNELS = {
@@ -37,7 +37,7 @@ def replay_under(subject: Subject, kernel: str, masked: bool) -> Result:
     with subject.training():
         log_probs = _replayed(subject, batch)
         used = _kernels_behind(log_probs)
-        gap = causes.gap_between(log_probs.detach().cpu(), batch.log_probs).item()
+        gap = largest_gap(log_probs.detach().cpu(), batch.log_probs).item()
         if kernel not in ("default", *used) and not gap:  # with a gap, the engine alone may have had it
             raise NotRun(f"the device has no such kernel for this call with gradients, and chose {', '.join(used)}")
         log_probs.sum().backward()
@@ -80,7 +80,7 @@ def batch_invariance(subject: Subject) -> Result:
     with subject.serving(batch_invariant=False) as engine:
         plain = engine.generate(request)
     with subject.training():
-        gap = causes.gap_between(_replayed(subject, batch, samples=rows).detach().cpu(), batch.log_probs[rows]).item()
+        gap = largest_gap(_replayed(subject, batch, samples=rows).detach().cpu(), batch.log_probs[rows]).item()
         with torch.no_grad():
             ours, theirs = quickest(subject, lambda: _replayed(subject, batch), lambda: _replayed(subject, plain))
     return Result.judged(

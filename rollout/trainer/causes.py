@@ -1,4 +1,4 @@
-"""The known reasons why a trainer's log-probs differ from the engine's, each as a list of sentences.
+"""The settings that can make a trainer's log-probs differ from the engine's. Each check returns sentences.
 
 None here needs a collective.
 """
@@ -8,23 +8,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lora import fsdp, marks
-from lora.formats import live
-from lora.names import components_of
-from rollout import base_weights, peft_layers
+from lora import fsdp
+from lora.peft.layers import lora_layers
+from rollout import base_weights
 from rollout.families import Denoisers
-from rollout.policy import VLLM_OMNI, Applied, Base
+from rollout.policy import VLLM_OMNI, Base
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling import switches
 from rollout.trainer.batching import spec_of
-from weightsync.base_tensors import base_tensors
-
-GUESSED_SCALE = (
-    "a guessed scale: the engine has the trainer's tensors with alpha equal to rank, as a state dict or a file with no "
-    "config is read. Push Adapter.from_peft(model), or give from_state_dict the LoraConfig"
-)
+from weightsync.base_tensors import base_tensors, dtype_name
 
 
 class AutocastWatch:
@@ -45,17 +39,11 @@ class AutocastWatch:
 
     def _look(self, *_: Any) -> None:
         kind = self._denoisers.device.type
-        self.seen.add(_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None)
+        self.seen.add(dtype_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None)
 
 
-def gap_between(replayed: Tensor, recorded: Tensor) -> Tensor:
-    """The largest difference, which is infinite where only one side has a NaN."""
-    same = (replayed == recorded) | (replayed.isnan() & recorded.isnan())
-    return (replayed - recorded).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max()
-
-
-def local(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
-    """All those that need no judgement of which adapter the trainer has."""
+def in_settings(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
+    """Every cause that is found without comparing the values of adapters or weights."""
     base = base_of(rollout, rows)
     found = [*_dtypes(denoisers, base), *_autocast(rollout, rows, watch), *_fsdp_inputs(denoisers)]
     found += [*_merged(denoisers), *dropout(denoisers), *_compilation(denoisers, rollout, rows)]
@@ -68,120 +56,6 @@ def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
 
 def by_vllm_omni(base: Base | None) -> bool:
     return base is not None and base.platform == VLLM_OMNI
-
-
-def active_adapters(denoisers: Denoisers) -> list[str]:
-    names: dict[str, None] = {}
-    for layer in _lora_layers(denoisers):
-        if not layer.disable_adapters:
-            names |= dict.fromkeys(name for name in layer.active_adapters if name in layer.lora_A)
-    return list(names)
-
-
-def trains_lora(denoisers: Denoisers) -> bool:
-    """Whether an adapter that is on requires grad."""
-    for layer in _lora_layers(denoisers):
-        for name in set(layer.active_adapters) & set(layer.lora_A):
-            if any(weight.requires_grad for weight in live.factors_of(layer, name)[1].parameters()):
-                return True
-    return False
-
-
-def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
-    """For denoisers that have the trained adapter too, but were not in the snapshot that was pushed."""
-    found = {name: marks.find(model, trained.digest) for name, model in denoisers.modules.items()}
-    adapter_name = next((mark.adapter_name for mark in found.values() if mark), None)
-    return [
-        f"an adapter that was not served: the trainer's {name} has {adapter_name!r} too, and the push left that out. "
-        "Call Adapter.from_peft on an object that has all the denoisers"
-        for name, model in denoisers.modules.items()
-        if adapter_name and not found[name] and next(live.layers_with(model, adapter_name), None)
-    ]
-
-
-def lora_has_effect(denoisers: Denoisers) -> bool:
-    """Whether this rank's part of some B that is on, and is being trained, is no longer zero. This reads them."""
-    for model in denoisers.modules.values():
-        shards = fsdp.shards_of(model)
-        for layer in live.layers_with(model, None):
-            for name in set(layer.active_adapters) & set(layer.lora_A):
-                up = live.factors_of(layer, name)[1]
-                shard = shards.get((up, "weight"))
-                values, is_trained = (shard.local, shard.trained) if shard else (up.weight, up.weight.requires_grad)
-                if is_trained and values.any():
-                    return True
-    return False
-
-
-def unpushed(denoisers: Denoisers, base: Base | None) -> list[str]:
-    """The names of the weights that require grad, and that no update had set."""
-    pushed = base.pushed if base else ()
-    return [tensor.name for tensor in base_tensors(denoisers.modules) if tensor.trained and tensor.name not in pushed]
-
-
-def trained(names: Sequence[str]) -> list[str]:
-    if not names:
-        return []
-    return [
-        f"trained parameters outside the adapter never reach the engine unless they are pushed: {some_of(names)}. "
-        "Freeze them with requires_grad_(False), or push them with update_weights"
-    ]
-
-
-def moved(names: Sequence[str], weights_version: int | None) -> list[str]:
-    if not names:
-        return []
-    return [
-        f"trained weights have changed since weights version {weights_version}, as after an optimiser step or an EMA "
-        f"swap: {some_of(names)}. Push them again with update_weights"
-    ]
-
-
-def computing_dtype(model: nn.Module, adapter_name: str) -> torch.dtype | None:
-    """The dtype to which FSDP casts the adapter's factors, if it does."""
-    shards = fsdp.shards_of(model)
-    for layer in live.layers_with(model, adapter_name) if shards else ():
-        shard = shards.get((live.factors_of(layer, adapter_name)[0], "weight"))
-        if shard and shard.dtype != shard.local.dtype:
-            return shard.dtype
-    return None
-
-
-def factor_dtype(model: nn.Module, adapter_name: str, pushed: torch.dtype | None) -> list[str]:
-    """`pushed` is the dtype in which the engine has the factors, if that is not simply the one they are stored in."""
-    cast = computing_dtype(model, adapter_name)
-    layer = next(live.layers_with(model, adapter_name), None)
-    if layer is None:
-        return []
-    down, shards = live.factors_of(layer, adapter_name)[0], fsdp.shards_of(model)
-    stored = shards[down, "weight"].local.dtype if (down, "weight") in shards else down.weight.dtype
-    if (pushed or stored) == (cast or stored):
-        return []
-    return [
-        f"another dtype: the trainer computes the adapter in {_name(cast or stored)}, and the engine was given it in "
-        f"{_name(pushed or stored)}. Push Adapter.from_peft(model, dtype={cast or stored})"
-    ]
-
-
-def lora_scale(trained: Applied) -> list[str]:
-    if trained.scale in (None, 1):
-        return []
-    return [
-        f"the rollout was made with lora_scale={trained.scale:g}, or that scale for {trained.name!r} in its stack, "
-        "which the trainer does not apply. Sample at 1"
-    ]
-
-
-@contextlib.contextmanager
-def without_weight(denoisers: Denoisers, model: Any, trained: Applied) -> Iterator[set[str]]:
-    """For its length, takes the rollout's scale off the adapters to which `set_adapters` gave it. Yields those."""
-    roots = dict(denoisers.modules) if isinstance(model, nn.Module) else components_of(model)
-    adapters = [] if trained.scale in (None, 1) else peft_layers.active_in(roots)
-    weighted = [adapter for adapter in adapters if adapter.weight() == trained.scale]
-    with contextlib.ExitStack() as stack:
-        for adapter in weighted:
-            stack.enter_context(adapter.unweighted())
-        yield {adapter.name for adapter in weighted}
 
 
 def dropout(denoisers: Denoisers) -> list[str]:
@@ -234,7 +108,7 @@ def _fsdp_inputs(denoisers: Denoisers) -> list[str]:
 
 
 def _merged(denoisers: Denoisers) -> list[str]:
-    if any(layer.merged for layer in _lora_layers(denoisers)):
+    if any(layer.merged for model in denoisers.modules.values() for layer in lora_layers(model)):
         return ["the trainer has merged an adapter into its weights, which rounds it. Unmerge it"]
     return []
 
@@ -286,12 +160,3 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
             "Start both with the same CUBLAS_WORKSPACE_CONFIG and CUBLASLT_WORKSPACE_SIZE"
         )
     return found
-
-
-def _lora_layers(denoisers: Denoisers) -> Iterator[Any]:
-    for model in denoisers.modules.values():
-        yield from live.layers_with(model, None)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from lora import fsdp, marks
+from lora import fsdp
+from lora.compare import largest_gap
+from lora.peft import marks
 from rollout.families import Denoisers
 from rollout.policy import Base, Policy
 from rollout.result import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
-from rollout.trainer import causes, misread, stack_causes
+from rollout.trainer import adapter_causes, causes, stack_causes, weight_causes
 from rollout.trainer.batching import most_among_ranks, newest
-from rollout.trainer.pushed import weight_causes
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer
 
@@ -53,73 +54,46 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
         fsdp.reshard(denoiser)
     if not most_among_ranks(denoisers, int(gap > 0)):
         return Diagnosis(gap, [], given - len(rows))
-    found = causes.local(denoisers, rollout, rows, watch)
+    found = causes.in_settings(denoisers, rollout, rows, watch)
     base, sample = causes.base_of(rollout, rows), samples_of(rollout)[0]
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += weight_causes(denoisers, base, sample.policy.weights_version)
+        found += weight_causes.differences(denoisers, base, sample.policy.weights_version)
         lower = stack_causes.differences(model, denoisers, sample, hashing=True)
         own = _adapter(model, denoisers, sample.policy)
-    if sample.policy.trained:
-        own = causes.left_out(denoisers, sample.policy.trained) or own
     found += lower.causes + ([] if lower.lacks_trained else own)
     return Diagnosis(gap, (found or lower.doubts or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
 
 
 def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
-    """A batch and a step at a time, which bounds the memory. A rank with fewer of them goes round again."""
+    """Measure the gap a batch and a step at a time, to bound the memory. A rank with fewer goes round again."""
     work = [(rows, column) for rows in batch_rows(rollout) for column in range(rollout.log_probs.shape[1])]
     gaps = []
     for number in range(most_among_ranks(denoisers, len(work))):
         rows, column = work[number % len(work)]
         log_probs, _ = Scorer(denoisers, rollout, rows, "full", lockstep=True).score([column] * len(rows), False)
-        gaps.append(causes.gap_between(log_probs.cpu(), rollout.log_probs[rows, column]).item())
+        gaps.append(largest_gap(log_probs.cpu(), rollout.log_probs[rows, column]).item())
     return max(gaps)
 
 
 def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
-    active = causes.active_adapters(denoisers)
-    first = next(iter(denoisers.modules.values()))
+    """Say how the trainer's adapter differs from the one that the engine applied."""
+    snapshots = adapter_causes.take_snapshots(model, denoisers)  # first, as the other ranks are gathering too
     trained = policy.trained
-    scale = (trained and trained.scale) or 1.0
-    # Each of these gathers, so every rank takes them all, whatever its own rollout was made with.
-    stored: dict[str, str] = {}
-    cast: set[str] = set()
-    scaled: set[str] = set()
-    bare: set[str] = set()
-    has = []
-    for name in active:
-        dtype = causes.computing_dtype(first, name)
-        stored |= dict.fromkeys(marks.digests_of(model, name), name)
-        cast |= marks.digests_of(model, name, dtype=dtype)
-        scaled |= marks.digests_of(model, name, dtype=dtype, scale=scale)
-        bare |= marks.digests_of(model, name, dtype=dtype, scale=None)
-        has.append(f"{marks.digest_of(model, name, dtype=dtype)} as {name!r}")
     if trained is None:
-        extra = active and not policy.loaded
-        return [f"another adapter digest: the engine had none, and the trainer has {active} on"] if extra else []
-    if trained.digest in scaled:
-        return []
-    with causes.without_weight(denoisers, model, trained) as weighted:
-        for denoiser in denoisers.modules.values():  # the snapshot may have had other components too, or another dtype
-            mark = marks.find(denoiser, trained.digest)
-            if mark and mark.adapter_name in active and mark.holds(denoiser):
-                unscaled = [] if mark.adapter_name in weighted else causes.lora_scale(trained)
-                return causes.factor_dtype(denoiser, mark.adapter_name, mark.pushed_dtype) + unscaled
-    if trained.digest in cast:
-        return causes.lora_scale(trained)
-    if trained.digest in stored:
-        return causes.factor_dtype(first, stored[trained.digest], None) + causes.lora_scale(trained)
-    if trained.digest in bare:
-        return [causes.GUESSED_SCALE]
-    if found := misread.differences(denoisers, trained, exact=True):
-        return found
-    if not active:
+        if not snapshots or policy.loaded:
+            return []
+        return [f"another adapter digest: the engine had none, and the trainer has {list(snapshots)} on"]
+    if match := adapter_causes.match(model, denoisers, trained, snapshots, exact=True):
+        return match.causes
+    if left_out := adapter_causes.left_out(denoisers, trained):
+        return left_out
+    if not snapshots:
         return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
+    has = " and ".join(f"{marks.digest_of(one.computed)} as {name!r}" for name, one in snapshots.items())
     return [
-        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has "
-        f"{' and '.join(has)}. "
+        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has {has}. "
         "Its values or scales have changed since the push, as after an optimiser step or an EMA swap"
     ]
 

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import enum
 import time
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -15,16 +14,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lora import marks
+from lora.compare import largest_gap
+from lora.peft import layers, marks
+from lora.warning import warn_caller
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
 from rollout.policy import Applied
 from rollout.result import Rollout, samples_of
 from rollout.sampling.spec import Sample
 from rollout.scales import POLICY
-from rollout.trainer import causes, misread, stack_causes
+from rollout.trainer import adapter_causes, causes, stack_causes, weight_causes
 from rollout.trainer.batching import is_sharded, newest, spec_of
-from rollout.trainer.pushed import are_unchanged, moved, pushed_weights, weight_causes
 from weightsync.weights.marks import Trained
 
 OnMismatch = Literal["raise", "warn"]
@@ -57,7 +57,7 @@ _histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDi
 
 
 class FirstCheck:
-    """Does nothing once such a replay has been checked. One that is not `as_sampled` cannot be exact."""
+    """Checks one replay, unless such a replay has been checked. One that is not `as_sampled` cannot be exact."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class FirstCheck:
             yield
 
     def compare(self, log_probs: Tensor, columns: Tensor) -> None:
-        """`columns` has the column of each of `log_probs`."""
+        """Raise or warn if an on-policy replay is not exact. `columns` has the column of each of `log_probs`."""
         if not self._due:
             return
         if len(self._places) < len(columns):
@@ -107,7 +107,7 @@ class FirstCheck:
             return
         recorded = self._denoisers.upload(self._rollout.log_probs[self._rows].gather(1, columns))
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
-        readings = [causes.gap_between(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
+        readings = [largest_gap(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
         gap, *unmoved = torch.stack([one.to(log_probs.device, torch.float32) for one in readings]).tolist()
         if not gap:
             self._settle(_Outcome.PASSED)
@@ -124,29 +124,31 @@ class FirstCheck:
         unvouched = _lacks_policy(sample) and newest_time > self._history.untrained_at
         if not (unchecked or unvouched):
             return False
-        self._active = causes.active_adapters(denoisers)
+        self._active = layers.enabled_lora_names(denoisers.modules.values())
         self._extra = len(self._active) - stack_causes.count_applied(denoisers, sample)
-        if unvouched and self._extra > 0 and causes.trains_lora(denoisers):
+        if unvouched and self._extra > 0 and self._trains_lora():
             self._unserved = True
             return True
         if self._exact and unchecked:
-            self._pushed = pushed_weights(denoisers, sample.policy)
+            self._pushed = weight_causes.pushed_weights(denoisers, sample.policy)
         if self._trained:
-            return self._finds_adapter(self._trained)
+            return self._may_hold(self._trained)
         if self._extra or not self._exact:  # with an adapter more or fewer on, the trainer means another policy
             return False
         if unvouched and sample.policy.weights_version is None:
-            self._unserved = causes.trains_lora(denoisers) or bool(causes.unpushed(denoisers, sample.policy.base))
+            self._unserved = self._trains_lora() or bool(weight_causes.unpushed_names(denoisers, sample.policy.base))
         return self._unserved or bool(self._pushed)
 
-    def _finds_adapter(self, trained: Applied) -> bool:
-        for model in self._denoisers.modules.values():
-            if mark := marks.find(model, trained.digest):
-                self._marks[model] = mark
+    def _trains_lora(self) -> bool:
+        return any(map(layers.trains_lora, self._denoisers.modules.values()))
+
+    def _may_hold(self, trained: Applied) -> bool:
+        """Whether the trainer could have the engine's adapter, as far as shows without reading any values."""
+        self._marks = adapter_causes.marks_of(self._denoisers, trained)
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
         if is_sharded(self._denoisers):  # its shards cannot be compared with an adapter that was read elsewhere
-            return bool(self._find_misreading(trained))
+            return self._adapter_causes(trained) is not None
         return bool(self._active)
 
     def _own_causes(self) -> list[str] | None:
@@ -155,17 +157,17 @@ class FirstCheck:
         if self._misread:
             return None if self._has_passed() else self._misread
         if self._unserved:
-            has_effect = self._extra and causes.lora_has_effect(self._denoisers)
+            has_effect = self._extra and any(map(layers.has_learned, self._denoisers.modules.values()))
             return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
-        if are_unchanged(self._pushed, policy):
+        if weight_causes.are_unchanged(self._pushed, policy):
             return self._adapter_causes(self._trained) if self._trained else []
         if self._has_passed():  # so this is a later epoch
             return None
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
-        own = self._adapter_causes(self._trained) if self._trained and causes.trains_lora(self._denoisers) else None
-        self._left_behind = (
-            [] if own is None else causes.moved(list(moved(self._pushed, policy)), policy.weights_version)
-        )
+        own = self._adapter_causes(self._trained) if self._trained and self._trains_lora() else None
+        if own is not None:
+            moved = list(weight_causes.moved_names(self._pushed, policy))
+            self._left_behind = weight_causes.moved_cause(moved, policy.weights_version)
         return own if self._left_behind else None
 
     def _has_passed(self) -> bool:
@@ -174,29 +176,18 @@ class FirstCheck:
         return any(outcome is _Outcome.PASSED and self._sample.policy.time <= when for outcome, when in outcomes)
 
     def _adapter_causes(self, trained: Applied) -> list[str] | None:
-        found = causes.left_out(self._denoisers, trained)
-        for model, mark in list(self._marks.items())[:1]:
-            found += causes.factor_dtype(model, mark.adapter_name, mark.pushed_dtype)
-        if self._holds(trained):
-            return found + causes.lora_scale(trained)
-        with causes.without_weight(self._denoisers, self._pipeline, trained) as weighted:
-            if weighted and self._holds(trained):
-                return found
-        if not self._marks and not self._find_misreading(trained) and self._holds(trained, scale=None):
-            self._misread = [causes.GUESSED_SCALE]  # in another process
-        return self._misread or None
-
-    def _find_misreading(self, trained: Applied) -> list[str]:
-        self._misread = misread.differences(self._denoisers, trained, exact=self._exact)
-        return self._misread
-
-    def _holds(self, trained: Applied, scale: float | None = 1.0) -> bool:
-        if self._marks:
-            return all(mark.holds(model) for model, mark in self._marks.items())
-        return any(trained.digest in marks.digests_of(self._pipeline, name, scale=scale) for name in self._active)
+        """What is amiss though the trainer has the engine's adapter, or None if it has another."""
+        pipeline, denoisers = self._pipeline, self._denoisers
+        # Marks make snapshots needless, and a sharded model's would need the other ranks.
+        snapshots = {} if self._marks or is_sharded(denoisers) else adapter_causes.take_snapshots(pipeline, denoisers)
+        match = adapter_causes.match(pipeline, denoisers, trained, snapshots, exact=self._exact)
+        if match is None:
+            return None
+        self._misread = match.causes if match.misread else []
+        return match.causes
 
     def _report(self, gap: float, own: list[str]) -> None:
-        """A replay that cannot be exact always has a gap, so there only another adapter counts."""
+        """Raise or warn of a gap. A replay that cannot be exact always has one, so there only its adapter counts."""
         if not self._exact and not (own and (self._unserved or self._misread)):
             self._settle(_Outcome.PASSED)
             return
@@ -212,7 +203,7 @@ class FirstCheck:
             if self._on_mismatch == "raise":
                 raise ReplayMismatch("\n".join(lines) + '. To train on regardless, pass on_mismatch="warn"')
             self._settle(_Outcome.WARNED)
-        warnings.warn("\n".join(lines), ReplayMismatch, stacklevel=4)
+        warn_caller("\n".join(lines), ReplayMismatch)
 
     def _settle(self, outcome: _Outcome) -> None:
         outcomes = self._history.outcomes
@@ -223,15 +214,16 @@ class FirstCheck:
             self._history.untrained_at = time.time()
 
     def _causes(self, own: list[str]) -> tuple[list[str], list[str]]:
-        """Those that are certain, and those that are only possible."""
+        """The causes that are certain, and those that are only possible."""
         denoisers, policy, sharded = self._denoisers, self._sample.policy, is_sharded(self._denoisers)
-        found, doubts = causes.local(denoisers, self._rollout, self._rows, self._watch), []
+        found, doubts = causes.in_settings(denoisers, self._rollout, self._rows, self._watch), []
         if not (self._unserved and self._extra):
             lower = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)
             found, doubts = found + lower.causes, lower.doubts
         if sharded:
-            return found + own + self._left_behind + causes.trained(causes.unpushed(denoisers, policy.base)), doubts
-        return found + own + weight_causes(denoisers, policy.base, policy.weights_version), doubts
+            unpushed = weight_causes.unpushed_names(denoisers, policy.base)
+            return found + own + self._left_behind + weight_causes.unpushed_cause(unpushed), doubts
+        return found + own + weight_causes.differences(denoisers, policy.base, policy.weights_version), doubts
 
     def _rounding(self) -> float:
         """The largest gap that another order of summing explains, by the narrowest format that is computed in."""

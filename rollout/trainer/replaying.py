@@ -1,13 +1,13 @@
 """Scoring a rollout again, with gradients."""
 
 import itertools
-import warnings
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from lora.errors import check_flags, quoted
+from lora.warning import warn_caller
 from rollout.families import Denoisers, family_named
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, finite_among, samples_of
@@ -187,4 +187,4 @@ def check_call(rollout: Any, guidance: str = "full") -> None:
 
 def _warn_of_dropout(denoisers: Denoisers) -> None:
     for cause in causes.dropout(denoisers):
-        warnings.warn(cause, stacklevel=3)
+        warn_caller(cause)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lora import marks
+from lora.peft import marks
+from lora.peft.layers import ActiveAdapter, active_adapters, fsdp_dtype
 from rollout.families import Denoisers
-from rollout.peft_layers import PeftAdapter, active_in
 from rollout.policy import Applied
+from rollout.runners.loaded_adapters import tensor_hash
 from rollout.sampling.spec import Sample
-from rollout.trainer import causes
 from rollout.trainer.batching import spec_of
 
 
@@ -23,16 +23,16 @@ class Differences:
 
 @dataclass(eq=False)
 class _Own:
-    """One of the trainer's. It has no digests where they could not be taken."""
+    """One of the trainer's adapters. It has no digests where they could not be taken."""
 
-    adapter: PeftAdapter
+    adapter: ActiveAdapter
     weight: float
     scales: dict[str, float] = field(default_factory=dict)  # each digest that it goes by, and its scale as that one
     parts: dict[str, str] = field(default_factory=dict)  # by denoiser, without the weight
 
 
 class _Entry(NamedTuple):
-    """One of the engine's."""
+    """One of the engine's adapters."""
 
     applied: Applied
     parts: tuple[tuple[str, str], ...] | None = None  # on the trainer's denoisers, if it was loaded into the pipeline
@@ -45,11 +45,11 @@ class _Entry(NamedTuple):
 
 
 def differences(model: Any, denoisers: Denoisers, sample: Sample, *, hashing: bool) -> Differences:
-    """The trained adapter's own values and scale are left to the caller.
+    """Compare the two stacks, but for the trained adapter's own values and scale.
 
     `hashing` reads the adapters. Under FSDP2 that gathers, in the same way whatever the sample is.
     """
-    owns = [_own(model, denoisers, adapter, hashing) for adapter in active_in(denoisers.modules)]
+    owns = [_own(model, denoisers, adapter, hashing) for adapter in active_adapters(denoisers.modules)]
     owns = [own for own in owns if own.weight]
     entries, trained = _entries(denoisers, sample), sample.policy.trained
     pairs = _paired(denoisers, entries, owns, trained)
@@ -77,22 +77,23 @@ def count_applied(denoisers: Denoisers, sample: Sample) -> int:
     return len(_entries(denoisers, sample))
 
 
-def _own(model: Any, denoisers: Denoisers, adapter: PeftAdapter, hashing: bool) -> _Own:
+def _own(model: Any, denoisers: Denoisers, adapter: ActiveAdapter, hashing: bool) -> _Own:
     own = _Own(adapter, adapter.weight())
     if not hashing:
         return own
     roots = list(adapter.roots.values())
-    dtype = causes.computing_dtype(roots[0], adapter.name)
+    dtype = fsdp_dtype(roots[0], adapter.name)
     sources = {id(source): source for source in (model, dict(adapter.roots), *roots)}.values()
 
     def digests() -> set[str]:
-        return {digest for source in sources for digest in marks.digests_of(source, adapter.name, dtype=dtype)}
+        snapshots = (marks.try_snapshot(source, adapter.name, dtype=dtype) for source in sources)
+        return {digest for layers in snapshots for digest in marks.digests_of(layers)}
 
     own.scales = dict.fromkeys(digests(), 1.0)
     with adapter.unweighted():
         if own.weight != 1:
             own.scales |= dict.fromkeys(digests(), own.weight)
-        own.parts = {name: adapter.within(name).tensor_hash(dtype) for name in adapter.roots}
+        own.parts = {name: tensor_hash(adapter.within(name), dtype) for name in adapter.roots}
     return own
 
 
@@ -108,7 +109,7 @@ def _entries(denoisers: Denoisers, sample: Sample) -> list[_Entry]:
 def _paired(
     denoisers: Denoisers, entries: list[_Entry], owns: list[_Own], trained: Applied | None
 ) -> dict[_Entry, _Own]:
-    """Names need not agree between the two sides, so the surest signs go first."""
+    """Pair the engine's adapters with the trainer's. Their names need not agree, so the surest signs go first."""
 
     def snapshot(entry: _Entry, own: _Own) -> bool:
         found = (marks.find(model, entry.applied.digest) for model in denoisers.modules.values())
@@ -130,7 +131,7 @@ def _paired(
 
 
 def _reordered(wanted: list[_Own], owns: list[_Own]) -> bool:
-    """It matters only between two that share a layer."""
+    """Whether two adapters that share a layer are added in another order."""
     return any(
         owns.index(first) > owns.index(second) and not set(first.adapter.sites).isdisjoint(second.adapter.sites)
         for first, second in itertools.combinations(wanted, 2)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save
 
 import lora
-from lora import wire
+from lora.adapter import from_bytes, to_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -233,7 +233,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path):
         except lora.AdapterError as error:
             message = str(error)
         else:
-            assert wire.from_bytes(*wire.to_bytes(adapter), adapter.digest).ranks == adapter.ranks
+            assert from_bytes(*to_bytes(adapter), adapter.digest).ranks == adapter.ranks
             outcomes["loaded"] += 1
             continue
         assert 0 < len(message) < 2000

@@ -12,8 +12,8 @@ from torch import nn
 
 import lora
 import weightsync
-from lora import marks
 from lora.adapter import from_trainer
+from lora.peft import marks
 from tests.support import tiny
 from tests.support.adapters import LAYERS, net, with_peft
 from tests.support.foreign import KOHYA, PEFT, assert_same_layers, by_diffusers, by_us, merged, written
@@ -217,7 +217,7 @@ def test_a_trainers_16_bit_factors_keep_their_dtype_and_a_files_follow_the_layer
     taken, state = lora.Adapter.from_peft(trainer), peft.get_peft_model_state_dict(trainer)
     given = lora.Adapter.from_state_dict(state, config)
     assert from_trainer(state, config).digest == taken.digest != given.digest
-    assert marks.digests_of(trainer, "default") == {taken.digest, given.digest}
+    assert marks.digests_of(marks.try_snapshot(trainer, "default")) == {taken.digest, given.digest}
     widened = trainer.float()(x)
     assert not torch.equal(as_trained, widened)
     for number, (adapter, expected) in enumerate([(taken, as_trained), (given, widened)]):

@@ -7,7 +7,7 @@ from torch import nn
 
 import lora
 from lora import flat
-from lora.formats import live
+from lora.peft import snapshot
 from tests.support.adapters import net, with_peft
 
 
@@ -28,7 +28,7 @@ def test_chunks_hold_what_torch_would_have_joined(monkeypatch, width, dtype):
     monkeypatch.setattr(flat, "allocate", lambda nbytes: torch.full((nbytes,), 7, dtype=torch.uint8))  # used pages
     model = trainer(width, dtype=dtype)
     first(model).float()
-    layers = live.snapshot(model, "default", None, None)
+    layers = snapshot.snapshot(model, "default", None, None)
     assert flat.gather_checked(layers)[1].equal(flat.gather(layers)[1])
 
 
@@ -62,7 +62,7 @@ def test_a_change_since_the_last_snapshot_is_seen(change):
         torch.manual_seed(1)
         change(first(model))
     after = lora.Adapter.from_peft(seen)
-    live._described.cache_clear(), flat._arranged.cache_clear()
+    snapshot._described.cache_clear(), flat._arranged.cache_clear()
     assert before.digest != after.digest == lora.Adapter.from_peft(fresh).digest
 
 

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 
 from lora import flat, fsdp, models
 from lora.errors import AdapterError
-from lora.formats import live
 from lora.formats.state_dict import Layers, is_narrow
 from lora.layout import DTYPES, Layer, Layout
+from lora.names import chosen_components
+from lora.peft.layers import local_tensor, lora_factors, lora_layers
+from lora.peft.snapshot import snapshot
 
 _KEPT = 32  # for each model
 _PROBE = 64  # elements
@@ -42,14 +44,14 @@ class Mark:
         return self.dtype or getattr(self.probe, "dtype", None)
 
     def may_hold(self, model: nn.Module) -> Tensor | None:
-        """False, on the device and with no wait for it, if training has moved the probe."""
+        """Whether the probe is unchanged, as a tensor on the device, so with no wait. None if it cannot tell."""
         now = _probe(model, self.adapter_name, fsdp.shards_of(model))
         if now is None or self.probe is None or now.shape != self.probe.shape:
             return None
         return (now == self.probe.to(now.device, now.dtype, non_blocking=self.probe.is_cpu)).all()
 
     def holds(self, model: nn.Module) -> bool:
-        """This reads the whole adapter, or this rank's part of it."""
+        """Whether the model still has this snapshot. This reads the whole adapter, or this rank's part of it."""
         shards = fsdp.shards_of(model)
         now = _probe(model, self.adapter_name, shards)
         if now is not None and self.probe is not None and now.dtype != self.probe.dtype:
@@ -63,7 +65,7 @@ class Mark:
             if root is not None:
                 roots[name] = root
         source = roots.get("", roots) if len(roots) == len(self.roots) else model
-        return digest_of(source, self.adapter_name, self.component, self.dtype) == self.digest
+        return digest_of(try_snapshot(source, self.adapter_name, self.component, self.dtype)) == self.digest
 
 
 # By a model's first LoRA layer, which is the same object through any wrapper.
@@ -81,7 +83,7 @@ class Reading:
 
     def is_from(self, layer: Any, adapter_name: str, *, rounded: bool) -> bool:
         """Whether the first layer has the values of PEFT's `layer`, perhaps `rounded`. That must not be sharded."""
-        for role, factor in zip(("down", "up"), live.factors_of(layer, adapter_name), strict=False):
+        for role, factor in zip(("down", "up"), lora_factors(layer, adapter_name), strict=False):
             own, probe = factor.weight.detach().flatten()[:_PROBE], self.probe[role]
             if rounded:
                 own = own.to(probe.dtype)
@@ -109,14 +111,14 @@ def reading_of(digest: str) -> Reading | None:
 
 def leave(model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> None:
     """Mark each component that a snapshot with these arguments has just read."""
-    roots = live.roots_of(model, component)
-    roots = {name: root for name, root in roots.items() if next(live.layers_with(root, adapter_name), None)}
+    roots = chosen_components(model, component)
+    roots = {name: root for name, root in roots.items() if next(lora_layers(root, adapter_name), None)}
     references = {name: weakref.ref(root) for name, root in roots.items()}
     for root in roots.values():
         shards = fsdp.shards_of(root)
         hashed = _hash_shards(root, adapter_name, shards) if shards else None
         probe = _probe(root, adapter_name, shards)
-        marks = _marks.setdefault(next(live.layers_with(root, None)), {})
+        marks = _marks.setdefault(next(lora_layers(root)), {})
         marks.pop(digest, None)
         marks[digest] = Mark(digest, adapter_name, component, dtype, references, probe, hashed)
         if len(marks) > _KEPT:
@@ -124,59 +126,45 @@ def leave(model: Any, digest: str, adapter_name: str, component: str | None, dty
 
 
 def find(model: nn.Module, digest: str) -> Mark | None:
-    first = next(live.layers_with(model, None), None)
+    """The mark that a snapshot with this digest left on the model, if it is among the last few."""
+    first = next(lora_layers(model), None)
     return None if first is None else _marks.get(first, {}).get(digest)
 
 
-def digest_of(
-    model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None, scale: float = 1.0
-) -> str | None:
-    """The digest of the adapter that the model would be `scale` times, if it has one. Under FSDP2 this gathers."""
+def try_snapshot(
+    model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None
+) -> Layers:
+    """A snapshot, or no layers where `Adapter.from_peft` would refuse. Under FSDP2 this gathers."""
     try:
-        return _digest(_snapshot(model, adapter_name, component, dtype, scale))
+        return snapshot(model, adapter_name, component, dtype)
+    except AdapterError:
+        return []
+
+
+def digest_of(layers: Layers) -> str | None:
+    """The digest that an `Adapter` of these layers would have, or None if they make no adapter."""
+    try:
+        return flat.examine(*flat.gather(layers))[0]
     except AdapterError:
         return None
 
 
-def digests_of(
-    model: Any,
-    adapter_name: str,
-    component: str | None = None,
-    dtype: torch.dtype | None = None,
-    scale: float | None = 1.0,
-) -> set[str]:
-    """`digest_of`, and what the same tensors get through a file or a state dict, with or without the adapter's name.
+def digests_of(layers: Layers, scale: float | None = 1.0) -> set[str]:
+    """Each digest that an adapter may have if these layers are it, applied at `scale`.
 
-    With a `scale` of None, they come without their config, and so are read with alpha equal to rank.
+    It may have come from `from_peft`, or through a file or a state dict, with or without the adapter's name.
+    With a `scale` of None it came without its config, and so was read with alpha equal to rank.
     """
-    try:
-        taken = _snapshot(model, adapter_name, component, dtype, scale)
-        saved = [(layer._replace(follows=is_narrow(parts)), parts) for layer, parts in taken]
-        named = [(layer._replace(live=models.depends_on_live_keys(layer.name)), parts) for layer, parts in saved]
-        distinct = {tuple(layer for layer, _ in layers): layers for layers in (taken, saved, named)}
-        return set(map(_digest, distinct.values()))
-    except AdapterError:
-        return set()
-
-
-def _snapshot(
-    model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, scale: float | None
-) -> Layers:
-    layers = live.snapshot(model, adapter_name, component, dtype)
-    return [(layer._replace(scale=1.0 if scale is None else layer.scale / scale), parts) for layer, parts in layers]
-
-
-def _digest(layers: Layers) -> str:
-    return flat.examine(*flat.gather(layers))[0]
-
-
-def _local(module: nn.Module, name: str, shards: fsdp.Shards) -> Tensor:
-    return shards[module, name].local if (module, name) in shards else getattr(module, name).detach()
+    taken = [(layer._replace(scale=1.0 if scale is None else layer.scale / scale), parts) for layer, parts in layers]
+    saved = [(layer._replace(follows=is_narrow(parts)), parts) for layer, parts in taken]
+    named = [(layer._replace(live=models.depends_on_live_keys(layer.name)), parts) for layer, parts in saved]
+    distinct = {tuple(layer for layer, _ in form): form for form in (taken, saved, named)}
+    return set(filter(None, map(digest_of, distinct.values())))
 
 
 def _probe(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> Tensor | None:
-    for layer in live.layers_with(model, adapter_name):
-        up = _local(live.factors_of(layer, adapter_name)[1], "weight", shards)
+    for layer in lora_layers(model, adapter_name):
+        up = local_tensor(lora_factors(layer, adapter_name)[1], "weight", shards)
         if up.numel():
             return up.flatten()[:_PROBE].clone()
     return None
@@ -184,12 +172,12 @@ def _probe(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> Tensor |
 
 def _hash_shards(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> str:
     scales, pieces = [], []
-    for layer in live.layers_with(model, adapter_name):
+    for layer in lora_layers(model, adapter_name):
         scales.append(float(layer.scaling[adapter_name]))
-        for factor in live.factors_of(layer, adapter_name):
+        for factor in lora_factors(layer, adapter_name):
             for name in ("weight", "bias"):
                 if (factor, name) in shards or factor._parameters.get(name) is not None:
-                    pieces.append(_local(factor, name, shards).flatten())
+                    pieces.append(local_tensor(factor, name, shards).flatten())
     joined = torch.cat([piece.to(pieces[0].device, torch.float32) for piece in pieces]).cpu()
     hasher = xxhash.xxh3_128(repr(scales).encode())
     hasher.update(joined.numpy().data)

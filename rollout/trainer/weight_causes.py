@@ -1,6 +1,6 @@
-"""A trainer's weights, LoRA's aside, against those that the engine had when it made a rollout."""
+"""Where a trainer's weights, LoRA's aside, differ from those that the engine had when it made a rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,18 +12,18 @@ from weightsync.weights.marks import Trained, trained_in
 
 
 def pushed_weights(denoisers: Denoisers, policy: Policy) -> list[Trained]:
-    """Those that are being trained. No value is read."""
+    """The trained weights that an update had set on the engine. No value is read."""
     if not (policy.base and policy.base.pushed):
         return []
     return [weight for weight in trained_in(denoisers.modules) if weight.tensor.name in policy.base.pushed]
 
 
 def are_unchanged(weights: list[Trained], policy: Policy) -> bool:
-    """A rank with no part of any cannot tell."""
-    return not weights or (any(weight.size for weight in weights) and not any(moved(weights, policy)))
+    """Whether the weights are as they were pushed. A rank with no part of any cannot tell, and says no."""
+    return not weights or (any(weight.size for weight in weights) and not any(moved_names(weights, policy)))
 
 
-def moved(weights: list[Trained], policy: Policy) -> Iterator[str]:
+def moved_names(weights: list[Trained], policy: Policy) -> Iterator[str]:
     """The names of those that are not as pushed. Smallest first, so that after an optimiser step little is read."""
     assert policy.base is not None
     for weight in sorted((weight for weight in weights if weight.size), key=lambda weight: weight.size):
@@ -32,12 +32,36 @@ def moved(weights: list[Trained], policy: Policy) -> Iterator[str]:
             yield weight.tensor.name
 
 
-def weight_causes(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
-    """This hashes every weight, and under FSDP2 gathers them."""
+def unpushed_names(denoisers: Denoisers, base: Base | None) -> list[str]:
+    """The names of the weights that require grad, and that no update had set."""
+    pushed = base.pushed if base else ()
+    return [tensor.name for tensor in base_tensors(denoisers.modules) if tensor.trained and tensor.name not in pushed]
+
+
+def unpushed_cause(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    return [
+        "trained parameters outside the adapter never reach the engine unless they are pushed: "
+        f"{causes.some_of(names)}. Freeze them with requires_grad_(False), or push them with update_weights"
+    ]
+
+
+def moved_cause(names: Sequence[str], weights_version: int | None) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"trained weights have changed since weights version {weights_version}, as after an optimiser step or an EMA "
+        f"swap: {causes.some_of(names)}. Push them again with update_weights"
+    ]
+
+
+def differences(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
+    """Name the weights that differ from the engine's. This hashes every weight, and under FSDP2 gathers them."""
     # Read first, whatever the rollout has: the other ranks are gathering too.
     own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
     if base is None or causes.by_vllm_omni(base):
-        return causes.trained(causes.unpushed(denoisers, base)) if weights_version is None else []
+        return unpushed_cause(unpushed_names(denoisers, base)) if weights_version is None else []
     changed = []
     for name, (tensor, digest) in own.items():
         theirs = base.weights.get(name)
@@ -52,8 +76,8 @@ def weight_causes(denoisers: Denoisers, base: Base | None, weights_version: int 
     if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
         other, trained = other + trained, []
         advice = ". If they are being trained, push them with update_weights"
-    found = causes.moved([name for name in trained if name in base.pushed] + buffers, weights_version)
-    found += causes.trained([name for name in trained if name not in base.pushed])
+    found = moved_cause([name for name in trained if name in base.pushed] + buffers, weights_version)
+    found += unpushed_cause([name for name in trained if name not in base.pushed])
     if other:
         found.append(f"other base weights: the trainer's differ from the engine's in {causes.some_of(other)}{advice}")
     return found

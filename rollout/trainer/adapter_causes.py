@@ -1,0 +1,235 @@
+"""Deciding whether the trainer holds the adapter that made a rollout, for `replay`'s check and for `diagnose`.
+
+Three things can show that it does, and they are tried in this order:
+
+1. a mark, which `from_peft` left on this model;
+2. the digest of a snapshot, if the push came from another process;
+3. what this process remembers of a state dict or a file, if that lost some of the trainer's layers, scales or dtype.
+
+Only `take_snapshots` can involve a collective.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lora import fsdp
+from lora.formats.state_dict import Layers
+from lora.layout import Layer
+from lora.names import DENOISERS, components_of, joined, unwrapped
+from lora.peft import layers, marks
+from rollout.families import Denoisers
+from rollout.policy import Applied
+from rollout.trainer.batching import is_sharded
+from rollout.trainer.causes import some_of
+from weightsync.base_tensors import dtype_name
+
+_GUESSED_SCALE = (
+    "a guessed scale: the engine has the trainer's tensors with alpha equal to rank, as a state dict or a file with no "
+    "config is read. Push Adapter.from_peft(model), or give from_state_dict the LoraConfig"
+)
+
+
+class Snapshot(NamedTuple):
+    """One of the trainer's LoRAs, as its parameters are stored and as its forward pass sees them."""
+
+    stored: Layers
+    computed: Layers
+
+
+class Match(NamedTuple):
+    """The finding that the engine's adapter was made of the trainer's."""
+
+    causes: list[str]  # why they compute differently all the same
+    misread: bool = False  # something was lost on the way, so the engine's is another adapter
+
+
+def take_snapshots(model: Any, denoisers: Denoisers) -> dict[str, Snapshot]:
+    """Snapshot each LoRA that is on. Under FSDP2 this gathers, in the same way whatever a rank's rollout is."""
+    first = next(iter(denoisers.modules.values()))
+    snapshots = {}
+    for name in layers.enabled_lora_names(denoisers.modules.values()):
+        stored = marks.try_snapshot(model, name)
+        dtype = layers.fsdp_dtype(first, name)
+        snapshots[name] = Snapshot(stored, marks.try_snapshot(model, name, dtype=dtype) if dtype else stored)
+    return snapshots
+
+
+def marks_of(denoisers: Denoisers, trained: Applied) -> dict[nn.Module, marks.Mark]:
+    """The marks that the snapshot of the engine's adapter left on these denoisers."""
+    found = {denoiser: marks.find(denoiser, trained.digest) for denoiser in denoisers.modules.values()}
+    return {denoiser: mark for denoiser, mark in found.items() if mark}
+
+
+def match(
+    model: Any, denoisers: Denoisers, trained: Applied, snapshots: Mapping[str, Snapshot], *, exact: bool
+) -> Match | None:
+    """Find the engine's adapter in the trainer, or return None if the trainer has another one.
+
+    `snapshots` may be empty. Without `exact`, a misreading that only rounds is passed over.
+    """
+    marked = marks_of(denoisers, trained)
+    causes = _by_marks(model, denoisers, trained, marked) if marked else None
+    if causes is None:
+        causes = _by_digest(denoisers, trained, snapshots)
+    if causes is not None:
+        return Match(left_out(denoisers, trained) + causes)
+    if not marked and (causes := _by_reading(denoisers, trained, exact)):
+        return Match(causes, misread=True)
+    if any(trained.digest in marks.digests_of(one.computed, None) for one in snapshots.values()):
+        return Match([_GUESSED_SCALE], misread=True)  # read by another process
+    return None
+
+
+def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
+    """Name the denoisers that have the trained adapter too, but were not in the snapshot that was pushed."""
+    marked = marks_of(denoisers, trained)
+    adapter_name = next((mark.adapter_name for mark in marked.values()), None)
+    return [
+        f"an adapter that was not served: the trainer's {name} has {adapter_name!r} too, and the push left that out. "
+        "Call Adapter.from_peft on an object that has all the denoisers"
+        for name, denoiser in denoisers.modules.items()
+        if adapter_name and denoiser not in marked and next(layers.lora_layers(denoiser, adapter_name), None)
+    ]
+
+
+def _by_marks(
+    model: Any, denoisers: Denoisers, trained: Applied, marked: Mapping[nn.Module, marks.Mark]
+) -> list[str] | None:
+    def all_hold() -> bool:
+        return all(mark.holds(denoiser) for denoiser, mark in marked.items())
+
+    enabled = layers.enabled_lora_names(denoisers.modules.values())
+    if any(mark.adapter_name not in enabled for mark in marked.values()):
+        return None
+    denoiser, mark = next(iter(marked.items()))
+    causes = _other_dtype(denoiser, mark.adapter_name, mark.pushed_dtype)
+    with _without_weight(model, denoisers, trained) as weighted:
+        if mark.adapter_name in weighted and all_hold():
+            return causes
+    return causes + _unapplied_scale(trained) if all_hold() else None
+
+
+def _by_digest(denoisers: Denoisers, trained: Applied, snapshots: Mapping[str, Snapshot]) -> list[str] | None:
+    scale = trained.scale or 1.0
+    if scale != 1 and any(trained.digest in marks.digests_of(one.computed, scale) for one in snapshots.values()):
+        return []
+    if any(trained.digest in marks.digests_of(one.computed) for one in snapshots.values()):
+        return _unapplied_scale(trained)
+    first = next(iter(denoisers.modules.values()))
+    for name, one in snapshots.items():
+        if one.stored is not one.computed and trained.digest in marks.digests_of(one.stored):
+            return _other_dtype(first, name, None) + _unapplied_scale(trained)
+    return None
+
+
+def _by_reading(denoisers: Denoisers, trained: Applied, exact: bool) -> list[str]:
+    """Say what a pushed state dict or file lost of an adapter that the trainer has on, if it was made of one.
+
+    A sharded trainer has no whole tensors to compare, so there the layers' names and ranks must show it.
+    """
+    reading = marks.reading_of(trained.digest)
+    if reading is None:
+        return []
+    sharded, candidates = is_sharded(denoisers), []
+    for adapter in layers.active_adapters(denoisers.modules):
+        own = {(site.component, unwrapped(site.path)): site.layer for site in adapter.sites}
+        own = {place: layer for place, layer in own.items() if adapter.name in layers.lora_names(layer)}
+        pushed = {_place(layer, denoisers): layer for layer in reading.layers}
+        if not all(place in own and _has_rank(own[place], adapter.name, layer) for place, layer in pushed.items()):
+            continue
+        first = next(iter(pushed))
+        if not sharded and not reading.is_from(own[first], adapter.name, rounded=True):
+            continue
+        found = _missing([joined(*place) for place in own if place not in pushed])
+        found += _rescaled(adapter, {layer: own[place] for place, layer in pushed.items()}, trained)
+        if exact:  # another dtype only rounds
+            dtype = reading.probe["down"].dtype
+            if pushed[first].follows and (sharded or reading.is_from(own[first], adapter.name, rounded=False)):
+                dtype = denoisers.dtype(first[0])  # nothing was lost, and the engine computes in its layer's
+            found += _other_dtype(denoisers.modules[first[0]], adapter.name, dtype)
+        candidates.append(found)
+    return min(candidates, key=len, default=[])
+
+
+def _place(layer: Layer, denoisers: Denoisers) -> tuple[str, str]:
+    is_main = layer.component in ("", *DENOISERS) and layer.component not in denoisers.modules
+    return next(iter(denoisers.modules)) if is_main else layer.component, layer.name
+
+
+def _has_rank(own: Any, adapter_name: str, pushed: Layer) -> bool:
+    return bool(pushed.targets) or own.r[adapter_name] == pushed.rank
+
+
+def _missing(paths: list[str]) -> list[str]:
+    if not paths:
+        return []
+    return [
+        f"a partial adapter: the state dict or file that was pushed lacks the trainer's {some_of(paths)}. "
+        "Push Adapter.from_peft(model)"
+    ]
+
+
+def _rescaled(adapter: layers.ActiveAdapter, pairs: dict[Layer, Any], trained: Applied) -> list[str]:
+    """Compare the scales. A weight from `set_adapters` may be in the pushed ones, in the request's, or in neither."""
+
+    def unlike(factor: float) -> list[Layer]:
+        return [
+            layer
+            for layer, own in pairs.items()
+            if not layer.targets and not math.isclose(layer.scale * factor, own.scaling[adapter.name], rel_tol=1e-6)
+        ]
+
+    others = min(map(unlike, (1.0, trained.scale or 1.0, adapter.weight())), key=len)
+    if not others:
+        return []
+    if all(layer.scale == 1 for layer in pairs):
+        return [_GUESSED_SCALE]
+    first = others[0]
+    return [
+        f"another scale: the engine has {first.path} at {first.scale:g}, and the trainer at "
+        f"{pairs[first].scaling[adapter.name]:g}. The config that came with the pushed tensors has another lora_alpha, "
+        "alpha_pattern or use_rslora. Push Adapter.from_peft(model)"
+    ]
+
+
+def _other_dtype(denoiser: nn.Module, adapter_name: str, pushed: torch.dtype | None) -> list[str]:
+    """Compare the factors' dtypes. `pushed` is the engine's, or None if it has them as the trainer stores them."""
+    layer = next(layers.lora_layers(denoiser, adapter_name), None)
+    if layer is None:
+        return []
+    down = layers.lora_factors(layer, adapter_name)[0]
+    stored = layers.local_tensor(down, "weight", fsdp.shards_of(denoiser)).dtype
+    own = layers.fsdp_dtype(denoiser, adapter_name) or stored
+    theirs = pushed or stored
+    if own == theirs:
+        return []
+    return [
+        f"another dtype: the trainer computes the adapter in {dtype_name(own)}, and the engine was given it in "
+        f"{dtype_name(theirs)}. Push Adapter.from_peft(model, dtype={own})"
+    ]
+
+
+def _unapplied_scale(trained: Applied) -> list[str]:
+    if trained.scale in (None, 1):
+        return []
+    return [
+        f"the rollout was made with lora_scale={trained.scale:g}, or that scale for {trained.name!r} in its stack, "
+        "which the trainer does not apply. Sample at 1"
+    ]
+
+
+@contextlib.contextmanager
+def _without_weight(model: Any, denoisers: Denoisers, trained: Applied) -> Iterator[set[str]]:
+    """Take the rollout's scale off the adapters to which `set_adapters` gave it, and yield their names."""
+    roots = dict(denoisers.modules) if isinstance(model, nn.Module) else components_of(model)
+    adapters = [] if trained.scale in (None, 1) else layers.active_adapters(roots)
+    weighted = [adapter for adapter in adapters if adapter.weight() == trained.scale]
+    with contextlib.ExitStack() as stack:
+        for adapter in weighted:
+            stack.enter_context(adapter.unweighted())
+        yield {adapter.name for adapter in weighted}
