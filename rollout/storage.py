@@ -20,6 +20,7 @@ from lora.tensor_files import opened, write_whole
 from rollout import schema
 from rollout.sampling.spec import Conditioning, Sample
 from rollout.schema import FORMAT, Row
+from weightsync.base_tensors import dtype_name
 
 _ENTRY = "lorasync.rollout"
 _DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError)
@@ -79,7 +80,7 @@ def _flattened(conditionings: Iterable[Conditioning]) -> tuple[dict[str, Tensor]
     for conditioning in conditionings:
         for tensor in conditioning.values():
             if id(tensor) not in places:
-                dtype = str(tensor.dtype).removeprefix("torch.")
+                dtype = dtype_name(tensor.dtype)
                 places[id(tensor)] = dtype, len(pieces[dtype])
                 pieces[dtype].append(tensor)
         rows.append({name: places[id(tensor)] for name, tensor in conditioning.items()})

@@ -18,8 +18,7 @@ from safetensors.torch import load_file
 import lora
 import rollout
 import weightsync
-from lora import wire
-from lora.adapter import layout_in
+from lora.adapter import layout_in, write_native
 from rollout import base_weights
 from rollout.cli import demo_state
 from tests.support import engines, tiny
@@ -124,7 +123,7 @@ def test_an_update_and_adapter_files_of_format_2_keep_their_flags_and_are_writte
         assert (adapter.digest, adapter.scales) == (with_lokr.digest, {"unet.a": 1.5, "b": 1.0})
         assert [layer.follows for layer in layout_in(adapter).layers] == [True, False]
     assert lora.Adapter.load(second / "diffusers.safetensors").digest == plain.digest
-    wire.write_file(with_lokr, tmp_path / "native.safetensors")
+    write_native(with_lokr, tmp_path / "native.safetensors")
     plain.save_diffusers(tmp_path / "diffusers.safetensors")
     for name in ("native.safetensors", "diffusers.safetensors"):
         assert_same_file(tmp_path / name, second / name)
