@@ -45,6 +45,7 @@ class Shadow:
             }
         if refusal == QUANTISED and not hasattr(module, "weight"):  # its codes have another name
             fields["_parameters"]["weight"] = _refusing(torch.empty(0, device="meta"), QUANTISED)
+        fields["_modules"] = dict(module._modules)  # its own, even if the model's table is a subclass of dict
         experts = experts_in(module)
         for name, child in module._modules.items():
             if child is not None:
