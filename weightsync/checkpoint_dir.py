@@ -18,7 +18,7 @@ from weightsync.checkpoints import Checkpoints, Draft, beside_a_writer, files_in
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairings
 from weightsync.update import Update
-from weightsync.versions import Stamp, abandoned_by
+from weightsync.versions import Receipt, Stamp, abandoned_by
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.update import WeightsUpdate
 
@@ -64,9 +64,10 @@ class CheckpointDir:
 
         return beside_a_writer(attempt, self._files)
 
-    def newest_weights(self) -> WeightsUpdate:
-        """The sum that it resumed from, with all that it has stored since."""
-        if not (update := self._weights.newest()):
+    def newest(self, receipt: Receipt) -> Update | WeightsUpdate:
+        """Read the newest checkpoint of that adapter, or the sum of the weights that it has resumed and stored."""
+        update = self._weights.newest() if receipt.is_weights else self.checkpoints.newest(receipt.name)
+        if not update:
             raise UpdateError(f"{self.checkpoints.root} has no checkpoint of the weights")
         return update
 

@@ -1,7 +1,13 @@
-"""One version of one adapter, as a manifest and a flat buffer. Nothing else crosses the wire."""
+"""What every update has in common, and an adapter's update: a manifest and one flat buffer.
 
+The other kind, an update of weights, is in `weights/update.py`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgpack
 import numpy as np
@@ -9,74 +15,147 @@ import xxhash
 
 from lora import Adapter, AdapterError, wire
 from lora.errors import quoted
+from weightsync import refs
 from weightsync.errors import UpdateError
-from weightsync.versions import checked_version
+from weightsync.versions import Header, checked_version
+
+if TYPE_CHECKING:
+    from weightsync.weights.update import WeightsUpdate
 
 FORMAT = 2  # the newest; an update has the oldest that can hold its layout
 
 
+class AnyUpdate:
+    """An update of an adapter or of weights, whose bytes are in this process or in Ray's object store."""
+
+    is_weights = False
+    owner: str | None = None  # the Ray worker id of the process that published it
+    header: Header
+
+    @property
+    def name(self) -> str:
+        """The name under which the adapter is served, or "weights"."""
+        return self.header.name
+
+    @property
+    def version(self) -> int:
+        """The number that orders the updates of this adapter, or of the weights."""
+        return self.header.version
+
+    @property
+    def digest(self) -> str:
+        """The hash of the adapter, or of the tensors' names, dtypes, shapes and values, as the manifest states it."""
+        return self.header.digest
+
+    def fetched(self, timeout: float) -> "Update | WeightsUpdate":
+        """Return the update in a form that this process can read. Bytes that take over `timeout` seconds are lost."""
+        raise NotImplementedError
+
+    def published(self) -> "AnyUpdate":
+        """Return refs to the update in Ray's object store, putting it there if need be."""
+        return self
+
+    def renamed(self, full_names: Sequence[str]) -> Self:
+        """Return the update under the name that each of its tensors has on an engine. An adapter keeps its own."""
+        return self
+
+
+def sealed(format: int, fields: dict[str, Any], covered: bytes) -> bytes:
+    """Encode a manifest of either kind: its format version, its `fields`, and a checksum of `covered`."""
+    return msgpack.packb({"format": format, **fields, "checksum": xxhash.xxh3_64_hexdigest(covered)})
+
+
+@contextlib.contextmanager
+def unsealed(encoded: bytes, newest_format: int, covered: Callable[[Any], bytes]) -> Iterator[dict[str, Any]]:
+    """Give the fields of what `sealed` wrote. Any fault in them, here or in the block, raises `UpdateError`."""
+    try:
+        fields = msgpack.unpackb(encoded)
+        if fields["format"] not in range(1, newest_format + 1):
+            raise UpdateError(
+                f"the update has format version {fields['format']!r}, and this lorasync reads up to {newest_format}: "
+                "it is corrupt, or from a newer release"
+            )
+        if fields["checksum"] != xxhash.xxh3_64_hexdigest(covered(fields)):
+            raise ValueError("its checksum does not match")
+        yield fields
+    except (ValueError, TypeError, KeyError, IndexError) as error:
+        raise UpdateError(f"the update's manifest is corrupt: {error!r}") from None
+
+
 class Manifest(NamedTuple):
-    """What an update says of itself. `layout` describes the tensors in its buffer."""
+    """What an adapter's update says of itself. The fields and their order are the format."""
 
     name: str
     version: int
-    digest: str
-    layout: bytes
+    digest: str  # of the adapter; the checksum covers the name and the version too
+    layout: bytes  # describes the tensors in the buffer
 
     def encode(self, format: int = 1) -> bytes:
-        """The bytes that `decode` reads. These keys are the format, as is the order of the values in the checksum."""
-        fields = {"name": self.name, "version": self.version, "digest": self.digest, "layout": self.layout}
-        return msgpack.packb({"format": format, **fields, "checksum": self._checksum()})
-
-    def _checksum(self) -> str:
-        """The digest covers the adapter; this covers the name and version too."""
-        return xxhash.xxh3_64_hexdigest(msgpack.packb([self.name, self.version, self.digest, self.layout]))
+        """Return the bytes that `decode` reads."""
+        fields = self._asdict()
+        return sealed(format, fields, _checksummed(fields))
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Manifest":
         """Read what `encode` wrote. Raises `UpdateError` if it is corrupt or of another format."""
-        try:
-            fields = msgpack.unpackb(encoded)
-            if fields["format"] not in range(1, FORMAT + 1):
-                raise UpdateError(
-                    f"the update has format version {fields['format']!r}, and this lorasync reads up to {FORMAT}: "
-                    "it is corrupt, or from a newer release"
-                )
-            manifest = cls(
-                name=fields["name"], version=fields["version"], digest=fields["digest"], layout=fields["layout"]
-            )
-            if fields["checksum"] != manifest._checksum():
-                raise ValueError("its checksum does not match")
-        except (ValueError, TypeError, KeyError) as error:
-            raise UpdateError(f"the update's manifest is corrupt: {error!r}") from None
-        return manifest
+        with unsealed(encoded, FORMAT, _checksummed) as fields:
+            return cls(*(fields[key] for key in cls._fields))
+
+
+def _checksummed(fields: dict[str, Any]) -> bytes:
+    return msgpack.packb([fields[key] for key in Manifest._fields])
 
 
 @dataclass(frozen=True, eq=False)
-class Update:
+class Update(AnyUpdate):
     """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte."""
 
     manifest: bytes = field(repr=False)
     buffer: np.ndarray = field(repr=False)  # uint8
 
-    @property
-    def name(self) -> str:
-        """The name under which the adapter is served."""
-        return Manifest.decode(self.manifest).name
+    @functools.cached_property
+    def header(self) -> Header:
+        """The name, version and digest in the manifest."""
+        manifest = Manifest.decode(self.manifest)
+        return Header(manifest.name, manifest.version, manifest.digest)
 
     @property
-    def version(self) -> int:
-        """The number that orders the updates of this name."""
-        return Manifest.decode(self.manifest).version
+    def nbytes(self) -> int:
+        """The size of the adapter's tensors."""
+        return self.buffer.nbytes
 
-    @property
-    def digest(self) -> str:
-        """The packed adapter's `digest`, as the manifest states it."""
-        return Manifest.decode(self.manifest).digest
+    def fetched(self, timeout: float) -> Self:
+        """Return the update itself."""
+        return self
+
+    def published(self) -> "UpdateRefs":
+        """Put the update in Ray's object store."""
+        header = self.header
+        return UpdateRefs(refs.put(self.manifest), refs.put(self.buffer), header, refs.worker_id())
+
+
+@dataclass(frozen=True)
+class UpdateRefs(AnyUpdate):
+    """An update in Ray's object store, as `publish` makes it, and small enough to pass anywhere.
+
+    The bytes live while it does, and while the process that published it does.
+    """
+
+    manifest: Any  # ray.ObjectRef
+    buffer: Any  # ray.ObjectRef
+    header: Header
+    owner: str | None = None
+
+    def fetched(self, timeout: float) -> Update:
+        """Fetch the bytes within `timeout` seconds, or raise `UpdateError`."""
+        update = Update(*refs.get([self.manifest, self.buffer], self.header.title, timeout))
+        if update.header != self.header:  # the version is checked before the fetch, by the header
+            raise UpdateError(f"{self.header.title} is corrupt: its refs lead to {update.header.title}")
+        return update
 
 
 def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
-    """An update that shares the adapter's buffer, read-only.
+    """Make an update that shares the adapter's buffer, read-only.
 
     `version` is a whole number from 0, and should rise with each update of the same `name`.
     """
@@ -89,13 +168,26 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     return Update(Manifest(name, version, adapter.digest, layout).encode(wire.format_of(adapter)), buffer)
 
 
+def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
+    """`pack` the adapter and put it in Ray's object store, where any process of the cluster can fetch it."""
+    return pack(adapter, version=version, name=name).published()
+
+
+def checked_adapter(source: Any) -> Update | UpdateRefs:
+    """Return what a caller gave `update_lora`, or raise `TypeError` if it is no adapter's update."""
+    if isinstance(source, Update | UpdateRefs):
+        return source
+    hint = "; that is for update_weights" if isinstance(source, AnyUpdate) else ""
+    raise TypeError(f"expected what weightsync.pack or weightsync.publish returns, got {type(source).__name__}{hint}")
+
+
 def unpack(update: Update) -> tuple[Manifest, Adapter]:
     """Verify every byte, or raise `UpdateError`. The adapter reads from the update's buffer."""
     manifest = Manifest.decode(update.manifest)
     try:
         return manifest, wire.from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)
     except AdapterError as error:
-        raise UpdateError(f"version {manifest.version} of {manifest.name!r} is corrupt: {error}") from None
+        raise UpdateError(f"{update.header.title} is corrupt: {error}") from None
 
 
 def _as_bytes(buffer: Any) -> np.ndarray:

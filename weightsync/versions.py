@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from lora.errors import quoted
 from weightsync.errors import UpdateError
@@ -20,11 +20,28 @@ class Receipt:
     version: int | None  # None for the adapter that an engine was started with
     digest: str
     layers: int  # how many bound, which is all of them
+    is_weights: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
 class WeightsReceipt(Receipt):
     """Its name is `WEIGHTS`, which an adapter may have too, and its `layers` are tensors."""
+
+    is_weights: ClassVar[bool] = True
+
+
+class Header(NamedTuple):
+    """What an update claims to be, before any of its bytes has been read."""
+
+    name: str
+    version: int
+    digest: str
+    is_weights: bool = False
+
+    @property
+    def title(self) -> str:
+        """What messages call the update."""
+        return f"version {self.version} of " + ("the weights" if self.is_weights else f"{self.name!r:.200}")
 
 
 class Stamp(NamedTuple):
@@ -58,27 +75,32 @@ def checked_version(version: int) -> int:
 
 
 class Versions:
+    """The latest version that an engine has had of each adapter, and of the weights."""
+
     def __init__(self) -> None:
         # Removing an adapter does not clear its entry: a restarted trainer's old version is stale all the same.
-        self._latest: dict[str, tuple[int, str]] = {}
+        self._latest: dict[tuple[str, bool], Stamp] = {}
 
-    def check(self, name: str, version: int, digest: str, *, rewind: bool) -> None:
-        if rewind or name not in self._latest:
+    def check(self, header: Header, *, rewind: bool) -> None:
+        """Raise `UpdateError` if the update is stale, or gives an earlier one's number to other values."""
+        latest = self._latest.get((header.name, header.is_weights))
+        if rewind or latest is None:
             return
-        latest, known = self._latest[name]
-        if version < latest:
+        if header.version < latest.version:
             raise UpdateError(
-                f"version {version} of {name!r} is stale: the engine has had version {latest}. "
+                f"{header.title} is stale: the engine has had version {latest.version}. "
                 "If the trainer resumed from an older checkpoint, pass rewind=True"
             )
-        if version == latest and digest != known:
+        if header.version == latest.version and header.digest != latest.digest:
             raise UpdateError(
-                f"version {version} of {name!r} was already pushed with the digest {known}, not {digest}; "
+                f"{header.title} was already pushed with the digest {latest.digest}, not {header.digest}; "
                 "give new weights a new version"
             )
 
-    def record(self, name: str, version: int, digest: str) -> None:
-        self._latest[name] = version, digest
+    def record(self, receipt: Receipt) -> None:
+        """Note an update that has been committed."""
+        if receipt.version is not None:
+            self._latest[receipt.name, receipt.is_weights] = Stamp(receipt.version, receipt.digest)
 
 
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:

@@ -5,11 +5,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from rollout.runtime.batch import Plan, Share, Work
 from rollout.runtime.state import Depth
-from weightsync import Receipt, Update, UpdateRefs
+from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
-from weightsync.weights.refs import WeightsRefs
+from weightsync.update import AnyUpdate
 
-Refs = UpdateRefs | WeightsRefs
 Condition = Literal["computing", "idle", "stopped"]
 
 
@@ -51,7 +50,7 @@ class ReplicaClient(Protocol):
 
     async def base_record(self) -> BaseRecord: ...
 
-    async def stage(self, number: int, refs: Refs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
+    async def stage(self, number: int, refs: AnyUpdate, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
         """It waits up to `timeout` for the bytes."""
 
     async def commit(self, number: int, in_use: Collection[Receipt]) -> None: ...
@@ -117,18 +116,18 @@ class UpdateStore(Protocol):
     def has_checkpoints(self) -> bool:
         """The methods from `resume` to `remove` are only for one that has."""
 
-    async def keep(self, source: Update | Refs, timeout: float) -> Refs: ...
+    async def keep(self, source: AnyUpdate, timeout: float) -> AnyUpdate:
+        """Return the group's own refs to an update."""
 
-    async def added(self, total: WeightsRefs | None, later: WeightsRefs) -> WeightsRefs:
-        """The sum of weights that it keeps. Both are left as they are."""
+    async def added(self, updates: Sequence[Any]) -> AnyUpdate:
+        """Return the sum of updates of weights that it keeps. They are left as they are."""
 
-    async def resume(self, base: BaseRecord) -> list[Refs]: ...
+    async def resume(self, base: BaseRecord) -> list[AnyUpdate]: ...
 
-    async def newest(self, name: str) -> UpdateRefs: ...
+    async def newest(self, receipt: Receipt) -> AnyUpdate:
+        """Read back the newest checkpoint of that adapter, or of the weights."""
 
-    async def newest_weights(self) -> WeightsRefs: ...
-
-    async def draft(self, refs: Refs) -> StoredDraft:
+    async def draft(self, refs: AnyUpdate) -> StoredDraft:
         """If this is cancelled, whatever it goes on to write is withdrawn."""
 
     async def remove(self, name: str) -> None: ...

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.cluster.background import spawn
-from rollout.cluster.client import Refs, ReplicaFactory, UpdateStore
+from rollout.cluster.client import ReplicaFactory, UpdateStore
 from rollout.cluster.dispatcher import Dispatcher
 from rollout.cluster.life import Patience, Phase
 from rollout.cluster.membership import Membership
@@ -26,10 +25,7 @@ from rollout.runtime.job import Job
 from rollout.runtime.state import Depth
 from rollout.runtime.tasks import Barrier
 from rollout.runtime.updates import Pushed, take_update
-from weightsync import UpdateRefs
-from weightsync.versions import WEIGHTS
-from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.refs import WeightsRefs
+from weightsync.update import AnyUpdate
 
 _STATUS_SECONDS = 2.0
 
@@ -62,23 +58,30 @@ class Coordinator:
         self._entries: dict[Stamp, Job | Barrier] = {}
 
     async def update_lora(
-        self, stamp: Stamp, refs: UpdateRefs, rewind: bool, timeout: float | None, overtake: bool
+        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, timeout: float | None, overtake: bool
     ) -> Pushed | Cancelled:
-        deadline = Deadline(timeout, asyncio.get_running_loop().time)
-        push = functools.partial(self._push, refs, rewind, deadline)
-        return await self._change(stamp, "update_lora", push, refs.name, overtake, deadline)
+        return await self.push(stamp, refs, rewind, overtake, timeout)
 
     async def update_weights(
-        self, stamp: Stamp, refs: WeightsRefs, rewind: bool, timeout: float | None
+        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, timeout: float | None
     ) -> Pushed | Cancelled:
+        return await self.push(stamp, refs, rewind, False, timeout)
+
+    async def push(
+        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None
+    ) -> Pushed | Cancelled:
+        """Take an update of an adapter or of weights, on all the replicas or none."""
         deadline = Deadline(timeout, asyncio.get_running_loop().time)
 
-        async def push() -> Pushed:
-            receipt = WeightsManifest.decode(refs.manifest).receipt
-            self._replicas.state.check_version(receipt, rewind=rewind)  # before a byte is read
-            return await self._push(refs, rewind, deadline)
+        async def take() -> Pushed:
+            transaction = GroupTransaction(self._replicas, refs, deadline, self._dispatcher.scheduler.adapters_in_use)
+            pushed = await take_update(transaction, refs.header, self._replicas.state, deadline, rewind=rewind)
+            self._metrics.pushed(pushed.receipt, transaction.nbytes)
+            self._membership.show_gauges()
+            return pushed
 
-        return await self._change(stamp, "update_weights", push, WEIGHTS, deadline=deadline)
+        phase = "update_weights" if refs.is_weights else "update_lora"
+        return await self._change(stamp, phase, take, refs.name, overtake, deadline)
 
     async def remove_lora(self, stamp: Stamp, name: str) -> Cancelled | None:
         return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
@@ -165,13 +168,6 @@ class Coordinator:
         await self._membership.close()
         async with self._replicas.changing:  # a change that had begun is now made, or undone
             await self._replicas.store.close()
-
-    async def _push(self, refs: Refs, rewind: bool, deadline: Deadline) -> Pushed:
-        transaction = GroupTransaction(self._replicas, refs, deadline, self._dispatcher.scheduler.adapters_in_use)
-        pushed = await take_update(transaction, self._replicas.state, deadline, rewind=rewind)
-        self._metrics.pushed(pushed.receipt, transaction.nbytes)
-        self._membership.show_gauges()
-        return pushed
 
     async def _change(
         self,

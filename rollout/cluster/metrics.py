@@ -8,7 +8,6 @@ from typing import Any
 from rollout.cluster.carried import Carried
 from rollout.runtime.state import State
 from weightsync import Receipt
-from weightsync.versions import WeightsReceipt
 
 _SECONDS = [0.001, 0.01, 0.05, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 300]
 
@@ -42,7 +41,7 @@ class Metrics:
         self._phases.observe(seconds, {"phase": phase})
 
     def pushed(self, receipt: Receipt, nbytes: int) -> None:
-        if not isinstance(receipt, WeightsReceipt):
+        if not receipt.is_weights:
             self._update_bytes.inc(nbytes, {"adapter": receipt.name})
         elif nbytes:  # Ray refuses to count nothing
             self._weights_bytes.inc(nbytes)

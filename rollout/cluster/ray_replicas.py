@@ -10,7 +10,7 @@ from typing import Any
 from lora.errors import brief
 from rollout.cluster.background import spawn
 from rollout.cluster.carried import Carried
-from rollout.cluster.client import Condition, Refs, ReplicaDied, Reservation, StagedUpdate, Started
+from rollout.cluster.client import Condition, ReplicaDied, Reservation, StagedUpdate, Started
 from rollout.cluster.errands import condition_of
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Replica
@@ -19,6 +19,7 @@ from rollout.runtime.state import Depth
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.runtime import lent
+from weightsync.update import AnyUpdate
 
 _LANES = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
 _BUNDLES = 64  # the most objects that one share's inputs are cut into
@@ -73,7 +74,7 @@ class RayReplica:
     async def base_record(self) -> BaseRecord:
         return await _answer(self.actor.base_record.remote())
 
-    async def stage(self, number: int, refs: Refs, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
+    async def stage(self, number: int, refs: AnyUpdate, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
         method = self.actor.stage.options(concurrency_group="staging" if aside else None)
         return await _answer(method.remote(number, refs, timeout, versioned))
 

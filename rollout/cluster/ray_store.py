@@ -1,19 +1,17 @@
 """A group's own copies of its versions, in the object store of the launcher's node and in its checkpoint directory."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rollout.cluster.client import Refs
-from weightsync import Update, UpdateRefs
+from weightsync import Receipt
 from weightsync.base_record import BaseRecord
 from weightsync.checkpoint_dir import CheckpointDir, Push
 from weightsync.checkpoints import Checkpoints
-from weightsync.refs import TIMEOUT, as_refs, awaited_update
-from weightsync.weights import refs as weights_refs
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
+from weightsync.refs import TIMEOUT
+from weightsync.update import AnyUpdate
+from weightsync.weights.update import WeightsRefs, published_sum
 
 T = TypeVar("T")
 
@@ -28,27 +26,22 @@ class RayStore:
         if checkpoints:
             self._directory = CheckpointDir(checkpoints, allow_other_base)
 
-    async def keep(self, source: Update | Refs, timeout: float) -> Refs:
-        if isinstance(source, Update):
-            return await asyncio.to_thread(as_refs, source)
+    async def keep(self, source: AnyUpdate, timeout: float) -> AnyUpdate:
         if source.owner == self._launcher:  # the group ends with that process anyway
             return source
-        return await asyncio.to_thread(_put, await _fetched(source, timeout))
+        return await asyncio.to_thread(lambda: source.fetched(timeout).published())
 
-    async def added(self, total: WeightsRefs | None, later: WeightsRefs) -> WeightsRefs:
-        return await asyncio.to_thread(weights_refs.added, total, later)
+    async def added(self, updates: Sequence[WeightsRefs]) -> WeightsRefs:
+        return await asyncio.to_thread(published_sum, updates)
 
-    async def resume(self, base: BaseRecord) -> list[Refs]:
-        return await self.on_disk(self._directory.resume, base, _put)
+    async def resume(self, base: BaseRecord) -> list[AnyUpdate]:
+        return await self.on_disk(self._directory.resume, base, lambda update: update.published())
 
-    async def newest(self, name: str) -> UpdateRefs:
-        return await self.on_disk(lambda: as_refs(self._directory.checkpoints.newest(name)))
+    async def newest(self, receipt: Receipt) -> AnyUpdate:
+        return await self.on_disk(lambda: self._directory.newest(receipt).published())
 
-    async def newest_weights(self) -> WeightsRefs:
-        return await self.on_disk(lambda: weights_refs.as_refs(self._directory.newest_weights()))
-
-    async def draft(self, refs: Refs) -> "_Draft":
-        made = self._submit(self._directory.draft, await _fetched(refs, TIMEOUT))
+    async def draft(self, refs: AnyUpdate) -> "_Draft":
+        made = self._submit(lambda: self._directory.draft(refs.fetched(TIMEOUT)))
         try:
             return _Draft(self, await asyncio.wrap_future(made))
         except asyncio.CancelledError:
@@ -69,17 +62,6 @@ class RayStore:
         """On one thread, so that each step follows the last even if nobody waited for that."""
         self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
         return self._thread.submit(work, *arguments)
-
-
-async def _fetched(refs: Refs, timeout: float) -> Update | WeightsUpdate:
-    """Buckets of weights come one at a time, as they are read."""
-    if isinstance(refs, WeightsRefs):
-        return weights_refs.as_update(refs, timeout)
-    return await awaited_update(refs, timeout)
-
-
-def _put(update: Update | WeightsUpdate) -> Refs:
-    return weights_refs.as_refs(update) if isinstance(update, WeightsUpdate) else as_refs(update)
 
 
 class _Draft:

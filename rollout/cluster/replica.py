@@ -1,5 +1,6 @@
 """The actor that hosts one executor. It decides nothing: versions, order and batches are the coordinator's."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +14,7 @@ import torch
 from rollout.backends import start_executor, starting_adapter
 from rollout.cluster import revisions
 from rollout.cluster.carried import Carried
-from rollout.cluster.client import InputLost, Refs, ReplicaDied, StagedUpdate, Started
+from rollout.cluster.client import InputLost, ReplicaDied, StagedUpdate, Started
 from rollout.cluster.gpus import make_current, on_assigned_gpu
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
@@ -22,16 +23,14 @@ from rollout.runners import notices
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Monitor
 from rollout.runtime.state import Depth
+from rollout.runtime.updates import stage_on
 from rollout.sampling.precision import Precision
 from rollout.sampling.samplers import register_sampler
 from rollout.sampling.stepping import Sampler
 from weightsync import Receipt, Update, UpdateError
 from weightsync.base_record import BaseRecord
 from weightsync.environment import launcher_variables
-from weightsync.refs import as_update
-from weightsync.weights import refs as weights_refs
-from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.refs import WeightsRefs
+from weightsync.update import AnyUpdate
 
 T = TypeVar("T")
 
@@ -115,14 +114,11 @@ class Replica:
             return self._executor.base_record()
 
     @_answering
-    def stage(self, number: int, refs: Refs, timeout: float, versioned: bool) -> StagedUpdate:
-        if isinstance(refs, WeightsRefs):
-            with self._monitor.changing():
-                self._staged[number] = staged = self._executor.stage_weights(weights_refs.as_update(refs, timeout))
-            return StagedUpdate(staged.receipt, WeightsManifest.decode(refs.manifest).nbytes, staged.names)
-        update = as_update(refs, timeout)
-        self._staged[number] = staged = self._executor.stage(update, versioned=versioned)
-        return StagedUpdate(staged.receipt, update.buffer.nbytes)
+    def stage(self, number: int, refs: AnyUpdate, timeout: float, versioned: bool) -> StagedUpdate:
+        update = refs.fetched(timeout)
+        with self._monitor.changing() if update.is_weights else contextlib.nullcontext():  # an adapter, beside work
+            self._staged[number], names = stage_on(self._executor, update, versioned)
+        return StagedUpdate(self._staged[number].receipt, update.nbytes, names)
 
     @_answering
     def commit(self, number: int, in_use: Collection[Receipt]) -> None:

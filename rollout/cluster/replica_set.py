@@ -5,15 +5,15 @@ import itertools
 import logging
 from collections.abc import Collection, Sequence
 
-from rollout.cluster.client import Refs, ReplicaDied, StagedUpdate, UpdateStore
-from rollout.cluster.copies import Copies
+from rollout.cluster.client import ReplicaDied, StagedUpdate, UpdateStore
 from rollout.cluster.life import Call, Life, Phase
 from rollout.cluster.roster import Roster
 from rollout.runtime.state import Depth, State
 from weightsync import Receipt, UpdateError
-from weightsync.refs import TIMEOUT
+from weightsync.refs import TIMEOUT, StoreFull
+from weightsync.update import AnyUpdate
 from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.refs import WeightsRefs
+from weightsync.weights.update import WeightsRefs
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ class ReplicaSet:
         self.depth = Depth(int(asleep))
         self.changing = asyncio.Lock()
         self.numbers = itertools.count()  # for staged updates and for tasks
-        self.copies = Copies(store)
+        # The group's own copy of all that it serves, for replicas that catch up. Of weights it is the updates' sum.
+        self._copies: dict[Receipt, AnyUpdate] = {}
 
     async def found(self, founder: Life) -> None:
         """Learn what the group starts with: its pipeline's own adapters, `lora_path`, and then the checkpoints."""
@@ -62,7 +63,7 @@ class ReplicaSet:
             return
         depth, retired = self.depth, list(self.state.retired)
         adapters = self.state.held()
-        wanted = {receipt: self.copies.refs[receipt] for receipt in (self.state.weights, *adapters) if receipt}
+        wanted = {receipt: self._copies[receipt] for receipt in (self.state.weights, *adapters) if receipt}
         try:
             if depth.level:
                 await life.call(lambda client: client.set_depth(depth))
@@ -84,29 +85,41 @@ class ReplicaSet:
             self.roster.notify(life)
             self._release_on([life])  # requests may have ended meanwhile
 
-    async def stage(self, life: Life, number: int, refs: Refs, timeout: float, versioned: bool) -> StagedUpdate:
-        aside = life.busy and not isinstance(refs, WeightsRefs)  # nothing may run beside those
+    async def stage(self, life: Life, number: int, refs: AnyUpdate, timeout: float, versioned: bool) -> StagedUpdate:
+        aside = life.busy and not refs.is_weights  # nothing may run beside new weights
         timeout = min(timeout, self.roster.patience.step / 2)  # or it would be taken for stuck
         return await life.call(lambda client: client.stage(number, refs, timeout, versioned, aside), aside=aside)
 
-    def record(self, receipt: Receipt, kept: Refs, in_use: Collection[Receipt]) -> None:
+    async def weights_after(self, update: AnyUpdate) -> AnyUpdate:
+        """Return the sum of the weights that the group will have if `update` is committed."""
+        served = self.state.weights
+        if served is None:
+            return await self.store.added([update])
+        try:
+            return await self.store.added([self._copies[served], update])
+        except StoreFull:
+            raise
+        except UpdateError as error:
+            return await self.store.added([await self._recover(served, error), update])
+
+    def record(self, receipt: Receipt, kept: AnyUpdate, in_use: Collection[Receipt]) -> None:
         if displaced := self.state.displaced_by(receipt, in_use):
-            del self.copies.refs[displaced]
+            del self._copies[displaced]
         self.state.record(receipt, in_use)
-        self.copies.refs[receipt] = kept
+        self._copies[receipt] = kept
 
     def release(self, receipts: Sequence[Receipt]) -> None:
         """Retired versions that no request needs any more."""
         for receipt in receipts:
             self.state.release(receipt)
-            del self.copies.refs[receipt]
+            del self._copies[receipt]
         self._release_on(self.roster.lives(Phase.SERVING))
 
     async def remove(self, name: str) -> None:
         receipt = self.state.named(name)
         if self.store.has_checkpoints:
             await self.store.remove(name)
-        del self.state.adapters[name], self.copies.refs[receipt]
+        del self.state.adapters[name], self._copies[receipt]
         names = set(self.state.adapters)
         await _change_each(self.roster.lives(Phase.SERVING), lambda client: client.remove_all_but(names))
 
@@ -130,23 +143,35 @@ class ReplicaSet:
             for life in self.roster.lives(Phase.DEAD):
                 await life.gone.wait()
 
-    async def _adopt(self, life: Life, refs: Refs, versioned: bool) -> None:
+    async def _adopt(self, life: Life, refs: AnyUpdate, versioned: bool) -> None:
         number = next(self.numbers)
         staged = await self.stage(life, number, refs, TIMEOUT, versioned)
         await life.call(lambda client: client.discard(number))
         self.record(staged.receipt, refs, ())
+
+    async def _recover(self, receipt: Receipt, error: UpdateError) -> AnyUpdate:
+        """Read a copy back from the checkpoints, after it has failed with `error`."""
+        stored = None
+        if receipt.version is not None and self.store.has_checkpoints:
+            stored = await self.store.newest(receipt)
+        if stored is None or (stored.version, stored.digest) != (receipt.version, receipt.digest):
+            what = "all the weights that have been updated" if receipt.is_weights else repr(receipt.name)
+            raise UpdateError(f"the next push of {what} will mend the group: {error}") from None
+        if receipt in self._copies:
+            self._copies[receipt] = stored
+        return stored
 
     def _release_on(self, lives: Sequence[Life]) -> None:
         retired = list(self.state.retired)
         for life in lives:
             life.change(lambda client: client.release_all_but(retired))
 
-    async def _send(self, life: Life, receipt: Receipt, refs: Refs, in_use: Collection[Receipt]) -> None:
+    async def _send(self, life: Life, receipt: Receipt, refs: AnyUpdate, in_use: Collection[Receipt]) -> None:
         number, versioned = next(self.numbers), receipt.version is not None
         try:
             await self.stage(life, number, refs, TIMEOUT, versioned)
         except UpdateError as error:
-            await self.stage(life, number, await self.copies.recover(receipt, error), TIMEOUT, versioned)
+            await self.stage(life, number, await self._recover(receipt, error), TIMEOUT, versioned)
         await life.call(lambda client: client.commit(number, in_use))
 
 

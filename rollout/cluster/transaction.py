@@ -5,21 +5,20 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rollout.cluster.background import spawn
-from rollout.cluster.client import Refs, StagedUpdate, StoredDraft
+from rollout.cluster.client import StagedUpdate, StoredDraft
 from rollout.cluster.life import Call, Life
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.scheduler import ATTEMPTS
 from weightsync import Receipt, UpdateError
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import renamed
+from weightsync.update import AnyUpdate
 
 
 class GroupTransaction:
     """A `Transaction`."""
 
     def __init__(
-        self, replicas: ReplicaSet, refs: Refs, deadline: Deadline, in_use: Callable[[], Collection[Receipt]]
+        self, replicas: ReplicaSet, refs: AnyUpdate, deadline: Deadline, in_use: Callable[[], Collection[Receipt]]
     ) -> None:
         self.nbytes = 0
         self._replicas, self._refs, self._deadline, self._in_use = replicas, refs, deadline, in_use
@@ -29,10 +28,9 @@ class GroupTransaction:
 
     async def stage(self) -> Receipt:
         """The group takes its own copy meanwhile, so that the publisher may die."""
-        name = "the weights" if isinstance(self._refs, WeightsRefs) else f"{self._refs.name!r:.200}"
-        what = f"version {self._refs.version} of {name}"
+        what = f"the push of {self._refs.header.title}"
         staged, kept = await asyncio.gather(
-            self._replicas.roster.with_survivors(f"the push of {what}", ATTEMPTS, self._stage_on),
+            self._replicas.roster.with_survivors(what, ATTEMPTS, self._stage_on),
             self._replicas.store.keep(self._refs, self._deadline.to_fetch),
             return_exceptions=True,
         )
@@ -41,11 +39,10 @@ class GroupTransaction:
         if isinstance(kept, BaseException):
             raise kept
         self._receipt, self.nbytes, names = staged[0]
-        self._stored = self._kept = kept
-        if isinstance(kept, WeightsRefs):
+        self._stored = self._kept = kept.renamed(names)
+        if kept.is_weights:
             self._deadline.enter(Step.STAGING)  # summing may copy a whole model
-            self._stored = later = renamed(kept, names)
-            self._kept = await self._replicas.copies.added(self._replicas.state.weights, later)
+            self._kept = await self._replicas.weights_after(self._stored)
         return self._receipt
 
     async def store(self) -> None:

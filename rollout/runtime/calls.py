@@ -19,7 +19,7 @@ from lora.errors import check_flags
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
-from rollout.runtime.deadline import Deadline, Step, check_timeout
+from rollout.runtime.deadline import Deadline, check_timeout
 from rollout.runtime.driver import Driver, Entry
 from rollout.runtime.job import Job
 from rollout.runtime.pending import Known, Pending
@@ -28,13 +28,9 @@ from rollout.runtime.stream import Stream
 from rollout.runtime.tasks import Barrier
 from rollout.runtime.updates import Pushed, take_update_here
 from rollout.travel import map_nested
-from weightsync import Update, UpdateRefs
 from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.refs import as_update, name_of
-from weightsync.weights import refs as weights_refs
-from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
+from weightsync.update import AnyUpdate, checked_adapter
+from weightsync.weights.update import checked_weights
 
 T = TypeVar("T")
 
@@ -75,35 +71,30 @@ class LocalTransport:
         self._checkpoints = checkpoints
 
     def update_lora(
-        self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
+        self, update: Any, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> LocalOutcome:
         check_flags(rewind=rewind, overtake=overtake)
-        checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
-        if awaited:  # here, so that nothing else waits for the bytes
-            update = as_update(update, deadline.to_fetch)
+        timeout = check_timeout(timeout)
+        return self.push(checked_adapter(update), rewind, overtake, timeout, awaited=awaited)
 
-        def push(driver: Driver) -> Pushed:
-            deadline.enter(Step.STAGING)
-            fetched, in_use = as_update(update, deadline.to_fetch), driver.adapters_in_use()
+    def update_weights(self, update: Any, rewind: bool, timeout: float | None, *, awaited: bool) -> LocalOutcome:
+        check_flags(rewind=rewind)
+        return self.push(checked_weights(update), rewind, False, check_timeout(timeout), awaited=awaited)
+
+    def push(
+        self, update: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
+    ) -> LocalOutcome:
+        checkpoints, deadline = self._checkpoints, Deadline(timeout)
+        if awaited:  # here, so that nothing else waits for an adapter's bytes
+            update = update.fetched(deadline.to_fetch)
+
+        def take(driver: Driver) -> Pushed:
+            in_use = driver.adapters_in_use()
             return take_update_here(
-                driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, in_use=in_use, deadline=deadline
+                driver.executor, update, rewind=rewind, checkpoints=checkpoints, in_use=in_use, deadline=deadline
             )
 
-        return self._change(push, awaited, name_of(update), overtake, deadline)
-
-    def update_weights(
-        self, update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None, *, awaited: bool
-    ) -> LocalOutcome:
-        check_flags(rewind=rewind)
-        checkpoints, deadline = self._checkpoints, Deadline(check_timeout(timeout))
-        receipt = WeightsManifest.decode(weights_refs.checked(update).manifest).receipt
-
-        def push(driver: Driver) -> Pushed:
-            driver.executor.state.check_version(receipt, rewind=rewind)  # before a byte is read
-            fetched = weights_refs.as_update(update, deadline.to_fetch)
-            return take_update_here(driver.executor, fetched, rewind=rewind, checkpoints=checkpoints, deadline=deadline)
-
-        return self._change(push, awaited, receipt.name, deadline=deadline)
+        return self._change(take, awaited, update.name, overtake, deadline)
 
     def remove_lora(self, name: str, *, awaited: bool) -> LocalOutcome:
         checkpoints = self._checkpoints

@@ -11,7 +11,7 @@ from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
-from weightsync.versions import Versions, WeightsReceipt, abandoned_by
+from weightsync.versions import Header, Versions, abandoned_by
 
 
 class Depth(NamedTuple):
@@ -35,22 +35,20 @@ class State:
         self.weights: Receipt | None = None  # of the last update of weights that are not LoRA
         self.calls = 0  # how many have come; between any two, the caller may have changed the pipeline
         self.base_is_edited = False  # whether the pipeline's owner has changed a denoiser
-        self._versions = Versions()
-        self._weights_versions = Versions()
+        self.versions = Versions()
         self._abandoned: set[str] = set()  # adapters of a run that `policy` has been rewound from
 
     def preceding(self, receipt: Receipt) -> Receipt | None:
         """The version that is served in its place."""
-        return self.weights if isinstance(receipt, WeightsReceipt) else self.adapters.get(receipt.name)
+        return self.weights if receipt.is_weights else self.adapters.get(receipt.name)
 
     @property
     def weights_version(self) -> int | None:
         return self.weights.version if self.weights else None
 
     def check_version(self, receipt: Receipt, *, rewind: bool) -> None:
-        if receipt.version is not None:
-            versions = self._weights_versions if isinstance(receipt, WeightsReceipt) else self._versions
-            versions.check(receipt.name, receipt.version, receipt.digest, rewind=rewind)
+        header = Header(receipt.name, receipt.version or 0, receipt.digest, receipt.is_weights)
+        self.versions.check(header, rewind=rewind)
 
     def displaced_by(self, receipt: Receipt, in_use: Collection[Receipt]) -> Receipt | None:
         """The version that nothing will need once `receipt` is recorded."""
@@ -58,8 +56,8 @@ class State:
         return None if previous == receipt or previous in in_use else previous
 
     def record(self, receipt: Receipt, in_use: Collection[Receipt]) -> None:
-        if isinstance(receipt, WeightsReceipt):
-            self._weights_versions.record(receipt.name, receipt.version or 0, receipt.digest)
+        self.versions.record(receipt)
+        if receipt.is_weights:
             self.weights = receipt
             return
         previous = self.adapters.get(receipt.name)
@@ -68,8 +66,6 @@ class State:
         self.release(receipt)
         self._abandoned.discard(receipt.name)
         self._abandoned.update(abandoned_by(receipt.name, receipt, self.adapters))
-        if receipt.version is not None:
-            self._versions.record(receipt.name, receipt.version, receipt.digest)
         self.adapters[receipt.name] = receipt
 
     def release(self, receipt: Receipt) -> bool:

@@ -1,6 +1,6 @@
 """The life of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +8,9 @@ from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.state import State
 from weightsync import Receipt, Update, UpdateError
 from weightsync.checkpoint_dir import CheckpointDir, Push
-from weightsync.versions import warn_if_unchanged
-from weightsync.weights.update import WeightsUpdate, renamed
+from weightsync.update import AnyUpdate
+from weightsync.versions import Header, warn_if_unchanged
+from weightsync.weights.update import WeightsUpdate
 
 
 class Pushed(NamedTuple):
@@ -38,11 +39,14 @@ class Transaction(Protocol):
         """Undo whichever steps were taken."""
 
 
-async def take_update(transaction: Transaction, state: State, deadline: Deadline, *, rewind: bool) -> Pushed:
+async def take_update(
+    transaction: Transaction, header: Header, state: State, deadline: Deadline, *, rewind: bool
+) -> Pushed:
+    """Check an update's version before a byte is read; then stage, store and commit it, or undo all."""
+    state.versions.check(header, rewind=rewind)
     try:
         deadline.enter(Step.STAGING)
         receipt = await transaction.stage()
-        state.check_version(receipt, rewind=rewind)
         previous = state.preceding(receipt)
         deadline.enter(Step.STORING)
         await transaction.store()
@@ -75,9 +79,17 @@ class Holder(Protocol):
     def discard(self, staged: Any) -> None: ...
 
 
+def stage_on(holder: Holder, update: Update | WeightsUpdate, versioned: bool) -> tuple[Any, Sequence[str]]:
+    """Stage an update of either kind. Return what the holder staged, and its own names for any weights."""
+    if isinstance(update, Update):
+        return holder.stage(update, versioned=versioned), ()
+    staged = holder.stage_weights(update)
+    return staged, staged.names
+
+
 def take_update_here(
     holder: Holder,
-    update: Update | WeightsUpdate,
+    update: AnyUpdate,
     *,
     rewind: bool = False,
     versioned: bool = True,
@@ -85,10 +97,11 @@ def take_update_here(
     in_use: Collection[Receipt] = (),
     deadline: Deadline | None = None,
 ) -> Pushed:
-    """`take_update` with no event loop: none of these steps ever suspends it."""
-    transaction = _LocalTransaction(holder, update, versioned, checkpoints, in_use)
+    """Run `take_update` in this process, with no event loop: none of these steps ever suspends it."""
+    deadline = deadline or Deadline()
+    transaction = _LocalTransaction(holder, update, versioned, checkpoints, in_use, deadline)
     try:
-        take_update(transaction, holder.state, deadline or Deadline(), rewind=rewind).send(None)
+        take_update(transaction, update.header, holder.state, deadline, rewind=rewind or not versioned).send(None)
     except StopIteration as end:
         return end.value
     raise AssertionError("a local transaction waited")
@@ -97,19 +110,17 @@ def take_update_here(
 @dataclass
 class _LocalTransaction:
     holder: Holder
-    update: Update | WeightsUpdate
+    update: AnyUpdate
     versioned: bool
     checkpoints: CheckpointDir | None
     in_use: Collection[Receipt]
+    deadline: Deadline
     staged: Any = None
     draft: Push | None = None
 
     async def stage(self) -> Receipt:
-        if isinstance(self.update, WeightsUpdate):
-            self.staged = self.holder.stage_weights(self.update)
-            self.update = renamed(self.update, self.staged.names)
-        else:
-            self.staged = self.holder.stage(self.update, versioned=self.versioned)
+        self._fetched = self.update.fetched(self.deadline.to_fetch)
+        self.staged, self._names = stage_on(self.holder, self._fetched, self.versioned)
         return self.staged.receipt
 
     async def store(self) -> None:
@@ -119,7 +130,7 @@ class _LocalTransaction:
                 "wrong base. Make a new engine, or make such changes with update_weights"
             )
         if self.checkpoints:
-            self.draft = self.checkpoints.draft(self.update)
+            self.draft = self.checkpoints.draft(self._fetched.renamed(self._names))
 
     async def commit(self) -> None:
         if self.draft:

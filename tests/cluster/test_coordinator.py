@@ -179,11 +179,11 @@ async def test_a_replica_that_catches_up_during_a_status_call_is_shown_as_it_the
 
 @with_group(replicas=1, max_batch_size=2, loaded=["turbo"])
 async def test_a_replacement_goes_on_with_a_stack_whose_lower_adapter_was_overtaken(group):
-    await group.send("update_lora", published(3, name="style"), False, None, False)
+    await group.send("push", published(3, name="style"), False, False, None)
     first = group.replicas[0]
     begun = group.generate(4, adapter={"turbo": 1, "style": 1, "policy": 1})
     await held_in(first, "run")
-    await group.send("update_lora", published(4, name="style"), False, None, True)
+    await group.send("push", published(4, name="style"), False, True, None)
     group.held_by_all.add("run")
     await first.kill()
     await until(lambda: group.replicas[0] is not first and "run" in group.replicas[0].inside)

@@ -157,7 +157,7 @@ def test_a_replica_has_its_device_on_every_thread_and_makes_no_context_until_it_
         on_a_new_thread(replica.start, config, True, False)
         assert devices.sim().contexts() == set()
         on_a_new_thread(replica.set_depth, Depth())
-        with mock.patch("rollout.cluster.replica.as_update", noting(weightsync.refs.as_update)):
+        with mock.patch.object(weightsync.Update, "fetched", noting(weightsync.Update.fetched)):
             on_a_new_thread(replica.stage, 0, update, 1, True)
         on_a_new_thread(replica.commit, 0, ())
         on_a_new_thread(replica.status)

@@ -19,7 +19,6 @@ from tests.support import engines, tiny, workers
 from tests.support.cluster import coordinator_pid, ended, eventually, healthy, kill, of_each, waiting
 from tests.support.engines import adapter, request, same
 from weightsync import checkpoints
-from weightsync.refs import as_refs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=4)
@@ -198,10 +197,10 @@ def test_a_checkpoint_that_was_given_up_is_withdrawn_before_the_next_is_written(
     store = RayStore("launcher", checkpoints.Checkpoints(tmp_path), False)
 
     async def scenario():
-        first = asyncio.ensure_future(store.draft(as_refs(update(1))))
+        first = asyncio.ensure_future(store.draft(update(1).published()))
         await asyncio.to_thread(entered.wait)
         first.cancel()
-        second = asyncio.ensure_future(store.draft(as_refs(update(2))))
+        second = asyncio.ensure_future(store.draft(update(2).published()))
         await asyncio.sleep(0.2)
         disk_is_back.set()
         await (await second).publish()

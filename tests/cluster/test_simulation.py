@@ -5,8 +5,7 @@ import collections
 
 import pytest
 
-from rollout.cluster import replica_set, roster, transaction
-from rollout.cluster.copies import Copies
+from rollout.cluster import replica_set, roster
 from rollout.cluster.life import Life
 from rollout.cluster.sequencer import Sequencer
 from rollout.cluster.transaction import GroupTransaction
@@ -16,6 +15,7 @@ from tests.support import fake_replicas
 from tests.support.needs import soak_unless
 from tests.support.simulation.promises import UNHEARD
 from tests.support.simulation.schedule import simulate
+from weightsync.weights.update import WeightsRefs
 
 pytestmark = pytest.mark.slow
 
@@ -58,8 +58,8 @@ async def the_publishers_refs(store, source, timeout):
     return source
 
 
-async def the_last_alone(copies, earlier, later):
-    return later
+async def the_last_alone(replicas, update):
+    return update
 
 
 async def stopped(life):
@@ -89,8 +89,8 @@ PLANTED = {
     "a timeout does not bound the commit": (GroupTransaction, "_while_there_is_time", however_long),
     "a running request loses its version": (Scheduler, "adapters_in_use", lambda _: set()),
     "calls take effect as they arrive": (Sequencer, "admit", nothing),
-    "a late joiner gets only the last update of weights": (Copies, "added", the_last_alone),
-    "weights are kept under the publisher's names": (transaction, "renamed", lambda refs, names: refs),
+    "a late joiner gets only the last update of weights": (replica_set.ReplicaSet, "weights_after", the_last_alone),
+    "weights are kept under the publisher's names": (WeightsRefs, "renamed", lambda refs, names: refs),
 }
 
 

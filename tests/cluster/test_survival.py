@@ -11,7 +11,7 @@ from tests.support import virtual_time
 from tests.support.fake_replicas import FakeGroup, published, until, with_group
 from tests.support.virtual_time import now
 from weightsync import UpdateError
-from weightsync.weights.refs import NoRoom
+from weightsync.refs import StoreFull
 
 
 async def served(group):
@@ -115,7 +115,7 @@ async def test_a_replica_that_dies_whenever_it_catches_up_fails_and_the_group_ca
 @with_group()
 async def test_a_version_outlives_its_publisher_and_every_replica(group):
     refs = published(1)
-    await group.send("update_lora", refs, False, None, False)
+    await group.send("push", refs, False, False, None)
     refs.buffer.lost = True
     kill_all(group)
     assert await served(group) == 1
@@ -173,7 +173,7 @@ async def test_with_no_checkpoint_a_lost_sum_is_mended_only_by_all_its_weights(g
 @with_group()
 async def test_weights_that_there_is_no_room_to_sum_are_refused_for_that(group):
     await group.push_weights(1, a=1, b=1)
-    group.store.faults["added"] = NoRoom("the store is full")
+    group.store.faults["added"] = StoreFull("the store is full")
     with pytest.raises(UpdateError, match=r"^the store is full"):
         await group.push_weights(2, b=2)
     assert await weights_served(group) == (1, {"a": 1, "b": 1})

@@ -17,11 +17,11 @@ from rollout.runtime.batch import GenerateCall, Plan
 from rollout.runtime.state import State
 from tests.support import virtual_time
 from weightsync import Receipt, UpdateError, UpdateRefs
-from weightsync.versions import WeightsReceipt
+from weightsync.versions import Header, WeightsReceipt
 from weightsync.weights.buckets import Filler
 from weightsync.weights.manifest import Entry, WeightsManifest
-from weightsync.weights.refs import WeightsRefs
 from weightsync.weights.total import Term, summed
+from weightsync.weights.update import WeightsRefs
 
 WEIGHTS = None  # their key among the adapters' names
 
@@ -53,7 +53,7 @@ class Buckets:
 
 
 def published(version, digest=None, name="policy"):
-    return UpdateRefs(None, Blob(), name, version, digest or str(version))
+    return UpdateRefs(None, Blob(), Header(name, version, digest or str(version)))
 
 
 def published_weights(version, values, digest=None):
@@ -68,7 +68,7 @@ def published_weights(version, values, digest=None):
 
 
 def weights_refs(manifest, blobs):
-    return WeightsRefs(manifest.encode(), tuple(blobs), manifest.version, manifest.digest, "publisher")
+    return WeightsRefs(manifest.encode(), tuple(blobs), "publisher")
 
 
 def values_in(refs):
@@ -140,7 +140,7 @@ class FakeReplica(Steered):
     async def stage(self, number, refs, timeout, versioned, aside):
         async with self.call("stage"):
             check_there(refs)
-            if isinstance(refs, WeightsRefs):
+            if refs.is_weights:
                 self._check_no_new_weights("stage more")
                 values = {f"unet.{name.removeprefix('unet.')}": value for name, value in values_in(refs).items()}
                 receipt = WeightsReceipt("weights", refs.version, refs.digest, len(values))
@@ -235,7 +235,7 @@ class FakeReplica(Steered):
 
 
 def blobs_of(refs):
-    return refs.buckets if isinstance(refs, WeightsRefs) else [refs.buffer]
+    return refs.buckets if refs.is_weights else [refs.buffer]
 
 
 def check_there(refs, blobs=None):
@@ -255,27 +255,25 @@ class FakeStore(Steered):
         check_there(source)
         return self._copy(source)
 
-    async def added(self, total, later):
+    async def added(self, updates):
         await self.enter("added")
-        terms = [Term(WeightsManifest.decode(one.manifest), one.buckets, Buckets(one)) for one in (total, later) if one]
+        terms = [Term(WeightsManifest.decode(one.manifest), one.buckets, Buckets(one)) for one in updates]
         return weights_refs(*summed(terms, self._put))
 
     async def resume(self, base):
         return list(map(self._copy, self.stored.values()))
 
-    async def newest(self, name):
+    async def newest(self, receipt):
+        name = WEIGHTS if receipt.is_weights else receipt.name
         await self.enter("newest")
         if name not in self.stored:
             raise UpdateError(f"there is no checkpoint of {name}")
         return self._copy(self.stored[name])
 
-    async def newest_weights(self):
-        return await self.newest(WEIGHTS)
-
     async def draft(self, refs):
         await self.enter("draft")
         check_there(refs)
-        if not isinstance(refs, WeightsRefs):
+        if not refs.is_weights:
             return FakeDraft(self, refs.name, refs)
         earlier = values_in(self.stored[WEIGHTS]) if WEIGHTS in self.stored else {}
         return FakeDraft(self, WEIGHTS, published_weights(refs.version, earlier | values_in(refs), refs.digest))
@@ -288,7 +286,7 @@ class FakeStore(Steered):
         pass
 
     def _copy(self, refs):
-        if isinstance(refs, WeightsRefs):
+        if refs.is_weights:
             return dataclasses.replace(refs, buckets=tuple(self._put(blob.data) for blob in refs.buckets))
         return dataclasses.replace(refs, buffer=self._put())
 
@@ -359,10 +357,10 @@ class FakeGroup:
         return task
 
     def push(self, version, overtake=False, timeout=None):
-        return self.send("update_lora", published(version), False, timeout, overtake)
+        return self.send("push", published(version), False, overtake, timeout)
 
     def push_weights(self, version, timeout=None, **values):
-        return self.send("update_weights", published_weights(version, values), False, timeout)
+        return self.send("push", published_weights(version, values), False, False, timeout)
 
     def generate(self, size, wait=0, **fields):
         call = GenerateCall.of(rollout.Request(group_size=size, steps=2, seed=0, **fields), None)

@@ -21,7 +21,7 @@ from weightsync.weights import buckets
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.files import Span
 from weightsync.weights.manifest import DTYPES, WeightsManifest
-from weightsync.weights.update import Reader, renamed
+from weightsync.weights.update import Reader
 
 BUCKET = 1024
 SIZES = {"large": 700, "a": 10, "b": 20, "c": 30}
@@ -131,7 +131,7 @@ def test_every_dtype_and_odd_shape_opens_in_the_library(tmp_path):
 
 def test_tied_tensors_are_stored_once(tmp_path):
     tied = dict.fromkeys(["unet.a", "unet.b"], torch.arange(200.0))
-    opened(tmp_path).draft(renamed(packed(tied, 0), ["unet.a"] * 2), None).publish()
+    opened(tmp_path).draft(packed(tied, 0).renamed(["unet.a"] * 2), None).publish()
     assert by_the_library(tmp_path / "weights/v00000000.json") == bits({"unet.a": torch.arange(200.0)})
 
 

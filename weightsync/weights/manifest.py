@@ -9,8 +9,8 @@ import torch
 import xxhash
 
 from lora.names import joined
-from weightsync.errors import UpdateError
-from weightsync.versions import WEIGHTS, WeightsReceipt
+from weightsync.update import sealed, unsealed
+from weightsync.versions import WEIGHTS, Header, WeightsReceipt
 
 FORMAT = 1
 FLOATS = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64")
@@ -61,8 +61,12 @@ class WeightsManifest(NamedTuple):
         return cls(version, xxhash.xxh3_128_hexdigest(msgpack.packb(rows)), entries)
 
     @property
+    def header(self) -> Header:
+        return Header(WEIGHTS, self.version, self.digest, is_weights=True)
+
+    @property
     def title(self) -> str:
-        return f"version {self.version} of the weights"
+        return self.header.title
 
     @property
     def nbytes(self) -> int:
@@ -84,25 +88,15 @@ class WeightsManifest(NamedTuple):
             for one in self.entries
         ]
         body = msgpack.packb([self.version, self.digest, rows])
-        return msgpack.packb({"format": FORMAT, "weights": body, "checksum": xxhash.xxh3_64_hexdigest(body)})
+        return sealed(FORMAT, {"weights": body}, body)
 
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
         """Read what `encode` wrote. Raises `UpdateError` if it is corrupt or of another format."""
-        try:
-            fields = msgpack.unpackb(encoded)
-            if fields["format"] not in range(1, FORMAT + 1):
-                raise UpdateError(
-                    f"the update of weights has format version {fields['format']!r}, and this lorasync reads up to "
-                    f"{FORMAT}: it is corrupt, or from a newer release"
-                )
-            if fields["checksum"] != xxhash.xxh3_64_hexdigest(fields["weights"]):
-                raise ValueError("its checksum does not match")
+        with unsealed(encoded, FORMAT, lambda fields: fields["weights"]) as fields:
             version, digest, rows = msgpack.unpackb(fields["weights"], use_list=False)
             entries = tuple(Entry._make([*row, tuple(map(Piece._make, pieces))]) for *row, pieces in rows)
             for entry in entries:
                 if sum(piece.nbytes for piece in entry.pieces) != entry.nbytes:
                     raise ValueError(f"the pieces of {entry.full_name} are not of its size")
-        except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise UpdateError(f"the update's manifest is corrupt: {error!r}") from None
         return cls(version, digest, entries)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lora.errors import briefly, listing
 from lora.names import joined
+from weightsync import refs
 from weightsync.base_tensors import dtype_name
 from weightsync.errors import UpdateError
 from weightsync.versions import checked_version
@@ -13,7 +14,7 @@ from weightsync.weights import marks
 from weightsync.weights.buckets import Bucket, Filler, Held
 from weightsync.weights.manifest import Entry, Piece, WeightsManifest
 from weightsync.weights.source import Source, source_of
-from weightsync.weights.update import WeightsUpdate
+from weightsync.weights.update import WeightsRefs, WeightsUpdate
 from weightsync.weights.values import Examiner, bytes_of
 
 
@@ -30,6 +31,34 @@ def pack_weights(source: Any, *, version: int, component: str | None = None) -> 
     manifest, buckets = fill(source_of(source, component), version, lambda bucket: [one.copy() for one in bucket])
     marks.leave(source, component, manifest)
     return WeightsUpdate(manifest.encode(), buckets)
+
+
+@briefly()
+def publish_weights(source: Any, *, version: int, component: str | None = None) -> WeightsRefs:
+    """Pack as `pack_weights` does, but put each bucket in Ray's object store as soon as it is full.
+
+    Under FSDP2 every rank must call this. The first alone uses Ray, and only its refs can be pushed.
+    """
+    version, found = checked_version(version), source_of(source, component)
+    if not found.leads:
+        manifest, _ = fill(found, version, lambda bucket: None)
+        marks.leave(source, component, manifest)
+        return WeightsRefs(manifest.encode(), ())
+    failures: list[Exception] = []
+
+    def put_or_go_on(bucket: Bucket) -> Any:
+        """Other ranks may be waiting for this one to gather the rest."""
+        try:
+            return None if failures else refs.put(bucket)
+        except Exception as error:
+            failures.append(error)
+
+    manifest, buckets = fill(found, version, put_or_go_on)
+    if failures:
+        buckets.clear()  # or the traceback would keep the store full
+        raise failures.pop()
+    marks.leave(source, component, manifest)
+    return WeightsRefs.of(manifest, buckets)
 
 
 def fill(source: Source, version: int, put: Callable[[Bucket], Held]) -> tuple[WeightsManifest, list[Held]]:

@@ -1,47 +1,119 @@
-"""One version of some weights, as a manifest and buckets, and reading it back with every byte verified."""
+"""An update of weights, as a manifest and buckets, and reading it back with every byte verified.
+
+In Ray's object store each bucket is an object, so that no process needs them all at once.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from weightsync import refs
 from weightsync.base_tensors import dtype_name
 from weightsync.errors import UpdateError
+from weightsync.update import AnyUpdate
+from weightsync.versions import WEIGHTS, Header
 from weightsync.weights.buckets import Bucket
 from weightsync.weights.manifest import DTYPES, Entry, WeightsManifest
+from weightsync.weights.total import Term, summed
 from weightsync.weights.values import Examiner, blocks, bytes_of
-
-Named = TypeVar("Named", bound=Any)  # an update, or refs to one
 
 
 @dataclass(frozen=True, eq=False)
-class WeightsUpdate:
+class _AnyWeights(AnyUpdate):
+    manifest: bytes = field(repr=False)
+    is_weights = True
+    name = WEIGHTS
+
+    @functools.cached_property
+    def header(self) -> Header:
+        """The version and the digest in the manifest."""
+        return WeightsManifest.decode(self.manifest).header
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensors."""
+        return WeightsManifest.decode(self.manifest).nbytes
+
+    def renamed(self, full_names: Sequence[str]) -> Self:
+        """Return the same bytes, under the name that each tensor has on an engine."""
+        return dataclasses.replace(self, manifest=WeightsManifest.decode(self.manifest).renamed(full_names).encode())
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsUpdate(_AnyWeights):
     """One version of some of a model's weights, as `pack_weights` makes it. Whoever receives it verifies every byte."""
 
-    manifest: bytes = field(repr=False)
     buckets: Sequence[Bucket] = field(repr=False)  # each may be fetched only when it is asked for
 
-    @property
-    def version(self) -> int:
-        """The number that orders the updates of an engine's weights."""
-        return WeightsManifest.decode(self.manifest).version
+    def fetched(self, timeout: float) -> Self:
+        """Return the update itself."""
+        return self
 
-    @property
-    def digest(self) -> str:
-        """A hash of the tensors' names, dtypes, shapes and values, as the manifest states it."""
-        return WeightsManifest.decode(self.manifest).digest
+    def published(self) -> "WeightsRefs":
+        """Put the update in Ray's object store."""
+        manifest = WeightsManifest.decode(self.manifest)
+        numbers = range(len(self.buckets))  # iterating would hold each bucket while it fetched the next
+        return WeightsRefs.of(manifest, [refs.put(self.buckets[number]) for number in numbers])
 
 
-def renamed(update: Named, full_names: Sequence[str]) -> Named:
-    """The same bytes, under the name that each tensor has on an engine."""
-    return dataclasses.replace(update, manifest=WeightsManifest.decode(update.manifest).renamed(full_names).encode())
+@dataclass(frozen=True)
+class WeightsRefs(_AnyWeights):
+    """An update of weights in Ray's object store, as `publish_weights` makes it, and small enough to pass anywhere.
+
+    The bytes live while it does, and while the process that published it does.
+    """
+
+    buckets: tuple[Any, ...] = field(repr=False)  # of ray.ObjectRef
+    owner: str | None = None  # None on a rank that only helped
+
+    @classmethod
+    def of(cls, manifest: WeightsManifest, buckets: Sequence[Any]) -> Self:
+        """Make the refs for buckets that this process has put, or that outlive it."""
+        return cls(manifest.encode(), tuple(buckets), refs.worker_id())
+
+    def fetched(self, timeout: float) -> WeightsUpdate:
+        """Return an update that fetches each bucket when it is asked for, within `timeout` seconds."""
+        return WeightsUpdate(self.manifest, _LazyBuckets(self, timeout))
+
+
+class _LazyBuckets(Sequence[Bucket]):
+    def __init__(self, source: WeightsRefs, timeout: float) -> None:
+        self._source, self._timeout = source, timeout
+
+    def __len__(self) -> int:
+        return len(self._source.buckets)
+
+    def __getitem__(self, number: Any) -> Any:
+        return refs.get([self._source.buckets[number]], self._source.header.title, self._timeout)[0]
+
+
+def published_sum(updates: Sequence[WeightsRefs]) -> WeightsRefs:
+    """Return the sum of updates that have the engine's names, and whose buckets last as long as this process."""
+    terms = [
+        Term(WeightsManifest.decode(one.manifest), one.buckets, _LazyBuckets(one, refs.TIMEOUT)) for one in updates
+    ]
+    return WeightsRefs.of(*summed(terms, refs.put))
+
+
+def checked_weights(source: Any) -> WeightsUpdate | WeightsRefs:
+    """Return what a caller gave `update_weights`, or raise if it is no update of weights."""
+    if not isinstance(source, WeightsUpdate | WeightsRefs):
+        raise TypeError(
+            "expected what weightsync.pack_weights or weightsync.publish_weights returns, "
+            f"got {type(source).__name__}; an adapter goes to update_lora"
+        )
+    if isinstance(source, WeightsRefs) and not source.buckets and source.owner is None:
+        raise UpdateError("these refs hold no bytes: of a sharded model's ranks, push only those of the first")
+    return source
 
 
 class Reader:
-    """It holds one bucket at a time. Each thread needs its own."""
+    """Reads and verifies an update's tensors. It holds one bucket at a time, and each thread needs its own."""
 
     def __init__(self, manifest: WeightsManifest, buckets: Sequence[Bucket]) -> None:
         self.digests: dict[Entry, str] = {}  # of those that it has read to the end, in the dtype that it gave them in

@@ -115,7 +115,8 @@ class _Schedule:
         world, dice = self.world, self.dice
         await asyncio.sleep(dice.random() * _DELIVERY_SECONDS)
         call.began = now()
-        task = asyncio.ensure_future(getattr(world.coordinator, call.verb)(stamp, *self.arguments(call)))
+        method = "push" if call.verb.startswith("update") else call.verb
+        task = asyncio.ensure_future(getattr(world.coordinator, method)(stamp, *self.arguments(call)))
         task.add_done_callback(lambda _: setattr(call, "ended", now()))
         if meddle and dice.random() < 0.2:
             await asyncio.wait([task], timeout=dice.choice([0, 0.001, 0.05, 0.5, 2]))
@@ -131,12 +132,12 @@ class _Schedule:
         match call.verb:
             case "update_lora":
                 self.world.losable.append((refs := published(call.version, call.digest, call.name)).buffer)
-                return refs, call.rewind, call.seconds, call.overtake
+                return refs, call.rewind, call.overtake, call.seconds
             case "update_weights":
                 prefix = self.dice.choice(["", "unet."])
                 values = {prefix + name: value for name, value in call.values.items()}
                 self.world.losable += (refs := published_weights(call.version, values, call.digest)).buckets
-                return refs, call.rewind, call.seconds
+                return refs, call.rewind, False, call.seconds
             case "generate":
                 template = _generate_call(call.size, call.name)
                 ticket = Ticket.issue(template.request, template.samples)
