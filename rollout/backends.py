@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from lora import Adapter
 from lora.errors import quoted
+from lora.validation import check_choice
 from rollout.config import EngineConfig
 from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
@@ -58,10 +59,8 @@ def _refuse_unknown(config: EngineConfig, make: Callable[..., Executor]) -> None
 
 
 def _executor_class(backend: str) -> Callable[..., Executor]:
-    if backend == "diffusers":
+    if check_choice("backend", backend, ("diffusers", "vllm-omni")) == "diffusers":
         return DiffusersExecutor
-    if backend == "vllm-omni":
-        from rollout.omni.executor import OmniExecutor
+    from rollout.omni.executor import OmniExecutor
 
-        return OmniExecutor
-    raise ValueError(f"backend must be 'diffusers' or 'vllm-omni', not {backend!r}")
+    return OmniExecutor

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from lora.errors import check_flags
-from rollout.request import check_int
+from lora.validation import check_flags, check_int
 
 DType = torch.dtype | str
 AUTO = "auto"  # as a `dtype`: that in which the weights are stored

@@ -1,14 +1,13 @@
 """What to sample. All that can be checked without a model is checked when a request is made."""
 
-import contextlib
 import itertools
-import math
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from lora.errors import check_flags, quoted
+from lora.errors import quoted
+from lora.validation import check_bool as check_bool
+from lora.validation import check_flags, check_float, check_int
 from rollout import limits
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
@@ -73,7 +72,7 @@ class Request:
         if self.window is not None:
             if not isinstance(self.window, Sequence) or limits.length(self.window) != 2:
                 raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
-            start, stop = (check_int("window", edge, None) for edge in self.window)
+            start, stop = (check_int("window", edge) for edge in self.window)
             if not 0 <= start <= stop <= self.steps:
                 raise ValueError(f"the window {quoted((start, stop))} is not within the {quoted(self.steps)} steps")
             put("window", (start, stop))
@@ -172,7 +171,7 @@ def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int,
 
 
 def _check_seed(value: Any) -> int:
-    seed = check_int("seed", value, None)
+    seed = check_int("seed", value)
     limits.check_seed(seed)
     return seed
 
@@ -195,23 +194,3 @@ def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
         what = f"the scale of the adapter {name!r:.200}"
         entries.append((name, check_float(what, check_float(what, scale) * factor)))
     return Scales(entries)
-
-
-def check_bool(name: str, value: Any) -> bool:
-    check_flags(**{name: value})
-    return value
-
-
-def check_int(name: str, value: Any, least: int | None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name} must be a whole number, not {value!r:.200}")
-    if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {quoted(int(value))}")
-    return int(value)
-
-
-def check_float(name: str, value: Any) -> float:
-    with contextlib.suppress(OverflowError):  # a whole number that no float can hold
-        if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-            return float(value)
-    raise ValueError(f"{name} must be a finite number, not {quoted(value)}")
