@@ -1,18 +1,7 @@
 """Diffusion engines that sleep, take LoRA updates, and sample trajectories that a trainer can replay exactly."""
 
-from rollout.cluster.group import EngineGroup, connect, launch
-from rollout.engine import Engine
-from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
-from rollout.families import Denoisers, Family, TextFamily, register_family
-from rollout.family_check.stages import check_family
-from rollout.request import Request
-from rollout.result import Rollout
-from rollout.runtime.pending import Pending
-from rollout.sampling.samplers import register_sampler
-from rollout.sampling.schedule import Schedule
-from rollout.sampling.stepping import Sampler
-from rollout.trainer.diagnosis import Diagnosis, diagnose
-from rollout.trainer.replaying import Replayed, predict, replay
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "Cancelled",
@@ -41,3 +30,46 @@ __all__ = [
     "register_sampler",
     "replay",
 ]
+
+# A name's module is imported when the name is first used, so that `lorasync --help` does not wait for torch.
+_MODULES = {
+    "rollout.cluster.group": ("EngineGroup", "connect", "launch"),
+    "rollout.engine": ("Engine",),
+    "rollout.errors": ("Cancelled", "EngineAsleep", "NoTrajectory", "ReplayMismatch", "StaleVersion"),
+    "rollout.families": ("Denoisers", "Family", "TextFamily", "register_family"),
+    "rollout.family_check.stages": ("check_family",),
+    "rollout.request": ("Request",),
+    "rollout.result": ("Rollout",),
+    "rollout.runtime.pending": ("Pending",),
+    "rollout.sampling.samplers": ("register_sampler",),
+    "rollout.sampling.schedule": ("Schedule",),
+    "rollout.sampling.stepping": ("Sampler",),
+    "rollout.trainer.diagnosis": ("Diagnosis", "diagnose"),
+    "rollout.trainer.replaying": ("Replayed", "predict", "replay"),
+}
+
+if TYPE_CHECKING:
+    from rollout.cluster.group import EngineGroup, connect, launch
+    from rollout.engine import Engine
+    from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
+    from rollout.families import Denoisers, Family, TextFamily, register_family
+    from rollout.family_check.stages import check_family
+    from rollout.request import Request
+    from rollout.result import Rollout
+    from rollout.runtime.pending import Pending
+    from rollout.sampling.samplers import register_sampler
+    from rollout.sampling.schedule import Schedule
+    from rollout.sampling.stepping import Sampler
+    from rollout.trainer.diagnosis import Diagnosis, diagnose
+    from rollout.trainer.replaying import Replayed, predict, replay
+else:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(module), name)
+                return globals()[name]
+        raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

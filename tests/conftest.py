@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import rollout
+import rollout.cluster.group  # and with it the modules that tests reach as attributes of `rollout`
 from sleepwake.tensors import clear_caches
 from tests.support import cluster, devices
 

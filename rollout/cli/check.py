@@ -1,4 +1,4 @@
-"""Run lorasync's promises on this machine, and write the results for a bug report."""
+"""`lorasync check`: run lorasync's promises on this machine, and write the results for a bug report."""
 
 import argparse
 import functools
@@ -16,21 +16,8 @@ from rollout.check import machine, report
 from rollout.check.result import Result, Verdict, attempt
 from rollout.check.subject import Subject
 from rollout.check.table import OF_THE_MACHINE, checks
-from rollout.cli.arguments import positive, setting
 from rollout.cli.outputs import numbered
 from rollout.runners.loading import default_device, dtype_named
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", nargs="?", help="a pipeline's folder or hub id (default: a random one, sized to the device)")
-    add("--device", help="(default: the accelerator, else the CPU)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: %(default)s)")
-    add("--height", type=positive)
-    add("--width", type=positive)
-    add("--input", type=setting, action="append", default=[], metavar="NAME=VALUE", help="such as num_frames=5")
-    add("--sleep-dir", type=Path, metavar="DIR", help="for level 2 (default: the temporary folder)")
-    add("--output", type=Path, default="lorasync-check.json", metavar="FILE", help="(default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Teach a small real model to paint in warm colours, by reinforcement learning through the whole loop."""
+"""`lorasync demo`: teach a small real model to paint in warm colours, by reinforcement learning."""
 
 import argparse
 import contextlib
@@ -13,7 +13,6 @@ import lora
 import rollout
 import weightsync
 from rollout.cli import demo_state, pictures
-from rollout.cli.arguments import positive
 from rollout.runners.loading import default_device, load_pipeline
 
 STEPS = 4
@@ -22,20 +21,6 @@ GROUP = 8
 LEARNING_RATE = 3e-3
 TARGET_REDNESS = 0.25
 UNSEEN = rollout.Request(group_size=16, steps=STEPS, seed=-1, eta=0.0, window=(0, 0))
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--iterations", type=positive, default=10, metavar="N", help="in all (default: %(default)s)")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default="lorasync-demo",
-        metavar="DIR",
-        help="a run already there is resumed (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--model", default="google/ddpm-cifar10-32", help="any unconditional DDPM (default: %(default)s)"
-    )
 
 
 def reward(media: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Generate images or video, with an adapter or without, to see what it does."""
+"""`lorasync generate`: generate images or video, with an adapter or without, to see what it does."""
 
 import argparse
 import dataclasses
@@ -16,13 +16,11 @@ from lora import Adapter
 from lora.errors import brief
 from rollout import limits
 from rollout.cli import outputs, pictures, prompts
-from rollout.cli.arguments import positive, setting
 from rollout.cli.prompts import Row
 from rollout.engine import Engine
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.pending import Pending
-from sleepwake.offload import STRATEGIES
 from weightsync import pack
 
 _SHEET_ROWS = 32
@@ -34,41 +32,6 @@ class _Sample(NamedTuple):
     name: str
     row: Row
     seed: int
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", help="a pipeline's folder or hub id")
-    add("prompts", nargs="*", metavar="PROMPT", help="none, for an unconditional model")
-    add("--prompt", action="append", default=[], help="another prompt")
-    add("--prompts-file", type=Path, metavar="FILE", help="text, .jsonl or .csv: prompt, negative_prompt, image, seed")
-    add("--prompt-column", metavar="NAME", help="the file's column of prompts, if it has another name")
-    add("--image-column", action="append", default=[], metavar="NAME", help="its input images; may be repeated")
-    add("--ignore-column", action="append", default=[], metavar="NAME", help="one to leave out; may be repeated")
-    add("--image-folder", type=Path, metavar="DIR", help="where its images are (default: beside it)")
-    add("--negative-prompt")
-    add("--image", type=Path, action="append", default=[], help="an input image, for editing; may be repeated")
-    add("--adapter", help="a folder, a .safetensors file or a hub id")
-    add("--component", help="the component that the adapter is for, where several would fit")
-    add("--scale", type=float, default=1.0, help="of the adapter (default: %(default)s)")
-    add("--compare", action="store_true", help="also write the base model's output, and a sheet of both")
-    add("--seed", type=int, default=0, help="of the first sample; each further one has the next (default: %(default)s)")
-    add("--steps", type=positive, default=28, help="(default: %(default)s)")
-    add("--guidance", type=float, help="the pipeline's guidance_scale")
-    add("--height", type=positive)
-    add("--width", type=positive)
-    add("--samples", type=positive, default=1, help="for each prompt (default: %(default)s)")
-    add("--batch-size", type=positive, default=1, help="(default: %(default)s)")
-    add("--offload", choices=STRATEGIES, default="none")
-    add("--device")
-    add("--dtype", help="such as bfloat16, or auto for each component as it is stored")
-    add("--backend", choices=("diffusers", "vllm-omni"), default="diffusers")
-    add("--input", type=setting, action="append", default=[], metavar="NAME=VALUE", help="such as num_frames=33")
-    add(
-        "--option", type=setting, action="append", default=[], metavar="NAME=VALUE", help="an engine or back-end option"
-    )
-    add("--fps", type=positive, help="of video (default: 16, or what fits its sound)")
-    add("--output", type=Path, metavar="DIR", help=f"(default: {outputs.DEFAULT_FOLDER}, numbered if that is taken)")
 
 
 def run(arguments: argparse.Namespace) -> None:

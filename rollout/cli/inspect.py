@@ -1,4 +1,4 @@
-"""Show what an adapter holds and where each layer would bind in a model, or what a checkpoint of weights holds."""
+"""`lorasync inspect`: show what an adapter or a checkpoint of weights holds, and where an adapter would bind."""
 
 import argparse
 import json
@@ -22,14 +22,6 @@ _LABELS = {
     "diff_b": "dense bias change",
     "whole": "new weight",
 }
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("adapter", help="a folder, a .safetensors file or a hub id; or CHECKPOINT_DIR/weights")
-    parser.add_argument("--model", help="a pipeline's folder or hub id; only its configs are read")
-    parser.add_argument("--component", help="the component that it is for, where several would fit")
-    parser.add_argument("--weight-name", help="the file to read, where there are several")
-    parser.add_argument("--adapter-name", help="the adapter to read, where PEFT has saved several")
 
 
 def run(arguments: argparse.Namespace) -> None:

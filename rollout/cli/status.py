@@ -1,21 +1,12 @@
-"""Show each replica of the engine groups on a Ray cluster."""
+"""`lorasync status`: show each replica of the engine groups on a Ray cluster."""
 
 import argparse
 import json
 import logging
-import os
 from typing import Any
 
 from rollout.cluster.group import connect, group_names
 from weightsync.runtime import join_ray
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", help="one group (default: all)")
-    parser.add_argument(
-        "--address", default=os.environ.get("RAY_ADDRESS", "auto"), help="the cluster (default: %(default)s)"
-    )
-    parser.add_argument("--json", action="store_true", help="print all that status() gives")
 
 
 def run(arguments: argparse.Namespace) -> None:
