@@ -9,6 +9,7 @@ from lora.errors import quoted
 from lora.validation import check_bool as check_bool
 from lora.validation import check_flags, check_float, check_int
 from rollout import limits
+from rollout.sampling import generators
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.start import Start
 from rollout.scales import POLICY, Scales
@@ -32,7 +33,7 @@ class Request:
     _: KW_ONLY
     group_size: int = 1
     steps: int
-    seed: int | Sequence[int]
+    seed: int | Sequence[int] = None  # type: ignore[assignment]  # only a `generator` in inputs can stand in for it
     sampler: str | None = None
     eta: float | Sequence[float] | None = None
     window: tuple[int, int] | None = None
@@ -66,6 +67,7 @@ class Request:
             put("prompts", _check_prompts(self.prompts))
         if self.sampler is not None:
             sampler_named(self.sampler)
+        callers_generator = self._save_generator()
         put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "parents" if self.starts else "prompts"))
         if self.eta is not None:
             put("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
@@ -78,7 +80,7 @@ class Request:
             put("window", (start, stop))
         if isinstance(self.adapter, Mapping):
             put("adapter", check_scales(self.adapter))
-        check_scales(self.adapter, self.lora_scale)
+        check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
         check_flags(shared_noise=self.shared_noise, decode=self.decode)
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
@@ -88,6 +90,20 @@ class Request:
             )
         if self.starts:
             self._check_branch()
+        generators.advance(callers_generator)  # last, so that a refused request leaves it as it was
+
+    def _save_generator(self) -> Any:
+        """Replace a `generator` in inputs by its state, which also gives a missing seed. Return what was there."""
+        given = (self.inputs or {}).get("generator")
+        if given is None:
+            if self.seed is None:
+                raise ValueError("a request needs a seed, or a generator in inputs")
+            return None
+        saved = generators.SavedGenerators.of(given, self.groups if self.shared_noise else self.size)
+        object.__setattr__(self, "inputs", {**(self.inputs or {}), "generator": saved})
+        if self.seed is None:
+            object.__setattr__(self, "seed", saved.seed(self.groups))
+        return given
 
     def _check_branch(self) -> None:
         """Its fields may have been changed since `Rollout.branch` made it."""
@@ -113,8 +129,8 @@ class Request:
 
     @property
     def scales(self) -> Scales:
-        """Each adapter that it names, with its scale times `lora_scale`."""
-        return check_scales(self.adapter, self.lora_scale)
+        """Each adapter that it names, with its scale times `lora_scale` and any `scale` in attention kwargs."""
+        return check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
 
     @property
     def groups(self) -> int:
@@ -129,6 +145,14 @@ class Request:
     def size(self) -> int:
         """How many samples it asks for."""
         return self.groups * self.group_size
+
+
+def attention_scale(inputs: Mapping[str, Any] | None) -> float:
+    """Return the `scale` in a stock call's attention kwargs, by which diffusers multiplies every LoRA."""
+    for name, value in (inputs or {}).items():
+        if name.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale") is not None:
+            return check_float(f"the scale in {name}", value["scale"])
+    return 1.0
 
 
 def _check_prompts(given: Any) -> tuple[str, ...]:
