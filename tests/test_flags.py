@@ -8,7 +8,6 @@ import pytest
 import lora
 import rollout
 import sleepwake
-from rollout.cluster import submit
 from rollout.omni import Workers
 from tests.support import engines
 from tests.support.adapters import net
@@ -27,7 +26,7 @@ def assert_refuses_text(function):
     required = [
         one
         for one in inspect.signature(function).parameters.values()
-        if one.default is one.empty and one.kind is not one.VAR_KEYWORD
+        if one.name in NEEDED or (one.default is one.empty and one.kind is not one.VAR_KEYWORD)
     ]
     others = {one.name: NEEDED.get(one.name, mock.Mock()) for one in required}
     assert flags_of(function)
@@ -55,8 +54,8 @@ def test_an_option_of_a_back_end(option):
 
 
 def test_the_methods_of_engines_groups_and_managers():
-    engine, group = engines.engine("ddpm"), submit.Submit(submit.Sender(mock.Mock(), None))
-    for owner in (engine, engine.submit, group, object.__new__(Workers)):
+    engine, group = engines.engine("ddpm"), rollout.EngineGroup("group", mock.Mock())
+    for owner in (engine, engine.submit, group, group.submit, object.__new__(Workers)):
         methods = [getattr(owner, verb) for verb in VERBS if hasattr(owner, verb)]
         for method in filter(flags_of, methods):
             assert_refuses_text(method)

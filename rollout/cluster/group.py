@@ -4,17 +4,15 @@ import atexit
 import contextlib
 import dataclasses
 import math
-import numbers
 import os
 import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from torch import Tensor
-
-from lora.errors import briefly, check_flags
+from lora.errors import briefly
+from lora.validation import check_flags, check_float, check_int, check_seconds
 from rollout import families
 from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
@@ -25,38 +23,37 @@ from rollout.cluster.ray_replicas import RayReplicas
 from rollout.cluster.ray_store import RayStore
 from rollout.cluster.replica import ReplicaConfig
 from rollout.cluster.rooms import Rooms
-from rollout.cluster.submit import Sender, Submit
+from rollout.cluster.submit import RayTransport
 from rollout.config import EngineConfig
-from rollout.request import Request, check_float, check_int
-from rollout.result import Rollout
-from rollout.runners import shortcuts
-from rollout.runtime.pending import as_is, blocking
-from rollout.runtime.stream import Stream
+from rollout.methods import EngineMethods, Submit
+from rollout.runners import notices, shortcuts
+from rollout.runtime.pending import Pending
 from rollout.sampling import samplers
 from rollout.sampling.precision import Precision
-from weightsync import Receipt, Update, UpdateRefs
 from weightsync.checkpoints import Checkpoints
 from weightsync.runtime import connected_ray
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
 
 NAMESPACE = "lorasync"
 _PROBE_SECONDS = 10.0
 
 
-class EngineGroup:
-    """Engine's verbs on all the replicas at once. Pass it to any Ray task or actor, or find it with `connect`."""
+class EngineGroup(EngineMethods):
+    """Runs an engine's methods on all the replicas at once.
+
+    Pass it to any Ray task or actor, or find it with `connect`. `submit` has the same methods, returning at once.
+    """
 
     def __init__(self, name: str, coordinator: Any, launcher: str | None = None) -> None:
+        transport = RayTransport(coordinator, launcher)
+        super().__init__(transport)
         self.name = name
+        self.submit = GroupSubmit(transport)
         self._coordinator = coordinator
-        self._is_launchers = launcher is not None
-        self._sender = Sender(coordinator, launcher)
-        self.submit = Submit(self._sender)
+        self._owns_group = launcher is not None
 
     @property
     def address(self) -> str:
-        """Of its Ray cluster, for `connect` in another process."""
+        """The address of its Ray cluster, for `connect` in another process."""
         return connected_ray().get_runtime_context().gcs_address
 
     @property
@@ -64,68 +61,17 @@ class EngineGroup:
         """The replicas' present actors. A replica that has died has a new one."""
         return fetch(self._coordinator.actors.remote())
 
-    def update_lora(
-        self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
-    ) -> Receipt:
-        """Every replica verifies the update before any serves it. If one refuses, none changes.
-
-        With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
-        `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
-        """
-        return blocking(self._sender.push(as_is, update, rewind, timeout, overtake)).acknowledged()
-
-    def update_weights(
-        self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
-    ) -> Receipt:
-        """As `Engine.update_weights`. Every replica verifies it before any serves it, and later ones get it too."""
-        return blocking(self._sender.push_weights(as_is, update, rewind, timeout)).acknowledged()
-
-    def remove_lora(self, name: str) -> None:
-        """Drop an adapter on every replica. Its checkpoints stay on disk, and are not resumed."""
-        blocking(self.submit.remove_lora(name))
-
-    def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
-        """As `Engine.sleep`, on all the replicas or none."""
-        blocking(self.submit.sleep(level, release_lora=release_lora))
-
-    def wake(self) -> None:
-        """As `Engine.wake`, on all the replicas or none."""
-        blocking(self.submit.wake())
-
-    def generate(
-        self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
-    ) -> Rollout:
-        """Each batch goes to whichever replica is free. `progress` shows a bar, and Ctrl-C cancels the request.
-
-        It waits up to `wait` seconds for wake and for `min_version`, rather than fail.
-        """
-        return blocking(self.submit.generate(request, samples=samples, wait=wait, progress=progress))
-
-    def stream(
-        self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
-    ) -> Stream:
-        """What `generate` would return, a batch at a time and in order. Closing or dropping it cancels the rest."""
-        return self._sender.stream(request, samples, wait, progress)
-
-    def decode(self, rollout: Rollout, latents: Tensor, *, wait: float = 0.0) -> Tensor:
-        """As `Engine.decode`, on whichever replicas are free. It waits up to `wait` seconds for wake."""
-        return blocking(self.submit.decode(rollout, latents, wait=wait))
-
-    def status(self) -> dict[str, Any]:
-        """As an engine's, with bytes summed over the replicas and each one's own under "replicas"."""
-        return self.submit.status().result()
-
     def add_replicas(
         self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
     ) -> None:
-        """Returns once they have the group's weights, adapters and sleep state."""
+        """Start more replicas, and return once they have the group's weights, adapters and sleep state."""
         self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
 
     def close(self) -> None:
         """End the group if this is the handle that `launch` returned. Any other handle, or copy, only detaches."""
-        if self._is_launchers:
+        if self._owns_group:
             self.shutdown()
-        self._sender.close()
+        super().close()
 
     def shutdown(self) -> None:
         """End the group, for every holder of a handle."""
@@ -143,14 +89,21 @@ class EngineGroup:
                 ray.kill(self._coordinator)
                 ray.get(death, timeout=30)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
         return EngineGroup, (self.name, self._coordinator)
+
+
+class GroupSubmit(Submit):
+    """A group's methods, returning at once."""
+
+    _transport: RayTransport
+
+    def add_replicas(
+        self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
+    ) -> Pending[None]:
+        """Start `add_replicas`."""
+        count = check_int("replicas", count, 1)
+        return Pending(self._transport.add_replicas(count, placement_group, bundles), _warn_of)
 
 
 @briefly()
@@ -232,8 +185,9 @@ def launch(
 
 @briefly()
 def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> EngineGroup:
-    """The running group that was launched with this name. It waits up to `wait` seconds for it, and starts no Ray.
+    """Return the running group that was launched with this name.
 
+    It waits up to `wait` seconds for the group, and starts no Ray.
     A process that has joined no cluster joins the one at `address`, else the one in RAY_ADDRESS, else the one on which
     another rank of its torch.distributed job launched the group.
     """
@@ -261,7 +215,10 @@ def group_names() -> list[str]:
 
 
 def _coordinator_named(name: str) -> Any:
-    """None if there is none. A process goes on finding a dead actor by its name until it has killed that actor."""
+    """Return the live coordinator of this name, or None.
+
+    A process goes on finding a dead actor by its name until it has killed that actor.
+    """
     ray = connected_ray()
     with contextlib.suppress(ValueError):
         coordinator = ray.get_actor(name, namespace=NAMESPACE)
@@ -277,13 +234,14 @@ def _coordinator_named(name: str) -> Any:
 
 
 def _seconds(name: str, value: float | None) -> float:
-    if value is None:
-        return math.inf
-    if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ValueError(f"{name} must be a positive number of seconds, or math.inf, not {value!r:.200}")
-    return float(value)
+    return math.inf if value is None else check_seconds(name, value, positive=True)
+
+
+def _warn_of(messages: Sequence[str]) -> None:
+    for message in messages:
+        notices.warn(message)
 
 
 def _located(source: Any) -> Any:
-    """A path that exists here made absolute, as a replica has its own working directory."""
+    """Make a path absolute if it exists here, as a replica has its own working directory."""
     return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source

@@ -39,6 +39,15 @@ def test_a_bad_request_cannot_be_made(options, message):
         rollout.Request(**{"steps": 4, "seed": 0} | options)
 
 
+def test_only_a_group_waits():
+    engine = engines.engine("ddpm")
+    for method in (engine.generate, engine.submit.generate, engine.stream):
+        with pytest.raises(ValueError, match="wait is for a group"):
+            method(ASK, wait=1)
+        with pytest.raises(ValueError, match="wait must be a number of seconds"):
+            method(ASK, wait=-1)
+
+
 def test_versions_only_rise_and_a_repeat_is_harmless():
     engine = engines.engine("ddpm")
     receipt = push(engine, 5)
