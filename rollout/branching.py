@@ -1,7 +1,6 @@
 """Requests that go on from a rollout's latents: to branch from them, or only to decode them."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lora.errors import quoted
+from lora.warning import warn_caller
 from rollout.request import Request, check_int
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import Sample, SamplingSpec
@@ -53,10 +53,9 @@ def branch(
     first, stop = request.window or (step, step)
     meant_to_differ = request.group_size > 1 if eta is None else np.any(request.eta)
     if meant_to_differ and not np.broadcast_to(np.array(request.eta), request.steps)[first:stop].any():
-        warnings.warn(
+        warn_caller(
             f"no step of this branch is stochastic, with window={request.window} and eta={quoted(request.eta)}, so a "
-            "group's samples will be equal; pass a window and an eta, or eta=0 if that is meant",
-            stacklevel=3,
+            "group's samples will be equal; pass a window and an eta, or eta=0 if that is meant"
         )
     return dataclasses.replace(request, tail_steps=min(len(spec.tail), request.steps - stop) or None)
 

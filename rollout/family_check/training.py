@@ -1,13 +1,13 @@
 """A family against what a trainer needs of it."""
 
 import tempfile
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from lora.warning import warn_caller
 from rollout.family_check import calls
 from rollout.family_check.subject import Subject
 from rollout.request import Request
@@ -69,7 +69,7 @@ def check_batching(subject: Subject, request: Request, tolerance: float, *, exac
         _check_mixed_steps(subject, trainer, batch, request.steps, 0.0 if exact else tolerance)
     if request.groups > 1 and not any(len(batch.group.unique()) > 1 for batch in batches):
         message = "no batch held two prompts, so mixing them up would not show; check two of one length and size too"
-        warnings.warn(message, stacklevel=4)
+        warn_caller(message)
 
 
 def _check_mixed_steps(subject: Subject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import contextvars
-import inspect
-import warnings
 from collections.abc import Iterator
+
+from lora.warning import warn_caller
 
 _collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("notices")
 
@@ -14,10 +14,7 @@ def warn(message: str) -> None:
     if (collected := _collected.get(None)) is not None:
         collected.append(message)
         return
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rollout", "contextlib"):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    warn_caller(message)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from rollout.sampling import switches
+from weightsync.base_tensors import dtype_name
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Precision:
     @classmethod
     def current(cls, autocast: torch.dtype | None = None) -> Self:
         return cls(
-            None if autocast is None else str(autocast).removeprefix("torch."),
+            None if autocast is None else dtype_name(autocast),
             torch.backends.cuda.matmul.fp32_precision == "tf32",
             torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
             torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
