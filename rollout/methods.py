@@ -18,8 +18,8 @@ from rollout.runtime.pending import Outcome, Pending, as_is, blocking
 from rollout.runtime.stream import Stream
 from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
+from weightsync.update import AnyUpdate, checked_adapter
+from weightsync.weights.update import WeightsRefs, WeightsUpdate, checked_weights
 
 
 class Transport(Protocol):
@@ -28,12 +28,8 @@ class Transport(Protocol):
     With `awaited`, the caller is about to wait for the call, so its thread may do the work.
     """
 
-    def update_lora(
-        self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
-    ) -> Outcome: ...
-
-    def update_weights(
-        self, update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None, *, awaited: bool
+    def push(
+        self, update: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> Outcome: ...
 
     def remove_lora(self, name: str, *, awaited: bool) -> Outcome: ...
@@ -156,7 +152,7 @@ class Submit:
         """Start `update_lora`."""
         check_flags(rewind=rewind, overtake=overtake)
         timeout = _checked_timeout(timeout)
-        outcome = self._transport.update_lora(update, rewind, overtake, timeout, awaited=self._awaited)
+        outcome = self._transport.push(checked_adapter(update), rewind, overtake, timeout, awaited=self._awaited)
         return Pending(outcome, Pushed.acknowledged)
 
     def update_weights(
@@ -165,7 +161,7 @@ class Submit:
         """Start `update_weights`."""
         check_flags(rewind=rewind)
         timeout = _checked_timeout(timeout)
-        outcome = self._transport.update_weights(update, rewind, timeout, awaited=self._awaited)
+        outcome = self._transport.push(checked_weights(update), rewind, False, timeout, awaited=self._awaited)
         return Pending(outcome, Pushed.acknowledged)
 
     def remove_lora(self, name: str) -> Pending[None]:

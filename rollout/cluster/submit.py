@@ -16,12 +16,8 @@ from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, streamed, tell
 from rollout.cluster.sequencer import Stamp
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
-from weightsync import Update, UpdateRefs
-from weightsync.refs import as_refs
 from weightsync.runtime import connected_ray, lent
-from weightsync.weights import refs as weights_refs
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
+from weightsync.update import AnyUpdate
 
 _GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
 
@@ -46,19 +42,15 @@ class RayTransport:
         with self._lock:
             self._farewell()
 
-    def update_lora(
-        self, update: Update | UpdateRefs, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
+    def push(
+        self, update: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> RemoteOutcome:
-        refs = as_refs(update)
-        if refs.owner != self._launcher:  # the group will take a copy, so the snapshot's pages would be a third
-            flat.free_spare()
-        return self._timed_call(timeout, self._coordinator.update_lora, refs, rewind, timeout, overtake)
-
-    def update_weights(
-        self, update: WeightsUpdate | WeightsRefs, rewind: bool, timeout: float | None, *, awaited: bool
-    ) -> RemoteOutcome:
-        refs = weights_refs.as_refs(weights_refs.checked(update))
-        return self._timed_call(timeout, self._coordinator.update_weights, refs, rewind, timeout)
+        refs = update.published()
+        if refs.owner != self._launcher and not refs.is_weights:
+            flat.free_spare()  # the group will take a copy, so the snapshot's pages would be a third
+        end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
+        stamp, answer = self._send(self._coordinator.push, refs, rewind, overtake, timeout)
+        return TimedOutcome(self._coordinator, stamp, answer, end=end)
 
     def remove_lora(self, name: str, *, awaited: bool) -> RemoteOutcome:
         return self._call(self._coordinator.remove_lora, name)
@@ -85,10 +77,6 @@ class RayTransport:
 
     def _call(self, method: Any, *args: Any) -> RemoteOutcome:
         return RemoteOutcome(self._coordinator, *self._send(method, *args))
-
-    def _timed_call(self, timeout: float | None, method: Any, *args: Any) -> RemoteOutcome:
-        end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
-        return TimedOutcome(self._coordinator, *self._send(method, *args), end=end)
 
     def _send(self, method: Any, *args: Any) -> tuple[Stamp, Any]:
         with self._lock:
