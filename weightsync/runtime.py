@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from weightsync import private_ray
 from weightsync.environment import launcher_variables
@@ -42,12 +41,10 @@ def connected_ray() -> ModuleType:
 def join_ray(address: str, **options: Any) -> None:
     """Call `ray.init` for a running cluster, and keep the program's environment and its own handler of SIGTERM."""
     import ray
-    from ray._private import ray_constants
 
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        # Or Ray would replace a loopback address with the machine's own, on which a private Ray does not listen.
-        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False), _keeping("PYTHONBREAKPOINT"):
+        with private_ray.keeping_loopback(), _keeping("PYTHONBREAKPOINT"):
             ray.init(address=address, **{"logging_level": logging.WARNING, **options})
     finally:
         if handler not in (signal.SIG_DFL, None) and threading.current_thread() is threading.main_thread():

@@ -1,7 +1,6 @@
 """Weights that do not fit an object store which cannot spill them. `test_nodes.py` has a store that can."""
 
 import asyncio
-from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 import weightsync
 from rollout.cluster.ray_store import RayStore
 from tests.support.cluster import eventually, require_ray, stored_bytes
+from weightsync.private_ray import without_dashboard
 
 MIB = 1 << 20
 
@@ -17,11 +17,9 @@ MIB = 1 << 20
 def ray(tmp_path_factory):
     """It takes its disk for full."""
     ray, folder = require_ray(), str(tmp_path_factory.mktemp("spilled"))
-    from ray._private.node import Node
-
     options = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 80 * MIB}
     config = {"local_fs_capacity_threshold": 1e-9, "oom_grace_period_s": 0}
-    with mock.patch.object(Node, "start_api_server"):
+    with without_dashboard():
         ray.init("local", object_spilling_directory=folder, _system_config=config, **options)
     yield ray
     ray.shutdown()
