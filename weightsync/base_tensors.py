@@ -9,8 +9,8 @@ import xxhash
 from torch import Tensor, nn
 
 from lora import fsdp
-from lora.formats.beside import idle_versions
 from lora.names import joined, unwrapped
+from lora.peft.layers import idle_versions
 from lora.placement import offloaded_tensor
 
 _PEFT_WRAPPERS = ("base_layer", "original_module")

@@ -11,7 +11,6 @@ import numbers
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,10 @@ from urllib.parse import quote, unquote
 
 from safetensors import SafetensorError
 
-from lora import Adapter, wire
+from lora import Adapter
+from lora.adapter import write_native
 from lora.errors import brief, quoted
+from lora.warning import warn_caller
 from weightsync.base_record import BaseRecord
 from weightsync.errors import UpdateError
 from weightsync.update import Update, pack, unpack
@@ -185,7 +186,7 @@ class _AdapterDraft(Draft):
         tensors = tensors_path(folder, version, digest)
         fields = {"format": FORMAT, "name": name, "version": version, "digest": digest, "base": base and base.encode()}
         with self.making([tensors], fields):
-            wire.write_file(adapter, tensors)
+            write_native(adapter, tensors)
             flush(tensors)
 
     def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
@@ -215,7 +216,7 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
             if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
                 raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
             if path.exists():  # or else a writer has tidied it away
-                warnings.warn(f"passing over the damaged checkpoint {path}: {error!s:.500}", stacklevel=2)
+                warn_caller(f"passing over the damaged checkpoint {path}: {error!s:.500}")
         else:
             yield found
 
@@ -281,7 +282,7 @@ def has_versions(folder: Path) -> bool:
     """Of a folder that has files, so that there is a warning if it has lost them."""
     manifests = manifests_in(folder)
     if not (manifests or _set_aside_in(folder)):
-        warnings.warn(brief(f"passing over {folder}, which has tensors but no manifest"), stacklevel=3)
+        warn_caller(brief(f"passing over {folder}, which has tensors but no manifest"))
     return bool(manifests)
 
 

@@ -1,11 +1,11 @@
 """Which versions of each adapter went with which versions of the weights, so that a resume joins no others."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from lora.warning import warn_caller
 from weightsync.checkpoints import DAMAGE, flush, read_manifest
 from weightsync.errors import UpdateError
 from weightsync.versions import Stamp
@@ -106,7 +106,7 @@ def read(root: Path) -> dict[str, History]:
     except OSError as error:
         raise UpdateError(f"{path} cannot be read: {error}") from None
     except DAMAGE as error:
-        warnings.warn(f"passing over the damaged {path}: {error!s:.500}", stacklevel=2)
+        warn_caller(f"passing over the damaged {path}: {error!s:.500}")
         return {}
 
 

@@ -1,10 +1,10 @@
 """Choosing what to resume: the newest whole weights that every adapter has a whole version to go with."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from lora.warning import warn_caller
 from weightsync import pairings
 from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifests_in
 from weightsync.errors import UpdateError
@@ -74,10 +74,9 @@ def _warn_if_behind(
 ) -> None:
     resumed = {name: one.update.version for name, one in found.items()}
     if found and (version, resumed) != (newest_weights, newest):
-        warnings.warn(
+        warn_caller(
             f"passing over later versions in {root}, which are not whole steps of the trainer's: resuming version "
-            f"{version} of the weights, with the adapters {resumed!r:.500}",
-            stacklevel=2,
+            f"{version} of the weights, with the adapters {resumed!r:.500}"
         )
 
 

@@ -13,7 +13,8 @@ import msgpack
 import numpy as np
 import xxhash
 
-from lora import Adapter, AdapterError, wire
+from lora import Adapter, AdapterError
+from lora.adapter import from_bytes, layout_in, to_bytes
 from lora.errors import quoted
 from weightsync import refs
 from weightsync.errors import UpdateError
@@ -164,8 +165,8 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     version = checked_version(version)
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a non-empty string, not {quoted(name)}")
-    layout, buffer = wire.to_bytes(adapter)
-    return Update(Manifest(name, version, adapter.digest, layout).encode(wire.format_of(adapter)), buffer)
+    layout, buffer = to_bytes(adapter)
+    return Update(Manifest(name, version, adapter.digest, layout).encode(layout_in(adapter).format), buffer)
 
 
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
@@ -185,7 +186,7 @@ def unpack(update: Update) -> tuple[Manifest, Adapter]:
     """Verify every byte, or raise `UpdateError`. The adapter reads from the update's buffer."""
     manifest = Manifest.decode(update.manifest)
     try:
-        return manifest, wire.from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)
+        return manifest, from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)
     except AdapterError as error:
         raise UpdateError(f"{update.header.title} is corrupt: {error}") from None
 

@@ -1,12 +1,12 @@
 """The rule that each name's version only rises."""
 
 import numbers
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from lora.errors import quoted
+from lora.warning import warn_caller
 from weightsync.errors import UpdateError
 
 WEIGHTS = "weights"
@@ -105,8 +105,7 @@ class Versions:
 
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
-        warnings.warn(
+        warn_caller(
             f"version {receipt.version} of {receipt.name!r:.200} has the same digest as version {before.version}: "
-            "the weights did not change. Is the trainer publishing a frozen copy?",
-            stacklevel=4,
+            "the weights did not change. Is the trainer publishing a frozen copy?"
         )

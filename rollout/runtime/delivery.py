@@ -1,16 +1,13 @@
 """Handing samples to their caller, on whose thread any warning belongs."""
 
-import sys
-import warnings
 from collections.abc import Iterable
-from pathlib import Path
 
 from torch import Tensor
 
+from lora.warning import warn_caller
 from rollout.finite import finite_rows
 from rollout.result import Rollout, samples_of
 
-_PACKAGE = str(Path(__file__).parents[1])
 _SHOWN = 8
 
 
@@ -23,7 +20,7 @@ def delivered_media(parts: Iterable[Rollout]) -> Tensor:
     decoded = Rollout.concat(parts)
     if rows := (~decoded.finite).nonzero().flatten().tolist():
         message = f"{len(rows)} of {len(decoded)} latents, from row {rows[0]}, are non-finite or decode to NaN or Inf"
-        warnings.warn(message, stacklevel=_outside())
+        warn_caller(message)
     return decoded.media
 
 
@@ -34,11 +31,10 @@ def warned_of(rollout: Rollout) -> Rollout:
         first = samples_of(rollout)[rows[0]]
         shown = ", ".join(map(str, rows[:_SHOWN])) + (", ..." if len(rows) > _SHOWN else "")
         version = "" if first.policy.version is None else f" and version {first.policy.version}"
-        warnings.warn(
+        warn_caller(
             f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed!s:.30}{version}. "
             f"The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
-            "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged",
-            stacklevel=_outside(),
+            "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged"
         )
     return rollout
 
@@ -63,11 +59,3 @@ def _stage(one: Rollout) -> str:
     if not finite_rows(one.log_probs):
         return f"its log-probs, at step {start + one.log_probs[0].isfinite().tolist().index(False)}"
     return "its pixels, from decoding in the VAE"
-
-
-def _outside() -> int:
-    """The `stacklevel` of the first frame that is not this package's."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE + "/"):
-        frame, level = frame.f_back, level + 1
-    return level

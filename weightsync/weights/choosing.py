@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lora import fsdp, placement, quantised
 from lora.errors import listing, quoted
-from lora.formats import beside
 from lora.names import COMPONENTS, components_of, joined
+from lora.peft.layers import active_copies, adapters_modules, idle_versions, merged_modules
 from weightsync.base_tensors import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_loras
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import DTYPES
@@ -112,9 +112,9 @@ def _from_module(component: str, root: nn.Module) -> Choice:
     If there is any of that, the buffers that a checkpoint would hold go with it.
     """
     fsdp.reshard(root)  # or the next replay could use what it gathered before the optimiser's step
-    copies = beside.active_copies(root)
+    copies = active_copies(root)
     copied = {module for copy in copies for module in copy.modules()}
-    adapters, merged = beside.adapters_modules(root), beside.merged_modules(root)
+    adapters, merged = adapters_modules(root), merged_modules(root)
     stored = [tensor for tensor in base_tensors({component: root}, aliases=True) if tensor.stored is not None]
     wanted = {tensor.name for tensor in stored if tensor.trained or tensor.module in copied}
     if wanted:
@@ -161,7 +161,7 @@ def _passed_over(component: str, root: nn.Module, seen: set[tuple[nn.Module, str
     idle = {
         module
         for wrapper in inside
-        for path in beside.idle_versions(wrapper)
+        for path in idle_versions(wrapper)
         for module in wrapper.get_submodule(path).modules()
     }
     for path, module in root.named_modules():

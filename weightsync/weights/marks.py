@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lora import fsdp
-from lora.formats import live
+from lora.names import chosen_components
 from weightsync.base_tensors import BaseTensor, base_tensors, digest_of, dtype_name
 from weightsync.weights.manifest import WeightsManifest
 
@@ -68,7 +68,8 @@ def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None
     if isinstance(source, dict) and all(isinstance(one, Tensor) for one in source.values()):
         parts = [(_part_of(tensor), tensor.dtype) for tensor in source.values()]
     else:
-        parts = [(weight.shard, weight.tensor.dtype) for weight in trained_in(live.roots_of(source, component))]
+        trained = trained_in(chosen_components(source, component))
+        parts = [(weight.shard, weight.tensor.dtype) for weight in trained]
     shards = {digest_of(part): dtype_name(dtype) for part, dtype in parts if part is not None and part.numel()}
     if shards:
         _marks.append(Mark(manifest.version, frozenset(entry.digest for entry in manifest.entries), shards))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lora.formats import beside
+from lora.peft.layers import note_packed
 from weightsync.weights import gathering
 from weightsync.weights.choosing import Choice, choose
 
@@ -36,4 +36,4 @@ def _outgoing(choice: Choice) -> Iterator[Outgoing]:
     streams = gathering.pieces_of([(one.tensor, one.dtype) for one in choice.tensors])
     for one, pieces in zip(choice.tensors, streams, strict=True):
         yield Outgoing(one.component, one.name, one.dtype, tuple(one.tensor.shape), pieces)
-    beside.note_packed(choice.copies)
+    note_packed(choice.copies)
