@@ -16,6 +16,7 @@ from rollout.check.result import attempt
 from rollout.check.subject import Subject
 from rollout.check.table import checks
 from rollout.cli.main import main
+from rollout.runners.edits import EditWatcher
 from rollout.runtime.worker import Worker
 from sleepwake import Sleeper, chunk, regions, transfer
 from sleepwake.weights import Weights
@@ -181,6 +182,7 @@ def test_a_driver_that_refuses_to_pin(subject, monkeypatch):
 @pytest.mark.usefixtures("_blind_sleep")
 def test_new_weights_that_do_not_reach_an_awake_device(subject, monkeypatch):
     monkeypatch.setattr(regions.Region, "write_from", lambda *_: None)
+    monkeypatch.setattr(EditWatcher, "look", lambda _: None)  # the engine too would notice the old values first
     fails("new weights, asleep and awake", subject, "did not bring back the old output")
 
 
