@@ -18,6 +18,7 @@ from sleepwake.weights import Weights
 
 STRATEGIES = ("none", "model", "layerwise")
 SHARED = "shared by several components"
+_OUR_PACKAGES = ("lora.", "rollout.")  # whose hooks write to no weight
 
 
 class _Hook(ModelHook):
@@ -62,6 +63,7 @@ class Offloader:
         self._hooked: list[nn.Module] = []
         self._unreached: set[object] = set()  # the groups that have been read since the caller last had control
         self._caller_is_away = False
+        self._has_callers_hooks = False
 
     def offload_group_of(self, members: Sequence[TensorRef]) -> object:
         components = {ref.component for ref in members}
@@ -77,7 +79,7 @@ class Offloader:
         def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
             def run() -> None:
                 wanted = (SHARED, *offload_groups, prefetch)
-                if weights.would_lose(wanted, self._unreached):
+                if self._would_lose(weights, wanted):
                     update()
                 self._unreached |= set(wanted) - weights.loaded
                 weights.keep_only(wanted)
@@ -85,6 +87,8 @@ class Offloader:
                     weights.load(offload_group)
                     weights.wait(offload_group)
                 weights.load(prefetch)
+                if self._has_callers_hooks:  # a block's pre-hook runs before we hear of that block
+                    weights.wait(prefetch)
 
             return run
 
@@ -97,7 +101,7 @@ class Offloader:
 
     def eviction_would_lose(self, weights: Weights) -> bool:
         self._note_caller()
-        return weights.would_lose((), self._unreached)
+        return self._would_lose(weights, ())
 
     @contextlib.contextmanager
     def caller_away(self) -> Iterator[None]:
@@ -114,9 +118,14 @@ class Offloader:
         while self._hooked:
             remove_hook_from_module(self._hooked.pop())
 
+    def _would_lose(self, weights: Weights, wanted: Sequence[object]) -> bool:
+        """With a hook of the caller's, their code runs within forward passes too, and may reach any weight."""
+        return weights.would_lose(wanted, () if self._has_callers_hooks else self._unreached)
+
     def _note_caller(self) -> None:
         if not self._caller_is_away:
             self._unreached.clear()
+            self._has_callers_hooks = any(map(_has_callers_hook, self._owners))
 
     def _hook(self, module: nn.Module, hook: ModelHook) -> None:
         add_hook_to_module(module, hook)
@@ -128,6 +137,14 @@ class Offloader:
         self._owners[module] = owner if self._owners.get(module, owner) == owner else None
         for child in module.children():
             self._claim(child, owner, blocks)
+
+
+def _has_callers_hook(module: nn.Module) -> bool:
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        function = getattr(hook, "func", hook)  # of a partial
+        if not str(getattr(function, "__module__", "")).startswith(_OUR_PACKAGES):
+            return True
+    return False
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -123,6 +123,23 @@ def test_buffers_that_a_forward_pass_updates_survive_offload(device, offload, ar
     assert [block.calls.item() for part in parts.values() for block in part.blocks] == [2] * 6
 
 
+@pytest.mark.parametrize("around", [contextlib.nullcontext, computing])
+@pytest.mark.parametrize("offload", ["model", "layerwise"])
+def test_a_hooks_write_during_a_forward_pass_is_refused_and_not_lost(sim, offload, around):
+    parts = {name: Blocks().requires_grad_(False) for name in ("first", "second")}
+    block = parts["first"].blocks[1]
+    wanted = block.weight * 2
+
+    def double(module, _):
+        module.weight.data.mul_(2)
+
+    with contextlib.closing(Sleeper(parts, device=sim, offload=offload)) as sleeper:
+        block.register_forward_pre_hook(double)
+        with pytest.raises(SleepError, match=r"first\.blocks\.1\.weight has changed"), around(sleeper):
+            parts["second"](parts["first"](X))
+    assert block.weight.cpu().equal(wanted)
+
+
 def test_offload_waits_for_the_device_only_where_the_caller_could_have_written(sim, monkeypatch):
     model = nn.Module()
     model.blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(5)).requires_grad_(False)
