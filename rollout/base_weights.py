@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import nn
 
+from lora.names import modules_in
 from rollout.policy import Base, Weight
 from weightsync.base_record import BaseRecord, Sketch
 from weightsync.base_tensors import base_tensors
@@ -16,14 +17,14 @@ from weightsync.base_tensors import base_tensors
 
 def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
     weights = {tensor.name: Weight(tensor.dtype_name, tensor.digest()) for tensor in base_tensors(denoisers)}
-    return Base(_digest(weights), weights, attention(denoisers), platform(device))
+    return Base(digest_of(weights), weights, attention(denoisers), platform(device))
 
 
 def following(base: Base, digests: Mapping[str, str]) -> Base:
     """What `describe` would give once these weights have these hashes. Other components' are passed over."""
     weights = {name: one._replace(digest=digests.get(name, one.digest)) for name, one in base.weights.items()}
     pushed = frozenset(digests.keys() & weights.keys())
-    return dataclasses.replace(base, digest=_digest(weights), weights=weights, pushed=pushed)
+    return dataclasses.replace(base, digest=digest_of(weights), weights=weights, pushed=pushed)
 
 
 def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, str]:
@@ -84,15 +85,40 @@ def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseR
     return BaseRecord(layout, weights)
 
 
-def attention(denoisers: Mapping[str, nn.Module]) -> str:
-    """The attention processors, with any back end that was set on them."""
-    found = set()
+@dataclasses.dataclass(frozen=True)
+class ModuleSettings:
+    """What diffusers' methods set on the modules of a denoiser, where neither a weight nor a config shows it."""
+
+    processors: tuple[str, ...]  # of attention, each with any back end that was set on it
+    strengths: tuple[str, ...]  # of IP-Adapters and of FreeU, which change the result by more than rounding
+
+    def __str__(self) -> str:
+        return ", ".join([*self.processors, *self.strengths])
+
+
+def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
+    """Read the denoisers' present settings."""
+    processors, scales, freeu = set(), [], []
     for denoiser in denoisers.values():
-        for module in denoiser.modules():
-            if (processor := module.__dict__.get("processor")) is not None:
+        for module in modules_in(denoiser):
+            processor = module.__dict__.get("processor") or module._modules.get("processor")
+            if processor is not None:
                 backend = getattr(getattr(processor, "_attention_backend", None), "value", "native")
-                found.add(type(processor).__name__ + ("" if backend == "native" else f" on {backend}"))
-    return ", ".join(sorted(found))
+                processors.add(type(processor).__name__ + ("" if backend == "native" else f" on {backend}"))
+            if "to_k_ip" in module._modules:
+                scales.append(str(module.scale))
+            if module.__dict__.get("s1"):
+                freeu.append(f"s1={module.s1} s2={module.s2} b1={module.b1} b2={module.b2}")
+    strengths = []
+    for name, by_layer in (("IP-Adapters", scales), ("FreeU", freeu)):
+        if by_layer:
+            strengths.append(f"{name} at {by_layer[0] if len(set(by_layer)) == 1 else ' '.join(by_layer)}")
+    return ModuleSettings(tuple(sorted(processors)), tuple(strengths))
+
+
+def attention(denoisers: Mapping[str, nn.Module]) -> str:
+    """Their settings, as `Base.attention` records them."""
+    return str(module_settings(denoisers))
 
 
 def platform(device: torch.device) -> str:
@@ -101,6 +127,7 @@ def platform(device: torch.device) -> str:
     return f"{device.type} with torch {torch.__version__} and diffusers {diffusers.__version__}"
 
 
-def _digest(weights: Mapping[str, Weight]) -> str:
+def digest_of(weights: Mapping[str, Weight]) -> str:
+    """One digest of all those that a checkpoint would hold."""
     stored = sorted((name, weight.dtype, weight.digest) for name, weight in weights.items() if weight.digest)
     return xxhash.xxh3_128_hexdigest(json.dumps(stored).encode())

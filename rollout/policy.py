@@ -50,7 +50,9 @@ class Policy:
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
     weights_version: int | None = None  # of the last update of weights that are not LoRA
-    others: str | None = None  # the changed weights outside the denoisers, which `base` leaves out; None if unrecorded
+    others: str | None = (
+        None  # other components' changed weights, and IP-Adapter or FreeU strengths; None if unrecorded
+    )
     # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
     held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
     time: float = field(default=0.0, compare=False)  # when it sampled, in seconds since the epoch
@@ -95,7 +97,8 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
     if len(dict(others)) < len(others):
         found = sorted({one or "the weights that were loaded" for _, one in others})
         raise ValueError(
-            f"a Rollout has one set of encoders and one VAE for each weights version, but these had {found}"
+            "a Rollout has one set of encoders and one VAE for each weights version, and one strength of IP-Adapters "
+            f"and FreeU, but these had {found}"
         )
     loaded = {policy.loaded for policy in recorded}
     if len(loaded) > 1:

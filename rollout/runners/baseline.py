@@ -40,6 +40,10 @@ class Baseline:
         if differs:
             self.edited[name] = digest
 
+    def identity(self, names: Collection[str]) -> dict[str, str]:
+        """The digest that each of those components had when the engine got it."""
+        return {name: base_weights.digest_of(self._weights[name]) for name in names}
+
     @property
     def in_doubt(self) -> set[str]:
         """The components that a push may have mended."""

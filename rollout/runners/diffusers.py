@@ -93,6 +93,7 @@ class DiffusersExecutor(Worker):
             denoisers = denoisers_of(pipeline)
         self._denoisers = dict(denoisers)
         self._base = base_weights.describe(denoisers, device)
+        self._settings = base_weights.module_settings(denoisers)
         self._components = components_of(pipeline)
         self._loaded = LoadedAdapters(pipeline, self._has_its_base)
         sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
@@ -158,8 +159,10 @@ class DiffusersExecutor(Worker):
     def identity(self) -> dict[str, str]:
         others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
         denoisers = {" and ".join(self._denoisers): self._base.digest}
-        weights = denoisers | base_weights.identity(others, self.device) | self._loaded.identity()
-        return weights | base_weights.settings_identity(self._pipeline)
+        digests = self._baseline.identity(others) if self._watcher else base_weights.identity(others, self.device)
+        strengths = {"the strengths of IP-Adapters and FreeU": ", ".join(self._settings.strengths)}
+        settings = base_weights.settings_identity(self._pipeline) | strengths
+        return denoisers | digests | self._loaded.identity() | settings
 
     def base_record(self) -> BaseRecord:
         record = base_weights.record(self._denoisers, self._base, "diffusers")
@@ -188,7 +191,7 @@ class DiffusersExecutor(Worker):
 
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack, look=True):
-            others = ", ".join(self.weights_outside(self._denoisers))
+            others = ", ".join([*self.weights_outside(self._denoisers), *self._settings.strengths])
             policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
             runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
             return runner.run(work, inputs, control, policy)
@@ -206,12 +209,19 @@ class DiffusersExecutor(Worker):
 
     def _follow_edits(self) -> None:
         """Make labels and caches true again, if the pipeline's owner has written to it."""
-        if self._watcher and (edits := self._watcher.look()):
+        if not self._watcher:
+            return
+        edited = self._watcher.look()
+        if edited is not None:
             self.sleeper.accept_changes()
-            self._relabel(edits.components)
+            self._relabel(edited)
             self._loaded.read()
             self._note_loaded()
             self._watcher.forget()
+        settings = base_weights.module_settings(self._denoisers)
+        if settings != self._settings:
+            self._settings, self._base = settings, dataclasses.replace(self._base, attention=str(settings))
+            self._shortcuts.release()
 
     def _keeping_writes(self, work: Callable[[], Result]) -> Result:
         """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""

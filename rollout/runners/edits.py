@@ -1,25 +1,23 @@
 """Noticing what the owner of a pipeline does to it behind its engine, with no pass over the weights.
 
-A tensor is known by its shape, its dtype, torch's count of writes to it, and a few of its values. The values are needed
-because a write through `.data`, as in PEFT's hotswap or diffusers' EMA, is not counted.
+A tensor is known by its shape, its dtype, torch's count of writes to it, and a value from each of its rows and columns.
+The values are needed because a write through `.data`, as in PEFT's hotswap or textual inversion, is not counted.
 """
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from lora.names import components_of, modules_in
 from rollout.base_weights import tokenizers_of
 from sleepwake.offload import foreign_offload
-
-_VALUES = 8  # of each tensor
-
-
-class Edits(NamedTuple):
-    components: set[str]  # those that were replaced or written to. It is empty if only a loaded LoRA was
 
 
 class _Place(NamedTuple):
@@ -40,7 +38,7 @@ class EditWatcher:
         self._tokenizers = tokenizers_of(pipeline)
         self._signatures = self._read(dict(self._tensors()))
         self._expected: set[_Place] = set()
-        self._edits: Edits | None = None
+        self._edited: set[str] | None = None
 
     @property
     def expecting(self) -> bool:
@@ -56,24 +54,27 @@ class EditWatcher:
         copies = {place: copy for place, tensor in tensors.items() if (copy := pushed[id(tensor)]) is not None}
         self._signatures |= self._read({place: tensors[place] for place in copies}, copies)
 
-    def look(self) -> Edits | None:
-        """What has changed, if anything has. It is reported again until it is forgotten."""
+    def look(self) -> set[str] | None:
+        """The components that were replaced or written to, which are reported again until they are forgotten.
+
+        It is None if nothing has changed, and empty if only a loaded LoRA has.
+        """
         before, now = self._signatures, self._read(dict(self._tensors()))
         tokenizers = tokenizers_of(self._pipeline)
         changed = {place for place, _ in before.items() ^ now.items()} - self._expected
         replaced = {name for name, one in tokenizers.items() if one is not self._tokenizers.get(name)}
         self._signatures, self._tokenizers, self._expected = now, tokenizers, set()
         if changed or replaced:
-            self._edits = self._edits or Edits(set())
-            self._edits.components.update(replaced, (place.component for place in changed if not place.in_lora))
-        return self._edits
+            written = {place.component for place in changed if not place.in_lora}
+            self._edited = written.union(replaced, self._edited or ())
+        return self._edited
 
     def suspect_all(self) -> None:
         """Someone who reads every byte has found a write, which may be in values that are not looked at here."""
-        self._edits = Edits({*components_of(self._pipeline), *(self._edits.components if self._edits else ())})
+        self._edited = set(components_of(self._pipeline)).union(self._edited or ())
 
     def forget(self) -> None:
-        self._edits = None
+        self._edited = None
 
     def _read(self, tensors: _Tensors, copies: _Tensors | None = None) -> dict[_Place, tuple[Any, ...]]:
         """Each one's signature. Its values come from `copies`, if they are given."""
@@ -83,9 +84,9 @@ class EditWatcher:
             plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
             if plain and tensor.numel() and not tensor.is_meta and place.component not in self._unreadable:
                 readable[sources[place].device, tensor.dtype].append(place)
-        values: dict[_Place, bytes] = {}
+        values: dict[_Place, int] = {}
         for places in readable.values():
-            values.update(zip(places, _some_values([sources[place] for place in places]), strict=True))
+            values.update(zip(places, _sample_hashes([sources[place] for place in places]), strict=True))
         return {
             place: (tensor.shape, tensor.dtype, 0 if tensor.is_inference() else tensor._version, values.get(place))
             for place, tensor in tensors.items()
@@ -105,11 +106,24 @@ class EditWatcher:
 
 
 @torch.no_grad()
-def _some_values(tensors: Sequence[Tensor]) -> Iterator[bytes]:
-    """Evenly spaced values of each, fetched from their device in one copy."""
-    views = []
-    for tensor in tensors:
-        span = tensor.numel() - 1 if tensor.is_contiguous() else (len(tensor) - 1) * tensor.stride(0)
-        views.append(tensor.as_strided((_VALUES,), (span // (_VALUES - 1),)))
-    rows = torch.cat(views).cpu().view(torch.uint8).view(len(views), -1)
-    return map(bytes, rows.numpy())
+def _sample_hashes(tensors: Sequence[Tensor]) -> Iterator[int]:
+    """A hash of each one's sampled values, which are fetched from their device in one copy."""
+    samples = [tensor.as_strided(*_sampling(tensor.shape, tensor.stride())) for tensor in tensors]
+    data = torch.cat(samples).cpu().view(torch.uint8).numpy().data
+    ends = np.cumsum([sample.nbytes for sample in samples]).tolist()
+    return (xxhash.xxh3_64_intdigest(data[start:end]) for start, end in zip([0, *ends], ends, strict=False))
+
+
+@functools.cache
+def _sampling(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
+    """The size and stride of a walk through a tensor's memory that meets every row and column, and all of a vector.
+
+    A stride that is no longer than a row skips no row. One that has no factor in common with a row's length meets a
+    new column each time, until it has met them all.
+    """
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    lengths = {1} | {stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride}
+    step, row = max((min(length, span // length), length) for length in lengths)  # as the squarest matrix that it is
+    while math.gcd(step, row) > 1:
+        step -= 1
+    return (math.ceil(span / step),), (step,)

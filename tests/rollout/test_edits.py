@@ -62,6 +62,56 @@ def test_new_values_are_served_and_told_apart(component, edit):
     assert len(rollout.Rollout.concat([after, engine.generate(ASK)])) == 2
 
 
+def test_a_new_embedding_for_one_token_is_served_and_told_apart():
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    before = engine.generate(ASK)
+    token = pipeline.tokenizer("a cat").input_ids[1]
+    pipeline.text_encoder.get_input_embeddings().weight.data[token] *= -1  # as textual inversion writes it
+    after = engine.generate(ASK)
+    assert same(after, fresh(pipeline))
+    with pytest.raises(ValueError, match="one set of encoders"):
+        rollout.Rollout.concat([before, after], mixed=True)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("shape", [(37,), (1, 12), (12, 1), (12, 12), (30, 8), (8, 30), (2, 8, 12), (6, 4, 3, 3)])
+def test_a_write_through_data_to_any_one_row_or_column_is_seen(shape, layout):
+    model = torch.nn.Module()
+    values = (
+        torch.zeros(shape) if layout == "contiguous" else torch.zeros(shape[::-1]).permute(*range(len(shape))[::-1])
+    )
+    model.weight = torch.nn.Parameter(values)
+    watcher = EditWatcher(model)
+    for axis, size in enumerate(shape):
+        for index in range(size):
+            assert watcher.look() is None
+            model.weight.data.select(axis, index).add_(1)
+            assert watcher.look() == {""}, (axis, index)
+            watcher.forget()
+
+
+@pytest.mark.parametrize("shape", [(2048, 1024), (4, 512, 1024)])
+def test_a_look_downloads_a_thousandth_of_a_large_matrix_or_a_stack_of_experts(sim, shape):
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.zeros(shape).to(sim))
+    watcher = EditWatcher(model)
+    assert 0 < devices.counted(watcher.look).to_host_bytes < model.weight.nbytes / 1000
+
+
+def test_freeu_and_the_choice_of_attention_are_in_the_label():
+    engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
+    before = engine.generate(ASK)
+    pipeline.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4)
+    pipeline.unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())
+    after = engine.generate(ASK)
+    assert same(after, fresh(pipeline))
+    with pytest.raises(ValueError, match=r"FreeU at s1=0\.9 s2=0\.2"):
+        rollout.Rollout.concat([before, after], mixed=True)
+    assert "the engine had AttnProcessor, FreeU at s1=0.9" in str(rollout.diagnose(tiny.make("sd"), after))
+    pipeline.disable_freeu()
+    assert len(rollout.Rollout.concat([before, engine.generate(ASK)])) == 2
+
+
 @pytest.mark.parametrize("offload", ["none", "model"])
 def test_edits_after_the_first_sleep_are_kept_through_later_ones(device, offload, tmp_path):
     pipeline, twin = tiny.make("ddpm"), tiny.make("ddpm")
