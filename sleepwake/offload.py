@@ -19,6 +19,7 @@ from sleepwake.weights import Weights
 STRATEGIES = ("none", "model", "layerwise")
 SHARED = "shared by several components"
 _OUR_PACKAGES = ("lora.", "rollout.")  # whose hooks write to no weight
+_never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, which waits for the first call to import Dynamo
 
 
 class _Hook(ModelHook):
@@ -28,13 +29,13 @@ class _Hook(ModelHook):
         self._enter = enter
         self._cross = cross
 
-    @torch.compiler.disable
+    @_never_compiled
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self._cross()
         self._enter()
         return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
 
-    @torch.compiler.disable
+    @_never_compiled
     def post_forward(self, module: nn.Module, output: Any) -> Any:
         self._cross()
         return output
@@ -44,7 +45,7 @@ class _BlockHook(ModelHook):
     def __init__(self, enter: Callable[[], None]) -> None:
         self._enter = enter
 
-    @torch.compiler.disable
+    @_never_compiled
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self._enter()
         return args, kwargs
