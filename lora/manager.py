@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from lora import tree_changes
 from lora.adapter import Adapter, buffer_in, layout_in
 from lora.binding.plan import Plan, Planner
 from lora.errors import AdapterError, check_flags, listing, quoted
+from lora.hooks.call_stack import never_compiled
 from lora.hooks.hook import ForwardContext, LoraHook
 from lora.loaded import HOST, LoadedAdapter
 from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
+from lora.tree_changes import TreeWatcher
 from lora.wiring import Wiring
 from lora.zeros import Zeros
 
@@ -53,7 +54,7 @@ class Manager:
         self._pinned: set[str] = set()
         self._stack: dict[str, float] = {}  # the active ones and their scales, in the order in which they are added
         self._wiring = Wiring(ForwardContext(fused, self._follow))
-        self._listener = tree_changes.Listener(self._after_fusing, lambda: self._catch_up(self._stack))
+        self._tree = TreeWatcher(self._after_fusing, lambda: self._catch_up(self._stack))
 
     @property
     def active(self) -> str | None:
@@ -168,7 +169,6 @@ class Manager:
         self._adapters.clear()
         self._pinned.clear()
         self._rewire()
-        self._listener.disarm()
         return self._model
 
     def _get(self, name: str) -> LoadedAdapter:
@@ -244,10 +244,10 @@ class Manager:
         stack = self._stack
         self.deactivate()
         self._wiring.attach(plans)
-        self._listener.follow([link for plan in plans for link in plan.links])
+        self._tree.watch([link for plan in plans for link in plan.links])
         self._switch(stack)
 
-    @torch.compiler.disable
+    @never_compiled
     def _follow(self, hook: LoraHook, device: torch.device) -> None:
         """A layer ran on another device than its buffers: the model has moved, or has been given an offload hook."""
         if self._given_device is not None:

@@ -1,10 +1,12 @@
 """A second model that shares the first one's weights, but for copies with the active adapters folded in.
 
-It has no hooks on those layers, so it runs at the base model's speed. Its results are the first one's only to rounding.
+It adds nothing to those layers' outputs, so it runs at the base model's speed. Its results are the first one's only to
+rounding.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
@@ -12,11 +14,14 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from lora.hooks import reads
 from lora.hooks.hook import LoraHook
 from lora.hooks.layer import LayerHook
-from lora.hooks.passes import PassCheck
+from lora.wiring import PassCheck
 
 
 class Scratch:
-    """`may_keep` is asked with the bytes that would then be held in all. `free` it when the adapters change."""
+    """Makes and holds the second model's modules. Call `free` when the adapters change.
+
+    Before each weight is folded, `may_keep` is asked with the bytes that would then be held in all.
+    """
 
     def __init__(self, may_keep: Callable[[int], bool]) -> None:
         self.nbytes = 0
@@ -25,7 +30,10 @@ class Scratch:
         self._may_keep = may_keep
 
     def of(self, module: nn.Module) -> nn.Module:
-        """What cannot be folded, does not fit, or is another library's to run, is shared with its hooks as they are."""
+        """The second model's version of `module`.
+
+        That is `module` itself, with its hooks, if it cannot be folded, does not fit, or is another library's to run.
+        """
         if module in self.copies:
             return self.copies[module]
         if not runs_only_adapters(module):
@@ -38,19 +46,20 @@ class Scratch:
         return self.copy(module, _modules=children)
 
     def copy(self, module: nn.Module, **tables: object) -> nn.Module:
-        """A shallow one, with these attributes replaced."""
+        """Make a shallow copy of `module`, with these attributes replaced."""
         copy = self.copies[module] = object.__new__(type(module))
         vars(copy).update(vars(module), **tables)
         vars(copy).pop("forward", None)
         return copy
 
     def free(self) -> None:
+        """Drop the copies and their folded weights."""
         self.forget_modules()
         self._weights, self.nbytes = {}, 0
 
     def forget_modules(self) -> None:
-        """So that `of` sees what has been done to the originals since. Compiled code may be slow to let go of them."""
-        for copy in self.copies.values():
+        """Drop the copies but keep the folded weights, so that `of` sees what has been done to the originals since."""
+        for copy in self.copies.values():  # compiled code may be slow to let go of them
             vars(copy).update(_parameters={}, _buffers={}, _modules={})
         self.copies = {}
 
@@ -58,7 +67,9 @@ class Scratch:
         hooks = reads.watchers(layer)
         weight = layer._parameters.get("weight")
         alone = len(hooks) == len(_interceptors(layer)) == 1
-        if not alone or type(hooks[0]) is not LayerHook or hooks[0].cannot_merge() or type(weight) is not nn.Parameter:
+        if not alone or type(hooks[0]) is not LayerHook or type(weight) is not nn.Parameter:
+            return layer
+        if hooks[0].is_never_called or hooks[0].cannot_merge():
             return layer
         if layer not in self._weights:
             if not self._may_keep(self.nbytes + weight.nbytes):
@@ -66,14 +77,31 @@ class Scratch:
             self._weights[layer] = nn.Parameter(hooks[0].merged("weight", weight), requires_grad=False)
             self.nbytes += weight.nbytes
         parameters = {**dict(layer._parameters.items()), "weight": self._weights[layer]}
-        return self.copy(layer, _parameters=parameters, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+        visible = self.copy(layer, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+        visible.forward = _FoldedCall(hooks[0], self.copy(visible, _parameters=parameters)).forward
+        return visible
+
+
+class _FoldedCall:
+    """Runs a layer on its folded weight, which only the call may see.
+
+    A model that also reads the weight must get the base one, as under PEFT, or it would have the adapter twice.
+    """
+
+    def __init__(self, hook: LayerHook, folded: nn.Module) -> None:
+        self._hook = hook
+        self._folded = folded
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._hook.was_called = True
+        return self._folded.forward(*args, **kwargs)
 
 
 def runs_only_adapters(module: nn.Module) -> bool:
     """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
     if module._compiled_call_impl is not None or _global_forward_hooks or _global_forward_pre_hooks:
         return False
-    return all(isinstance(owner, LoraHook | PassCheck) for owner in _interceptors(module))
+    return all(isinstance(owner, LoraHook | PassCheck | _FoldedCall) for owner in _interceptors(module))
 
 
 def _interceptors(module: nn.Module) -> list[object]:

@@ -1,21 +1,26 @@
-"""The hooks on a model, and which weights each has."""
+"""Putting hooks on a model, giving them the active adapters' weights, and checking that each pass reaches them."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from lora.binding.binding import Binding, HookKey
 from lora.binding.plan import Plan
+from lora.errors import AdapterError, listing
+from lora.hooks import call_stack
 from lora.hooks.hook import ForwardContext, LoraHook, Place
 from lora.hooks.layer import LayerHook
-from lora.hooks.passes import PassCheck
 from lora.loaded import LoadedAdapter
 from lora.weights import LoraWeights
 
 
 class Wiring:
+    """All the hooks of one manager."""
+
     def __init__(self, context: ForwardContext) -> None:
         self._context = context
         self._hooks: dict[HookKey, LoraHook] = {}
@@ -24,6 +29,7 @@ class Wiring:
         self._frozen = False
 
     def reaches(self, modules: Iterable[nn.Module]) -> bool:
+        """Whether any of these modules has a hook."""
         wanted = set(modules)
         return any(module in wanted for module, _ in self._hooks)
 
@@ -39,7 +45,7 @@ class Wiring:
         self._trainable = _trainable_in({root for _, root in bindings.values()})
 
     def switch(self, stack: Sequence[LoadedAdapter]) -> None:
-        """It sets every hook, so it also mends a switch that was cut short."""
+        """Give every hook its weights from this stack. That also mends a switch that was cut short."""
         loras: dict[HookKey, tuple[LoraWeights, ...]] = dict(stack[0].loras) if stack else {}
         for loaded in stack[1:]:
             for key, own in loaded.loras.items():
@@ -49,7 +55,7 @@ class Wiring:
         self._freeze(bool(stack))
 
     def _freeze(self, frozen: bool) -> None:
-        """PEFT freezes the base, and `linear` picks its kernel by that. Idle, the model is as it was given."""
+        """Freeze the base weights, or undo that. PEFT freezes them, and `linear` picks its kernel by it."""
         if frozen or self._frozen:
             self._frozen = True
             for module, name in self._trainable:
@@ -79,6 +85,58 @@ class Wiring:
             self._checks.setdefault(root, PassCheck(root)).watch(hooks)
             if not hooks:
                 del self._checks[root]
+
+
+class PassCheck:
+    """Refuses a forward pass of one component that used an adapted layer's weight and never called the layer.
+
+    A read gives the base weight, as under PEFT, because the layer may yet be called. Only the end of the pass can tell
+    that the adapter had no effect. A call of one part alone, such as a VAE's decoder, is a pass too.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._hooks: Sequence[LayerHook] = ()
+        self._handles: dict[nn.Module, list[RemovableHandle]] = {}
+
+    def watch(self, hooks: Sequence[LayerHook]) -> None:
+        """Check these layers from now on. With none, nothing of ours is left on the component."""
+        self._hooks = hooks
+        layers = {hook.called for hook in hooks}
+        parts = [part for part in self._root.children() if part not in layers and not layers.isdisjoint(part.modules())]
+        entries = {self._root, *parts} if hooks else set()
+        for module in self._handles.keys() - entries:
+            for handle in self._handles.pop(module):
+                handle.remove()
+        for module in entries - self._handles.keys():
+            is_root = module is self._root
+            self._handles[module] = [
+                module.register_forward_pre_hook(self._before if is_root else self._before_part),
+                module.register_forward_hook(self._after if is_root else self._after_part),
+            ]
+
+    def _is_alone(self) -> bool:
+        return not torch.compiler.is_compiling() and not call_stack.is_in_call_of(self._root, sys._getframe())
+
+    def _before_part(self, *_: Any) -> None:
+        if self._is_alone():
+            self._before()
+
+    def _after_part(self, *_: Any) -> None:
+        if self._is_alone():
+            self._after()
+
+    def _before(self, *_: Any) -> None:
+        for hook in self._hooks:
+            hook.was_read = hook.was_called = False
+
+    def _after(self, *_: Any) -> None:
+        bypassed = [hook.path for hook in self._hooks if hook.was_read and not hook.was_called and hook.has_effect()]
+        if bypassed:
+            raise AdapterError(
+                "the model uses the weights of these layers without calling them, so their adapter would have no "
+                f"effect. Leave them out of the adapter, or merge it into the model:{listing(bypassed)}"
+            )
 
 
 def _trainable_in(roots: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]:

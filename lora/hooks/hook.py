@@ -80,8 +80,8 @@ class LoraHook:
         raise NotImplementedError
 
     def is_bypassed(self, reader: FrameType) -> bool:
-        """Whether the code in this frame is a forward pass that goes round the hook."""
-        return call_stack.goes_round(self.called, reader)
+        """Whether the code in this frame is part of a forward pass, but not of a call of the hooked module."""
+        return not call_stack.is_in_call_of(self.called, reader) and call_stack.is_in_forward(reader)
 
     def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """For subclasses: what the model computes with when it takes that parameter's `value` itself."""

@@ -19,6 +19,8 @@ from lora.weights import LoraWeights
 
 
 class LayerHook(LoraHook):
+    """Adds the active adapters to the output of one layer."""
+
     def __init__(self, place: Place, context: ForwardContext) -> None:
         super().__init__(place, context)
         assert place.kind is not None
@@ -29,7 +31,7 @@ class LayerHook(LoraHook):
         self._rounds_each = quantised.rounds_each_adapter(self.module)
         self._weights = self._traits.weight_names(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
-        self._is_never_called = isinstance(self.module, NonDynamicallyQuantizableLinear)  # nn.MultiheadAttention's
+        self.is_never_called = isinstance(self.module, NonDynamicallyQuantizableLinear)  # nn.MultiheadAttention's
         self._plain_forward: Any = None  # if the layer has `_forward` in its place
         self.was_read = self.was_called = False  # in this forward pass
 
@@ -45,6 +47,7 @@ class LayerHook(LoraHook):
         return self.pin(self._forward)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
         return self.after(self.called, args, kwargs, self._plain_forward(*args, **kwargs))
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
@@ -69,6 +72,8 @@ class LayerHook(LoraHook):
         return name in self._weights
 
     def is_bypassed(self, reader: FrameType) -> bool:
+        if self.was_called:  # the adapter has had its effect, whoever reads now
+            return False
         if super().is_bypassed(reader):
             return True
         if self._plain_forward and self.called.__dict__.get("forward") != self._forward:
@@ -76,20 +81,23 @@ class LayerHook(LoraHook):
         return False
 
     def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """The base weight, as under PEFT. `PassCheck` refuses the pass unless it calls the layer too."""
-        if self._is_never_called and not self.cannot_merge():
+        """Give the base weight, as under PEFT. `PassCheck` refuses the pass unless it calls the layer too.
+
+        torch's attention never calls its `out_proj`, so there the adapters are added to a copy of the weight.
+        """
+        if self.is_never_called and not self.was_called and not self.cannot_merge():
             return self.merged(name, value)
         self.was_read = True
         return value
 
     def has_effect(self) -> bool:
-        """Whether some B is not zero. Training leaves it so in a layer that is never called. This reads them."""
+        """Whether some B is not zero, which takes reading them. Training leaves B at zero in an uncalled layer."""
         return any(
             lora.up is None or lora.up.any() or (lora.bias is not None and lora.bias.any()) for lora in self.loras
         )
 
     def cannot_merge(self) -> str | None:
-        """Why `merged` would be wrong, if so."""
+        """The reason why the adapters cannot be added to the weight, or None if they can."""
         if not self._traits.takes_dense(self.module):
             return f"a {type(self.module).__name__} is not simply a product with its weight"
         if quantised.is_quantised(self.module, "weight"):
@@ -115,7 +123,10 @@ class LayerHook(LoraHook):
         return weight.to(value.dtype)
 
     def _add(self, loras: tuple[LoraWeights, ...], x: torch.Tensor, output: torch.Tensor) -> None:
-        """As in PEFT, each adapter sees `x` as the last one cast it, and the sum is rounded once, at the end."""
+        """Add these adapters to `output` in place.
+
+        As in PEFT, each adapter sees `x` as the last one cast it, and the sum is rounded once, at the end.
+        """
         span, dim = loras[0].span, output.dim() - self._from_end
         total = target = span.of(output, dim) if span else output
         for number, lora in enumerate(loras, 1):
@@ -141,7 +152,7 @@ class LayerHook(LoraHook):
             target.copy_(total)
 
     def _dtype(self, output: torch.Tensor) -> torch.dtype:
-        """The layer's. A weight that is stored in fewer bits does not say."""
+        """The dtype that the layer computes in. A weight that is stored in fewer bits does not show it."""
         weight = self.module._parameters.get("weight")
         return weight.dtype if weight is not None and weight.dtype in DTYPE_NAMES else output.dtype
 
@@ -175,7 +186,7 @@ class LayerHook(LoraHook):
         return simple and lora.span is None and output.is_contiguous() and not torch.compiler.is_compiling()
 
     def _add_fused(self, lora: LoraWeights, x: torch.Tensor, output: torch.Tensor) -> None:
-        """Two kernels in the output's dtype, and no second tensor of the output's size."""
+        """Add one adapter with two kernels in the output's dtype, and no second tensor of the output's size."""
         dtype = output.dtype
         hidden = torch.mm(x.reshape(-1, x.shape[-1]).to(lora.device, dtype), lora.down.to(dtype).T)
         output.view(-1, output.shape[-1]).addmm_(hidden.to(dtype), lora.up.to(dtype).T, alpha=lora.multiplier)

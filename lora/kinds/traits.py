@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lora.hooks.call_stack import adapting
 from lora.kinds.kind import LayerKind
 from lora.packing import Span
 from lora.weights import LoraWeights
@@ -28,6 +27,7 @@ class OutputHook(Protocol):
     """What adds LoRA to a layer's output: `after` is a forward hook, and `adapt` is for when there are `loras`."""
 
     loras: tuple[LoraWeights, ...]
+    was_called: bool  # set it before the layer runs, so that the layer's own read of its weight is left alone
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any: ...
 
@@ -84,8 +84,8 @@ class Traits:
         return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
 
 
-@adapting
 def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwargs: Any) -> Any:
+    hook.was_called = True
     return hook.after(module, args, kwargs, forward(*args, **kwargs))
 
 

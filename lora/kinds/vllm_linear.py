@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from vllm.model_executor.layers import linear
 
-from lora.hooks.call_stack import adapting
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import OutputHook, Shard, Traits, traits_of
 from lora.packing import Span, spans
@@ -64,10 +63,10 @@ class VllmLinearTraits(Traits):
 traits_of.register(VllmLinear, VllmLinearTraits)
 
 
-@adapting
 def _apply(
     method: Any, hook: OutputHook, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
+    hook.was_called = True
     output = method.apply(layer, x, bias)
     return hook.adapt(x, output) if hook.loras else output
 

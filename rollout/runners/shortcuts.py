@@ -27,7 +27,7 @@ _PICTURE_DECODER = "diffusers.models.autoencoders.vae"
 
 
 def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
-    """`True` is all that suit the engine."""
+    """The shortcuts that this engine takes. `True` means all that suit it, and naming another is a ValueError."""
     asked, option, suited = config.shortcuts, "", frozenset(NAMES)
     if offloaded:
         option, suited = "offloading", frozenset({"cache"})
@@ -43,6 +43,8 @@ def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
 
 
 class Shortcuts:
+    """The folded and compiled copies of one pipeline's models, kept until its adapters or weights change."""
+
     def __init__(self, names: Collection[str], spare: Spare) -> None:
         self.names = set(names)
         self.spare = spare
@@ -61,23 +63,24 @@ class Shortcuts:
         return bool(self.names & _ON_COPIES)
 
     def follow(self, adapters: Hashable) -> None:
-        """Say which are active."""
+        """Take note of which adapters are active, and drop the copies if they were made for others."""
         if adapters != self._adapters:
             self.release()
             self._adapters = adapters
 
     def release(self) -> None:
-        """Before the weights move or change. Compiled code is kept by class, not by module, so it lasts."""
+        """Drop the copies, before the weights move or change. Compiled code is kept by class, so it lasts."""
         self._quick = None
         self._scratch.free()
         self._scratch = self._new_scratch()
 
     def release_if_idle(self) -> None:
-        """A push that overtakes comes between the steps of a batch, which goes on with its own copies."""
+        """Drop the copies, unless a batch is using them. A push that overtakes comes between a batch's steps."""
         if not self._at_work:
             self.release()
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
+        """The denoisers for the steps outside the window."""
         if not self.on_copies:
             return plain
         if self._quick is None:
@@ -88,7 +91,7 @@ class Shortcuts:
         return self._quick
 
     def for_decoding(self, pipeline: Any) -> Any:
-        """A view of it with a quicker decoder, unless its owner has hooked, wrapped or compiled that."""
+        """A view of the pipeline with a quicker decoder, unless its owner has hooked, wrapped or compiled that."""
         vae: Any = getattr(pipeline, "vae", None)
         decoder: Any = getattr(vae, "_modules", {}).get("decoder")
         if not self.on_copies or type(decoder).__module__ != _PICTURE_DECODER or "decode" in vars(vae):
@@ -116,7 +119,7 @@ class Shortcuts:
         return Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
 
     def _or_uncompiled(self, work: Callable[[], Result]) -> Result:
-        """A machine may have no compiler, and a model may have code that it cannot take."""
+        """Do `work`, and do it again uncompiled if the machine has no compiler or the model does not compile."""
         if "compile" not in self.names:
             return work()
         try:
@@ -131,7 +134,7 @@ class Shortcuts:
 
 
 def _compile_blocks(models: Collection[nn.Module], scratch: Scratch) -> None:
-    """Those that diffusers lists as repeated. All of one class and shape share their compiled code."""
+    """Compile the blocks that diffusers lists as repeated. All of one class and shape share their compiled code."""
     repeated: set[str] = set()
     for model in models:
         repeated.update(getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ())
@@ -139,6 +142,6 @@ def _compile_blocks(models: Collection[nn.Module], scratch: Scratch) -> None:
 
 
 def _compile(copies: Iterable[nn.Module]) -> None:
-    """Not one with someone else's hook inside: code that was compiled where there was none would pass it over."""
+    """Compile each module that has nobody else's hook inside. Code that was compiled without a hook would skip it."""
     for module in [one for one in copies if all(map(runs_only_adapters, one.modules()))]:
         module.compile()

@@ -51,16 +51,22 @@ def test_compiled_blocks_bind_by_the_same_names_and_share_one_graph():
     assert counter.frame_count == 1
 
 
-def test_another_manager_does_not_recompile_a_model_that_slices_its_layers():
+def test_a_model_that_is_fused_after_add_compiles_whole():
+    model, inputs = denoiser_and_inputs("sd3")
+    reference = with_peft(model, ["to_v"])
+    serving(model, lora.Adapter.from_peft(reference))
+    model.fuse_qkv_projections()
+    compiled = torch.compile(lambda: model(**inputs, return_dict=False), backend="eager", fullgraph=True)
+    torch.testing.assert_close(call(compiled), call(reference, **inputs))
+
+
+def test_a_model_may_slice_its_adapted_layers():
     class Sliced(torch.nn.Module):
         def forward(self, x):
             return [layer(x) for layer in self.rest[1:]]
 
-    torch.compiler.reset()
-    model, counter, managers = Sliced(), CompileCounter(), []
+    model, x = Sliced(), torch.ones(2)
     model.rest = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
-    compiled = torch.compile(model, backend=counter)
-    for _ in range(3):
-        managers.append(lora.Manager(torch.nn.Linear(2, 2)))
-        compiled(torch.ones(2))
-    assert counter.frame_count == 1
+    reference = with_peft(model, ["1"])
+    serving(model, lora.Adapter.from_peft(reference))
+    assert torch.equal(call(torch.compile(model, backend="eager", fullgraph=True), x), call(reference, x))

@@ -8,12 +8,14 @@ import diffusers
 import peft
 import pytest
 import torch
+from diffusers.models.downsampling import FirDownsample2D
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import lora
 from lora import kinds
+from lora.scratch import Scratch
 from tests.support.adapters import call, serving, with_peft
 from tests.support.foreign import merged, written
 
@@ -104,6 +106,28 @@ def test_it_raises_in_compiled_code_and_in_a_part_that_runs_alone():
         call(compiling(model), X)
 
 
+def folded(model):
+    """The model as the `fold` shortcut runs it."""
+    return Scratch(lambda _: True).of(model)
+
+
+@pytest.mark.parametrize(("way", "compiled"), [*((way, False) for way in CALLING), ("read and call", True)])
+def test_only_the_call_of_a_folded_layer_has_the_adapter(way, compiled):
+    model = Parent(CALLING[way])
+    trainer = with_peft(model, ["0", "1"])
+    serving(model, lora.Adapter.from_peft(trainer))
+    quick = folded(model)
+    assert quick.layers[0] is not model.layers[0]
+    torch.testing.assert_close(call(compiling(quick, fullgraph=True) if compiled else quick, X), call(trainer, X))
+
+
+def test_a_folded_layer_that_is_only_read_raises():
+    model = FirDownsample2D(4, use_conv=True)
+    serving(model, lora.Adapter.from_peft(with_peft(model, ["Conv2d_0"])))
+    with pytest.raises(lora.AdapterError, match=r"(?s)without calling them.*Conv2d_0"):
+        call(folded(model), torch.ones(1, 4, 4, 4))
+
+
 def test_a_read_in_one_part_and_a_call_in_another_are_one_pass():
     model = nn.Sequential(Parent(lambda layers, x: x @ layers[0].weight), Parent(lambda layers, x: layers[0](x)))
     model[1].layers = model[0].layers
@@ -111,6 +135,7 @@ def test_a_read_in_one_part_and_a_call_in_another_are_one_pass():
     state = {key: value for key, value in peft.get_peft_model_state_dict(trainer).items() if "model.0." in key}
     serving(model, lora.Adapter.from_state_dict(state, trainer.peft_config["default"]))
     assert torch.equal(call(model, X), call(trainer, X))
+    torch.testing.assert_close(call(folded(model), X), call(trainer, X))
 
 
 def test_a_layer_that_training_left_at_zero_may_be_read():
@@ -178,6 +203,7 @@ def test_torchs_own_attention():
     wanted = merged(model, changes)
     serving(model, lora.Adapter.from_state_dict(tensors))
     torch.testing.assert_close(call(model, X, X, X), call(wanted, X, X, X))
+    torch.testing.assert_close(call(folded(model), X, X, X), call(wanted, X, X, X))
 
 
 class Projection(nn.MultiheadAttention):
@@ -190,6 +216,13 @@ class Projection(nn.MultiheadAttention):
 
     def forward(self, x):
         return self.out_proj(x) if self.called else functional.linear(x, self.out_proj.weight, self.out_proj.bias)
+
+
+def test_a_compiled_call_of_attentions_projection_has_the_adapter_once():
+    model = Projection(called=True)
+    trainer = with_peft(model, ["out_proj"])
+    serving(model, lora.Adapter.from_peft(trainer))
+    assert torch.equal(call(compiling(model, fullgraph=True), X), call(trainer, X))
 
 
 @pytest.mark.parametrize("doras", [(True, False), (False, True), (True, True)])

@@ -16,7 +16,7 @@ from tests.support.adapters import LAYERS, adapter_for, call, net, pixels, servi
 def test_a_replaced_layer(how, then):
     model, adapter, fresh = nn.Sequential(net()), adapter_for(nn.Sequential(net())), nn.Linear(8, 16)
     manager, old = serving(model, adapter), model[0].first
-    if how == "table" and then != "nothing":
+    if how == "table":
         model[0]._modules["first"] = fresh
     else:
         model[0].first = fresh
@@ -32,6 +32,26 @@ def test_a_replaced_layer(how, then):
     assert torch.equal(call(model, pixels()), call(with_peft(reference, LAYERS), pixels()))
     manager.detach()
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in [*model.modules(), old])
+    assert all(type(module._modules) is dict for module in model.modules())
+
+
+def test_a_replaced_part_that_is_called_alone():
+    model = nn.ModuleDict({"decoder": net()})
+    trainer = with_peft(model, LAYERS)
+    serving(model, lora.Adapter.from_peft(trainer))
+    assert not nn.modules.module._global_module_registration_hooks
+    model.decoder = net()
+    assert torch.equal(call(model.decoder, pixels()), call(trainer.decoder, pixels()))
+
+
+def test_a_list_is_still_watched_after_it_has_lost_a_member():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
+    trainer, fresh = with_peft(model, ["0"]), copy.deepcopy(model[0])
+    serving(model, lora.Adapter.from_peft(trainer))
+    del model[1]
+    call(model, x)
+    model[0] = fresh
+    assert torch.equal(call(model, x), call(trainer.base_model.model[0], x))
 
 
 def test_a_replaced_component():
