@@ -1,7 +1,6 @@
 """Which adapters a model holds, and which it computes with."""
 
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lora.adapter import Adapter, buffer_in, layout_in
+from lora.adapter import Adapter, Zeros, buffer_in, layout_in
 from lora.binding.plan import Plan, Planner
 from lora.errors import AdapterError, check_flags, listing, quoted
 from lora.hooks.call_stack import never_compiled
@@ -19,8 +18,8 @@ from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
 from lora.tree_changes import TreeWatcher
+from lora.warning import warn_caller
 from lora.wiring import Wiring
-from lora.zeros import Zeros
 
 
 class Manager:
@@ -302,9 +301,7 @@ def _warn_of_unadapted(plan: Plan, adapter: Adapter) -> None:
     """Training leaves B at zero in such a layer, so one that is not has come from elsewhere."""
     zeros = Zeros(adapter)
     if paths := [plan.layout.layers[number].path for number in plan.unadapted if not zeros.untrained(number)]:
-        warnings.warn(
-            f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}", stacklevel=3
-        )
+        warn_caller(f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}")
 
 
 def plan_for(manager: Manager, adapter: Adapter) -> Plan:

@@ -13,16 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lora.formats import live
 from lora.kinds.kind import foldable
+from lora.peft.layers import lora_factors, selected_loras
 
 
 def frozen_factors(models: Iterable[nn.Module]) -> list[nn.Module]:
     """The linear A of each adapter that is on and frozen."""
-    found = []
-    for model in models:
-        for layer in live.layers_with(model, None):
-            found += [live.factors_of(layer, name)[0] for name in layer.active_adapters if name in layer.lora_A]
+    found = [lora_factors(layer, name)[0] for model in models for layer, name in selected_loras(model)]
     return [factor for factor in found if isinstance(factor, nn.Linear) and not _is_trained(factor)]
 
 
