@@ -60,6 +60,8 @@ def brief(message: str) -> str:
 
 def shortened(error: BaseException) -> BaseException:
     """Shorten the message of any library's error in place, and return that error."""
+    if len(str(error)) < _LIMIT:
+        return error
     error.args = tuple(brief(one) if isinstance(one, str) else one for one in error.args)
     if len(str(error)) < _LIMIT:
         return error

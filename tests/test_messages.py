@@ -1,5 +1,6 @@
 """An error's message is under 2,000 characters whatever the input, and its type is the one that callers catch."""
 
+import dataclasses
 import errno
 import json
 import pickle
@@ -65,6 +66,8 @@ def test_any_librarys_error_is_shortened_and_still_crosses_processes(error):
 def test_a_short_error_is_left_alone():
     error = shortened(FileNotFoundError(errno.ENOENT, "gone", "a" * 500))
     assert (error.args, error.filename) == ((errno.ENOENT, "gone"), "a" * 500)
+    frozen = dataclasses.make_dataclass("Frozen", [], bases=(Exception,), frozen=True)()
+    assert shortened(frozen) is frozen
 
 
 @pytest.mark.parametrize(
