@@ -87,6 +87,8 @@ def brief_errors(public: Public) -> Public:
             setattr(public, name, type(member)(_wrapped(member.__func__)))
         elif isinstance(member, property):
             setattr(public, name, member.getter(_wrapped(member.fget)))
+        elif isinstance(member, functools.cached_property):
+            member.func = _wrapped(member.func)
         elif inspect.isfunction(member):
             setattr(public, name, _wrapped(member))
     return public
