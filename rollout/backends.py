@@ -26,11 +26,12 @@ def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = Non
 
 
 def starting_adapter(path: str | os.PathLike[str]) -> Update:
-    """It is taken as not `versioned`, so its number means nothing."""
+    """Pack the adapter at `lora_path`. It is taken as not `versioned`, so its number means nothing."""
     return pack(Adapter.load(path), version=0, name=POLICY)
 
 
 def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
+    """Make the executor, and give it its starting adapter and what the checkpoints hold."""
     make = _executor_class(config.backend)
     _refuse_unknown(config, make)
     fixed = None if config.lora_path is None else starting_adapter(config.lora_path)
@@ -47,7 +48,7 @@ def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
 
 
 def _refuse_unknown(config: EngineConfig, make: Callable[..., Executor]) -> None:
-    """vLLM-Omni takes any option, and judges it itself."""
+    """Refuse an option that the back end lacks. vLLM-Omni takes any option, and judges it itself."""
     taken = inspect.signature(make).parameters
     if any(one.kind is one.VAR_KEYWORD for one in taken.values()):
         return

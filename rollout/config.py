@@ -47,7 +47,7 @@ class EngineConfig:
 
     @classmethod
     def of(cls, model: Any, /, **options: Any) -> Self:
-        """Options that are not fields are the back end's."""
+        """Make a config from an engine's options. Those that are not fields are the back end's."""
         names = {field.name for field in dataclasses.fields(cls)}
         own = {name: value for name, value in options.items() if name in names}
         others = {name: value for name, value in options.items() if name not in names}

@@ -20,7 +20,7 @@ CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
 
 
 def length(values: Sized) -> int:
-    """`len`, which by itself overflows on a long enough range."""
+    """Return the length of a collection, or of a range that is too long for `len`."""
     return (values[-1] - values[0]) // values.step + 1 if isinstance(values, range) and values else len(values)
 
 
@@ -49,7 +49,7 @@ def check_seed(seed: int) -> None:
 
 @briefly()
 def check_request(request: "Request", samples: int) -> None:
-    """As far as that can be told without the model."""
+    """Refuse a request that is too large, as far as that can be told without the model."""
     check_samples(samples)
     if (tokens := _count(request, "max_sequence_length")) > TOKENS:
         raise ValueError(f"max_sequence_length can be at most {TOKENS:,}, not {tokens:,}")
@@ -72,6 +72,6 @@ def check_bytes(what: str, each: int, count: int) -> None:
 
 
 def _count(request: "Request", name: str) -> int:
-    """What is not a whole number is for the model's family to refuse."""
+    """Return an input that is a whole number, or else 1. Any other value is for the model's family to refuse."""
     value = (request.inputs or {}).get(name)
     return int(value) if isinstance(value, numbers.Integral) else 1

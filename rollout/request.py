@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from lora.errors import quoted
+from lora.errors import brief_errors, quoted
 from lora.validation import check_bool as check_bool
 from lora.validation import check_flags, check_float, check_int
 from rollout import limits
@@ -22,10 +22,12 @@ _NONE_MEANS: dict[str, Any] = {
 }
 
 
+@brief_errors
 @dataclass(frozen=True)
 class Request:
-    """`group_size` samples for each prompt. `inputs` go by the stock pipeline's argument names.
+    """Asks for `group_size` samples for each prompt.
 
+    `inputs` go by the stock pipeline's argument names.
     `adapter` is a name, or a stack: names with their scales, which are added in that order.
     """
 
@@ -50,47 +52,49 @@ class Request:
     starts: tuple[Start, ...] = field(default=(), repr=False)  # internal: one for each group, from `Rollout.branch`
 
     def __post_init__(self) -> None:
-        def put(name: str, value: Any) -> None:
-            object.__setattr__(self, name, value)
-
-        for name, least in (("group_size", 1), ("steps", 1)):
-            put(name, check_int(name, getattr(self, name), least))
-        for name, least in (("height", 1), ("width", 1), ("min_version", 0), ("tail_steps", 1)):
-            if getattr(self, name) is not None:
-                put(name, check_int(name, getattr(self, name), least))
-        for name in ("guidance_scale", "lora_scale"):
-            if getattr(self, name) is not None or name == "lora_scale":
-                put(name, check_float(name, getattr(self, name)))
-        limits.check_steps(self.steps)
-        put("inputs", _check_inputs(self.inputs))
+        self._check_numbers()
+        self._set("inputs", _check_inputs(self.inputs))
         if self.prompts is not None:
-            put("prompts", _check_prompts(self.prompts))
+            self._set("prompts", _check_prompts(self.prompts))
         if self.sampler is not None:
             sampler_named(self.sampler)
         callers_generator = self._save_generator()
-        put("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, "parents" if self.starts else "prompts"))
+        seeded = "parents" if self.starts else "prompts"
+        self._set("seed", _one_or_each("seed", self.seed, _check_seed, self.groups, seeded))
         if self.eta is not None:
-            put("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
+            self._set("eta", _one_or_each("eta", self.eta, _check_eta, self.steps, "steps"))
         if self.window is not None:
-            if not isinstance(self.window, Sequence) or limits.length(self.window) != 2:
-                raise ValueError(f"window must be (start, stop), not {self.window!r:.200}")
-            start, stop = (check_int("window", edge) for edge in self.window)
-            if not 0 <= start <= stop <= self.steps:
-                raise ValueError(f"the window {quoted((start, stop))} is not within the {quoted(self.steps)} steps")
-            put("window", (start, stop))
+            self._set("window", _check_window(self.window, self.steps))
         if isinstance(self.adapter, Mapping):
-            put("adapter", check_scales(self.adapter))
+            self._set("adapter", check_scales(self.adapter))
         check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
         check_flags(shared_noise=self.shared_noise, decode=self.decode)
+        self._check_tail()
+        if self.starts:
+            self._check_branch()
+        generators.advance(callers_generator)  # last, so that a refused request leaves it as it was
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_numbers(self) -> None:
+        for name in ("group_size", "steps"):
+            self._set(name, check_int(name, getattr(self, name), 1))
+        for name, least in (("height", 1), ("width", 1), ("min_version", 0), ("tail_steps", 1)):
+            if getattr(self, name) is not None:
+                self._set(name, check_int(name, getattr(self, name), least))
+        if self.guidance_scale is not None:
+            self._set("guidance_scale", check_float("guidance_scale", self.guidance_scale))
+        self._set("lora_scale", check_float("lora_scale", self.lora_scale))
+        limits.check_steps(self.steps)
+
+    def _check_tail(self) -> None:
         left = self.steps - self.window[1] if self.window else 0
         if self.tail_steps is not None and self.tail_steps > left:
             raise ValueError(
                 f"tail_steps={quoted(self.tail_steps)} stands in for the steps after the window, and there are only "
-                f"{quoted(left)}; end the window sooner, or ask for fewer"
+                f"{left}; end the window sooner, or ask for fewer"
             )
-        if self.starts:
-            self._check_branch()
-        generators.advance(callers_generator)  # last, so that a refused request leaves it as it was
 
     def _save_generator(self) -> Any:
         """Replace a `generator` in inputs by its state, which also gives a missing seed. Return what was there."""
@@ -100,13 +104,13 @@ class Request:
                 raise ValueError("a request needs a seed, or a generator in inputs")
             return None
         saved = generators.SavedGenerators.of(given, self.groups if self.shared_noise else self.size)
-        object.__setattr__(self, "inputs", {**(self.inputs or {}), "generator": saved})
+        self._set("inputs", {**(self.inputs or {}), "generator": saved})
         if self.seed is None:
-            object.__setattr__(self, "seed", saved.seed(self.groups))
+            self._set("seed", saved.seed(self.groups))
         return given
 
     def _check_branch(self) -> None:
-        """Its fields may have been changed since `Rollout.branch` made it."""
+        """Refuse the fields that a branch cannot follow, which may have been changed since `Rollout.branch` made it."""
         first = self.starts[0]
         changed = {
             "prompts": self.prompts not in (None, tuple(start.prompt for start in self.starts)),
@@ -124,7 +128,7 @@ class Request:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled, its tensors are compact, detached and on the host."""
+        """Return what is pickled, with tensors that are compact, detached and on the host."""
         return vars(self) | {"inputs": for_travel(self.inputs or {})}
 
     @property
@@ -167,15 +171,24 @@ def _check_prompts(given: Any) -> tuple[str, ...]:
     return prompts
 
 
+def _check_window(window: Any, steps: int) -> tuple[int, int]:
+    if not isinstance(window, Sequence) or limits.length(window) != 2:
+        raise ValueError(f"window must be (start, stop), not {quoted(window)}")
+    start, stop = (check_int("window", edge) for edge in window)
+    if not 0 <= start <= stop <= steps:
+        raise ValueError(f"the window {quoted((start, stop))} is not within the {steps} steps")
+    return start, stop
+
+
 def _check_inputs(given: Any) -> dict[str, Any]:
     given = {} if given is None else given
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise ValueError(f"inputs must be a dict of the pipeline's argument names and values, not {quoted(given)}")
     for name, value in given.items():
         if isinstance(value, Iterator):
-            raise ValueError(f"{name:.200} in inputs is an iterator, which can be read only once; give a list")
+            raise ValueError(f"{name} in inputs is an iterator, which can be read only once; give a list")
         if isinstance(value, range) and limits.length(value) > limits.STEPS + 1:
-            raise ValueError(f"{name:.200} in inputs is {quoted(value)}, which is longer than any schedule")
+            raise ValueError(f"{name} in inputs is {quoted(value)}, which is longer than any schedule")
     embeds = given.get("prompt_embeds")
     if embeds is not None and not (isinstance(embeds, Sized) and getattr(embeds, "ndim", None) != 0 and len(embeds)):
         raise ValueError(f"prompt_embeds must have an entry for each prompt, not be {quoted(embeds)}")
@@ -184,7 +197,7 @@ def _check_inputs(given: Any) -> dict[str, Any]:
 
 
 def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int, of: str) -> Any:
-    """A list, a range or an array is measured before it is spelt out."""
+    """Check one value, or a tuple of `count`. A list, a range or an array is measured before it is spelt out."""
     dimensions = getattr(value, "ndim", int(isinstance(value, list | tuple | range)))
     if dimensions > 1:
         raise ValueError(f"{name} must be a number or a list of numbers, not an array of {list(value.shape)}")
@@ -207,14 +220,16 @@ def _check_eta(value: Any) -> float:
 
 
 def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
-    """Of a name, a stack or None."""
-    stack = {} if adapter is None else {adapter: 1.0} if isinstance(adapter, str) else adapter
+    """Return the scales, times `factor`, of an adapter's name, a stack or None."""
+    if adapter is None:
+        return Scales([])
+    stack = {adapter: 1.0} if isinstance(adapter, str) else adapter
     if not isinstance(stack, Mapping):
-        raise ValueError(f"adapter must be a name, a dict of names and their scales, or None, not {adapter!r:.200}")
+        raise ValueError(f"adapter must be a name, a dict of names and their scales, or None, not {quoted(adapter)}")
     entries = []
     for name, scale in stack.items():
         if not isinstance(name, str):
-            raise ValueError(f"an adapter's name must be a string, not {name!r:.200}")
-        what = f"the scale of the adapter {name!r:.200}"
+            raise ValueError(f"an adapter's name must be a string, not {quoted(name)}")
+        what = f"the scale of the adapter {name!r}"
         entries.append((name, check_float(what, check_float(what, scale) * factor)))
     return Scales(entries)
