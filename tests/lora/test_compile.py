@@ -1,5 +1,6 @@
 import pytest
 import torch
+from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 from torch._dynamo.testing import CompileCounter
 
 import lora
@@ -52,12 +53,13 @@ def test_compiled_blocks_bind_by_the_same_names_and_share_one_graph():
 
 
 def test_a_model_that_is_fused_after_add_compiles_whole():
-    model, inputs = denoiser_and_inputs("sd3")
+    model, x = Attention(8, heads=1, dim_head=8), torch.randn(1, 3, 8)
     reference = with_peft(model, ["to_v"])
     serving(model, lora.Adapter.from_peft(reference))
-    model.fuse_qkv_projections()
-    compiled = torch.compile(lambda: model(**inputs, return_dict=False), backend="eager", fullgraph=True)
-    torch.testing.assert_close(call(compiled), call(reference, **inputs))
+    model.fuse_projections()
+    model.set_processor(FusedAttnProcessor2_0())
+    compiled = torch.compile(lambda: model(x), backend="eager", fullgraph=True)
+    torch.testing.assert_close(call(compiled), call(reference, x))
 
 
 def test_a_model_may_slice_its_adapted_layers():
