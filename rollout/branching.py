@@ -70,8 +70,10 @@ def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Requ
         raise ValueError(f"latents must be floating-point, not {latents.dtype}")
     schedule = specs[0].schedule
     end = len(schedule.timesteps)
+    # SDXL's final latents may have been rescaled for a refiner, which must not be done again.
+    settings = {spec: {key: one for key, one in spec.settings.items() if key != "final_scale"} for spec in set(specs)}
     starts = [
-        _start(sample, spec, end, own)._replace(schedule=schedule, tail=())
+        _start(sample, spec, end, own)._replace(schedule=schedule, tail=(), settings=settings[spec])
         for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
     ]
     reaching = [sample for sample, spec in zip(samples, specs, strict=True) if _reaches_further(sample, spec)]

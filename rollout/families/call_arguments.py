@@ -5,7 +5,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.errors import NoTrajectory
 from rollout.request import Request
+from rollout.sampling.schedulers import MEDIA_ALONE
 
 logger = logging.getLogger(__name__)
 
@@ -22,23 +24,25 @@ FIELDS = {
 ATTENTION = ("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs")
 # A rollout has one form, with both the pixels and the final latents.
 UNUSED = ("output_type", "return_dict", "callback_on_step_end_tensor_inputs", "callback_steps")
-REFUSED = {
-    "generator": "noise comes from the request's seed, or from latents in inputs",
-    **dict.fromkeys(("callback", "callback_on_step_end"), "no trainer could replay what it changes"),
-}
+NOISE = ("latents", "generator")
+CALLBACKS = ("callback", "callback_on_step_end")
 
 
 def check(request: Request, family: str, taken: tuple[str, ...], refused: Mapping[str, str]) -> None:
     """Raise a `ValueError` for an input that would change the stock pipeline's result and not ours, or is unknown."""
-    reasons = {**REFUSED, **refused}
     for name, value in (request.inputs or {}).items():
-        if name in reasons:
+        if name in refused:
             if not (isinstance(value, int | float | str) and not value):  # False, 0 and "" turn a feature off
-                raise ValueError(f"{name} is not supported: {reasons[name]}")
+                raise ValueError(f"{name} is not supported: {refused[name]}")
         elif name in taken or name in UNUSED:
             continue
         elif name in FIELDS:
             _check_field(request, name, value)
+        elif name in CALLBACKS:
+            raise NoTrajectory(
+                f"{name} may change the latents or the pipeline between steps, which no trainer could replay. "
+                f"Read each step's latents from the rollout instead. {MEDIA_ALONE}"
+            )
         elif name in ATTENTION:
             _check_attention(name, value)
         else:
@@ -65,7 +69,6 @@ def _check_field(request: Request, name: str, value: Any) -> None:
 def _check_attention(name: str, value: Any) -> None:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a dict, not {value!r:.200}")
-    if value.get("scale") not in (None, 1):
-        raise ValueError(f"the scale in {name} would be ignored by the adapter; use the request's lora_scale")
-    if others := [key for key in value if key != "scale"]:
-        raise ValueError(f"{others[0]!r} in {name} is not supported: a rollout cannot keep it for the trainer")
+    others = [key for key, entry in value.items() if key != "scale" and entry is not None]
+    if others:  # the scale is in the request's `scales`
+        raise NoTrajectory(f"a rollout cannot keep {others[0]!r:.200} in {name} for the trainer. {MEDIA_ALONE}")

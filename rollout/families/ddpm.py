@@ -1,12 +1,13 @@
 """Unconditional pixel-space models."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family, Settings
-from rollout.families.sizes import image_size
+from rollout.families.sizes import image_size, pair
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
@@ -31,13 +32,20 @@ class Ddpm(Family):
         return pipeline.unet.config.in_channels, settings["height"], settings["width"]
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        return Schedule.ddim(pipeline.scheduler, steps)
+        # Its stock pipelines do not apply `init_noise_sigma`.
+        return dataclasses.replace(Schedule.ddim(pipeline.scheduler, steps), start_scale=1.0)
 
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
         prediction = denoisers("unet", latents.to(denoisers.dtype("unet")), denoisers.upload(timesteps))
         return prediction[:, : latents.shape[1]]  # without any learned variance
+
+    def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
+        size = pair(pipeline.unet.config.sample_size)
+        if latents.shape[2:] != size:
+            raise ValueError(f"{type(pipeline).__name__} makes only {size}; check it with no height or width")
+        return {"num_inference_steps": request.steps}
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         return settings  # there is only the one branch

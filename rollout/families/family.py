@@ -15,6 +15,7 @@ from rollout.sampling.spec import Conditioning
 
 Settings = dict[str, Any]
 Cached = Callable[..., Conditioning]
+Draw = Callable[[Sequence[int]], Tensor]  # from one sample's shape to noise for all the samples
 
 
 class Family(ABC):
@@ -23,13 +24,16 @@ class Family(ABC):
     name: ClassVar[str]  # stored in rollouts
     pipelines: ClassVar[tuple[str, ...]]  # class names
     denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
-    inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides "latents"
+    inputs: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the names that `Request.inputs` may have, besides "latents" and "generator"
     unused: ClassVar[tuple[str, ...]] = ()  # stock arguments that change none of its samples
     refused: ClassVar[dict[str, str]] = {}  # stock arguments that it cannot follow unless they are off, and why
     # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
     request_settings: ClassVar[tuple[str, ...]] = ()
     # Whether `decode` takes several samples. Their size is read from the settings `height`, `width` and `num_frames`.
     decodes_batches: ClassVar[bool] = False
+    noise_dtype: ClassVar[torch.dtype | None] = None  # in which the stock pipeline draws; by default the denoiser's
 
     def prepare(self, pipeline: Any) -> None:  # noqa: B027
         """Adjust the pipeline once, before its weights are frozen."""
@@ -40,7 +44,8 @@ class Family(ABC):
 
     def check_inputs(self, pipeline: Any, request: Request) -> None:
         """Refuse an input that is unknown, or that would change the stock pipeline's result and not the family's."""
-        call_arguments.check(request, self.name, (*self.inputs_of(pipeline), "latents", *self.unused), self.refused)
+        taken = (*self.inputs_of(pipeline), *call_arguments.NOISE, *self.unused)
+        call_arguments.check(request, self.name, taken, self.refused)
 
     @abstractmethod
     def settings(self, pipeline: Any, request: Request) -> Settings:
@@ -85,6 +90,10 @@ class Family(ABC):
         """The request's own starting latents, if it has any, with rows of `latent_shape`."""
         return (request.inputs or {}).get("latents")
 
+    def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
+        """Draw the starting latents from a request's generator, in the layout and order of the stock pipeline."""
+        return draw(self.latent_shape(pipeline, settings))
+
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
         """For `check_family`: the stock pipeline's call for one sample of that prompt, from `latents`, [1, ...]."""
         fields = {
@@ -95,7 +104,7 @@ class Family(ABC):
             "width": request.width,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        others = (*call_arguments.FIELDS, *call_arguments.UNUSED)
+        others = (*call_arguments.FIELDS, *call_arguments.NOISE, *call_arguments.UNUSED)
         inputs = {name: value for name, value in (request.inputs or {}).items() if name not in others}
         return {**given, **inputs, "latents": latents}
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from rollout.families import flux2_images
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Cached, Settings
+from rollout.families.family import Cached, Draw, Settings
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
@@ -42,6 +42,9 @@ class Flux2Family(PackedFamily):
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return pipeline.transformer.config.in_channels, *settings["grid"]
+
+    def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
+        return draw(self.latent_shape(pipeline, settings))
 
     def shift(self, pipeline: Any, tokens: int, steps: int) -> float:
         from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu

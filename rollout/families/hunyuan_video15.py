@@ -29,6 +29,7 @@ class HunyuanVideo15(TextFamily):
     embeddings = tuple(_EMBEDDINGS)
     widths: ClassVar = {"prompt_embeds": "text_embed_dim", "prompt_embeds_2": "text_embed_2_dim"}
     options: ClassVar[tuple[str, ...]] = ("num_frames", "sigmas")
+    unused = ("attention_kwargs",)  # but for their scale, the stock model drops them
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         guidance = guider.settings(pipeline.guider, request)

@@ -40,7 +40,7 @@ def as_pil(picture: Picture) -> Image.Image:
 def as_rgb(picture: Picture) -> Any:
     """The picture with three channels, still a PIL image or a tensor. Alpha is dropped, as `load_image` drops it."""
     if isinstance(picture, Image.Image):
-        return picture.convert("RGB")
+        return _in_bytes(picture).convert("RGB")
     if picture.shape[1] not in (1, 3, 4):
         raise ValueError(
             f"an image must have 1, 3 or 4 channels, not {picture.shape[1]}: an array is [H, W, C], a tensor [C, H, W]"
@@ -50,15 +50,20 @@ def as_rgb(picture: Picture) -> Any:
     return picture[:, :3].expand(-1, 3, -1, -1)
 
 
+def _in_bytes(image: Image.Image) -> Image.Image:
+    """Scale a 16-bit image down to 8 bits. PIL's own conversion clips at 255."""
+    if not image.mode.startswith("I;16"):
+        return image
+    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+
+
 def _entries(value: Any) -> Any:
     return value if isinstance(value, list | tuple) or getattr(value, "ndim", None) == 4 else [value]
 
 
 def _picture(name: str, given: Image.Image | np.ndarray | Tensor) -> Picture:
     if isinstance(given, Image.Image):
-        if not given.mode.startswith("I;16"):
-            return given
-        return Image.fromarray((np.asarray(given) >> 8).astype(np.uint8))  # PIL's own conversion clips at 255
+        return _in_bytes(given)
     pixels = torch.from_numpy(given.copy()) if isinstance(given, np.ndarray) else given.detach().cpu()
     if pixels.dim() == 4 and len(pixels) == 1:
         pixels = pixels[0]

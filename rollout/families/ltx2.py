@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rollout.families import ltx2_guidance
@@ -22,7 +23,9 @@ class Ltx2(ConnectedText, VideoAndSound):
     name = "ltx2"
     pipelines = ("LTX2Pipeline",)
     options = ("num_frames", "frame_rate", "motion_speed", "sigmas", "audio_latents", *ltx2_guidance.INPUTS, *_NOISES)
+    noise_dtype = torch.float32
     unused = (
+        "attention_kwargs",  # but for their scale, the stock model drops them
         "use_cross_timestep",  # the video and the sound are at one timestep
         *("min_seconds", "max_seconds"),  # for a predicted duration
         *("system_prompt", "prompt_max_new_tokens", "prompt_enhancement_kwargs", "prompt_enhancement_seed"),

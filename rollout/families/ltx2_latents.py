@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.families.family import Settings
+from rollout.families.family import Draw, Settings
 from rollout.families.text import TextFamily
 from rollout.request import Request
 
@@ -62,6 +62,10 @@ class VideoAndSound(TextFamily):
         video = pipeline._normalize_latents(video, *_statistics(pipeline.vae), pipeline.vae.config.scaling_factor)
         audio = pipeline._normalize_audio_latents(pipeline._pack_audio_latents(audio), *_statistics(pipeline.audio_vae))
         return self.joined(pipeline._pack_latents(video), audio)
+
+    def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
+        video = pipeline._pack_latents(draw(settings["video_shape"]))
+        return self.joined(video, pipeline._pack_audio_latents(draw(settings["audio_shape"])))
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
         """The stock pipeline takes packed video as it is, but normalises even packed sound."""

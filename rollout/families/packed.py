@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rollout.families.call_arguments import note
-from rollout.families.family import Settings
+from rollout.families.family import Draw, Settings
 from rollout.families.sizes import pair
 from rollout.families.text import TextFamily
 from rollout.request import Request
@@ -31,6 +32,11 @@ class PackedFamily(TextFamily):
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
         return settings["grid"][0] * settings["grid"][1], pipeline.transformer.config.in_channels
+
+    def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
+        rows, columns = settings["grid"]
+        unpacked = draw((pipeline.transformer.config.in_channels // 4, 2 * rows, 2 * columns))
+        return functional.pixel_unshuffle(unpacked, 2).flatten(2).transpose(1, 2)
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)

@@ -22,7 +22,9 @@ class Sana(TextFamily):
     widths: ClassVar = {"prompt_embeds": "caption_channels"}
     options = ("sigmas", "timesteps", "use_resolution_binning")
     request_settings = (*encoding, "sigmas", "timesteps", "output_size")
+    unused = ("attention_kwargs",)  # but for their scale, the stock model drops them
     decodes_batches = True
+    noise_dtype = torch.float32
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         settings = sana_inputs.sizes(pipeline, request) | self.scale_guidance(pipeline, request, 4.5)

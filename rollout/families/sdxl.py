@@ -1,5 +1,6 @@
 """Stable Diffusion XL, which is also told the picture's geometry. Rewards see the pixels with no watermark."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.stable_diffusion import StableDiffusion
 from rollout.request import Request, check_float
+from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 _GEOMETRY = ("original_size", "crops_coords_top_left", "target_size")
@@ -21,6 +23,7 @@ class StableDiffusionXl(StableDiffusion):
     texts = ("prompt", "prompt_2")
     embeddings = ("prompt_embeds", "pooled_prompt_embeds")
     options = (*StableDiffusion.options, *_GEOMETRY, *(NEGATIVE + name for name in _GEOMETRY), "denoising_end")
+    request_settings = (*StableDiffusion.request_settings, "steps_taken", "final_scale")
     default_guidance = 5.0
 
     def prepare(self, pipeline: Any) -> None:
@@ -28,12 +31,22 @@ class StableDiffusionXl(StableDiffusion):
             pipeline.vae.float()  # it overflows in float16
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        if 0 < check_float("denoising_end", (request.inputs or {}).get("denoising_end", 1.0)) < 1:
-            raise ValueError("denoising_end is not supported: a rollout takes every step, and keeps each one's latents")
         settings = super().settings(pipeline, request)
         for side in ("", NEGATIVE):
             _time_ids(request, settings, side)
+        end = check_float("denoising_end", (request.inputs or {}).get("denoising_end", 1.0))
+        if 0 < end < 1:
+            settings |= _early_end(pipeline.scheduler, self.schedule(pipeline, request.steps, settings), end)
         return settings
+
+    def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
+        whole, taken = super().schedule(pipeline, steps, settings), settings.get("steps_taken", steps)
+        return dataclasses.replace(
+            whole, timesteps=whole.timesteps[:taken], sigmas=whole.sigmas[: taken + 1], alphas=whole.alphas[:taken]
+        )
+
+    def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
+        return latents * settings.get("final_scale", 1.0)
 
     def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
         config = pipeline.unet.config
@@ -66,6 +79,18 @@ class StableDiffusionXl(StableDiffusion):
         if pipeline.vae.config.get("latents_mean") is not None:
             return self.decode_per_channel(pipeline.vae, latents, pipeline.vae.config.scaling_factor)
         return super().decode(pipeline, latents, settings)
+
+
+def _early_end(scheduler: Any, whole: Schedule, end: float) -> Settings:
+    """Return the settings for `denoising_end`, after which the final latents are in the units that a refiner takes."""
+    cutoff = round(whole.train_steps - end * whole.train_steps)
+    taken = sum(timestep >= cutoff for timestep in whole.timesteps)
+    if not taken:
+        raise ValueError(f"denoising_end={end} leaves no step: the first timestep is below {cutoff}")
+    if scheduler.init_noise_sigma == 1:
+        return {"steps_taken": taken}
+    # Euler and its like hold x₀ + σ·ε, where we hold what the denoiser sees.
+    return {"steps_taken": taken, "final_scale": whole.alphas[taken - 1][1] ** -0.5}
 
 
 def _zero_negative(pipeline: Any, inputs: dict[str, Any]) -> bool:

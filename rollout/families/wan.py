@@ -26,7 +26,9 @@ class Wan(TextFamily):
     encoding: ClassVar = {"max_sequence_length": 512}
     widths: ClassVar = {"prompt_embeds": "text_dim"}
     options: ClassVar[tuple[str, ...]] = ("num_frames", "guidance_scale_2", "sigmas")
+    unused = ("attention_kwargs",)  # but for their scale, the stock model drops them
     decodes_batches = True
+    noise_dtype = torch.float32
 
     def inputs_of(self, pipeline: Any) -> tuple[str, ...]:
         return (*self.inputs, "image") if pipeline.config.expand_timesteps else self.inputs

@@ -25,7 +25,9 @@ class ZImage(TextFamily):
     encoding: ClassVar = {"max_sequence_length": 512}
     options = ("sigmas", "cfg_normalization", "cfg_truncation")
     unequal_prompts = True
+    unused = ("joint_attention_kwargs",)  # but for their scale, the stock model drops them
     decodes_batches = True
+    noise_dtype = torch.float32
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
         settings = self.image_size(request, 1024, 2 * pipeline.vae_scale_factor) | z_image_inputs.guidance(request)

@@ -34,7 +34,8 @@ def check_family(
     default = 1e-4 if subject.dtype.itemsize >= 4 else 5e-2
     tolerance = default if tolerance is None else check_float("tolerance", tolerance)
 
-    request = dataclasses.replace(request, window=None, tail_steps=None, decode=True)
+    inputs = {name: value for name, value in (request.inputs or {}).items() if name != "denoising_end"}
+    request = dataclasses.replace(request, window=None, tail_steps=None, decode=True, inputs=inputs)  # the whole run
     gaps = [stock.check(subject, request, group, tolerance) for group in range(request.groups)]
     if changed := [name for name, value in frozen(vars(family)) if (name, value) not in state]:
         raise subject.parts(f"from a trainer's copy of it, which lacks what it kept in self.{changed[0]}; use settings")

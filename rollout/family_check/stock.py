@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,13 +24,24 @@ from rollout.travel import map_nested
 
 
 def check(subject: Subject, request: Request, group: int, tolerance: float) -> dict[str, float]:
-    """The first sample of that prompt, with no noise after the start."""
+    """Compare the first sample of that prompt, with no noise after the start, and return the largest gaps.
+
+    The two runs begin alike by a generator if the request has one or the stock call takes no `latents`.
+    """
     pipeline, denoisers = subject.pipeline, subject.denoisers
-    request = dataclasses.replace(request, eta=0.0)
+    inputs = request.inputs or {}
+    by_generator = "generator" in inputs or not _takes_latents(pipeline)
+    if by_generator:
+        rows = request.groups if request.shared_noise else request.size
+        inputs = without_noise(inputs) | {"generator": [torch.Generator().manual_seed(group) for _ in range(rows)]}
+    request = dataclasses.replace(request, eta=0.0, inputs=inputs)
     with calls.recording(denoisers.modules) as ours:
         made = subject.generate(request, [group * request.group_size], before_step=ours.next_step)
-    spec, start = spec_of(samples_of(made)[0]), made.latents[:, 0].to(denoisers.device, subject.dtype)
+    spec = spec_of(samples_of(made)[0])
+    start = (made.latents[:, 0] / spec.schedule.start_scale).to(denoisers.device, subject.dtype)
     arguments = subject.family.stock_arguments(pipeline, request, group, start)
+    if by_generator:
+        arguments = without_noise(arguments) | {"generator": torch.Generator().manual_seed(group)}
     where = f"from {type(pipeline).__name__} on prompt {group}"
     if group == 0:  # given our latents, it would take on their size
         with torch.random.fork_rng(devices=[]):
@@ -43,7 +55,8 @@ def check(subject: Subject, request: Request, group: int, tolerance: float) -> d
 
     gap, parting = calls.compare(ours.calls, theirs.calls, request.steps, tolerance)
     if parting:
-        raise subject.parts(f"{where}, {parting}")
+        hint = "\nBoth drew from a generator, so if they start apart, look at `stock_noise`" if by_generator else ""
+        raise subject.parts(f"{where}, {parting}{hint}")
     where += ", after the denoiser had agreed at every step"
     gaps = {"denoiser": gap, "pixels": (made.media - media).abs().max().item()}
     if not gaps["pixels"] <= max(1, 255 * tolerance):
@@ -58,7 +71,12 @@ def check(subject: Subject, request: Request, group: int, tolerance: float) -> d
 
 
 def without_noise(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in ("latents", "audio_latents")}
+    return {name: value for name, value in arguments.items() if name not in ("latents", "audio_latents", "generator")}
+
+
+def _takes_latents(pipeline: Any) -> bool:
+    parameters = inspect.signature(pipeline.__call__).parameters.values()
+    return any(one.name == "latents" or one.kind is one.VAR_KEYWORD for one in parameters)
 
 
 def _run(
@@ -103,6 +121,7 @@ def _ddim_through(schedule: Schedule) -> Any:
         def set_timesteps(
             self, num_inference_steps: int = 0, device: Any = None, timesteps: Any = None, sigmas: Any = None
         ) -> None:
+            self.init_noise_sigma = schedule.start_scale
             self.num_inference_steps, self.timesteps = 2, torch.tensor(schedule.timesteps, device=device)
 
         def step(self, model_output: Tensor, timestep: Tensor, sample: Tensor, **options: Any) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 
 from lora.errors import quoted
 from lora.names import components_of
-from rollout.request import Request
+from rollout.errors import NoTrajectory
+from rollout.request import Request, attention_scale
 from rollout.runners import notices
+from rollout.sampling.schedulers import MEDIA_ALONE
 
 
 def defaults(pipeline: Any) -> dict[str, Any]:
@@ -19,24 +21,25 @@ def defaults(pipeline: Any) -> dict[str, Any]:
     }
 
 
-def _attention_scales(arguments: Mapping[str, Any]) -> dict[str, float]:
-    """The arguments by which diffusers would scale the pipeline's own PEFT adapters."""
-    return {
-        key: value["scale"]
-        for key, value in arguments.items()
-        if key.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale", 1) != 1
-    }
+def loaded_scale(pipeline: Any, arguments: Mapping[str, Any] | None) -> float:
+    """Return the factor by which a stock call with those arguments scales the adapters loaded into the pipeline."""
+    scale = attention_scale(arguments)
+    return scale if scale != 1 and _has_peft_layers(pipeline) else 1.0
 
 
-def loaded_scales(pipeline: Any, arguments: Mapping[str, Any]) -> list[float]:
-    """The factors by which those arguments scale the pipeline's own adapters. Fused ones are past scaling."""
-    return [scale for scale in _attention_scales(arguments).values() if _has_peft_layers(pipeline)]
+def refuse_scaled_peft_layers(pipeline: Any, request: Request) -> None:
+    """Raise if a request for a trajectory would scale the adapters loaded into the pipeline."""
+    if loaded_scale(pipeline, request.inputs) != 1:
+        raise NoTrajectory(
+            "the scale in attention kwargs would change the pipeline's own adapters for one call, which the trainer "
+            f"would not repeat. Call set_adapters on both, or push the adapter with update_lora. {MEDIA_ALONE}"
+        )
 
 
 def before(request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
-    """`arguments` are one prompt's. `adapted` says whether one of our adapters applies."""
-    if adapted and (keys := list(_attention_scales(arguments))):
-        raise ValueError(f"the scale in {keys[0]} would be ignored by the adapter; use the request's lora_scale")
+    """Refuse what one prompt's `arguments` would leave ignored. `adapted` says whether a pushed adapter applies."""
+    if adapted and attention_scale(arguments) != attention_scale(request.inputs):
+        raise ValueError('a scale under "per_prompt" or "shared" would be ignored by the adapter; use lora_scale')
     for key, value in arguments.items():
         # Some schedulers are given the level at which the last step ends, too.
         if key in ("sigmas", "timesteps") and len(value) not in (request.steps, request.steps + 1):

@@ -15,14 +15,14 @@ from rollout.families.family import Cached
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runners import decoding, step_caches
+from rollout.runners import call_checks, decoding, step_caches
 from rollout.runners.decoding import Decoded
 from rollout.runners.denoise import GroupInputs, Position, Trajectory
 from rollout.runners.kinds import Kinds
 from rollout.runners.labels import GroupLabel
 from rollout.runners.shared_steps import Batch
 from rollout.runners.shortcuts import Shortcuts
-from rollout.runners.specs import branch_spec, given_latents, latents_of_group, spec_for
+from rollout.runners.specs import branch_spec, drawn_latents, given_latents, latents_of_group, spec_for
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.batches import batches
@@ -87,8 +87,9 @@ class FamilyRunner:
 
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)
+        call_checks.refuse_scaled_peft_layers(self.pipeline, request)
         spec, kinds = self._as_run(spec, share), Kinds(self.family)
-        given = given_latents(self.family, self.pipeline, request, spec.settings, shape)
+        given = self._starting_latents(request, spec, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():
             control.check()
@@ -98,6 +99,14 @@ class FamilyRunner:
             own = None if given is None else latents_of_group(given, request, group, members)
             groups[group] = GroupInputs(label, spec, shape, kind, conditioning, own, decode=request.decode)
         return groups
+
+    def _starting_latents(self, request: Request, spec: SamplingSpec, shape: tuple[int, ...]) -> Tensor | None:
+        """Return where the stock call would start, if the request has `latents` or a `generator`."""
+        latents = given_latents(self.family, self.pipeline, request, spec.settings, shape)
+        if latents is None:
+            dtype = self.denoisers.dtype(next(iter(self.denoisers.modules)))
+            latents = drawn_latents(self.family, self.pipeline, request, spec.settings, self.denoisers.device, dtype)
+        return None if latents is None else latents.float() * spec.schedule.start_scale
 
     def _resumed(self, request: Request, share: Share) -> dict[int, GroupInputs]:
         kinds, groups = Kinds(self.family), {}

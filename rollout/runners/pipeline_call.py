@@ -11,6 +11,7 @@ from PIL.Image import Image
 
 from lora.names import components_of, denoisers_of
 from rollout.families.family import Cached
+from rollout.families.input_images import as_rgb
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
@@ -20,6 +21,7 @@ from rollout.runners.labels import GroupLabel
 from rollout.runtime.batch import Control, Plan, Rows, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling import noise
+from rollout.sampling.generators import SavedGenerators
 from rollout.sampling.precision import Precision
 from rollout.travel import map_nested
 
@@ -34,6 +36,7 @@ class _GroupCall(NamedTuple):
     arguments: dict[str, Any]
     by_sample: dict[str, Any]  # arguments with a row for each of the request's samples
     size: tuple[int | None, int | None]
+    generators: SavedGenerators | None  # the request's own
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class PipelineCall:
             by_sample |= {
                 key: one for key, one in given.items() if lone.is_batch(key, one) and len(one) == request.size
             }
+        size, generators = (request.height, request.width), (request.inputs or {}).get("generator")
         inputs = {}
         for group in share.members(request.group_size):
             prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
@@ -65,7 +69,7 @@ class PipelineCall:
             arguments = {key: value for key, value in arguments.items() if value is not None}
             call_checks.before(request, arguments, adapted=bool(share.stack.entries))
             label = GroupLabel.of(request, share.ticket, group)
-            inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, (request.height, request.width))
+            inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, size, generators)
         return Prepared(Plan({group: group for _, group in inputs}, max_batch_size=1), inputs)
 
     def has_prepared(self, work: Work, inputs: Inputs) -> bool:
@@ -91,10 +95,10 @@ class PipelineCall:
                 raise ValueError(f"{key} in inputs would override the request's own; give it once, as a field")
             if key in _COUNTS and not _same(value, 1):
                 raise ValueError(f"{key} would be ignored: the request's group_size says how many samples a prompt has")
-            if key not in (*_COUNTS, *_FORMS):
+            if key not in (*_COUNTS, *_FORMS, "generator"):
                 given[key] = value
         accepted = call_checks.defaults(self.pipeline)
-        if unknown := [key for key in given if key not in accepted or key == "generator"]:
+        if unknown := [key for key in given if key not in accepted]:
             name = type(self.pipeline).__name__
             raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
         return given
@@ -102,22 +106,28 @@ class PipelineCall:
     def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
         own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
         arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
-        if "image" in arguments and _takes_rgb(self.pipeline):
-            arguments["image"] = map_nested(_as_rgb, arguments["image"])
+        if "image" in arguments and _takes_rgb(self.pipeline):  # some fail on other modes, or take RGBA for latents
+            arguments["image"] = map_nested(
+                lambda one: as_rgb(one) if isinstance(one, Image) else one, arguments["image"]
+            )
         if _EMBEDDINGS & arguments.keys() and "prompt" in call_checks.defaults(self.pipeline):
             arguments["prompt"] = None  # it only labels the sample
-        output = self._seeded(arguments, group.label, rows)
+        output = self._seeded(arguments, group, rows)
         audio = sound.of_output(output, 1)
         rate = None if audio is None else sound.rate(self.pipeline)
-        for scale in call_checks.loaded_scales(self.pipeline, arguments):
-            policy = replace(policy, loaded=tuple(one._replace(scale=one.scale * scale) for one in policy.loaded))
+        scale = call_checks.loaded_scale(self.pipeline, arguments)
+        policy = replace(policy, loaded=tuple(one._replace(scale=one.scale * scale) for one in policy.loaded))
         made = pixels.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
         return made
 
-    def _seeded(self, arguments: dict[str, Any], label: GroupLabel, rows: Rows) -> Any:
+    def _seeded(self, arguments: dict[str, Any], group: _GroupCall, rows: Rows) -> Any:
         """The pipeline's output. One that takes `generator` only through `**kwargs` has to show that it used it."""
-        (generator,), (other,) = pixels.generators(label, rows), pixels.generators(label, rows, noise.UNSEEDED)
+        if group.generators:
+            generator = group.generators.for_sample(rows.samples[0], self.device)
+        else:
+            (generator,) = pixels.generators(group.label, rows)
+        (other,) = pixels.generators(group.label, rows, noise.UNSEEDED)
         unused = generator.get_state()
         with step_caches.emptied(components_of(self.pipeline)), call_guards.SeededDraws(other):
             output = self.pipeline(**arguments, generator=generator, output_type="np")
@@ -141,11 +151,6 @@ class PipelineCall:
 def _takes_rgb(pipeline: Any) -> bool:
     config = getattr(getattr(pipeline, "vae", None), "config", {})
     return config.get("in_channels", config.get("input_channels", 3)) == 3
-
-
-def _as_rgb(value: Any) -> Any:
-    """Some stock pipelines fail on another mode, and take an image with alpha for latents."""
-    return value.convert("RGB") if isinstance(value, Image) else value
 
 
 def _group_of(rows: Rows, inputs: Inputs) -> Any:

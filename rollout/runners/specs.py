@@ -13,7 +13,7 @@ from rollout import limits
 from rollout.families import Family
 from rollout.families.family import Settings
 from rollout.request import Request
-from rollout.sampling import samplers
+from rollout.sampling import generators, samplers
 from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import SamplingSpec
@@ -26,7 +26,10 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
     settings = settings_for(family, pipeline, request)
     shape = tuple(family.latent_shape(pipeline, settings))
     _check_size(request, shape, samples)
-    return _spec(family, request, settings, family.schedule(pipeline, request.steps, settings)), shape
+    schedule = family.schedule(pipeline, request.steps, settings)
+    if len(schedule.timesteps) < request.steps:
+        request = _ending_early(request, len(schedule.timesteps))
+    return _spec(family, request, settings, schedule), shape
 
 
 def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
@@ -41,6 +44,15 @@ def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, s
     if len(spec.tail) == len(start.tail) > 0 and spec.window[1] <= start.tail[0]:
         return dataclasses.replace(spec, tail=start.tail)
     return spec
+
+
+def _ending_early(request: Request, steps: int) -> Request:
+    """Return the request for a schedule that stops after `steps` of its steps, as under `denoising_end`."""
+    eta = request.eta[:steps] if isinstance(request.eta, tuple) else request.eta
+    try:
+        return dataclasses.replace(request, steps=steps, eta=eta)
+    except ValueError as error:
+        raise ValueError(f"denoising ends after {steps} of the {request.steps} steps, and {error}") from None
 
 
 def _check_size(request: Request, shape: tuple[int, ...], samples: int) -> None:
@@ -80,6 +92,30 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
     return dataclasses.replace(spec, drawn_stds=tuple(map(float, spec.stds())))
 
 
+def drawn_latents(
+    family: Family, pipeline: Any, request: Request, settings: Settings, device: torch.device, dtype: torch.dtype
+) -> Tensor | None:
+    """Return the noise that the stock call would draw from the request's generator, if it has one.
+
+    `device` and `dtype` are the denoiser's. The noise is on the host, in the dtype in which it was drawn.
+    """
+    saved = (request.inputs or {}).get("generator")
+    if saved is None:
+        return None
+    rows = request.groups if request.shared_noise else request.size
+    if 4 * rows * math.prod(family.latent_shape(pipeline, settings)) > limits.SAMPLE_BYTES:
+        raise ValueError(
+            f"a generator draws all {rows:,} starting latents at once, which would take more than "
+            f"{limits.SAMPLE_BYTES >> 30} GiB; use seed, or make smaller requests"
+        )
+    restored = saved.restore(device)
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        return generators.draw(restored, (rows, *shape), family.noise_dtype or dtype)
+
+    return family.stock_noise(pipeline, settings, draw).contiguous()
+
+
 def given_latents(
     family: Family, pipeline: Any, request: Request, settings: Settings, shape: tuple[int, ...]
 ) -> Tensor | None:
@@ -96,10 +132,11 @@ def given_latents(
 
 
 def latents_of_group(given: Tensor, request: Request, group: int, members: Sequence[int]) -> dict[int, Tensor]:
-    """Copies, as a view would take the whole tensor along to another process."""
+    """Return a group's starting latents in float32, by member. Views would take all the rows to another process."""
     if request.shared_noise:
-        return {0: given[group].clone()}
-    return {member: given[group * request.group_size + member].clone() for member in members}
+        return {0: given[group].to(torch.float32, copy=True)}
+    first = group * request.group_size
+    return {member: given[first + member].to(torch.float32, copy=True) for member in members}
 
 
 def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:

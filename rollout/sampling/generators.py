@@ -94,10 +94,10 @@ def advance(given: Any) -> None:
 
 
 def draw(generators: list[torch.Generator], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Draw a batch of noise as diffusers does, and return it on the host in float32."""
+    """Draw a batch of noise as diffusers does, and return it on the host."""
     from diffusers.utils.torch_utils import randn_tensor
 
-    return randn_tensor(tuple(shape), generators, generators[0].device, dtype).to("cpu", torch.float32)
+    return randn_tensor(tuple(shape), generators, generators[0].device, dtype).cpu()
 
 
 def _listed(given: Any) -> Sequence[Any]:

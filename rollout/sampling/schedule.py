@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ class Schedule:
     alphas: tuple[tuple[float, float], ...] = ()
     all_alphas: tuple[float, ...] = ()
     clip: float | None = None
+    # What a stock call's starting noise is multiplied by. It is not stored, as a rollout has the product.
+    start_scale: float = field(default=1.0, compare=False)
 
     @classmethod
     def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
@@ -52,10 +54,19 @@ class Schedule:
         options = {name: value for name, value in options.items() if value is not None}
         schedulers.check_noise(scheduler, steps, options)
         config, table = scheduler.config, scheduler.alphas_cumprod.tolist()
-        timesteps, alphas = schedulers.noise_steps(scheduler, steps, options)
+        scheduler = schedulers.with_timesteps(scheduler, steps, options)
+        timesteps, alphas = schedulers.noise_steps(scheduler, steps)
         sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*(alpha for alpha, _ in alphas), alphas[-1][1]))
-        clip = schedulers.clip_range(scheduler)
-        return cls(tuple(timesteps), sigmas, config.prediction_type, len(table), tuple(alphas), tuple(table), clip)
+        return cls(
+            tuple(timesteps),
+            sigmas,
+            prediction=config.prediction_type,
+            train_steps=len(table),
+            alphas=tuple(alphas),
+            all_alphas=tuple(table),
+            clip=schedulers.clip_range(scheduler),
+            start_scale=schedulers.start_scale(scheduler),
+        )
 
     def signal(self, sigma: float) -> float:
         """The clean sample's weight in a latent whose noise has the weight `sigma`."""

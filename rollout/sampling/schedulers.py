@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from lora.errors import quoted
 from rollout.errors import NoTrajectory
@@ -45,7 +46,7 @@ _NOISE_OPTIONS: Followed = _RESPACING | {
     "interpolation_type": ("linear",),
     "timestep_type": ("discrete",),
 }
-_MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
+MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
 
 
 def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
@@ -86,19 +87,24 @@ def check_noise(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
             )
 
 
-def noise_steps(scheduler: Any, steps: int, options: dict[str, Any]) -> tuple[list[float], list[tuple[float, float]]]:
-    """The timestep of each of a noise scheduler's steps, and ᾱ before and after it."""
-    table = scheduler.alphas_cumprod.tolist()
-    too_many = f"steps={steps} is more than the model's {len(table)} timesteps allow"
-    if steps > len(table) - scheduler.config.get("steps_offset", 0):
-        raise ValueError(too_many)
+def with_timesteps(scheduler: Any, steps: int, options: dict[str, Any]) -> Any:
+    """Return a copy of a noise scheduler whose timesteps are set."""
+    most = len(scheduler.alphas_cumprod)
+    if steps > most - scheduler.config.get("steps_offset", 0):
+        raise ValueError(f"steps={steps} is more than the model's {most} timesteps allow")
     scheduler = copy.deepcopy(scheduler)
     scheduler.register_to_config(skip_prk_steps=True)  # PNDM's warm-up, which calls the model within steps
     scheduler.set_timesteps(**options or {"num_inference_steps": steps})
-    # So does a second-order scheduler, and PNDM repeats a timestep. Rounding can give "trailing" one too many.
+    return scheduler
+
+
+def noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[float, float]]]:
+    """Return each step's timestep, and ᾱ before and after it, for a scheduler from `with_timesteps`."""
+    table = scheduler.alphas_cumprod.tolist()
+    # A second-order scheduler has timesteps within steps, and PNDM repeats one. Rounding can give "trailing" one more.
     timesteps = list(dict.fromkeys(scheduler.timesteps[:: scheduler.order].tolist()))[:steps]
     if len(timesteps) < steps:
-        raise ValueError(f"{too_many}: two would have the same timestep")
+        raise ValueError(f"steps={steps} is more than the model's {len(table)} timesteps allow: two would be the same")
 
     if hasattr(scheduler, "final_alpha_cumprod"):  # DDIM and PNDM go a fixed stride, wherever the next step begins
         stride, final = len(table) // steps, float(scheduler.final_alpha_cumprod)
@@ -109,6 +115,15 @@ def noise_steps(scheduler: Any, steps: int, options: dict[str, Any]) -> tuple[li
     else:
         levels = [*(table[t] for t in timesteps), 1.0]
     return timesteps, list(itertools.pairwise(levels))
+
+
+def start_scale(scheduler: Any) -> float:
+    """Return the factor between a stock call's `latents` and what its denoiser first sees.
+
+    The call multiplies them by `init_noise_sigma`, and `scale_model_input` does not always undo that.
+    """
+    start = torch.ones((), device="cpu") * scheduler.init_noise_sigma
+    return float(scheduler.scale_model_input(start, scheduler.timesteps[0]))
 
 
 def clip_range(scheduler: Any) -> float | None:
@@ -127,7 +142,7 @@ def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str
             return cls
     name = type(scheduler).__name__
     raise NoTrajectory(
-        f"the engine cannot follow {name} on a {kind} model; set pipeline.scheduler to {instead}. {_MEDIA_ALONE}"
+        f"the engine cannot follow {name} on a {kind} model; set pipeline.scheduler to {instead}. {MEDIA_ALONE}"
     )
 
 
@@ -139,7 +154,7 @@ def _check_options(scheduler: Any, stock: type, followed: Followed, kind: str) -
             name, allowed = type(scheduler).__name__, " or ".join(map(repr, followed[option]))
             raise NoTrajectory(
                 f"the engine cannot follow {name}'s {option}={quoted(value)} on a {kind} model; "
-                f"set it to {allowed}. {_MEDIA_ALONE}"
+                f"set it to {allowed}. {MEDIA_ALONE}"
             )
 
 

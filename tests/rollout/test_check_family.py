@@ -2,6 +2,7 @@
 
 import itertools
 
+import diffusers
 import pytest
 import torch
 
@@ -81,6 +82,20 @@ def test_it_needs_a_family_and_leaves_the_pipeline_as_it_was():
     rollout.check_family(pipeline, engines.request("sd", inputs={"latents": torch.ones(4, 4, 8, 4)}))
     assert pipeline.scheduler is scheduler
     assert not pipeline.unet._forward_hooks
+
+
+@pytest.mark.parametrize("cls", [diffusers.DDPMPipeline, diffusers.DDIMPipeline])
+def test_a_stock_call_that_takes_no_latents_is_checked_at_its_own_size(cls):
+    pipeline = cls(**tiny.make("ddpm").components)
+    assert rollout.check_family(pipeline, engines.request("ddpm", steps=2))["pixels"] <= 1
+    with pytest.raises(ValueError, match="with no height or width"):
+        rollout.check_family(pipeline, engines.request("ddpm", steps=2, height=16, width=16))
+
+
+def test_noise_that_is_drawn_in_another_layout_is_found(monkeypatch):
+    monkeypatch.setattr(type(rollout.families.family_named("flux")), "stock_noise", rollout.Family.stock_noise)
+    with pytest.raises(AssertionError, match=r"(?s)at step 0.*`hidden_states`.*`stock_noise`"):
+        rollout.check_family(tiny.make("flux"), engines.request("flux", False, {"generator": torch.Generator()}))
 
 
 def test_it_runs_where_the_pipeline_is(device):

@@ -15,6 +15,7 @@ import weightsync
 from rollout.runners.call_inputs import Prompt
 from rollout.sampling import noise
 from tests.support import engines, tiny
+from tests.support.adapters import trainer_for
 
 PROMPTS = ["a cat", "a dog"]
 RED, BLUE = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
@@ -184,12 +185,14 @@ def test_a_scale_is_taken_where_it_has_a_loaded_lora_to_act_on():
     assert_stock(generate(pipeline, ask(inputs), samples=[0, 1]), pipeline, 0, **inputs)
 
 
-def test_a_scale_is_refused_beside_a_policy_but_one_is_harmless():
-    with rollout.Engine(made_from("sd", d.StableDiffusionImg2ImgPipeline), device="cpu") as engine:
-        engine.update_lora(weightsync.pack(engines.adapter("sd"), version=0))
-        engine.generate(ask({"image": RED, "cross_attention_kwargs": {"scale": 1.0}}), samples=[0])
+def test_a_scale_acts_on_a_pushed_adapter_as_on_a_loaded_one():
+    ours, theirs = (made_from("sd", d.StableDiffusionImg2ImgPipeline) for _ in range(2))
+    inputs = {"image": RED, "cross_attention_kwargs": {"scale": 0.25}}
+    with rollout.Engine(ours, device="cpu") as engine:
+        engine.update_lora(weightsync.pack(trainer_for(theirs), version=0))
+        assert_stock(engine.generate(ask(inputs), samples=[0, 1]).media, theirs, 0, **inputs)
         with pytest.raises(ValueError, match="lora_scale"):
-            engine.generate(ask({"image": RED, "cross_attention_kwargs": {"scale": 0.5}}))
+            engine.generate(ask({"image": RED, "cross_attention_kwargs": {"shared": {"scale": 0.5}}}))
 
 
 def test_a_seed_that_kwargs_swallows_is_refused():

@@ -77,6 +77,27 @@ def test_at_eta_zero_a_noise_model_passes_through_stock_eulers_latents(config):
     torch.testing.assert_close(batch.final_latents, x, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("spacing", ["leading", "linspace"])
+def test_given_latents_reach_the_denoiser_as_in_the_stock_call(spacing):
+    pipeline, seen = tiny.make("sd"), []
+    config, latents = pipeline.scheduler.config, torch.linspace(-2, 2, 128).view(1, 4, 8, 4)
+    given = {"latents": latents, "prompt_embeds": torch.ones(1, 5, 16)}
+
+    def stop(_, arguments):
+        seen.append(arguments[0])
+        raise InterruptedError
+
+    pipeline.unet.register_forward_pre_hook(stop)
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        for name in ORDINARY:
+            pipeline.scheduler = getattr(d, f"{name}Scheduler").from_config(config, timestep_spacing=spacing)
+            with pytest.raises(InterruptedError):
+                engine.generate(engines.request("sd", False, given, prompts=None, group_size=1))
+            with pytest.raises(InterruptedError):
+                pipeline(**given, num_inference_steps=4, guidance_scale=1.0)
+            torch.testing.assert_close(seen[-2], seen[-1], msg=name)
+
+
 @pytest.mark.parametrize("cls", [d.DDIMScheduler, d.DDPMScheduler, d.EulerDiscreteScheduler])
 def test_rounding_adds_no_step_to_a_trailing_schedule(cls):
     scheduler = cls(timestep_spacing="trailing")

@@ -1,8 +1,10 @@
 """A sample from a stock pipeline's own call is what that call gives for it alone, whatever came before."""
 
 import diffusers as d
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import rollout
 import weightsync
@@ -158,6 +160,15 @@ def test_an_image_of_any_mode_is_that_image_in_rgb(mode):
     image, inputs["max_sequence_length"] = PICTURE.convert(mode), 8
     media = generate(pipeline, ask(inputs | {"image": image}, group_size=1)).media
     assert torch.equal(media[0], stock(pipeline, 0, **inputs | {"image": image.convert("RGB")}))
+
+
+def test_a_16_bit_image_is_scaled_and_not_clipped():
+    pipeline, inputs = sd3_img2img()
+    grey, inputs["max_sequence_length"] = PICTURE.convert("L"), 8
+    deep = Image.fromarray(np.array(grey).astype(np.uint16) * 257)
+    inputs["strength"] = 0.5
+    media = generate(pipeline, ask(inputs | {"image": deep}, group_size=1)).media
+    assert torch.equal(media[0], stock(pipeline, 0, **inputs | {"image": grey.convert("RGB")}))
 
 
 def test_a_strength_for_each_prompt_is_refused_with_the_way_to_write_it():

@@ -10,11 +10,13 @@ import torch
 from PIL import Image
 
 import rollout
+import weightsync
 from rollout.families import call_arguments, family_for, family_named
 from rollout.family_check import stock
 from rollout.family_check.subject import Subject
 from rollout.runners.specs import settings_for
 from tests.support import engines, tiny
+from tests.support.adapters import trainer_for
 from tests.support.engines import request, same
 from tests.support.tiny import image
 from tests.support.trainers import calls_of, distance, gradients, pair
@@ -44,8 +46,8 @@ def parameters(call):
 
 @pytest.mark.parametrize("family", map(family_named, BUILT_IN), ids=BUILT_IN)
 def test_every_stock_argument_is_followed_or_does_nothing_or_is_refused_with_a_reason(family):
-    common = (*call_arguments.FIELDS, *call_arguments.ATTENTION, *call_arguments.UNUSED, *call_arguments.REFUSED)
-    accounted = {*common, *family.inputs, *family.unused, *family.refused, "latents"}
+    common = (*call_arguments.FIELDS, *call_arguments.ATTENTION, *call_arguments.UNUSED, *call_arguments.CALLBACKS)
+    accounted = {*common, *family.inputs, *family.unused, *family.refused, *call_arguments.NOISE}
     for name in family.pipelines:
         assert not parameters(getattr(diffusers, name).__call__).keys() - accounted
 
@@ -88,17 +90,16 @@ def test_the_form_of_the_output_and_arguments_that_repeat_the_request_change_not
     [
         ("flux", {"num_images_per_prompt": 4}, r"give it as Request\(group_size="),
         ("flux", {"num_inference_steps": 9}, r"give it as Request\(steps="),
-        ("flux", {"joint_attention_kwargs": {"scale": 0.5}}, "use the request's lora_scale"),
-        ("flux", {"joint_attention_kwargs": {"attention_mask": 1}}, "'attention_mask' in joint_attention_kwargs is"),
-        ("flux", {"generator": torch.Generator()}, "generator is not supported.*seed"),
-        ("flux", {"callback_on_step_end": print}, "callback_on_step_end is not supported"),
+        ("flux", {"joint_attention_kwargs": {"scale": "half"}}, "the scale in joint_attention_kwargs must be"),
+        ("flux", {"joint_attention_kwargs": {"attention_mask": 1}}, r"keep 'attention_mask'.*window=\(0, 0\)"),
+        ("flux", {"callback_on_step_end": print}, r"callback_on_step_end may change.*window=\(0, 0\)"),
         ("flux", {"sigmas": 0.5}, "sigmas must be a list of numbers"),
         ("sd35", {"skip_guidance_layers": [0.5]}, "skip_guidance_layers must be a whole number"),
         ("sd", {"clip_skip": "2"}, "clip_skip must be a whole number"),
         ("sd35", {"clip_skip": 3}, "clip_skip must be below the encoder's 3 layers"),
         ("sd", {"timesteps": [900, 300]}, "PNDMScheduler does not take timesteps"),
         ("sd", {"prompt_embeds": torch.ones(1, 5, 16)}, r"need one shape, not \[24, 16\] and \[5, 16\]"),
-        ("sdxl", {"denoising_end": 0.8}, "denoising_end is not supported"),
+        ("sdxl", {"denoising_end": 0.01}, "denoising_end=0.01 leaves no step"),
         ("sdxl", {"negative_target_size": (1, 2, 3)}, "negative_target_size must be two numbers"),
         ("qwen", {"prompt_embeds": torch.ones(1, 5, 16), "prompt_embeds_mask": torch.ones(1, 4)}, "must be as long"),
     ],
@@ -121,6 +122,62 @@ def test_embeddings_of_another_width_are_refused(name):
             settings_for(family, pipeline, ask(name, given | {key: given[key][..., :3]}, guided=False))
 
 
+def stock_call(pipeline, name, **arguments):
+    """The first output of the call that `ask` stands for, with no guidance."""
+    return pipeline("a cat", **{"num_inference_steps": 2} | engines.arguments(name, False) | arguments)[0]
+
+
+def test_a_scale_in_attention_kwargs_scales_a_pushed_adapter_as_it_does_pefts():
+    trainer, inputs = tiny.make("sd3"), {"joint_attention_kwargs": {"scale": 0.25}}
+    with engines.engine("sd3") as served:
+        served.update_lora(weightsync.pack(trainer_for(trainer), version=0))
+        batch = served.generate(ask("sd3", inputs, guided=False, eta=0))
+    expected = stock_call(trainer, "sd3", **inputs, latents=batch.latents[:, 0], output_type="latent")
+    torch.testing.assert_close(batch.final_latents, expected, rtol=1e-4, atol=1e-4)
+    assert batch.adapters[0][3] == 0.25
+
+
+def test_a_scale_on_the_pipelines_own_adapter_gives_media_alone():
+    pipeline = tiny.make("sd3")
+    trainer_for(pipeline)
+    inputs = {"joint_attention_kwargs": {"scale": 0.25}}
+    with rollout.Engine(pipeline, device="cpu") as served:
+        with pytest.raises(rollout.NoTrajectory, match=r"set_adapters.*window=\(0, 0\)"):
+            served.generate(ask("sd3", inputs))
+        assert served.generate(ask("sd3", inputs, window=(0, 0))).adapters[0][3] == 0.25
+
+
+def test_a_callback_is_followed_for_media_alone():
+    def halve(pipeline, step, timestep, tensors):
+        return {"latents": tensors["latents"] / 2}
+
+    def inputs():
+        return {"callback_on_step_end": halve, "generator": torch.Generator().manual_seed(3)}
+
+    batch = engine("flux").generate(ask("flux", inputs(), guided=False, window=(0, 0)))
+    expected = torch.from_numpy(stock_call(made("flux"), "flux", **inputs(), output_type="np"))
+    assert torch.equal(batch.media, (expected * 255).round().byte())
+
+
+@pytest.mark.parametrize("scheduler", [diffusers.EulerDiscreteScheduler, diffusers.DDIMScheduler])
+def test_denoising_end_leaves_the_latents_that_the_stock_call_hands_to_a_refiner(scheduler):
+    pipeline = tiny.make("sdxl")
+    pipeline.scheduler = scheduler.from_config(pipeline.scheduler.config, timestep_spacing="trailing")
+    inputs = {"denoising_end": 0.4, "latents": floats(1, 4, 8, 4)}
+    expected = stock_call(pipeline, "sdxl", **inputs, num_inference_steps=4, output_type="latent")
+    with rollout.Engine(pipeline, device="cpu") as served:
+        batch = served.generate(ask("sdxl", inputs, guided=False, steps=4, eta=0))
+        torch.testing.assert_close(batch.final_latents, expected, rtol=1e-4, atol=1e-4)
+        assert torch.equal(served.decode(batch, batch.final_latents), batch.media)
+        for column in (1, -1):
+            assert torch.equal(served.generate(batch.branch(column, seed=0)).final_latents, batch.final_latents)
+        noisy = served.generate(ask("sdxl", inputs, guided=False, steps=4, eta=[1.0] * 4))
+        with pytest.raises(ValueError, match=r"ends after 2 of the 4 steps, and the window \(1, 3\)"):
+            served.generate(ask("sdxl", inputs, steps=4, window=(1, 3)))
+    assert noisy.stochastic.tolist() == [[True, True]]
+    assert torch.equal(rollout.replay(pipeline, noisy), noisy.log_probs)
+
+
 def test_prompts_beside_embeddings_only_label_the_samples():
     encoded = engine("flux").generate(ask("flux", guided=False))
     given = {name: tensor[None] for name, tensor in encoded.conditioning[0].items()}
@@ -138,7 +195,7 @@ def test_prompts_beside_embeddings_only_label_the_samples():
         ("sdxl", {"negative_original_size": (90, 70), "negative_target_size": (50, 30), "denoising_end": 1.0}),
         ("flux", {"height": 18, "width": 11, "sigmas": np.array([0.9, 0.4])}),
         ("qwen", {"height": 38, "width": 50}),
-        ("wan", {"num_frames": 8}),
+        ("wan", {"num_frames": 8, "attention_kwargs": {"attention_mask": 1}}),
         ("wan22_5b_i2v", {"height": 48, "num_frames": 6}),
         ("hunyuan15", {"num_frames": 4, "width": 10}),
         ("ltx2", {"num_frames": 4}),
