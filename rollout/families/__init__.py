@@ -5,21 +5,17 @@ from typing import Any
 from rollout.families.ddpm import Ddpm
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family
-from rollout.families.flux import Flux
+from rollout.families.flux import Flux, FluxKontext
 from rollout.families.flux2 import Flux2, Flux2Klein
-from rollout.families.flux_kontext import FluxKontext
-from rollout.families.hunyuan_video15 import HunyuanVideo15
-from rollout.families.hunyuan_video15_image_to_video import HunyuanVideo15ImageToVideo
+from rollout.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15ImageToVideo
 from rollout.families.ltx2 import Ltx2
-from rollout.families.qwen_image import QwenImage
-from rollout.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
+from rollout.families.qwen_image import QwenImage, QwenImageEdit, QwenImageEditPlus
 from rollout.families.sana import Sana
 from rollout.families.sd3 import Sd3
 from rollout.families.sdxl import StableDiffusionXl
 from rollout.families.stable_diffusion import StableDiffusion
 from rollout.families.text import TextFamily
-from rollout.families.wan import Wan
-from rollout.families.wan_image_to_video import WanImageToVideo
+from rollout.families.wan import Wan, WanImageToVideo
 from rollout.families.z_image import ZImage
 
 __all__ = ["Denoisers", "Family", "TextFamily", "family_for", "family_named", "register_family", "registered"]

@@ -1,16 +1,25 @@
-"""HunyuanVideo 1.5, text to video. It has a second encoder for quoted text, and is guided by `pipeline.guider`."""
+"""HunyuanVideo 1.5, from text or from an image.
 
+It has a second encoder for quoted text, and is guided by `pipeline.guider`. With an image, that image's aspect ratio
+and the model's `target_size` decide the video's size.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional
 
-from rollout.families import guider
+from rollout.families import guidance
 from rollout.families.denoisers import Denoisers
-from rollout.families.family import Settings
+from rollout.families.family import Cached, Settings
 from rollout.families.text import TextFamily
-from rollout.request import Request
+from rollout.request import Request, check_float
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
@@ -21,6 +30,8 @@ _EMBEDDINGS = {
     "prompt_embeds_2": "encoder_hidden_states_2",
     "prompt_embeds_mask_2": "encoder_attention_mask_2",
 }
+_GUIDANCE_NEEDS = "a pipeline.guider that is enabled, and a guidance_scale at which it guides"
+_FOLLOWED_OPTIONS = ("guidance_scale", "guidance_rescale", "use_original_formulation", "enabled")
 
 
 class HunyuanVideo15(TextFamily):
@@ -32,11 +43,11 @@ class HunyuanVideo15(TextFamily):
     unused = ("attention_kwargs",)  # but for their scale, the stock model drops them
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        guidance = guider.settings(pipeline.guider, request)
-        texts = self.text_settings(pipeline, request, guidance["guided"], guider.NEEDS)
+        guiding = _guider_settings(pipeline.guider, request)
+        texts = self.text_settings(pipeline, request, guiding["guided"], _GUIDANCE_NEEDS)
         multiple = pipeline.vae_scale_factor_spatial * pipeline.transformer.config.patch_size
         return {
-            **guidance,
+            **guiding,
             **texts,
             **self.image_size(request, self.default_size(pipeline, request), multiple, rounded=True),
             "num_frames": self.frame_count(request, 121, pipeline.vae_scale_factor_temporal),
@@ -77,7 +88,7 @@ class HunyuanVideo15(TextFamily):
             texts = {theirs: conditioning[side + ours].to(dtype) for ours, theirs in _EMBEDDINGS.items()}
             return denoisers("transformer", **shared, **texts)
 
-        return guider.guide(run, settings)
+        return _guide_and_rescale(run, settings)
 
     def shared_inputs(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
@@ -92,3 +103,99 @@ class HunyuanVideo15(TextFamily):
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_scaled(pipeline.vae, latents)
+
+
+class HunyuanVideo15ImageToVideo(HunyuanVideo15):
+    """`image` is one for all the prompts, or a list with one for each."""
+
+    name = "hunyuan-video-1.5-image-to-video"
+    pipelines = ("HunyuanVideo15ImageToVideoPipeline",)
+    options = (*HunyuanVideo15.options, "image")
+
+    def settings(self, pipeline: Any, request: Request) -> Settings:
+        settings = super().settings(pipeline, request)
+        if not pipeline.transformer.config.use_meanflow:
+            return settings | {"step_ends": None}
+        return settings | {"step_ends": [*self.schedule(pipeline, request.steps, settings).timesteps[1:], 0.0]}
+
+    def takes_tail(self, settings: Settings) -> bool:
+        return not settings["step_ends"]
+
+    def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
+        for name in ("height", "width"):
+            if getattr(request, name) is not None:
+                raise ValueError(f"{name} would be ignored: the size follows from the image and pipeline.target_size")
+        fit = pipeline.video_processor.calculate_default_height_width
+        sizes = {fit(image.height, image.width, pipeline.target_size) for (image,) in self.images(request)}
+        if len(sizes) > 1:
+            raise ValueError(f"the images give videos of the sizes {sorted(sizes)}; make a request for each size")
+        return sizes.pop()
+
+    def condition(
+        self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
+    ) -> Conditioning:
+        (image,) = self.prompt_images(request, group)
+        encoded = cached(self._encode_image, image=image, height=settings["height"], width=settings["width"])
+        return encoded | super().condition(pipeline, request, group, settings, cached)
+
+    def shared_inputs(
+        self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
+    ) -> dict[str, Tensor]:
+        video = functional.pad(conditioning["first_frame"].float(), (0, 0, 0, 0, 0, latents.shape[2] - 1))
+        inputs = {
+            "hidden_states": torch.cat([latents, video], dim=1),
+            "timestep": denoisers.upload(timesteps),
+            "image_embeds": conditioning["image_embeds"],
+        }
+        if ends := settings["step_ends"]:  # a step-distilled model gives its mean velocity until the next timestep
+            following = [next((end for end in ends if end < timestep), 0.0) for timestep in timesteps.tolist()]
+            inputs["timestep_r"] = denoisers.upload(torch.tensor(following, device="cpu"))
+        return inputs
+
+    def _encode_image(self, pipeline: Any, image: Image, height: int, width: int) -> Conditioning:
+        """The "first_frame" is the image's latents, and then their mask."""
+        image = pipeline.video_processor.resize(image, height=height, width=width, resize_mode="crop")
+        options = {"batch_size": 1, "device": pipeline._execution_device, "dtype": pipeline.transformer.dtype}
+        embeds = pipeline.encode_image(image, **options)
+        one_frame = torch.empty(1, *self.latent_shape(pipeline, {"num_frames": 1, "height": height, "width": width}))
+        parts = pipeline.prepare_cond_latents_and_mask(one_frame, image, height=height, width=width, **options)
+        return {"image_embeds": embeds[0], "first_frame": torch.cat(parts, dim=1)[0]}
+
+
+def _guider_settings(guider: Any, request: Request) -> Settings:
+    """Return the settings of guidance. The request's `guidance_scale` stands in for the guider's."""
+    _check_guider(guider)
+    scale = guider.guidance_scale if request.guidance_scale is None else request.guidance_scale
+    if guider.use_original_formulation:  # which starts from the positive prediction, and not from the negative
+        scale += 1
+    guided = not math.isclose(scale, 1)
+    if not guider.get_state()["enabled"]:
+        if guided and request.guidance_scale is not None:
+            raise ValueError("guidance_scale would be ignored: pipeline.guider is disabled")
+        guided = False
+    rescale = check_float("the guider's guidance_rescale", guider.guidance_rescale)
+    return {"guided": guided, "guidance_scale": float(scale), "guidance_rescale": rescale}
+
+
+def _guide_and_rescale(run: Callable[[str], Tensor], settings: Settings) -> Tensor:
+    """Combine the two sides with the guider's scale and rescaling."""
+    from diffusers.guiders.guider_utils import rescale_noise_cfg
+
+    positive = run("")
+    guided = guidance.guide(lambda side: run(side) if side else positive, settings, settings["guidance_scale"])
+    if settings["guided"] and settings["guidance_rescale"] > 0:
+        return rescale_noise_cfg(guided, positive, settings["guidance_rescale"])
+    return guided
+
+
+def _check_guider(guider: Any) -> None:
+    from diffusers import ClassifierFreeGuidance
+
+    if type(guider) is not ClassifierFreeGuidance:
+        raise ValueError(f"the guider {type(guider).__name__} is not supported; use a plain ClassifierFreeGuidance")
+    for name, parameter in inspect.signature(ClassifierFreeGuidance).parameters.items():
+        if name not in _FOLLOWED_OPTIONS and guider.config[name] != parameter.default:
+            raise ValueError(
+                f"the guider's {name}={guider.config[name]!r} is not supported; "
+                f"set pipeline.guider = pipeline.guider.new({name}={parameter.default!r})"
+            )

@@ -1,14 +1,23 @@
-"""Qwen-Image. Latents are packed into tokens of 2 × 2, and prompts differ in length."""
+"""Qwen-Image, Edit and Edit-Plus. Latents are packed into tokens of 2 × 2, and prompts differ in length.
 
+An editing model's input images reach the text encoder, and join the latents as extra tokens.
+"""
+
+import importlib
 from typing import Any, ClassVar
 
+import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
+from rollout.families.guidance import NEGATIVE
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
+
+_AREA = 1024 * 1024
 
 
 class QwenImage(PackedFamily):
@@ -58,3 +67,68 @@ class QwenImage(PackedFamily):
 
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
         return self.decode_per_channel(pipeline.vae, self.unpacked(pipeline, latents, settings))[:, :, 0]
+
+
+class QwenImageEdit(QwenImage):
+    """`image` is one for all the prompts, or a list with one for each."""
+
+    name = "qwen-image-edit"
+    pipelines = ("QwenImageEditPipeline",)
+    encoding: ClassVar[dict[str, Any]] = {}
+    options = (*QwenImage.options, "image")
+    unused = ("max_sequence_length",)
+    _stock_module = "pipeline_qwenimage_edit"
+
+    def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
+        sizes = {self._fit(images[-1], _AREA) for images in self.images(request)}
+        if len(sizes) > 1 and not (request.height and request.width):
+            raise ValueError("the input images differ in aspect ratio, so the request needs a height and a width")
+        return sizes.pop()
+
+    def condition(
+        self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
+    ) -> Conditioning:
+        images = [image.convert("RGB") for image in self.prompt_images(request, group)]
+        conditioning = dict(cached(self._encode_images, images=images))
+        for side in ("", NEGATIVE) if settings["guided"] else ("",):
+            conditioning |= self.side(side, request, group, settings, cached, images=images)
+        return conditioning
+
+    def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
+        resized = [
+            pipeline.image_processor.resize(one, *self._fit(one, self._areas()[0])) for one in arguments.pop("images")
+        ]
+        return super().encode(pipeline, image=resized, **arguments)
+
+    def _encode_images(self, pipeline: Any, images: list[Image]) -> Conditioning:
+        tokens, grids = [], []
+        for image in images:
+            pixels = pipeline.image_processor.preprocess(image, *self._fit(image, self._areas()[1])).unsqueeze(2)
+            latents = pipeline._encode_vae_image(pixels.to(pipeline._execution_device, pipeline.vae.dtype), None)
+            _, channels, _, height, width = latents.shape
+            tokens.append(pipeline._pack_latents(latents, 1, channels, height, width)[0])
+            grids.append((height // 2, width // 2))
+        return {"image_latents": torch.cat(tokens), "host_image_grids": torch.tensor(grids)}
+
+    def _stock(self) -> Any:
+        return importlib.import_module(f"diffusers.pipelines.qwenimage.{self._stock_module}")
+
+    def _areas(self) -> tuple[int, int]:
+        """What the stock pipeline resizes an input to, for the text encoder and for the VAE."""
+        return _AREA, _AREA
+
+    def _fit(self, image: Image, area: int) -> tuple[int, int]:
+        width, height, *_ = self._stock().calculate_dimensions(area, image.width / image.height)
+        return height, width
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    """`image` is one image or a list of them, for all the prompts; or a list of lists, with one list for each."""
+
+    name = "qwen-image-edit-plus"
+    pipelines = ("QwenImageEditPlusPipeline",)
+    _stock_module = "pipeline_qwenimage_edit_plus"
+    several_images = True
+
+    def _areas(self) -> tuple[int, int]:
+        return self._stock().CONDITION_IMAGE_SIZE, self._stock().VAE_IMAGE_SIZE

@@ -1,22 +1,24 @@
 """Z-Image. Its time runs from 0 to 1, so it predicts the velocity's negative, and it takes lists of samples."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from rollout.families import z_image_inputs
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.text import TextFamily
-from rollout.request import Request
+from rollout.request import Request, check_float
 from rollout.sampling import invariance
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
 _BLOCK = 32  # the model fills each image and each text up to a multiple of this many tokens
+_EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds")
+_RESERVED = 96  # positions after a text's: for the image, the model's own padding and `listed_text`'s spare text
 
 
 class ZImage(TextFamily):
@@ -30,10 +32,10 @@ class ZImage(TextFamily):
     noise_dtype = torch.float32
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        settings = self.image_size(request, 1024, 2 * pipeline.vae_scale_factor) | z_image_inputs.guidance(request)
-        stacked = z_image_inputs.without_lists(pipeline, request)
+        settings = self.image_size(request, 1024, 2 * pipeline.vae_scale_factor) | _guidance_settings(request)
+        stacked = _without_lists(pipeline, request)
         settings |= self.text_settings(pipeline, stacked, settings["guidance_scale"] > 0, "guidance_scale above 0")
-        z_image_inputs.check_lengths(pipeline, request, settings)
+        _check_lengths(pipeline, request, settings)
         return settings | {"sigmas": self.explicit_sigmas(request)}
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
@@ -75,7 +77,7 @@ class ZImage(TextFamily):
         return arguments | {name: list(arguments[name]) for name in given}
 
     def _guided(self, positive: Tensor, negative: Tensor, settings: Settings) -> Tensor:
-        """For one sample. The scale counts from the positive prediction, so it is 1 less than in other models."""
+        """Guide one sample. The scale counts from the positive prediction, so it is 1 less than in other models."""
         guided = self.guide(lambda side: negative if side else positive, settings, 1 + settings["guidance_scale"])
         if settings["cfg_normalization"] <= 0:
             return guided
@@ -84,6 +86,47 @@ class ZImage(TextFamily):
 
 
 def _text(conditioning: Conditioning, side: str, row: int) -> Tensor:
-    """Without the batch's padding."""
+    """Return one row's text, without the batch's padding."""
     embeds, mask = conditioning[f"{side}prompt_embeds"], conditioning.get(f"host_{side}prompt_embeds_mask")
     return embeds[row] if mask is None else embeds[row, : int(mask[row].sum())]
+
+
+def _guidance_settings(request: Request) -> Settings:
+    """Return the `guidance_scale`, which is off at 0, and the inputs that limit it."""
+    settings = {"guidance_scale": 5.0 if request.guidance_scale is None else request.guidance_scale}
+    inputs = request.inputs or {}
+    for name, default in (("cfg_normalization", 0.0), ("cfg_truncation", 1.0)):
+        value = inputs.get(name, default)
+        settings[name] = float(value) if isinstance(value, bool) else check_float(name, value)
+    return settings
+
+
+def _without_lists(pipeline: Any, request: Request) -> Request:
+    """Check each list of embeddings, and replace it by an empty tensor as long, which `text_settings` can take."""
+    inputs, width = dict(request.inputs or {}), pipeline.transformer.config.cap_feat_dim
+    for name in _EMBEDDINGS:
+        if name not in inputs:
+            continue
+        given = inputs[name]
+        stacked = isinstance(given, Tensor) and given.dim() == 3
+        listed = list(given) if stacked or isinstance(given, list | tuple) else []
+        if not listed or not all(isinstance(one, Tensor) and one.shape[1:] == (width,) and len(one) for one in listed):
+            raise ValueError(f"{name} must be a list of tensors of shape (tokens, {width}), one for each prompt")
+        inputs[name] = torch.empty(len(listed), 0, 0, device="cpu")
+    return dataclasses.replace(request, inputs=inputs)
+
+
+def _check_lengths(pipeline: Any, request: Request, settings: Settings) -> None:
+    """Check that all fits the rotary tables. On a GPU, an index beyond them would leave the process unusable."""
+    inputs, (texts, *edges) = request.inputs or {}, pipeline.transformer.config.axes_lens
+    needed = _EMBEDDINGS[: 1 + settings["guided"]]
+    lengths = {name: max(map(len, inputs[name])) for name in needed if name in inputs}
+    if len(lengths) < len(needed):
+        lengths["max_sequence_length"] = settings["max_sequence_length"]
+    for name, length in lengths.items():
+        if length > texts - _RESERVED:
+            raise ValueError(f"{name} can be at most {texts - _RESERVED} tokens for this model, not {length}")
+    for name, tokens in zip(("height", "width"), edges, strict=True):
+        most = tokens * 2 * pipeline.vae_scale_factor
+        if settings[name] > most:
+            raise ValueError(f"{name} can be at most {most} for this model, not {settings[name]}")
