@@ -9,7 +9,7 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lora.errors import brief, listing
 from weightsync import pairings, resuming
@@ -18,7 +18,7 @@ from weightsync.checkpoints import Checkpoints, Draft, beside_a_writer, files_in
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairings
 from weightsync.update import Update
-from weightsync.versions import Receipt, Stamp, abandoned_by
+from weightsync.versions import Receipt, Stamp
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.update import WeightsUpdate
 
@@ -71,21 +71,22 @@ class CheckpointDir:
             raise UpdateError(f"{self.checkpoints.root} has no checkpoint of the weights")
         return update
 
-    def draft(self, update: Update | WeightsUpdate) -> "Push":
+    def draft(self, update: Update | WeightsUpdate, abandoned: Sequence[str] = ()) -> "Push":
+        """Write an update where no reader sees it yet. Publishing it sets aside the `abandoned` adapters."""
         stamp = Stamp(update.version, update.digest)
-        abandoned: list[str] = []
-        draft: Draft
-        if isinstance(update, WeightsUpdate):
-            self._may_write(self._weights.folder)
-            self._known.update(self._weights.files_for(update))
-            draft, served = self._weights.draft(update, self._base), self.served.with_weights(stamp)
+        for name in abandoned:
+            self._may_write(self.checkpoints.folder(name))
+        store: Any
+        if update.is_weights:
+            store, folder = self._weights, self._weights.folder
+            served = self.served.with_weights(stamp)
         else:
-            abandoned = abandoned_by(update.name, stamp, self.served.adapters)
-            for name in (*abandoned, update.name):
-                self._may_write(self.checkpoints.folder(name))
-            self._known.update(self.checkpoints.files_for(update))
-            draft, served = self.checkpoints.draft(update, self._base), self.served.with_adapter(update.name, stamp)
-        return Push(self, draft, served.without(abandoned).trimmed(self.checkpoints.keep), abandoned)
+            store, folder = self.checkpoints, self.checkpoints.folder(update.name)
+            served = self.served.with_adapter(update.name, stamp)
+        self._may_write(folder)
+        self._known.update(store.files_for(update))
+        served = served.without(abandoned).trimmed(self.checkpoints.keep)
+        return Push(self, store.draft(update, self._base), served, abandoned)
 
     def remove(self, name: str) -> None:
         """It will not be resumed. Its files stay."""

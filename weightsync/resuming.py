@@ -1,6 +1,6 @@
 """Choosing what to resume: the newest whole weights that every adapter has a whole version to go with."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from weightsync import pairings
 from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifests_in
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairing, Pairings
-from weightsync.versions import Stamp
+from weightsync.versions import POLICY, Stamp
 from weightsync.weights.checkpoints import WeightsCheckpoint, WeightsCheckpoints
 
 
@@ -31,13 +31,10 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
     lacking = store.folder
     for weights in candidates:
         stamp = _stamp(weights) if weights else None
-        found = {}
-        for name, own in allowed.items():
-            if adapter := _adapter_for(checkpoints, name, stamp, own.get(stamp.version if stamp else None, [])):
-                found[name] = adapter
-            else:
-                lacking = checkpoints.folder(name)
-        if len(found) < len(adapters):
+        with_these = {name: own.get(stamp.version if stamp else None, []) for name, own in allowed.items()}
+        found = _adapters_for(checkpoints, stamp, with_these, adapters.get(POLICY, []))
+        if missing := [name for name in adapters if name not in found]:
+            lacking = checkpoints.folder(missing[-1])
             continue
         if stamp:
             newest = {name: own[0] for name, own in adapters.items()}
@@ -52,6 +49,32 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
         "without an adapter, move its folder away. To resume the newest of each regardless, move away "
         f"{pairings.FILE} and the manifest of any damaged version"
     )
+
+
+def _adapters_for(
+    checkpoints: Checkpoints, weights: Stamp | None, allowed: Mapping[str, Sequence[Pairing]], policies: Sequence[int]
+) -> dict[str, Checkpoint]:
+    """Return each adapter that has a whole version to go with these weights. `policies` are the policy's on disk.
+
+    If damage takes the policy back, that is a rewind, and the adapters that kept pace with it go back too.
+    """
+    policy = _adapter_for(checkpoints, POLICY, weights, allowed[POLICY]) if POLICY in allowed else None
+    undone = range(0)
+    if policy:
+        newest = max({one.adapter.version for one in allowed[POLICY]}.intersection(policies), default=-1)
+        if policy.update.version < newest:
+            undone = range(policy.update.version + 1, newest + 2)
+    found = {}
+    for name, pairs in allowed.items():
+        kept = [one for one in pairs if one.adapter.version not in undone]
+        if adapter := policy if name == POLICY else _adapter_for(checkpoints, name, weights, kept):
+            found[name] = adapter
+        elif len(kept) < len(pairs):
+            raise UpdateError(
+                f"{POLICY!r} is damaged from version {undone.start}, and {checkpoints.folder(name)} has no whole "
+                "version from before that. To start without that adapter, move its folder away"
+            )
+    return found
 
 
 def _adapter_for(

@@ -1,14 +1,14 @@
-"""The rule that each name's version only rises."""
+"""The order of updates: each name's version only rises, and a rewind of the policy abandons what followed it."""
 
-import numbers
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from lora.errors import quoted
+from lora.validation import check_int
 from lora.warning import warn_caller
 from weightsync.errors import UpdateError
 
+POLICY = "policy"
 WEIGHTS = "weights"
 
 
@@ -54,24 +54,9 @@ class Stamp(NamedTuple):
         return self.version == other.version and self.digest in (None, other.digest)
 
 
-def abandoned_by(name: str, pushed: Receipt | Stamp, served: Mapping[str, Receipt | Stamp]) -> list[str]:
-    """If this push rewinds "policy", the adapters that kept pace with it beyond that version, such as its average.
-
-    One of them may have been pushed for a step whose policy never was.
-    """
-    previous = served.get(name)
-    if name != "policy" or previous is None or previous == pushed:
-        return []
-    if pushed.version is None or previous.version is None or pushed.version > previous.version:
-        return []
-    beyond = range(pushed.version + 1, previous.version + 2)
-    return [other for other, one in served.items() if other != name and (one.version or 0) in beyond]
-
-
 def checked_version(version: int) -> int:
-    if isinstance(version, bool) or not isinstance(version, numbers.Integral) or not 0 <= int(version) < 2**63:
-        raise ValueError(f"version must be a whole number from 0, not {quoted(version)}")
-    return int(version)
+    """Return a version that a caller gave, as an int."""
+    return check_int("version", version, 0, 2**63 - 1)
 
 
 class Versions:
@@ -80,6 +65,11 @@ class Versions:
     def __init__(self) -> None:
         # Removing an adapter does not clear its entry: a restarted trainer's old version is stale all the same.
         self._latest: dict[tuple[str, bool], Stamp] = {}
+        self.abandoned: set[str] = set()  # the adapters of a run that the policy has been rewound from
+        # The latest version of the policy that each other adapter can have been made from: the first pushed after it.
+        self._made_by: dict[str, float] = {}
+        # The adapters pushed since the policy last was. True for one that was rewound or sent again, as at a restart.
+        self._since_policy: dict[str, bool] = {}
 
     def check(self, header: Header, *, rewind: bool) -> None:
         """Raise `UpdateError` if the update is stale, or gives an earlier one's number to other values."""
@@ -97,10 +87,44 @@ class Versions:
                 "give new weights a new version"
             )
 
+    def abandoned_by(self, pushed: Header | Receipt) -> list[str]:
+        """Return the adapters that may come from the steps that this push undoes, such as an average of the policy."""
+        latest = self._latest.get((POLICY, False))
+        if pushed.name != POLICY or pushed.version is None or latest is None:
+            return []
+        if pushed.version > latest.version or (pushed.version, pushed.digest) == latest:
+            return []
+        abandoned = []
+        for name, made_by in self._made_by.items():
+            # Its last version may have been pushed for a step whose policy never was.
+            numbered_later = pushed.version < self._latest[name, False].version <= latest.version + 1
+            pushed_later = made_by >= pushed.version and not self._since_policy.get(name)
+            if numbered_later or pushed_later:
+                abandoned.append(name)
+        return abandoned
+
     def record(self, receipt: Receipt) -> None:
         """Note an update that has been committed."""
-        if receipt.version is not None:
-            self._latest[receipt.name, receipt.is_weights] = Stamp(receipt.version, receipt.digest)
+        if receipt.version is None:
+            return
+        key, stamp = (receipt.name, receipt.is_weights), Stamp(receipt.version, receipt.digest)
+        previous = self._latest.get(key)
+        if receipt.name == POLICY and stamp != previous:
+            self.abandoned.update(self.abandoned_by(receipt))
+            for name in self._since_policy:
+                self._made_by[name] = min(self._made_by[name], stamp.version)
+            self._since_policy.clear()
+        elif receipt.name != POLICY and not receipt.is_weights:
+            self._record_beside_policy(receipt.name, stamp, previous)
+        self._latest[key] = stamp
+
+    def _record_beside_policy(self, name: str, stamp: Stamp, previous: Stamp | None) -> None:
+        self.abandoned.discard(name)
+        self._since_policy[name] = previous is not None and stamp.version <= previous.version
+        if previous is None and stamp.version == 0:  # a fixed adapter, until it changes
+            self._made_by[name] = -math.inf
+        elif stamp != previous:
+            self._made_by[name] = math.inf
 
 
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:

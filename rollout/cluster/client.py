@@ -127,7 +127,7 @@ class UpdateStore(Protocol):
     async def newest(self, receipt: Receipt) -> AnyUpdate:
         """Read back the newest checkpoint of that adapter, or of the weights."""
 
-    async def draft(self, refs: AnyUpdate) -> StoredDraft:
+    async def draft(self, refs: AnyUpdate, abandoned: Sequence[str]) -> StoredDraft:
         """If this is cancelled, whatever it goes on to write is withdrawn."""
 
     async def remove(self, name: str) -> None: ...

@@ -40,8 +40,8 @@ class RayStore:
     async def newest(self, receipt: Receipt) -> AnyUpdate:
         return await self.on_disk(lambda: self._directory.newest(receipt).published())
 
-    async def draft(self, refs: AnyUpdate) -> "_Draft":
-        made = self._submit(lambda: self._directory.draft(refs.fetched(TIMEOUT)))
+    async def draft(self, refs: AnyUpdate, abandoned: Sequence[str] = ()) -> "_Draft":
+        made = self._submit(lambda: self._directory.draft(refs.fetched(TIMEOUT), abandoned))
         try:
             return _Draft(self, await asyncio.wrap_future(made))
         except asyncio.CancelledError:

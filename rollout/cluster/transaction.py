@@ -1,7 +1,7 @@
 """An update's steps on all of a group's replicas."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rollout.cluster.background import spawn
@@ -45,7 +45,7 @@ class GroupTransaction:
             self._kept = await self._replicas.weights_after(self._stored)
         return self._receipt
 
-    async def store(self) -> None:
+    async def store(self, abandoned: Sequence[str]) -> None:
         """A disk that hangs fails this push, and does not hold up the calls behind it."""
         if not self._replicas.store.has_checkpoints:
             return
@@ -53,7 +53,7 @@ class GroupTransaction:
         own = left is not None and left <= step
         try:
             async with asyncio.timeout(left if own else step):
-                self._draft = await self._replicas.store.draft(self._stored)
+                self._draft = await self._replicas.store.draft(self._stored, abandoned)
         except TimeoutError:
             late = UpdateError(f"nothing has changed: the checkpoint was not written in {step:g} s, the step_timeout")
             raise (self._deadline.expire() if own else None) or late from None

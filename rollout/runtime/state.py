@@ -11,7 +11,7 @@ from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
-from weightsync.versions import Header, Versions, abandoned_by
+from weightsync.versions import Header, Versions
 
 
 class Depth(NamedTuple):
@@ -36,7 +36,6 @@ class State:
         self.calls = 0  # how many have come; between any two, the caller may have changed the pipeline
         self.base_is_edited = False  # whether the pipeline's owner has changed a denoiser
         self.versions = Versions()
-        self._abandoned: set[str] = set()  # adapters of a run that `policy` has been rewound from
 
     def preceding(self, receipt: Receipt) -> Receipt | None:
         """The version that is served in its place."""
@@ -64,8 +63,6 @@ class State:
         if previous and previous in in_use:
             self.retired.append(previous)
         self.release(receipt)
-        self._abandoned.discard(receipt.name)
-        self._abandoned.update(abandoned_by(receipt.name, receipt, self.adapters))
         self.adapters[receipt.name] = receipt
 
     def release(self, receipt: Receipt) -> bool:
@@ -109,7 +106,7 @@ class State:
                 restated.append((name, scale))
                 continue
             receipt = self.named(name)
-            if scale and name in self._abandoned:
+            if scale and name in self.versions.abandoned:
                 raise StaleVersion(
                     f"version {receipt.version} of {name!r} is from the run that was abandoned when {POLICY!r} was "
                     f"rewound; push {name!r} again, with rewind=True"

@@ -29,8 +29,11 @@ class Transaction(Protocol):
     async def stage(self) -> Receipt:
         """Make every check that could refuse it. Nothing that serves is touched."""
 
-    async def store(self) -> None:
-        """Write its checkpoint, if any are kept, where no reader sees it yet."""
+    async def store(self, abandoned: Sequence[str]) -> None:
+        """Write its checkpoint, if any are kept, where no reader sees it yet.
+
+        The commit will set aside the checkpoints of the `abandoned` adapters.
+        """
 
     async def commit(self) -> None:
         """Make it the newest checkpoint, and serve it."""
@@ -49,7 +52,7 @@ async def take_update(
         receipt = await transaction.stage()
         previous = state.preceding(receipt)
         deadline.enter(Step.STORING)
-        await transaction.store()
+        await transaction.store(state.versions.abandoned_by(header))
         deadline.enter(Step.STANDING)
         await transaction.commit()
     except BaseException:
@@ -123,14 +126,14 @@ class _LocalTransaction:
         self.staged, self._names = stage_on(self.holder, self._fetched, self.versioned)
         return self.staged.receipt
 
-    async def store(self) -> None:
+    async def store(self, abandoned: Sequence[str]) -> None:
         if self.checkpoints and self.holder.state.base_is_edited:
             raise UpdateError(
                 "the pipeline's denoiser has been changed since the engine was made, so a checkpoint would name the "
                 "wrong base. Make a new engine, or make such changes with update_weights"
             )
         if self.checkpoints:
-            self.draft = self.checkpoints.draft(self._fetched.renamed(self._names))
+            self.draft = self.checkpoints.draft(self._fetched.renamed(self._names), abandoned)
 
     async def commit(self) -> None:
         if self.draft:

@@ -6,11 +6,11 @@ import rollout
 from rollout import base_weights
 from rollout.runners.prompt_cache import PromptCache
 from rollout.runners.shortcuts import Shortcuts
-from rollout.runtime import state
 from rollout.runtime.scheduler import Scheduler
 from tests.support.needs import soak_unless
 from tests.support.random_calls import Run
 from weightsync.receiver import Receiver
+from weightsync.versions import Versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*same digest", "ignore:Already found a `peft")]
 MODELS = ("ddpm", "sd", "sdxl", "sd35", "flux", "qwen", "wan22")
@@ -63,7 +63,7 @@ PLANTED = {
     "stale folded weights": (Shortcuts, "follow", lambda shortcuts, adapters: None),
     "copies taken from a running batch": (Shortcuts, "release_if_idle", Shortcuts.release),
     "an adapter ahead of its weights": (Scheduler, "_add_barrier", overtakes_everything),
-    "an abandoned adapter": (state, "abandoned_by", lambda name, pushed, served: []),
+    "an abandoned adapter": (Versions, "abandoned_by", lambda versions, pushed: []),
     "a stack in another order": (Receiver, "activate", in_sorted_order),
 }
 

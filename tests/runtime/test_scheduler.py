@@ -316,8 +316,8 @@ def test_a_stack_needs_all_its_names_and_only_the_last_ones_version():
     assert [type(one.ends[0]) for one in (stale, fresh, late)] == [rollout.StaleVersion, type(None), lora.AdapterError]
 
 
-@pytest.mark.parametrize(("version", "abandoned"), [(0, False), (3, False), (4, True), (7, True), (500, False)])
-def test_a_rewind_of_the_policy_stops_what_kept_pace_with_it_until_that_is_pushed_again(version, abandoned):
+@pytest.mark.parametrize(("version", "abandoned"), [(0, False), (3, True), (4, True), (500, True)])
+def test_a_rewind_of_the_policy_stops_what_followed_it_until_that_is_pushed_again(version, abandoned):
     bench = Bench()
     bench.push(6)
     bench.push(version, name="ema")

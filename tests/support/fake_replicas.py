@@ -270,7 +270,7 @@ class FakeStore(Steered):
             raise UpdateError(f"there is no checkpoint of {name}")
         return self._copy(self.stored[name])
 
-    async def draft(self, refs):
+    async def draft(self, refs, abandoned):
         await self.enter("draft")
         check_there(refs)
         if not refs.is_weights:

@@ -8,6 +8,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import math
 import random
 import threading
 from typing import NamedTuple
@@ -42,6 +43,8 @@ class Held(NamedTuple):
     version: int
     recipe: Recipe
     abandoned: bool = False
+    step: float = math.inf  # the first version of the policy to be pushed after it; -1 if it is fixed
+    rewound: bool = False  # since the policy was last pushed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,11 +217,15 @@ class Run:
         version = self.highest.get(name, -1) + 1
         if rewind := version > 1 and dice.random() < 0.3:
             version = dice.randrange(version - 1)
-        adapters = self.truth.adapters | {name: Held(version, recipe)}
-        if rewind and name == "policy" and name in self.truth.adapters:
-            for other, held in adapters.items():
-                if other != name and version < held.version <= self.highest[name] + 1:
-                    adapters[other] = held._replace(abandoned=True)
+        step = math.inf if name in self.highest else -1
+        adapters = self.truth.adapters | {name: Held(version, recipe, step=step, rewound=rewind)}
+        for other in adapters.keys() - {name} if name == "policy" else ():
+            held = adapters[other]
+            if rewind:
+                numbered_beyond = version < held.version <= self.highest[name] + 1
+                pushed_beyond = held.step >= version and not held.rewound
+                held = held._replace(abandoned=held.abandoned or numbered_beyond or pushed_beyond)
+            adapters[other] = held._replace(step=version if held.step == math.inf else held.step, rewound=False)
         self.truth, self.highest[name] = dataclasses.replace(self.truth, adapters=adapters), version
         self.log.append(("update_lora", name, version, recipe, {"rewind": rewind, "overtake": overtake}))
         pack = weightsync.publish if self.replicas else weightsync.pack
@@ -290,7 +297,10 @@ class Run:
                 assert served.get(name, {}).get("version") != held.version, f"the abandoned {name} was resumed"
                 update = weightsync.pack(_factors(self.model, held.recipe)[0], version=held.version, name=name)
                 self.engine.update_lora(update, rewind=True)
-                self.truth.adapters[name] = held._replace(abandoned=False)
+            step = math.inf
+            if name < "policy" and "policy" in self.highest and not held.abandoned:  # they resume in order of name
+                step = self.highest["policy"]
+            self.truth.adapters[name] = Held(held.version, held.recipe, step=step if held.version else -1)
         self._check_status()
         self.checked["resumes"] += 1
 

@@ -126,6 +126,8 @@ def images_during(root, work):
         ("w0 a5 a6 a7", "a7", "w0 a6"),
         ("w1 a10 a11 w2 a12", "w2", "w1 a11"),
         ("a1 e1 a2 e2 a3", "e2", "e1 a3"),
+        ("a1 e1 a2 e2", "a2", "e1 a1"),
+        ("w0 e1 a1 e2 a2 e3", "a2", "w0 e1 a1"),
     ],
 )
 def test_damage_falls_back_to_versions_that_went_together(pushes, damaged, expected, tmp_path):
@@ -242,26 +244,43 @@ def test_the_stored_record_is_read_and_is_written_as_it_was(tmp_path):
     assert (tmp_path / "pairings.json").read_text() == (stored / "pairings.json").read_text()
 
 
+def test_an_adapter_that_has_only_the_damaged_policys_steps_is_refused(tmp_path):
+    run(tmp_path, "a1 a2 e2")
+    damage(tmp_path, "a2")
+    with pytest.raises(UpdateError, match=r"'policy' is damaged from version 2, and .*adapter-ema has no whole"):
+        resumed(tmp_path)
+    shutil.rmtree(tmp_path / "adapter-ema")
+    assert resumed(tmp_path) == "a1"
+
+
 def digests_in(root, name):
     return {lora.Adapter.load(path).digest for path in root.glob(f"adapter-{name}/*.safetensors")}
 
 
-def test_a_rewind_leaves_out_the_abandoned_runs_other_adapters_and_deletes_nothing(tmp_path):
-    run(tmp_path, "t1 a1 e1 a2 e2 a3 e3", keep=4)
-    run(tmp_path, "a2'", keep=4)
-    assert resumed(tmp_path) == "a2' t1"
-    assert digests_in(tmp_path, "policy") == {update(word).digest for word in ("a1", "a2", "a3", "a2'")}
-    assert len(digests_in(tmp_path, "ema")) == 3
-    run(tmp_path, "e2' a3' a4", keep=4)
-    assert resumed(tmp_path) == "e2' a4 t1"
-    assert digests_in(tmp_path, "policy") == {update(word).digest for word in ("a1", "a2'", "a3'", "a4")}
+def test_a_rewind_after_a_restart_leaves_out_the_abandoned_runs_adapters_and_deletes_nothing(tmp_path):
+    """The average counts its own versions, so that their numbers say nothing of the policy's."""
+
+    def restart(*pushes):
+        with engines.engine("ddpm", checkpoint_dir=tmp_path, keep_checkpoints=4) as engine:
+            found = {name: one["version"] for name, one in engine.status()["adapters"].items()}
+            for name, version, seed in pushes:
+                adapter = engines.adapter("ddpm", seed)
+                engine.update_lora(weightsync.pack(adapter, version=version, name=name), rewind=True)
+        return found
+
+    restart(("turbo", 0, 0), ("policy", 10, 0), ("ema", 1, 0), ("policy", 20, 1), ("ema", 2, 1))
+    assert restart(("policy", 20, 1)) == {"ema": 2, "policy": 20, "turbo": 0}
+    assert restart(("policy", 15, 2)) == {"ema": 2, "policy": 20, "turbo": 0}
+    assert (len(digests_in(tmp_path, "policy")), len(digests_in(tmp_path, "ema"))) == (3, 2)
+    assert restart(("ema", 2, 2)) == {"policy": 15, "turbo": 0}
+    assert restart() == {"ema": 2, "policy": 15, "turbo": 0}
 
 
 @pytest.mark.parametrize("word", ["a1'", "a3", "w1'", "w3"])
 def test_a_withdrawn_push_leaves_the_directory_as_it_was(word, tmp_path):
     push(directory := opened(tmp_path), "w1 a1 e1 w2 a2 e2")
     before, served = contents(tmp_path), directory.served
-    (draft := directory.draft(update(word))).publish()
+    (draft := directory.draft(update(word), ["ema"] if word == "a1'" else [])).publish()
     draft.withdraw()
     assert (contents(tmp_path), directory.served) == (before, served)
 

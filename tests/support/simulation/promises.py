@@ -4,6 +4,7 @@ It shares no code with the product. Where a caller never heard how its call ende
 """
 
 import dataclasses
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class State(NamedTuple):
     weights: Slot = Slot()
     values: frozenset[tuple[str, int]] = frozenset()  # of all that have been updated, by the engine's names
     abandoned: bool = False  # `other` is from a run that `policy` has been rewound from
+    other_step: float = -1  # the first version of `policy` to be pushed after `other` changed; -1 if it is fixed
+    other_rewound: bool = False  # since `policy` was last pushed
 
     def too_old_for(self, call):
         """With no `policy`, a request for it counts the versions of the weights."""
@@ -169,8 +172,8 @@ def _after(state, call):
     slot = getattr(state, call.name)
     match call.verb:
         case "update_lora" if call.rewind or call.version > slot.highest:
-            abandoned = call.name == "policy" and (state.abandoned or _leaves_other_ahead(state, call))
-            return state._replace(**{call.name: Slot(call.version, call.digest, call.version)}, abandoned=abandoned)
+            state = _beside_policy(state, call) if call.name == "policy" else _beside_other(state, call)
+            return state._replace(**{call.name: Slot(call.version, call.digest, call.version)})
         case "update_weights" if call.rewind or call.version > slot.highest or slot[:2] == (call.version, call.digest):
             values = dict(state.values) | {f"unet.{name}": value for name, value in call.values.items()}
             return state._replace(
@@ -187,10 +190,19 @@ def _after(state, call):
     return None
 
 
-def _leaves_other_ahead(state, call):
-    """Whether this push takes `policy` back to before a version of `other` that had kept pace with it."""
-    latest, other = state.policy.version, state.other.version
-    return latest is not None and other is not None and call.version <= latest and call.version < other <= latest + 1
+def _beside_policy(state, call):
+    """A push that takes `policy` back abandons an `other` that is numbered beyond it, or was pushed beyond it."""
+    latest = state.policy.highest
+    numbered_beyond = call.version < state.other.highest <= latest + 1
+    pushed_beyond = state.other_step >= call.version and not state.other_rewound
+    abandoned = state.abandoned or (call.version <= latest and (numbered_beyond or pushed_beyond))
+    step = call.version if state.other_step == math.inf else state.other_step
+    return state._replace(abandoned=abandoned, other_step=step, other_rewound=False)
+
+
+def _beside_other(state, call):
+    step = -1 if (state.other.highest, call.version) == (-1, 0) else math.inf
+    return state._replace(abandoned=False, other_step=step, other_rewound=call.version <= state.other.highest)
 
 
 def _shown(status):

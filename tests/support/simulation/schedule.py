@@ -40,7 +40,7 @@ def simulate(seed):
 
 class _Schedule:
     def __init__(self, seed):
-        self.dice = random.Random(seed)
+        self.dice, self.opens_with_a_race = random.Random(seed), seed % 5 == 0
         self.world = world = World(self.dice)
         start = Slot(None, "starting") if world.lora_path else Slot()
         resumed, stored = Slot(0, "resumed", 0), world.store.stored
@@ -53,6 +53,10 @@ class _Schedule:
     async def play(self):
         world, dice = self.world, self.dice
         await self.round([Call("add_replicas", size=dice.choice([1, 2, 2, 3]))])
+        if self.opens_with_a_race:  # random calls seldom overtake a request that has batches still to run
+            await self.round([Call("wake"), Call("update_lora", "policy", next(self.numbers), "overtaken")])
+            overtaking = Call("update_lora", "policy", next(self.numbers), "overtaking", overtake=True)
+            await self.round([Call("generate", size=6), overtaking])
         for _ in range(dice.randint(1, 3)):
             world.weather = dice.choice([0, 0.01, 0.03, 0.08, 0.2])
             await self.round([self.any_call() for _ in range(dice.randint(1, 8))], meddle=True)
@@ -183,7 +187,7 @@ class _Schedule:
         lost = any(blob.lost for blob in world.store.kept)
         if lost and (not world.store.has_checkpoints or state.policy.digest == "starting"):
             await self.must([Call("update_lora", name, next(self.numbers), "mending") for name in state.adapters()])
-        elif state.abandoned:
+        elif any(possible.abandoned for possible in self.model.states):
             await self.must([Call("update_lora", "other", next(self.numbers), "mending")])
         if lost and state.weights.digest and not world.store.has_checkpoints:
             await self.must([Call("update_weights", "weights", next(self.numbers), "all", dict.fromkeys(TENSORS, 0))])
