@@ -21,8 +21,7 @@ from safetensors import SafetensorError
 
 from lora import Adapter
 from lora.adapter import write_native
-from lora.errors import brief, quoted
-from lora.warning import warn_caller
+from lora.errors import brief, quoted, warn_user
 from weightsync.base_record import BaseRecord
 from weightsync.errors import UpdateError
 from weightsync.update import Update, pack, unpack
@@ -216,7 +215,7 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
             if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
                 raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
             if path.exists():  # or else a writer has tidied it away
-                warn_caller(f"passing over the damaged checkpoint {path}: {error!s:.500}")
+                warn_user(f"passing over the damaged checkpoint {path}: {error!s:.500}")
         else:
             yield found
 
@@ -282,7 +281,7 @@ def has_versions(folder: Path) -> bool:
     """Of a folder that has files, so that there is a warning if it has lost them."""
     manifests = manifests_in(folder)
     if not (manifests or _set_aside_in(folder)):
-        warn_caller(brief(f"passing over {folder}, which has tensors but no manifest"))
+        warn_user(f"passing over {folder}, which has tensors but no manifest")
     return bool(manifests)
 
 

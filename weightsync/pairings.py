@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from lora.warning import warn_caller
+from lora.errors import warn_user
 from weightsync.checkpoints import DAMAGE, flush, read_manifest
 from weightsync.errors import UpdateError
 from weightsync.versions import Stamp
@@ -106,7 +106,7 @@ def read(root: Path) -> dict[str, History]:
     except OSError as error:
         raise UpdateError(f"{path} cannot be read: {error}") from None
     except DAMAGE as error:
-        warn_caller(f"passing over the damaged {path}: {error!s:.500}")
+        warn_user(f"passing over the damaged {path}: {error!s:.500}")
         return {}
 
 

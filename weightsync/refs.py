@@ -49,13 +49,6 @@ def worker_id() -> str:
     return connected_ray().get_runtime_context().get_worker_id()
 
 
-def as_refs(source: Any) -> Any:
-    """Check and publish an adapter's update."""
-    from weightsync.update import checked_adapter
-
-    return checked_adapter(source).published()
-
-
 def as_update(source: Any, timeout: float = TIMEOUT) -> Any:
     """Check and fetch an adapter's update."""
     from weightsync.update import checked_adapter

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lora.warning import warn_caller
+from lora.errors import warn_user
 from weightsync import pairings
 from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifests_in
 from weightsync.errors import UpdateError
@@ -97,7 +97,7 @@ def _warn_if_behind(
 ) -> None:
     resumed = {name: one.update.version for name, one in found.items()}
     if found and (version, resumed) != (newest_weights, newest):
-        warn_caller(
+        warn_user(
             f"passing over later versions in {root}, which are not whole steps of the trainer's: resuming version "
             f"{version} of the weights, with the adapters {resumed!r:.500}"
         )

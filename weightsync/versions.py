@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from lora.errors import warn_user
 from lora.validation import check_int
-from lora.warning import warn_caller
 from weightsync.errors import UpdateError
 
 POLICY = "policy"
@@ -129,7 +129,7 @@ class Versions:
 
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
-        warn_caller(
+        warn_user(
             f"version {receipt.version} of {receipt.name!r:.200} has the same digest as version {before.version}: "
             "the weights did not change. Is the trainer publishing a frozen copy?"
         )

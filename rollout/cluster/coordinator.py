@@ -14,17 +14,14 @@ from rollout.cluster.dispatcher import Dispatcher
 from rollout.cluster.life import Patience, Phase
 from rollout.cluster.membership import Membership
 from rollout.cluster.metrics import Metrics
-from rollout.cluster.replica_set import ReplicaSet
+from rollout.cluster.replica_set import GroupTransaction, ReplicaSet
 from rollout.cluster.roster import Roster
 from rollout.cluster.sequencer import Sequencer, Stamp
-from rollout.cluster.transaction import GroupTransaction
 from rollout.errors import Cancelled, shortened, traceback_to_note
 from rollout.runtime.batch import GenerateCall
-from rollout.runtime.deadline import Deadline
-from rollout.runtime.job import Job
+from rollout.runtime.job import Barrier, Job
 from rollout.runtime.state import Depth
-from rollout.runtime.tasks import Barrier
-from rollout.runtime.updates import Pushed, take_update
+from rollout.runtime.updates import Deadline, Pushed, take_update
 from weightsync.update import AnyUpdate
 
 _STATUS_SECONDS = 2.0
@@ -56,16 +53,6 @@ class Coordinator:
         self._membership = Membership(self._replicas, self._dispatcher, factory, self._metrics)
         self._sequencer = Sequencer()
         self._entries: dict[Stamp, Job | Barrier] = {}
-
-    async def update_lora(
-        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, timeout: float | None, overtake: bool
-    ) -> Pushed | Cancelled:
-        return await self.push(stamp, refs, rewind, overtake, timeout)
-
-    async def update_weights(
-        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, timeout: float | None
-    ) -> Pushed | Cancelled:
-        return await self.push(stamp, refs, rewind, False, timeout)
 
     async def push(
         self, stamp: Stamp, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None

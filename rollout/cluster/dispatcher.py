@@ -8,10 +8,9 @@ from rollout.cluster.background import spawn
 from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
 from rollout.cluster.life import Life
 from rollout.cluster.replica_set import ReplicaSet
-from rollout.runtime.job import Job
-from rollout.runtime.merging import MERGED_SAMPLES
+from rollout.runtime.batching import MERGED_SAMPLES
+from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, Task
 from rollout.runtime.scheduler import Scheduler
-from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
 
 # Small requests that were sent together arrive one by one. An idle group that could merge them waits for a lull.
 _LULL_SECONDS = 0.01

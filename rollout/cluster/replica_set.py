@@ -1,14 +1,18 @@
-"""The state that every replica must have, and bringing each replica to it before it serves."""
+"""The state that every replica must have: bringing each replica to it, and changing it on all of them or none."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from rollout.cluster.client import ReplicaDied, StagedUpdate, UpdateStore
+from rollout.cluster.background import spawn
+from rollout.cluster.client import ReplicaDied, StagedUpdate, StoredDraft, UpdateStore
 from rollout.cluster.life import Call, Life, Phase
 from rollout.cluster.roster import Roster
+from rollout.runtime.scheduler import ATTEMPTS
 from rollout.runtime.state import Depth, State
+from rollout.runtime.updates import Deadline, Step
 from weightsync import Receipt, UpdateError
 from weightsync.refs import TIMEOUT, StoreFull
 from weightsync.update import AnyUpdate
@@ -21,7 +25,10 @@ _DEPTH_ATTEMPTS = 2  # one death may be chance
 
 
 class ReplicaSet:
-    """Its coroutines are awaited only while holding `changing`, so the state cannot change under them."""
+    """A group's state, and its own copy of each version.
+
+    Its coroutines are awaited only while holding `changing`, so the state cannot change under them.
+    """
 
     def __init__(self, roster: Roster, store: UpdateStore, asleep: bool) -> None:
         self.roster, self.store = roster, store
@@ -177,3 +184,76 @@ class ReplicaSet:
 
 async def _change_each(lives: Sequence[Life], call: Call[None]) -> None:
     await asyncio.gather(*(life.change(call) for life in lives), return_exceptions=True)
+
+
+class GroupTransaction:
+    """An update's steps on all of a group's replicas. It is a `Transaction`."""
+
+    def __init__(
+        self, replicas: ReplicaSet, refs: AnyUpdate, deadline: Deadline, in_use: Callable[[], Collection[Receipt]]
+    ) -> None:
+        self.nbytes = 0
+        self._replicas, self._refs, self._deadline, self._in_use = replicas, refs, deadline, in_use
+        self._number = next(replicas.numbers)
+        self._lives: list[Life] = []
+        self._draft: StoredDraft | None = None
+
+    async def stage(self) -> Receipt:
+        """The group takes its own copy meanwhile, so that the publisher may die."""
+        what = f"the push of {self._refs.header.title}"
+        staged, kept = await asyncio.gather(
+            self._replicas.roster.with_survivors(what, ATTEMPTS, self._stage_on),
+            self._replicas.store.keep(self._refs, self._deadline.to_fetch),
+            return_exceptions=True,
+        )
+        if isinstance(staged, BaseException):
+            raise staged
+        if isinstance(kept, BaseException):
+            raise kept
+        self._receipt, self.nbytes, names = staged[0]
+        self._stored = self._kept = kept.renamed(names)
+        if kept.is_weights:
+            self._deadline.enter(Step.STAGING)  # summing may copy a whole model
+            self._kept = await self._replicas.weights_after(self._stored)
+        return self._receipt
+
+    async def store(self, abandoned: Sequence[str]) -> None:
+        """A disk that hangs fails this push, and does not hold up the calls behind it."""
+        if not self._replicas.store.has_checkpoints:
+            return
+        left, step = self._deadline.left, self._replicas.roster.patience.step
+        own = left is not None and left <= step
+        try:
+            async with asyncio.timeout(left if own else step):
+                self._draft = await self._replicas.store.draft(self._stored, abandoned)
+        except TimeoutError:
+            late = UpdateError(f"nothing has changed: the checkpoint was not written in {step:g} s, the step_timeout")
+            raise (self._deadline.expire() if own else None) or late from None
+
+    async def commit(self) -> None:
+        """Once it is recorded it stands: a replica that fails to commit serves nothing until it has caught up."""
+        if self._draft:
+            await self._draft.publish()
+        draft, self._draft, in_use = self._draft, None, set(self._in_use())
+        self._replicas.record(self._receipt, self._kept, in_use)
+        tidying = [spawn(draft.tidy())] if draft else []
+        await self._while_there_is_time(self._on_each(lambda client: client.commit(self._number, in_use)) + tidying)
+
+    async def discard(self) -> None:
+        if self._draft:
+            await self._draft.withdraw()
+        await self._while_there_is_time(self._on_each(lambda client: client.discard(self._number)))
+
+    async def _stage_on(self, life: Life) -> StagedUpdate:
+        self._deadline.enter(Step.STAGING)
+        self._lives.append(life)
+        return await self._replicas.stage(life, self._number, self._refs, self._deadline.to_fetch, True)
+
+    def _on_each(self, call: Call[None]) -> list["asyncio.Future[Any]"]:
+        """The answers to wait for. A replica that is at work does it before its next task."""
+        changes = [(life.busy, life.change(call)) for life in self._lives]
+        return [change for busy, change in changes if not busy]
+
+    async def _while_there_is_time(self, answers: list["asyncio.Future[Any]"]) -> None:
+        if answers:
+            await asyncio.wait(answers, timeout=self._deadline.left)

@@ -1,4 +1,4 @@
-"""An engine's verbs as entries for its driver, each with a way to learn how it ended."""
+"""An engine's calls as entries for its driver, each with a way to learn how it ended."""
 
 import asyncio
 import concurrent.futures
@@ -9,34 +9,25 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 
-from lora.errors import check_flags
-from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
-from rollout.runtime.deadline import Deadline, check_timeout
 from rollout.runtime.driver import Driver, Entry
-from rollout.runtime.job import Job
-from rollout.runtime.pending import Known, Pending
-from rollout.runtime.state import check_level
-from rollout.runtime.stream import Stream
-from rollout.runtime.tasks import Barrier
-from rollout.runtime.updates import Pushed, take_update_here
+from rollout.runtime.job import Barrier, Job
+from rollout.runtime.pending import Known
+from rollout.runtime.updates import Deadline, Pushed, take_update_here
 from rollout.travel import map_nested
 from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.update import AnyUpdate, checked_adapter
-from weightsync.weights.update import checked_weights
-
-T = TypeVar("T")
+from weightsync.update import AnyUpdate
 
 
 class LocalOutcome:
-    """It does not keep the engine alive."""
+    """The outcome of a call in this process. It does not keep the engine alive."""
 
     def __init__(self, driver: Driver, entry: Entry, future: "concurrent.futures.Future[Any]") -> None:
         self._driver = weakref.ref(driver)
@@ -70,17 +61,6 @@ class LocalTransport:
         self._driver: Driver | None = driver
         self._checkpoints = checkpoints
 
-    def update_lora(
-        self, update: Any, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
-    ) -> LocalOutcome:
-        check_flags(rewind=rewind, overtake=overtake)
-        timeout = check_timeout(timeout)
-        return self.push(checked_adapter(update), rewind, overtake, timeout, awaited=awaited)
-
-    def update_weights(self, update: Any, rewind: bool, timeout: float | None, *, awaited: bool) -> LocalOutcome:
-        check_flags(rewind=rewind)
-        return self.push(checked_weights(update), rewind, False, check_timeout(timeout), awaited=awaited)
-
     def push(
         self, update: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
     ) -> LocalOutcome:
@@ -108,8 +88,6 @@ class LocalTransport:
         return self._change(remove, awaited, name)
 
     def sleep(self, level: int, release_lora: bool, *, awaited: bool) -> LocalOutcome:
-        check_flags(release_lora=release_lora)
-        check_level(level)
         return self._change(lambda driver: driver.executor.sleep(level, release_lora), awaited)
 
     def wake(self, *, awaited: bool) -> LocalOutcome:
@@ -174,26 +152,6 @@ class LocalTransport:
         if self._driver is None:
             raise RuntimeError("the engine is closed")
         return self._driver
-
-
-class LocalCalls(LocalTransport):
-    """The signatures that `Engine` still calls."""
-
-    def generate(  # type: ignore[override]
-        self, finish: Callable[[list[Rollout]], T], request: Request, samples: Any, progress: bool, *, awaited: bool
-    ) -> Pending[T]:
-        check_flags(progress=progress)
-        call = GenerateCall.of(request, samples)
-        outcome = super().generate(call, awaited=awaited and not progress)
-        return Pending(outcome, finish, call.steps * len(call.samples) if progress else None)
-
-    def stream(self, request: Request, samples: Any, progress: bool) -> Stream:  # type: ignore[override]
-        check_flags(progress=progress)
-        call = GenerateCall.of(request, samples)
-        return Stream(*super().stream(call), call, progress)
-
-    def status(self) -> dict[str, Any]:  # type: ignore[override]
-        return super().status().get(None)
 
 
 def _local_call(call: GenerateCall, awaited: bool) -> GenerateCall:

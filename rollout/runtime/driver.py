@@ -14,7 +14,8 @@ import traceback
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
@@ -22,15 +23,41 @@ from rollout.errors import Cancelled, shortened, traceback_to_note
 from rollout.runtime import interrupts
 from rollout.runtime.batch import Control
 from rollout.runtime.executor import Executor, Monitor
-from rollout.runtime.job import Job
+from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, Task
 from rollout.runtime.scheduler import Scheduler
-from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
-from rollout.runtime.thread_settings import ThreadSettings
+from sleepwake.transfer import in_use
 from weightsync import Receipt
 
 Entry = Job | Barrier
 _EXIT_SECONDS = 1800.0  # how long the end of the program waits for the step in progress, which may be a video model's
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class ThreadSettings:
+    """What torch keeps for each thread, carried from a caller to the thread that does its work."""
+
+    threads: int
+    stream: torch.Stream | None = None  # of the engine's device, once that is in use
+
+    @classmethod
+    def current(cls, device: torch.device) -> Self:
+        if not in_use(device):
+            return cls(torch.get_num_threads())
+        return cls(torch.get_num_threads(), torch.accelerator.current_stream(device))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if (threads := torch.get_num_threads()) != self.threads:
+                torch.set_num_threads(self.threads)
+                stack.callback(torch.set_num_threads, threads)
+            if self.stream is not None:
+                # A new thread's device is the first. Only this way back to it makes no CUDA context there.
+                stack.enter_context(torch.accelerator.device_index(self.stream.device_index))
+                stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream(self.stream.device))
+                torch.accelerator.set_stream(self.stream)
+            yield
 
 
 class Driver:

@@ -1,16 +1,26 @@
-"""A call that has been made and may not have finished."""
+"""Handing a call's result to its caller: as a `Pending`, or as a `Stream` of batches.
+
+Warnings about the samples are issued here, as they belong on the caller's thread.
+"""
 
 import math
 import time
-from collections.abc import Callable, Generator
-from typing import Any, Generic, Protocol, TypeVar
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, Protocol, Self, TypeVar
 
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from lora.errors import warn_user
+from rollout.finite import finite_rows
 from rollout.request import check_float
+from rollout.result import Rollout, samples_of
+from rollout.runtime.batch import GenerateCall
 
 T = TypeVar("T")
 _BAR_SECONDS = 0.2
+_SHOWN = 8  # the most non-finite samples that a warning lists
 
 
 class Outcome(Protocol):
@@ -51,8 +61,10 @@ class Known:
 
 
 class Pending(Generic[T]):
-    """Get the outcome with `result()`, or with `await`, which holds no thread. The call goes on whether or not anyone
-    does, until it is cancelled.
+    """A call that has been made and may not have finished.
+
+    Get the outcome with `result()`, or with `await`, which holds no thread.
+    The call goes on whether or not anyone does, until it is cancelled.
     """
 
     def __init__(self, outcome: Outcome, finish: Callable[[Any], T], bar_steps: int | None = None) -> None:
@@ -122,3 +134,93 @@ def _show_bar(outcome: Outcome, steps: int, timeout: float | None) -> float | No
 
 def as_is(value: Any) -> Any:
     return value
+
+
+class Stream(Iterator[Rollout]):
+    """A request's batches as they come.
+
+    Closing it, dropping it, or interrupting the wait for a batch cancels what is left.
+    The garbage collector may call `abandon` on any thread, so that must take no lock.
+    """
+
+    def __init__(self, parts: Iterator[Rollout], abandon: Callable[[], None], call: GenerateCall, bar: bool) -> None:
+        self._parts = _with_bar(parts, call.steps, len(call.samples)) if bar else parts
+        self._abandon = weakref.finalize(self, abandon)
+        self._abandon.atexit = False
+
+    def __next__(self) -> Rollout:
+        try:
+            return warned_of(next(self._parts))
+        except StopIteration:
+            self._abandon.detach()
+            raise
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._parts = iter(())
+        self._abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _with_bar(parts: Iterator[Rollout], steps: int, samples: int) -> Iterator[Rollout]:
+    with progress_bar(steps * samples) as bar:
+        for part in parts:
+            bar.update(steps * len(part))
+            yield part
+
+
+def delivered(parts: Iterable[Rollout]) -> Rollout:
+    return warned_of(Rollout.concat(parts))
+
+
+def delivered_media(parts: Iterable[Rollout]) -> Tensor:
+    """For `decode`, where nothing was denoised."""
+    decoded = Rollout.concat(parts)
+    if rows := (~decoded.finite).nonzero().flatten().tolist():
+        message = f"{len(rows)} of {len(decoded)} latents, from row {rows[0]}, are non-finite or decode to NaN or Inf"
+        warn_user(message)
+    return decoded.media
+
+
+def warned_of(rollout: Rollout) -> Rollout:
+    """The same rollout, after a warning if any of it is not finite."""
+    rows = (~rollout.finite).nonzero().flatten().tolist()
+    if rows:
+        first = samples_of(rollout)[rows[0]]
+        shown = ", ".join(map(str, rows[:_SHOWN])) + (", ..." if len(rows) > _SHOWN else "")
+        version = "" if first.policy.version is None else f" and version {first.policy.version}"
+        warn_user(
+            f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed!s:.30}{version}. "
+            f"The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
+            "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged"
+        )
+    return rollout
+
+
+def _stage(one: Rollout) -> str:
+    """The earliest that a sample still shows."""
+    (sample,) = samples_of(one)
+    if sample.finite_pixels and one.audio is not None and (sample.spec is None or finite_rows(one.final_latents)):
+        return "its sound"
+    if sample.spec is None:
+        return "its pixels, from the pipeline's own denoising or decoding"
+    if not all(tensor.isfinite().all() for tensor in (sample.conditioning or {}).values()):
+        return "its conditioning, from encoding the prompt, and so in its latents"
+    start, stop = sample.spec.window
+    columns = finite_rows(one.latents[0]).tolist()
+    if not columns[0]:
+        return f"its latents, from denoising before step {start}" if start else "the latents that it started from"
+    if not all(columns):
+        return f"its latents, from denoising step {start + columns.index(False) - 1}"
+    if not finite_rows(one.final_latents):
+        return f"its final latents, from denoising at step {stop} or later"
+    if not finite_rows(one.log_probs):
+        return f"its log-probs, at step {start + one.log_probs[0].isfinite().tolist().index(False)}"
+    return "its pixels, from decoding in the VAE"

@@ -17,13 +17,11 @@ from typing import Any
 from lora import AdapterError
 from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
-from rollout.runtime import merging
+from rollout.runtime import batching
 from rollout.runtime.batch import Plan
-from rollout.runtime.job import Job, ShareState, Stage
-from rollout.runtime.pools import Pools
+from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, ShareState, Stage, Task
 from rollout.runtime.stack import Stack
 from rollout.runtime.state import State
-from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask, Task
 from weightsync import Receipt
 
 logger = logging.getLogger(__name__)
@@ -45,8 +43,8 @@ class Scheduler:
         self._tasks: dict[Task, None] = {}
         # The rest follow from those. They keep a task's cost from growing with the queue or with the executors.
         self._offering: set[Job] = set()  # every begun job that has work to hand out, and some that turn out not to
-        self._begun_pools = Pools()
-        self._upcoming_pools: Pools | None = None  # made at first need after each change among the barriers
+        self._begun_pools = batching.Pools()
+        self._upcoming_pools: batching.Pools | None = None  # made at first need after the barriers change
         self._barriers = 0  # queued or running
         self._batches = 0  # among the tasks
 
@@ -287,14 +285,14 @@ class Scheduler:
                 return
             yield entry
 
-    def _pooled_upcoming(self) -> Pools:
+    def _pooled_upcoming(self) -> batching.Pools:
         if self._upcoming_pools is None:
-            self._upcoming_pools = Pools()
+            self._upcoming_pools = batching.Pools()
             for job in self._upcoming():
                 self._pool(job, self._upcoming_pools)
         return self._upcoming_pools
 
-    def _pool(self, job: Job, pools: Pools) -> None:
+    def _pool(self, job: Job, pools: batching.Pools) -> None:
         with contextlib.suppress(*_REFUSALS):
             pools.count(job, self._stack_for(job))
 
@@ -326,7 +324,7 @@ class Scheduler:
         if share is None or share.plan is None:
             self._offering.discard(job)  # until one of its tasks ends
             return None
-        if most := merging.size_to_fill(share):
+        if most := batching.size_to_fill(share):
             return self._merged(share, most, executors)
         batches = [[share.take(share.plan.max_batch_size)]]
         while share.plan.phased and share.todo:
@@ -337,8 +335,8 @@ class Scheduler:
         job = share.job
         begun, queued = self._begun_pools.like(job, job.stack), self._pooled_upcoming().like(job, job.stack)
         offering = [other for other in self._in_turn() if other is not job and other in begun.jobs]
-        supply = merging.Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
-        return merging.next_task(share, most, supply, self._begin)
+        supply = batching.Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
+        return batching.next_task(share, most, supply, self._begin)
 
     def _stop(self, job: Job, reason: BaseException) -> None:
         if job.error or job not in self._begun:

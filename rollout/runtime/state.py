@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from lora import AdapterError
-from lora.errors import quoted
 from rollout.errors import EngineAsleep, StaleVersion
 from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
@@ -145,9 +144,3 @@ class State:
         if version is None or version < min_version:
             has = "no version" if version is None else f"version {version}"
             raise StaleVersion(f"the request needs version {min_version} of {what} or later, and the engine has {has}")
-
-
-def check_level(level: int) -> int:
-    if level not in (1, 2):
-        raise ValueError(f"the sleep level must be 1 or 2, not {quoted(level)}")
-    return level

@@ -1,24 +1,84 @@
-"""The life of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks."""
+"""The life of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks.
 
-from collections.abc import Collection, Sequence
+`take_update` checks its version, and then stages, stores and commits it, within a `Deadline`.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
-from rollout.runtime.deadline import Deadline, Step
 from rollout.runtime.state import State
 from weightsync import Receipt, Update, UpdateError
 from weightsync.checkpoint_dir import CheckpointDir, Push
+from weightsync.refs import TIMEOUT
 from weightsync.update import AnyUpdate
 from weightsync.versions import Header, warn_if_unchanged
 from weightsync.weights.update import WeightsUpdate
 
 
+class Step(Enum):
+    """Each value says why an update timed out at that step."""
+
+    QUEUED = "the calls before it had not ended; an adapter passes requests with overtake=True"
+    STAGING = "its refs are unresolved, so that it is lost or the link is slow; or it is large, or a replica not ready"
+    STORING = "its checkpoint was still being written"
+    COMMITTING = ""
+
+
+class Deadline:
+    """The time that an update has. Either that runs out first or the update is committed, and never both.
+
+    Whoever makes it calls `expire` when `left` is up. With no `timeout`, only fetching the bytes has a limit.
+    """
+
+    def __init__(self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._timeout, self._clock = timeout, clock
+        self._end = clock() + (math.inf if timeout is None else timeout)
+        self._step = Step.QUEUED
+        self._expired = False
+        self._lock = threading.Lock()
+
+    @property
+    def left(self) -> float | None:
+        """The seconds that remain, or None if there is no limit."""
+        return None if self._end == math.inf else max(self._end - self._clock(), 0.0)
+
+    @property
+    def to_fetch(self) -> float:
+        return TIMEOUT if self._timeout is None else max(self._end - self._clock(), 0.0)
+
+    def enter(self, step: Step) -> None:
+        """Begin a step, or raise `UpdateError` if the time has run out."""
+        with self._lock:
+            if self._expired:
+                raise self._error()
+            self._step = step
+
+    def expire(self) -> UpdateError | None:
+        """End the time. Return the error for the caller, or None if the commit has begun."""
+        with self._lock:
+            self._expired = self._step is not Step.COMMITTING
+            return self._error() if self._expired else None
+
+    def _error(self) -> UpdateError:
+        return UpdateError(
+            f"the update timed out after {self._timeout:g} s, and nothing has changed: {self._step.value}. "
+            "Push it again, perhaps with a longer timeout"
+        )
+
+
 class Pushed(NamedTuple):
+    """An update that was taken, and the version that it replaced."""
+
     previous: Receipt | None
     receipt: Receipt
 
     def acknowledged(self) -> Receipt:
-        """For the caller's own thread, where a warning belongs."""
+        """Return the receipt, with a warning if nothing changed. Call it on the caller's own thread."""
         warn_if_unchanged(self.previous, self.receipt)
         return self.receipt
 
@@ -53,7 +113,7 @@ async def take_update(
         previous = state.preceding(receipt)
         deadline.enter(Step.STORING)
         await transaction.store(state.versions.abandoned_by(header))
-        deadline.enter(Step.STANDING)
+        deadline.enter(Step.COMMITTING)
         await transaction.commit()
     except BaseException:
         await transaction.discard()
@@ -68,13 +128,16 @@ class Holder(Protocol):
     def state(self) -> State: ...
 
     def stage(self, update: Update, *, versioned: bool = True) -> Any:
-        """An update that is not `versioned` stands outside the order of versions, and any push replaces it."""
+        """Verify and bind an adapter. One that is not `versioned` has no version, and any push replaces it."""
 
     def stage_weights(self, update: WeightsUpdate) -> Any:
-        """What it returns has `names` too: the engine's own for each tensor. Nothing else may run until its commit."""
+        """Verify and bind weights. Nothing else may run until their commit.
+
+        What it returns has `names` too: the engine's own for each tensor.
+        """
 
     def commit(self, staged: Any, in_use: Collection[Receipt]) -> None:
-        """The version that it replaces is retired if it is `in_use`, and otherwise dropped.
+        """Serve what was staged. The version that it replaces is retired if it is `in_use`, and otherwise dropped.
 
         If this raises, nothing has changed.
         """

@@ -7,10 +7,10 @@ import pytest
 
 from rollout.cluster import replica_set, roster
 from rollout.cluster.life import Life
+from rollout.cluster.replica_set import GroupTransaction
 from rollout.cluster.sequencer import Sequencer
-from rollout.cluster.transaction import GroupTransaction
-from rollout.runtime.deadline import Deadline
 from rollout.runtime.scheduler import Scheduler
+from rollout.runtime.updates import Deadline
 from tests.support import fake_replicas
 from tests.support.needs import soak_unless
 from tests.support.simulation.promises import UNHEARD

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import weightsync
 from weightsync.weights import buckets
 from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.source import source_of
+from weightsync.weights.packing import source_of
 from weightsync.weights.update import Reader
 
 BF16 = torch.bfloat16

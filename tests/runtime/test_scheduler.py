@@ -10,10 +10,9 @@ import lora
 import rollout
 from rollout import limits
 from rollout.runtime.batch import GenerateCall, Plan
-from rollout.runtime.job import Job
+from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask
 from rollout.runtime.scheduler import ATTEMPTS, Scheduler
 from rollout.runtime.state import State
-from rollout.runtime.tasks import Barrier, BatchTask, PrepareTask
 from weightsync import Receipt
 
 

@@ -20,7 +20,7 @@ from weightsync import UpdateError
 from weightsync.base_tensors import base_tensors
 from weightsync.weights import buckets
 from weightsync.weights.manifest import DTYPES, WeightsManifest
-from weightsync.weights.source import source_of
+from weightsync.weights.packing import source_of
 from weightsync.weights.update import Reader
 
 BUCKET = 256

@@ -1,21 +1,53 @@
-"""From a trainer's tensors to a manifest and buckets."""
+"""From a trainer's model, or a mapping of tensors, to a manifest and buckets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from lora.errors import briefly, listing
 from lora.names import joined
+from lora.peft.layers import note_packed
 from weightsync import refs
 from weightsync.base_tensors import dtype_name
 from weightsync.errors import UpdateError
 from weightsync.versions import checked_version
-from weightsync.weights import marks
+from weightsync.weights import gathering, marks
 from weightsync.weights.buckets import Bucket, Filler, Held
+from weightsync.weights.choosing import Choice, choose
 from weightsync.weights.manifest import Entry, Piece, WeightsManifest
-from weightsync.weights.source import Source, source_of
 from weightsync.weights.update import WeightsRefs, WeightsUpdate
 from weightsync.weights.values import Examiner, bytes_of
+
+
+class Outgoing(NamedTuple):
+    component: str
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Iterator[Tensor]  # its values in order, on the host, at most a bucket at a time
+
+
+class Source(NamedTuple):
+    """The tensors to send. If they are sharded, each rank must go through all the tensors' pieces, in order."""
+
+    tensors: Iterator[Outgoing]
+    leads: bool  # false on all but one of the ranks that it is sharded over
+
+
+def source_of(source: Any, component: str | None) -> Source:
+    """Choose the tensors to send. Whatever cannot be sent is refused here, before any collective."""
+    choice = choose(source, component)
+    return Source(_outgoing(choice), gathering.leads(one.tensor for one in choice.tensors))
+
+
+def _outgoing(choice: Choice) -> Iterator[Outgoing]:
+    streams = gathering.pieces_of([(one.tensor, one.dtype) for one in choice.tensors])
+    for one, pieces in zip(choice.tensors, streams, strict=True):
+        yield Outgoing(one.component, one.name, one.dtype, tuple(one.tensor.shape), pieces)
+    note_packed(choice.copies)
 
 
 @briefly()
