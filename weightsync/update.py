@@ -31,7 +31,11 @@ class AnyUpdate:
 
     is_weights = False
     owner: str | None = None  # the Ray worker id of the process that published it
-    header: Header
+
+    if TYPE_CHECKING:  # refs to an adapter have it as a field, which a real property here would hide
+
+        @property
+        def header(self) -> Header: ...
 
     @property
     def name(self) -> str:
