@@ -16,7 +16,7 @@ from lora.errors import AdapterError, briefly
 from lora.formats import reading, state_dict, writing
 from lora.layout import Layout, decode_layout
 from lora.peft import marks
-from lora.peft.snapshot import refuse_switched_off, snapshot
+from lora.peft.snapshot import snapshot
 
 
 class Adapter:
@@ -44,11 +44,11 @@ class Adapter:
         trainer's mixed-precision dtype, where it has one. A model with `modules_to_save` is refused until
         `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
-        if adapter_name is None:
-            adapter_name = "default"
-            refuse_switched_off(model, adapter_name, component)
-        adapter = cls._of(snapshot(model, adapter_name, component, dtype, to_push=True), "peft")
-        marks.leave(model, adapter.digest, adapter_name, component, dtype)
+        name = "default" if adapter_name is None else adapter_name
+        adapter = cls._of(
+            snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None), "peft"
+        )
+        marks.leave(model, adapter.digest, name, component, dtype)
         return adapter
 
     @classmethod

@@ -6,21 +6,24 @@ import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch.utils.dlpack import to_dlpack
 
-from lora import chunks
 from lora.errors import AdapterError, listing
-from lora.layout import Layer, Layout, Part, padded
+from lora.layout import DTYPES, Layer, Layout, Part, padded
 
 Sources = Sequence[tuple[Layer, Mapping[str, torch.Tensor]]]
 
+_CHUNK_BYTES = 1 << 20  # the digest depends on it
 _CHUNKS_A_THREAD = 8  # at least
 _LARGE = 4 << 20
+_PLAIN = (torch.nn.Parameter, torch.Tensor)
 # A float is NaN or Inf when its exponent bits are all set.
 _EXPONENTS = {
     "float8_e4m3fn": (1, 0x7F),  # which has no Inf, and one NaN of each sign
@@ -35,7 +38,18 @@ _EXPONENTS = {
 _spare: deque[mmap.mmap] = deque(maxlen=1)
 
 
+class Chunk(NamedTuple):
+    """A piece of a buffer that fits a processor's cache, and what is copied into it."""
+
+    dtype: str
+    start: int  # in bytes
+    stop: int
+    copies: list[tuple[int, slice, slice]]  # an extent's number, some of its elements, and their places in the chunk
+    paddings: list[slice]  # in bytes of the buffer
+
+
 def allocate(nbytes: int) -> torch.Tensor:
+    """An uninitialised buffer on the host."""
     if nbytes < _LARGE:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     try:
@@ -57,28 +71,42 @@ def free_spare() -> None:
 
 
 def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[Part, ...]:
+    """A layer's parts, from its tensors by role."""
     return tuple([Part.of(role, tensor.dtype, tensor.shape) for role, tensor in tensors.items()])
 
 
+@torch.inference_mode(False)
 def gather(layers: Sources) -> tuple[Layout, torch.Tensor]:
     """Copy every layer's tensors into one new buffer on the host."""
     layout, sources = _in_order(layers)
-    return layout, _joined(layout, sources)
+    devices = {source.device for source in sources}
+    if torch.device("meta") in devices:
+        raise AdapterError("the adapter's tensors are on the meta device, so they have no values")
+    flat = allocate(layout.nbytes)
+    if len(devices) == 1 and not sources[0].is_cpu:
+        with contextlib.suppress(torch.OutOfMemoryError):  # a trainer can fill its device
+            return layout, flat.copy_(_joined_on_device(layout, sources))
+    data = flat.numpy()
+    for source, (_, _, start, nbytes) in zip(sources, layout.extents, strict=True):
+        bits = _bits_of(source)  # a rank's shards are strided, and are copied only this once
+        np.copyto(data[start : start + nbytes].view(bits.dtype).reshape(bits.shape), bits)
+        data[start + nbytes : start + padded(nbytes)] = 0
+    return layout, flat
 
 
 def gather_checked(layers: Sources) -> tuple[Layout, torch.Tensor, str]:
-    """`gather`, with the digest. It refuses values that are not finite."""
+    """`gather`, with the digest, in one pass where the tensors are on the host. Values must be finite."""
     layout, sources = _in_order(layers)
-    if all(map(chunks.can_copy, sources)):
-        flat = allocate(layout.nbytes)
-        return layout, flat, checked_digest(layout, flat, chunks.Copier(sources, flat).fill)
-    flat = _joined(layout, sources)
-    return layout, flat, checked_digest(layout, flat)
+    if not all(source.is_cpu for source in sources):
+        layout, flat = gather(layers)
+        return layout, flat, checked_digest(layout, flat)
+    flat = allocate(layout.nbytes)
+    return layout, flat, checked_digest(layout, flat, [_bits_of(source).ravel() for source in sources])
 
 
-def checked_digest(layout: Layout, flat: torch.Tensor, fill: Callable[[chunks.Chunk], None] | None = None) -> str:
+def checked_digest(layout: Layout, flat: torch.Tensor, sources: Sequence[np.ndarray] = ()) -> str:
     """`examine`, refusing values that are not finite."""
-    digest, finite = examine(layout, flat, fill)
+    digest, finite = examine(layout, flat, sources)
     if not finite:
         raise non_finite_error(layout, flat)
     return digest
@@ -98,63 +126,88 @@ def _arranged(layers: tuple[Layer, ...]) -> tuple[Layout, list[tuple[int, str]]]
     return layout, [(numbers[layout.layers[extent.layer][:2]], extent.part.role) for extent in layout.extents]
 
 
-@torch.inference_mode(False)
 @torch.no_grad()
-def _joined(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
-    devices = {source.device for source in sources}
-    if any(device.type == "meta" for device in devices):
-        raise AdapterError("the adapter's tensors are on the meta device, so they have no values")
-    if all(device.type == "cpu" for device in devices) and not all(source.is_contiguous() for source in sources):
-        return _copy_each(layout, sources)
-    # Join on the accelerator where possible: one transfer and one wait, rather than one for each tensor.
-    mixed = len(devices) != 1
-    device = torch.device("cpu") if mixed else devices.pop()
-    zeros = torch.zeros(padded(1), dtype=torch.uint8, device=device)
+def _joined_on_device(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The buffer, made on the tensors' device, so that there is one transfer and one wait for all of them."""
+    zeros = torch.zeros(padded(1), dtype=torch.uint8, device=sources[0].device)
     pieces = []
     for source, extent in zip(sources, layout.extents, strict=True):
-        if mixed:
-            source = source.to(device)
         pieces.append(source.contiguous().view(-1).view(torch.uint8))
         if gap := padded(extent.nbytes) - extent.nbytes:
             pieces.append(zeros[:gap])
-    flat = allocate(layout.nbytes)
-    if device.type == "cpu":
-        torch.cat(pieces, out=flat)
-        return flat
-    try:
-        flat.copy_(torch.cat(pieces))
-    except torch.OutOfMemoryError:  # a trainer can fill its device
-        torch.cat([piece.cpu() for piece in pieces], out=flat)
-    return flat
+    return torch.cat(pieces)
 
 
-def _copy_each(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
-    """For a rank's shards, which are strided: to join them they would each be copied to fresh pages first.
+class _Exported:
+    """A tensor for `np.from_dlpack`, which takes twice as long over the tensor itself."""
 
-    NumPy copies, as torch would wake its threads for each tensor, and the ranks of one machine fight over its cores.
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
+def _bits_of(tensor: torch.Tensor) -> np.ndarray:
+    """A tensor's bits as a NumPy array, with no copy if it is a plain one on the host.
+
+    NumPy does the copying, as torch would wake its threads for each tensor, and a machine's ranks share its cores.
+    `Tensor.numpy` will not do: it fixes the size of the storage for good, and FSDP resizes its own to free them.
     """
-    flat = allocate(layout.nbytes)
-    into = flat.numpy()
-    for source, (_, _, start, nbytes) in zip(sources, layout.extents, strict=True):
-        bits = source.detach().view(getattr(torch, f"int{8 * source.itemsize}")).numpy()
-        np.copyto(into[start : start + nbytes].view(bits.dtype).reshape(bits.shape), bits)
-        into[start + nbytes : start + padded(nbytes)] = 0
-    return flat
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    elif not tensor.untyped_storage().nbytes():
+        raise AdapterError("the adapter's tensors have been freed, as FSDP frees what it gathers, and have no values")
+    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.view(torch.int16)
+    return np.from_dlpack(_Exported(tensor))
 
 
-def examine(layout: Layout, flat: torch.Tensor, fill: Callable[[chunks.Chunk], None] | None = None) -> tuple[str, bool]:
+@functools.lru_cache(maxsize=16)
+def _chunks_of(layout: Layout) -> list[Chunk]:
+    by_dtype = {
+        dtype: [Chunk(dtype, at, min(at + _CHUNK_BYTES, stop), [], []) for at in range(start, stop, _CHUNK_BYTES)]
+        for dtype, (start, stop) in layout.spans.items()
+    }
+    for number, (_, part, start, nbytes) in enumerate(layout.extents):
+        chunks = by_dtype[part.dtype]
+        size = DTYPES[part.dtype].itemsize
+        at, stop = start, start + nbytes
+        while at < stop:
+            chunk = chunks[(at - chunks[0].start) // _CHUNK_BYTES]
+            end = min(stop, chunk.stop)
+            elements = slice((at - start) // size, (end - start) // size)
+            places = slice((at - chunk.start) // size, (end - chunk.start) // size)
+            chunk.copies.append((number, elements, places))
+            at = end
+        if padded(nbytes) > nbytes:  # chunks are aligned, so the padding lies in the last one
+            chunk.paddings.append(slice(stop, start + padded(nbytes)))
+    return [chunk for chunks in by_dtype.values() for chunk in chunks]
+
+
+def _fill(data: np.ndarray, chunk: Chunk, sources: Sequence[np.ndarray]) -> None:
+    values = data[chunk.start : chunk.stop].view("int16" if chunk.dtype == "bfloat16" else chunk.dtype)
+    for number, elements, places in chunk.copies:
+        values[places] = sources[number][elements]
+    for place in chunk.paddings:
+        data[place] = 0
+
+
+def examine(layout: Layout, flat: torch.Tensor, sources: Sequence[np.ndarray] = ()) -> tuple[str, bool]:
     """The adapter's digest, and whether all its values are finite, from one pass over the bytes.
 
-    `fill` writes each chunk just before it is read, so that it is read from the processor's cache.
+    With `sources`, one flat array for each extent, it fills each chunk first, and so reads it from the cache.
     """
-    data, all_chunks = flat.numpy(), chunks.of(layout)
+    data, all_chunks = flat.numpy(), _chunks_of(layout)
     hashes, finite = [b""] * len(all_chunks), [False] * len(all_chunks)
     waiting = enumerate(all_chunks)  # the threads share it
 
     def work() -> None:
         for number, chunk in waiting:
-            if fill:
-                fill(chunk)
+            if sources:
+                _fill(data, chunk, sources)
             values = data[chunk.start : chunk.stop]
             finite[number] = _is_plainly_finite(chunk.dtype, values) or is_finite(chunk.dtype, values)
             hashes[number] = xxhash.xxh3_128_digest(values.data)
@@ -176,12 +229,14 @@ def _is_plainly_finite(dtype: str, chunk: np.ndarray) -> bool:
 
 
 def is_finite(dtype: str, chunk: np.ndarray) -> bool:
+    """Whether these bytes, read as `dtype`, hold no NaN or Inf."""
     size, exponent = _EXPONENTS[dtype]
     sign = 1 << (8 * size - 1)
     return int(chunk.view(f"i{size}").max()) < exponent and int(chunk.view(f"u{size}").max()) < sign | exponent
 
 
 def non_finite_error(layout: Layout, flat: torch.Tensor) -> AdapterError:
+    """The error that names each tensor with a NaN or an Inf."""
     data = flat.numpy()
     keys = [
         layout.key(extent)

@@ -16,7 +16,7 @@ from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
 from lora.layout import Layer, Part
 from lora.names import chosen_components, unwrapped
-from lora.peft.layers import lora_layers, lora_names, named_lora_layers, unpacked_copies
+from lora.peft.layers import lora_names, named_lora_layers, unpacked_copies
 
 _REMEMBERED = 1 << 14  # layers
 _name_of = functools.lru_cache(_REMEMBERED)(unwrapped)
@@ -24,11 +24,18 @@ _name_of = functools.lru_cache(_REMEMBERED)(unwrapped)
 
 @briefly()
 def snapshot(
-    model: Any, adapter_name: str, component: str | None, dtype: torch.dtype | None, *, to_push: bool = False
+    model: Any,
+    adapter_name: str,
+    component: str | None,
+    dtype: torch.dtype | None,
+    *,
+    to_push: bool = False,
+    must_be_on: bool = False,
 ) -> Layers:
     """Return the adapter's layers with their tensors, which may be the model's own. Under FSDP2 this gathers.
 
     Any `modules_to_save` are left out. `to_push` refuses them unless they have been packed as weights.
+    `must_be_on` refuses an adapter that the model does not compute with.
     """
     layers: Layers = []
     present: set[str] = set()
@@ -50,6 +57,8 @@ def snapshot(
             names = lora_names(module)
             present.update(names)
             if adapter_name in names:
+                if must_be_on:
+                    _refuse_switched_off(module, adapter_name)
                 layers.append(_read(owner, _name_of(path), module, adapter_name, stacked, dtype, shards))
     if not layers:
         advice = f"it has {sorted(present)}" if present else "add one with PEFT first"
@@ -57,16 +66,13 @@ def snapshot(
     return assign_component(layers, component)
 
 
-def refuse_switched_off(model: Any, adapter_name: str, component: str | None) -> None:
-    """Raise unless the model computes with this adapter, which a caller who names none takes for granted."""
-    for root in chosen_components(model, component).values():
-        for layer in lora_layers(root, adapter_name):
-            if layer.disable_adapters or adapter_name not in layer.active_adapters:
-                state = "its adapters are disabled" if layer.disable_adapters else f"it has {layer.active_adapters} on"
-                raise AdapterError(
-                    f"the model does not compute with its adapter {adapter_name!r}, as {state}. Switch that one on, "
-                    f"or name the one that you mean, as in from_peft(model, {adapter_name!r})"
-                )
+def _refuse_switched_off(layer: Any, adapter_name: str) -> None:
+    if layer.disable_adapters or adapter_name not in layer.active_adapters:
+        state = "its adapters are disabled" if layer.disable_adapters else f"it has {layer.active_adapters} on"
+        raise AdapterError(
+            f"the model does not compute with its adapter {adapter_name!r}, as {state}. Switch that one on, "
+            f"or name the one that you mean, as in from_peft(model, {adapter_name!r})"
+        )
 
 
 def _refuse_unpacked(model: nn.Module, adapter_name: str) -> None:
@@ -104,7 +110,7 @@ def _read(
     up = children["lora_B"]._modules[adapter]
     down = children["lora_A"]._modules[adapter]
     parts = {"down": _parameter(down, "weight", shards), "up": _parameter(up, "weight", shards)}
-    if any(map(fsdp.is_partitioned, parts.values())):
+    if fsdp.is_partitioned(parts["down"]) or fsdp.is_partitioned(parts["up"]):
         raise AdapterError(
             f"{name} is partitioned by DeepSpeed's ZeRO-3; call from_peft on every rank inside "
             "deepspeed.zero.GatheredParameters(the adapter's parameters), or use ZeRO-2"
@@ -118,7 +124,9 @@ def _read(
     forms = []
     for role, tensor in parts.items():
         tensor = plain_tensor(name, tensor)
-        parts[role] = tensor = tensor if dtype in (None, tensor.dtype) else tensor.detach().to(dtype)
+        if dtype is not None and dtype != tensor.dtype:
+            tensor = tensor.detach().to(dtype)
+        parts[role] = tensor
         forms.append((role, tensor.dtype, tensor.shape))
     layer = _described(component, name, float(module.scaling[adapter]), *forms)
     if stacked and (targets := stacked.targets(name)):

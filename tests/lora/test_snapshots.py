@@ -1,4 +1,4 @@
-"""`from_peft` remembers layouts and copies by address. Neither may show in what it gives."""
+"""`from_peft` remembers layouts and copies in chunks. Neither may show in what it gives."""
 
 import peft
 import pytest
@@ -29,7 +29,24 @@ def test_chunks_hold_what_torch_would_have_joined(monkeypatch, width, dtype):
     model = trainer(width, dtype=dtype)
     first(model).float()
     layers = snapshot.snapshot(model, "default", None, None)
-    assert flat.gather_checked(layers)[1].equal(flat.gather(layers)[1])
+    layout, buffer, _ = flat.gather_checked(layers)
+    by_name = {layer.name: parts for layer, parts in layers}
+    joined = torch.zeros(layout.nbytes, dtype=torch.uint8)
+    for number, part, start, nbytes in layout.extents:
+        joined[start : start + nbytes] = by_name[layout.layers[number].name][part.role].flatten().view(torch.uint8)
+    assert buffer.equal(joined)
+    assert flat.gather(layers)[1].equal(joined)
+
+
+@pytest.mark.parametrize("values", [lambda: torch.ones(5, 3), lambda: torch.ones(3, 5).T], ids=["dense", "strided"])
+def test_fsdp_can_still_free_what_was_read_and_what_it_has_freed_is_refused(values):
+    model = trainer(11)
+    weight = first(model).lora_B["default"].weight
+    weight.data = values()
+    lora.Adapter.from_peft(model)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(lora.AdapterError, match="have been freed"):
+        lora.Adapter.from_peft(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
