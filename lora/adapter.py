@@ -45,9 +45,8 @@ class Adapter:
         `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
         name = "default" if adapter_name is None else adapter_name
-        adapter = cls._of(
-            snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None), "peft"
-        )
+        layers = snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None)
+        adapter = cls._of(layers, "peft")
         marks.leave(model, adapter.digest, name, component, dtype)
         return adapter
 

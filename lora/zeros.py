@@ -1,5 +1,0 @@
-"""Moved to `lora.adapter`."""
-
-from lora.adapter import Zeros
-
-__all__ = ["Zeros"]
