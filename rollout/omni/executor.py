@@ -1,25 +1,28 @@
-"""The back end that runs a vLLM-Omni engine, with its own sampling loop."""
+"""The vLLM-Omni back end: pushes, sleep and requests on its ranks, and the engine that it starts for them."""
 
 import contextlib
-import dataclasses
+import functools
 import importlib.util
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple
 
 import huggingface_hub
 import torch
+import xxhash
 
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
-from rollout.omni.parcels import Parcel, Post
+from rollout.omni.mapped_files import Address, Parcel, Post, Spool
+from rollout.omni.models import Outline
 from rollout.omni.process import OmniProcess, environment_for
-from rollout.omni.rpc import WORKER_EXTENSION, Output, Ranks, Stopped
-from rollout.omni.weights.spool import Extent, Spool
+from rollout.omni.rpc import WORKER_EXTENSION, Output, P, Ranks, Stopped, T
+from rollout.omni.worker import OmniWorker
+from rollout.policy import VLLM_OMNI, Base, Policy
 from rollout.request import Request, check_int
 from rollout.result import Rollout
 from rollout.runners.loading import dtype_named
@@ -27,9 +30,11 @@ from rollout.runtime import interrupts
 from rollout.runtime.batch import Control, Plan, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.identity import check_identity
+from rollout.runtime.stack import Stack
 from rollout.runtime.state import Depth, State
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
+from weightsync.base_tensors import dtype_name
 from weightsync.weights.total import Term
 from weightsync.weights.update import WeightsUpdate
 
@@ -39,95 +44,67 @@ _OFFLOADS = {"none": {}, "model": {"enable_cpu_offload": True}, "layerwise": {"e
 
 
 class _Staged(NamedTuple):
-    receipt: Receipt
-    number: int  # under which the ranks hold it
-    manifest: bytes
-    parcel: Parcel
+    """An update that the ranks hold, with what it takes to send it again."""
 
-
-class _StagedWeights(NamedTuple):
     receipt: Receipt
+    ranks: Ranks  # those that took it; they may have been replaced since
     number: int
-    names: list[str]
-    total: Term[Extent]  # the sum of the updates, with this one
+    # Of an adapter:
+    manifest: bytes = b""
+    parcel: Parcel | None = None
+    # Of weights:
+    names: Sequence[str] = ()
+    total: Term[Address] | None = None  # the sum of the updates, with this one
 
 
-class OmniExecutor:
-    """`options` that are not named here go to `vllm_omni.Omni`."""
+class RanksExecutor:
+    """Pushes, sleep and requests on the ranks of a running vLLM-Omni. If one rank refuses a change, none makes it."""
 
-    device = torch.device("cpu")  # this process computes nothing
-
-    def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
-        self._options = _omni_options(config, **options)
-        self._environment = environment_for(config.device)  # a later start must take the same cards
-        self._kind = None if config.device is None else torch.device(config.device).type
-        self._rank_options: dict[str, Any] = {
-            "sleep_dir": config.sleep_dir and os.fspath(config.sleep_dir),
-            "fused_lora": fused_lora,
-        }
-        self._max_batch_size = config.max_batch_size
+    def __init__(self, ranks: Ranks | None, max_batch_size: int | None = None) -> None:
         self.state = State()
-        # A failed request can leave vLLM-Omni unusable, so keep what it takes to bring a new one to the same state.
+        self.lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
+        self._ranks = ranks  # None while it is not running
+        self._max_batch_size = max_batch_size
         self._held: dict[Receipt, _Staged] = {}
-        self._spool = Spool(self._rank_options["sleep_dir"])
-        self._total: Term[Extent] | None = None
         self._numbers = itertools.count()
         self._post = Post()
-        self._lock = threading.RLock()  # vLLM-Omni's client takes one call at a time
-        self._stop_signal = stopping.new_signal()
         self._depth = Depth()
-        self._identity: dict[str, str] = {}
-        self._omni: Ranks | None = None  # while it is not running
-        self._start()
-        if config.asleep:
-            self.sleep(1, False)
+
+    def call(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a method of `OmniWorker` on every rank, and return their results."""
+        with self._running() as ranks:
+            return ranks.call(method, *args, **kwargs)
 
     def stage(self, update: Update, *, versioned: bool = True) -> _Staged:
-        number, parcel = next(self._numbers), self._post.pack(update.buffer)
-        try:
-            fields = self._send(number, update.manifest, parcel, versioned)
-        except Exception:
-            self._discard(number)  # on the ranks that took it
-            raise
-        return _Staged(Receipt(**fields), number, update.manifest, parcel)
+        return self._stage_parcel(update.manifest, self._post.pack(update.buffer), versioned)
 
-    def stage_weights(self, update: WeightsUpdate) -> _StagedWeights:
-        number, held = next(self._numbers), self._spool.hold(update)
-        names = self._send_weights(number, held)
-        try:
-            return _StagedWeights(held.manifest.receipt, number, names, self._spool.added(self._total, held, names))
-        except BaseException:
-            self._discard(number)
-            raise
+    def stage_weights(self, update: WeightsUpdate) -> _Staged:
+        spool = Spool()  # it must last until the ranks have read it
+        return self._stage_spooled(spool.hold(update))
 
-    def commit(self, staged: _Staged | _StagedWeights, in_use: Collection[Receipt]) -> None:
-        if isinstance(staged, _StagedWeights):
-            with self._on_all_or_none():
-                self._commit_weights(staged.number)
-            self._total = staged.total
-            self.state.record(staged.receipt, ())
-            return
-        with self._on_all_or_none():
-            self._call("commit_numbered", staged.number, [dataclasses.asdict(receipt) for receipt in in_use])
+    @interrupts.held()
+    def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
+        with self._changing():
+            self._commit_on_ranks(staged, in_use)
         if displaced := self.state.displaced_by(staged.receipt, in_use):
-            self._post.take_back(self._held.pop(displaced).parcel)
+            self._drop(displaced)
         self.state.record(staged.receipt, in_use)
         self._held[staged.receipt] = staged
 
-    def discard(self, staged: _Staged | _StagedWeights) -> None:
+    def discard(self, staged: _Staged) -> None:
         self._discard(staged.number)
 
     def release(self, receipt: Receipt) -> None:
         if self.state.release(receipt):
-            parcel = self._held.pop(receipt).parcel
-            if self._omni:
-                self._call("release_version", dataclasses.asdict(receipt))
-            self._post.take_back(parcel)
+            if self._ranks:
+                self.call(OmniWorker.release, receipt)
+            self._drop(receipt)
 
+    @interrupts.held()
     def remove(self, name: str) -> None:
         self.state.named(name)
-        with self._on_all_or_none():
-            self._call("remove", name)
+        with self._changing():
+            self.call(OmniWorker.remove, name)
         del self._held[self.state.adapters.pop(name)]
 
     def sleep(self, level: int, release_lora: bool) -> None:
@@ -136,19 +113,10 @@ class OmniExecutor:
     def wake(self) -> None:
         self.set_depth(Depth())
 
+    @interrupts.held()
     def set_depth(self, depth: Depth) -> None:
-        self._call("set_level", *depth)
+        self.call(OmniWorker.set_depth, depth)
         self._depth, self.state.level = depth, depth.level
-
-    def identity(self) -> dict[str, str]:
-        return self._identity
-
-    def base_record(self) -> BaseRecord:
-        return BaseRecord.decode(self._call("base_record"))
-
-    def usable_after(self, error: Exception) -> bool:
-        """A failed request has started new workers, with new devices' contexts, unless that failed too."""
-        return self._omni is not None
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         calls = calls_for(request, share, self._outline)
@@ -160,78 +128,143 @@ class OmniExecutor:
         for rows in work.rows:
             control.check()
             group = inputs[rows.call, rows.identities()[0][0]]
-            self._call("select_version", work.stack.encode())
+            policy = self._pin(work.stack)
             output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            policy = self.state.policy(self._base, work.stack, others=self._others)
-            results.append(group.rollout(output, rows, policy, self._call("finite")))
+            results.append(group.rollout(output, rows, policy, self.call(OmniWorker.finite)[0]))
         return results
+
+    def status(self) -> dict[str, Any]:
+        """Return the first rank's status, with bytes summed over the ranks and each one's own under "ranks"."""
+        ranks = self.call(OmniWorker.status)
+        totals = {key: sum(rank[key] for rank in ranks) for key in ranks[0] if key.endswith("_bytes")}
+        return {**ranks[0], **totals, "ranks": ranks}
+
+    @functools.cached_property
+    def _outline(self) -> Outline:
+        return self.call(OmniWorker.outline)[0]
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Ranks]:
+        assert self._ranks
+        with self.lock:
+            yield self._ranks
+
+    def _changing(self) -> contextlib.AbstractContextManager[None]:
+        """Surround a change that cannot be refused, but that could fail on some ranks."""
+        return contextlib.nullcontext()
+
+    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
+        with self._running() as ranks:
+            return ranks.generate(prompt, parameters)
+
+    def _pin(self, stack: Stack) -> Policy:
+        """Make the ranks serve a stack, and return the label of its samples."""
+        digests, changed = zip(*self.call(OmniWorker.pin, stack), strict=True)
+        digest = xxhash.xxh3_128_hexdigest("".join(digests).encode())
+        base = Base(digest, weights={}, attention="", platform=VLLM_OMNI)  # their layout is not the trainer's
+        return self.state.policy(base, stack, others=", ".join(sorted(set().union(*changed))))
+
+    def _stage_parcel(self, manifest: bytes, parcel: Parcel, versioned: bool) -> _Staged:
+        number = next(self._numbers)
+
+        def send(sent: Address | bytes) -> Receipt:
+            return self.call(OmniWorker.stage_adapter, number, manifest, sent, versioned)[0]
+
+        with self._discarding_on_error(number), self._running() as ranks:
+            return _Staged(self._post.send(parcel, send), ranks, number, manifest, parcel)
+
+    def _stage_spooled(self, weights: Term[Address]) -> _Staged:
+        number = next(self._numbers)
+        with self._discarding_on_error(number), self._running() as ranks:
+            reads = self.call(OmniWorker.plan_weights, number, weights.manifest)
+            names = self.call(OmniWorker.stage_planned, number, reads, weights.held)[0]
+        return _Staged(weights.manifest.receipt, ranks, number, names=names)
+
+    def _commit_on_ranks(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
+        """Ranks that have started since it was staged are sent it first."""
+        with self._running() as ranks:
+            if ranks is not staged.ranks:
+                if staged.parcel:
+                    staged = self._stage_parcel(staged.manifest, staged.parcel, staged.receipt.version is not None)
+                elif staged.total:
+                    staged = self._stage_spooled(staged.total)
+            self.call(OmniWorker.commit_numbered, staged.number, list(in_use))
+
+    @contextlib.contextmanager
+    def _discarding_on_error(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._discard(number)  # on the ranks that took it
+            raise
+
+    def _discard(self, number: int) -> None:
+        if self._ranks:
+            self.call(OmniWorker.discard_numbered, number)
+
+    def _drop(self, receipt: Receipt) -> None:
+        if parcel := self._held.pop(receipt).parcel:
+            self._post.take_back(parcel)
+
+
+class OmniExecutor(RanksExecutor):
+    """An engine's executor, which starts vLLM-Omni. `options` that are not named here go to `vllm_omni.Omni`.
+
+    A failure can leave vLLM-Omni unusable, so a new one is then started, and brought to the same state.
+    """
+
+    device = torch.device("cpu")  # this process computes nothing
+
+    def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
+        super().__init__(None, config.max_batch_size)
+        self._options = _omni_options(config, **options)
+        self._environment = environment_for(config.device)  # a later start must take the same cards
+        self._kind = None if config.device is None else torch.device(config.device).type
+        self._sleep_dir = os.fspath(config.sleep_dir) if config.sleep_dir else None
+        self._fused_lora = fused_lora
+        self._spool = Spool(self._sleep_dir)
+        self._stop_signal = stopping.new_signal()
+        self._identity: dict[str, str] = {}
+        self._start()
+        if config.asleep:
+            self.sleep(1, False)
+
+    def stage_weights(self, update: WeightsUpdate) -> _Staged:
+        weights = self._spool.hold(update)
+        staged = self._stage_spooled(weights)
+        with self._discarding_on_error(staged.number):
+            total = self._held[self.state.weights].total if self.state.weights else None
+            return staged._replace(total=self._spool.added(total, weights, staged.names))
+
+    def identity(self) -> dict[str, str]:
+        return self._identity
+
+    def base_record(self) -> BaseRecord:
+        return self.call(OmniWorker.base_record)[0]
+
+    def usable_after(self, error: Exception) -> bool:
+        """A failed request has started new workers, with new devices' contexts, unless that failed too."""
+        return self._ranks is not None
 
     def measure(self) -> dict[str, Any]:
         status: dict[str, Any] = {}
-        with self._lock, contextlib.suppress(Stopped):  # the next call starts another
-            if self._omni:
-                with self._ranks() as ranks:
-                    status = ranks.status()
+        with self.lock, contextlib.suppress(Stopped):  # the next call starts another
+            if self._ranks:
+                status = self.status()
         known = self.state.describe()
         return {key: value for key, value in status.items() if key not in known}
 
     def close(self) -> None:
-        if self._omni:
+        if self._ranks:
             with contextlib.suppress(Exception):  # the workers may be gone already
-                self._call("close")
+                self.call(OmniWorker.close)
         self._stop()
-        self._held, self._post = {}, Post()
-        self._total, self._spool = None, Spool(self._rank_options["sleep_dir"])
-
-    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
-        def generate() -> Output:
-            with self._ranks() as ranks:
-                return ranks.generate(prompt, parameters)
-
-        outcome = stopping.run_stoppably(generate, control, self._stop_signal)
-        if error := outcome.exception():
-            logger.warning("a request failed in vLLM-Omni, so that is started again: %.500r", error)
-            with self._lock:
-                self._stop()
-                self._start()
-        return outcome.result()
+        self._held, self._post, self._spool = {}, Post(), Spool(self._sleep_dir)
 
     @contextlib.contextmanager
-    def _on_all_or_none(self) -> Iterator[None]:
-        """If some ranks have made a change and others not, all start again from the state before it."""
-        try:
-            yield
-        except Exception as error:
-            logger.warning("a change failed in vLLM-Omni, so that is started again: %.500r", error)
-            with self._lock:
-                self._stop()
-            raise
-
-    def _send(self, number: int, manifest: bytes, parcel: Parcel, versioned: bool) -> dict[str, Any]:
-        return self._post.send(parcel, lambda sent: self._call("stage_numbered", number, manifest, sent, versioned))
-
-    def _discard(self, number: int) -> None:
-        if self._omni:
-            self._call("discard_numbered", number)
-
-    def _send_weights(self, number: int, weights: Term[Extent]) -> list[str]:
-        with self._ranks() as ranks:
-            return ranks.stage_weights(number, weights.manifest.encode(), self._spool.address(weights.held))[0]
-
-    def _commit_weights(self, number: int) -> None:
-        with self._ranks() as ranks:
-            ranks.call("commit_numbered", number, [])
-            self._base, self._others = ranks.base(), ranks.others()
-
-    def _call(self, verb: str, *args: Any) -> Any:
-        """The first rank's result."""
-        with self._ranks() as ranks:
-            return ranks.call(verb, *args)[0]
-
-    @contextlib.contextmanager
-    def _ranks(self) -> Iterator[Ranks]:
-        with self._lock:
-            ranks = self._omni or self._start()
+    def _running(self) -> Iterator[Ranks]:
+        with self.lock:
+            ranks = self._ranks or self._start()
             try:
                 with interrupts.held():
                     yield ranks
@@ -239,26 +272,49 @@ class OmniExecutor:
                 self._stop()
                 raise
 
-    def _start(self) -> Ranks:
-        self._omni = ranks = OmniProcess(self._options, self._environment, self._kind)
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """If some ranks have made a change and others not, all start again from the state before it."""
         try:
-            self._restore(ranks)
+            yield
+        except Exception as error:
+            logger.warning("a change failed in vLLM-Omni, so that is started again: %.500r", error)
+            with self.lock:
+                self._stop()
+            raise
+
+    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
+        generate = functools.partial(super()._generate, prompt, parameters, control)
+        outcome = stopping.run_stoppably(generate, control, self._stop_signal)
+        if error := outcome.exception():
+            logger.warning("a request failed in vLLM-Omni, so that is started again: %.500r", error)
+            with self.lock:
+                self._stop()
+                self._start()
+        return outcome.result()
+
+    def _start(self) -> Ranks:
+        self._ranks = ranks = OmniProcess(self._options, self._environment, self._kind)
+        try:
+            ranks.send("lorasync_start", {"sleep_dir": self._sleep_dir, "fused_lora": self._fused_lora})
+            self.call(OmniWorker.stop_at, self._stop_signal)
+            self._check_model()
+            self._restore()
         except BaseException:
             self._stop()
             raise
         return ranks
 
     def _stop(self) -> None:
-        omni, self._omni = self._omni, None
-        if omni:
-            omni.close()
+        ranks, self._ranks = self._ranks, None
+        if ranks:
+            ranks.close()
 
-    def _restore(self, omni: Ranks) -> None:
-        """Bring new workers to this engine's state."""
-        self._call("configure", self._rank_options)
-        self._call("stop_at", str(self._stop_signal))
-        ranks = omni.call("identity")
-        if len(ranks) < (wanted := getattr(self._options.get("parallel_config"), "world_size", 1)):
+    def _check_model(self) -> None:
+        """Raise unless the new ranks are as many as were asked for, and have the model that the first ones had."""
+        ranks = self.call(OmniWorker.identity)
+        wanted = getattr(self._options.get("parallel_config"), "world_size", 1)
+        if len(ranks) < wanted:
             raise ValueError(
                 f"parallel_config asks for {wanted} ranks, but vLLM-Omni's own settings for this model overrode it "
                 f"and started {len(ranks)}. Give its fields as options of their own, such as cfg_parallel_size=2"
@@ -266,17 +322,13 @@ class OmniExecutor:
         identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
         self._identity = self._identity or identity
         check_identity(identity, self._identity)
-        self._base, self._others = omni.base(), omni.others()
-        self._outline = self._call("outline")
-        if self._total:
-            number = next(self._numbers)
-            self._send_weights(number, self._total)
-            self._commit_weights(number)
-        retired = [dataclasses.asdict(receipt) for receipt in self.state.retired]
+
+    def _restore(self) -> None:
+        """Bring new ranks to this engine's weights, adapters and sleep."""
+        if self.state.weights:
+            self._commit_on_ranks(self._held[self.state.weights], ())
         for receipt in self.state.held():
-            _, number, manifest, parcel = self._held[receipt]
-            self._send(number, manifest, parcel, receipt.version is not None)
-            self._call("commit_numbered", number, retired)
+            self._commit_on_ranks(self._held[receipt], self.state.retired)
         if self._depth.level:
             self.set_depth(self._depth)
 
@@ -308,5 +360,5 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
             raise ValueError("give tensor_parallel_size or parallel_config, not both")
         made["tensor_parallel_size"] = tensor_parallel_size
     if config.dtype is not None:
-        made["dtype"] = str(dtype_named(config.dtype)).removeprefix("torch.")
+        made["dtype"] = dtype_name(dtype_named(config.dtype))
     return made

@@ -1,31 +1,16 @@
 """The class that vLLM-Omni mixes into each diffusion worker."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Collection
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
 from rollout.omni import stopping
-from rollout.omni.parcels import Address
 from rollout.omni.rpc import refusal_of
-from rollout.omni.weights.plan import Plan, Read
-from rollout.omni.weights.spool import Spooled
 from rollout.omni.worker import OmniWorker
-from rollout.runtime.new_weights import StagedWeights
-from rollout.runtime.updates import take_update_here
-from weightsync import Receipt, Update
-from weightsync.receiver import Staged
-from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.update import WeightsUpdate
-
-_VERBS = {  # the methods of OmniWorker that a caller may name
-    *("stage_numbered", "commit_numbered", "discard_numbered", "release_version", "select_version"),
-    *("remove", "select", "sleep", "wake", "set_level", "status", "close", "stop_at", "others"),
-    *("base", "identity", "base_record", "finite", "outline", "resolve", "deselect_version", "weights_version"),
-}
 
 
 class Extension:
@@ -39,39 +24,17 @@ class Extension:
     rank: int
     _lorasync_worker: OmniWorker | None = None
 
-    def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool = False) -> dict[str, Any]:
-        worker = self._lorasync_started()
-        ranks = _AllRanks(worker)
-        return _answer(lambda: take_update_here(ranks, worker.update_of(manifest, buffer), rewind=rewind).receipt)
+    def lorasync_start(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Make this rank's `OmniWorker` with those options. Otherwise the first call makes one with the defaults."""
+        self._lorasync_started(**options)
+        return _on_every_rank(lambda: None)
 
-    def lorasync_update_weights(self, manifest: bytes, address: Address, rewind: bool) -> dict[str, Any]:
-        ranks = _AllRanks(self._lorasync_started())
-
-        def take() -> Receipt:
-            ranks.state.check_version(WeightsManifest.decode(manifest).receipt, rewind=rewind)  # before a byte is read
-            return take_update_here(ranks, WeightsUpdate(manifest, Spooled(address)), rewind=rewind).receipt
-
-        return _answer(take)
-
-    def lorasync_stage_weights(self, number: int, manifest: bytes, address: Address) -> dict[str, Any]:
-        """Its result is the engine's name for each tensor. It is committed or discarded by its number."""
-        worker = self._lorasync_started()
-
-        def stage() -> list[str]:
-            staged = _AllRanks(worker).stage_weights(WeightsUpdate(manifest, Spooled(address)))
-            worker.keep_numbered(number, staged)
-            return list(staged.names)
-
-        return _answer(stage)
-
-    def lorasync(self, verb: str, *args: Any) -> dict[str, Any]:
-        """{"results": one for each rank}, or {"error": its type's name, "message": ...}."""
-        if verb == "configure":
-            self._lorasync_started(**args[0])
-            return _answer(lambda: None)
+    def lorasync(self, call: bytes) -> dict[str, Any]:
+        """Run the method of `OmniWorker` that `Ranks.call` has named."""
+        name, args, kwargs = pickle.loads(call)
         worker = self._lorasync_started()
         depth = worker.depth
-        answer = _answer(lambda: _method(worker, verb)(*args))
+        answer = _on_every_rank(lambda: getattr(worker, name)(*args, **kwargs))
         if "error" in answer and worker.depth != depth:  # back to where the rank that failed still is
             with contextlib.suppress(Exception):
                 worker.set_depth(depth)
@@ -124,73 +87,11 @@ def _keep_placeholder(output: Any) -> None:
     output.trajectory_latents = output.trajectory_log_probs = output.trajectory_timesteps = None
 
 
-class _AllRanks:
-    """One rank's part in an update that all take or none does."""
-
-    def __init__(self, worker: OmniWorker) -> None:
-        self.state = worker.state
-        self._worker = worker
-
-    def stage(self, update: Update, *, versioned: bool = True) -> Staged:
-        own: list[Staged] = []
-        _on_every_rank(lambda: own.append(self._worker.stage(update, versioned=versioned)))
-        return own[0]
-
-    def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
-        plans: list[Plan] = []
-        own: list[StagedWeights] = []
-
-        def plan() -> set[Read]:
-            plans.append(self._worker.plan_weights(WeightsManifest.decode(update.manifest)))
-            return plans[0].reads()
-
-        def stage(reads: list[set[Read]]) -> None:
-            plans[0].check(reads)
-            own.append(self._worker.stage_planned(plans[0], update.buckets))
-
-        try:
-            with torch.inference_mode(False):
-                reads = _on_every_rank(plan)
-                _on_every_rank(lambda: stage(reads))
-        except BaseException:
-            for staged in own:
-                self._worker.discard(staged)
-            self._worker.resume_offloading()
-            raise
-        return own[0]
-
-    def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
-        self._worker.commit(staged, in_use)
-
-    def discard(self, staged: Staged | StagedWeights) -> None:
-        self._worker.discard(staged)
-
-
-class _Refused(Exception):
-    """Raised alike on every rank, with the answer for the caller."""
-
-
-def _method(worker: OmniWorker, verb: str) -> Callable[..., Any]:
-    if verb not in _VERBS:
-        raise ValueError(f"{verb!r} is not one of the workers' verbs")
-    return getattr(worker, verb)
-
-
-def _answer(work: Callable[[], Any]) -> dict[str, Any]:
-    try:
-        return {"results": _on_every_rank(work)}
-    except _Refused as refusal:
-        return refusal.args[0]
-
-
-def _on_every_rank(work: Callable[[], Any]) -> list[Any]:
-    """Each rank's result, if none failed."""
+def _on_every_rank(work: Callable[[], Any]) -> dict[str, Any]:
+    """Return {"results": a pickled list with each rank's}, or else the first rank's refusal."""
     outcome: dict[str, Any]
     try:
-        result = work()
-        outcome = {"result": dataclasses.asdict(result) if isinstance(result, Receipt) else result}
-    except _Refused:
-        raise
+        outcome = {"result": work()}
     except Exception as error:
         outcome = refusal_of(error)
     outcomes = [outcome] * torch.distributed.get_world_size()
@@ -199,5 +100,5 @@ def _on_every_rank(work: Callable[[], Any]) -> list[Any]:
     for rank, one in enumerate(outcomes):
         if "error" in one:
             where = f" (on rank {rank})" if len(outcomes) > 1 else ""
-            raise _Refused(one | {"message": one["message"] + where})
-    return [one["result"] for one in outcomes]
+            return one | {"message": one["message"] + where}
+    return {"results": pickle.dumps([one["result"] for one in outcomes])}

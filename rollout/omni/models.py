@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lora.names import denoisers_of
 from rollout.request import check_float
 
-Outline = dict[str, Any]  # plain values, as it crosses vLLM-Omni's RPC
+Outline = dict[str, Any]  # plain values, as the caller does not import vLLM
 
 _EULER = "FlowMatchEulerDiscreteScheduler"
 _UNIPC = "UniPCMultistepScheduler"

@@ -55,7 +55,7 @@ class OmniProcess(Ranks):
             self.close()
             raise
 
-    def send(self, method: str, *args: Any) -> list[Any]:
+    def send(self, method: str, *args: Any) -> bytes:
         return self._ask("send", method, *args)
 
     def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> Output:

@@ -1,20 +1,23 @@
 """Calling the extension on the ranks of a running vLLM-Omni engine."""
 
+import pickle
 import traceback
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
-import xxhash
 
 from lora import AdapterError
 from rollout.errors import EngineAsleep, NoTrajectory, StaleVersion
-from rollout.omni.parcels import Address, OutOfReach
-from rollout.policy import VLLM_OMNI, Base
+from rollout.omni.mapped_files import OutOfReach
 from sleepwake import SleepError
 from weightsync import UpdateError
 
 WORKER_EXTENSION = "rollout.omni.extension.Extension"
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Stopped(RuntimeError):
@@ -38,11 +41,15 @@ class Output(NamedTuple):
 
 
 class Ranks(ABC):
-    """Each call gives one result for each rank, or raises what the first rank to refuse raised."""
+    """The workers of one vLLM-Omni engine, wherever it runs."""
+
+    def call(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Run a method of `OmniWorker` on every rank. Return their results, or raise the first rank's error."""
+        return pickle.loads(self.send("lorasync", pickle.dumps((method.__name__, args, kwargs))))
 
     @abstractmethod
-    def send(self, method: str, *args: Any) -> list[Any]:
-        """Call a method of the extension."""
+    def send(self, method: str, *args: Any) -> bytes:
+        """Call a method of the extension. vLLM-Omni's RPC keeps only plain values, so the results are pickled."""
 
     @abstractmethod
     def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> Output:
@@ -51,34 +58,6 @@ class Ranks(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop the engine."""
-
-    def call(self, verb: str, *args: Any) -> list[Any]:
-        """A method of `OmniWorker` that the extension lets through."""
-        return self.send("lorasync", verb, *args)
-
-    def update_lora(self, manifest: bytes, buffer: Address | bytes, rewind: bool) -> list[Any]:
-        return self.send("update_lora", manifest, buffer, rewind)
-
-    def update_weights(self, manifest: bytes, address: Address, rewind: bool) -> list[Any]:
-        return self.send("lorasync_update_weights", manifest, address, rewind)
-
-    def stage_weights(self, number: int, manifest: bytes, address: Address) -> list[Any]:
-        return self.send("lorasync_stage_weights", number, manifest, address)
-
-    def base(self) -> Base:
-        """All the ranks' parts of the denoisers. Their layout is vLLM-Omni's, so no weight is described."""
-        digest = xxhash.xxh3_128_hexdigest("".join(self.call("base")).encode())
-        return Base(digest, weights={}, attention="", platform=VLLM_OMNI)
-
-    def others(self) -> str:
-        """What tells the new weights outside the denoisers from any others, on all the ranks."""
-        return ", ".join(sorted({line for lines in self.call("others") for line in lines}))
-
-    def status(self) -> dict[str, Any]:
-        """The first rank's, with bytes summed over the ranks and each one's own under "ranks"."""
-        ranks = self.call("status")
-        totals = {key: sum(rank[key] for rank in ranks) for key in ranks[0] if key.endswith("_bytes")}
-        return {**ranks[0], **totals, "ranks": ranks}
 
 
 class LocalRanks(Ranks):
@@ -108,7 +87,7 @@ class LocalRanks(Ranks):
     def close(self) -> None:
         self._omni.close()
 
-    def send(self, method: str, *args: Any) -> list[Any]:
+    def send(self, method: str, *args: Any) -> bytes:
         answer = self._omni.engine.collective_rpc(method, args=args)
         while isinstance(answer, list) and len(answer) == 1:
             answer = answer[0]
@@ -124,14 +103,14 @@ class LocalRanks(Ranks):
 
 
 def refusal_of(error: Exception) -> dict[str, str]:
-    """An error as plain text, under the nearest of its classes that the receiver has without vLLM."""
+    """Describe an error in plain text, under the nearest of its classes that the receiver has without vLLM."""
     known = (cls.__name__ for cls in type(error).__mro__ if cls in _ERRORS.values())
     trace = "".join(traceback.format_exception(error))
     return {"error": next(known, "RuntimeError"), "message": str(error) or repr(error), "traceback": trace}
 
 
 def error_of(refusal: dict[str, str]) -> Exception:
-    """The error that `refusal_of` described."""
+    """Return the error that `refusal_of` described."""
     error = _ERRORS.get(refusal["error"], RuntimeError)(refusal["message"])
     error.add_note(refusal["traceback"])
     return error

@@ -1,7 +1,7 @@
 """One vLLM-Omni worker's pipeline, with our adapters and our sleep."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,11 +12,11 @@ from lora.names import components_of, denoisers_of
 from rollout import base_weights
 from rollout.finite import finite_rows
 from rollout.omni import stopping
+from rollout.omni.mapped_files import Address, Mailbox, Spooled
 from rollout.omni.models import Outline, outline_of
-from rollout.omni.parcels import Address, Mailbox
 from rollout.omni.recording import Overrides, order_in
 from rollout.omni.weights import staging
-from rollout.omni.weights.plan import Claims, Plan
+from rollout.omni.weights.plan import Claims, Plan, Read
 from rollout.policy import Base
 from rollout.request import check_scales
 from rollout.runtime.new_weights import StagedWeights
@@ -26,116 +26,111 @@ from rollout.runtime.worker import Worker
 from rollout.scales import POLICY, Scales
 from sleepwake import Sleeper
 from weightsync import Receipt, Update, UpdateError
+from weightsync.base_record import BaseRecord
 from weightsync.receiver import Staged
-from weightsync.weights.buckets import Bucket
 from weightsync.weights.manifest import WeightsManifest
 
-Fields = dict[str, Any]  # a receipt, as it crosses vLLM-Omni's RPC
 _DENOISERS = ("transformer", "transformer_2", "dit", "unet")
 
 
 class OmniWorker(Worker):
+    """An executor reaches its methods through `Ranks.call`. It numbers each update, to commit or discard it later."""
+
     def __init__(
         self, runner: Any, device: torch.device, sleep_dir: str | None = None, fused_lora: bool = False
     ) -> None:
         super().__init__(runner.pipeline, device, Sleeper(runner.pipeline, directory=sleep_dir), fused_lora)
         self._runner = runner
         self._selected = check_scales(POLICY)  # whichever versions the names have at the time
-        self._version: Stack | None = None  # this comes before it
+        self._pinned: Stack | None = None  # this comes before the selection
         self._overrides: Overrides | None = None
         self._solver = getattr(runner.pipeline, "_sample_solver", None)
         self._encoders: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged | StagedWeights] = {}
         self._claims: Claims = {}
-        self._staged_claims: Claims = {}
+        self._plans: dict[int, Plan | None] = {}  # of the updates of weights; None until one is made
         self._finite: torch.Tensor | None = None
         self._mailbox = Mailbox()
 
-    def update_of(self, manifest: bytes, buffer: Address | bytes) -> Update:
-        return Update(manifest, self._mailbox.opened(buffer))
-
-    def stage_numbered(self, number: int, manifest: bytes, buffer: Address | bytes, versioned: bool) -> Receipt:
-        self._staged[number] = self.stage(self.update_of(manifest, buffer), versioned=versioned)
+    def stage_adapter(self, number: int, manifest: bytes, sent: Address | bytes, versioned: bool) -> Receipt:
+        """Verify an adapter and bind this rank's shard of it."""
+        self._staged[number] = self.stage(Update(manifest, self._mailbox.opened(sent)), versioned=versioned)
         return self._staged[number].receipt
 
-    def plan_weights(self, manifest: WeightsManifest) -> Plan:
-        """An offloader hands its weights back, until the update is committed or discarded."""
+    @torch.inference_mode(False)
+    def plan_weights(self, number: int, manifest: WeightsManifest) -> set[Read]:
+        """Return the parts of an update that this rank would load. An offloader is off until the update ends."""
         pipeline = self._runner.pipeline
         if getattr(pipeline, "lora_is_fused", False):
             raise UpdateError(
                 f"{manifest.title} is refused: vLLM-Omni has fused its lora_path into the weights, and new ones would "
                 "lack it. Push that adapter with update_lora instead"
             )
+        self._plans[number] = None
         self._suspend_offloading()
-        return Plan(manifest, pipeline, self._claims)
+        self._plans[number] = plan = Plan(manifest, pipeline, self._claims)
+        return plan.reads()
 
-    def stage_planned(self, plan: Plan, buckets: Sequence[Bucket]) -> StagedWeights:
-        self._staged_claims = plan.claims
-        return staging.stage(plan, buckets, self.sleeper)
+    @torch.inference_mode(False)
+    def stage_planned(self, number: int, reads: list[set[Read]], buckets: Sequence[Address]) -> list[str]:
+        """Load planned weights into a new host copy, given every rank's `reads`. Return our name for each tensor."""
+        plan = self._plans[number]
+        assert plan
+        plan.check(reads)
+        self._staged[number] = staging.stage(plan, Spooled(buckets), self.sleeper)
+        return list(plan.names)
 
-    def commit_weights(self, staged: StagedWeights) -> None:
-        base = self._base
-        self._release_graphs_unless(None)
-        super().commit_weights(staged)
-        self._base, self._claims = base_weights.following(base, self.changed.digests), self._staged_claims
-        self.resume_offloading()
-
-    def discard(self, staged: Staged | StagedWeights) -> None:
-        super().discard(staged)
-        if isinstance(staged, StagedWeights):
-            self.resume_offloading()
-
-    def keep_numbered(self, number: int, staged: StagedWeights) -> None:
-        self._staged[number] = staged
-
-    def weights_version(self) -> int | None:
-        return self.state.weights_version
-
-    def commit_numbered(self, number: int, in_use: list[Fields]) -> None:
-        self.commit(self._staged.pop(number), [Receipt(**fields) for fields in in_use])
+    def commit_numbered(self, number: int, in_use: Collection[Receipt]) -> None:
+        """Serve a staged update."""
+        if plan := self._plans.get(number):
+            base = self._base
+            self._release_graphs_unless(None)
+            self.commit(self._staged[number], in_use)
+            self._base, self._claims = base_weights.following(base, self.changed.digests), plan.claims
+        else:
+            self.commit(self._staged[number], in_use)
+        del self._staged[number]
+        self.discard_numbered(number)
 
     def discard_numbered(self, number: int) -> None:
-        if (staged := self._staged.pop(number, None)) is not None:
-            self.discard(staged)
+        """Drop whatever is left of an update, however far it got on this rank."""
+        if number in self._staged:
+            self.discard(self._staged.pop(number))
+        if number in self._plans:
+            del self._plans[number]
+            self.resume_offloading()
 
-    def release_version(self, fields: Fields) -> None:
-        self.release(Receipt(**fields))
-
-    def select(self, adapter: str | dict[str, float] | None, scale: float, min_version: int | None) -> Receipt | None:
-        """Choose the adapters for the requests that follow."""
-        scales = check_scales(adapter, scale)
+    def select(self, scales: Scales, min_version: int | None) -> Receipt | None:
+        """Choose the adapters for the requests that follow, by name. Return the last."""
         served = self.state.resolve(scales, min_version)
         self._selected = scales
         return served.last
 
-    def resolve(self, scales: dict[str, float], min_version: int | None) -> list[Any]:
-        return self.state.resolve(Scales(scales.items()), min_version).encode()
+    def pin(self, stack: Stack) -> tuple[str, list[str]]:
+        """Serve these versions, which may be retired, until `unpin`.
 
-    def select_version(self, stack: list[Any]) -> None:
-        """Choose one version of each, which may be retired, until `deselect_version`."""
+        Return the digest of this rank's part of the denoisers, and a line for each other component with new weights.
+        """
         self.state.check_awake()
-        self._version = Stack.decode(stack)
+        self._pinned = stack
+        return self._base.digest, self.weights_outside(denoisers_of(self._runner.pipeline))
 
-    def deselect_version(self) -> None:
-        self._version = None
+    def unpin(self) -> None:
+        self._pinned = None
 
     def outline(self) -> Outline:
         return self._outline
 
-    def stop_at(self, signal: str) -> None:
+    def stop_at(self, signal: Path) -> None:
         """From now on, stop a request when this file appears."""
-        stopping.obey(self._runner, Path(signal))
+        stopping.obey(self._runner, signal)
 
     def remove(self, name: str) -> None:
-        """If it was selected, the requests that follow go without it."""
+        """Drop an adapter. If it was selected, the requests that follow go without it."""
         super().remove(name)
         if name != POLICY:
             self._selected = Scales(entry for entry in self._selected.items() if entry[0] != name)
-
-    def base(self) -> str:
-        """The digest of this rank's part of the denoisers."""
-        return self._base.digest
 
     def identity(self) -> dict[str, str]:
         pipeline = self._runner.pipeline
@@ -147,20 +142,16 @@ class OmniWorker(Worker):
         holders = {name: SimpleNamespace(config=config) for name, config in stored.items()}
         return weights | base_weights.settings_identity(SimpleNamespace(**vars(pipeline) | others | holders))
 
-    def others(self) -> list[str]:
-        """A line for each component but the denoisers of which this rank's part has new weights."""
-        return self.weights_outside(denoisers_of(self._runner.pipeline))
-
-    def base_record(self) -> dict[str, Any]:
+    def base_record(self) -> BaseRecord:
         layout = f"vllm-omni on {torch.distributed.get_world_size()} ranks"
-        return base_weights.record(denoisers_of(self._runner.pipeline), self._base, layout).encode()
+        return base_weights.record(denoisers_of(self._runner.pipeline), self._base, layout)
 
     def note_pixels(self, pixels: object) -> None:
-        """vLLM-Omni makes pictures of these, in which NaN would be black."""
+        """Note which samples are finite, before vLLM-Omni makes pictures, in which NaN would be black."""
         self._finite = finite_rows(pixels) if isinstance(pixels, torch.Tensor) and pixels.dim() > 1 else None
 
     def finite(self) -> list[bool] | None:
-        """For each of the last batch's samples, where that is known."""
+        """Return whether each of the last batch's samples was finite, if that is known."""
         return None if self._finite is None else self._finite.tolist()
 
     def status(self) -> dict[str, Any]:
@@ -173,7 +164,7 @@ class OmniWorker(Worker):
     def before_request(self, requests: Sequence[Any] = ()) -> None:
         for request in requests:
             self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
-        stack = self._version or self.state.resolve(self._selected, None)
+        stack = self._pinned or self.state.resolve(self._selected, None)
         self.activate(stack)
         self.resume_offloading()  # if new weights were waiting on the host
         self._release_graphs_unless((stack, self.lora_addresses))
@@ -182,11 +173,8 @@ class OmniWorker(Worker):
             self._runner.clear_prompt_embed_cache()
             self._encoders = encoders
 
-    def set_level(self, level: int, lora_released: bool) -> None:
-        self.set_depth(Depth(level, lora_released))
-
     def set_depth(self, depth: Depth) -> None:
-        """vLLM-Omni's offloaders keep weights to themselves, so they hand them back for the length of a sleep."""
+        """Sleep or wake. vLLM-Omni's offloaders keep weights to themselves, so they are off during a sleep."""
         if depth.level and not self.sleeper.asleep:
             self._release_graphs_unless(None)
             self._suspend_offloading()

@@ -1,4 +1,4 @@
-import types
+from unittest import mock
 
 import pytest
 import torch
@@ -6,10 +6,13 @@ from torch import nn
 
 import lora
 import weightsync
+from rollout.omni.worker import OmniWorker
 from tests.omni.layers import experts, hunyuan, weights
 from tests.omni.layers.factors import factors
+from tests.omni.test_offload import each_strategy
 from tests.support import omni
 from tests.support.adapters import ATTENTION, call, denoiser_and_inputs, serving, with_peft
+from tests.support.devices import require_compiler
 
 
 def collectives(work):
@@ -102,28 +105,24 @@ def qwen_image(rank, ranks, config):
 
 
 def one_rank_refuses(rank, ranks, config):
-    from rollout.omni.extension import Extension
-
     model, inputs = denoiser_and_inputs("qwen")
     first, second = (with_peft(model, seed=seed) for seed in range(2))
-    worker, theirs = Extension(), omni.qwen_like(model, config)
-    worker.device = torch.device("cpu")
-    worker.model_runner = types.SimpleNamespace(
-        pipeline=theirs,
-        offload_backend=None,
-        clear_prompt_embed_cache=lambda: None,
-        release_captured_graphs=lambda: None,
-    )
+    theirs = omni.qwen_like(model, config)
+    worker = OmniWorker(mock.Mock(pipeline=theirs, offload_backend=None), torch.device("cpu"))
+    workers = weights.workers_on(worker)
     good, other = (weightsync.pack(lora.Adapter.from_peft(one), version=at) for at, one in enumerate((first, second)))
-    assert len(worker.update_lora(good.manifest, bytes(good.buffer))["results"]) == ranks
-    refusal = worker.update_lora(other.manifest, bytes(~other.buffer if rank == ranks - 1 else other.buffer))
-    assert refusal["error"] == "UpdateError"
-    assert [one["adapters"]["policy"]["version"] for one in worker.lorasync("status")["results"]] == [0] * ranks
-    worker._lorasync_admit([])
+    workers.update_lora(good)
+    with pytest.raises(weightsync.UpdateError, match="corrupt"):
+        workers.update_lora(weightsync.Update(other.manifest, ~other.buffer if rank == ranks - 1 else other.buffer))
+    assert [one["adapters"]["policy"]["version"] for one in workers.status()["ranks"]] == [0] * ranks
+    worker.before_request()
     torch.testing.assert_close(call(theirs, **inputs, txt_seq_lens=[3, 3]), call(first, **inputs))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_real_ranks(ranks):
     others = *experts.CHECKS, *hunyuan.CHECKS, *weights.CHECKS
+    if ranks == 1:
+        require_compiler()
+        others = *others, each_strategy
     omni.on_ranks(ranks, linears, gathered_outputs, qwen_image, one_rank_refuses, *others)

@@ -11,10 +11,10 @@ from torch import nn
 
 import lora
 import weightsync
+from rollout.scales import Scales
 from tests.omni.layers.weights import push, workers_on
 from tests.support import omni
 from tests.support.adapters import adapter_for, call, denoiser_and_inputs, moved, net, with_peft
-from tests.support.devices import require_compiler
 from tests.support.omni_weights import shifted
 
 
@@ -34,6 +34,7 @@ def runner_of(pipeline, offloader=None):
 
 
 def each_strategy(rank, ranks, config):
+    """Buffers stay on the device through offloading and sleep. It changes the accelerator, so it must run last."""
     from vllm_omni.diffusion import offloader
     from vllm_omni.platforms import current_omni_platform
 
@@ -90,11 +91,6 @@ def each_strategy(rank, ranks, config):
             worker.close()
 
 
-def test_buffers_stay_on_the_device_through_each_offload_strategy_and_sleep():
-    require_compiler()
-    omni.on_ranks(1, each_strategy)
-
-
 def test_captured_graphs_outlive_no_sleep_and_no_update():
     from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
 
@@ -119,11 +115,11 @@ def test_captured_graphs_outlive_no_sleep_and_no_update():
     assert survives(worker.status)
     assert not survives(lambda: (worker.sleep(1, False), worker.wake()))
     assert not survives(lambda: push_lora(1))
-    assert not survives(lambda: worker.select("policy", 0.5, None))
+    assert not survives(lambda: worker.select(Scales([("policy", 0.5)]), None))
 
     runner.clear_prompt_embed_cache = cleared = mock.Mock()
     name, weight = next(net().named_parameters())
-    with mock.patch("rollout.omni.extension._on_every_rank", lambda work: [work()]):
+    with mock.patch("torch.distributed.get_world_size", return_value=1):
         assert not survives(lambda: push(workers_on(worker), {name: weight + 1}, 0))
         assert not cleared.called
         assert not survives(lambda: push(workers_on(worker), {"text_encoder.bias": torch.ones(4)}, 1))

@@ -23,7 +23,7 @@ from rollout.omni.recording import ORDER, Overrides
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.cluster import require_loopback
-from tests.support.omni import failing_denoiser, in_this_process
+from tests.support.omni import in_this_process
 from tests.support.omni_weights import check_weights, shifted
 from tests.support.trajectories import ROUNDING, check_trajectories, gap
 
@@ -228,16 +228,6 @@ def test_a_parallel_config_that_is_overridden_is_refused(saved):
 
     with pytest.raises(ValueError, match=r"asks for 2 ranks, .* started 1"):
         rollout.Engine(saved("wan"), backend="vllm-omni", parallel_config=DiffusionParallelConfig(cfg_parallel_size=2))
-
-
-def test_a_failed_request_on_a_users_own_engine_raises_its_cause(saved):
-    from vllm_omni.entrypoints.omni import Omni
-
-    with (
-        contextlib.closing(Omni(model=saved("sd35"), worker_extension_cls=WORKER_EXTENSION, **OPTIONS)) as omni,
-        failing_denoiser(),
-    ):
-        Workers(omni).generate(engines.request("sd35"))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def in_this_process():
     """Within this, engines do without their own process, which would import vLLM again at every start."""
     from vllm_omni.entrypoints.omni import Omni
 
-    return mock.patch("rollout.omni.executor.OmniProcess", lambda options, *_: LocalRanks(Omni(**options)))
+    return mock.patch("rollout.omni.executor.OmniProcess", side_effect=lambda options, *_: LocalRanks(Omni(**options)))
 
 
 @contextlib.contextmanager

@@ -16,10 +16,9 @@ class NoWarmUp(DiffusionEngine):
 class Spy(Extension):
     """It notes beside the model each rank's steps, and how much media the rank holds after a request."""
 
-    def lorasync(self, verb, *args):
-        if verb == "configure":
-            self.model_runner.pipeline.transformer.register_forward_hook(self._step)
-        return super().lorasync(verb, *args)
+    def lorasync_start(self, options):
+        self.model_runner.pipeline.transformer.register_forward_hook(self._step)
+        return super().lorasync_start(options)
 
     def _step(self, *_):
         """It waits for as long as there is a file "hold"."""

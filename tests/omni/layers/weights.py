@@ -37,7 +37,7 @@ def workers_on(worker):
     extension = Extension()
     extension._lorasync_worker = worker
     engine = types.SimpleNamespace(collective_rpc=lambda method, args: getattr(extension, method)(*args))
-    return Workers(types.SimpleNamespace(engine=engine))
+    return Workers(mock.Mock(engine=engine))
 
 
 def push(workers, tensors, version=0, **options):
@@ -159,7 +159,7 @@ def refusals(rank, ranks, config):
     with pytest.raises(weightsync.UpdateError, match="already pushed"):
         push(workers, {OUT: out}, 0)
     with (
-        mock.patch("rollout.omni.weights.spool.is_there", return_value=rank < ranks - 1),
+        mock.patch("rollout.omni.mapped_files.Address.exists", return_value=rank < ranks - 1),
         pytest.raises(weightsync.UpdateError, match="only on the sender's machine"),
     ):
         push(workers, {OUT: out}, 1)
