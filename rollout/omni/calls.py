@@ -22,16 +22,17 @@ from rollout.result import Rollout, samples_of
 from rollout.runners import pixels, sound
 from rollout.runners.call_inputs import Prompt
 from rollout.runners.labels import GroupLabel
-from rollout.runners.specs import given_latents, latents_of_group, settings_for, spec_for
+from rollout.runners.loading import dtype_named
+from rollout.runners.specs import drawn_latents, given_latents, latents_of_group, settings_for, spec_for
 from rollout.runtime.batch import Rows, Share
 from rollout.sampling.samplers import BUILT_IN
 
 _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
+_HOST = torch.device("cpu")
 _IMAGES = ("image", "last_image")
 # The sampling parameters that a request's own fields decide.
 _OURS = (
     "seed",
-    "generator",
     "num_outputs_per_prompt",
     "num_inference_steps",
     "output_type",
@@ -63,6 +64,8 @@ class GroupCall(NamedTuple):
             order = self.order | {"seed": seed, "group": group, "members": members, "latents": self._latents(members)}
             parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
         generators = pixels.generators(self.label, rows)
+        if "generator" in parameters:
+            generators = [parameters["generator"].for_sample(row, _HOST) for row in rows.samples]
         return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
     def rollout(self, output: Output, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
@@ -90,7 +93,9 @@ class GroupCall(NamedTuple):
 
 def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
     """Check the request, and return a call for each of the share's groups."""
+    generator = (request.inputs or {}).get("generator")
     refused = {
+        "take a generator that is not on the CPU": generator is not None and generator.device_type != "cpu",
         "branch from a rollout's latents, or decode them": bool(request.starts),
         "take tail_steps": request.tail_steps is not None,
         "take decode=False": not request.decode,
@@ -122,6 +127,8 @@ def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[
     request, settings = _checked(request, family, pipeline, _READ, "in a trajectory")
     spec, shape = spec_for(family, pipeline, request, share.total)
     given = given_latents(family, pipeline, request, settings, shape)
+    if given is None:
+        given = drawn_latents(family, pipeline, request, settings, _HOST, dtype_named(outline["dtype"]))
     parameters = _parameters(request, settings, outline)
     order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
     calls = {}
@@ -143,6 +150,8 @@ def _media_calls(request: Request, share: Share, outline: Outline) -> dict[int, 
     shape = tuple(family.latent_shape(pipeline, settings))
     if given_latents(family, pipeline, request, settings, shape) is not None:
         parameters["latents"] = (request.inputs or {})["latents"]
+    elif "generator" in (request.inputs or {}):
+        parameters["latents"] = drawn_latents(family, pipeline, request, settings, _HOST, dtype_named(outline["dtype"]))
     if not model.has_own_solvers:
         check_own_loop(outline)
     elif "sample_solver" in extra_args:

@@ -14,6 +14,7 @@ import huggingface_hub
 import torch
 import xxhash
 
+from lora.validation import check_int
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
@@ -23,7 +24,7 @@ from rollout.omni.process import OmniProcess, environment_for
 from rollout.omni.rpc import WORKER_EXTENSION, Output, P, Ranks, Stopped, T
 from rollout.omni.worker import OmniWorker
 from rollout.policy import VLLM_OMNI, Base, Policy
-from rollout.request import Request, check_int
+from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners.loading import dtype_named
 from rollout.runtime import interrupts

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lora.names import denoisers_of
-from rollout.request import check_float
+from lora.validation import check_float
+from weightsync.base_tensors import dtype_name
 
 Outline = dict[str, Any]  # plain values, as the caller does not import vLLM
 
@@ -107,6 +108,7 @@ def outline_of(pipeline: Any, config: Any) -> Outline:
     outline: Outline = {
         "name": name,
         "model": None,
+        "dtype": dtype_name(config.dtype),
         "stepwise": bool(config.step_execution),
         "no_trajectory": why_no_trajectory(pipeline, config),
         "parameters": [field.name for field in dataclasses.fields(OmniDiffusionSamplingParams)],

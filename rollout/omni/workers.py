@@ -5,21 +5,20 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lora.errors import check_flags
+from lora.validation import check_flags, check_float, check_int
 from rollout.omni.executor import RanksExecutor
 from rollout.omni.rpc import LocalRanks, Stopped
 from rollout.omni.worker import OmniWorker
-from rollout.request import Request, check_float, check_int, check_scales
+from rollout.request import Request, check_scales
 from rollout.result import Rollout
 from rollout.runtime.batch import Control, GenerateCall, Rows, Share, Work
 from rollout.runtime.state import check_level
 from rollout.runtime.updates import take_update_here
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
-from weightsync.refs import TIMEOUT, as_update
-from weightsync.weights import refs as weights_refs
-from weightsync.weights.refs import WeightsRefs
-from weightsync.weights.update import WeightsUpdate
+from weightsync.refs import TIMEOUT
+from weightsync.update import checked_adapter
+from weightsync.weights.update import WeightsRefs, WeightsUpdate, checked_weights
 
 # One for each `Omni`, so that all its `Workers` know the same versions.
 _EXECUTORS: "weakref.WeakKeyDictionary[Any, RanksExecutor]" = weakref.WeakKeyDictionary()
@@ -57,7 +56,7 @@ class Workers:
     def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
         """Push an adapter. Every rank verifies it and keeps its own shard. If one refuses, none changes."""
         check_flags(rewind=rewind)
-        return self._take(as_update(update, timeout), rewind)
+        return self._take(checked_adapter(update).fetched(timeout), rewind)
 
     def update_weights(
         self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float = TIMEOUT
@@ -67,7 +66,7 @@ class Workers:
         The ranks read them from a temporary file, which lasts for this call.
         """
         check_flags(rewind=rewind)
-        return self._take(weights_refs.as_update(weights_refs.checked(update), timeout), rewind)
+        return self._take(checked_weights(update).fetched(timeout), rewind)
 
     def remove_lora(self, name: str) -> None:
         """Drop an adapter on every rank."""

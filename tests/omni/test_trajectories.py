@@ -79,6 +79,12 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
         assert_as_stock(engine, trainer, **plain, **idle[name], prompt_2="", output_type="pt", num_images_per_prompt=1)
         embeddings = {key: one.float() for key, one in embeddings.items()}
         assert_as_stock(engine, trainer, **plain, **embeddings, prompt=None)
+        drawn = {"height": 16, "width": 8, "generator": torch.Generator().manual_seed(3)}
+        expected = torch.from_numpy(trainer("a cat", num_inference_steps=2, output_type="np", **drawn)[0] * 255).round()
+        for sampling in ({}, {"sampler": "flow", "eta": 0}):
+            inputs = {"generator": torch.Generator().manual_seed(3)}
+            request = rollout.Request("a cat", steps=2, height=16, width=8, inputs=inputs, **sampling)
+            assert (engine.generate(request).media - expected).abs().max() <= 1
         with pytest.raises(ValueError, match="strength would be ignored"):
             engine.generate(engines.request(name, inputs={"strength": 0.5}))
 
