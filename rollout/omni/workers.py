@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lora.errors import brief_errors
 from lora.validation import check_flags, check_float, check_int
 from rollout.omni.executor import RanksExecutor
 from rollout.omni.rpc import LocalRanks, Stopped
@@ -24,6 +25,7 @@ from weightsync.weights.update import WeightsRefs, WeightsUpdate, checked_weight
 _EXECUTORS: "weakref.WeakKeyDictionary[Any, RanksExecutor]" = weakref.WeakKeyDictionary()
 
 
+@brief_errors
 class Workers:
     """For an `Omni` made with `worker_extension_cls=WORKER_EXTENSION`. Requests use "policy" once it is pushed."""
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.request import Request, check_float, check_int
+from lora.validation import check_float, check_int
+from rollout.request import Request
 from rollout.result import Rollout
 from rollout.sampling.samplers import sampler_named
 
