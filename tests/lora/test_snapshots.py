@@ -9,6 +9,7 @@ import lora
 from lora import flat
 from lora.peft import snapshot
 from tests.support.adapters import net, with_peft
+from tests.support.devices import room_for
 
 
 def trainer(width, rank=3, dtype=torch.float32):
@@ -47,6 +48,16 @@ def test_fsdp_can_still_free_what_was_read_and_what_it_has_freed_is_refused(valu
     weight.untyped_storage().resize_(0)
     with pytest.raises(lora.AdapterError, match="have been freed"):
         lora.Adapter.from_peft(model)
+
+
+def test_a_full_device_and_a_model_on_two_devices_give_the_same_snapshot(sim):
+    model = trainer(11)
+    digest = lora.Adapter.from_peft(model).digest
+    first(model).to(sim)
+    assert lora.Adapter.from_peft(model).digest == digest
+    layers = snapshot.snapshot(model.to(sim), "default", None, None)
+    with room_for(0):
+        assert flat.gather_checked(layers)[2] == digest
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
