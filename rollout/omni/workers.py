@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lora.errors import brief_errors
-from lora.validation import check_flags, check_float, check_int
+from lora.validation import check_choice, check_flags, check_float, check_int
 from rollout.omni.executor import RanksExecutor
 from rollout.omni.rpc import LocalRanks, Stopped
 from rollout.omni.worker import OmniWorker
 from rollout.request import Request, check_scales
 from rollout.result import Rollout
 from rollout.runtime.batch import Control, GenerateCall, Rows, Share, Work
-from rollout.runtime.state import check_level
 from rollout.runtime.updates import take_update_here
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
@@ -84,7 +83,7 @@ class Workers:
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
         """Sleep as `Engine.sleep` does, on all the ranks or none."""
         check_flags(release_lora=release_lora)
-        self._executor.sleep(check_level(level), release_lora)
+        self._executor.sleep(check_choice("the sleep level", level, (1, 2)), release_lora)
 
     def wake(self) -> None:
         """Wake as `Engine.wake` does, on all the ranks or none."""
