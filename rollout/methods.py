@@ -13,9 +13,7 @@ from lora.validation import check_choice, check_flags, check_seconds
 from rollout.request import Request
 from rollout.result import Rollout, decoding
 from rollout.runtime.batch import GenerateCall
-from rollout.runtime.delivery import delivered, delivered_media
-from rollout.runtime.pending import Outcome, Pending, as_is, blocking
-from rollout.runtime.stream import Stream
+from rollout.runtime.pending import Outcome, Pending, Stream, as_is, blocking, delivered, delivered_media
 from rollout.runtime.updates import Pushed
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.update import AnyUpdate, checked_adapter
