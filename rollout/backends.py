@@ -8,7 +8,6 @@ from lora import Adapter
 from lora.errors import quoted
 from lora.validation import check_choice
 from rollout.config import EngineConfig
-from rollout.errors import shortened
 from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runtime.executor import Executor
 from rollout.runtime.updates import take_update_here
@@ -17,20 +16,12 @@ from weightsync import Update, pack
 from weightsync.checkpoint_dir import CheckpointDir
 
 
-def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = None) -> Executor:
-    try:
-        return _start(config, resume_from)
-    except Exception as error:
-        shortened(error)
-        raise
-
-
 def starting_adapter(path: str | os.PathLike[str]) -> Update:
     """Pack the adapter at `lora_path`. It is taken as not `versioned`, so its number means nothing."""
     return pack(Adapter.load(path), version=0, name=POLICY)
 
 
-def _start(config: EngineConfig, resume_from: CheckpointDir | None) -> Executor:
+def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = None) -> Executor:
     """Make the executor, and give it its starting adapter and what the checkpoints hold."""
     make = _executor_class(config.backend)
     _refuse_unknown(config, make)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lora.errors import brief_errors
 from lora.validation import check_flags
 from rollout.backends import start_executor
 from rollout.config import DType, EngineConfig
@@ -17,6 +18,7 @@ from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Checkpoints
 
 
+@brief_errors
 class Engine(EngineMethods):
     """Runs one model in this process.
 

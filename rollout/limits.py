@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Sized
 from typing import TYPE_CHECKING
 
-from lora.errors import briefly, quoted
+from lora.errors import quoted
 
 if TYPE_CHECKING:
     from rollout.request import Request
@@ -47,7 +47,6 @@ def check_seed(seed: int) -> None:
         raise ValueError(f"a seed can have at most {SEED_BITS:,} bits, not {seed.bit_length():,}")
 
 
-@briefly()
 def check_request(request: "Request", samples: int) -> None:
     """Refuse a request that is too large, as far as that can be told without the model."""
     check_samples(samples)
@@ -57,7 +56,6 @@ def check_request(request: "Request", samples: int) -> None:
     check_bytes("pixels", 3 * _count(request, "num_frames") * height * width, samples)
 
 
-@briefly()
 def check_bytes(what: str, each: int, count: int) -> None:
     if each > SAMPLE_BYTES:
         raise ValueError(

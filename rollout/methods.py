@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
+from lora.errors import brief_errors
 from lora.validation import check_choice, check_flags, check_seconds
 from rollout.request import Request
 from rollout.result import Rollout, decoding
@@ -46,6 +47,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+@brief_errors
 class EngineMethods:
     """The methods of `Engine` and `EngineGroup`. `submit` has the same methods, returning at once."""
 
@@ -137,6 +139,7 @@ class EngineMethods:
         self.close()
 
 
+@brief_errors
 class Submit:
     """The methods of an engine or a group, returning at once. Calls take effect in the order that they were made."""
 

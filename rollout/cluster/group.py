@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lora.errors import briefly
+from lora.errors import brief_errors
 from lora.validation import check_flags, check_float, check_int, check_seconds
 from rollout import families
 from rollout.cluster import discovery, errands
@@ -37,6 +37,7 @@ NAMESPACE = "lorasync"
 _PROBE_SECONDS = 10.0
 
 
+@brief_errors
 class EngineGroup(EngineMethods):
     """Runs an engine's methods on all the replicas at once.
 
@@ -93,6 +94,7 @@ class EngineGroup(EngineMethods):
         return EngineGroup, (self.name, self._coordinator)
 
 
+@brief_errors
 class GroupSubmit(Submit):
     """A group's methods, returning at once."""
 
@@ -106,7 +108,7 @@ class GroupSubmit(Submit):
         return Pending(self._transport.add_replicas(count, placement_group, bundles), _warn_of)
 
 
-@briefly()
+@brief_errors
 def launch(
     model: Any,
     *,
@@ -154,7 +156,7 @@ def launch(
         gpus_per_replica = engine_options.get("tensor_parallel_size", 1) if wants_gpu else 0
     name = name or f"engine-{uuid.uuid4().hex[:8]}"
     if _coordinator_named(name):
-        raise ValueError(f"an engine group named {name!r:.200} is already running; connect to it, or use another name")
+        raise ValueError(f"an engine group named {name!r} is already running; connect to it, or use another name")
     options = {
         key: _located(value) if key in ("lora_path", "sleep_dir") else value for key, value in engine_options.items()
     }
@@ -183,7 +185,7 @@ def launch(
     return group
 
 
-@briefly()
+@brief_errors
 def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> EngineGroup:
     """Return the running group that was launched with this name.
 
