@@ -47,10 +47,3 @@ def get(refs: Sequence[Any], title: str, timeout: float) -> list[Any]:
 def worker_id() -> str:
     """Return this process's Ray worker id. What it puts lives no longer than it does."""
     return connected_ray().get_runtime_context().get_worker_id()
-
-
-def as_update(source: Any, timeout: float = TIMEOUT) -> Any:
-    """Check and fetch an adapter's update."""
-    from weightsync.update import checked_adapter
-
-    return checked_adapter(source).fetched(timeout)

@@ -1,7 +1,6 @@
 """The adapters that some work is to run under."""
 
 import dataclasses
-from typing import Any, Self
 
 from rollout.policy import Applied
 from rollout.scales import Scales
@@ -25,11 +24,3 @@ class Stack:
 
     def applied(self) -> tuple[Applied, ...]:
         return tuple(Applied(one.name, one.version, one.digest, scale) for one, scale in self.entries)
-
-    def encode(self) -> list[Any]:
-        """As plain values, for vLLM-Omni's RPC. Its pipelines have no PEFT adapters."""
-        return [[dataclasses.asdict(receipt), scale] for receipt, scale in self.entries]
-
-    @classmethod
-    def decode(cls, rows: list[Any]) -> Self:
-        return cls(tuple((Receipt(**fields), scale) for fields, scale in rows))

@@ -10,7 +10,7 @@ from rollout.policy import Base, Loaded, Policy
 from rollout.runtime.stack import Stack
 from rollout.scales import POLICY, Scales
 from weightsync import Receipt
-from weightsync.versions import Header, Versions
+from weightsync.versions import Versions
 
 
 class Depth(NamedTuple):
@@ -43,10 +43,6 @@ class State:
     @property
     def weights_version(self) -> int | None:
         return self.weights.version if self.weights else None
-
-    def check_version(self, receipt: Receipt, *, rewind: bool) -> None:
-        header = Header(receipt.name, receipt.version or 0, receipt.digest, receipt.is_weights)
-        self.versions.check(header, rewind=rewind)
 
     def displaced_by(self, receipt: Receipt, in_use: Collection[Receipt]) -> Receipt | None:
         """The version that nothing will need once `receipt` is recorded."""

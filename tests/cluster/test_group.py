@@ -307,7 +307,7 @@ def test_no_process_keeps_an_entry_for_each_request_push_or_handle(ray, group):
         return torch.tensor([stored(), *ray.get(elsewhere)])
 
     def callers():
-        return ray.get(group._coordinator.__ray_call__.remote(lambda own: len(own._sequencer._next)))
+        return ray.get(group._coordinator.__ray_call__.remote(lambda own: len(own._sequencer._callers)))
 
     before, known, ask = entries(), callers(), request("ddpm", group_size=1, steps=1)
     unfetched = [group.submit.generate(ask) for _ in range(15)]

@@ -48,6 +48,14 @@ def test_truncated_or_foreign_parts_are_refused(change):
         unpack(dataclasses.replace(UPDATE, **change))
 
 
+def test_refs_cannot_claim_another_version_than_their_bytes_have(monkeypatch):
+    monkeypatch.setattr(weightsync.refs, "get", lambda values, title, timeout: values)
+    refs = weightsync.UpdateRefs(UPDATE.manifest, UPDATE.buffer, UPDATE.header)
+    assert refs.fetched(1).digest == ADAPTER.digest
+    with pytest.raises(weightsync.UpdateError, match="version 9 of 'ema' is corrupt: its refs lead to version 3"):
+        dataclasses.replace(refs, header=refs.header._replace(version=9)).fetched(1)
+
+
 def test_a_newer_format_is_named():
     manifest = msgpack.packb(msgpack.unpackb(UPDATE.manifest) | {"format": 3})
     with pytest.raises(weightsync.UpdateError, match="format version 3"):
