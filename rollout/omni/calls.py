@@ -97,6 +97,7 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
     refused = {
         "take a generator that is not on the CPU": generator is not None and generator.device_type != "cpu",
         "branch from a rollout's latents, or decode them": bool(request.starts),
+        "take a callback": any(name in (request.inputs or {}) for name in call_arguments.CALLBACKS),
         "take tail_steps": request.tail_steps is not None,
         "take decode=False": not request.decode,
         f"use {request.sampler!r}, or any sampler from register_sampler": request.sampler not in (None, *BUILT_IN),

@@ -8,7 +8,7 @@ from typing import Any
 from lora.errors import brief_errors
 from lora.validation import check_choice, check_flags, check_float, check_int
 from rollout.omni.executor import RanksExecutor
-from rollout.omni.rpc import LocalRanks, Stopped
+from rollout.omni.rpc import LocalRanks
 from rollout.omni.worker import OmniWorker
 from rollout.request import Request, check_scales
 from rollout.result import Rollout
@@ -50,7 +50,7 @@ class Workers:
             try:
                 parts = executor.run(Work(work, stack), prepared.inputs, control)
             finally:
-                with contextlib.suppress(Stopped):  # a failure may have stopped vLLM-Omni
+                with contextlib.suppress(RuntimeError):  # a failure may have stopped vLLM-Omni
                     executor.call(OmniWorker.unpin)
         return Rollout.concat([part for part in parts if part is not None])
 

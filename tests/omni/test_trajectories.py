@@ -108,6 +108,7 @@ def test_each_family_samples_as_on_the_diffusers_back_end(name, saved, tmp_path,
             (lambda: engine.decode(batch, batch.final_latents), "branch from a rollout's latents, or decode them"),
             (lambda: engine.generate(engines.request(name, window=(0, 1), tail_steps=2)), "take tail_steps"),
             (lambda: engine.generate(engines.request(name, decode=False)), "take decode=False"),
+            (lambda: engine.generate(engines.request(name, inputs={"callback_on_step_end": print})), "take a callback"),
             (lambda: engine.generate(engines.request(name, sampler=jitter)), "use 'jitter'"),
         ):
             with pytest.raises(ValueError, match=f"the vllm-omni back end cannot {message}"):
