@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from safetensors import SafetensorError
@@ -41,9 +41,11 @@ DAMAGE = (ValueError, KeyError, TypeError, RecursionError, OSError)
 T = TypeVar("T")
 
 
-class Checkpoint(NamedTuple):
-    update: Update
-    base: BaseRecord | None  # format 1 recorded none
+class Checkpoint(NamedTuple, Generic[T]):
+    """A stored update of either kind, and the base that it was trained on."""
+
+    update: T
+    base: BaseRecord | None  # an adapter's format 1 recorded none
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,10 @@ class Checkpoints:
     def newest(self, name: str) -> Update:
         return self.read(name).update
 
-    def read(self, name: str) -> Checkpoint:
+    def read(self, name: str) -> Checkpoint[Update]:
         return newest_whole(self.folder(name), lambda: self.each_whole(name))
 
-    def each_whole(self, name: str, among: Container[int] | None = None) -> Iterator[Checkpoint]:
+    def each_whole(self, name: str, among: Container[int] | None = None) -> Iterator[Checkpoint[Update]]:
         return whole_versions(self.folder(name), lambda path, version: _read(path, name, version), among)
 
     def remove(self, name: str) -> None:
@@ -163,11 +165,8 @@ class Draft:
         with self._or_withdrawn():
             self._own = [path for path in (self._manifest, *tensors) if not path.exists()]
             yield
-            self._write_partial(json.dumps(fields).encode())
-
-    def _write_partial(self, content: bytes) -> None:
-        self._partial.write_bytes(content)
-        flush(self._partial)
+            self._partial.write_bytes(json.dumps(fields).encode())
+            flush(self._partial)
 
     @contextlib.contextmanager
     def _or_withdrawn(self) -> Iterator[None]:
@@ -299,7 +298,7 @@ def tensors_path(folder: Path, version: int, digest: str) -> Path:
     return folder / f"v{version:08}-{digest}.safetensors"
 
 
-def _read(path: Path, name: str, version: int) -> Checkpoint:
+def _read(path: Path, name: str, version: int) -> Checkpoint[Update]:
     manifest = read_manifest(path, FORMAT)
     adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
     if adapter.digest != manifest["digest"]:

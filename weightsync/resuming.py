@@ -9,25 +9,27 @@ from weightsync import pairings
 from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifests_in
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairing, Pairings
+from weightsync.update import Update
 from weightsync.versions import POLICY, Stamp
-from weightsync.weights.checkpoints import WeightsCheckpoint, WeightsCheckpoints
+from weightsync.weights.checkpoints import WeightsCheckpoints
+from weightsync.weights.update import WeightsUpdate
 
 
 class Chosen(NamedTuple):
-    weights: WeightsCheckpoint | None
-    adapters: list[Checkpoint]
+    weights: Checkpoint[WeightsUpdate] | None
+    adapters: list[Checkpoint[Update]]
     served: Pairings
 
 
 def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
-    """Raises `UpdateError` if there are versions, and none that can be resumed together."""
+    """Choose the versions to resume. Raises `UpdateError` if there are some, and none that go together."""
     versions = store.versions()
     adapters = {name: list(manifests_in(checkpoints.folder(name))) for name in checkpoints.names()}
     adapters = {name: own for name, own in adapters.items() if own}  # a writer may have removed one since
     histories = pairings.read(checkpoints.root)  # after the listing, as a writer records a version before it shows it
     allowed = {name: pairings.resumable(histories.get(name, ()), versions, own) for name, own in adapters.items()}
     paired = {version for version in versions if all(version in own for own in allowed.values())}
-    candidates: Iterable[WeightsCheckpoint | None] = store.each_whole(paired) if versions else [None]
+    candidates: Iterable[Checkpoint[WeightsUpdate] | None] = store.each_whole(paired) if versions else [None]
     lacking = store.folder
     for weights in candidates:
         stamp = _stamp(weights) if weights else None
@@ -53,7 +55,7 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
 
 def _adapters_for(
     checkpoints: Checkpoints, weights: Stamp | None, allowed: Mapping[str, Sequence[Pairing]], policies: Sequence[int]
-) -> dict[str, Checkpoint]:
+) -> dict[str, Checkpoint[Update]]:
     """Return each adapter that has a whole version to go with these weights. `policies` are the policy's on disk.
 
     If damage takes the policy back, that is a rewind, and the adapters that kept pace with it go back too.
@@ -79,7 +81,7 @@ def _adapters_for(
 
 def _adapter_for(
     checkpoints: Checkpoints, name: str, weights: Stamp | None, allowed: Sequence[Pairing]
-) -> Checkpoint | None:
+) -> Checkpoint[Update] | None:
     """The newest whole version that went with these weights. `allowed` has the pairings with their number."""
     stamps: dict[int, list[Stamp]] = {}
     for one in allowed:
@@ -93,7 +95,7 @@ def _adapter_for(
 
 
 def _warn_if_behind(
-    root: Path, version: int, newest_weights: int, found: dict[str, Checkpoint], newest: dict[str, int]
+    root: Path, version: int, newest_weights: int, found: dict[str, Checkpoint[Update]], newest: dict[str, int]
 ) -> None:
     resumed = {name: one.update.version for name, one in found.items()}
     if found and (version, resumed) != (newest_weights, newest):
@@ -103,5 +105,5 @@ def _warn_if_behind(
         )
 
 
-def _stamp(checkpoint: Checkpoint | WeightsCheckpoint) -> Stamp:
+def _stamp(checkpoint: Checkpoint[Update] | Checkpoint[WeightsUpdate]) -> Stamp:
     return Stamp(checkpoint.update.version, checkpoint.update.digest)

@@ -16,6 +16,7 @@ from weightsync.base_record import BaseRecord
 from weightsync.checkpoints import (
     DAMAGE,
     TENSORS,
+    Checkpoint,
     Draft,
     files_in,
     flush,
@@ -36,11 +37,6 @@ from weightsync.weights.update import Reader, WeightsUpdate
 FORMAT = 1
 
 Files = dict[Path, list[Entry]]
-
-
-class WeightsCheckpoint(NamedTuple):
-    update: WeightsUpdate
-    base: BaseRecord | None
 
 
 class Sum(NamedTuple):
@@ -92,14 +88,14 @@ class WeightsCheckpoints:
         """Newest first."""
         return list(manifests_in(self.folder)) if self.files() and has_versions(self.folder) else []
 
-    def resume(self) -> WeightsCheckpoint | None:
+    def resume(self) -> Checkpoint[WeightsUpdate] | None:
         """The newest that is whole, if there are any."""
         self.current = None
         checkpoint = newest_whole(self.folder, self.each_whole) if self.versions() else None
         self._resumed = True
         return checkpoint
 
-    def each_whole(self, among: Container[int] | None = None) -> Iterator[WeightsCheckpoint]:
+    def each_whole(self, among: Container[int] | None = None) -> Iterator[Checkpoint[WeightsUpdate]]:
         """Newest first, with every byte read. Later sums build on the last that was taken."""
         for total, checkpoint in whole_versions(self.folder, _read, among):
             self.current, self._resumed = total, True
@@ -303,12 +299,12 @@ def _listed_in(manifest: Path) -> set[Path]:
         return set()
 
 
-def _read(path: Path, version: int) -> tuple[Sum, WeightsCheckpoint]:
+def _read(path: Path, version: int) -> tuple[Sum, Checkpoint[WeightsUpdate]]:
     fields = read_manifest(path, FORMAT)
     total = _sum_of(path, fields)
     if total.version != version:
         raise ValueError(f"it is the manifest of version {total.version}")
-    return total, WeightsCheckpoint(total.verified(), fields["base"] and BaseRecord.decode(fields["base"]))
+    return total, Checkpoint(total.verified(), fields["base"] and BaseRecord.decode(fields["base"]))
 
 
 def _checksum(value: Any) -> str:
