@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lora.errors import warn_user
+from lora.validation import check_float
 from rollout.finite import finite_rows
-from rollout.request import check_float
 from rollout.result import Rollout, samples_of
 from rollout.runtime.batch import GenerateCall
 

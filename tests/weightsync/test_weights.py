@@ -119,7 +119,7 @@ def test_a_cast_rounds_as_torch_does_and_an_overflow_is_refused():
 
 @pytest.mark.parametrize("version", [-1, 1.0, True, "1", None, 2**63])
 def test_a_version_is_a_whole_number(version):
-    with pytest.raises(ValueError, match="version must be a whole number"):
+    with pytest.raises(ValueError, match=r"version must be (a whole number|at least 0|at most 9,)"):
         pack_weights(some(), version=version)
 
 

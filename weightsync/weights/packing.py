@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lora.errors import briefly, listing
+from lora.errors import brief_errors, listing
 from lora.names import joined
 from lora.peft.layers import note_packed
 from weightsync import refs
@@ -50,7 +50,7 @@ def _outgoing(choice: Choice) -> Iterator[Outgoing]:
     note_packed(choice.copies)
 
 
-@briefly()
+@brief_errors
 def pack_weights(source: Any, *, version: int, component: str | None = None) -> WeightsUpdate:
     """A copy of some weights, on the host, for `update_weights`.
 
@@ -65,7 +65,7 @@ def pack_weights(source: Any, *, version: int, component: str | None = None) -> 
     return WeightsUpdate(manifest.encode(), buckets)
 
 
-@briefly()
+@brief_errors
 def publish_weights(source: Any, *, version: int, component: str | None = None) -> WeightsRefs:
     """Pack as `pack_weights` does, but put each bucket in Ray's object store as soon as it is full.
 
