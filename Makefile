@@ -45,7 +45,7 @@ test-vllm: .venv-vllm/installed
 	$(OMNI_PYTEST) tests/omni tests/integrations/test_verl.py -m "not soak" $(ARGS)
 
 test-vllm-0.32: $(NEWER)/installed
-	PYTHONPATH=$(CURDIR)/$(NEWER) $(OMNI_PYTEST) tests/omni -k "on_real_ranks[2] or users_own_engine_and_after" $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(OMNI_PYTEST) tests/omni -k "on_real_ranks[2] or users_own_engine_serves or after_a_failed_request" $(ARGS)
 
 soak: setup setup-vllm
 	$(PYTEST) -m soak $(ARGS)

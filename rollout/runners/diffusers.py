@@ -67,7 +67,7 @@ class DiffusersExecutor(Worker):
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
         taken = shortcuts.chosen(config, offloaded=offloaded)
-        self._shortcuts = shortcuts.Shortcuts(taken, Spare(device, offloaded=offloaded))
+        self._shortcuts = shortcuts.Shortcuts(taken, Spare(device))
         self._stock = PipelineCall(pipeline, device, autocast=autocast)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
@@ -183,10 +183,10 @@ class DiffusersExecutor(Worker):
             cached = self._cache.for_request(self._pipeline, encoders)
             try:
                 return self._runner.prepare(request, share, control, cached)
-            except NoTrajectory:  # our own loop cannot follow its scheduler
+            except NoTrajectory as error:  # our own loop cannot follow its scheduler, or one of its inputs
                 if request.window is None or request.window[0] < request.window[1]:
                     raise
-                pixels.refuse_trajectory(request, f"with a {type(self._pipeline.scheduler).__name__} the engine")
+                pixels.refuse_trajectory(request, f"{error}. That")
             return self._stock.prepare(request, share, control, cached)
 
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
