@@ -15,20 +15,14 @@ Result = TypeVar("Result")
 
 
 class Spare:
-    def __init__(self, device: torch.device, *, offloaded: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.allowed = True
-        self._offloaded = offloaded
         self.device = device
-
-    @property
-    def may_keep(self) -> bool:
-        """From one call of a model to the next. An engine that offloads is short of room, and moves its weights."""
-        return self.allowed and not self._offloaded
 
     def share(self, fraction: float) -> Callable[[int], bool]:
         """Says whether so many bytes are within that fraction of what is free when it is first asked."""
         free = functools.cache(self._free)
-        return lambda nbytes: self.may_keep and nbytes <= fraction * free()
+        return lambda nbytes: self.allowed and nbytes <= fraction * free()
 
     def or_without(self, work: Callable[[], Result], release: Callable[[], None]) -> Result:
         """If `work` fills the device it is done again with no spare memory. If that helps, it stays so."""
