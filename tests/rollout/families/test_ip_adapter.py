@@ -93,3 +93,15 @@ def test_each_prompt_may_have_its_own_embeddings():
         ):
             with pytest.raises(ValueError, match=message):
                 engine.generate(ask("sd", inputs, **two))
+
+
+@pytest.mark.parametrize("name", ["sd", "flux"])
+def test_the_scale_is_in_the_label(name):
+    pipeline, request = adapted.__wrapped__(name), ask(name, {"ip_adapter_image": image(0)})
+    with rollout.Engine(pipeline, device="cpu") as engine:
+        whole = engine.generate(request)
+        pipeline.set_ip_adapter_scale(0.5)
+        half = engine.generate(request)
+    with pytest.raises(ValueError, match=r"IP-Adapters at \[0\.5\]"):
+        rollout.Rollout.concat([whole, half], mixed=True)
+    assert "IP-Adapters at [0.5]" in str(rollout.diagnose(adapted(name), half))
