@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from lora import flat
-from lora.errors import AdapterError, briefly
+from lora.errors import AdapterError, brief_errors
 from lora.formats import reading, state_dict, writing
 from lora.layout import Layout, decode_layout
 from lora.peft import marks
 from lora.peft.snapshot import snapshot
 
 
+@brief_errors
 class Adapter:
     """LoRA tensors with their names and scales, held in one buffer on the host. Make one with a class method."""
 
@@ -112,7 +113,6 @@ class Adapter:
             self._refuse_others([preferred])
         writing.write_diffusers(self._layout, self._buffer, path, component)
 
-    @briefly()
     def _refuse_others(self, files: list[Path]) -> None:
         for file in files:
             with contextlib.suppress(AdapterError):

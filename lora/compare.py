@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lora.errors import brief_errors
 from lora.names import unwrapped
 from lora.placement import execution_device
 
@@ -25,6 +26,7 @@ class Difference:
         return f"the outputs first differ at {self.layer or 'the end of the model'}, by up to {self.largest:.3g}"
 
 
+@brief_errors
 def first_difference(
     trainer: nn.Module, engine: nn.Module, /, *args: Any, atol: float = 0.0, **kwargs: Any
 ) -> Difference | None:

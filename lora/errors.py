@@ -4,12 +4,11 @@ Code writes its messages in full. They are shortened as they reach the user: an 
 every public function and class, and a warning's by `warn_user`.
 """
 
-import contextlib
 import functools
 import inspect
 import reprlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 Public = TypeVar("Public", bound=Callable[..., Any])
@@ -23,14 +22,7 @@ _REPR.maxlevel = 2
 _LIBRARIES = ("lora", "rollout", "sleepwake", "weightsync", "contextlib", "torch")  # the last two wrap our functions
 
 
-class BriefError(Exception):
-    """Its message stays under 2,000 characters, whatever it quotes."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(brief(one) if isinstance(one, str) else one for one in args))
-
-
-class AdapterError(BriefError, ValueError):
+class AdapterError(ValueError):
     """An adapter is unreadable, unsupported or non-finite, or it does not bind to the model."""
 
 
@@ -112,20 +104,3 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         level, frame = level + 1, frame.f_back
     warnings.warn(brief(message), category, stacklevel=level)
-
-
-def check_flags(**flags: object) -> None:
-    """Refuse any value but True or False: "no" and "false" would count as true."""
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be True or False, not {quoted(value)}")
-
-
-@contextlib.contextmanager
-def briefly() -> Iterator[None]:
-    """Shorten whatever is raised in this block, or in the function that this decorates."""
-    try:
-        yield
-    except Exception as error:
-        shortened(error)
-        raise

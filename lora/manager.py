@@ -10,7 +10,7 @@ from torch import nn
 
 from lora.adapter import Adapter, Zeros, buffer_in, layout_in
 from lora.binding.plan import Plan, Planner
-from lora.errors import AdapterError, check_flags, listing, quoted
+from lora.errors import AdapterError, brief_errors, listing, quoted, warn_user
 from lora.hooks.call_stack import never_compiled
 from lora.hooks.hook import ForwardContext, LoraHook
 from lora.loaded import HOST, LoadedAdapter
@@ -18,10 +18,11 @@ from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
 from lora.tree_changes import TreeWatcher
-from lora.warning import warn_caller
+from lora.validation import check_flags, check_int
 from lora.wiring import Wiring
 
 
+@brief_errors
 class Manager:
     """Named adapters on a module, or on a pipeline of them, with their buffers on the execution device.
 
@@ -40,8 +41,7 @@ class Manager:
         target_modules: str | Sequence[str] | None = None,
     ) -> None:
         check_flags(fused=fused)
-        if max_cached_adapters < 1:
-            raise ValueError(f"max_cached_adapters must be at least 1, not {quoted(max_cached_adapters)}")
+        check_int("max_cached_adapters", max_cached_adapters, 1)
         self._model = model
         self._capacity = max_cached_adapters
         self._packing = tuple(packing)
@@ -301,7 +301,7 @@ def _warn_of_unadapted(plan: Plan, adapter: Adapter) -> None:
     """Training leaves B at zero in such a layer, so one that is not has come from elsewhere."""
     zeros = Zeros(adapter)
     if paths := [plan.layout.layers[number].path for number in plan.unadapted if not zeros.untrained(number)]:
-        warn_caller(f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}")
+        warn_user(f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}")
 
 
 def plan_for(manager: Manager, adapter: Adapter) -> Plan:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from lora.errors import briefly
+from lora.errors import brief_errors
 
 
+@brief_errors
 @dataclass(frozen=True)
 class Packing:
     """A fused layer's name, and the names that its members have beside it in an unfused model.
@@ -22,7 +23,6 @@ class Packing:
     sizes: Sequence[int] | None = None
     groups: int = 1
 
-    @briefly()
     def __post_init__(self) -> None:
         if isinstance(self.members, str) or not self.members:
             raise ValueError(f"the packing of {self.fused} needs a list of member names")

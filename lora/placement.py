@@ -7,12 +7,10 @@ import torch
 from torch import nn
 
 from lora import fsdp
-from lora.errors import briefly
 from lora.names import modules_in
 from lora.quantised import dequantised
 
 
-@briefly()
 def concrete(device: torch.device | str | int) -> torch.device:
     """`device` as its tensors will report it, index and all. It makes no context, for which a card may be too full."""
     device, accelerator = torch.device(device), torch.accelerator.current_accelerator(check_available=True)

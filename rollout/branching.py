@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora.errors import quoted
-from lora.warning import warn_caller
-from rollout.request import Request, check_int
+from lora.errors import quoted, warn_user
+from lora.validation import check_int
+from rollout.request import Request
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import Sample, SamplingSpec
 from rollout.sampling.start import Start
@@ -26,9 +26,9 @@ def branch(
     for name in alike:
         if any(getattr(other, name) != getattr(spec, name) for other in specs):
             raise ValueError(f"these samples differ in their {name}; branch from each kind in a request of its own")
-    column = check_int("column", column.tolist() if isinstance(column, Tensor) else column, None)
+    column = check_int("column", column.tolist() if isinstance(column, Tensor) else column)
     if not -spec.length - 1 <= column <= spec.length:
-        raise ValueError(f"column must be one of the {spec.length + 1} of rollout.latents, not {column!s:.30}")
+        raise ValueError(f"column must be one of the {spec.length + 1} of rollout.latents, not {column}")
     column %= spec.length + 1
     step = spec.window[0] + column
     remembers = step > 0 and isinstance(sampler_named(spec.sampler), Solver)
@@ -53,7 +53,7 @@ def branch(
     first, stop = request.window or (step, step)
     meant_to_differ = request.group_size > 1 if eta is None else np.any(request.eta)
     if meant_to_differ and not np.broadcast_to(np.array(request.eta), request.steps)[first:stop].any():
-        warn_caller(
+        warn_user(
             f"no step of this branch is stochastic, with window={request.window} and eta={quoted(request.eta)}, so a "
             "group's samples will be equal; pass a window and an eta, or eta=0 if that is meant"
         )

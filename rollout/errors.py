@@ -2,15 +2,12 @@
 
 import traceback
 
-from lora.errors import BriefError
-from lora.errors import shortened as shortened
-
 
 class EngineAsleep(RuntimeError):
     """The engine's weights are off the device."""
 
 
-class StaleVersion(BriefError, RuntimeError):
+class StaleVersion(RuntimeError):
     """The engine's version is older than the request's `min_version`, or is of a run that a rewind has abandoned."""
 
 
@@ -18,11 +15,11 @@ class Cancelled(RuntimeError):
     """The call was cancelled, or its engine was closed, before it finished."""
 
 
-class NoTrajectory(BriefError, ValueError):
+class NoTrajectory(ValueError):
     """This pipeline or back end gives media only: no latents and no log-probs."""
 
 
-class OutOfRange(BriefError, IndexError, ValueError):
+class OutOfRange(IndexError, ValueError):
     """A rollout has no such sample or step."""
 
 

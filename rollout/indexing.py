@@ -25,13 +25,13 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
         try:
             given = _as_tensor(samples, "samples")
         except OutOfRange:
-            raise ValueError(f"{wanted}, not {samples!r:.200}") from None
+            raise ValueError(f"{wanted}, not {quoted(samples)}") from None
         if given.dim() != 1 or given.dtype == torch.bool:
-            raise ValueError(f"{wanted}, not {samples!r:.200}")
+            raise ValueError(f"{wanted}, not {quoted(samples)}")
         samples = tuple(given.tolist())
     extremes = (samples[0], samples[-1]) if samples and isinstance(samples, range) else samples
     if not samples or min(extremes) < 0 or max(extremes) >= size:
-        raise ValueError(f"{wanted}, not {samples!r:.200}")
+        raise ValueError(f"{wanted}, not {quoted(samples)}")
     return samples
 
 
@@ -82,7 +82,7 @@ def _as_tensor(index: Any, what: str) -> Tensor:
     try:
         given = index.detach().cpu() if isinstance(index, Tensor) else torch.from_numpy(np.array(_listed(index)))
     except (TypeError, ValueError):
-        raise OutOfRange(f"{what} must be picked {_WAYS}, in rows of one length, not {index!r:.200}") from None
+        raise OutOfRange(f"{what} must be picked {_WAYS}, in rows of one length, not {quoted(index)}") from None
     if given.numel() and (given.is_floating_point() or given.is_complex()):
         raise OutOfRange(f"{what} must be whole numbers, not {given.dtype}")
     return given if given.dtype == torch.bool else given.long()

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lora.errors import briefly
 from rollout.scales import POLICY
 
 VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
@@ -85,7 +84,6 @@ class Policy:
         return cls(None, () if digest is None else (Applied(None, version, digest, None),))
 
 
-@briefly()
 def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
     """What was not recorded conflicts with nothing."""
     recorded = {policy for policy in policies if policy.base}

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from lora.errors import brief_errors, quoted
-from lora.validation import check_bool as check_bool
 from lora.validation import check_flags, check_float, check_int
 from rollout import limits
 from rollout.sampling import generators

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lora.errors import check_flags
+from lora.errors import brief_errors
+from lora.validation import check_flags
 from rollout import branching, storage
 from rollout.errors import NoTrajectory
 from rollout.finite import finite_rows
@@ -21,6 +22,7 @@ from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 
+@brief_errors
 class Rollout:
     """N samples. Made by `generate`, by slicing, by `concat` or by `load`, each of which gives tensors of its own.
 

@@ -15,7 +15,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from lora.errors import briefly
 from lora.tensor_files import opened, write_whole
 from rollout import schema
 from rollout.sampling.spec import Conditioning, Sample
@@ -26,7 +25,6 @@ _ENTRY = "lorasync.rollout"
 _DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError)
 
 
-@briefly()
 def write(
     path: str | os.PathLike[str],
     samples: Sequence[Sample],
@@ -45,7 +43,6 @@ def write(
     write_whole(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
 
 
-@briefly()
 def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None]:
     what = "rollout file"
     try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import inspect
 import json
 import pickle
 import re
@@ -17,8 +18,10 @@ import sleepwake
 import weightsync
 from lora.errors import shortened
 from rollout.cli.main import main
+from rollout.cluster.group import GroupSubmit
 from tests.support import engines, tiny
 from tests.support.adapters import LAYERS, adapter_for, net, with_peft
+from tests.test_source import public_functions
 
 LONG = "x" * 10**6
 MANY = [f"key{number}" for number in range(5000)]
@@ -61,6 +64,21 @@ def test_any_librarys_error_is_shortened_and_still_crosses_processes(error):
         size = len(str(one))
         assert type(one) is type(error)
         assert 0 < size < 2000
+
+
+def test_every_public_function_shortens_its_errors():
+    """Python's own refusal of an unknown keyword quotes it whole."""
+    # Users subclass the first five, and call them through an engine. A Pending's errors are shortened by its engine.
+    others = ("Denoisers", "Family", "LayerKind", "Sampler", "TextFamily", "Pending")
+    functions = [pair for package in ("lora", "weightsync", "rollout") for pair in public_functions(package)]
+    functions += [(f"submit.{name}", one) for name, one in inspect.getmembers(GroupSubmit, inspect.isfunction)]
+    too_long = []
+    for name, function in functions:
+        if inspect.isfunction(function) and name.partition(".")[0] not in others:
+            with pytest.raises(TypeError) as refusal:
+                function(**{LONG: None})
+            too_long += [name] * (len(str(refusal.value)) >= 2000)
+    assert not too_long
 
 
 def test_a_short_error_is_left_alone():

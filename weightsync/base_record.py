@@ -63,7 +63,7 @@ class BaseRecord:
             for name, (dtype, shape, digest, values) in dict(row["weights"]).items()
         }
         if unknown := {one.dtype for one in weights.values() if one.values} - _DTYPES:
-            raise ValueError(f"its base has the unknown dtype {min(unknown)!r:.100}")
+            raise ValueError(f"its base has the unknown dtype {min(unknown)!r}")
         return cls(row["layout"], weights)
 
     def differences(self, other: "BaseRecord") -> list[str]:

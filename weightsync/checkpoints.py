@@ -7,7 +7,6 @@ or removed has its manifest renamed aside. Only `keep` deletes versions.
 import contextlib
 import json
 import logging
-import numbers
 import os
 import re
 import time
@@ -22,6 +21,7 @@ from safetensors import SafetensorError
 from lora import Adapter
 from lora.adapter import write_native
 from lora.errors import brief, quoted, warn_user
+from lora.validation import check_int
 from weightsync.base_record import BaseRecord
 from weightsync.errors import UpdateError
 from weightsync.update import Update, pack, unpack
@@ -54,8 +54,7 @@ class Checkpoints:
     keep: int = 3
 
     def __post_init__(self) -> None:
-        if not isinstance(self.keep, numbers.Integral) or self.keep < 1:
-            raise ValueError(f"keep_checkpoints must be at least 1, and a whole number, not {quoted(self.keep)}")
+        check_int("keep_checkpoints", self.keep, 1)
 
     def names(self) -> list[str]:
         folders = {path.parent for path in self.files()}
@@ -214,7 +213,7 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
             if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
                 raise UpdateError(f"the checkpoint {path} cannot be read: {cause}") from None
             if path.exists():  # or else a writer has tidied it away
-                warn_user(f"passing over the damaged checkpoint {path}: {error!s:.500}")
+                warn_user(f"passing over the damaged checkpoint {path}: {error}")
         else:
             yield found
 

@@ -106,7 +106,7 @@ def read(root: Path) -> dict[str, History]:
     except OSError as error:
         raise UpdateError(f"{path} cannot be read: {error}") from None
     except DAMAGE as error:
-        warn_user(f"passing over the damaged {path}: {error!s:.500}")
+        warn_user(f"passing over the damaged {path}: {error}")
         return {}
 
 

@@ -46,7 +46,7 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
     if not (adapters and (versions or histories)):
         raise all_damaged(lacking)
     raise UpdateError(
-        f"{checkpoints.root} has no whole versions of the weights and of {', '.join(map(repr, adapters)):.500} that "
+        f"{checkpoints.root} has no whole versions of the weights and of {', '.join(map(repr, adapters))} that "
         "were trained together: some are damaged or missing, or their writer stopped halfway through a step. To start "
         "without an adapter, move its folder away. To resume the newest of each regardless, move away "
         f"{pairings.FILE} and the manifest of any damaged version"
@@ -101,7 +101,7 @@ def _warn_if_behind(
     if found and (version, resumed) != (newest_weights, newest):
         warn_user(
             f"passing over later versions in {root}, which are not whole steps of the trainer's: resuming version "
-            f"{version} of the weights, with the adapters {resumed!r:.500}"
+            f"{version} of the weights, with the adapters {resumed!r}"
         )
 
 

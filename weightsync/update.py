@@ -15,7 +15,7 @@ import xxhash
 
 from lora import Adapter, AdapterError
 from lora.adapter import from_bytes, layout_in, to_bytes
-from lora.errors import quoted
+from lora.errors import brief_errors, quoted
 from weightsync import refs
 from weightsync.errors import UpdateError
 from weightsync.versions import Header, checked_version
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 FORMAT = 2  # the newest; an update has the oldest that can hold its layout
 
 
+@brief_errors
 class AnyUpdate:
     """An update of an adapter or of weights, whose bytes are in this process or in Ray's object store."""
 
@@ -111,6 +112,7 @@ def _checksummed(fields: dict[str, Any]) -> bytes:
     return msgpack.packb([fields[key] for key in Manifest._fields])
 
 
+@brief_errors
 @dataclass(frozen=True, eq=False)
 class Update(AnyUpdate):
     """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte."""
@@ -139,6 +141,7 @@ class Update(AnyUpdate):
         return UpdateRefs(refs.put(self.manifest), refs.put(self.buffer), header, refs.worker_id())
 
 
+@brief_errors
 @dataclass(frozen=True)
 class UpdateRefs(AnyUpdate):
     """An update in Ray's object store, as `publish` makes it, and small enough to pass anywhere.
@@ -159,6 +162,7 @@ class UpdateRefs(AnyUpdate):
         return update
 
 
+@brief_errors
 def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     """Make an update that shares the adapter's buffer, read-only.
 
@@ -173,6 +177,7 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
     return Update(Manifest(name, version, adapter.digest, layout).encode(layout_in(adapter).format), buffer)
 
 
+@brief_errors
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
     """`pack` the adapter and put it in Ray's object store, where any process of the cluster can fetch it."""
     return pack(adapter, version=version, name=name).published()

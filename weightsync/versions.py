@@ -41,7 +41,7 @@ class Header(NamedTuple):
     @property
     def title(self) -> str:
         """What messages call the update."""
-        return f"version {self.version} of " + ("the weights" if self.is_weights else f"{self.name!r:.200}")
+        return f"version {self.version} of " + ("the weights" if self.is_weights else f"{self.name!r}")
 
 
 class Stamp(NamedTuple):
@@ -130,6 +130,6 @@ class Versions:
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
         warn_user(
-            f"version {receipt.version} of {receipt.name!r:.200} has the same digest as version {before.version}: "
+            f"version {receipt.version} of {receipt.name!r} has the same digest as version {before.version}: "
             "the weights did not change. Is the trainer publishing a frozen copy?"
         )

@@ -12,7 +12,7 @@ from lora.binding.checking import bindings_for
 from lora.binding.components import Choice, Components
 from lora.binding.index import Index, has_weights
 from lora.binding.locating import hint
-from lora.errors import LISTED, AdapterError, briefly, listing
+from lora.errors import LISTED, AdapterError, listing
 from lora.layout import Layer, Layout
 from lora.packing import Packing
 from lora.tree_changes import Link
@@ -58,7 +58,6 @@ class Planner:
         self._components = Components(roots, packing)
         self._allowed = allowed
 
-    @briefly()
     def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> Plan:
         """`is_zero` says whether the layer of that number holds nothing. It is asked of those that do not bind."""
         bindings: list[Binding] = []

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from lora.errors import AdapterError, quoted
+from lora.errors import AdapterError, quoted, warn_user
 from lora.formats.patterns import Patterns
 from lora.layout import MAX_TENSORS, TargetParameter
-from lora.warning import warn_caller
 
 MAX_TARGETS = 100  # of one module
 
@@ -83,7 +82,7 @@ def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LOR
                 f"the config sets {key}={quoted(value)}, which changes the arithmetic and is not supported"
             )
         if value and key not in _UNDERSTOOD and (key.startswith("use_") or key.endswith("_config")):
-            warn_caller(f"the config sets {key:.200}, which is unknown here; loading as plain LoRA")
+            warn_user(f"the config sets {key}, which is unknown here; loading as plain LoRA")
 
 
 class Config:

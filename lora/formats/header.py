@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from lora.errors import AdapterError, quoted
+from lora.errors import AdapterError, quoted, warn_user
 from lora.formats.config import same_alpha
 from lora.formats.keys import parse_key
 from lora.formats.selection import is_alpha
 from lora.formats.state_dict import alpha_of
 from lora.formats.statements import ALPHA_NAMES, USUAL_ALPHA, Statement
 from lora.names import COMPONENTS
-from lora.warning import warn_caller
 
 _KOHYA = "ss_network_alpha"
 _NAMES = (*ALPHA_NAMES, _KOHYA)
@@ -82,7 +81,7 @@ def _is_folded(where: str, header: Mapping[str, str], value: Any, tensors: Mappi
     if "ss_network_module" not in header or not any(".lora_A." in name for name in tensors):
         return False
     if _decoded(value) != _decoded(header.get("ss_network_dim")):
-        warn_caller(
+        warn_user(
             f"{where} has {_KOHYA}={quoted(value)}, but the file has been converted from kohya's keys; "
             "taking it that the conversion applied the scale, as diffusers and ComfyUI do"
         )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from lora.errors import AdapterError, listing, quoted
+from lora.errors import AdapterError, listing, quoted, warn_user
 from lora.formats import finding, state_dict
 from lora.formats.header import alphas_in
 from lora.formats.keys import parse_key
@@ -31,7 +31,6 @@ from lora.formats.writing import (
 from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
 from lora.tensor_files import opened
-from lora.warning import warn_caller
 
 MAX_CONFIG_BYTES = 64 << 20
 
@@ -147,7 +146,7 @@ def _configs_of(path: Path, header: dict[str, str], keys: list[str]) -> list[Sta
             raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
         found.append(Statement(str(beside), _json(str(beside), beside.read_bytes()), stored=True))
         if path.name != PEFT_FILE and not any("base_model.model." in key for key in keys):
-            warn_caller(
+            warn_user(
                 f"taking {beside} for the config of {path.name}, though diffusers would ignore it; "
                 "move it away if it is another adapter's"
             )

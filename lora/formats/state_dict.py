@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lora import fsdp, models
-from lora.errors import AdapterError, quoted
+from lora.errors import AdapterError, quoted, warn_user
 from lora.flat import describe
 from lora.formats import foreign, lokr
 from lora.formats.config import Config, same_alpha
@@ -16,7 +16,6 @@ from lora.formats.selection import keys_of
 from lora.formats.statements import Configs, Statement
 from lora.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer
 from lora.names import joined
-from lora.warning import warn_caller
 
 Layers = list[tuple[Layer, dict[str, torch.Tensor]]]
 
@@ -121,7 +120,7 @@ def _warn_if_unscaled(dialect: str, configs: Configs, components: set[str]) -> N
         cause = "the config has a rank but no lora_alpha, which holds the scale"
     else:
         return
-    warn_caller(f"{cause}; assuming alpha = rank")
+    warn_user(f"{cause}; assuming alpha = rank")
 
 
 def _warn_if_partly_scaled(grouped: dict[tuple[str, str, bool], dict[str, torch.Tensor]], configs: Configs) -> None:
@@ -133,8 +132,8 @@ def _warn_if_partly_scaled(grouped: dict[tuple[str, str, bool], dict[str, torch.
         if "alpha" in parts or "down" not in parts or configs.of(component).has_alpha(name):
             continue
         if not alphas[component] <= set(parts["down"].shape[:1]):
-            warn_caller(
-                f"some layers have an .alpha and others, such as {joined(component, name):.200}, have none; assuming "
+            warn_user(
+                f"some layers have an .alpha and others, such as {joined(component, name)}, have none; assuming "
                 "alpha = rank for those, as ComfyUI does, though diffusers may give them the commonest alpha"
             )
             return

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lora.errors import AdapterError, briefly, listing
+from lora.errors import AdapterError, listing
 from lora.formats.foreign import is_never_own
 from lora.formats.state_dict import Layers, assign_component
 from lora.layout import SUFFIXES, Layer, Layout
@@ -90,7 +90,6 @@ def _version(components: dict[str, Layers]) -> dict[str, str]:
     return {"lorasync.format": "2", FOLLOWS_ENTRY: json.dumps(following)} if following else {"lorasync.format": "1"}
 
 
-@briefly()
 def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
     write_whole(path, tensors, {"format": "pt", **header})
 

@@ -4,16 +4,18 @@ import sys
 
 from torch import nn
 
+from lora.errors import brief_errors, quoted
 from lora.kinds.dense import Convolution, Linear
 from lora.kinds.kind import LayerKind
 
 _kinds: list[LayerKind] = [Linear(), Convolution()]
 
 
+@brief_errors
 def register_kind(kind: LayerKind) -> None:
     """Teach every Manager in this process another kind of layer. Later registrations are asked first."""
     if not isinstance(kind, LayerKind):
-        raise TypeError(f"expected an instance of a LayerKind subclass, got {kind!r:.200}")
+        raise TypeError(f"expected an instance of a LayerKind subclass, got {quoted(kind)}")
     _kinds.insert(0, kind)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lora import fsdp
-from lora.errors import AdapterError, briefly, listing
+from lora.errors import AdapterError, listing
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
 from lora.layout import Layer, Part
@@ -22,7 +22,6 @@ _REMEMBERED = 1 << 14  # layers
 _name_of = functools.lru_cache(_REMEMBERED)(unwrapped)
 
 
-@briefly()
 def snapshot(
     model: Any,
     adapter_name: str,

@@ -5,8 +5,7 @@ import pickle
 import traceback
 from typing import Any, Self
 
-from lora.errors import brief
-from rollout.errors import shortened
+from lora.errors import brief, shortened
 
 
 class Carried(Exception):

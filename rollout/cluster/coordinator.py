@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from dataclasses import dataclass, field
 from typing import Any
 
+from lora.errors import shortened
 from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaFactory, UpdateStore
 from rollout.cluster.dispatcher import Dispatcher
@@ -17,7 +18,7 @@ from rollout.cluster.metrics import Metrics
 from rollout.cluster.replica_set import GroupTransaction, ReplicaSet
 from rollout.cluster.roster import Roster
 from rollout.cluster.sequencer import Sequencer, Stamp
-from rollout.errors import Cancelled, shortened, traceback_to_note
+from rollout.errors import Cancelled, traceback_to_note
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.job import Barrier, Job
 from rollout.runtime.state import Depth

@@ -30,7 +30,7 @@ def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
     if address is None:
         others = "no rank of this job has launched it" if _store() else "torch.distributed is not initialised"
         raise LookupError(
-            f"cannot find the engine group {name!r:.200}: this process has joined no Ray cluster, "
+            f"cannot find the engine group {name!r}: this process has joined no Ray cluster, "
             f"RAY_ADDRESS is not set, and {others}. "
             "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
         )

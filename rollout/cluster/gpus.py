@@ -60,7 +60,7 @@ def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
     shown = [one.strip() for one in (visible or "").split(",")]
     if not set(ids) <= set(shown):
         raise RuntimeError(
-            f"Ray gave this replica GPU {_listed(assigned)}, but its {visibility_variable()} is {visible!r:.200}; "
+            f"Ray gave this replica GPU {_listed(assigned)}, but its {visibility_variable()} is {visible!r}; "
             "set that before Ray starts on the node, and do not change it in a worker"
         )
     return sorted(map(shown.index, ids))
@@ -83,7 +83,7 @@ def _check_seen(index: int, what: str) -> None:
     if index >= (count := torch.cuda.device_count()):
         raise RuntimeError(
             f"{what} is cuda:{index}, but this replica's torch sees {count} GPU(s), with {visibility_variable()}="
-            f"{os.environ.get(visibility_variable())!r:.200}. Leave the device's index out to use the card "
+            f"{os.environ.get(visibility_variable())!r}. Leave the device's index out to use the card "
             "that Ray assigns, and give Ray no more GPUs than the node has"
         )
 
@@ -107,7 +107,7 @@ def _cuda_error() -> str:
     try:
         torch.cuda.init()
     except Exception as error:
-        return f"{error!s:.400}".rstrip(". \n")
+        return f"{error}".rstrip(". \n")
     return "it finds no device"
 
 

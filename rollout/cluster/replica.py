@@ -59,7 +59,7 @@ def _answering(method: Callable[..., T]) -> Callable[..., T]:
             if type(error) in (InputLost, UpdateError):
                 raise
             if isinstance(error, Exception) and hasattr(self, "_executor") and not self._executor.usable_after(error):
-                raise ReplicaDied(f"its device is unusable after {error!r:.500}") from None
+                raise ReplicaDied(f"its device is unusable after {error!r}") from None
             raise Carried.of(error) from None
 
     return answer

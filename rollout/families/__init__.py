@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lora.errors import brief_errors, quoted
 from rollout.families.ddpm import Ddpm
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family
@@ -43,10 +44,11 @@ _BUILT_IN = (
 _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
 
 
+@brief_errors
 def register_family(family: Family) -> None:
     """Add a family, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
     if not isinstance(family, Family):
-        raise TypeError(f"expected an instance of a Family subclass, got {family!r:.200}")
+        raise TypeError(f"expected an instance of a Family subclass, got {quoted(family)}")
     if not isinstance(getattr(family, "name", None), str) or not hasattr(family, "pipelines"):
         raise TypeError(f"{type(family).__name__} needs a `name`, and a tuple of class names as its `pipelines`")
     _families.pop(family.name, None)
@@ -69,7 +71,5 @@ def family_for(pipeline: Any) -> Family | None:
 
 def family_named(name: str) -> Family:
     if name not in _families:
-        raise ValueError(
-            f"the rollout is of the family {name!r:.200}, which this process lacks; call register_family first"
-        )
+        raise ValueError(f"the rollout is of the family {name!r}, which this process lacks; call register_family first")
     return _families[name]

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from lora.errors import quoted
 from rollout.errors import NoTrajectory
 from rollout.request import Request
 from rollout.sampling.schedulers import MEDIA_ALONE
@@ -68,7 +69,7 @@ def _check_field(request: Request, name: str, value: Any) -> None:
 
 def _check_attention(name: str, value: Any) -> None:
     if not isinstance(value, Mapping):
-        raise ValueError(f"{name} must be a dict, not {value!r:.200}")
+        raise ValueError(f"{name} must be a dict, not {quoted(value)}")
     others = [key for key, entry in value.items() if key != "scale" and entry is not None]
     if others:  # the scale is in the request's `scales`
-        raise NoTrajectory(f"a rollout cannot keep {others[0]!r:.200} in {name} for the trainer. {MEDIA_ALONE}")
+        raise NoTrajectory(f"a rollout cannot keep {others[0]!r} in {name} for the trainer. {MEDIA_ALONE}")

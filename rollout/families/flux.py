@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora.validation import check_bool, check_int
 from rollout.families import input_images, ip_adapter
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.input_images import Picture
 from rollout.families.packed import PackedFamily
-from rollout.request import Request, check_bool, check_int
+from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 
 _IMAGE_PROMPTS = tuple(side + name for side in ("", NEGATIVE) for name in ip_adapter.INPUTS)

@@ -11,11 +11,13 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
+from lora.errors import quoted
+from lora.validation import check_int
 from rollout.families.call_arguments import note
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Draw, Settings
 from rollout.families.packed import PackedFamily
-from rollout.request import Request, check_int
+from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 
 _IMAGE_SPACING = 10  # between one image and the next, on the first axis of positions
@@ -136,8 +138,8 @@ def _with_encoder_layers(pipeline: Any, request: Request, texts: Settings) -> Se
     inputs = request.inputs or {}
     given = texts["text_encoder_out_layers"]
     if not isinstance(given, list | tuple):
-        raise ValueError(f"text_encoder_out_layers must be a list or tuple, not {given!r:.200}")
-    layers = [check_int("text_encoder_out_layers", layer, None) for layer in given]
+        raise ValueError(f"text_encoder_out_layers must be a list or tuple, not {quoted(given)}")
+    layers = [check_int("text_encoder_out_layers", layer) for layer in given]
     if "prompt_embeds" not in inputs or (texts["guided"] and "negative_prompt_embeds" not in inputs):
         _check_layers(pipeline, layers)
     return texts | {"text_encoder_out_layers": layers}

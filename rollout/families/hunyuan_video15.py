@@ -15,11 +15,12 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
+from lora.validation import check_float
 from rollout.families import guidance
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_float
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
+from lora.validation import check_float, check_int
 from rollout.families.call_arguments import note
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Draw, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_float, check_int
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
@@ -296,7 +298,7 @@ def _perturbed_blocks(config: Any, inputs: Mapping[str, Any], on: bool) -> list[
     """Return the blocks in which spatio-temporal guidance skips self-attention."""
     given = inputs.get(_BLOCKS, [28])
     if not isinstance(given, list | tuple) or (on and not given):
-        raise ValueError(f"{_BLOCKS} must be a list of one or more blocks' numbers, not {given!r:.200}")
+        raise ValueError(f"{_BLOCKS} must be a list of one or more blocks' numbers, not {quoted(given)}")
     blocks = sorted({check_int(_BLOCKS, block, 0) for block in given})
     if not on or not config.perturbed_attn:  # LTX-2.0 cannot skip it
         return []

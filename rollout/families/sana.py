@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
+from lora.validation import check_bool
 from rollout.families import sizes
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_bool
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
@@ -104,7 +106,7 @@ def _instruction(request: Request) -> list[str]:
     stock = inspect.signature(SanaPipeline.__call__).parameters[_INSTRUCTION].default
     lines = (request.inputs or {}).get(_INSTRUCTION, stock)
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
-        raise ValueError(f"{_INSTRUCTION} must be a list of strings, or [] for none, not {lines!r:.200}")
+        raise ValueError(f"{_INSTRUCTION} must be a list of strings, or [] for none, not {quoted(lines)}")
     return list(lines)
 
 

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lora.validation import check_float, check_int
 from rollout.families import ip_adapter, sizes
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_float, check_int
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 
@@ -111,7 +112,7 @@ class Sd3(TextFamily):
         layers = sizes.numbers(request, "skip_guidance_layers")
         if not layers or not settings["guided"]:
             return {}
-        layers = sorted({check_int("skip_guidance_layers", layer, None) for layer in layers})
+        layers = sorted({check_int("skip_guidance_layers", layer) for layer in layers})
         scale, start, stop = (check_float(name, inputs.get(name, default)) for name, default in _SKIPPING.items())
         steps = request.steps
         timesteps = self.schedule(pipeline, steps, settings).timesteps

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora.validation import check_float
 from rollout.families import sizes
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.stable_diffusion import StableDiffusion
-from rollout.request import Request, check_float
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 

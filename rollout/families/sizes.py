@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from lora.errors import quoted
+from lora.validation import check_float, check_int
 from rollout.families.call_arguments import note
 from rollout.families.family import Settings
-from rollout.request import Request, check_float, check_int
+from rollout.request import Request
 
 
 def image_size(
@@ -52,7 +54,7 @@ def numbers(request: Request, name: str) -> list[Any] | None:
     if given is None:
         return None
     if not isinstance(given, list | tuple) and getattr(given, "ndim", None) != 1:
-        raise ValueError(f"{name} must be a list of numbers, not {given!r:.200}")
+        raise ValueError(f"{name} must be a list of numbers, not {quoted(given)}")
     plain = [one.item() if getattr(one, "ndim", None) == 0 else one for one in given]
     for one in plain:
         check_float(f"each of {name}", one)

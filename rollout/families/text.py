@@ -10,12 +10,13 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lora.validation import check_float, check_int
 from rollout.families import guidance, input_images, per_prompt, sizes, vae
 from rollout.families.call_arguments import note
 from rollout.families.family import Cached, Family, Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.per_prompt import of_group
-from rollout.request import Request, check_float, check_int
+from rollout.request import Request
 from rollout.sampling import invariance
 from rollout.sampling.spec import Conditioning
 

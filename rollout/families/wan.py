@@ -10,13 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lora.validation import check_float
 from rollout.families import input_images, per_prompt
 from rollout.families.call_arguments import note
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.input_images import Picture
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_float
+from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
 

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lora.validation import check_float
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Settings
 from rollout.families.guidance import NEGATIVE
 from rollout.families.text import TextFamily
-from rollout.request import Request, check_float
+from rollout.request import Request
 from rollout.sampling import invariance
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning

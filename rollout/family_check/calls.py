@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lora.errors import quoted
 from rollout.travel import map_nested
 
 
@@ -76,7 +77,7 @@ def shown(value: Any) -> str:
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         return f"a list that starts with {shown(value[0])}"
     if not isinstance(value, Tensor):
-        return f"{value!r:.100}"
+        return quoted(value)
     if value.numel() <= 4:
         return f"[{', '.join(f'{one:.6g}' for one in value.flatten().tolist())}]"
     return f"a {list(value.shape)} of mean {value.double().mean():.4g} and deviation {value.double().std():.4g}"

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from lora.errors import check_flags
+from lora.errors import brief_errors
+from lora.validation import check_flags, check_float
 from rollout.families import family_for
 from rollout.family_check import stock, training
 from rollout.family_check.subject import Subject
 from rollout.groups import frozen
-from rollout.request import Request, check_float
+from rollout.request import Request
 from rollout.runners.loading import load_pipeline
 
 
+@brief_errors
 @torch.no_grad()
 def check_family(
     pipeline: Any, request: Request, *, tolerance: float | None = None, batch_invariant: bool = True

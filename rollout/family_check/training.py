@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from lora.warning import warn_caller
+from lora.errors import warn_user
 from rollout.family_check import calls
 from rollout.family_check.subject import Subject
 from rollout.request import Request
@@ -69,7 +69,7 @@ def check_batching(subject: Subject, request: Request, tolerance: float, *, exac
         _check_mixed_steps(subject, trainer, batch, request.steps, 0.0 if exact else tolerance)
     if request.groups > 1 and not any(len(batch.group.unique()) > 1 for batch in batches):
         message = "no batch held two prompts, so mixing them up would not show; check two of one length and size too"
-        warn_caller(message)
+        warn_user(message)
 
 
 def _check_mixed_steps(subject: Subject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:

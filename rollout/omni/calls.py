@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
+from lora.errors import quoted
 from rollout import schema
 from rollout.errors import NoTrajectory
 from rollout.families import Family, call_arguments, family_named, input_images
@@ -200,7 +201,7 @@ def _split(request: Request, names: Sequence[str]) -> tuple[Request, dict[str, A
     inputs = dict(request.inputs or {})
     taken = {name: inputs.pop(name) for name in names if name in inputs}
     if not isinstance(taken.get("extra_args", {}), Mapping):
-        raise ValueError(f"extra_args must be a dict, not {taken['extra_args']!r:.200}")
+        raise ValueError(f"extra_args must be a dict, not {quoted(taken['extra_args'])}")
     return dataclasses.replace(request, inputs=inputs), taken
 
 

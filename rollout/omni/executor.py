@@ -14,7 +14,7 @@ import huggingface_hub
 import torch
 import xxhash
 
-from lora.validation import check_int
+from lora.validation import check_choice, check_int
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
@@ -348,8 +348,7 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
             'the vllm-omni back end has no dtype="auto": it takes one dtype, whatever is stored. '
             "Name that dtype, or leave it out for bfloat16"
         )
-    if config.offload not in _OFFLOADS:
-        raise ValueError(f"offload must be one of {tuple(_OFFLOADS)}, not {config.offload!r}")
+    check_choice("offload", config.offload, _OFFLOADS)
     if not importlib.util.find_spec("vllm_omni"):
         raise ImportError("the vllm-omni back end needs lorasync's `vllm` extra: vllm_omni is not installed")
     made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}

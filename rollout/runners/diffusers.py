@@ -13,11 +13,12 @@ import torch
 from lora import AdapterError
 from lora.names import components_of, denoisers_of
 from lora.placement import concrete
+from lora.validation import check_int
 from rollout import base_weights
 from rollout.config import EngineConfig
 from rollout.errors import NoTrajectory
 from rollout.families import Denoisers, family_for
-from rollout.request import Request, check_int
+from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners import pixels, shortcuts, step_caches
 from rollout.runners.baseline import Baseline

@@ -8,7 +8,6 @@ import xxhash
 from torch import nn
 
 from lora import AdapterError
-from lora.errors import briefly
 from lora.names import components_of, joined, unwrapped
 from lora.peft import layers, marks
 from lora.placement import base_tensor
@@ -51,7 +50,6 @@ class LoadedAdapters:
         self.read()
         return True
 
-    @briefly()
     def check_restated(self, asked: Scales) -> None:
         """Refuse a request that names a loaded adapter with another scale or order than it has."""
         have = {one.name: one.scale for one in self.active if one.scale}

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-from lora.warning import warn_caller
+from lora.errors import warn_user
 
 _collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("notices")
 
@@ -14,7 +14,7 @@ def warn(message: str) -> None:
     if (collected := _collected.get(None)) is not None:
         collected.append(message)
         return
-    warn_caller(message)
+    warn_user(message)
 
 
 @contextlib.contextmanager

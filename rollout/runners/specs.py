@@ -35,7 +35,7 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
 def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
     """A tail of the parent's length has the parent's steps, even if the window ends sooner than that one did."""
     if start.family != family.name:
-        raise ValueError(f"the rollout is of the family {start.family!r:.200}, and this engine's is {family.name!r}")
+        raise ValueError(f"the rollout is of the family {start.family!r}, and this engine's is {family.name!r}")
     shape = tuple(family.latent_shape(pipeline, start.settings))
     if start.latents.shape != shape:
         raise ValueError(f"the rollout is of another model: its latents are {tuple(start.latents.shape)}, not {shape}")
@@ -86,7 +86,7 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
         std = spec.sampler_at(step).std(info)
         if not isinstance(std, numbers.Real) or not 0 <= float(std) < math.inf or (std and not info.eta):
             raise ValueError(
-                f"the sampler {sampler!r} gives std={std!r:.50} at step {step}, where eta={info.eta:g}; "
+                f"the sampler {sampler!r} gives std={std!r} at step {step}, where eta={info.eta:g}; "
                 "it must be a finite number, not negative, and 0 where eta is"
             )
     return dataclasses.replace(spec, drawn_stds=tuple(map(float, spec.stds())))

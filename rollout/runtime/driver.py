@@ -19,7 +19,8 @@ from typing import Any, Self
 
 import torch
 
-from rollout.errors import Cancelled, shortened, traceback_to_note
+from lora.errors import shortened
+from rollout.errors import Cancelled, traceback_to_note
 from rollout.runtime import interrupts
 from rollout.runtime.batch import Control
 from rollout.runtime.executor import Executor, Monitor

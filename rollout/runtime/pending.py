@@ -197,7 +197,7 @@ def warned_of(rollout: Rollout) -> Rollout:
         shown = ", ".join(map(str, rows[:_SHOWN])) + (", ..." if len(rows) > _SHOWN else "")
         version = "" if first.policy.version is None else f" and version {first.policy.version}"
         warn_user(
-            f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed!s:.30}{version}. "
+            f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed}{version}. "
             f"The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
             "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged"
         )

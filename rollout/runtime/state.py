@@ -95,7 +95,7 @@ class State:
             if name in self.loaded and name not in self.adapters:
                 if entries and scale:
                     raise AdapterError(
-                        f"{name!r:.200} is loaded into the pipeline, so it is added before any pushed adapter; "
+                        f"{name!r} is loaded into the pipeline, so it is added before any pushed adapter; "
                         "name it first, or push it with update_lora instead of loading it"
                     )
                 restated.append((name, scale))

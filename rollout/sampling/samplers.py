@@ -6,6 +6,7 @@ import numbers
 import numpy as np
 from torch import Tensor
 
+from lora.errors import brief_errors, quoted
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.stepping import Sampler, Solver, StepInfo, clean_and_noise
 
@@ -88,21 +89,22 @@ BUILT_IN: dict[str, Sampler | Solver] = {"flow": Flow(), "dance": Dance(), "cps"
 _registered: dict[str, Sampler] = {}
 
 
+@brief_errors
 def register_sampler(name: str, sampler: Sampler) -> None:
     """Add a sampler, or replace yours of that name. Call it on the trainer; `launch` carries it to the replicas.
 
     They keep the one that they were launched with.
     """
     if not isinstance(name, str) or not name:
-        raise TypeError(f"expected a name and then a sampler, but the first is {name!r:.200}")
+        raise TypeError(f"expected a name and then a sampler, but the first is {name!r}")
     if not isinstance(sampler, Sampler):
-        raise TypeError(f"expected an instance of a rollout.Sampler subclass, got {sampler!r:.200}")
+        raise TypeError(f"expected an instance of a rollout.Sampler subclass, got {quoted(sampler)}")
     if name in BUILT_IN:
         raise ValueError(f"{name!r} is built in, and stored rollouts are scored by it; give yours another name")
     if not sampler.suits or not set(sampler.suits) <= {"flow", "noise"}:
-        raise ValueError(f'`suits` must be a tuple of "flow", "noise" or both, not {sampler.suits!r:.200}')
+        raise ValueError(f'`suits` must be a tuple of "flow", "noise" or both, not {quoted(sampler.suits)}')
     if not isinstance(sampler.default_eta, numbers.Real) or not 0 <= sampler.default_eta <= sampler.max_eta:
-        raise ValueError(f"default_eta must be a number from 0 to max_eta, not {sampler.default_eta!r:.200}")
+        raise ValueError(f"default_eta must be a number from 0 to max_eta, not {quoted(sampler.default_eta)}")
     _registered[name] = sampler
 
 
@@ -114,7 +116,7 @@ def sampler_named(name: str) -> Sampler | Solver:
     if isinstance(name, str) and (sampler := BUILT_IN.get(name) or _registered.get(name)):
         return sampler
     raise ValueError(
-        f"unknown sampler {name!r:.200}; choose from {[*BUILT_IN, *_registered]}. For one of your own, call "
+        f"unknown sampler {name!r}; choose from {[*BUILT_IN, *_registered]}. For one of your own, call "
         "register_sampler in each process that uses it, and before launch"
     )
 

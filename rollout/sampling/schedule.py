@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lora.errors import quoted
+from lora.errors import brief_errors, quoted
 from rollout.sampling import schedulers
 
 
+@brief_errors
 @dataclass(frozen=True)
 class Schedule:
     """`sigmas` has one more entry than `timesteps`. σ is the noise's weight in a latent, √(1 − ᾱ) for noise models."""

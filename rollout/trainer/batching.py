@@ -67,8 +67,8 @@ def batches_of(
         if unlike != [_SHAPES] or not agrees:
             name = unlike[0]
             raise ValueError(
-                f"samples {rows[0]} and {rows[place]} cannot share a batch, as they differ in {name:.200}: "
-                f"{first.get(name)!r:.200} and {other.get(name)!r:.200}. Every rank must call this model as "
+                f"samples {rows[0]} and {rows[place]} cannot share a batch, as they differ in {name}: "
+                f"{first.get(name)!r} and {other.get(name)!r}. Every rank must call this model as "
                 "often as the others, so replay each kind in a call of its own"
             )
     idle = most_among_ranks(denoisers, len(parts)) - len(parts) if agrees else 0

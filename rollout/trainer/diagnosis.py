@@ -8,6 +8,7 @@ import torch
 
 from lora import fsdp
 from lora.compare import largest_gap
+from lora.errors import brief_errors
 from lora.peft import marks
 from rollout.families import Denoisers
 from rollout.policy import Base, Policy
@@ -32,6 +33,7 @@ class Diagnosis:
         return "\n- ".join([f"replay differs by up to {self.gap:.2g}{scope}:", *self.causes])
 
 
+@brief_errors
 @torch.no_grad()
 def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     """Replay the whole rollout and compare the trainer's weights, adapter and settings with the engine's.

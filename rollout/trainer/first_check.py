@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from lora.compare import largest_gap
+from lora.errors import warn_user
 from lora.peft import layers, marks
-from lora.warning import warn_caller
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
 from rollout.policy import Applied
@@ -203,7 +203,7 @@ class FirstCheck:
             if self._on_mismatch == "raise":
                 raise ReplayMismatch("\n".join(lines) + '. To train on regardless, pass on_mismatch="warn"')
             self._settle(_Outcome.WARNED)
-        warn_caller("\n".join(lines), ReplayMismatch)
+        warn_user("\n".join(lines), ReplayMismatch)
 
     def _settle(self, outcome: _Outcome) -> None:
         outcomes = self._history.outcomes

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from lora.errors import check_flags, quoted
-from lora.warning import warn_caller
+from lora.errors import brief_errors, quoted, warn_user
+from lora.validation import check_choice, check_flags
 from rollout.families import Denoisers, family_named
 from rollout.indexing import columns_of, rows_of
 from rollout.result import Rollout, finite_among, samples_of
@@ -51,6 +51,7 @@ def replay(
     guidance: Guidance = ...,
     on_mismatch: OnMismatch = ...,
 ) -> Replayed: ...
+@brief_errors
 def replay(
     pipeline: Any,
     rollout: Rollout,
@@ -77,8 +78,7 @@ def replay(
     """
     check_flags(moments=moments, rebatch=rebatch)
     check_call(rollout, guidance)
-    if on_mismatch not in ("raise", "warn"):
-        raise ValueError(f"on_mismatch must be 'raise' or 'warn', not {quoted(on_mismatch)}")
+    check_choice("on_mismatch", on_mismatch, ("raise", "warn"))
     width = rollout.log_probs.shape[1]
     rows = rows_of(slice(None) if samples is None else samples, len(rollout))
     denoisers = denoisers_for(pipeline, rollout, rows)
@@ -119,6 +119,7 @@ def replay(
     return Replayed(log_probs, means, denoisers.upload(rollout.stds[rows].gather(1, cells)))
 
 
+@brief_errors
 def predict(
     pipeline: Any,
     rollout: Rollout,
@@ -181,10 +182,9 @@ def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:
 def check_call(rollout: Any, guidance: str = "full") -> None:
     if not isinstance(rollout, Rollout):
         raise TypeError(f"expected a model and then a rollout.Rollout, but the second is a {type(rollout).__name__}")
-    if guidance not in ("full", "detached", "off"):
-        raise ValueError(f"guidance must be 'full', 'detached' or 'off', not {quoted(guidance)}")
+    check_choice("guidance", guidance, ("full", "detached", "off"))
 
 
 def _warn_of_dropout(denoisers: Denoisers) -> None:
     for cause in causes.dropout(denoisers):
-        warn_caller(cause)
+        warn_user(cause)

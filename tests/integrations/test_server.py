@@ -280,7 +280,7 @@ def test_it_sleeps_only_if_configured_to(serve, run):
         ("sd35", {
             r"no ids for \['t5'\]": {"extra_prompt_ids": {"clip": [0, 1]}},
             "token id -1 is not among .* of T5": {"extra_prompt_ids": {"clip": [0, 1], "t5": [-1]}},
-            "sde_type must be one of": {"sampling_params": PARAMS | {"sde_type": "ode"}},
+            "sde_type must be '": {"sampling_params": PARAMS | {"sde_type": "ode"}},
         }),
     ],
 )  # fmt: skip

@@ -119,7 +119,7 @@ class WeightsCheckpoints:
         try:
             return self.current.verified() if self.current else None
         except DAMAGE as error:
-            raise UpdateError(f"the newest checkpoint in {self.folder} cannot be used: {error!s:.500}") from None
+            raise UpdateError(f"the newest checkpoint in {self.folder} cannot be used: {error}") from None
 
     def draft(self, update: WeightsUpdate, base: BaseRecord | None) -> "WeightsDraft":
         """Of the sum with `update`, whose tensors have the engine's own names."""
@@ -175,7 +175,7 @@ class WeightsDraft(Draft):
                     sources[path] = entries
             except DAMAGE as error:
                 raise UpdateError(
-                    f"its earlier file {path.name} is lost ({error!s:.200}). Push these with it:{listing(names, 4)}"
+                    f"its earlier file {path.name} is lost ({error}). Push these with it:{listing(names, 4)}"
                 ) from None
         self._write(plan.carried, earlier._replace(files=sources).opened())
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora.validation import check_float, check_int
+from lora.errors import quoted
+from lora.validation import check_choice, check_float, check_int
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.sampling.samplers import sampler_named
@@ -39,18 +40,16 @@ def request_for(params: Params, **arguments: Any) -> Request:
     """`arguments` are the family's. A `ValueError` names a parameter that cannot be honoured."""
     for name, neutral in _NEUTRAL.items():
         if params.get(name) not in (None, neutral):
-            raise ValueError(f"{name}={params[name]!r:.200} is not supported; leave it at {neutral!r}")
-    if _output_type(params) not in _OUTPUT_TYPES:
-        raise ValueError(f"output_type must be one of {list(_OUTPUT_TYPES)}, not {params['output_type']!r:.200}")
+            raise ValueError(f"{name}={quoted(params[name])} is not supported; leave it at {neutral!r}")
+    check_choice("output_type", _output_type(params), _OUTPUT_TYPES)
     sde_type = params.get("sde_type") or "sde"
-    if sde_type not in _SDE_TYPES:
-        raise ValueError(f"sde_type must be one of {list(_SDE_TYPES)}, not {sde_type!r:.200}")
+    check_choice("sde_type", sde_type, _SDE_TYPES)
     sampler = _SDE_TYPES[sde_type]
     eta = check_float("noise_level", params.get("noise_level"))
     if not 0 <= eta <= (most := sampler_named(sampler).max_eta):
         raise ValueError(f"noise_level must be from 0 to {most:g} with sde_type={sde_type}, not {eta}")
     steps = check_int("num_inference_steps", params.get("num_inference_steps"), 1)
-    seed = secrets.randbits(63) if params.get("seed") is None else check_int("seed", params["seed"], None)
+    seed = secrets.randbits(63) if params.get("seed") is None else check_int("seed", params["seed"])
     return Request(
         steps=steps,
         seed=seed,
@@ -99,7 +98,7 @@ def _window(params: Params, steps: int, seed: int) -> tuple[int, int]:
     size = check_int("sde_window_size", params["sde_window_size"], 1)
     edges = params.get("sde_window_range") or _DEFAULT_RANGE
     if not hasattr(edges, "__len__") or len(edges) != 2:
-        raise ValueError(f"sde_window_range must be [first, end], not {edges!r:.200}")
+        raise ValueError(f"sde_window_range must be [first, end], not {quoted(edges)}")
     first, end = (check_int("sde_window_range", edge, 0) for edge in edges)
     if not first + size <= end <= steps:
         raise ValueError(

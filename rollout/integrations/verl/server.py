@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lora.errors import quoted
 from rollout.engine import Engine
 from rollout.errors import Cancelled
 from rollout.families import register_family
@@ -113,7 +114,7 @@ class Server:
     async def collective_rpc(self, method: str, kwargs: Mapping[str, Any]) -> None:
         """How VeRL-Omni gives a standalone replica the config of the tensors that it is about to broadcast."""
         if method != "set_pending_lora_peft_config":
-            raise NotImplementedError(f"{NAME} has no worker method {method!r:.200}")
+            raise NotImplementedError(f"{NAME} has no worker method {quoted(method)}")
         self._peft_config = kwargs["peft_config"]
 
     async def announced_config(self) -> Mapping[str, Any] | None:

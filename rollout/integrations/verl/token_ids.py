@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from lora.errors import quoted
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family, Settings
 from rollout.families.qwen_image import QwenImage
@@ -136,7 +137,7 @@ def _by_encoder(name: str, prompt: Prompt) -> list[str]:
 def _written(name: str, ids: Any) -> str:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(listed, list | tuple) or not listed or not all(type(one) is int for one in listed):
-        raise ValueError(f"{name} must be a flat list of one or more token ids, not {ids!r:.200}")
+        raise ValueError(f"{name} must be a flat list of one or more token ids, not {quoted(ids)}")
     return " ".join(map(str, listed))
 
 

@@ -130,7 +130,7 @@ class Plan:
             return str(error)
         if isinstance(error, KeyError) or "no module or parameter named" in str(error):
             return self._why_unknown(entry)
-        return f"the model's load_weights does not take it with the shape {list(entry.shape)} ({error!r:.200})"
+        return f"the model's load_weights does not take it with the shape {list(entry.shape)} ({error!r})"
 
     def _why_unknown(self, entry: Entry) -> str:
         return why_unknown(entry, self._components, self._denoiser or "model")
