@@ -14,7 +14,7 @@ from benchmarks.forked import GROUP, STEPS, TOKENS, WINDOW
 from benchmarks.timing import Row, interleave
 from rollout.backends import start_executor
 from rollout.config import EngineConfig
-from rollout.runtime.batch import Control, GenerateCall, Rows, Share, Work
+from rollout.runtime.batch import BatchRows, Control, GenerateCall, Share, Work
 from rollout.runtime.executor import Executor
 from rollout.runtime.updates import take_update_here
 
@@ -36,7 +36,7 @@ def _directly(executor: Executor, request: rollout.Request) -> object:
     call, stack = GenerateCall.of(request, None), executor.state.resolve(request.scales, None)
     control = Control({call.ticket.call}, set())
     _, inputs = executor.prepare(request, Share(call.ticket, call.samples, request.size, stack), control)
-    rows = Rows(call.ticket.call, 0, call.samples, request.group_size)
+    rows = BatchRows(call.ticket.call, 0, call.samples, request.group_size)
     return executor.run(Work([[rows]], stack), inputs, control)
 
 

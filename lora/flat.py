@@ -38,7 +38,7 @@ _EXPONENTS = {
 _spare: deque[mmap.mmap] = deque(maxlen=1)
 
 
-class Chunk(NamedTuple):
+class CacheBlock(NamedTuple):
     """A piece of a buffer that fits a processor's cache, and what is copied into it."""
 
     dtype: str
@@ -166,9 +166,9 @@ def _bits_of(tensor: torch.Tensor) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=16)
-def _chunks_of(layout: Layout) -> list[Chunk]:
+def _chunks_of(layout: Layout) -> list[CacheBlock]:
     by_dtype = {
-        dtype: [Chunk(dtype, at, min(at + _CHUNK_BYTES, stop), [], []) for at in range(start, stop, _CHUNK_BYTES)]
+        dtype: [CacheBlock(dtype, at, min(at + _CHUNK_BYTES, stop), [], []) for at in range(start, stop, _CHUNK_BYTES)]
         for dtype, (start, stop) in layout.spans.items()
     }
     for number, (_, part, start, nbytes) in enumerate(layout.extents):
@@ -187,7 +187,7 @@ def _chunks_of(layout: Layout) -> list[Chunk]:
     return [chunk for chunks in by_dtype.values() for chunk in chunks]
 
 
-def _fill(data: np.ndarray, chunk: Chunk, sources: Sequence[np.ndarray]) -> None:
+def _fill(data: np.ndarray, chunk: CacheBlock, sources: Sequence[np.ndarray]) -> None:
     values = data[chunk.start : chunk.stop].view("int16" if chunk.dtype == "bfloat16" else chunk.dtype)
     for number, elements, places in chunk.copies:
         values[places] = sources[number][elements]

@@ -11,7 +11,7 @@ from torch import nn
 from lora.names import modules_in
 
 
-class Shard(NamedTuple):
+class ShardedParameter(NamedTuple):
     """One parameter of a sharded model, whether or not it is gathered just now."""
 
     local: torch.Tensor  # this rank's part, perhaps empty
@@ -20,7 +20,7 @@ class Shard(NamedTuple):
     trained: bool
 
 
-Shards = dict[tuple[nn.Module, str], Shard]
+Shards = dict[tuple[nn.Module, str], ShardedParameter]
 
 
 def shards_of(model: nn.Module) -> Shards:
@@ -31,7 +31,7 @@ def shards_of(model: nn.Module) -> Shards:
         for parameter in _parameters_of(unit):
             tensor, owner = parameter.sharded_param, parameter._module_info
             narrowed = param_dtype(unit) if tensor.is_floating_point() else None
-            shard = Shard(tensor.detach().to_local(), tensor, narrowed or tensor.dtype, tensor.requires_grad)
+            shard = ShardedParameter(tensor.detach().to_local(), tensor, narrowed or tensor.dtype, tensor.requires_grad)
             shards[owner.module, owner.param_name] = shard
             shards |= dict.fromkeys(zip(owner.shared_modules, owner.shared_param_names, strict=True), shard)
     for unit in first:
@@ -42,7 +42,9 @@ def shards_of(model: nn.Module) -> Shards:
         for number, (owner, place) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
             part = local.narrow(0, place.offset_in_shard, place.numel_in_shard) if place.in_shard else local[:0]
             trained = (flat._params[number] if flat._params else flat).requires_grad
-            shards[owner.module, owner.param_name] = Shard(part, None, param_dtype(unit) or part.dtype, trained)
+            shards[owner.module, owner.param_name] = ShardedParameter(
+                part, None, param_dtype(unit) or part.dtype, trained
+            )
         for tied in flat._shared_param_infos:
             shards[tied.module, tied.param_name] = shards[tied.prim_module, tied.prim_param_name]
     return shards

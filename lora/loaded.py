@@ -11,7 +11,7 @@ import torch
 from lora import flat
 from lora.binding.binding import Binding, HookKey
 from lora.binding.cutting import cut
-from lora.binding.plan import Plan
+from lora.binding.plan import BindingPlan
 from lora.layout import Layer
 from lora.weights import LoraWeights, Strength
 
@@ -28,7 +28,7 @@ class _Gains(NamedTuple):
 class LoadedAdapter:
     """A manager's own copy of an adapter: one arena, a copy of the whole buffer, on each device that needs it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BindingPlan) -> None:
         self.plan = plan
         self.loras: dict[HookKey, tuple[LoraWeights, ...]] = {}
         self.offloaded = True
@@ -75,7 +75,7 @@ class LoadedAdapter:
         """Put the bytes where the layers compute, given each component's device. Arenas already there are kept."""
         self._place(self._any_arena(), devices, self._arenas)
 
-    def replan(self, plan: Plan, devices: Mapping[str, torch.device]) -> None:
+    def replan(self, plan: BindingPlan, devices: Mapping[str, torch.device]) -> None:
         """Take another plan for the same layout. If that fails, the old one stands."""
         old, self.plan = self.plan, plan
         try:

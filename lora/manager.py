@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lora.adapter import Adapter, Zeros, buffer_in, layout_in
-from lora.binding.plan import Plan, Planner
+from lora.binding.plan import BindingPlan, Planner
 from lora.errors import AdapterError, brief_errors, listing, quoted, warn_user
 from lora.hooks.call_stack import never_compiled
 from lora.hooks.hook import ForwardContext, LoraHook
@@ -19,7 +19,7 @@ from lora.packing import Packing
 from lora.placement import concrete, execution_device
 from lora.tree_changes import TreeWatcher
 from lora.validation import check_flags, check_int
-from lora.wiring import Wiring
+from lora.wiring import HookSet
 
 
 @brief_errors
@@ -52,7 +52,7 @@ class Manager:
         self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first
         self._pinned: set[str] = set()
         self._stack: dict[str, float] = {}  # the active ones and their scales, in the order in which they are added
-        self._wiring = Wiring(ForwardContext(fused, self._follow))
+        self._wiring = HookSet(ForwardContext(fused, self._follow))
         self._tree = TreeWatcher(self._after_fusing, lambda: self._catch_up(self._stack))
 
     @property
@@ -187,7 +187,7 @@ class Manager:
             raise
         self._adapters.move_to_end(name)
 
-    def _plan(self, adapter: Adapter) -> Plan:
+    def _plan(self, adapter: Adapter) -> BindingPlan:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
         layout, roots, planner = layout_in(adapter), components_of(self._model), self._planner()
@@ -297,14 +297,14 @@ def _checked_scale(name: str, own: Any, shared: Any) -> float:
     raise AdapterError(f"the scale must be finite, not {quoted(given)}, for {name!r}")
 
 
-def _warn_of_unadapted(plan: Plan, adapter: Adapter) -> None:
+def _warn_of_unadapted(plan: BindingPlan, adapter: Adapter) -> None:
     """Training leaves B at zero in such a layer, so one that is not has come from elsewhere."""
     zeros = Zeros(adapter)
     if paths := [plan.layout.layers[number].path for number in plan.unadapted if not zeros.untrained(number)]:
         warn_user(f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}")
 
 
-def plan_for(manager: Manager, adapter: Adapter) -> Plan:
+def plan_for(manager: Manager, adapter: Adapter) -> BindingPlan:
     """Where `manager.add` would bind the adapter. It changes nothing, and may run beside a forward pass."""
     return manager._plan(adapter)
 

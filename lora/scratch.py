@@ -17,7 +17,7 @@ from lora.hooks.layer import LayerHook
 from lora.wiring import PassCheck
 
 
-class Scratch:
+class FoldedModel:
     """Makes and holds the second model's modules. Call `free` when the adapters change.
 
     Before each weight is folded, `may_keep` is asked with the bytes that would then be held in all.

@@ -9,16 +9,16 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lora.binding.binding import Binding, HookKey
-from lora.binding.plan import Plan
+from lora.binding.plan import BindingPlan
 from lora.errors import AdapterError, listing
 from lora.hooks import call_stack
-from lora.hooks.hook import ForwardContext, LoraHook, Place
+from lora.hooks.hook import ForwardContext, HookSite, LoraHook
 from lora.hooks.layer import LayerHook
 from lora.loaded import LoadedAdapter
 from lora.weights import LoraWeights
 
 
-class Wiring:
+class HookSet:
     """All the hooks of one manager."""
 
     def __init__(self, context: ForwardContext) -> None:
@@ -33,7 +33,7 @@ class Wiring:
         wanted = set(modules)
         return any(module in wanted for module, _ in self._hooks)
 
-    def attach(self, plans: Sequence[Plan]) -> None:
+    def attach(self, plans: Sequence[BindingPlan]) -> None:
         """Give every module that a plan reaches a hook, and no other. All are left idle."""
         self.switch(())
         bindings: dict[HookKey, tuple[Binding, nn.Module]] = {}
@@ -70,7 +70,7 @@ class Wiring:
         for key, (binding, root) in bindings.items():
             if key not in self._hooks:
                 called, hook_class = key
-                place = Place(root, binding.component, binding.path, binding.module, called, binding.kind)
+                place = HookSite(root, binding.component, binding.path, binding.module, called, binding.kind)
                 self._hooks[key] = hook_class(place, self._context)
                 noticed &= self._hooks[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:

@@ -80,7 +80,7 @@ def base_tensors(components: Mapping[str, nn.Module], *, aliases: bool = False) 
     module, the version that a forward pass uses is listed, under the original's name.
     """
     for component, root in components.items():
-        sharded: dict[nn.Module, dict[str, fsdp.Shard]] = {}
+        sharded: dict[nn.Module, dict[str, fsdp.ShardedParameter]] = {}
         for (module, name), shard in fsdp.shards_of(root).items():
             sharded.setdefault(module, {})[name] = shard
         idle: set[str] = set()
@@ -99,7 +99,7 @@ def innermost(denoiser: nn.Module) -> nn.Module:
     return next(models, denoiser)
 
 
-def _own_tensors(path: str, module: nn.Module, shards: Mapping[str, fsdp.Shard]) -> Iterator[BaseTensor]:
+def _own_tensors(path: str, module: nn.Module, shards: Mapping[str, fsdp.ShardedParameter]) -> Iterator[BaseTensor]:
     own: dict[str, Any] = {}
     module._save_to_state_dict(own, "", keep_vars=True)  # which has a quantised layer's scales too
     for name, shard in shards.items():

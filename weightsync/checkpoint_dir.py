@@ -18,7 +18,7 @@ from weightsync.checkpoints import Checkpoints, Draft, beside_a_writer, files_in
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairings
 from weightsync.update import Update
-from weightsync.versions import Receipt, Stamp
+from weightsync.versions import Receipt, VersionId
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.update import WeightsUpdate
 
@@ -73,7 +73,7 @@ class CheckpointDir:
 
     def draft(self, update: Update | WeightsUpdate, abandoned: Sequence[str] = ()) -> "Push":
         """Write an update where no reader sees it yet. Publishing it sets aside the `abandoned` adapters."""
-        stamp = Stamp(update.version, update.digest)
+        stamp = VersionId(update.version, update.digest)
         for name in abandoned:
             self._may_write(self.checkpoints.folder(name))
         store: Any

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from lora.errors import warn_user
 from weightsync.checkpoints import DAMAGE, flush, read_manifest
 from weightsync.errors import UpdateError
-from weightsync.versions import Stamp
+from weightsync.versions import VersionId
 
 FORMAT = 1
 FILE = "pairings.json"
@@ -17,8 +17,8 @@ FILE = "pairings.json"
 class Pairing(NamedTuple):
     """What was served after a push of one of the two."""
 
-    weights: Stamp | None
-    adapter: Stamp
+    weights: VersionId | None
+    adapter: VersionId
     pushed: str  # the name of one of those fields
     halfway: bool = False  # the trainer had the other's next version already, and had yet to push it
 
@@ -33,22 +33,22 @@ History = tuple[Pairing, ...]  # one adapter's, oldest first
 class Pairings(NamedTuple):
     """What a writer serves, and has served."""
 
-    weights: Stamp | None
+    weights: VersionId | None
     histories: Mapping[str, History]
 
     @property
-    def adapters(self) -> dict[str, Stamp]:
+    def adapters(self) -> dict[str, VersionId]:
         return {name: history[-1].adapter for name, history in self.histories.items()}
 
     @property
     def is_halfway(self) -> bool:
         return any(history[-1].halfway for history in self.histories.values())
 
-    def with_adapter(self, name: str, adapter: Stamp) -> Self:
+    def with_adapter(self, name: str, adapter: VersionId) -> Self:
         history = _followed(self.histories.get(name, ()), Pairing(self.weights, adapter, "adapter"))
         return self._replace(histories={**self.histories, name: history})
 
-    def with_weights(self, weights: Stamp) -> Self:
+    def with_weights(self, weights: VersionId) -> Self:
         histories = {
             name: _followed(history, Pairing(weights, history[-1].adapter, "weights"))
             for name, history in self.histories.items()
@@ -76,17 +76,17 @@ def resumable(history: History, weights: Sequence[int], adapter: Sequence[int]) 
     pairings = [one for one in history if not one.halfway]
     knows_adapter = any(one.adapter.version == adapter[0] for one in history)
     if not weights and not knows_adapter:
-        pairings += [Pairing(None, Stamp(version, None), "adapter") for version in adapter]
+        pairings += [Pairing(None, VersionId(version, None), "adapter") for version in adapter]
     elif weights and not (knows_adapter and any(_version(one.weights) == weights[0] for one in history)):
         numbers = [(weights[0], adapter[0]), *((version, version) for version in set(weights) & set(adapter))]
-        pairings += [Pairing(Stamp(first, None), Stamp(second, None), "adapter") for first, second in numbers]
+        pairings += [Pairing(VersionId(first, None), VersionId(second, None), "adapter") for first, second in numbers]
     found: dict[int | None, list[Pairing]] = {}
     for one in pairings:
         found.setdefault(_version(one.weights), []).append(one)
     return found
 
 
-def resumed(history: History, weights: Stamp | None, adapter: Stamp) -> History:
+def resumed(history: History, weights: VersionId | None, adapter: VersionId) -> History:
     """The history up to where these two were served."""
     for place in reversed(range(len(history))):
         one = history[place]
@@ -153,14 +153,14 @@ def _rewinds_alone(history: History, new: Pairing) -> bool:
     return False
 
 
-def _version(stamp: Stamp | None) -> int | None:
+def _version(stamp: VersionId | None) -> int | None:
     return stamp.version if stamp else None
 
 
-def _number(stamp: Stamp | None) -> int:
+def _number(stamp: VersionId | None) -> int:
     return stamp.version if stamp else -1
 
 
 def _decoded(row: Mapping[str, Any]) -> Pairing:
-    weights = None if row["weights"] is None else Stamp(*row["weights"])
-    return Pairing(weights, Stamp(*row["adapter"]), row["pushed"], row["halfway"])
+    weights = None if row["weights"] is None else VersionId(*row["weights"])
+    return Pairing(weights, VersionId(*row["adapter"]), row["pushed"], row["halfway"])

@@ -10,18 +10,18 @@ from weightsync.checkpoints import Checkpoint, Checkpoints, all_damaged, manifes
 from weightsync.errors import UpdateError
 from weightsync.pairings import Pairing, Pairings
 from weightsync.update import Update
-from weightsync.versions import POLICY, Stamp
+from weightsync.versions import POLICY, VersionId
 from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.update import WeightsUpdate
 
 
-class Chosen(NamedTuple):
+class ResumePoint(NamedTuple):
     weights: Checkpoint[WeightsUpdate] | None
     adapters: list[Checkpoint[Update]]
     served: Pairings
 
 
-def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
+def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> ResumePoint:
     """Choose the versions to resume. Raises `UpdateError` if there are some, and none that go together."""
     versions = store.versions()
     adapters = {name: list(manifests_in(checkpoints.folder(name))) for name in checkpoints.names()}
@@ -42,7 +42,7 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
             newest = {name: own[0] for name, own in adapters.items()}
             _warn_if_behind(checkpoints.root, stamp.version, versions[0], found, newest)
         served = {name: pairings.resumed(histories.get(name, ()), stamp, _stamp(one)) for name, one in found.items()}
-        return Chosen(weights, list(found.values()), Pairings(stamp, served))
+        return ResumePoint(weights, list(found.values()), Pairings(stamp, served))
     if not (adapters and (versions or histories)):
         raise all_damaged(lacking)
     raise UpdateError(
@@ -54,7 +54,10 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> Chosen:
 
 
 def _adapters_for(
-    checkpoints: Checkpoints, weights: Stamp | None, allowed: Mapping[str, Sequence[Pairing]], policies: Sequence[int]
+    checkpoints: Checkpoints,
+    weights: VersionId | None,
+    allowed: Mapping[str, Sequence[Pairing]],
+    policies: Sequence[int],
 ) -> dict[str, Checkpoint[Update]]:
     """Return each adapter that has a whole version to go with these weights. `policies` are the policy's on disk.
 
@@ -80,10 +83,10 @@ def _adapters_for(
 
 
 def _adapter_for(
-    checkpoints: Checkpoints, name: str, weights: Stamp | None, allowed: Sequence[Pairing]
+    checkpoints: Checkpoints, name: str, weights: VersionId | None, allowed: Sequence[Pairing]
 ) -> Checkpoint[Update] | None:
     """The newest whole version that went with these weights. `allowed` has the pairings with their number."""
-    stamps: dict[int, list[Stamp]] = {}
+    stamps: dict[int, list[VersionId]] = {}
     for one in allowed:
         if not (one.weights and weights) or one.weights.describes(weights):
             stamps.setdefault(one.adapter.version, []).append(one.adapter)
@@ -105,5 +108,5 @@ def _warn_if_behind(
         )
 
 
-def _stamp(checkpoint: Checkpoint[Update] | Checkpoint[WeightsUpdate]) -> Stamp:
-    return Stamp(checkpoint.update.version, checkpoint.update.digest)
+def _stamp(checkpoint: Checkpoint[Update] | Checkpoint[WeightsUpdate]) -> VersionId:
+    return VersionId(checkpoint.update.version, checkpoint.update.digest)

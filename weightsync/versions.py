@@ -44,13 +44,13 @@ class Header(NamedTuple):
         return f"version {self.version} of " + ("the weights" if self.is_weights else f"{self.name!r}")
 
 
-class Stamp(NamedTuple):
+class VersionId(NamedTuple):
     """One version of an adapter, or of the weights."""
 
     version: int
     digest: str | None  # None where only the number is known
 
-    def describes(self, other: "Stamp") -> bool:
+    def describes(self, other: "VersionId") -> bool:
         return self.version == other.version and self.digest in (None, other.digest)
 
 
@@ -64,7 +64,7 @@ class Versions:
 
     def __init__(self) -> None:
         # Removing an adapter does not clear its entry: a restarted trainer's old version is stale all the same.
-        self._latest: dict[tuple[str, bool], Stamp] = {}
+        self._latest: dict[tuple[str, bool], VersionId] = {}
         self.abandoned: set[str] = set()  # the adapters of a run that the policy has been rewound from
         # The latest version of the policy that each other adapter can have been made from: the first pushed after it.
         self._made_by: dict[str, float] = {}
@@ -107,7 +107,7 @@ class Versions:
         """Note an update that has been committed."""
         if receipt.version is None:
             return
-        key, stamp = (receipt.name, receipt.is_weights), Stamp(receipt.version, receipt.digest)
+        key, stamp = (receipt.name, receipt.is_weights), VersionId(receipt.version, receipt.digest)
         previous = self._latest.get(key)
         if receipt.name == POLICY and stamp != previous:
             self.abandoned.update(self.abandoned_by(receipt))
@@ -118,7 +118,7 @@ class Versions:
             self._record_beside_policy(receipt.name, stamp, previous)
         self._latest[key] = stamp
 
-    def _record_beside_policy(self, name: str, stamp: Stamp, previous: Stamp | None) -> None:
+    def _record_beside_policy(self, name: str, stamp: VersionId, previous: VersionId | None) -> None:
         self.abandoned.discard(name)
         self._since_policy[name] = previous is not None and stamp.version <= previous.version
         if previous is None and stamp.version == 0:  # a fixed adapter, until it changes

@@ -15,7 +15,7 @@ from lora.names import DENOISERS, STAND_INS, joined
 from lora.packing import Packing
 
 
-class Choice(NamedTuple):
+class ComponentChoice(NamedTuple):
     component: str
     prefix: str = ""  # what the layers' names lack inside it
 
@@ -31,16 +31,16 @@ class Components:
             self._indexes[component] = Index(self.roots[component], self._packing)
         return self._indexes[component]
 
-    def choose(self, stated: str, layers: list[Layer], alone: bool) -> Choice | None:
+    def choose(self, stated: str, layers: list[Layer], alone: bool) -> ComponentChoice | None:
         """For the layers that state one component, or none. They are `alone` if the adapter has no others."""
         if stated and stated in self.roots:
-            return Choice(stated)
+            return ComponentChoice(stated)
         candidates = list(self._candidates(stated, alone))
         if len(candidates) < 2:
             return next(iter(candidates), None)
         found = {candidate: self._count(candidate, layers) for candidate in candidates}
         whole = [candidate for candidate, count in found.items() if count == len(layers)]
-        if len(whole) > 1 and whole[0] != Choice(""):
+        if len(whole) > 1 and whole[0] != ComponentChoice(""):
             whole = [candidate for candidate in whole if self._shapes_fit(candidate, layers)] or whole[:1]
             if len(whole) > 1:
                 raise AdapterError(
@@ -49,7 +49,7 @@ class Components:
                 )
         return whole[0] if whole else max(found, key=lambda one: (found[one], _is_denoiser(one.component)))
 
-    def find(self, choice: Choice, layer: Layer) -> tuple[str, list[Destination]]:
+    def find(self, choice: ComponentChoice, layer: Layer) -> tuple[str, list[Destination]]:
         """A file for the denoiser can have layers that diffusers keeps in another component, such as a connector."""
         if destinations := locate(self.index(choice.component), layer, choice.prefix):
             return choice.component, destinations
@@ -63,26 +63,26 @@ class Components:
                 return other, destinations
         return choice.component, []
 
-    def _candidates(self, stated: str, alone: bool) -> Iterator[Choice]:
+    def _candidates(self, stated: str, alone: bool) -> Iterator[ComponentChoice]:
         if "" in self.roots:  # a lone module is whichever component the adapter is for, or contains it
             children = self.index("").root._modules
             if stated in children:
-                yield Choice("", stated)
+                yield ComponentChoice("", stated)
             elif alone or stated in ("", *DENOISERS):
-                yield Choice("")
-                yield from (Choice("", name) for name in children if name.removesuffix("_2") in DENOISERS)
+                yield ComponentChoice("")
+                yield from (ComponentChoice("", name) for name in children if name.removesuffix("_2") in DENOISERS)
         else:
             names = STAND_INS.get(stated, ()) if stated else self.roots
-            yield from (Choice(name) for name in names if name in self.roots)
+            yield from (ComponentChoice(name) for name in names if name in self.roots)
 
-    def _count(self, choice: Choice, layers: list[Layer]) -> int:
+    def _count(self, choice: ComponentChoice, layers: list[Layer]) -> int:
         """Another code base's names are for the denoiser, even where they reach a connector or fit a twin."""
         index = self.index(choice.component)
         if not _is_denoiser(choice.component):
             layers = [layer for layer in layers if not translated(index, layer, choice.prefix)]
         return sum(1 for layer in layers if locate(index, layer, choice.prefix))
 
-    def _shapes_fit(self, choice: Choice, layers: list[Layer]) -> bool:
+    def _shapes_fit(self, choice: ComponentChoice, layers: list[Layer]) -> bool:
         index = self.index(choice.component)
         try:
             for layer in layers:

@@ -9,7 +9,7 @@ from torch import nn
 
 from lora.binding.binding import BindError, Binding, Destination
 from lora.binding.checking import bindings_for
-from lora.binding.components import Choice, Components
+from lora.binding.components import ComponentChoice, Components
 from lora.binding.index import Index, has_weights
 from lora.binding.locating import hint
 from lora.errors import LISTED, AdapterError, listing
@@ -19,7 +19,7 @@ from lora.tree_changes import Link
 
 
 @dataclass(frozen=True)
-class Plan:
+class BindingPlan:
     layout: Layout
     bindings: tuple[Binding, ...]
     roots: Mapping[str, nn.Module]  # the components that it reaches, even on a rank with none of the adapted experts
@@ -43,7 +43,7 @@ class Plan:
         same_roots = all(roots.get(name) is root for name, root in self.roots.items())
         return same_roots and all(parent._modules.get(name) is child for parent, name, child in self.links)
 
-    def is_cut_like(self, other: "Plan") -> bool:
+    def is_cut_like(self, other: "BindingPlan") -> bool:
         """Whether what a rank has kept for this plan would serve the other."""
         if not self.is_partial and not other.is_partial:
             return True
@@ -58,7 +58,7 @@ class Planner:
         self._components = Components(roots, packing)
         self._allowed = allowed
 
-    def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> Plan:
+    def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> BindingPlan:
         """`is_zero` says whether the layer of that number holds nothing. It is asked of those that do not bind."""
         bindings: list[Binding] = []
         roots: dict[str, nn.Module] = {}
@@ -95,9 +95,9 @@ class Planner:
             link for binding in bindings for link in self._components.index(binding.component).links_to(binding.path)
         }
         known = frozenset(module for root in roots.values() for module in root.modules())
-        return Plan(layout, tuple(bindings), roots, tuple(links), known, frozenset(zeros), tuple(unadapted))
+        return BindingPlan(layout, tuple(bindings), roots, tuple(links), known, frozenset(zeros), tuple(unadapted))
 
-    def following(self, plan: Plan) -> Plan | None:
+    def following(self, plan: BindingPlan) -> BindingPlan | None:
         """The same bindings, if their modules have only been wrapped, moved or dropped. None if any is replaced."""
         if not plan.components <= self._components.roots.keys():
             return None
@@ -123,7 +123,7 @@ class Planner:
 
     def _with_components(
         self, layout: Layout, is_zero: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Layer, Choice | None]]:
+    ) -> Iterator[tuple[int, Layer, ComponentChoice | None]]:
         """Each layer with its number, and its component if the model has it."""
         groups: dict[str, dict[int, Layer]] = defaultdict(dict)
         for number, layer in enumerate(layout.layers):

@@ -62,8 +62,8 @@ def layers_of(
         layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
     if dialect not in ("peft", "diffusers", "plain"):
         _refuse_lost_patterns(configs, bare)
-    marked = foreign.marked([layer for layer, _ in layers], dialect, configs.is_whole)
-    return [(layer, parts) for layer, (_, parts) in zip(marked, layers, strict=True)], dialect
+    flagged = foreign.marked([layer for layer, _ in layers], dialect, configs.is_whole)
+    return [(layer, parts) for layer, (_, parts) in zip(flagged, layers, strict=True)], dialect
 
 
 def is_narrow(parts: Mapping[str, torch.Tensor]) -> bool:

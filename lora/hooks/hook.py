@@ -23,7 +23,7 @@ class ForwardContext:
     owner: uuid.UUID = field(default_factory=uuid.uuid4)  # the same in a deep copy of a hooked module
 
 
-class Place(NamedTuple):
+class HookSite(NamedTuple):
     """Where a hook goes."""
 
     root: nn.Module
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 class LoraHook:
     """One module's link to the active adapters. While `loras` is empty, the module computes as it would without."""
 
-    def __init__(self, place: Place, context: ForwardContext) -> None:
+    def __init__(self, place: HookSite, context: ForwardContext) -> None:
         self.path = place.path
         self.component = place.component
         self.module = place.module

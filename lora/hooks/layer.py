@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lora import quantised
-from lora.hooks.hook import ForwardContext, LoraHook, Place
+from lora.hooks.hook import ForwardContext, HookSite, LoraHook
 from lora.kinds.kind import LayerKind
 from lora.kinds.traits import traits_of
 from lora.layout import DTYPE_NAMES
@@ -21,7 +21,7 @@ from lora.weights import LoraWeights
 class LayerHook(LoraHook):
     """Adds the active adapters to the output of one layer."""
 
-    def __init__(self, place: Place, context: ForwardContext) -> None:
+    def __init__(self, place: HookSite, context: ForwardContext) -> None:
         super().__init__(place, context)
         assert place.kind is not None
         self.kind = place.kind

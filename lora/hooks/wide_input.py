@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from lora.hooks.hook import ForwardContext, Place
+from lora.hooks.hook import ForwardContext, HookSite
 from lora.hooks.layer import LayerHook
 from lora.weights import LoraWeights
 
@@ -16,7 +16,7 @@ WIDENING = 2
 class WideInputHook(LayerHook):
     """The layer sees its own channels, and the adapter all. Pipelines read how many to send from the config."""
 
-    def __init__(self, place: Place, context: ForwardContext) -> None:
+    def __init__(self, place: HookSite, context: ForwardContext) -> None:
         super().__init__(place, context)
         self._root = cast(Any, place.root)
         self._channels: int = self._root.config.in_channels

@@ -8,7 +8,7 @@ from typing import Any, Self
 from lora.errors import brief, shortened
 
 
-class Carried(Exception):
+class RemoteError(Exception):
     """It is plain text and bytes, and only the caller opens it."""
 
     def __init__(self, kind: str, message: str, trace: str, forms: list[bytes]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from rollout.runtime.batch import Plan, Share, Work
-from rollout.runtime.state import Depth
+from rollout.runtime.batch import BatchPlan, Share, Work
+from rollout.runtime.state import SleepDepth
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.update import AnyUpdate
@@ -20,7 +20,7 @@ class InputLost(Exception):
     """What one replica prepared went with its node before another could run it."""
 
 
-class Started(NamedTuple):
+class ReplicaInfo(NamedTuple):
     report: dict[str, Any]  # its status, and where it is
     identity: dict[str, str]
     notices: Sequence[str] = ()  # warnings for whoever is adding it
@@ -42,7 +42,7 @@ class ReplicaClient(Protocol):
     @property
     def actor(self) -> Any: ...
 
-    async def start(self, asleep: bool, founder: bool) -> Started:
+    async def start(self, asleep: bool, founder: bool) -> ReplicaInfo:
         """Load the model, with no adapter. The `founder` first reads `lora_path`, for the whole group."""
 
     async def starting_adapter(self) -> Update | None:
@@ -61,9 +61,11 @@ class ReplicaClient(Protocol):
 
     async def remove_all_but(self, names: Collection[str]) -> None: ...
 
-    async def set_depth(self, depth: Depth) -> None: ...
+    async def set_depth(self, depth: SleepDepth) -> None: ...
 
-    async def prepare(self, number: int, request: Any, share: Share, group_size: int) -> tuple[Plan, Mapping[int, Any]]:
+    async def prepare(
+        self, number: int, request: Any, share: Share, group_size: int
+    ) -> tuple[BatchPlan, Mapping[int, Any]]:
         """The plan, and for each group a ref to its inputs."""
 
     async def run(self, number: int, work: Work, inputs: Sequence[Any]) -> Sequence[Any]:

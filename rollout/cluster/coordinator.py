@@ -12,16 +12,16 @@ from lora.errors import shortened
 from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaFactory, UpdateStore
 from rollout.cluster.dispatcher import Dispatcher
-from rollout.cluster.life import Patience, Phase
+from rollout.cluster.life import Phase, Timeouts
 from rollout.cluster.membership import Membership
 from rollout.cluster.metrics import Metrics
 from rollout.cluster.replica_set import GroupTransaction, ReplicaSet
 from rollout.cluster.roster import Roster
-from rollout.cluster.sequencer import Sequencer, Stamp
+from rollout.cluster.sequencer import CallNumber, Sequencer
 from rollout.errors import Cancelled, traceback_to_note
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.job import Barrier, Job
-from rollout.runtime.state import Depth
+from rollout.runtime.state import SleepDepth
 from rollout.runtime.updates import Deadline, Pushed, take_update
 from weightsync.update import AnyUpdate
 
@@ -34,7 +34,7 @@ class GroupConfig:
     max_batch_size: int | None = None
     merges: bool = False  # requests may share batches
     asleep: bool = False
-    patience: Patience = field(default_factory=Patience)
+    patience: Timeouts = field(default_factory=Timeouts)
 
 
 class Coordinator:
@@ -53,10 +53,10 @@ class Coordinator:
         self._dispatcher = Dispatcher(self._replicas, config.max_batch_size, config.merges)
         self._membership = Membership(self._replicas, self._dispatcher, factory, self._metrics)
         self._sequencer = Sequencer()
-        self._entries: dict[Stamp, Job | Barrier] = {}
+        self._entries: dict[CallNumber, Job | Barrier] = {}
 
     async def push(
-        self, stamp: Stamp, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None
+        self, stamp: CallNumber, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None
     ) -> Pushed | Cancelled:
         """Take an update of an adapter or of weights, on all the replicas or none."""
         deadline = Deadline(timeout, asyncio.get_running_loop().time)
@@ -71,26 +71,26 @@ class Coordinator:
         phase = "update_weights" if refs.is_weights else "update_lora"
         return await self._change(stamp, phase, take, refs.name, overtake, deadline)
 
-    async def remove_lora(self, stamp: Stamp, name: str) -> Cancelled | None:
+    async def remove_lora(self, stamp: CallNumber, name: str) -> Cancelled | None:
         return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
 
-    async def sleep(self, stamp: Stamp, level: int, release_lora: bool) -> Cancelled | None:
+    async def sleep(self, stamp: CallNumber, level: int, release_lora: bool) -> Cancelled | None:
         replicas = self._replicas
         return await self._change(
             stamp, "sleep", lambda: replicas.set_depth(replicas.depth.deepened(level, release_lora))
         )
 
-    async def wake(self, stamp: Stamp) -> Cancelled | None:
-        return await self._change(stamp, "wake", lambda: self._replicas.set_depth(Depth()))
+    async def wake(self, stamp: CallNumber) -> Cancelled | None:
+        return await self._change(stamp, "wake", lambda: self._replicas.set_depth(SleepDepth()))
 
-    async def generate(self, stamp: Stamp, call: GenerateCall) -> list[Any] | Cancelled:
+    async def generate(self, stamp: CallNumber, call: GenerateCall) -> list[Any] | Cancelled:
         """A ref to each batch."""
         try:
             return [ref async for refs in self.stream(stamp, call) for ref in refs]
         except Cancelled as reason:
             return Cancelled(*reason.args)
 
-    async def stream(self, stamp: Stamp, call: GenerateCall) -> AsyncIterator[list[Any]]:
+    async def stream(self, stamp: CallNumber, call: GenerateCall) -> AsyncIterator[list[Any]]:
         """Each batch's ref, in a list of one so that Ray passes it on and does not fetch it."""
         await self._sequencer.admit(stamp)
         parts: asyncio.Queue[Any] = asyncio.Queue()
@@ -102,22 +102,22 @@ class Coordinator:
         assert job.began is not None
         self._metrics.took("generate", time.monotonic() - job.began)
 
-    async def cancel(self, stamp: Stamp) -> bool:
+    async def cancel(self, stamp: CallNumber) -> bool:
         if stamp not in self._entries:
             await self._sequencer.admitted(stamp)
         entry = self._entries.get(stamp)
         return entry is not None and self._dispatcher.cancel(entry, Cancelled("the call was cancelled"))
 
-    async def forget(self, stamp: Stamp) -> None:
+    async def forget(self, stamp: CallNumber) -> None:
         """A handle's last call. Those that it made before go on."""
         await self._sequencer.forget(stamp)
 
-    async def progress(self, stamp: Stamp) -> float:
+    async def progress(self, stamp: CallNumber) -> float:
         await asyncio.wait([spawn(self._dispatcher.refresh_progress())], timeout=_STATUS_SECONDS)
         job = self._entries.get(stamp)
         return self._dispatcher.scheduler.progress(job) if isinstance(job, Job) else 0.0
 
-    async def status(self, stamp: Stamp) -> dict[str, Any]:
+    async def status(self, stamp: CallNumber) -> dict[str, Any]:
         """It does not queue. A replica that is slow to answer shows its last memory, and the state that it is given."""
         await self._sequencer.admit(stamp)
         asked = {life: spawn(life.refresh()) for life in self._roster.lives(Phase.SERVING) if not life.unresponsive}
@@ -133,7 +133,7 @@ class Coordinator:
         return {"name": self._name, **own, **self._dispatcher.scheduler.describe(), **totals, "replicas": replicas}
 
     async def add_replicas(
-        self, stamp: Stamp, count: int, placement_group: Any, bundles: Sequence[int] | None
+        self, stamp: CallNumber, count: int, placement_group: Any, bundles: Sequence[int] | None
     ) -> list[str]:
         """Returns what the caller is to be warned of."""
         await self._sequencer.admit(stamp)
@@ -159,7 +159,7 @@ class Coordinator:
 
     async def _change(
         self,
-        stamp: Stamp,
+        stamp: CallNumber,
         phase: str,
         change: Callable[[], Awaitable[Any]],
         adapter: str | None = None,
@@ -193,7 +193,7 @@ class Coordinator:
             return Cancelled(*reason.args)
 
     @contextlib.contextmanager
-    def _entered(self, stamp: Stamp, phase: str, entry: Job | Barrier) -> Iterator[None]:
+    def _entered(self, stamp: CallNumber, phase: str, entry: Job | Barrier) -> Iterator[None]:
         """If Ray cancels the call, so is the entry, unless it is a change that has begun."""
         self._entries[stamp] = entry
         self._dispatcher.add(entry)

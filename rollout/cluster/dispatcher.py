@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout.cluster.background import spawn
 from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
-from rollout.cluster.life import Life
+from rollout.cluster.life import ReplicaProcess
 from rollout.cluster.replica_set import ReplicaSet
 from rollout.runtime.batching import MERGED_SAMPLES
 from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, Task
@@ -22,7 +22,7 @@ class Dispatcher:
         self.scheduler = Scheduler(replicas.state, max_batch_size)
         self._replicas = replicas
         self._small = (max_batch_size or MERGED_SAMPLES) if merges else 0
-        self._running: dict[Life, tuple[Task, int]] = {}  # until reported, as that decides what it does next
+        self._running: dict[ReplicaProcess, tuple[Task, int]] = {}  # until reported, as that decides what it does next
         self._rescue: asyncio.Future[None] | None = None
         self._gathering: tuple[asyncio.TimerHandle, float] | None = None  # and the time at which it must end
 
@@ -60,7 +60,7 @@ class Dispatcher:
             self._rescue = spawn(self._find_a_replica())
 
     async def refresh_progress(self) -> None:
-        async def ask(life: Life, task: Task, number: int) -> None:
+        async def ask(life: ReplicaProcess, task: Task, number: int) -> None:
             with contextlib.suppress(Exception):
                 task.progress = await life.call(lambda client: client.progress(number), aside=True)
 
@@ -80,14 +80,14 @@ class Dispatcher:
             self.scheduler.end_barrier()
             self.pump()
 
-    def _start(self, task: Task, life: Life) -> None:
+    def _start(self, task: Task, life: ReplicaProcess) -> None:
         number = next(self._replicas.numbers)
         self._running[life] = task, number
         task.on_drop = lambda: life.call(lambda client: client.drop(number, set(task.dropped)), aside=True)
         answer = life.call(lambda client: _execute(client, number, task))
         answer.add_done_callback(lambda _: self._report(life, answer))
 
-    def _report(self, life: Life, answer: "asyncio.Future[Any]") -> None:
+    def _report(self, life: ReplicaProcess, answer: "asyncio.Future[Any]") -> None:
         task, _ = self._running.pop(life)
         self._replicas.roster.notify(life)
         task.on_drop = lambda: None  # it refers to the task

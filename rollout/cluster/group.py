@@ -16,13 +16,13 @@ from lora.validation import check_flags, check_float, check_int, check_seconds
 from rollout import families
 from rollout.cluster import discovery, errands
 from rollout.cluster.coordinator import Coordinator, GroupConfig
-from rollout.cluster.life import Patience
+from rollout.cluster.life import Timeouts
 from rollout.cluster.outcome import fetch
 from rollout.cluster.placement import Placement
 from rollout.cluster.ray_replicas import RayReplicas
 from rollout.cluster.ray_store import RayStore
 from rollout.cluster.replica import ReplicaConfig
-from rollout.cluster.rooms import Rooms
+from rollout.cluster.rooms import PlacementGroups
 from rollout.cluster.submit import RayTransport
 from rollout.config import EngineConfig
 from rollout.methods import EngineMethods, Submit
@@ -137,7 +137,7 @@ def launch(
     check_flags(allow_other_base=allow_other_base, asleep=asleep)
     check_int("replicas", replicas, 1)
     placement_timeout = _seconds("placement_timeout", placement_timeout)
-    patience = Patience(
+    patience = Timeouts(
         _seconds("start_timeout", start_timeout),
         _seconds("stall_timeout", stall_timeout),
         _seconds("step_timeout", step_timeout),
@@ -164,7 +164,7 @@ def launch(
     context, this_launch = ray.get_runtime_context(), uuid.uuid4().hex
     factory = RayReplicas(
         ray.put(ReplicaConfig(engine, families.registered(), samplers.registered(), precision)),
-        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, Rooms(name, this_launch)),
+        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, PlacementGroups(name, this_launch)),
     )
     taken = shortcuts.chosen(engine, offloaded=engine.offload != "none")
     config = GroupConfig(name, engine.max_batch_size, engine.invariant or "merge" in taken, asleep, patience)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from lora.errors import brief
 from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaClient, ReplicaDied
-from rollout.cluster.life import Life, Patience, Phase
-from rollout.runtime.identity import OtherWeights
+from rollout.cluster.life import Phase, ReplicaProcess, Timeouts
+from rollout.runtime.identity import IdentityMismatch
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ _REVIVE_SECONDS = 300.0
 _CLOSE_SECONDS = 10.0
 
 
-class Terms(NamedTuple):
+class ReplicaSettings(NamedTuple):
     """What all of a group's handles have in common."""
 
-    patience: Patience
+    patience: Timeouts
     check_identity: Callable[[Mapping[str, str]], None]
     on_death: Callable[[], None]
-    on_change: Callable[[Life], None]  # as a `Life`'s, and also when one has loaded or failed
+    on_change: Callable[[ReplicaProcess], None]  # as a `ReplicaProcess`'s, and also when one has loaded or failed
 
 
 class ReplicaHandle:
@@ -35,7 +35,7 @@ class ReplicaHandle:
     """
 
     def __init__(
-        self, index: int, place: Callable[[], ReplicaClient], terms: Terms, asleep: bool, founder: bool
+        self, index: int, place: Callable[[], ReplicaClient], terms: ReplicaSettings, asleep: bool, founder: bool
     ) -> None:
         self.index = index
         self.restarts = 0
@@ -45,7 +45,7 @@ class ReplicaHandle:
         self._false_start: Exception | None = None
         self._where: dict[str, Any] = {"node": None, "host": None}
         self._revived = asyncio.Event()
-        self.life = Life(place(), terms.patience, terms.on_change)
+        self.life = ReplicaProcess(place(), terms.patience, terms.on_change)
         self._living = spawn(self._live(asleep, founder))
 
     @property
@@ -92,10 +92,10 @@ class ReplicaHandle:
         while True:
             life, self._false_start = self.life, await self._until_death(asleep, founder)
             tries = _FALSE_STARTS if life.has_served else tries - 1
-            if not tries or isinstance(self._false_start, OtherWeights):
+            if not tries or isinstance(self._false_start, IdentityMismatch):
                 await self._rest()
                 tries = 1
-            self.life = Life(self._place(), self._terms.patience, self._terms.on_change)
+            self.life = ReplicaProcess(self._place(), self._terms.patience, self._terms.on_change)
             asleep, founder = True, False  # the trainer may have the device just now
 
     async def _until_death(self, asleep: bool, founder: bool) -> Exception:

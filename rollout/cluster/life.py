@@ -24,7 +24,7 @@ _KILL_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """The seconds that a replica has for each of these."""
 
     start: float = 1800.0  # to load
@@ -39,10 +39,12 @@ class Phase(Enum):
     DEAD = auto()
 
 
-class Life:
+class ReplicaProcess:
     """`on_change` is called with it whenever it becomes free, falls behind, answers after a silence, or dies."""
 
-    def __init__(self, client: ReplicaClient, patience: Patience, on_change: Callable[["Life"], None]) -> None:
+    def __init__(
+        self, client: ReplicaClient, patience: Timeouts, on_change: Callable[["ReplicaProcess"], None]
+    ) -> None:
         self.client = client
         self.phase = Phase.LOADING
         self.has_served = False

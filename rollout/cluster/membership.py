@@ -7,8 +7,8 @@ from typing import Any
 from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaFactory, Reservation
 from rollout.cluster.dispatcher import Dispatcher
-from rollout.cluster.handle import ReplicaHandle, Terms
-from rollout.cluster.life import Life, Phase
+from rollout.cluster.handle import ReplicaHandle, ReplicaSettings
+from rollout.cluster.life import Phase, ReplicaProcess
 from rollout.cluster.metrics import Metrics
 from rollout.cluster.replica_set import ReplicaSet
 
@@ -21,7 +21,9 @@ class Membership:
     def __init__(self, replicas: ReplicaSet, dispatcher: Dispatcher, factory: ReplicaFactory, metrics: Metrics) -> None:
         self._replicas, self._dispatcher, self._factory, self._metrics = replicas, dispatcher, factory, metrics
         self._roster = replicas.roster
-        self._terms = Terms(self._roster.patience, self._roster.check_identity, metrics.restarts.inc, self._changed)
+        self._terms = ReplicaSettings(
+            self._roster.patience, self._roster.check_identity, metrics.restarts.inc, self._changed
+        )
         self._reservations: list[Reservation] = []
         self._told: set[str] = set()
         self._duties: list[asyncio.Future[None]] = []
@@ -58,7 +60,7 @@ class Membership:
     def show_gauges(self) -> None:
         self._metrics.show(self._replicas.state, [one.describe() for one in self._roster.handles])
 
-    def _changed(self, life: Life) -> None:
+    def _changed(self, life: ReplicaProcess) -> None:
         self._roster.notify(life)
         self._dispatcher.pump()
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rollout.cluster.carried import Carried
+from rollout.cluster.carried import RemoteError
 from rollout.runtime.state import State
 from weightsync import Receipt
 
@@ -47,7 +47,7 @@ class Metrics:
             self._weights_bytes.inc(nbytes)
 
     def refused(self, phase: str, error: BaseException) -> None:
-        kind = error.kind if isinstance(error, Carried) else type(error).__name__
+        kind = error.kind if isinstance(error, RemoteError) else type(error).__name__
         self._refusals.inc(tags={"phase": phase, "error": kind})
 
     def show(self, state: State, reports: Iterable[Mapping[str, Any]]) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.cluster.carried import Carried
+from rollout.cluster.carried import RemoteError
 from rollout.cluster.ray_replicas import original
-from rollout.cluster.sequencer import Stamp
+from rollout.cluster.sequencer import CallNumber
 from rollout.errors import Cancelled
 from rollout.result import Rollout
 from weightsync import UpdateError
@@ -22,7 +22,7 @@ _WAIT_SECONDS = 0.02
 @dataclass(frozen=True)
 class RemoteOutcome:
     coordinator: Any
-    stamp: Stamp
+    stamp: CallNumber
     ref: Any
     gives_refs: bool = False  # whose values are what the caller wants
 
@@ -96,7 +96,7 @@ def streamed(answers: Iterator[Any]) -> Iterator[Rollout]:
         yield from fetch(fetch(answer))
 
 
-def tell(method: Any, stamp: Stamp) -> None:
+def tell(method: Any, stamp: CallNumber) -> None:
     """Call a coordinator's method and wait for nothing. Once Ray has shut down, any use of it would start it again."""
     import ray
 
@@ -135,7 +135,7 @@ def _own_errors() -> Iterator[None]:
     except ray.exceptions.RayTaskError as error:
         cause = original(error)
         # Ray's error refers to the original, and that cycle would keep the caller's refs in the object store.
-        raise cause.opened() if isinstance(cause, Carried) else copy.copy(cause) from None
+        raise cause.opened() if isinstance(cause, RemoteError) else copy.copy(cause) from None
     except ray.exceptions.ObjectLostError as error:
         raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
     except ray.exceptions.ActorUnavailableError as error:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.cluster.rooms import Rooms, free, nodes_of
-from rollout.cluster.spreading import Seat, spread
+from rollout.cluster.rooms import PlacementGroups, free, nodes_of
+from rollout.cluster.spreading import ReplicaBundle, spread
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ class Placement:
     cpus: float
     strategy: str
     timeout: float
-    rooms: Rooms
-    _seats: list[Seat] = field(default_factory=list, init=False)
+    rooms: PlacementGroups
+    _seats: list[ReplicaBundle] = field(default_factory=list, init=False)
 
     async def reserve(
         self, count: int, group: Any, bundles: Sequence[int] | None
@@ -58,7 +58,7 @@ class Placement:
     async def _room_for(self, count: int) -> Any:
         return await self.rooms.wait_for([self._bundle] * count, self.strategy, self.timeout)
 
-    async def _spread(self, room: Any) -> list[Seat]:
+    async def _spread(self, room: Any) -> list[ReplicaBundle]:
         """In place of `room`, which it frees."""
         import ray
 
@@ -73,7 +73,7 @@ class Placement:
         except (TimeoutError, ray.exceptions.RayError):  # such as for a node that is lost meanwhile
             return []
 
-    def _leave(self, seats: Sequence[Seat]) -> None:
+    def _leave(self, seats: Sequence[ReplicaBundle]) -> None:
         for seat in seats:
             self._seats.remove(seat)
         free([seat.room for seat in seats])

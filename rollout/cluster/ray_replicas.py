@@ -9,13 +9,13 @@ from typing import Any
 
 from lora.errors import brief
 from rollout.cluster.background import spawn
-from rollout.cluster.carried import Carried
-from rollout.cluster.client import Condition, ReplicaDied, Reservation, StagedUpdate, Started
+from rollout.cluster.carried import RemoteError
+from rollout.cluster.client import Condition, ReplicaDied, ReplicaInfo, Reservation, StagedUpdate
 from rollout.cluster.errands import condition_of
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Replica
-from rollout.runtime.batch import Plan, Share, Work
-from rollout.runtime.state import Depth
+from rollout.runtime.batch import BatchPlan, Share, Work
+from rollout.runtime.state import SleepDepth
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.runtime import lent
@@ -56,7 +56,7 @@ class RayReplica:
         self._revision = revision
         self.actor = ray.remote(concurrency_groups=_LANES)(Replica).options(**options).remote()
 
-    async def start(self, asleep: bool, founder: bool) -> Started:
+    async def start(self, asleep: bool, founder: bool) -> ReplicaInfo:
         """Ray lets an actor wait for ever for a placement group that has gone."""
         import ray
 
@@ -90,10 +90,12 @@ class RayReplica:
     async def remove_all_but(self, names: Collection[str]) -> None:
         await _answer(self.actor.remove_all_but.remote(names))
 
-    async def set_depth(self, depth: Depth) -> None:
+    async def set_depth(self, depth: SleepDepth) -> None:
         await _answer(self.actor.set_depth.remote(depth))
 
-    async def prepare(self, number: int, request: Any, share: Share, group_size: int) -> tuple[Plan, Mapping[int, Any]]:
+    async def prepare(
+        self, number: int, request: Any, share: Share, group_size: int
+    ) -> tuple[BatchPlan, Mapping[int, Any]]:
         groups = list(share.members(group_size))
         size = -(-len(groups) // _BUNDLES)
         bundles = [groups[at : at + size] for at in range(0, len(groups), size)]
@@ -141,7 +143,7 @@ def original(error: BaseException) -> BaseException:
 
     while isinstance(error, ray.exceptions.RayTaskError):
         wrapper, error = error, error.cause
-        if not (isinstance(error, Carried) or hasattr(error, "__notes__")):  # the first hop knows where it happened
+        if not (isinstance(error, RemoteError) or hasattr(error, "__notes__")):  # the first hop knows where it happened
             error.add_note(brief(f"Raised in {wrapper}"))
     return error
 

@@ -13,8 +13,8 @@ import torch
 
 from rollout.backends import start_executor, starting_adapter
 from rollout.cluster import revisions
-from rollout.cluster.carried import Carried
-from rollout.cluster.client import InputLost, ReplicaDied, StagedUpdate, Started
+from rollout.cluster.carried import RemoteError
+from rollout.cluster.client import InputLost, ReplicaDied, ReplicaInfo, StagedUpdate
 from rollout.cluster.gpus import make_current, on_assigned_gpu
 from rollout.config import EngineConfig
 from rollout.families import Family, register_family
@@ -22,7 +22,7 @@ from rollout.request import Request
 from rollout.runners import notices
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Monitor
-from rollout.runtime.state import Depth
+from rollout.runtime.state import SleepDepth
 from rollout.runtime.updates import stage_on
 from rollout.sampling.precision import Precision
 from rollout.sampling.samplers import register_sampler
@@ -60,7 +60,7 @@ def _answering(method: Callable[..., T]) -> Callable[..., T]:
                 raise
             if isinstance(error, Exception) and hasattr(self, "_executor") and not self._executor.usable_after(error):
                 raise ReplicaDied(f"its device is unusable after {error!r}") from None
-            raise Carried.of(error) from None
+            raise RemoteError.of(error) from None
 
     return answer
 
@@ -83,7 +83,7 @@ class Replica:
         self._steps = 0
 
     @_answering
-    def start(self, config: ReplicaConfig, asleep: bool, founder: bool, commit: str | None = None) -> Started:
+    def start(self, config: ReplicaConfig, asleep: bool, founder: bool, commit: str | None = None) -> ReplicaInfo:
         """Apart from `__init__`, so that a failure keeps its type."""
         with notices.collecting() as collected:
             engine = on_assigned_gpu(config.engine, self._gpus)  # first, as importing diffusers asks CUDA for its cards
@@ -102,7 +102,7 @@ class Replica:
         self._monitor = Monitor(self._executor)
         where: dict[str, Any] = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
         where["revision"] = commit or revisions.cached_commit(engine)
-        return Started(where | self._monitor.status(), self._executor.identity(), collected)
+        return ReplicaInfo(where | self._monitor.status(), self._executor.identity(), collected)
 
     def starting_adapter(self) -> Update | None:
         update, self._starting = self._starting, None
@@ -148,7 +148,7 @@ class Replica:
                 self._executor.remove(name)
 
     @_answering
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         with self._monitor.changing():
             self._executor.set_depth(depth)
 

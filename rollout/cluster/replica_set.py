@@ -8,11 +8,11 @@ from typing import Any
 
 from rollout.cluster.background import spawn
 from rollout.cluster.client import ReplicaDied, StagedUpdate, StoredDraft, UpdateStore
-from rollout.cluster.life import Call, Life, Phase
+from rollout.cluster.life import Call, Phase, ReplicaProcess
 from rollout.cluster.roster import Roster
 from rollout.runtime.scheduler import ATTEMPTS
-from rollout.runtime.state import Depth, State
-from rollout.runtime.updates import Deadline, Step
+from rollout.runtime.state import SleepDepth, State
+from rollout.runtime.updates import Deadline, UpdateStep
 from weightsync import Receipt, UpdateError
 from weightsync.refs import TIMEOUT, StoreFull
 from weightsync.update import AnyUpdate
@@ -34,13 +34,13 @@ class ReplicaSet:
         self.roster, self.store = roster, store
         self.state = State()
         self.state.level = int(asleep)
-        self.depth = Depth(int(asleep))
+        self.depth = SleepDepth(int(asleep))
         self.changing = asyncio.Lock()
         self.numbers = itertools.count()  # for staged updates and for tasks
         # The group's own copy of all that it serves, for replicas that catch up. Of weights it is the updates' sum.
         self._copies: dict[Receipt, AnyUpdate] = {}
 
-    async def found(self, founder: Life) -> None:
+    async def found(self, founder: ReplicaProcess) -> None:
         """Learn what the group starts with: its pipeline's own adapters, `lora_path`, and then the checkpoints."""
         self.state.loaded = founder.report.get("loaded_adapters", [])
         if update := await founder.call(lambda client: client.starting_adapter()):
@@ -54,9 +54,9 @@ class ReplicaSet:
 
     async def at_least_one(self) -> None:
         """Returns once a replica is serving."""
-        tried: list[Life] = []
+        tried: list[ReplicaProcess] = []
 
-        async def caught_up() -> list[Life]:
+        async def caught_up() -> list[ReplicaProcess]:
             while untried := [life for life in self.roster.lives(Phase.BEHIND) if life not in tried]:
                 tried.extend(untried)
                 await asyncio.gather(*map(self.catch_up, untried))
@@ -64,7 +64,7 @@ class ReplicaSet:
 
         await self.roster.until_some(caught_up)
 
-    async def catch_up(self, life: Life) -> None:
+    async def catch_up(self, life: ReplicaProcess) -> None:
         """From whatever state it is in. It may have missed any update of weights, so it takes their whole sum."""
         if life.phase is not Phase.BEHIND:
             return
@@ -92,7 +92,9 @@ class ReplicaSet:
             self.roster.notify(life)
             self._release_on([life])  # requests may have ended meanwhile
 
-    async def stage(self, life: Life, number: int, refs: AnyUpdate, timeout: float, versioned: bool) -> StagedUpdate:
+    async def stage(
+        self, life: ReplicaProcess, number: int, refs: AnyUpdate, timeout: float, versioned: bool
+    ) -> StagedUpdate:
         aside = life.busy and not refs.is_weights  # nothing may run beside new weights
         timeout = min(timeout, self.roster.patience.step / 2)  # or it would be taken for stuck
         return await life.call(lambda client: client.stage(number, refs, timeout, versioned, aside), aside=aside)
@@ -130,11 +132,11 @@ class ReplicaSet:
         names = set(self.state.adapters)
         await _change_each(self.roster.lives(Phase.SERVING), lambda client: client.remove_all_but(names))
 
-    async def set_depth(self, depth: Depth) -> None:
+    async def set_depth(self, depth: SleepDepth) -> None:
         """On all the replicas or none."""
-        asked: list[Life] = []
+        asked: list[ReplicaProcess] = []
 
-        def ask(life: Life) -> "asyncio.Future[None]":
+        def ask(life: ReplicaProcess) -> "asyncio.Future[None]":
             asked.append(life)
             return life.call(lambda client: client.set_depth(depth))
 
@@ -150,7 +152,7 @@ class ReplicaSet:
             for life in self.roster.lives(Phase.DEAD):
                 await life.gone.wait()
 
-    async def _adopt(self, life: Life, refs: AnyUpdate, versioned: bool) -> None:
+    async def _adopt(self, life: ReplicaProcess, refs: AnyUpdate, versioned: bool) -> None:
         number = next(self.numbers)
         staged = await self.stage(life, number, refs, TIMEOUT, versioned)
         await life.call(lambda client: client.discard(number))
@@ -168,12 +170,12 @@ class ReplicaSet:
             self._copies[receipt] = stored
         return stored
 
-    def _release_on(self, lives: Sequence[Life]) -> None:
+    def _release_on(self, lives: Sequence[ReplicaProcess]) -> None:
         retired = list(self.state.retired)
         for life in lives:
             life.change(lambda client: client.release_all_but(retired))
 
-    async def _send(self, life: Life, receipt: Receipt, refs: AnyUpdate, in_use: Collection[Receipt]) -> None:
+    async def _send(self, life: ReplicaProcess, receipt: Receipt, refs: AnyUpdate, in_use: Collection[Receipt]) -> None:
         number, versioned = next(self.numbers), receipt.version is not None
         try:
             await self.stage(life, number, refs, TIMEOUT, versioned)
@@ -182,7 +184,7 @@ class ReplicaSet:
         await life.call(lambda client: client.commit(number, in_use))
 
 
-async def _change_each(lives: Sequence[Life], call: Call[None]) -> None:
+async def _change_each(lives: Sequence[ReplicaProcess], call: Call[None]) -> None:
     await asyncio.gather(*(life.change(call) for life in lives), return_exceptions=True)
 
 
@@ -195,7 +197,7 @@ class GroupTransaction:
         self.nbytes = 0
         self._replicas, self._refs, self._deadline, self._in_use = replicas, refs, deadline, in_use
         self._number = next(replicas.numbers)
-        self._lives: list[Life] = []
+        self._lives: list[ReplicaProcess] = []
         self._draft: StoredDraft | None = None
 
     async def stage(self) -> Receipt:
@@ -213,7 +215,7 @@ class GroupTransaction:
         self._receipt, self.nbytes, names = staged[0]
         self._stored = self._kept = kept.renamed(names)
         if kept.is_weights:
-            self._deadline.enter(Step.STAGING)  # summing may copy a whole model
+            self._deadline.enter(UpdateStep.STAGING)  # summing may copy a whole model
             self._kept = await self._replicas.weights_after(self._stored)
         return self._receipt
 
@@ -244,8 +246,8 @@ class GroupTransaction:
             await self._draft.withdraw()
         await self._while_there_is_time(self._on_each(lambda client: client.discard(self._number)))
 
-    async def _stage_on(self, life: Life) -> StagedUpdate:
-        self._deadline.enter(Step.STAGING)
+    async def _stage_on(self, life: ReplicaProcess) -> StagedUpdate:
+        self._deadline.enter(UpdateStep.STAGING)
         self._lives.append(life)
         return await self._replicas.stage(life, self._number, self._refs, self._deadline.to_fetch, True)
 

@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Rooms:
+class PlacementGroups:
     name: str  # the engine group's
     launch: str
 

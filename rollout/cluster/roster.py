@@ -6,25 +6,25 @@ from typing import Any, TypeVar
 
 from rollout.cluster.client import ReplicaDied
 from rollout.cluster.handle import ReplicaHandle
-from rollout.cluster.life import Life, Patience, Phase
+from rollout.cluster.life import Phase, ReplicaProcess, Timeouts
 from rollout.runtime.identity import check_identity
 
 T = TypeVar("T")
 
 
 class Roster:
-    def __init__(self, patience: Patience) -> None:
+    def __init__(self, patience: Timeouts) -> None:
         self.handles: list[ReplicaHandle] = []
         self.joining: list[ReplicaHandle] = []  # loaded, and of use to a call that is waiting for a replica
         self.patience = patience
         self._identity: Mapping[str, str] | None = None
         self._changed = asyncio.Event()
         # Kept up as replicas change, so that handing out a task takes no look at all of them.
-        self.serving: list[Life] = []
-        self._places: dict[Life, int] = {}  # in `serving`
+        self.serving: list[ReplicaProcess] = []
+        self._places: dict[ReplicaProcess, int] = {}  # in `serving`
         self._maybe_free: set[int] = set()
 
-    def lives(self, *phases: Phase) -> list[Life]:
+    def lives(self, *phases: Phase) -> list[ReplicaProcess]:
         return [handle.life for handle in (*self.handles, *self.joining) if handle.life.phase in phases]
 
     def check_identity(self, found: Mapping[str, str]) -> None:
@@ -33,7 +33,7 @@ class Roster:
             self._identity = found
         check_identity(found, self._identity)
 
-    def first_free(self, taken: Container[Life]) -> Life | None:
+    def first_free(self, taken: Container[ReplicaProcess]) -> ReplicaProcess | None:
         """One that is passed over is not looked at again until `notify` names it."""
         while self._maybe_free:
             place = min(self._maybe_free)
@@ -43,7 +43,7 @@ class Roster:
             self._maybe_free.remove(place)
         return None
 
-    def notify(self, life: Life) -> None:
+    def notify(self, life: ReplicaProcess) -> None:
         """That replica has changed."""
         self._changed.set()
         if (life.phase is Phase.SERVING) != (life in self._places):
@@ -65,7 +65,7 @@ class Roster:
         if errors:
             raise errors[0]
 
-    async def until_some(self, find: Callable[[], Awaitable[list[Life]]]) -> list[Life]:
+    async def until_some(self, find: Callable[[], Awaitable[list[ReplicaProcess]]]) -> list[ReplicaProcess]:
         """While any replica is loading. Those that have failed get one more try, as the cause may have gone."""
         end, revived = asyncio.get_running_loop().time() + self.patience.start, False
         while not (lives := await find()):
@@ -84,13 +84,13 @@ class Roster:
                 raise TimeoutError(f"no replica came back within {self.patience.start:g} s") from None
         return lives
 
-    async def with_survivors(self, what: str, attempts: int, call: Callable[[Life], Awaitable[T]]) -> list[T]:
+    async def with_survivors(self, what: str, attempts: int, call: Callable[[ReplicaProcess], Awaitable[T]]) -> list[T]:
         """Put a change to the replicas. Any of them can refuse it, and one at least must live through it.
 
         If none is serving it goes to those that are behind, so that it can mend whatever keeps them there.
         """
 
-        async def loaded() -> list[Life]:
+        async def loaded() -> list[ReplicaProcess]:
             return self.lives(Phase.SERVING) or self.lives(Phase.BEHIND)
 
         for _ in range(attempts):

@@ -12,7 +12,7 @@ _IDLE_SECONDS = 3600.0
 _IDLE_CALLERS = 1024  # the most that are kept, once they have been idle that long
 
 
-class Stamp(NamedTuple):
+class CallNumber(NamedTuple):
     """Which call this is: its handle, and how many that handle had sent before."""
 
     caller: str
@@ -33,10 +33,10 @@ class Sequencer:
 
     def __init__(self) -> None:
         self._callers: OrderedDict[str, _Progress] = OrderedDict()  # the longest idle first
-        self._arrived: set[Stamp] = set()  # and not yet admitted
-        self._awaited: dict[Stamp, asyncio.Event] = {}
+        self._arrived: set[CallNumber] = set()  # and not yet admitted
+        self._awaited: dict[CallNumber, asyncio.Event] = {}
 
-    async def admit(self, stamp: Stamp) -> None:
+    async def admit(self, stamp: CallNumber) -> None:
         """Return in the caller's order. The next call cannot run until this one first awaits something."""
         self._arrived.add(stamp)
         try:
@@ -45,7 +45,7 @@ class Sequencer:
             spawn(self._take_turn(stamp))  # or the next call would wait for this one as for a lost one
             raise
 
-    async def admitted(self, stamp: Stamp) -> None:
+    async def admitted(self, stamp: CallNumber) -> None:
         """Return once that call has been admitted, or will not be."""
         while stamp.number >= self._count(stamp.caller):
             with contextlib.suppress(TimeoutError):
@@ -55,13 +55,13 @@ class Sequencer:
                 self._wake(stamp)
                 return
 
-    async def forget(self, stamp: Stamp) -> None:
+    async def forget(self, stamp: CallNumber) -> None:
         """Drop what is kept for a caller, whose last call this is."""
         await self.admit(stamp)
         del self._callers[stamp.caller]
 
-    async def _take_turn(self, stamp: Stamp) -> None:
-        await self.admitted(Stamp(stamp.caller, stamp.number - 1))
+    async def _take_turn(self, stamp: CallNumber) -> None:
+        await self.admitted(CallNumber(stamp.caller, stamp.number - 1))
         self._arrived.discard(stamp)
         now = asyncio.get_running_loop().time()
         self._callers[stamp.caller] = _Progress(max(self._count(stamp.caller), stamp.number + 1), now)
@@ -73,6 +73,6 @@ class Sequencer:
     def _count(self, caller: str) -> int:
         return self._callers.get(caller, _Progress()).admitted
 
-    def _wake(self, stamp: Stamp) -> None:
+    def _wake(self, stamp: CallNumber) -> None:
         if event := self._awaited.pop(stamp, None):
             event.set()

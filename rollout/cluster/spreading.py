@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollout.cluster.errands import Card, card_of
-from rollout.cluster.rooms import Rooms, free
+from rollout.cluster.rooms import PlacementGroups, free
 
 _SEARCH_SECONDS = 60.0  # after which it makes do with the cards that it has seen
 
 
-class Seat(NamedTuple):
+class ReplicaBundle(NamedTuple):
     """A placement group for one replica."""
 
     room: Any
@@ -24,8 +24,8 @@ class Seat(NamedTuple):
 
 
 async def spread(
-    rooms: Rooms, bundle: Mapping[str, float], nodes: Sequence[str], taken: Sequence[Card], stay: bool
-) -> list[Seat]:
+    rooms: PlacementGroups, bundle: Mapping[str, float], nodes: Sequence[str], taken: Sequence[Card], stay: bool
+) -> list[ReplicaBundle]:
     """A seat for each of `nodes`, or none at all if the room has gone.
 
     `taken` has the card of each of the group's other replicas. Unless told to `stay`, a replica goes to another node
@@ -34,8 +34,8 @@ async def spread(
     share = {"GPU": bundle["GPU"]}  # alone, as spare seats would use up the node's CPUs
     load = collections.Counter(taken)
     held: list[Any] = []
-    spare: list[Seat] = []
-    seats: list[Seat] = []
+    spare: list[ReplicaBundle] = []
+    seats: list[ReplicaBundle] = []
     more, end = True, time.monotonic() + _SEARCH_SECONDS
     try:
         for node in nodes:
@@ -44,7 +44,7 @@ async def spread(
                     held.append(room)
                     card = await card_of(room, share["GPU"])
                     if more := card.node == node or not stay:
-                        spare.append(Seat(room, card))
+                        spare.append(ReplicaBundle(room, card))
             if not spare:
                 return []
             seat = min(spare, key=lambda seat: load[seat.card])
@@ -58,7 +58,7 @@ async def spread(
                 if not (room := await rooms.if_free(bundle, seat.card.node)):
                     return []
                 held.append(room)
-                seats[at] = Seat(room, await card_of(room, share["GPU"]))
+                seats[at] = ReplicaBundle(room, await card_of(room, share["GPU"]))
                 if stay and seats[at].card.node != seat.card.node:
                     return []
         for seat in seats:

@@ -13,7 +13,7 @@ from typing import Any
 
 from lora import flat
 from rollout.cluster.outcome import RemoteOutcome, TimedOutcome, streamed, tell
-from rollout.cluster.sequencer import Stamp
+from rollout.cluster.sequencer import CallNumber
 from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
 from weightsync.runtime import connected_ray, lent
@@ -78,11 +78,11 @@ class RayTransport:
     def _call(self, method: Any, *args: Any) -> RemoteOutcome:
         return RemoteOutcome(self._coordinator, *self._send(method, *args))
 
-    def _send(self, method: Any, *args: Any) -> tuple[Stamp, Any]:
+    def _send(self, method: Any, *args: Any) -> tuple[CallNumber, Any]:
         with self._lock:
             if not self._farewell.alive:
                 raise RuntimeError("this handle on the engine group is closed")
-            stamp = Stamp(self._caller, self._sent[self._caller])
+            stamp = CallNumber(self._caller, self._sent[self._caller])
             try:
                 self._sent[self._caller] += 1
                 return stamp, method.remote(stamp, *args)
@@ -93,7 +93,7 @@ class RayTransport:
 
 def _forget(coordinator: Any, sent: Mapping[str, int]) -> None:
     for caller, count in sent.items():
-        tell(coordinator.forget, Stamp(caller, count))
+        tell(coordinator.forget, CallNumber(caller, count))
 
 
 def _by_reference(call: GenerateCall) -> GenerateCall:

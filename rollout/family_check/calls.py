@@ -25,7 +25,7 @@ class Call(NamedTuple):
     rows: list[Tensor]  # of all its outputs
 
 
-class Recording:
+class CallLog:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._step = -1
@@ -42,8 +42,8 @@ class Recording:
 
 
 @contextlib.contextmanager
-def recording(denoisers: Mapping[str, nn.Module]) -> Iterator[Recording]:
-    made = Recording()
+def recording(denoisers: Mapping[str, nn.Module]) -> Iterator[CallLog]:
+    made = CallLog()
     with contextlib.ExitStack() as stack:
         for name, module in denoisers.items():
             stack.enter_context(module.register_forward_hook(functools.partial(made.note, name), with_kwargs=True))

@@ -9,7 +9,7 @@ from lora.errors import brief_errors
 from lora.validation import check_flags, check_float
 from rollout.families import family_for
 from rollout.family_check import stock, training
-from rollout.family_check.subject import Subject
+from rollout.family_check.subject import FamilySubject
 from rollout.groups import frozen
 from rollout.request import Request
 from rollout.runners.loading import load_pipeline
@@ -32,7 +32,7 @@ def check_family(
     pipeline = load_pipeline(pipeline, None)
     if not (family := family_for(pipeline)):
         raise ValueError(f"no family names {type(pipeline).__name__} in its `pipelines`; call register_family first")
-    subject, state = Subject(pipeline, family), frozen(vars(family))
+    subject, state = FamilySubject(pipeline, family), frozen(vars(family))
     default = 1e-4 if subject.dtype.itemsize >= 4 else 5e-2
     tolerance = default if tolerance is None else check_float("tolerance", tolerance)
 

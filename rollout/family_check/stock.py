@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollout.family_check import calls
-from rollout.family_check.subject import Subject
+from rollout.family_check.subject import FamilySubject
 from rollout.request import Request
 from rollout.result import samples_of
 from rollout.runners import sound
@@ -23,7 +23,7 @@ from rollout.trainer.batching import spec_of
 from rollout.travel import map_nested
 
 
-def check(subject: Subject, request: Request, group: int, tolerance: float) -> dict[str, float]:
+def check(subject: FamilySubject, request: Request, group: int, tolerance: float) -> dict[str, float]:
     """Compare the first sample of that prompt, with no noise after the start, and return the largest gaps.
 
     The two runs begin alike by a generator if the request has one or the stock call takes no `latents`.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lora.errors import warn_user
 from rollout.family_check import calls
-from rollout.family_check.subject import Subject
+from rollout.family_check.subject import FamilySubject
 from rollout.request import Request
 from rollout.result import Rollout, samples_of
 from rollout.trainer.batching import spec_of
@@ -17,7 +17,7 @@ from rollout.trainer.replaying import denoisers_for, predict, replay
 from rollout.trainer.scoring import Scorer
 
 
-def check_replay(subject: Subject, request: Request) -> None:
+def check_replay(subject: FamilySubject, request: Request) -> None:
     made, trainer = subject.generate(request), SimpleNamespace(**subject.denoisers.modules)
     if cell := _first_difference(replay(trainer, made), made.log_probs):
         raise subject.parts(
@@ -49,7 +49,7 @@ def check_replay(subject: Subject, request: Request) -> None:
         raise subject.parts("from any trainer: what `predict` returns has no gradient")
 
 
-def check_batching(subject: Subject, request: Request, tolerance: float, *, exact: bool) -> None:
+def check_batching(subject: FamilySubject, request: Request, tolerance: float, *, exact: bool) -> None:
     together, trainer = subject.generate(request, invariant=True), SimpleNamespace(**subject.denoisers.modules)
     alone = Rollout.concat(subject.generate(request, [row], invariant=True) for row in range(request.size))
     if cell := _first_difference(together.latents[:, 1:], alone.latents[:, 1:]):
@@ -72,7 +72,7 @@ def check_batching(subject: Subject, request: Request, tolerance: float, *, exac
         warn_user(message)
 
 
-def _check_mixed_steps(subject: Subject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:
+def _check_mixed_steps(subject: FamilySubject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:
     rows = torch.arange(len(batch))[:, None]
     everyone, counts = list(range(len(batch))), []
     scorer = Scorer(denoisers_for(trainer, batch, everyone), batch, everyone, "full", lockstep=True, among_ranks=True)

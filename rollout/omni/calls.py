@@ -16,16 +16,16 @@ from rollout.families.family import Settings
 from rollout.families.per_prompt import check_count, of_group
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline, check_own_loop, shift_option
 from rollout.omni.recording import EMBEDDINGS, ORDER
-from rollout.omni.rpc import Output
+from rollout.omni.rpc import OmniOutput
 from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout, samples_of
 from rollout.runners import pixels, sound
-from rollout.runners.call_inputs import Prompt
+from rollout.runners.call_inputs import PromptInputs
 from rollout.runners.labels import GroupLabel
 from rollout.runners.loading import dtype_named
 from rollout.runners.specs import drawn_latents, given_latents, latents_of_group, settings_for, spec_for
-from rollout.runtime.batch import Rows, Share
+from rollout.runtime.batch import BatchRows, Share
 from rollout.sampling.samplers import BUILT_IN
 
 _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
@@ -55,7 +55,7 @@ class GroupCall(NamedTuple):
     order: dict[str, Any] | None = None  # for `Overrides` on the ranks, if the pipeline has a family
     starts: Mapping[int, torch.Tensor] | None = None  # a trajectory's given latents, by member
 
-    def sampling_parameters(self, rows: Rows) -> dict[str, Any]:
+    def sampling_parameters(self, rows: BatchRows) -> dict[str, Any]:
         parameters = dict(self.parameters)
         if "latents" in parameters:
             parameters["latents"] = parameters["latents"][list(rows.samples)]
@@ -69,7 +69,7 @@ class GroupCall(NamedTuple):
             generators = [parameters["generator"].for_sample(row, _HOST) for row in rows.samples]
         return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
-    def rollout(self, output: Output, rows: Rows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
+    def rollout(self, output: OmniOutput, rows: BatchRows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
         audio, rate = sound.waveforms(output.audio, len(rows.samples)), output.audio_rate
         plain = pixels.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
         if "spec" not in (self.order or {}):
@@ -190,7 +190,7 @@ def _calls_without_family(request: Request, share: Share, outline: Outline) -> d
     for group in share.members(request.group_size):
         prompt = _prompt(request, group)
         if "image" in inputs:
-            image = Prompt(None, inputs, group, request.groups).part("image", inputs["image"])
+            image = PromptInputs(None, inputs, group, request.groups).part("image", inputs["image"])
             prompt["multi_modal_data"] = {"image": image}
         calls[group] = GroupCall(GroupLabel.of(request, share.ticket, group), prompt, parameters)
     return calls

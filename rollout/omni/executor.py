@@ -18,21 +18,21 @@ from lora.validation import check_choice, check_int
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
-from rollout.omni.mapped_files import Address, Parcel, Post, Spool
+from rollout.omni.mapped_files import AdapterBuffer, AdapterSender, Address, BucketFile
 from rollout.omni.models import Outline
 from rollout.omni.process import OmniProcess, environment_for
-from rollout.omni.rpc import WORKER_EXTENSION, Output, P, Ranks, Stopped, T
+from rollout.omni.rpc import WORKER_EXTENSION, OmniOutput, P, Ranks, Stopped, T
 from rollout.omni.worker import OmniWorker
 from rollout.policy import VLLM_OMNI, Base, Policy
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners.loading import dtype_named
 from rollout.runtime import interrupts
-from rollout.runtime.batch import Control, Plan, Share, Work
+from rollout.runtime.batch import BatchPlan, Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.identity import check_identity
 from rollout.runtime.stack import Stack
-from rollout.runtime.state import Depth, State
+from rollout.runtime.state import SleepDepth, State
 from weightsync import Receipt, Update
 from weightsync.base_record import BaseRecord
 from weightsync.base_tensors import dtype_name
@@ -52,7 +52,7 @@ class _Staged(NamedTuple):
     number: int
     # Of an adapter:
     manifest: bytes = b""
-    parcel: Parcel | None = None
+    parcel: AdapterBuffer | None = None
     # Of weights:
     names: Sequence[str] = ()
     total: Term[Address] | None = None  # the sum of the updates, with this one
@@ -68,8 +68,8 @@ class RanksExecutor:
         self._max_batch_size = max_batch_size
         self._held: dict[Receipt, _Staged] = {}
         self._numbers = itertools.count()
-        self._post = Post()
-        self._depth = Depth()
+        self._post = AdapterSender()
+        self._depth = SleepDepth()
 
     def call(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run a method of `OmniWorker` on every rank, and return their results."""
@@ -80,7 +80,7 @@ class RanksExecutor:
         return self._stage_parcel(update.manifest, self._post.pack(update.buffer), versioned)
 
     def stage_weights(self, update: WeightsUpdate) -> _Staged:
-        spool = Spool()  # it must last until the ranks have read it
+        spool = BucketFile()  # it must last until the ranks have read it
         return self._stage_spooled(spool.hold(update))
 
     @interrupts.held()
@@ -112,17 +112,17 @@ class RanksExecutor:
         self.set_depth(self._depth.deepened(level, release_lora))
 
     def wake(self) -> None:
-        self.set_depth(Depth())
+        self.set_depth(SleepDepth())
 
     @interrupts.held()
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         self.call(OmniWorker.set_depth, depth)
         self._depth, self.state.level = depth, depth.level
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         calls = calls_for(request, share, self._outline)
         inputs = {(share.ticket.call, group): call for group, call in calls.items()}
-        return Prepared(Plan({group: group for group in calls}, self._max_batch_size), inputs)
+        return Prepared(BatchPlan({group: group for group in calls}, self._max_batch_size), inputs)
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         results: list[Rollout | None] = []
@@ -154,7 +154,7 @@ class RanksExecutor:
         """Surround a change that cannot be refused, but that could fail on some ranks."""
         return contextlib.nullcontext()
 
-    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
+    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> OmniOutput:
         with self._running() as ranks:
             return ranks.generate(prompt, parameters)
 
@@ -165,7 +165,7 @@ class RanksExecutor:
         base = Base(digest, weights={}, attention="", platform=VLLM_OMNI)  # their layout is not the trainer's
         return self.state.policy(base, stack, others=", ".join(sorted(set().union(*changed))))
 
-    def _stage_parcel(self, manifest: bytes, parcel: Parcel, versioned: bool) -> _Staged:
+    def _stage_parcel(self, manifest: bytes, parcel: AdapterBuffer, versioned: bool) -> _Staged:
         number = next(self._numbers)
 
         def send(sent: Address | bytes) -> Receipt:
@@ -223,7 +223,7 @@ class OmniExecutor(RanksExecutor):
         self._kind = None if config.device is None else torch.device(config.device).type
         self._sleep_dir = os.fspath(config.sleep_dir) if config.sleep_dir else None
         self._fused_lora = fused_lora
-        self._spool = Spool(self._sleep_dir)
+        self._spool = BucketFile(self._sleep_dir)
         self._stop_signal = stopping.new_signal()
         self._identity: dict[str, str] = {}
         self._start()
@@ -260,7 +260,7 @@ class OmniExecutor(RanksExecutor):
             with contextlib.suppress(Exception):  # the workers may be gone already
                 self.call(OmniWorker.close)
         self._stop()
-        self._held, self._post, self._spool = {}, Post(), Spool(self._sleep_dir)
+        self._held, self._post, self._spool = {}, AdapterSender(), BucketFile(self._sleep_dir)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Ranks]:
@@ -284,7 +284,7 @@ class OmniExecutor(RanksExecutor):
                 self._stop()
             raise
 
-    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> Output:
+    def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> OmniOutput:
         generate = functools.partial(super()._generate, prompt, parameters, control)
         outcome = stopping.run_stoppably(generate, control, self._stop_signal)
         if error := outcome.exception():

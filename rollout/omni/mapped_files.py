@@ -1,6 +1,6 @@
 """An update's bytes in files that vLLM-Omni's ranks map, so that an RPC carries only where they are.
 
-An adapter goes into memory, as a `Parcel`. Weights go to disk, in a `Spool`, so that their sum takes no memory.
+An adapter goes into memory, as a `AdapterBuffer`. Weights go to disk, in a `BucketFile`, so that their sum takes no memory.
 """
 
 import ctypes
@@ -85,7 +85,7 @@ class _File:
         return Address(f"/proc/{os.getpid()}/fd/{self.descriptor}", self._name, offset, tuple(sizes))
 
 
-class Parcel:
+class AdapterBuffer:
     """Memory for one adapter."""
 
     def __init__(self, nbytes: int) -> None:
@@ -95,21 +95,21 @@ class Parcel:
         self.address = self._file.address(0, [nbytes])
 
 
-class Post:
+class AdapterSender:
     """The sender of parcels. It keeps one for the next update, as new pages cost more than the copy."""
 
     def __init__(self) -> None:
-        self._spare: dict[int, Parcel] = {}
+        self._spare: dict[int, AdapterBuffer] = {}
         self._in_reach = True
 
-    def pack(self, buffer: Any) -> Parcel:
+    def pack(self, buffer: Any) -> AdapterBuffer:
         """Copy the buffer into a parcel."""
         source = np.frombuffer(buffer, np.uint8)
-        parcel = self._spare.pop(len(source), None) or Parcel(len(source))
+        parcel = self._spare.pop(len(source), None) or AdapterBuffer(len(source))
         np.copyto(parcel.bytes, source)
         return parcel
 
-    def send(self, parcel: Parcel, call: Callable[[Address | bytes], T]) -> T:
+    def send(self, parcel: AdapterBuffer, call: Callable[[Address | bytes], T]) -> T:
         """Give `call` the parcel's address, or its bytes if the ranks cannot map it."""
         if self._in_reach:
             try:
@@ -119,12 +119,12 @@ class Post:
                 self._in_reach = False
         return call(parcel.bytes.tobytes())
 
-    def take_back(self, parcel: Parcel) -> None:
+    def take_back(self, parcel: AdapterBuffer) -> None:
         """Keep a parcel for the next update. No rank may still hold its version."""
         self._spare = {len(parcel.bytes): parcel}
 
 
-class Mailbox:
+class AdapterReader:
     """A rank's reader of parcels. It keeps each one mapped, as they are used again and mapping costs a copy's time."""
 
     def __init__(self) -> None:
@@ -140,7 +140,7 @@ class Mailbox:
         return self._mapped[sent]
 
 
-class Spool:
+class BucketFile:
     """The sender's file of buckets of weights. Once a bucket's address is dropped, its room goes to another."""
 
     def __init__(self, folder: str | None = None) -> None:
@@ -152,13 +152,13 @@ class Spool:
         """Write an update's buckets, fetching one at a time. The ranks verify them."""
         manifest = WeightsManifest.decode(update.manifest)
         addresses = [self._put(update.buckets[number]) for number in range(len(update.buckets))]
-        return Term(manifest, addresses, Spooled(addresses))
+        return Term(manifest, addresses, MappedBuckets(addresses))
 
     def added(self, total: Term[Address] | None, later: Term[Address], names: Sequence[str]) -> Term[Address]:
         """Return the sum of two updates, under the engine's `names` for the later one's tensors."""
         later = later._replace(manifest=later.manifest.renamed(names))
         manifest, addresses = summed([total, later] if total else [later], self._put)
-        return Term(manifest, addresses, Spooled(addresses))
+        return Term(manifest, addresses, MappedBuckets(addresses))
 
     @functools.cached_property
     def _file(self) -> _File:
@@ -188,7 +188,7 @@ class Spool:
         return address
 
 
-class Spooled(Sequence[Bucket]):
+class MappedBuckets(Sequence[Bucket]):
     """The buckets at some addresses. Each is mapped when it is asked for."""
 
     def __init__(self, addresses: Sequence[Address]) -> None:

@@ -57,7 +57,7 @@ def _for_wan(prompt: dict[str, Any]) -> dict[str, Any]:
     return prompt | {name: prompt_clean(text) or " " for name, text in prompt.items() if isinstance(text, str)}
 
 
-class Model(NamedTuple):
+class OmniModel(NamedTuple):
     """How one of vLLM-Omni's pipelines is made to sample as the stock one does."""
 
     family: str
@@ -73,7 +73,7 @@ class Model(NamedTuple):
     unread: tuple[str, ...] = ()  # inputs that only a trajectory follows
 
 
-_WAN = Model(
+_WAN = OmniModel(
     "wan",
     _wan,
     _for_wan,
@@ -90,10 +90,10 @@ _WAN = Model(
 )
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
 MODELS = {
-    "QwenImagePipeline": Model("qwen-image", _packed),
-    "FluxPipeline": Model("flux", _packed),
+    "QwenImagePipeline": OmniModel("qwen-image", _packed),
+    "FluxPipeline": OmniModel("flux", _packed),
     # It would shift by the latents' channels, not by their size.
-    "StableDiffusion3Pipeline": Model("sd3", _sd3, unfollowed=("use_dynamic_shifting",)),
+    "StableDiffusion3Pipeline": OmniModel("sd3", _sd3, unfollowed=("use_dynamic_shifting",)),
     "Wan22Pipeline": _WAN,
     "Wan22I2VPipeline": _WAN._replace(family="wan-image-to-video", trajectories=False),
 }

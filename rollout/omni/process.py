@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from lora.placement import concrete
-from rollout.omni.rpc import LocalRanks, Output, Ranks, Stopped, error_of, refusal_of
+from rollout.omni.rpc import LocalRanks, OmniOutput, Ranks, Stopped, error_of, refusal_of
 from rollout.runners.loading import default_device
 from rollout.sampling.precision import Precision
 from rollout.travel import for_travel
@@ -58,8 +58,8 @@ class OmniProcess(Ranks):
     def send(self, method: str, *args: Any) -> bytes:
         return self._ask("send", method, *args)
 
-    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> Output:
-        return Output(**self._ask("generate", for_travel(prompt), for_travel(parameters)))
+    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> OmniOutput:
+        return OmniOutput(**self._ask("generate", for_travel(prompt), for_travel(parameters)))
 
     def close(self) -> None:
         self._end()

@@ -29,7 +29,7 @@ _OTHER_ERRORS = (FileNotFoundError, ImportError, OSError, TypeError, ValueError,
 _ERRORS = {cls.__name__: cls for cls in (*_OUR_ERRORS, *_OTHER_ERRORS)}
 
 
-class Output(NamedTuple):
+class OmniOutput(NamedTuple):
     """What we read of one of vLLM-Omni's outputs, with none of its classes."""
 
     images: Any
@@ -52,7 +52,7 @@ class Ranks(ABC):
         """Call a method of the extension. vLLM-Omni's RPC keeps only plain values, so the results are pickled."""
 
     @abstractmethod
-    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> Output:
+    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> OmniOutput:
         """Run one request. `parameters` are the fields of `OmniDiffusionSamplingParams`."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class LocalRanks(Ranks):
     def __init__(self, omni: Any) -> None:
         self._omni = omni
 
-    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> Output:
+    def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> OmniOutput:
         from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
         sampling = OmniDiffusionSamplingParams(**parameters)
@@ -75,7 +75,7 @@ class LocalRanks(Ranks):
         if not len(output.images):
             raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
         others = output.multimodal_output or {}
-        return Output(
+        return OmniOutput(
             output.images,
             others.get("audio"),
             others.get("audio_sample_rate"),

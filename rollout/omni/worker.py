@@ -12,16 +12,16 @@ from lora.names import components_of, denoisers_of
 from rollout import base_weights
 from rollout.finite import finite_rows
 from rollout.omni import stopping
-from rollout.omni.mapped_files import Address, Mailbox, Spooled
+from rollout.omni.mapped_files import AdapterReader, Address, MappedBuckets
 from rollout.omni.models import Outline, outline_of
 from rollout.omni.recording import Overrides, order_in
 from rollout.omni.weights import staging
-from rollout.omni.weights.plan import Claims, Plan, Read
+from rollout.omni.weights.plan import Claims, LoadPlan, Read
 from rollout.policy import Base
 from rollout.request import check_scales
 from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.stack import Stack
-from rollout.runtime.state import Depth
+from rollout.runtime.state import SleepDepth
 from rollout.runtime.worker import Worker
 from rollout.scales import POLICY, Scales
 from sleepwake import Sleeper
@@ -49,9 +49,9 @@ class OmniWorker(Worker):
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged | StagedWeights] = {}
         self._claims: Claims = {}
-        self._plans: dict[int, Plan | None] = {}  # of the updates of weights; None until one is made
+        self._plans: dict[int, LoadPlan | None] = {}  # of the updates of weights; None until one is made
         self._finite: torch.Tensor | None = None
-        self._mailbox = Mailbox()
+        self._mailbox = AdapterReader()
 
     def stage_adapter(self, number: int, manifest: bytes, sent: Address | bytes, versioned: bool) -> Receipt:
         """Verify an adapter and bind this rank's shard of it."""
@@ -69,7 +69,7 @@ class OmniWorker(Worker):
             )
         self._plans[number] = None
         self._suspend_offloading()
-        self._plans[number] = plan = Plan(manifest, pipeline, self._claims)
+        self._plans[number] = plan = LoadPlan(manifest, pipeline, self._claims)
         return plan.reads()
 
     @torch.inference_mode(False)
@@ -78,7 +78,7 @@ class OmniWorker(Worker):
         plan = self._plans[number]
         assert plan
         plan.check(reads)
-        self._staged[number] = staging.stage(plan, Spooled(buckets), self.sleeper)
+        self._staged[number] = staging.stage(plan, MappedBuckets(buckets), self.sleeper)
         return list(plan.names)
 
     def commit_numbered(self, number: int, in_use: Collection[Receipt]) -> None:
@@ -158,7 +158,7 @@ class OmniWorker(Worker):
         return self.state.describe() | self.measure()
 
     def close(self) -> None:
-        self._mailbox = Mailbox()
+        self._mailbox = AdapterReader()
         super().close()
 
     def before_request(self, requests: Sequence[Any] = ()) -> None:
@@ -173,7 +173,7 @@ class OmniWorker(Worker):
             self._runner.clear_prompt_embed_cache()
             self._encoders = encoders
 
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         """Sleep or wake. vLLM-Omni's offloaders keep weights to themselves, so they are off during a sleep."""
         if depth.level and not self.sleeper.asleep:
             self._release_graphs_unless(None)

@@ -12,7 +12,7 @@ from rollout.omni.rpc import LocalRanks
 from rollout.omni.worker import OmniWorker
 from rollout.request import Request, check_scales
 from rollout.result import Rollout
-from rollout.runtime.batch import Control, GenerateCall, Rows, Share, Work
+from rollout.runtime.batch import BatchRows, Control, GenerateCall, Share, Work
 from rollout.runtime.updates import take_update_here
 from rollout.sampling.batches import batches
 from weightsync import Receipt, Update, UpdateRefs
@@ -41,7 +41,7 @@ class Workers:
             check_int("max_batch_size", max_batch_size, 1)
         work, start = [], 0
         for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
-            work.append([Rows(call.ticket.call, start, batch, size)])
+            work.append([BatchRows(call.ticket.call, start, batch, size)])
             start += len(batch)
         executor, control = self._executor, Control({call.ticket.call}, set())
         with executor.lock:

@@ -42,7 +42,7 @@ _BATCH_LISTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptInputs:
     """One of a request's `groups` prompts. `arguments` are the request's, over the pipeline's defaults."""
 
     pipeline: Any

@@ -28,13 +28,13 @@ from rollout.runners.loaded_adapters import LoadedAdapters
 from rollout.runners.loading import default_device, dtype_named, load_pipeline
 from rollout.runners.pipeline_call import PipelineCall
 from rollout.runners.prompt_cache import PromptCache
-from rollout.runners.spare import Spare
+from rollout.runners.spare import MemoryBudget
 from rollout.runtime import device_health, new_weights
 from rollout.runtime.batch import Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.runtime.new_weights import StagedWeights
 from rollout.runtime.stack import Stack
-from rollout.runtime.state import Depth
+from rollout.runtime.state import SleepDepth
 from rollout.runtime.worker import Worker
 from rollout.sampling.folding import frozen_factors
 from sleepwake import Sleeper
@@ -68,7 +68,7 @@ class DiffusersExecutor(Worker):
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
         taken = shortcuts.chosen(config, offloaded=offloaded)
-        self._shortcuts = shortcuts.Shortcuts(taken, Spare(device))
+        self._shortcuts = shortcuts.Shortcuts(taken, MemoryBudget(device))
         self._stock = PipelineCall(pipeline, device, autocast=autocast)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
@@ -127,7 +127,7 @@ class DiffusersExecutor(Worker):
         self._shortcuts.release_if_idle()
         super().commit(staged, in_use)
 
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         if depth.level:
             self._shortcuts.release()
         self._keeping_writes(functools.partial(super().set_depth, depth))

@@ -18,12 +18,12 @@ from rollout.result import Rollout
 from rollout.runners import call_checks, decoding, step_caches
 from rollout.runners.decoding import Decoded
 from rollout.runners.denoise import GroupInputs, Position, Trajectory
-from rollout.runners.kinds import Kinds
+from rollout.runners.kinds import BatchKeys
 from rollout.runners.labels import GroupLabel
-from rollout.runners.shared_steps import Batch
+from rollout.runners.shared_steps import SharedSteps
 from rollout.runners.shortcuts import Shortcuts
 from rollout.runners.specs import branch_spec, drawn_latents, given_latents, latents_of_group, spec_for
-from rollout.runtime.batch import Control, Plan, Rows, Share, Work
+from rollout.runtime.batch import BatchPlan, BatchRows, Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling.batches import batches
 from rollout.sampling.precision import Precision
@@ -70,7 +70,9 @@ class FamilyRunner:
             inputs |= self._with_shared_starts(inputs.values(), control)
         outside = any(one.spec.length < len(one.spec.steps) for one in groups.values())
         mergeable = self.batch_invariant or (outside and "merge" in self.shortcuts.names)
-        return Prepared(Plan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant), inputs)
+        return Prepared(
+            BatchPlan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant), inputs
+        )
 
     def _run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
         keys = dict.fromkeys((rows.call, group) for rows in work.rows for group, _ in rows.identities())
@@ -88,7 +90,7 @@ class FamilyRunner:
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)
         call_checks.refuse_scaled_peft_layers(self.pipeline, request)
-        spec, kinds = self._as_run(spec, share), Kinds(self.family)
+        spec, kinds = self._as_run(spec, share), BatchKeys(self.family)
         given = self._starting_latents(request, spec, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():
@@ -109,7 +111,7 @@ class FamilyRunner:
         return None if latents is None else latents.float() * spec.schedule.start_scale
 
     def _resumed(self, request: Request, share: Share) -> dict[int, GroupInputs]:
-        kinds, groups = Kinds(self.family), {}
+        kinds, groups = BatchKeys(self.family), {}
         specs: dict[int, SamplingSpec] = {}  # a rollout that is only to be decoded may mix settings
         for group in share.members(request.group_size):
             start = request.starts[group]
@@ -170,7 +172,7 @@ class FamilyRunner:
         for trajectory in trajectories:
             if trajectory.steps:
                 trajectory.upload(self.denoisers)
-        batch = Batch(self.family, self.denoisers, self.shortcuts, trajectories)
+        batch = SharedSteps(self.family, self.denoisers, self.shortcuts, trajectories)
         for index in batch.steps:
             control.check()
             batch.step(index, control.dropped)
@@ -178,7 +180,7 @@ class FamilyRunner:
         return [position.row(row) for position in positions for row in range(len(position.latents))]
 
     def _denoise(
-        self, rows_of_calls: Sequence[Rows], groups: Inputs, control: Control, number: int, count: int
+        self, rows_of_calls: Sequence[BatchRows], groups: Inputs, control: Control, number: int, count: int
     ) -> list[dict[str, Tensor]]:
         """Batch `number` of the work's `count`. It gives the tensors of each call's rows."""
         members = [
@@ -210,7 +212,7 @@ class FamilyRunner:
             trajectories[place] = Trajectory([one.group for one in own], [one.member for one in own], first)
             trajectories[place].upload(self.denoisers)
             trajectories[place].keep_window()
-        batch = Batch(self.family, self.denoisers, self.shortcuts, list(trajectories.values()))
+        batch = SharedSteps(self.family, self.denoisers, self.shortcuts, list(trajectories.values()))
         for taken, index in enumerate(batch.steps, 1):
             control.check()
             batch.step(index, control.dropped)
@@ -236,7 +238,13 @@ class FamilyRunner:
         return results
 
     def _finish(
-        self, pipeline: Any, rows: Rows, groups: Inputs, tensors: dict[str, Tensor], control: Control, policy: Policy
+        self,
+        pipeline: Any,
+        rows: BatchRows,
+        groups: Inputs,
+        tensors: dict[str, Tensor],
+        control: Control,
+        policy: Policy,
     ) -> Rollout | None:
         own = [groups[rows.call, group] for group, _ in rows.identities()]
         # As they turned out: torch settles some of its switches at first use.

@@ -11,7 +11,7 @@ from rollout.groups import frozen
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
 
-class Kinds:
+class BatchKeys:
     def __init__(self, family: Family) -> None:
         self._family = family
         self._known: list[tuple[object, Hashable]] = []  # a family's keys can be compared, but not always hashed

@@ -6,8 +6,8 @@ from typing import Self
 from rollout.groups import Ticket
 from rollout.policy import Policy
 from rollout.request import Request
-from rollout.runtime.batch import Rows
-from rollout.sampling.noise import Identity
+from rollout.runtime.batch import BatchRows
+from rollout.sampling.noise import NoiseKey
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 from rollout.scales import Scales
 
@@ -32,12 +32,12 @@ class GroupLabel:
         seed, own_seed = (request.seed, False) if isinstance(request.seed, int) else (request.seed[group], True)
         return cls(ticket, seed, prompt, group, request.groups, own_seed, request.scales)
 
-    def noise(self, member: int) -> Identity:
-        return Identity.of(self.seed, self.own_seed, self.group, member)
+    def noise(self, member: int) -> NoiseKey:
+        return NoiseKey.of(self.seed, self.own_seed, self.group, member)
 
     def sample(
         self,
-        rows: Rows,
+        rows: BatchRows,
         position: int,
         policy: Policy,
         spec: SamplingSpec | None = None,

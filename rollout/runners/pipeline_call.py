@@ -16,9 +16,9 @@ from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners import call_checks, call_guards, pixels, sound, step_caches
-from rollout.runners.call_inputs import Prompt
+from rollout.runners.call_inputs import PromptInputs
 from rollout.runners.labels import GroupLabel
-from rollout.runtime.batch import Control, Plan, Rows, Share, Work
+from rollout.runtime.batch import BatchPlan, BatchRows, Control, Share, Work
 from rollout.runtime.executor import Inputs, Prepared
 from rollout.sampling import noise
 from rollout.sampling.generators import SavedGenerators
@@ -57,20 +57,20 @@ class PipelineCall:
         with_defaults = call_checks.defaults(self.pipeline) | given
         by_sample = _noise(given, request.size)
         if request.groups == 1 and request.size > 1:  # a batch of images is then one for each sample, as in stock
-            lone = Prompt(self.pipeline, with_defaults, 0, 1)
+            lone = PromptInputs(self.pipeline, with_defaults, 0, 1)
             by_sample |= {
                 key: one for key, one in given.items() if lone.is_batch(key, one) and len(one) == request.size
             }
         size, generators = (request.height, request.width), (request.inputs or {}).get("generator")
         inputs = {}
         for group in share.members(request.group_size):
-            prompt = Prompt(self.pipeline, with_defaults, group, request.groups)
+            prompt = PromptInputs(self.pipeline, with_defaults, group, request.groups)
             arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
             arguments = {key: value for key, value in arguments.items() if value is not None}
             call_checks.before(request, arguments, adapted=bool(share.stack.entries))
             label = GroupLabel.of(request, share.ticket, group)
             inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, size, generators)
-        return Prepared(Plan({group: group for _, group in inputs}, max_batch_size=1), inputs)
+        return Prepared(BatchPlan({group: group for _, group in inputs}, max_batch_size=1), inputs)
 
     def has_prepared(self, work: Work, inputs: Inputs) -> bool:
         return isinstance(_group_of(work.rows[0], inputs), _GroupCall)
@@ -103,7 +103,7 @@ class PipelineCall:
             raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
         return given
 
-    def _call(self, rows: Rows, group: _GroupCall, policy: Policy) -> Rollout:
+    def _call(self, rows: BatchRows, group: _GroupCall, policy: Policy) -> Rollout:
         own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
         arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
         if "image" in arguments and _takes_rgb(self.pipeline):  # some fail on other modes, or take RGBA for latents
@@ -121,7 +121,7 @@ class PipelineCall:
         call_checks.after(self.pipeline, arguments, group.size, made.media.shape)
         return made
 
-    def _seeded(self, arguments: dict[str, Any], group: _GroupCall, rows: Rows) -> Any:
+    def _seeded(self, arguments: dict[str, Any], group: _GroupCall, rows: BatchRows) -> Any:
         """The pipeline's output. One that takes `generator` only through `**kwargs` has to show that it used it."""
         if group.generators:
             generator = group.generators.for_sample(rows.samples[0], self.device)
@@ -153,7 +153,7 @@ def _takes_rgb(pipeline: Any) -> bool:
     return config.get("in_channels", config.get("input_channels", 3)) == 3
 
 
-def _group_of(rows: Rows, inputs: Inputs) -> Any:
+def _group_of(rows: BatchRows, inputs: Inputs) -> Any:
     return inputs[rows.call, rows.identities()[0][0]]
 
 

@@ -12,7 +12,7 @@ from rollout.policy import Policy
 from rollout.request import Request
 from rollout.result import Rollout
 from rollout.runners.labels import GroupLabel
-from rollout.runtime.batch import Rows
+from rollout.runtime.batch import BatchRows
 from rollout.sampling import noise
 
 
@@ -35,7 +35,7 @@ def refuse_trajectory(request: Request, who: str) -> None:
         raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
 
 
-def generators(label: GroupLabel, rows: Rows, draw: int = noise.START) -> list[torch.Generator]:
+def generators(label: GroupLabel, rows: BatchRows, draw: int = noise.START) -> list[torch.Generator]:
     """One for each sample, for a loop that draws its own noise."""
     seeds = [noise.key(*label.noise(member), draw) % 2**63 for _, member in rows.identities()]
     return [torch.Generator().manual_seed(seed) for seed in seeds]
@@ -58,7 +58,7 @@ def quantised(pixels: torch.Tensor) -> torch.Tensor:
 def rollout_of(
     output: Any,
     label: GroupLabel,
-    rows: Rows,
+    rows: BatchRows,
     policy: Policy,
     finite: Sequence[bool] | None = None,
     *,

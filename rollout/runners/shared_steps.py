@@ -20,7 +20,7 @@ class _Call(NamedTuple):
     invariant: bool
 
 
-class Batch:
+class SharedSteps:
     """Trajectories of one kind that share the denoiser's calls. Each has its own sampler, noise and steps."""
 
     def __init__(

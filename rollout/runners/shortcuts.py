@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from lora.errors import quoted
-from lora.scratch import Scratch, runs_only_adapters
+from lora.scratch import FoldedModel, runs_only_adapters
 from rollout.config import EngineConfig
 from rollout.families import Denoisers
-from rollout.runners.spare import Spare
+from rollout.runners.spare import MemoryBudget
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
 class Shortcuts:
     """The folded and compiled copies of one pipeline's models, kept until its adapters or weights change."""
 
-    def __init__(self, names: Collection[str], spare: Spare) -> None:
+    def __init__(self, names: Collection[str], spare: MemoryBudget) -> None:
         self.names = set(names)
         self.spare = spare
         self._adapters: Hashable = None
@@ -115,8 +115,8 @@ class Shortcuts:
         finally:
             self._at_work = False
 
-    def _new_scratch(self) -> Scratch:
-        return Scratch(self.spare.share(_SHARE if "fold" in self.names else 0))
+    def _new_scratch(self) -> FoldedModel:
+        return FoldedModel(self.spare.share(_SHARE if "fold" in self.names else 0))
 
     def _or_uncompiled(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again uncompiled if the machine has no compiler or the model does not compile."""
@@ -133,7 +133,7 @@ class Shortcuts:
         return work()
 
 
-def _compile_blocks(models: Collection[nn.Module], scratch: Scratch) -> None:
+def _compile_blocks(models: Collection[nn.Module], scratch: FoldedModel) -> None:
     """Compile the blocks that diffusers lists as repeated. All of one class and shape share their compiled code."""
     repeated: set[str] = set()
     for model in models:

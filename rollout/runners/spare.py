@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-class Spare:
+class MemoryBudget:
     def __init__(self, device: torch.device) -> None:
         self.allowed = True
         self.device = device

@@ -28,12 +28,12 @@ _WEIGHTS = (
 )
 
 
-class Stored(NamedTuple):
+class StoredDtypes(NamedTuple):
     dtype: torch.dtype
     nbytes: int
 
 
-def stored_in(folder: Path) -> dict[str, Stored]:
+def stored_in(folder: Path) -> dict[str, StoredDtypes]:
     """For each component that has weights. It reads the files' headers alone."""
     from diffusers import DiffusionPipeline
 
@@ -43,13 +43,13 @@ def stored_in(folder: Path) -> dict[str, Stored]:
             continue
         tensors = _headers(folder / name if (folder / name).is_dir() else folder)  # early pipelines have no subfolders
         if dtype := _main_dtype(tensors, _kept_wide(*entry)):
-            found[name] = Stored(dtype, sum(tensor.nbytes for tensor in tensors.values()))
+            found[name] = StoredDtypes(dtype, sum(tensor.nbytes for tensor in tensors.values()))
     return found
 
 
 def widening(folder: Path, loaded: Mapping[str, nn.Module]) -> str | None:
     """What to tell the user, if any of these components is in a wider dtype than its files."""
-    stored: dict[str, Stored] = {}
+    stored: dict[str, StoredDtypes] = {}
     with contextlib.suppress(Exception):  # the model has loaded, and must not fail for the sake of a warning
         stored = stored_in(folder) if loaded else {}
     lines = []

@@ -70,7 +70,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchPlan:
     """How a prepared share may be cut into batches."""
 
     kinds: Mapping[int, Hashable]  # by group; a batch has one kind
@@ -80,7 +80,7 @@ class Plan:
     divisible: bool = True  # it may be cut anywhere to fill such a batch, as `replay` needs no batch whole
 
 
-class Rows(NamedTuple):
+class BatchRows(NamedTuple):
     """One call's samples in one batch."""
 
     call: str
@@ -97,11 +97,11 @@ class Rows(NamedTuple):
 class Work:
     """Batches to denoise and decode, under one stack."""
 
-    batches: Sequence[Sequence[Rows]]
+    batches: Sequence[Sequence[BatchRows]]
     stack: Stack
 
     @property
-    def rows(self) -> list[Rows]:
+    def rows(self) -> list[BatchRows]:
         return [rows for batch in self.batches for rows in batch]
 
 

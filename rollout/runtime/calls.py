@@ -19,7 +19,7 @@ from rollout.result import Rollout
 from rollout.runtime.batch import GenerateCall
 from rollout.runtime.driver import Driver, Entry
 from rollout.runtime.job import Barrier, Job
-from rollout.runtime.pending import Known
+from rollout.runtime.pending import FinishedOutcome
 from rollout.runtime.updates import Deadline, Pushed, take_update_here
 from rollout.travel import map_nested
 from weightsync.checkpoint_dir import CheckpointDir
@@ -118,8 +118,8 @@ class LocalTransport:
 
         return _until_the_end(parts), abandon
 
-    def status(self) -> Known:
-        return Known(self._open().status())
+    def status(self) -> FinishedOutcome:
+        return FinishedOutcome(self._open().status())
 
     def close(self) -> None:
         if driver := self._driver:

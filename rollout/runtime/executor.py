@@ -9,8 +9,8 @@ import torch
 
 from rollout.request import Request
 from rollout.result import Rollout
-from rollout.runtime.batch import Control, Plan, Share, Work
-from rollout.runtime.state import Depth
+from rollout.runtime.batch import BatchPlan, Control, Share, Work
+from rollout.runtime.state import SleepDepth
 from rollout.runtime.updates import Holder
 from weightsync import Receipt
 from weightsync.base_record import BaseRecord
@@ -19,7 +19,7 @@ Inputs = Mapping[tuple[str, int], Any]  # for each call and group, what `run` ne
 
 
 class Prepared(NamedTuple):
-    plan: Plan
+    plan: BatchPlan
     inputs: Inputs
 
 
@@ -42,7 +42,7 @@ class Executor(Holder, Protocol):
 
     def wake(self) -> None: ...
 
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         """Exactly that, from any other."""
 
     def identity(self) -> dict[str, str]:

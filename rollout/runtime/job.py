@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from rollout.runtime.batch import GenerateCall, Plan, Rows, Share, Work
+from rollout.runtime.batch import BatchPlan, BatchRows, GenerateCall, Share, Work
 from rollout.runtime.stack import Stack
 from rollout.sampling.batches import shares
 
@@ -36,7 +36,7 @@ class ShareState:
     job: "Job"
     places: range
     stage: Stage = Stage.UNPREPARED
-    plan: Plan | None = None
+    plan: BatchPlan | None = None
     inputs: Mapping[int, Any] = field(default_factory=dict)  # by group: what preparing gave, or a ref to it
     todo: deque[Run] = field(default_factory=deque)
 
@@ -45,7 +45,7 @@ class ShareState:
         samples = call.samples[self.places.start : self.places.stop]
         return Share(call.ticket, samples, len(call.samples), self.job.stack)
 
-    def prepared(self, plan: Plan, inputs: Mapping[int, Any]) -> None:
+    def prepared(self, plan: BatchPlan, inputs: Mapping[int, Any]) -> None:
         if self.plan is None:  # otherwise its inputs had been lost, and some of it may be done
             start = self.places.start
             for kind, alike in itertools.groupby(self.places, lambda place: plan.kinds[self.job.group_at(place)]):
@@ -60,25 +60,25 @@ class ShareState:
             return False
         return room >= (1 if self.plan.divisible else len(self.todo[0].places))
 
-    def take(self, most: int | None) -> "Piece":
+    def take(self, most: int | None) -> "JobPart":
         """Up to `most` samples from the front."""
         places, kind = self.todo.popleft()
         taken = places[:most]
         if rest := places[len(taken) :]:
             self.todo.appendleft(Run(rest, kind))
         self.job.unassigned -= len(taken)
-        return Piece(self, Run(taken, kind))
+        return JobPart(self, Run(taken, kind))
 
 
-class Piece(NamedTuple):
+class JobPart(NamedTuple):
     """A job's part in one batch."""
 
     share: ShareState
     run: Run
 
-    def rows(self) -> Rows:
+    def rows(self) -> BatchRows:
         call, places = self.share.job.call, self.run.places
-        return Rows(call.ticket.call, places.start, call.samples[places.start : places.stop], call.group_size)
+        return BatchRows(call.ticket.call, places.start, call.samples[places.start : places.stop], call.group_size)
 
     def inputs(self) -> list[Any]:
         return [self.share.inputs[self.share.job.group_at(place)] for place in self.run.places]
@@ -202,7 +202,7 @@ class PrepareTask(Task):
 
 
 class BatchTask(Task):
-    def __init__(self, batches: Sequence[Sequence[Piece]]) -> None:
+    def __init__(self, batches: Sequence[Sequence[JobPart]]) -> None:
         self.pieces = [piece for batch in batches for piece in batch]
         super().__init__([piece.share.job for piece in self.pieces])
         rows = [[piece.rows() for piece in batch] for batch in batches]

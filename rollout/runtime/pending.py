@@ -38,7 +38,7 @@ class Outcome(Protocol):
     def progress(self) -> float: ...
 
 
-class Known:
+class FinishedOutcome:
     """The outcome of a call that ended as it was made."""
 
     def __init__(self, value: Any) -> None:

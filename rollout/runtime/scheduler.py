@@ -18,7 +18,7 @@ from lora import AdapterError
 from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
 from rollout.runtime import batching
-from rollout.runtime.batch import Plan
+from rollout.runtime.batch import BatchPlan
 from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, ShareState, Stage, Task
 from rollout.runtime.stack import Stack
 from rollout.runtime.state import State
@@ -143,7 +143,7 @@ class Scheduler:
             self._take_stock(task.jobs)
         return task
 
-    def prepared(self, task: PrepareTask, plan: Plan, inputs: Mapping[int, Any]) -> None:
+    def prepared(self, task: PrepareTask, plan: BatchPlan, inputs: Mapping[int, Any]) -> None:
         if not task.abandoned:
             task.share.prepared(plan, inputs)
         self._retire(task)

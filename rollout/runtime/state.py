@@ -13,15 +13,15 @@ from weightsync import Receipt
 from weightsync.versions import Versions
 
 
-class Depth(NamedTuple):
+class SleepDepth(NamedTuple):
     """How deeply an engine sleeps. The default is awake."""
 
     level: int = 0
     lora_released: bool = False
 
-    def deepened(self, level: int, release_lora: bool) -> "Depth":
+    def deepened(self, level: int, release_lora: bool) -> "SleepDepth":
         """After a call of `sleep`, which never goes up."""
-        return Depth(max(level, self.level), release_lora or self.lora_released)
+        return SleepDepth(max(level, self.level), release_lora or self.lora_released)
 
 
 class State:

@@ -20,7 +20,7 @@ from weightsync.versions import Header, warn_if_unchanged
 from weightsync.weights.update import WeightsUpdate
 
 
-class Step(Enum):
+class UpdateStep(Enum):
     """Each value says why an update timed out at that step."""
 
     QUEUED = "the calls before it had not ended; an adapter passes requests with overtake=True"
@@ -38,7 +38,7 @@ class Deadline:
     def __init__(self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self._timeout, self._clock = timeout, clock
         self._end = clock() + (math.inf if timeout is None else timeout)
-        self._step = Step.QUEUED
+        self._step = UpdateStep.QUEUED
         self._expired = False
         self._lock = threading.Lock()
 
@@ -51,7 +51,7 @@ class Deadline:
     def to_fetch(self) -> float:
         return TIMEOUT if self._timeout is None else max(self._end - self._clock(), 0.0)
 
-    def enter(self, step: Step) -> None:
+    def enter(self, step: UpdateStep) -> None:
         """Begin a step, or raise `UpdateError` if the time has run out."""
         with self._lock:
             if self._expired:
@@ -61,7 +61,7 @@ class Deadline:
     def expire(self) -> UpdateError | None:
         """End the time. Return the error for the caller, or None if the commit has begun."""
         with self._lock:
-            self._expired = self._step is not Step.COMMITTING
+            self._expired = self._step is not UpdateStep.COMMITTING
             return self._error() if self._expired else None
 
     def _error(self) -> UpdateError:
@@ -108,12 +108,12 @@ async def take_update(
     """Check an update's version before a byte is read; then stage, store and commit it, or undo all."""
     state.versions.check(header, rewind=rewind)
     try:
-        deadline.enter(Step.STAGING)
+        deadline.enter(UpdateStep.STAGING)
         receipt = await transaction.stage()
         previous = state.preceding(receipt)
-        deadline.enter(Step.STORING)
+        deadline.enter(UpdateStep.STORING)
         await transaction.store(state.versions.abandoned_by(header))
-        deadline.enter(Step.COMMITTING)
+        deadline.enter(UpdateStep.COMMITTING)
         await transaction.commit()
     except BaseException:
         await transaction.discard()

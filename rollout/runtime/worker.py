@@ -14,7 +14,7 @@ from lora.names import components_of
 from lora.placement import is_full
 from rollout.runtime.new_weights import ChangedWeights, StagedWeights
 from rollout.runtime.stack import Stack
-from rollout.runtime.state import Depth, State
+from rollout.runtime.state import SleepDepth, State
 from sleepwake import Sleeper
 from sleepwake.sleeper import back_to_host, commit_replacement
 from sleepwake.transfer import return_device_memory
@@ -70,8 +70,8 @@ class Worker:
         del self.state.adapters[name]
 
     @property
-    def depth(self) -> Depth:
-        return Depth(self.sleeper.level, self._lora_on_host)
+    def depth(self) -> SleepDepth:
+        return SleepDepth(self.sleeper.level, self._lora_on_host)
 
     @property
     def lora_addresses(self) -> set[int]:
@@ -81,9 +81,9 @@ class Worker:
         self.set_depth(self.depth.deepened(level, release_lora))
 
     def wake(self) -> None:
-        self.set_depth(Depth())
+        self.set_depth(SleepDepth())
 
-    def set_depth(self, depth: Depth) -> None:
+    def set_depth(self, depth: SleepDepth) -> None:
         """If that fails it goes back, or failing that too, stays truly as deep as it got."""
         before = self.depth
         try:
@@ -132,7 +132,7 @@ class Worker:
         self._manager.detach()
         self.sleeper.close()
 
-    def _move_to(self, depth: Depth) -> None:
+    def _move_to(self, depth: SleepDepth) -> None:
         was_asleep = self.sleeper.asleep
         if not was_asleep:
             self._freed = {"device": 0, "host": 0}

@@ -11,13 +11,13 @@ START = -1  # the draw for the starting latent; a step's draw is its index
 UNSEEDED = -2  # for whatever a stock pipeline draws without the generator that it was given
 
 
-class Identity(NamedTuple):
+class NoiseKey(NamedTuple):
     seed: int
     group: int
     member: int
 
     @classmethod
-    def of(cls, seed: int, own_seed: bool, group: int, member: int) -> "Identity":
+    def of(cls, seed: int, own_seed: bool, group: int, member: int) -> "NoiseKey":
         """A prompt that has a seed to itself is the first prompt of a request with that seed."""
         return cls(seed, 0 if own_seed else group, member)
 

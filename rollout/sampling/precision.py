@@ -28,13 +28,13 @@ class Precision:
             torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
             torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
             torch.get_num_threads(),
-            switches.read(),
+            switches.read_switches(),
         )
 
     def install(self, *, threads: bool = True) -> None:
         """Set only what differs: torch has two interfaces to TF32, and objects when a program mixes them."""
         now = Precision.current()
-        switches.write(self.switches)
+        switches.write_switches(self.switches)
         if (self.tf32_matmul, self.cpu_matmul) != (now.tf32_matmul, now.cpu_matmul):
             allowed = "medium" if self.cpu_matmul == "bf16" else "high"
             torch.set_float32_matmul_precision(allowed if self.tf32_matmul else "highest")
@@ -48,7 +48,7 @@ class Precision:
     def installed(self, device: torch.device) -> Iterator[None]:
         """Afterwards only the switches that were changed here go back, as torch sets some itself at first use."""
         before, cuda_matmul = Precision.current(), torch.backends.cuda.matmul.fp32_precision
-        wanted = switches.repeatable(self.switches)
+        wanted = switches.repeatable_switches(self.switches)
         changed = {name: before.switches[name] for name, value in wanted.items() if value != before.switches[name]}
         try:
             replace(self, switches=wanted).install(threads=device.type == "cpu")

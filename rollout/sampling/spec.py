@@ -8,7 +8,7 @@ import torch
 
 from lora.errors import quoted
 from rollout.policy import Policy
-from rollout.sampling.noise import Identity
+from rollout.sampling.noise import NoiseKey
 from rollout.sampling.precision import Precision
 from rollout.sampling.samplers import Eta, sampler_named
 from rollout.sampling.schedule import Schedule
@@ -98,5 +98,5 @@ class Sample:
     unserved: Scales | None = None  # all that it asked for, if its policy's adapters are fewer
 
     @property
-    def noise(self) -> Identity:
-        return Identity.of(self.seed, self.own_seed, self.group, self.member)
+    def noise(self) -> NoiseKey:
+        return NoiseKey.of(self.seed, self.own_seed, self.group, self.member)

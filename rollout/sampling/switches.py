@@ -9,8 +9,8 @@ from torch.backends import cuda, cudnn, mkldnn
 
 
 class Switch(NamedTuple):
-    read: Callable[[], Any]  # gives a JSON value
-    write: Callable[[Any], Any]
+    read_switches: Callable[[], Any]  # gives a JSON value
+    write_switches: Callable[[Any], Any]
 
 
 def _attribute(owner: Any, name: str) -> Switch:
@@ -23,7 +23,7 @@ def _reduction(name: str) -> Switch:
     def read() -> list[bool]:
         return [getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k", True)]
 
-    return Switch(read, lambda value: setattr(cuda.matmul, name, value[0] if value[1] else tuple(value)))
+    return Switch(read_switches, lambda value: setattr(cuda.matmul, name, value[0] if value[1] else tuple(value)))
 
 
 def _diffusers_backend() -> str:
@@ -76,7 +76,7 @@ _SWITCHES = {
 }
 
 
-def read() -> dict[str, Any]:
+def read_switches() -> dict[str, Any]:
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
@@ -86,12 +86,12 @@ def of_attention() -> tuple[Any, ...]:
     return *kernels, cuda.math_sdp_enabled(), *torch._C._get_sdp_priority_order()
 
 
-def repeatable(recorded: Mapping[str, Any]) -> dict[str, Any]:
+def repeatable_switches(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Without an attention back end from another library: a trainer may lack it, and it may have no backward pass."""
     return {name: value for name, value in recorded.items() if name != "diffusers_attention" or "native" in value}
 
 
-def write(wanted: Mapping[str, Any]) -> None:
+def write_switches(wanted: Mapping[str, Any]) -> None:
     for name, switch in _SWITCHES.items():  # in this order, as a reduction without split-k needs cuBLASLt
         if name in wanted and switch.read() != wanted[name]:
             switch.write(wanted[name])

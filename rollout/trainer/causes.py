@@ -147,8 +147,8 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
         found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
     if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
         found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
-    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, switches.read()
-    for name in recorded.keys() - switches.repeatable(recorded).keys():
+    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, switches.read_switches()
+    for name in recorded.keys() - switches.repeatable_switches(recorded).keys():
         if recorded[name] != own[name]:
             found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
     if denoisers.device.type == "cuda" and recorded.get("cudnn_benchmark"):

@@ -18,9 +18,9 @@ import weightsync
 from rollout.cluster.gpus import on_assigned_gpu, torch_indices
 from rollout.cluster.placement import Placement
 from rollout.cluster.replica import Replica, ReplicaConfig
-from rollout.cluster.rooms import Rooms
+from rollout.cluster.rooms import PlacementGroups
 from rollout.config import EngineConfig
-from rollout.runtime.state import Depth
+from rollout.runtime.state import SleepDepth
 from rollout.sampling.precision import Precision
 from tests.support import cluster, devices, engines, tiny
 from tests.support.cluster import eventually
@@ -156,7 +156,7 @@ def test_a_replica_has_its_device_on_every_thread_and_makes_no_context_until_it_
     with devices.sim().new_process():
         on_a_new_thread(replica.start, config, True, False)
         assert devices.sim().contexts() == set()
-        on_a_new_thread(replica.set_depth, Depth())
+        on_a_new_thread(replica.set_depth, SleepDepth())
         with mock.patch.object(weightsync.Update, "fetched", noting(weightsync.Update.fetched)):
             on_a_new_thread(replica.stage, 0, update, 1, True)
         on_a_new_thread(replica.commit, 0, ())
@@ -226,7 +226,7 @@ def place(ray):
 
 
 def placement(gpus, cpus=0, strategy="PACK", timeout=60):
-    return Placement(gpus, cpus, strategy, timeout, Rooms("test", "launch"))
+    return Placement(gpus, cpus, strategy, timeout, PlacementGroups("test", "launch"))
 
 
 @pytest.mark.parametrize(("cpus", "strategy"), [(0, "PACK"), (1, "SPREAD"), (0, "STRICT_PACK")])

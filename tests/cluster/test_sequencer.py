@@ -3,10 +3,10 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.cluster.sequencer import Sequencer, Stamp
+from rollout.cluster.sequencer import CallNumber, Sequencer
 from tests.support import virtual_time
 
-STAMPS = [Stamp(caller, number) for caller in "ab" for number in range(5)]
+STAMPS = [CallNumber(caller, number) for caller in "ab" for number in range(5)]
 
 
 @given(st.permutations(STAMPS))
@@ -45,16 +45,16 @@ def test_callers_that_die_without_a_word_are_not_kept_for_ever_and_one_that_was_
     admitted = []
 
     async def call(sequencer, number):
-        await sequencer.admit(Stamp("idle", number))
+        await sequencer.admit(CallNumber("idle", number))
         admitted.append(number)
 
     async def run():
         sequencer = Sequencer()
         await call(sequencer, 0)
         for number in range(3000):
-            await sequencer.admit(Stamp(f"dead {number}", 0))
+            await sequencer.admit(CallNumber(f"dead {number}", 0))
             before = virtual_time.now()
-            await sequencer.admit(Stamp("trainer", number))
+            await sequencer.admit(CallNumber("trainer", number))
             assert virtual_time.now() == before
             await asyncio.sleep(60)
         kept = sum(map(len, vars(sequencer).values()))
@@ -68,7 +68,7 @@ def test_callers_that_die_without_a_word_are_not_kept_for_ever_and_one_that_was_
 def test_calls_with_short_timeouts_get_past_one_that_never_came():
     async def in_time(sequencer, number):
         try:
-            await asyncio.wait_for(sequencer.admit(Stamp("a", number)), 4)
+            await asyncio.wait_for(sequencer.admit(CallNumber("a", number)), 4)
         except TimeoutError:
             return False
         return True

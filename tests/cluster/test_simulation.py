@@ -6,7 +6,7 @@ import collections
 import pytest
 
 from rollout.cluster import replica_set, roster
-from rollout.cluster.life import Life
+from rollout.cluster.life import ReplicaProcess
 from rollout.cluster.replica_set import GroupTransaction
 from rollout.cluster.sequencer import Sequencer
 from rollout.runtime.scheduler import Scheduler
@@ -81,10 +81,10 @@ PLANTED = {
     "a refused checkpoint stays": (fake_replicas.FakeDraft, "withdraw", nothing),
     "a refused sleep is not undone": (replica_set, "_change_each", nothing),
     "a refused update stays staged": (GroupTransaction, "discard", nothing),
-    "a replica that failed to commit goes on serving": (Life, "change", Life.call),
+    "a replica that failed to commit goes on serving": (ReplicaProcess, "change", ReplicaProcess.call),
     "a wake that killed every replica succeeds": (roster, "_unless_refused", survivors_or_not),
-    "a stopped replica is never noticed": (Life, "_watch", nothing),
-    "a slow replica is killed": (Life, "_condition", stopped),
+    "a stopped replica is never noticed": (ReplicaProcess, "_watch", nothing),
+    "a slow replica is killed": (ReplicaProcess, "_condition", stopped),
     "an update that timed out still stands": (Deadline, "enter", lambda *_: None),
     "a timeout does not bound the commit": (GroupTransaction, "_while_there_is_time", however_long),
     "a running request loses its version": (Scheduler, "adapters_in_use", lambda _: set()),

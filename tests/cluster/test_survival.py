@@ -6,7 +6,7 @@ import pytest
 
 import rollout
 from rollout.cluster.client import ReplicaDied
-from rollout.runtime.identity import OtherWeights
+from rollout.runtime.identity import IdentityMismatch
 from tests.support import virtual_time
 from tests.support.fake_replicas import FakeGroup, published, until, with_group
 from tests.support.virtual_time import now
@@ -46,7 +46,7 @@ async def test_a_replacement_with_other_weights_never_serves_and_is_tried_again_
     assert await group.shown("state") == ["awake", "failed"]
     assert "other base weights for unet" in (await group.shown("error"))[1]
     assert {part.base for part in await group.generate(4)} == {"base"}
-    with pytest.raises(OtherWeights):
+    with pytest.raises(IdentityMismatch):
         await group.send("add_replicas", 1, None, None)
     group.base = "base"
     await asyncio.sleep(305)

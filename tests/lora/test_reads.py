@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lora
 from lora import kinds
-from lora.scratch import Scratch
+from lora.scratch import FoldedModel
 from tests.support.adapters import call, serving, with_peft
 from tests.support.foreign import merged, written
 
@@ -108,7 +108,7 @@ def test_it_raises_in_compiled_code_and_in_a_part_that_runs_alone():
 
 def folded(model):
     """The model as the `fold` shortcut runs it."""
-    return Scratch(lambda _: True).of(model)
+    return FoldedModel(lambda _: True).of(model)
 
 
 @pytest.mark.parametrize(("way", "compiled"), [*((way, False) for way in CALLING), ("read and call", True)])

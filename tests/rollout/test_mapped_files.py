@@ -14,23 +14,23 @@ import torch
 
 import weightsync
 from rollout.omni import Workers
-from rollout.omni.mapped_files import Address, Mailbox, OutOfReach, Post, Spool
+from rollout.omni.mapped_files import AdapterReader, AdapterSender, Address, BucketFile, OutOfReach
 from tests.support import engines
 from weightsync.weights.update import Reader
 
-opened = Mailbox().opened
+opened = AdapterReader().opened
 
 
 @pytest.mark.parametrize("size", [0, 1, 5000])
 def test_a_rank_reads_exactly_the_bytes_and_cannot_write_them(size):
     sent = np.random.default_rng(0).integers(0, 256, size, dtype=np.uint8)
-    parcel = Post().pack(sent)
+    parcel = AdapterSender().pack(sent)
     got = opened(parcel.address)
     assert (got.tobytes(), got.flags.writeable) == (sent.tobytes(), False)
 
 
 def test_another_process_can_open_it_until_it_is_dropped():
-    parcel = Post().pack(b"abc")
+    parcel = AdapterSender().pack(b"abc")
     address, read = parcel.address, [sys.executable, "-c", "import sys; print(open(sys.argv[1]).read())"]
     assert subprocess.check_output([*read, address.path], text=True) == "abc\n"
     del parcel
@@ -39,7 +39,7 @@ def test_another_process_can_open_it_until_it_is_dropped():
 
 
 def test_a_rank_keeps_a_mapping_only_while_the_sender_keeps_the_parcel():
-    post, mailbox = Post(), Mailbox()
+    post, mailbox = AdapterSender(), AdapterReader()
     parcel = post.pack(b"abc")
     name, first = parcel.address.name, mailbox.opened(parcel.address).ctypes.data
     post.take_back(parcel)
@@ -51,20 +51,20 @@ def test_a_rank_keeps_a_mapping_only_while_the_sender_keeps_the_parcel():
 
 
 def test_a_file_that_only_has_its_number_is_not_read(tmp_path):
-    parcel = Post().pack(b"abc")
+    parcel = AdapterSender().pack(b"abc")
     (tmp_path / "other").write_bytes(b"xyz")
     with (tmp_path / "other").open() as other, pytest.raises(OutOfReach, match="another file"):
         opened(dataclasses.replace(parcel.address, path=f"/proc/{os.getpid()}/fd/{other.fileno()}"))
 
 
 def test_a_file_that_cannot_be_mapped_is_out_of_reach():
-    parcel = Post().pack(b"abc")
+    parcel = AdapterSender().pack(b"abc")
     with mock.patch("mmap.mmap", side_effect=PermissionError("denied")), pytest.raises(OutOfReach, match="denied"):
         opened(parcel.address)
 
 
 def test_ranks_out_of_reach_get_the_bytes_after_one_warning(caplog):
-    post, tried = Post(), []
+    post, tried = AdapterSender(), []
 
     def far_away(sent):
         tried.append(type(sent))
@@ -98,7 +98,7 @@ def test_memory_is_used_again_only_once_its_version_is_replaced():
 def test_the_sum_has_the_newest_of_each_and_its_file_stops_growing(tmp_path, monkeypatch):
     monkeypatch.setattr("weightsync.weights.buckets.BUCKET_BYTES", 8192)
     generator = torch.Generator().manual_seed(0)
-    spool, total, expected, sizes = Spool(str(tmp_path)), None, {}, []
+    spool, total, expected, sizes = BucketFile(str(tmp_path)), None, {}, []
     for version in range(200):
         chosen = torch.randperm(12, generator=generator)[: 1 + version % 12].tolist()
         tensors = {f"dit.w{at}": torch.randn(700 * (at + 1), generator=generator) for at in chosen}
@@ -114,4 +114,4 @@ def test_the_sum_has_the_newest_of_each_and_its_file_stops_growing(tmp_path, mon
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(weightsync.UpdateError, match=r"cannot be written under .*file.* sleep_dir"):
-        Spool(str(tmp_path / "file")).hold(weightsync.pack_weights({"w": torch.ones(2)}, version=0))
+        BucketFile(str(tmp_path / "file")).hold(weightsync.pack_weights({"w": torch.ones(2)}, version=0))

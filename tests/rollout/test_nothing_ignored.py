@@ -12,7 +12,7 @@ from PIL import Image
 
 import rollout
 import weightsync
-from rollout.runners.call_inputs import Prompt
+from rollout.runners.call_inputs import PromptInputs
 from rollout.sampling import noise
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
@@ -119,7 +119,7 @@ def second_part(cls, key, value, ip_adapters=1, **arguments):
     pipeline = object.__new__(cls)
     pipeline.unet = torch.nn.Module()
     pipeline.unet.encoder_hid_proj = SimpleNamespace(image_projection_layers=[None] * ip_adapters)
-    return Prompt(pipeline, arguments, 1, 2).part(key, value)
+    return PromptInputs(pipeline, arguments, 1, 2).part(key, value)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import weightsync
 from rollout.config import EngineConfig
 from rollout.runners.diffusers import DiffusersExecutor
 from rollout.runners.loading import load_pipeline
-from rollout.runtime.identity import OtherWeights, check_identity
+from rollout.runtime.identity import IdentityMismatch, check_identity
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.engines import same
@@ -285,7 +285,7 @@ def test_another_loaded_adapter_neither_stands_in_nor_resumes(tmp_path):
     check_identity(identity(holding({"turbo": 1})), pinned)
     rollout.Engine(holding({"turbo": 1}), device="cpu", dtype="bfloat16", checkpoint_dir=tmp_path).close()
     for other in (holding({}), holding({"turbo": 0.5}), holding({"turbo": 1}, seed=9)):
-        with pytest.raises(OtherWeights, match="PEFT adapters"):
+        with pytest.raises(IdentityMismatch, match="PEFT adapters"):
             check_identity(identity(other), pinned)
         with pytest.raises(weightsync.UpdateError, match="loaded adapter 1"):
             rollout.Engine(other, device="cpu", checkpoint_dir=tmp_path)

@@ -88,12 +88,12 @@ def test_the_callers_autocast_keeps_no_stale_weights_for_us_nor_ours_for_it(acce
 
 @contextlib.contextmanager
 def switched(**wanted):
-    before = switches.read()
-    switches.write(wanted)
+    before = switches.read_switches()
+    switches.write_switches(wanted)
     try:
         yield
     finally:
-        switches.write(before)
+        switches.write_switches(before)
 
 
 SETTINGS = {
@@ -111,15 +111,15 @@ def test_kernel_switches_on_one_side_change_nothing_even_in_a_checkpoint(setting
     with SETTINGS[setting]() if side == "engine" else contextlib.nullcontext():
         batch = engine.generate(request("flux", steps=3))
     with SETTINGS[setting]() if side == "trainer" else contextlib.nullcontext():
-        own = switches.read()
+        own = switches.read_switches()
         log_probs = rollout.replay(trainer, batch)
         assert gradients(trainer, log_probs).any()
-        assert switches.read() == own
+        assert switches.read_switches() == own
     assert torch.equal(log_probs, batch.log_probs)
 
 
 def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path):
-    usual = switches.read()
+    usual = switches.read_switches()
     other = {name: not value for name, value in usual.items() if isinstance(value, bool)} | {
         "sdpa_math": True,
         "sdpa_priority": usual["sdpa_priority"][::-1],
@@ -136,9 +136,9 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
     with switched(**other):
         engine.generate(request("ddpm", window=(0, 1))).save(tmp_path / "batch.safetensors")
     seen = []
-    trainer.unet.register_forward_pre_hook(lambda *_: seen.append(switches.read()))
+    trainer.unet.register_forward_pre_hook(lambda *_: seen.append(switches.read_switches()))
     rollout.replay(trainer, rollout.Rollout.load(tmp_path / "batch.safetensors"))
-    assert (seen, switches.read()) == ([other], usual)
+    assert (seen, switches.read_switches()) == ([other], usual)
 
 
 @pytest.mark.parametrize(("engines_word", "trainers_word"), itertools.permutations(["highest", "high", "medium"], 2))
@@ -322,7 +322,9 @@ def test_another_librarys_attention_is_named_and_not_forced_on_the_trainer():
     with switched(diffusers_attention="sage"):
         batch = engine.generate(request("sd35", window=(0, 1)))
     seen = []
-    trainer.transformer.register_forward_pre_hook(lambda *_: seen.append(switches.read()["diffusers_attention"]))
+    trainer.transformer.register_forward_pre_hook(
+        lambda *_: seen.append(switches.read_switches()["diffusers_attention"])
+    )
     trainer.transformer.proj_out.register_forward_hook(lambda *call: call[2] + 0.01)
     assert rollout.diagnose(trainer, batch).causes == [
         "other attention code: the trainer has native, and the engine had sage"

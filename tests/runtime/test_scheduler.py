@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import lora
 import rollout
 from rollout import limits
-from rollout.runtime.batch import GenerateCall, Plan
+from rollout.runtime.batch import BatchPlan, GenerateCall
 from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask
 from rollout.runtime.scheduler import ATTEMPTS, Scheduler
 from rollout.runtime.state import State
@@ -39,7 +39,7 @@ class Bench:
         self.state.record(Receipt("policy", 0, "0", 1), ())
         self.scheduler = Scheduler(self.state, most)
         self.scheduler.replicas = replicas
-        self.plan = Plan({0: "kind"}, most, mergeable)
+        self.plan = BatchPlan({0: "kind"}, most, mergeable)
         self.sizes = []
 
     def ask(self, size, **fields):

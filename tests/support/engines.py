@@ -6,7 +6,7 @@ from unittest import mock
 
 import rollout
 import weightsync
-from rollout.runners.spare import Spare
+from rollout.runners.spare import MemoryBudget
 from rollout.sampling.invariance import narrowing, trials
 from tests.support import recent, tiny
 from tests.support.adapters import trainer_for
@@ -46,7 +46,7 @@ def request(name, guided=True, inputs=None, **options):
 
 
 def without_spare_memory():
-    return mock.patch.object(Spare, "allowed", property(lambda _: False), create=True)
+    return mock.patch.object(MemoryBudget, "allowed", property(lambda _: False), create=True)
 
 
 @contextlib.contextmanager

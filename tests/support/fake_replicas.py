@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 import rollout
-from rollout.cluster.client import InputLost, ReplicaDied, Reservation, StagedUpdate, Started
+from rollout.cluster.client import InputLost, ReplicaDied, ReplicaInfo, Reservation, StagedUpdate
 from rollout.cluster.coordinator import Coordinator, GroupConfig
-from rollout.cluster.sequencer import Stamp
-from rollout.runtime.batch import GenerateCall, Plan
+from rollout.cluster.sequencer import CallNumber
+from rollout.runtime.batch import BatchPlan, GenerateCall
 from rollout.runtime.state import State
 from tests.support import virtual_time
 from weightsync import Receipt, UpdateError, UpdateRefs
 from weightsync.versions import Header, WeightsReceipt
-from weightsync.weights.buckets import Filler
+from weightsync.weights.buckets import BucketWriter
 from weightsync.weights.manifest import Entry, WeightsManifest
 from weightsync.weights.total import Term, summed
 from weightsync.weights.update import WeightsRefs
@@ -58,7 +58,7 @@ def published(version, digest=None, name="policy"):
 
 def published_weights(version, values, digest=None):
     """Each tensor is 64 bytes of one number. The engine's name for "a" is "unet.a"."""
-    filler, entries, digest = Filler(Blob), [], digest or str(version)
+    filler, entries, digest = BucketWriter(Blob), [], digest or str(version)
     for name, value in values.items():
         component, _, name = name.rpartition(".")
         pieces = filler.add(np.full(8, value, np.int64).view(np.uint8))
@@ -129,7 +129,7 @@ class FakeReplica(Steered):
     async def start(self, asleep, founder):
         self.state.level = int(asleep)
         async with self.call("start"):
-            return Started({"node": "node", "pid": 1} | self.state.describe(), {"unet": self.base})
+            return ReplicaInfo({"node": "node", "pid": 1} | self.state.describe(), {"unet": self.base})
 
     async def starting_adapter(self):
         return self.group.lora_path
@@ -178,7 +178,7 @@ class FakeReplica(Steered):
         async with self.call("prepare"):
             self._check_serves(share.stack)
             config, groups = self.group.config, share.members(group_size)
-            plan = Plan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.merges)
+            plan = BatchPlan(dict.fromkeys(groups, "kind"), config.max_batch_size, config.merges)
             return plan, dict.fromkeys(groups, Blob())
 
     async def run(self, number, work, inputs):
@@ -348,7 +348,7 @@ class FakeGroup:
         return Reservation([lambda index=index: place(index) for index in indices], lambda: self.rooms.remove(indices))
 
     def stamp(self):
-        return Stamp("caller", next(self._numbers))
+        return CallNumber("caller", next(self._numbers))
 
     def send(self, verb, *arguments):
         stamp = self.stamp()

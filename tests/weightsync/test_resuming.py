@@ -20,7 +20,7 @@ from weightsync.base_record import BaseRecord
 from weightsync.checkpoint_dir import CheckpointDir
 from weightsync.checkpoints import Checkpoints, Draft
 from weightsync.pairings import Pairings
-from weightsync.versions import Stamp
+from weightsync.versions import VersionId
 from weightsync.weights import checkpoints as weights_checkpoints
 from weightsync.weights.manifest import WeightsManifest
 from weightsync.weights.update import Reader
@@ -238,7 +238,7 @@ def test_with_no_record_the_newest_go_together_and_so_do_equal_numbers(record, t
 def test_the_stored_record_is_read_and_is_written_as_it_was(tmp_path):
     stored, served = Path(__file__).parents[1] / "stored/1", Pairings(None, {})
     for version in (1, 2):
-        served = served.with_adapter("policy", Stamp(version, "a" * 32)).with_weights(Stamp(version, "b" * 32))
+        served = served.with_adapter("policy", VersionId(version, "a" * 32)).with_weights(VersionId(version, "b" * 32))
     assert pairings.read(stored) == served.histories
     pairings.write(tmp_path, served)
     assert (tmp_path / "pairings.json").read_text() == (stored / "pairings.json").read_text()

@@ -19,7 +19,7 @@ import weightsync
 from weightsync import UpdateError
 from weightsync.weights import buckets
 from weightsync.weights.checkpoints import WeightsCheckpoints
-from weightsync.weights.files import Span
+from weightsync.weights.files import FileRange
 from weightsync.weights.manifest import DTYPES, WeightsManifest
 from weightsync.weights.update import Reader
 
@@ -166,8 +166,8 @@ def test_buckets_travel_whole_and_any_threads_in_any_order_read_each_byte_once(t
     sizes = {f"w{number}": 50 * number + 1 for number in range(20)}
     tensors = values(0, sizes, sizes)
     save(opened(tmp_path), tensors, 0)
-    update, nbytes, real = opened(tmp_path).newest(), [], Span.read
-    monkeypatch.setattr(Span, "read", lambda span: nbytes.append(span.nbytes) or real(span))
+    update, nbytes, real = opened(tmp_path).newest(), [], FileRange.read
+    monkeypatch.setattr(FileRange, "read", lambda span: nbytes.append(span.nbytes) or real(span))
     manifest = WeightsManifest.decode(update.manifest)
     entries = random.Random(0).sample(manifest.entries, len(sizes))
     with ThreadPoolExecutor(3) as pool:

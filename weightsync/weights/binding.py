@@ -16,12 +16,12 @@ from weightsync.weights.manifest import FLOATS, Entry, WeightsManifest
 QUANTISED = "it is quantised on the engine, which cannot take new values for it"
 
 
-class Binding(NamedTuple):
+class WeightsBinding(NamedTuple):
     entry: Entry
     target: BaseTensor  # under its first name, if it is tied
 
 
-def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> list[Binding]:
+def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> list[WeightsBinding]:
     """One for each entry, or `UpdateError`. A name with no component is sought in `denoiser` first."""
     refuse_unplaced(manifest, components, denoiser)
     own = {tensor.name: tensor for tensor in base_tensors(components, aliases=True) if tensor.stored is not None}
@@ -39,7 +39,7 @@ def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoise
         other = claimed.setdefault(tied.name, entry)
         if fault := _misfit(entry, target) or conflict(entry, other):
             faults.append(f"{entry.full_name}: {fault}")
-        bindings.append(Binding(entry, tied))
+        bindings.append(WeightsBinding(entry, tied))
     for name, entry in claimed.items():
         if (fused := _copy_of(name, own)) and fused not in claimed:
             faults.append(f"{entry.full_name}: the engine computes with a copy, {fused}; do not fuse its projections")

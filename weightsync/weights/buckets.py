@@ -14,7 +14,7 @@ Bucket = list[np.ndarray]
 Held = TypeVar("Held")  # a bucket, or a ref to one
 
 
-class Filler(Generic[Held]):
+class BucketWriter(Generic[Held]):
     """Each full bucket goes to `put`, and what that returns is appended to `held`.
 
     The arrays are not copied here, so they must keep their values until then.

@@ -21,7 +21,7 @@ _PARTITIONED = (
 )
 
 
-class Chosen(NamedTuple):
+class ChosenTensor(NamedTuple):
     component: str
     name: str
     tensor: Tensor  # perhaps a DTensor
@@ -29,12 +29,12 @@ class Chosen(NamedTuple):
     label: str  # what the user calls it
 
 
-class Choice(NamedTuple):
-    tensors: list[Chosen]
+class TensorChoice(NamedTuple):
+    tensors: list[ChosenTensor]
     copies: list[nn.Module]  # PEFT's modules_to_save that are among them
 
 
-def choose(source: Any, component: str | None) -> Choice:
+def choose(source: Any, component: str | None) -> TensorChoice:
     if component is not None and not isinstance(component, str):
         raise TypeError(f"component must be a name such as 'text_encoder', got {quoted(component)}")
     if isinstance(source, Mapping):
@@ -42,7 +42,7 @@ def choose(source: Any, component: str | None) -> Choice:
         if others := [quoted(key) for key in source if not isinstance(key, str)]:
             raise TypeError(f"the mapping's keys must be strings, and these are not:{listing(others)}")
     if isinstance(source, dict) and not _is_of_modules(source):
-        choice = Choice(_from_mapping(source, component or ""), [])
+        choice = TensorChoice(_from_mapping(source, component or ""), [])
     else:
         choice = _from_modules(_roots(source, component))
     _refuse([f"{one.label}: {fault}" for one in choice.tensors if (fault := _fault(one))])
@@ -60,12 +60,12 @@ def _is_of_modules(mapping: dict[str, Any]) -> bool:
     return any(isinstance(one, nn.Module) for one in values) and not any(isinstance(one, Tensor) for one in values)
 
 
-def _from_mapping(mapping: dict[str, Any], component: str) -> list[Chosen]:
+def _from_mapping(mapping: dict[str, Any], component: str) -> list[ChosenTensor]:
     if not mapping:
         raise UpdateError("the mapping is empty, so there are no weights to send")
     if others := [f"{key}: {type(one).__name__}" for key, one in mapping.items() if not isinstance(one, Tensor)]:
         raise TypeError(f"the mapping's values must be tensors, and these are not:{listing(others)}")
-    found = [Chosen(component, _name_of(key, component), one, one.dtype, key) for key, one in mapping.items()]
+    found = [ChosenTensor(component, _name_of(key, component), one, one.dtype, key) for key, one in mapping.items()]
     copied = {one.name for one in found if "modules_to_save" in one.label.split(".")}
     return [one for one in found if one.name not in copied or "original_module" not in one.label.split(".")]
 
@@ -95,7 +95,7 @@ def _roots(source: Any, component: str | None) -> dict[str, nn.Module]:
     return {component: roots[component]}
 
 
-def _from_modules(roots: Mapping[str, nn.Module]) -> Choice:
+def _from_modules(roots: Mapping[str, nn.Module]) -> TensorChoice:
     choices = [_from_module(component, root) for component, root in roots.items()]
     tensors = [tensor for choice in choices for tensor in choice.tensors]
     if not tensors:
@@ -103,10 +103,10 @@ def _from_modules(roots: Mapping[str, nn.Module]) -> Choice:
             "no parameter requires grad, LoRA's aside, so there are no weights to send. An adapter goes to "
             "weightsync.pack; to send frozen weights, pass a mapping such as model.state_dict()"
         )
-    return Choice(tensors, [copy for choice in choices for copy in choice.copies])
+    return TensorChoice(tensors, [copy for choice in choices for copy in choice.copies])
 
 
-def _from_module(component: str, root: nn.Module) -> Choice:
+def _from_module(component: str, root: nn.Module) -> TensorChoice:
     """What requires grad, and all of any active `modules_to_save`, which the engine lacks even if it is frozen now.
 
     If there is any of that, the buffers that a checkpoint would hold go with it.
@@ -125,7 +125,7 @@ def _from_module(component: str, root: nn.Module) -> Choice:
             continue
         name = tensor.name.removeprefix(f"{component}.")
         label, attribute = joined(component, name), tensor.attribute
-        chosen.append(Chosen(component, name, tensor.stored, tensor.dtype, label))
+        chosen.append(ChosenTensor(component, name, tensor.stored, tensor.dtype, label))
         seen.add((tensor.module, attribute))
         if tensor.module in adapters:
             faults.append(f"{label}: it is a PEFT adapter's, not a base weight; pass a mapping of those that you mean")
@@ -136,7 +136,7 @@ def _from_module(component: str, root: nn.Module) -> Choice:
     if chosen:
         _check_readable(root)
     _refuse([*faults, *_passed_over(component, root, seen)])
-    return Choice(chosen, copies)
+    return TensorChoice(chosen, copies)
 
 
 def _is_plain_buffer(tensor: BaseTensor) -> bool:
@@ -175,7 +175,7 @@ def _passed_over(component: str, root: nn.Module, seen: set[tuple[nn.Module, str
                 yield f"{label}: it is trained, but is outside the {type(inner).__name__}; pass that, or a mapping"
 
 
-def _fault(one: Chosen) -> str | None:
+def _fault(one: ChosenTensor) -> str | None:
     tensor: Any = one.tensor
     if not one.name:
         return "it has no name"
@@ -196,8 +196,8 @@ def _fault(one: Chosen) -> str | None:
     return None
 
 
-def _distinct(tensors: Sequence[Chosen]) -> list[Chosen]:
-    first: dict[tuple[str, str], Chosen] = {}
+def _distinct(tensors: Sequence[ChosenTensor]) -> list[ChosenTensor]:
+    first: dict[tuple[str, str], ChosenTensor] = {}
     faults = []
     for one in tensors:
         other = first.setdefault((one.component, one.name), one)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightsync.errors import UpdateError
-from weightsync.weights.buckets import Bucket, Filler
+from weightsync.weights.buckets import Bucket, BucketWriter
 from weightsync.weights.manifest import DTYPES, Entry
 
 _CODES = {
@@ -36,7 +36,7 @@ class Stored(NamedTuple):
     offset: int
 
 
-class Span(NamedTuple):
+class FileRange(NamedTuple):
     """A stretch of a file."""
 
     path: str
@@ -57,7 +57,7 @@ class Span(NamedTuple):
 class FileBuckets(Sequence[Bucket]):
     """Any thread may read it."""
 
-    def __init__(self, spans: Iterable[Sequence[Span]]) -> None:
+    def __init__(self, spans: Iterable[Sequence[FileRange]]) -> None:
         self._spans = list(spans)
 
     def __len__(self) -> int:
@@ -70,7 +70,7 @@ class FileBuckets(Sequence[Bucket]):
 class _FileBucket(Sequence[np.ndarray]):
     """Each array is read when it is asked for, so that taking tensors in any order reads each byte once."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[FileRange]) -> None:
         self._spans = spans
 
     def __len__(self) -> int:
@@ -86,14 +86,14 @@ class _FileBucket(Sequence[np.ndarray]):
 
 def bucketed(tensors: Iterable[Stored]) -> tuple[tuple[Entry, ...], FileBuckets]:
     """Nothing is read."""
-    filler = Filler(len)
+    filler = BucketWriter(len)
     entries = []
-    spans: dict[int, list[Span]] = {}
+    spans: dict[int, list[FileRange]] = {}
     for entry, path, offset in tensors:
         pieces = filler.add(np.broadcast_to(np.uint8(0), entry.nbytes))  # of its size, in no memory
         entries.append(entry._replace(pieces=tuple(pieces)))
         for piece in pieces:
-            spans.setdefault(piece.bucket, []).append(Span(str(path), offset, piece.nbytes))
+            spans.setdefault(piece.bucket, []).append(FileRange(str(path), offset, piece.nbytes))
             offset += piece.nbytes
     return tuple(entries), FileBuckets(spans.values())
 

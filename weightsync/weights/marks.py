@@ -17,13 +17,13 @@ from weightsync.base_tensors import BaseTensor, base_tensors, digest_of, dtype_n
 from weightsync.weights.manifest import WeightsManifest
 
 
-class Mark(NamedTuple):
+class WeightsMark(NamedTuple):
     version: int
     sent: frozenset[str]  # the digests of the whole tensors
     shards: Mapping[str, str]  # each one's digest, and the dtype in which its tensor was sent
 
 
-_marks: deque[Mark] = deque(maxlen=32)
+_marks: deque[WeightsMark] = deque(maxlen=32)
 
 
 class Trained(NamedTuple):
@@ -72,7 +72,7 @@ def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None
         parts = [(weight.shard, weight.tensor.dtype) for weight in trained]
     shards = {digest_of(part): dtype_name(dtype) for part, dtype in parts if part is not None and part.numel()}
     if shards:
-        _marks.append(Mark(manifest.version, frozenset(entry.digest for entry in manifest.entries), shards))
+        _marks.append(WeightsMark(manifest.version, frozenset(entry.digest for entry in manifest.entries), shards))
 
 
 def _part_of(tensor: Any) -> Tensor | None:

@@ -15,11 +15,11 @@ from weightsync.base_tensors import dtype_name
 from weightsync.errors import UpdateError
 from weightsync.versions import checked_version
 from weightsync.weights import gathering, marks
-from weightsync.weights.buckets import Bucket, Filler, Held
-from weightsync.weights.choosing import Choice, choose
+from weightsync.weights.buckets import Bucket, BucketWriter, Held
+from weightsync.weights.choosing import TensorChoice, choose
 from weightsync.weights.manifest import Entry, Piece, WeightsManifest
 from weightsync.weights.update import WeightsRefs, WeightsUpdate
-from weightsync.weights.values import Examiner, bytes_of
+from weightsync.weights.values import TensorHasher, bytes_of
 
 
 class Outgoing(NamedTuple):
@@ -43,7 +43,7 @@ def source_of(source: Any, component: str | None) -> Source:
     return Source(_outgoing(choice), gathering.leads(one.tensor for one in choice.tensors))
 
 
-def _outgoing(choice: Choice) -> Iterator[Outgoing]:
+def _outgoing(choice: TensorChoice) -> Iterator[Outgoing]:
     streams = gathering.pieces_of([(one.tensor, one.dtype) for one in choice.tensors])
     for one, pieces in zip(choice.tensors, streams, strict=True):
         yield Outgoing(one.component, one.name, one.dtype, tuple(one.tensor.shape), pieces)
@@ -103,10 +103,10 @@ def fill(source: Source, version: int, put: Callable[[Bucket], Held]) -> tuple[W
             examining.pop().result()
         return held
 
-    filler, placed = Filler(put_and_catch_up), []
+    filler, placed = BucketWriter(put_and_catch_up), []
     with ThreadPoolExecutor(1) as pool:
         for tensor in source.tensors:
-            examiner = Examiner(dtype_name(tensor.dtype), tensor.shape)
+            examiner = TensorHasher(dtype_name(tensor.dtype), tensor.shape)
             pieces: list[Piece] = []
             for data in map(bytes_of, tensor.pieces):
                 examining.append(pool.submit(examiner.see, data))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 from weightsync.weights import buckets
-from weightsync.weights.buckets import Bucket, Filler, Held
+from weightsync.weights.buckets import Bucket, BucketWriter, Held
 from weightsync.weights.manifest import Entry, Piece, WeightsManifest
 
 
@@ -32,7 +32,7 @@ def summed(terms: Sequence[Term[Held]], put: Callable[[Bucket], Held]) -> tuple[
         places += [(term, number) for number in range(len(term.held))]
 
     kept = {bucket: number for number, bucket in enumerate(_worth_keeping(list(newest.values()), sizes))}
-    filler = Filler(put, [places[bucket][0].held[places[bucket][1]] for bucket in kept])
+    filler = BucketWriter(put, [places[bucket][0].held[places[bucket][1]] for bucket in kept])
     opened: dict[int, Bucket] = {}
     entries = []
     for entry in newest.values():

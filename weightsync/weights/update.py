@@ -20,7 +20,7 @@ from weightsync.versions import WEIGHTS, Header
 from weightsync.weights.buckets import Bucket
 from weightsync.weights.manifest import DTYPES, Entry, WeightsManifest
 from weightsync.weights.total import Term, summed
-from weightsync.weights.values import Examiner, blocks, bytes_of
+from weightsync.weights.values import TensorHasher, blocks, bytes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +124,8 @@ class Reader:
         """The tensor's bytes in order, cast to `dtype`. They are known to be right only once this has ended."""
         own = DTYPES[entry.dtype]
         dtype = dtype or own
-        sent = Examiner(entry.dtype, entry.shape)
-        given = sent if dtype == own else Examiner(dtype_name(dtype), entry.shape)
+        sent = TensorHasher(entry.dtype, entry.shape)
+        given = sent if dtype == own else TensorHasher(dtype_name(dtype), entry.shape)
         for piece in self._pieces(entry):
             for block in blocks(piece):
                 sent.see(block)

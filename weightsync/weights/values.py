@@ -12,7 +12,7 @@ from weightsync.weights.manifest import FLOATS
 _BLOCK = 1 << 20
 
 
-class Examiner:
+class TensorHasher:
     """For one tensor, whose bytes it is shown in order."""
 
     def __init__(self, dtype: str, shape: Sequence[int]) -> None:

@@ -7,9 +7,9 @@ from rollout.integrations.verl import NAME
 
 
 def _replica_class() -> type:
-    from rollout.integrations.verl.replica import Replica
+    from rollout.integrations.verl.replica import VerlReplica
 
-    return Replica
+    return VerlReplica
 
 
 _ROLLOUT_REGISTRY[NAME, "async"] = "rollout.integrations.verl.client.Client"

@@ -15,14 +15,14 @@ from rollout.integrations.verl.server import Server
 _CONCURRENCY = 1 << 16  # more than an engine queues, so that samples never keep an abort or a resume out
 
 
-class Place(NamedTuple):
+class RankLocation(NamedTuple):
     node: str
     device: str
     environment: dict[str, str]
     options: Options
 
 
-class Replica(RolloutReplica):
+class VerlReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         if self.is_reward_model or self.is_teacher_model:
             raise ValueError(f"{NAME} samples from the policy, and cannot serve a reward model or a teacher")
@@ -47,7 +47,7 @@ class Replica(RolloutReplica):
     clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _nothing_to_do
 
 
-def _place_of(_worker: Any, config: Any, model_config: Any) -> Place:
+def _place_of(_worker: Any, config: Any, model_config: Any) -> RankLocation:
     """Runs in the rank, as each node has its own copy of the model.
 
     The rank holds Ray's share of the card, so the server reserves none. It is shown that card alone from its start,
@@ -60,4 +60,4 @@ def _place_of(_worker: Any, config: Any, model_config: Any) -> Place:
         raise RuntimeError(f"Ray gave this rank no {platform.ray_resource_name()}, so {NAME} has no card to share")
     environment = dict.fromkeys(platform.ray_noset_envvars(), "1")
     environment[platform.visible_devices_envvar()] = str(cards[0])
-    return Place(context.get_node_id(), platform.device_name, environment, options)
+    return RankLocation(context.get_node_id(), platform.device_name, environment, options)

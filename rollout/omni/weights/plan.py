@@ -11,7 +11,7 @@ from torch import nn
 from lora.errors import LISTED
 from lora.names import components_of, denoisers_of, joined
 from rollout.omni.weights.shadow import Shadow
-from rollout.omni.weights.tracing import Target, Trace, Unfit, Write
+from rollout.omni.weights.tracing import TargetTensor, Trace, UnsupportedWrite, Write
 from weightsync.weights.binding import conflict, refuse, refuse_unplaced, spellings, why_unknown
 from weightsync.weights.manifest import Entry, WeightsManifest
 
@@ -27,7 +27,7 @@ class Read(NamedTuple):
     numel: int
 
 
-class Plan:
+class LoadPlan:
     """Raises `UpdateError` for what this rank can tell alone. `check` needs all the ranks' `reads`."""
 
     def __init__(self, manifest: WeightsManifest, pipeline: nn.Module, earlier: Claims) -> None:
@@ -40,7 +40,7 @@ class Plan:
         self.names = [first_names.get(name, name) for name in map(self._full_name, manifest.entries)]
         self._names = dict(zip(manifest.entries, self.names, strict=True))
         self.loaded = self._one_for_each_name()
-        self.writes: dict[Target, list[Write]] = defaultdict(list)
+        self.writes: dict[TargetTensor, list[Write]] = defaultdict(list)
         for write in self._trace_or_blame(self.loaded):
             self.writes[write.into.origin].append(write)
         self.claims = self._claims_with(earlier)
@@ -126,7 +126,7 @@ class Plan:
         return claims
 
     def _why_failed(self, entry: Entry, error: Exception) -> str:
-        if isinstance(error, Unfit):
+        if isinstance(error, UnsupportedWrite):
             return str(error)
         if isinstance(error, KeyError) or "no module or parameter named" in str(error):
             return self._why_unknown(entry)

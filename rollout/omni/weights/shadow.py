@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from lora.binding.vllm_experts import experts_in
 from lora.names import joined
 from lora.quantised import is_quantised
-from rollout.omni.weights.tracing import Target, Unfit
+from rollout.omni.weights.tracing import TargetTensor, UnsupportedWrite
 from weightsync.weights.binding import QUANTISED
 
 
 class Shadow:
     def __init__(self, model: nn.Module) -> None:
-        self.targets: list[tuple[Tensor, Target]] = []  # each meta tensor, and what it stands for
+        self.targets: list[tuple[Tensor, TargetTensor]] = []  # each meta tensor, and what it stands for
         self._modules: dict[nn.Module, nn.Module] = {}
         self._tensors: dict[object, Tensor] = {}
         self.model: Any = self._module(model, "", None)
@@ -65,7 +65,7 @@ class Shadow:
                 meta = Tensor._make_subclass(type(tensor), meta)
                 vars(meta).update(vars(tensor))  # its loader, and how it is cut
             self._tensors[identity] = meta
-            self.targets.append((meta, Target(name, tensor, refusal)))
+            self.targets.append((meta, TargetTensor(name, tensor, refusal)))
         return self._tensors[identity]
 
 
@@ -85,7 +85,7 @@ def _refusing(meta: Tensor, why: str) -> nn.Parameter:
     """A quantised layer's own loader would fail on shapes, or keep the tensor for later."""
 
     def refuse(*_: object, **__: object) -> NoReturn:
-        raise Unfit(why)
+        raise UnsupportedWrite(why)
 
     parameter = nn.Parameter(meta, requires_grad=False)
     vars(parameter)["weight_loader"] = refuse

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from rollout.omni.weights.plan import Plan
+from rollout.omni.weights.plan import LoadPlan
 from rollout.omni.weights.tracing import Write
 from rollout.runtime.new_weights import StagedWeights, prepared
 from sleepwake import Sleeper
@@ -18,7 +18,7 @@ from weightsync.weights.update import Reader
 from weightsync.weights.values import bytes_of
 
 
-def stage(plan: Plan, buckets: Sequence[Bucket], sleeper: Sleeper) -> StagedWeights:
+def stage(plan: LoadPlan, buckets: Sequence[Bucket], sleeper: Sleeper) -> StagedWeights:
     """Nothing that serves is touched."""
     manifest, reader = plan.manifest, Reader(plan.manifest, buckets)
     for tied in set(manifest.entries) - set(plan.loaded):  # any of them may be the one that is kept for late joiners

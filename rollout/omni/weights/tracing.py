@@ -22,12 +22,12 @@ aten = torch.ops.aten
 _FILLS = (aten.fill_, aten.zero_)
 
 
-class Unfit(Exception):
+class UnsupportedWrite(Exception):
     """Why a tensor cannot be taken."""
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class TargetTensor:
     """One of the model's tensors."""
 
     name: str
@@ -101,7 +101,7 @@ class Trace(TorchDispatchMode):
         self.writes: list[Write] = []
         self._origins: dict[StorageWeakRef, tuple[Any, torch.dtype]] = {}
 
-    def know(self, meta: Tensor, origin: Entry | Target | Computed) -> Tensor:
+    def know(self, meta: Tensor, origin: Entry | TargetTensor | Computed) -> Tensor:
         self._origins[StorageWeakRef(meta.untyped_storage())] = origin, meta.dtype
         return meta
 
@@ -110,11 +110,13 @@ class Trace(TorchDispatchMode):
 
     def check_nothing_kept(self) -> None:
         """Once the loader has returned. What it still holds, as an attribute or as `.data`, would not be replaced."""
-        made = [storage for storage, (origin, _) in self._origins.items() if not isinstance(origin, Target)]
+        made = [storage for storage, (origin, _) in self._origins.items() if not isinstance(origin, TargetTensor)]
         if not all(storage.expired() for storage in made):
             gc.collect()
         if not all(storage.expired() for storage in made):
-            raise Unfit("the model's load_weights keeps it, or a tensor made from it, other than by copying it in")
+            raise UnsupportedWrite(
+                "the model's load_weights keeps it, or a tensor made from it, other than by copying it in"
+            )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -134,29 +136,37 @@ class Trace(TorchDispatchMode):
 
     def _write(self, func: Any, args: Any) -> None:
         into = self._window(args[0]) if isinstance(args[0], Tensor) and args[0].is_meta else None
-        if into is None or not isinstance(into.origin, Target) or func.overloadpacket not in (aten.copy_, *_FILLS):
-            raise Unfit(f"the model's load_weights does more than copy it into a weight ({func})")
+        if (
+            into is None
+            or not isinstance(into.origin, TargetTensor)
+            or func.overloadpacket not in (aten.copy_, *_FILLS)
+        ):
+            raise UnsupportedWrite(f"the model's load_weights does more than copy it into a weight ({func})")
         source = self._operand(args[1]) if func.overloadpacket is aten.copy_ else None
         if not isinstance(source, Window) or not source.entries():
             return  # padding or a default, which the first load has written
         if into.origin.refusal:
-            raise Unfit(into.origin.refusal)
+            raise UnsupportedWrite(into.origin.refusal)
         if source.shape != into.shape and not source.numel == into.numel == 1:
-            raise Unfit(f"the engine's {into.origin.name} takes {list(into.shape)} of it, not {list(source.shape)}")
+            raise UnsupportedWrite(
+                f"the engine's {into.origin.name} takes {list(into.shape)} of it, not {list(source.shape)}"
+            )
         if args[0].is_floating_point() != args[1].is_floating_point():
-            raise Unfit(f"it is {args[1].dtype}, and the engine's is {args[0].dtype}")
+            raise UnsupportedWrite(f"it is {args[1].dtype}, and the engine's is {args[0].dtype}")
         self.writes.append(Write(into, source))
 
     def _operand(self, tensor: Tensor) -> Window | Tensor:
         if not tensor.is_meta:
             return tensor.cpu()
         window = self._window(tensor)
-        if isinstance(window.origin, Target):
-            raise Unfit(f"the model's load_weights computes with {window.origin.name} once that is loaded")
+        if isinstance(window.origin, TargetTensor):
+            raise UnsupportedWrite(f"the model's load_weights computes with {window.origin.name} once that is loaded")
         return window
 
     def _window(self, meta: Tensor) -> Window:
         origin, dtype = self._origins.get(StorageWeakRef(meta.untyped_storage()), (None, None))
         if dtype != meta.dtype:
-            raise Unfit("the model's load_weights reads a tensor's bits as another dtype, or one that has no values")
+            raise UnsupportedWrite(
+                "the model's load_weights reads a tensor's bits as another dtype, or one that has no values"
+            )
         return Window(origin, tuple(meta.shape), meta.stride(), int(meta.storage_offset()))

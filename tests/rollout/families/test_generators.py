@@ -9,7 +9,7 @@ import torch
 
 import rollout
 from rollout.families import family_for
-from rollout.family_check.subject import Subject
+from rollout.family_check.subject import FamilySubject
 from tests.support import engines, tiny
 from tests.support.engines import same
 
@@ -46,7 +46,7 @@ def first_latents(denoiser, call):
 def test_every_family_starts_where_its_stock_call_does(name):
     pipeline = tiny.make(name).to(dtype=torch.float64)  # in which a generator gives other numbers than in float32
     family = family_for(pipeline)
-    subject, denoiser = Subject(pipeline, family), getattr(pipeline, family.denoisers[0])
+    subject, denoiser = FamilySubject(pipeline, family), getattr(pipeline, family.denoisers[0])
     request = ask(name, *seeded(7), prompts=None if name == "ddpm" else "a cat", group_size=1)
     ours = first_latents(denoiser, lambda: subject.generate(request))
     latents = torch.zeros(1, *family.latent_shape(pipeline, family.settings(pipeline, request)))

@@ -13,7 +13,7 @@ import rollout
 import weightsync
 from rollout.families import call_arguments, family_for, family_named
 from rollout.family_check import stock
-from rollout.family_check.subject import Subject
+from rollout.family_check.subject import FamilySubject
 from rollout.runners.specs import settings_for
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
@@ -34,7 +34,7 @@ def ask(name, inputs=None, guided=True, **options):
 def assert_stock(name, inputs, guided=True, pipeline=None, **options):
     """The whole call, at eta=0 and from the same noise."""
     pipeline, asked = pipeline or made(name), ask(name, inputs, guided, eta=0, **options)
-    subject = Subject(pipeline, family_for(pipeline))
+    subject = FamilySubject(pipeline, family_for(pipeline))
     with torch.no_grad():
         stock.check(subject, asked, 0, 1e-4)
 

@@ -5,11 +5,11 @@ import contextlib
 import math
 
 from rollout.cluster.client import ReplicaDied
-from rollout.cluster.life import Patience
+from rollout.cluster.life import Timeouts
 from tests.support.fake_replicas import WEIGHTS, FakeGroup, FakeReplica, FakeStore, published, published_weights
 from tests.support.virtual_time import now
 
-PATIENCE = Patience(start=60, stall=10, step=40)
+PATIENCE = Timeouts(start=60, stall=10, step=40)
 RESUMED = {"unet.a": -1, "unet.d": -2}
 LATENCIES = (0, 0, 0, 0.001, 0.02, 0.2)
 FAULTS = {"die": 5, "refuse": 6, "lose": 3, "kill all": 1, "stop": 1.5, "slow": 1.5, "hang": 0.5, "other base": 1}
