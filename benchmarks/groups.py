@@ -24,7 +24,7 @@ from benchmarks.timing import Row, Work, interleave
 from rollout.cluster.group import NAMESPACE
 from tests.support import tiny, virtual_time
 from tests.support.fake_replicas import FakeGroup
-from weightsync.runtime import connected_ray
+from weightsync.on_ray.connection import connected_ray
 
 REAL, FAKE = (2, 4, 8), (1, 8, 32, 256)
 PUSH, SINGLE, SPREAD = "Push", "A request of one sample", "A request with a sample for each"

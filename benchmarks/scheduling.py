@@ -12,11 +12,11 @@ import weightsync
 from benchmarks import models
 from benchmarks.forked import GROUP, STEPS, TOKENS, WINDOW
 from benchmarks.timing import Row, interleave
-from rollout.backends import start_executor
+from rollout.backends.executor import Executor
+from rollout.backends.start import start_executor
 from rollout.config import EngineConfig
-from rollout.runtime.batch import BatchRows, Control, GenerateCall, Share, Work
-from rollout.runtime.executor import Executor
 from rollout.runtime.updates import take_update_here
+from rollout.runtime.work import BatchRows, Control, GenerateCall, Share, Work
 
 DIRECT = "the executor, called directly"
 

@@ -18,8 +18,8 @@ import rollout
 import weightsync
 from benchmarks import models, omni_peer, verl_peer
 from benchmarks.timing import Row, Work, interleave
-from lora import flat
-from weightsync.runtime import connected_ray
+from lora.buffer import flat
+from weightsync.on_ray.connection import connected_ray
 from weightsync.update import unpack
 
 _PARTS = {"snapshot": "`from_peft`", "publish": "`publish`", "verify": "verifying", "verb": "a verb that does nothing"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from weightsync.runtime import connected_ray
+from weightsync.on_ray.connection import connected_ray
 
 AVAILABLE = importlib.util.find_spec("verl") is not None
 Bucket = list[tuple[str, torch.Tensor]]

@@ -22,7 +22,7 @@ import weightsync
 from benchmarks import verl_peer
 from benchmarks.timing import Row, Work, interleave
 from sleepwake.transfer import return_host_memory
-from weightsync.runtime import connected_ray
+from weightsync.on_ray.connection import connected_ray
 from weightsync.weights.buckets import BUCKET_BYTES
 
 _BLOCKS = {"large": 28, "small": 2}

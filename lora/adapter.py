@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lora import flat
+from lora.buffer import flat
+from lora.buffer.layout import Layout, decode_layout
 from lora.errors import AdapterError, brief_errors
 from lora.formats import reading, state_dict, writing
-from lora.layout import Layout, decode_layout
 from lora.peft import marks
 from lora.peft.snapshot import snapshot
 

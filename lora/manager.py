@@ -10,16 +10,16 @@ from torch import nn
 
 from lora.adapter import Adapter, Zeros, buffer_in, layout_in
 from lora.binding.plan import BindingPlan, Planner
+from lora.buffer.loaded import HOST, LoadedAdapter
 from lora.errors import AdapterError, brief_errors, listing, quoted, warn_user
 from lora.hooks.call_stack import never_compiled
 from lora.hooks.hook import ForwardContext, LoraHook
-from lora.loaded import HOST, LoadedAdapter
+from lora.hooks.hook_set import HookSet
+from lora.hooks.tree_changes import TreeWatcher
 from lora.names import components_of, joined
 from lora.packing import Packing
 from lora.placement import concrete, execution_device
-from lora.tree_changes import TreeWatcher
 from lora.validation import check_flags, check_int
-from lora.wiring import HookSet
 
 
 @brief_errors

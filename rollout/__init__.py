@@ -37,29 +37,27 @@ _MODULES = {
     "rollout.engine": ("Engine",),
     "rollout.errors": ("Cancelled", "EngineAsleep", "NoTrajectory", "ReplayMismatch", "StaleVersion"),
     "rollout.families": ("Denoisers", "Family", "TextFamily", "register_family"),
-    "rollout.family_check.stages": ("check_family",),
+    "rollout.checks.family": ("check_family",),
     "rollout.request": ("Request",),
-    "rollout.result": ("Rollout",),
+    "rollout.result.rollout": ("Rollout",),
     "rollout.runtime.pending": ("Pending",),
-    "rollout.sampling.samplers": ("register_sampler",),
+    "rollout.sampling.samplers": ("Sampler", "register_sampler"),
     "rollout.sampling.schedule": ("Schedule",),
-    "rollout.sampling.stepping": ("Sampler",),
     "rollout.trainer.diagnosis": ("Diagnosis", "diagnose"),
     "rollout.trainer.replaying": ("Replayed", "predict", "replay"),
 }
 
 if TYPE_CHECKING:
+    from rollout.checks.family import check_family
     from rollout.cluster.group import EngineGroup, connect, launch
     from rollout.engine import Engine
     from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
     from rollout.families import Denoisers, Family, TextFamily, register_family
-    from rollout.family_check.stages import check_family
     from rollout.request import Request
-    from rollout.result import Rollout
+    from rollout.result.rollout import Rollout
     from rollout.runtime.pending import Pending
-    from rollout.sampling.samplers import register_sampler
+    from rollout.sampling.samplers import Sampler, register_sampler
     from rollout.sampling.schedule import Schedule
-    from rollout.sampling.stepping import Sampler
     from rollout.trainer.diagnosis import Diagnosis, diagnose
     from rollout.trainer.replaying import Replayed, predict, replay
 else:

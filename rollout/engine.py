@@ -9,13 +9,13 @@ import torch
 
 from lora.errors import brief_errors
 from lora.validation import check_flags
-from rollout.backends import start_executor
+from rollout.backends.start import start_executor
 from rollout.config import DType, EngineConfig
 from rollout.methods import EngineMethods, Submit
-from rollout.runtime.calls import LocalTransport
 from rollout.runtime.driver import Driver
-from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.checkpoints import Checkpoints
+from rollout.runtime.transport import LocalTransport
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.directory import CheckpointDir
 
 
 @brief_errors

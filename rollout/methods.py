@@ -12,10 +12,10 @@ from torch import Tensor
 from lora.errors import brief_errors
 from lora.validation import check_choice, check_flags, check_seconds
 from rollout.request import Request
-from rollout.result import Rollout, decoding
-from rollout.runtime.batch import GenerateCall
+from rollout.result.rollout import Rollout, decoding
 from rollout.runtime.pending import Outcome, Pending, Stream, as_is, blocking, delivered, delivered_media
 from rollout.runtime.updates import Pushed
+from rollout.runtime.work import GenerateCall
 from weightsync import Receipt, Update, UpdateRefs
 from weightsync.update import AnyUpdate, checked_adapter
 from weightsync.weights.update import WeightsRefs, WeightsUpdate, checked_weights

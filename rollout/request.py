@@ -1,18 +1,70 @@
-"""What to sample. All that can be checked without a model is checked when a request is made."""
+"""What to sample. All that can be checked without a model is checked when a request is made.
 
+A pickled tensor names its device, which the receiver may not have, and takes along all of the storage that it views.
+"""
+
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import torch
+
 from lora.errors import brief_errors, quoted
 from lora.validation import check_flags, check_float, check_int
-from rollout import limits
-from rollout.sampling import generators
+from rollout.result.policy import POLICY, Scales
+from rollout.runtime import limits
+from rollout.sampling import noise
 from rollout.sampling.samplers import sampler_named
-from rollout.sampling.start import Start
-from rollout.scales import POLICY, Scales
-from rollout.travel import for_travel
+from rollout.sampling.spec import Start
+
+
+def for_travel(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values, with each tensor detached, on the host and alone in its storage."""
+    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the original, so that its id stays its own
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Generator) and value.device.type != "cpu":
+            raise ValueError(
+                f"a request cannot take a torch.Generator on {value.device} to another process; "
+                "remove it from inputs, as noise comes from the request's seed, or pass `latents`"
+            )
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in made:
+            made[id(value)] = value, _compact(value)
+        return made[id(value)][1]
+
+    return {name: map_nested(convert, value) for name, value in inputs.items()}
+
+
+def map_nested(convert: Callable[[Any], Any], value: Any) -> Any:
+    """`convert` applied through lists, tuples and mappings, which keep their types where they can.
+
+    Lists and dicts are always new ones.
+    """
+    if not isinstance(value, Mapping | list | tuple):
+        return convert(value)
+    before = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    after = {key: map_nested(convert, item) for key, item in before.items()}
+    if not isinstance(value, dict | list) and all(after[key] is item for key, item in before.items()):
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(after.values())
+    if not isinstance(value, MutableMapping | list):
+        return after
+    rebuilt = copy.copy(value)
+    for key, item in after.items():
+        rebuilt[key] = item
+    return rebuilt
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """Its dimensions keep their order in memory, on which a kernel's rounding can depend."""
+    is_view = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.detach().to("cpu", copy=is_view)
+
 
 # An input of None is as if it were left out, but for those where the stock pipelines read None as they do these.
 _NONE_MEANS: dict[str, Any] = {
@@ -71,7 +123,7 @@ class Request:
         self._check_tail()
         if self.starts:
             self._check_branch()
-        generators.advance(callers_generator)  # last, so that a refused request leaves it as it was
+        noise.advance(callers_generator)  # last, so that a refused request leaves it as it was
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -102,7 +154,7 @@ class Request:
             if self.seed is None:
                 raise ValueError("a request needs a seed, or a generator in inputs")
             return None
-        saved = generators.SavedGenerators.of(given, self.groups if self.shared_noise else self.size)
+        saved = noise.SavedGenerators.of(given, self.groups if self.shared_noise else self.size)
         self._set("inputs", {**(self.inputs or {}), "generator": saved})
         if self.seed is None:
             self._set("seed", saved.seed(self.groups))

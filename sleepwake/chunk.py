@@ -1,10 +1,11 @@
-"""The one off-device copy of a run of regions: in shared memory, on disk, or both.
+"""The one off-device copy of a run of regions: in shared memory if the model fits, in private memory, or on disk.
 
 Its bytes never change. Tensors point at a private mapping of them, so a write to a tensor reaches no other holder, and
 can be found by comparison.
 """
 
 import contextlib
+import logging
 import os
 import time
 import weakref
@@ -16,12 +17,10 @@ import numpy as np
 import torch
 import xxhash
 
-from sleepwake import pages, transfer
-from sleepwake.checksums import checksums
+from sleepwake import shared_memory, transfer
 from sleepwake.errors import SleepError
-from sleepwake.regions import Region, View
-from sleepwake.room import room_in
-from sleepwake.shared_file import BLOCK, SharedFile, being_written, offered
+from sleepwake.regions import Region, View, checksums
+from sleepwake.shared_memory import BLOCK, SharedFile, being_written, offered, room_in
 
 SHARED_MEMORY = Path("/dev/shm")
 # Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
@@ -205,7 +204,7 @@ class Chunk:
         if not placed:
             return list(places)
         start, stop = min(at.start for at in placed.values()), max(at.stop for at in placed.values())
-        written = pages.WrittenPages(base + start, base + stop)
+        written = shared_memory.WrittenPages(base + start, base + stop)
         untouched = {view for view, at in placed.items() if not written.any_between(base + at.start, base + at.stop)}
         return [view for view in places if view not in untouched]
 
@@ -225,7 +224,7 @@ class Chunk:
     def _written_to(self, file: SharedFile, blocks: Iterable[np.ndarray]) -> SharedFile:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(file.close)
-            pages.write_all(file.descriptor, blocks)
+            shared_memory.write_all(file.descriptor, blocks)
             os.fsync(file.descriptor)
             file = file.share(self.digest)
             on_failure.pop_all()
@@ -249,7 +248,7 @@ class Chunk:
 
     def _mapped(self) -> torch.Tensor:
         assert self._disk is not None
-        return _tensor(pages.mapped(self._disk.descriptor, self.nbytes))
+        return _tensor(shared_memory.mapped(self._disk.descriptor, self.nbytes))
 
     def _drop_cached_pages(self) -> None:
         if self._disk and hasattr(os, "posix_fadvise"):
@@ -288,8 +287,8 @@ class Chunk:
 
     def _fill_private(self, blocks: Iterable[np.ndarray]) -> None:
         try:
-            with open(pages.memory_file(), "rb") as file:
-                pages.write_all(file.fileno(), blocks)
+            with open(shared_memory.memory_file(), "rb") as file:
+                shared_memory.write_all(file.fileno(), blocks)
                 self._hold(file.fileno())
         except OSError as error:
             raise SleepError(f"cannot write {self.nbytes:,} bytes of weights to the host's memory: {error}") from None
@@ -314,8 +313,8 @@ class Chunk:
         self._shared = file
 
     def _hold(self, descriptor: int) -> None:
-        original = pages.mapped(descriptor, self.nbytes, shared=True)
-        host = _tensor(pages.mapped(descriptor, self.nbytes))
+        original = shared_memory.mapped(descriptor, self.nbytes, shared=True)
+        host = _tensor(shared_memory.mapped(descriptor, self.nbytes))
         self.free_host()
         self._original, self.host, self._stand_in = original, host, None
 
@@ -334,3 +333,36 @@ def _new_shared_file(nbytes: int) -> SharedFile | None:
 @torch.inference_mode(False)
 def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
+
+
+logger = logging.getLogger(__name__)
+
+
+def fill_all(chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None], may_share: bool) -> None:
+    """Call `fill(chunk, share)` on each. If another process takes the room meanwhile, what was taken is given back."""
+    share = may_share and bool(chunks) and fit(chunks)
+    for number, one in enumerate(chunks):
+        fill(one, share)
+        if share and one.private:
+            share = False
+            _log_private(sum(other.nbytes for other in chunks[number:]))
+            for earlier in chunks[:number]:
+                earlier.unshare()
+
+
+def fit(chunks: Sequence[Chunk]) -> bool:
+    spare, needed = max(room_in(SHARED_MEMORY).spare, 0), sum(one.nbytes for one in chunks)
+    if needed > spare:
+        needed = sum(one.nbytes for one in chunks if not one.seems_shared())
+    if needed > spare:
+        _log_private(needed)
+    return needed <= spare
+
+
+def _log_private(needed: int) -> None:
+    room = room_in(SHARED_MEMORY)
+    logger.warning(
+        "the weights need %.0f MiB more of %s, which can spare %.0f MiB once Ray's object store has its %.0f MiB, so "
+        "this process keeps a host copy of its own",
+        *(needed / 2**20, SHARED_MEMORY, max(room.spare, 0) / 2**20, room.promised / 2**20),
+    )

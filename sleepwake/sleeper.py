@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from sleepwake import tensors, trainable, transfer
+from sleepwake import tensors, transfer
 from sleepwake.chunk import SHARED_MEMORY, Chunk
 from sleepwake.errors import SleepError
 from sleepwake.offload import STRATEGIES, Offloader, foreign_offload
 from sleepwake.replacement import Replacement, Values, at_risk
-from sleepwake.shared_file import sweep
+from sleepwake.shared_memory import sweep
 from sleepwake.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -215,7 +215,7 @@ class Sleeper:
         return refs
 
     def _trainable(self) -> list[torch.nn.Parameter]:
-        return trainable.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []
+        return tensors.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []
 
     def _check_trainer(self, offload: str) -> None:
         if offload != "none":
@@ -226,7 +226,7 @@ class Sleeper:
     def _bring_trainable(self) -> None:
         """PEFT puts an adapter that is added during sleep where the base weights then are."""
         if home := self._home or next(iter(self._weights.devices), None):
-            trainable.bring(self._trainable(), home)
+            tensors.bring(self._trainable(), home)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from sleepwake import sharing, transfer
-from sleepwake.chunk import Chunk, runs
+from sleepwake import transfer
+from sleepwake.chunk import Chunk, fill_all, runs
 from sleepwake.errors import SleepError, WeightChanged
 from sleepwake.regions import Region, View, regions_of
 from sleepwake.tensors import TensorRef
@@ -238,7 +238,7 @@ class Weights:
 
     def _fill(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None]) -> None:
         """What comes later follows a model that did not fit."""
-        sharing.fill_all(chunks, fill, may_share=not any(chunk.private for chunk in self.chunks))
+        fill_all(chunks, fill, may_share=not any(chunk.private for chunk in self.chunks))
 
     def _add_chunk(self, chunk: Chunk, share: bool) -> None:
         chunk.copy_to_host(share)

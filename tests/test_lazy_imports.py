@@ -55,7 +55,7 @@ def test_any_module_of_rollout_can_be_imported_first():
                 wanted.update(prefix + alias.name for alias in node.names)
         reached = {one.rsplit(".", cut)[0] for one in wanted for cut in range(one.count("."))}
         graph[name] = {one for one in reached & trees.keys() if not name.startswith(f"{one}.") and one != name}
-    assert "rollout.request" in graph["rollout.result"]
+    assert "rollout.request" in graph["rollout.result.rollout"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

@@ -45,7 +45,7 @@ def test_no_module_uses_anothers_private_members():
     assert not [(str(path), name) for path, tree in TREES.items() for name in set(used(tree)) & ours - own[path]]
 
 
-@pytest.mark.parametrize("module", ["state", "scheduler", "job", "batching", "batch"])
+@pytest.mark.parametrize("module", ["state", "scheduler", "job", "work"])
 def test_the_scheduler_and_the_state_know_no_torch_thread_or_ray(module):
     tree = TREES[Path(f"rollout/runtime/{module}.py")]
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

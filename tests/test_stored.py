@@ -19,14 +19,14 @@ import lora
 import rollout
 import weightsync
 from lora.adapter import layout_in, write_native
-from rollout import base_weights
-from rollout.cli import demo_state
+from rollout.cli import demo
+from rollout.result import base_weights
 from tests.support import engines, tiny
 from tests.support.adapters import serving, trainer_for
-from weightsync.checkpoints import Checkpoints
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.update import unpack
 from weightsync.weights import buckets
-from weightsync.weights.checkpoints import WeightsCheckpoints
 from weightsync.weights.manifest import WeightsManifest
 from weightsync.weights.update import Reader, WeightsUpdate
 
@@ -266,9 +266,9 @@ def test_a_rollout_of_format_4_has_what_it_was_made_from_and_is_written_as_it_wa
 
 def test_the_demos_trainer(tmp_path):
     optimiser = torch.optim.Adam([weight := torch.nn.Parameter(torch.zeros(2))])
-    assert demo_state.restore(FIRST / "trainer.safetensors", optimiser, "model") == [0.25]
+    assert demo.restore(FIRST / "trainer.safetensors", optimiser, "model") == [0.25]
     assert weight.tolist() == [0.5, 0.5]
     expected = {"step": torch.tensor(1.0), "exp_avg": torch.full((2,), 0.1), "exp_avg_sq": torch.full((2,), 0.001)}
     torch.testing.assert_close(optimiser.state[weight], expected, rtol=0, atol=0)
-    demo_state.save(tmp_path / "trainer.safetensors", optimiser, "model", [0.25])
+    demo.save(tmp_path / "trainer.safetensors", optimiser, "model", [0.25])
     assert_same_file(tmp_path / "trainer.safetensors", FIRST / "trainer.safetensors")

@@ -16,8 +16,8 @@ import xxhash
 from lora import Adapter, AdapterError
 from lora.adapter import from_bytes, layout_in, to_bytes
 from lora.errors import brief_errors, quoted
-from weightsync import refs
 from weightsync.errors import UpdateError
+from weightsync.on_ray import refs
 from weightsync.versions import Header, checked_version
 
 if TYPE_CHECKING:

@@ -1,20 +1,88 @@
-"""Checking one layer of an adapter against the modules that its name leads to."""
+"""Checking one layer of an adapter against the modules that its name leads to, stacks of experts included."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from lora import quantised
-from lora.binding import experts
-from lora.binding.binding import BindError, Binding, Destination
+from lora.binding.binding import BindError, Binding, Destination, HeldExperts
 from lora.binding.index import Index, Target
-from lora.hooks.layer import LayerHook
+from lora.binding.vllm_experts import Cut, ExpertsHook
+from lora.buffer.layout import SUFFIXES, Layer, TargetParameter
+from lora.hooks.layer import WIDENING, LayerHook, WideInputHook
 from lora.hooks.over_peft import OverPeftHook
-from lora.hooks.wide_input import WIDENING, WideInputHook
-from lora.kinds.traits import Traits, traits_of
-from lora.layout import SUFFIXES, Layer
+from lora.kinds.kind import Traits, traits_of
 from lora.packing import Span
+
+
+def _target_parameter(layer: Layer, parameters: Iterable[str]) -> TargetParameter:
+    """PEFT wraps a module once for each targeted parameter, in the module's order, so the last is outermost."""
+    by_name = {target.name: target for target in layer.targets}
+    wrapped = [by_name[name] for name in parameters if name in by_name]
+    depth = layer.name.count(".base_layer")
+    if depth >= len(wrapped):
+        raise BindError("the config's target_parameters selects no parameter for it")
+    return wrapped[-1 - depth]
+
+
+def expert_stack(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
+    experts = index.experts[binding.path]
+    if why := experts.refusal(stacked=True):
+        raise BindError(why)
+    target = _target_parameter(layer, experts.stacks)
+    cut = experts.stacks[target.name]
+    check_factors(layer, f"the {target.name} of {binding.path}", cut.shape, target.rank * experts.count)
+    if experts.held:
+        held = HeldExperts(experts.held, experts.count) if len(experts.held) < experts.count else None
+        yield _on_experts(binding, experts.module, cut)._replace(scale=target.scale, held=held)
+
+
+def one_expert(index: Index, binding: Binding, layer: Layer) -> Iterator[Binding]:
+    """Another rank's expert yields nothing, but is checked all the same, so that every rank refuses alike."""
+    fused = index.fused.get(binding.path)
+    for member, span in fused.members if fused else [(binding.path, None)]:
+        path, number, name = index.projections[member]
+        experts = index.experts[path]
+        if why := experts.refusal(stacked=False):
+            raise BindError(why)
+        cut = experts.projections[name]
+        check_factors(layer, binding.path, (fused.outputs, cut.shape[1]) if fused else cut.shape, layer.rank)
+        if number in experts.held:
+            own = binding._replace(path=path, rows=(span,) if span else (), expert=experts.held.index(number))
+            yield _on_experts(own, experts.module, cut)
+
+
+def _on_experts(binding: Binding, module: nn.Module, cut: Cut) -> Binding:
+    return binding._replace(
+        module=module,
+        parameter=cut.parameter,
+        span=cut.span,
+        rows=(*binding.rows, cut.rows) if cut.rows else binding.rows,
+        columns=cut.columns,
+        sharded=True,
+        hook_class=ExpertsHook,
+    )
+
+
+def check_factors(layer: Layer, what: str, matrix: tuple[int, int], rank: int) -> None:
+    outputs, inputs = matrix
+    wanted = {"down": (rank, inputs), "up": (outputs, rank)}
+    if layer.shapes != wanted:
+        raise BindError(f"its shapes are {layer.shapes}, where {what} needs {wanted}")
+
+
+def stacked(binding: Binding, layer: Layer) -> Binding:
+    target = _target_parameter(layer, binding.module._parameters)
+    shape = tuple(getattr(binding.module, target.name).shape)
+    if len(shape) not in (2, 3):
+        raise BindError(f"{target.name} has the shape {shape}, which is neither a matrix nor a stack of them")
+    experts, outputs, inputs = shape if len(shape) == 3 else (1, *shape)
+    if len(shape) == 3 and getattr(binding.module, "is_transposed", False):
+        outputs, inputs = inputs, outputs
+    check_factors(layer, f"{binding.path}.{target.name}", (outputs, inputs), experts * target.rank)
+    return binding._replace(parameter=target.name, scale=target.scale)
+
 
 _PARAMETERS = {"diff": "weight", "diff_b": "bias", "whole": "weight"}  # that each dense role changes
 
@@ -30,9 +98,9 @@ def bindings_for(
         module = index.modules.get(name)
         binding = Binding(number, component, name, module, layer.scale, halves_swapped=destination.halves_swapped)  # type: ignore[arg-type]
         if name in index.experts:
-            bindings += experts.expert_stack(index, binding, layer)
+            bindings += expert_stack(index, binding, layer)
         elif index.members(name)[0] in index.projections:
-            bindings += experts.one_expert(index, binding, layer)
+            bindings += one_expert(index, binding, layer)
         elif name in index.parameters:
             bindings.append(_bare_parameter(index, binding, layer))
         else:
@@ -49,9 +117,9 @@ def bindings_for(
 def _low_rank(index: Index, binding: Binding, layer: Layer, destination: Destination) -> Iterator[Binding]:
     module = binding.module
     if module is not None and any(target.name in module._parameters for target in layer.targets):
-        yield experts.stacked(binding, layer)
+        yield stacked(binding, layer)
     elif isinstance(module, nn.Embedding) and "down" in layer.shapes and not index.takes_factors(binding.path):
-        experts.check_factors(layer, binding.path, (module.num_embeddings, module.embedding_dim), layer.rank)
+        check_factors(layer, binding.path, (module.num_embeddings, module.embedding_dim), layer.rank)
         yield binding._replace(parameter="weight")
     elif layer.shapes.keys() - _PARAMETERS.keys():
         targets = list(_targets(index, destination))

@@ -11,12 +11,11 @@ from lora import models
 from lora.binding.vllm_experts import Experts, experts_in
 from lora.errors import AdapterError
 from lora.hooks.over_peft import wrapped_by
+from lora.hooks.tree_changes import Link
 from lora.kinds import kind_of, known_kinds
-from lora.kinds.kind import LayerKind
-from lora.kinds.traits import Shard, traits_of
+from lora.kinds.kind import LayerKind, Shard, traits_of
 from lora.names import joined, unwrapped
 from lora.packing import DIFFUSERS, Packing, Span, spans
-from lora.tree_changes import Link
 
 
 class Target(NamedTuple):

@@ -9,13 +9,12 @@ from torch import nn
 
 from lora.binding.binding import BindError, Binding, Destination
 from lora.binding.checking import bindings_for
-from lora.binding.components import ComponentChoice, Components
+from lora.binding.components import ComponentChoice, Components, hint
 from lora.binding.index import Index, has_weights
-from lora.binding.locating import hint
+from lora.buffer.layout import Layer, Layout
 from lora.errors import LISTED, AdapterError, listing
-from lora.layout import Layer, Layout
+from lora.hooks.tree_changes import Link
 from lora.packing import Packing
-from lora.tree_changes import Link
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,119 @@
-"""PEFT's LoraConfig, as far as it bears on arithmetic."""
+"""PEFT's LoraConfig as far as it bears on arithmetic, and which rank and alpha hold for a layer.
+
+Each key is a regex on the end of the path. Most are only a layer's name, and those are looked up. The rest are tried in
+order, by the `regex` package, which can stop one that backtracks without end.
+"""
 
 import math
+import re
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum
 from numbers import Real
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
+from lora.buffer.layout import MAX_TENSORS, TargetParameter
 from lora.errors import AdapterError, quoted, warn_user
-from lora.formats.patterns import Patterns
-from lora.layout import MAX_TENSORS, TargetParameter
+from lora.names import COMPONENTS, DENOISERS
+
+MAX_LENGTH = 1 << 20  # of one key, and of all the regexes with their repeats written out
+MAX_TRIES = 1000  # regexes and shapes of name, each of which is tried on every path
+_SECONDS = 2.0  # of processor time that the regexes may take, and
+_SECONDS_A_TRY = 1e-4  # as much again for each try
+
+_NAME = re.compile(r"(?P<start>\^|\.\*|)(?P<name>(?:[\w.-]|\\[.-])+)\$*")
+_ANY = re.compile(r"(?<!\\)\.")
+_REPEAT = re.compile(r"\{([^{},]*)|\)\s*\+")
+
+
+class _Shape(NamedTuple):
+    """Names that can be looked up together. A bare dot matches any character, so it parts a name into words."""
+
+    start: str  # "^" for the whole path, "" for whole levels at its end, and ".*" for any end
+    lengths: tuple[int, ...]  # of the words
+
+    def words_of(self, path: str) -> tuple[str, ...] | None:
+        """Those of the name of this shape that would match."""
+        at = len(path) - sum(self.lengths) - len(self.lengths) + 1
+        if at < 0 or (at and self.start != ".*" and (self.start or path[at - 1] != ".")):
+            return None
+        words = []
+        for length in self.lengths:
+            words.append(path[at : at + length])
+            at += length + 1
+        return tuple(words)
+
+
+class Patterns:
+    def __init__(self, what: str, keys: Iterable[str]) -> None:
+        self._what = what
+        self._keys = list(keys)
+        self._names: dict[_Shape, dict[tuple[str, ...] | None, int]] = defaultdict(dict)  # to the keys' numbers
+        self._seconds_left = _SECONDS
+        regexes = {}
+        for number, key in enumerate(self._keys):
+            if len(key) > MAX_LENGTH:
+                raise AdapterError(f"{what} has a key of {len(key):,} characters, past the limit of {MAX_LENGTH:,}")
+            if plain := _NAME.fullmatch(key):
+                words = tuple(word.replace("\\", "") for word in _ANY.split(plain["name"]))
+                self._names[_Shape(plain["start"], tuple(map(len, words)))].setdefault(words, number)
+            else:
+                regexes[number] = key
+        if len(regexes) + len(self._names) > MAX_TRIES:
+            raise AdapterError(f"{what} has more regexes than the limit of {MAX_TRIES:,}; use the layers' names")
+        if sum(map(_written_out, regexes.values())) > MAX_LENGTH:
+            longest = quoted(max(regexes.values(), key=_written_out))
+            raise AdapterError(
+                f"{what} has a bad regex, {longest}: with their repeats written out, its regexes are past the limit "
+                f"of {MAX_LENGTH:,} characters"
+            )
+        self._regexes = {number: self._compiled(key) for number, key in regexes.items()}
+
+    def first(self, path: str) -> str | None:
+        """The first key that matches."""
+        none = len(self._keys)
+        found = min((names.get(shape.words_of(path), none) for shape, names in self._names.items()), default=none)
+        for number in self._regexes:
+            if number > found:
+                break
+            if self._matches(number, path):
+                return self._keys[number]
+        return None if found == none else self._keys[found]
+
+    def _compiled(self, key: str) -> "regex.Pattern[str]":
+        pattern = rf"(.*\.)?({key})$"  # as PEFT has it, to the numbers of the groups
+        try:
+            re.compile(pattern)  # `regex` takes more than PEFT does
+            return regex.compile(pattern, cache_pattern=False)
+        except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
+            raise AdapterError(f"{self._what} has a bad regex, {quoted(key)}: {error}") from None
+
+    def _matches(self, number: int, path: str) -> bool:
+        started = time.thread_time()
+        try:
+            match = self._regexes[number].match(path, timeout=_SECONDS)
+            self._seconds_left += _SECONDS_A_TRY - (time.thread_time() - started)
+        except TimeoutError:
+            self._seconds_left = 0
+        if self._seconds_left <= 0:
+            raise AdapterError(
+                f"{self._what} has a regex that takes too long to match, {quoted(self._keys[number])}; "
+                "use the layers' names"
+            )
+        return match is not None
+
+
+def _written_out(key: str) -> float:
+    """A bound on its length once `regex` has compiled it, which copies what must be repeated."""
+    counts = (re.sub(r"\D", "", count) or "1" for count in _REPEAT.findall(key))
+    return len(key) * math.prod(float(count) + 1 for count in counts)
+
 
 MAX_TARGETS = 100  # of one module
 
@@ -216,3 +316,89 @@ class _Parameters:
                 f"past the limit of {MAX_TARGETS}"
             )
         return found
+
+
+ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
+USUAL_ALPHA = "the usual alpha"  # a field for the layers that have no `.alpha` tensor, which the others may differ from
+_MUST_AGREE = ("r", "lora_alpha", USUAL_ALPHA, "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
+_EMPTY: tuple[Any, ...] = (None, {}, [])
+
+
+class Statement(NamedTuple):
+    """A config, in which diffusers puts a component before each field, as in "transformer.lora_alpha"."""
+
+    where: str
+    fields: Mapping[str, Any]
+    stored: bool = False  # PEFT or diffusers would read it from there, and fill in their own default alpha
+
+
+class Configs:
+    """Each component's config, made of all the statements. They may complete each other, but not disagree."""
+
+    def __init__(self, statements: Sequence[Statement], component: str | None, adapter_name: str | None) -> None:
+        unkeyed = [one for statement in statements for one in _unkeyed(statement, adapter_name)]
+        self._statements = [(statement, _by_owner(statement.fields)) for statement in unkeyed]
+        self.component = component
+        self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
+        every = [fields for _, by_owner in self._statements for fields in by_owner.values()]
+        self.is_whole = any("r" in fields and "target_modules" in fields for fields in every)  # as PEFT writes one
+        self._made = {owner: self._make(owner) for owner in self.owners}
+
+    def of(self, component: str) -> Config:
+        if component not in self._made:
+            self._made[component] = self._make(component)
+        return self._made[component]
+
+    def _make(self, component: str) -> Config:
+        merged: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        stored = False
+        for statement, by_owner in self._statements:
+            for name, value in self._fields_for(component, by_owner).items():
+                stored |= statement.stored
+                field = "lora_alpha" if name in ALPHA_NAMES else name
+                origin = f"{statement.where} has {name}={quoted(value)}" if field in _MUST_AGREE else ""
+                if field == "lora_alpha" and value is None:
+                    raise AdapterError(f"{origin}, so the scale is unknown; give the number that it was trained with")
+                if merged.get(field) in _EMPTY:
+                    merged[field], origins[field] = value, origin
+                elif origin and value not in _EMPTY and value != merged[field]:
+                    raise AdapterError(f"the adapter contradicts itself: {origins[field]}, but {origin}")
+        return Config(merged, merged.get(USUAL_ALPHA, PEFT_DEFAULT if stored and merged.get("r") else None))
+
+    def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+        """Writers differ in what they call the main denoiser, and may name it in the config but not in the keys."""
+        names = [component or self.component or "", ""]
+        if component in ("", *DENOISERS):
+            names += DENOISERS
+        if not component and len(by_owner) == 1:
+            names += [owner for owner in by_owner if owner in COMPONENTS and not owner.startswith("text_encoder")]
+        return next((by_owner[name] for name in names if name in by_owner), {})
+
+
+def _unkeyed(statement: Statement, adapter_name: str | None) -> list[Statement]:
+    """Some writers keep whole configs under a component's name, an adapter's, or the one and then the other."""
+    fields: dict[str, Any] = {}
+    for key, value in statement.fields.items():
+        if key in COMPONENTS and isinstance(value, Mapping):
+            fields |= {f"{key}.{field}": one for field, one in value.items()}
+        else:
+            fields[str(key)] = value
+    by_adapter: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        config = value.to_dict() if hasattr(value, "peft_type") else value
+        if isinstance(config, Mapping) and config.keys() & {"r", "lora_alpha"} and not key.endswith("_pattern"):
+            owner, dot, name = key.rpartition(".")
+            by_adapter[name] |= {f"{owner}{dot}{field}": one for field, one in config.items()}
+    names = [adapter_name] if adapter_name in by_adapter else sorted(by_adapter)
+    if len(names) > 1:
+        raise AdapterError(f"{statement.where} holds several configs, {quoted(names)}; say which with adapter_name=")
+    return [statement._replace(fields=one) for one in (fields, *(by_adapter[name] for name in names))]
+
+
+def _by_owner(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        owner, dot, field = str(key).partition(".")
+        by_owner[owner if dot else ""][field if dot else owner] = value
+    return by_owner

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from lora.errors import AdapterError, quoted, warn_user
-from lora.formats.config import same_alpha
-from lora.formats.keys import parse_key
-from lora.formats.selection import is_alpha
+from lora.formats.config import ALPHA_NAMES, USUAL_ALPHA, Statement, same_alpha
+from lora.formats.keys import is_alpha, parse_key
 from lora.formats.state_dict import alpha_of
-from lora.formats.statements import ALPHA_NAMES, USUAL_ALPHA, Statement
 from lora.names import COMPONENTS
 
 _KOHYA = "ss_network_alpha"

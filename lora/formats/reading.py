@@ -1,10 +1,11 @@
-"""Opening adapter files. Only safetensors and JSON are ever read."""
+"""Finding and opening an adapter's files, in a folder or on the hub. Only safetensors and JSON are ever read."""
 
 import base64
 import contextlib
 import glob
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from lora.buffer.layout import DTYPES, check_limits, decode_layout
 from lora.errors import AdapterError, listing, quoted, warn_user
-from lora.formats import finding, state_dict
+from lora.formats import state_dict
+from lora.formats.config import Configs, Statement
 from lora.formats.header import alphas_in
 from lora.formats.keys import parse_key
 from lora.formats.state_dict import Layers
-from lora.formats.statements import Configs, Statement
+from lora.formats.tensor_files import opened
 from lora.formats.writing import (
     COMPONENT_ENTRY,
     CONFIG,
@@ -28,9 +31,103 @@ from lora.formats.writing import (
     FORMAT,
     PEFT_FILE,
 )
-from lora.layout import DTYPES, check_limits, decode_layout
 from lora.names import COMPONENTS
-from lora.tensor_files import opened
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_TRAINING_STATE = re.compile("scheduler|optimizer|checkpoint")  # diffusers passes over these too
+
+
+def find(source: str, weight_name: str | None, adapter_name: str | None) -> tuple[Path, list[Path]]:
+    """The folder, and the files' paths inside it. There are several only where each component has its own."""
+    path = Path(os.path.expanduser(source))
+    if path.is_file():
+        if not adapter_name or not os.path.isdir(path.parent / adapter_name):
+            return path.parent, [Path(path.name)]
+        path, weight_name = path.parent, path.name
+    if not path.is_dir():
+        return _download(source, weight_name, adapter_name)
+    nearby = [*path.glob("*"), *path.glob("*/*"), *path.glob(f"*/*/{PEFT_FILE}")]
+    if weight_name is not None and os.path.isfile(path / weight_name):
+        nearby.append(path / weight_name)
+    present = [os.path.relpath(file, path) for file in nearby]
+    return path, _choose(str(path), present, weight_name, adapter_name)
+
+
+def refuse_pickle(name: str) -> None:
+    if name.lower().endswith(_PICKLES):
+        raise AdapterError(f"{name} is a pickle, which can run code and is never loaded; save it as safetensors")
+
+
+def _choose(where: str, present: list[str], weight_name: str | None, adapter_name: str | None) -> list[Path]:
+    """PEFT keeps the adapter named "default" at the top, and each other one in a folder of its name."""
+    if adapter_name:
+        inside = [name.removeprefix(f"{adapter_name}/") for name in present if name.startswith(f"{adapter_name}/")]
+        if weight_name in inside or (weight_name is None and _weights_among(inside)):
+            return [adapter_name / name for name in _choose(f"{where}/{adapter_name}", inside, weight_name, None)]
+        if weight_name is None and (parts := _by_component(present, f"{adapter_name}/{PEFT_FILE}")):
+            return parts
+        if weight_name is not None:
+            above, name = os.path.split(os.path.normpath(weight_name))
+            beside = os.path.join(above, adapter_name, "")
+            if any(file.startswith(beside) for file in _weights_among(present)):
+                weight_name = beside + name
+    if weight_name is not None:
+        if os.path.normpath(weight_name) not in present:
+            raise AdapterError(f"{where} has no file {weight_name}")
+        return [Path(weight_name)]
+    for usual in (PEFT_FILE, DIFFUSERS_FILE):
+        if usual in present:
+            return [Path(usual)]
+    return _by_component(present, PEFT_FILE) or [Path(_only(where, _weights_among(present)))]
+
+
+def _by_component(present: list[str], file: str) -> list[Path]:
+    found = sorted(Path(name) for name in present if name.partition("/")[2] == file)
+    return found if any(path.parts[0] in COMPONENTS for path in found) else []
+
+
+def _weights_among(present: list[str]) -> list[str]:
+    return sorted(name for name in present if name.endswith((".safetensors", *_PICKLES)))
+
+
+def _only(where: str, candidates: list[str]) -> str:
+    if not candidates:
+        raise AdapterError(f"{where} has no .safetensors file")
+    for preferred in (
+        lambda name: name.endswith(".safetensors"),
+        lambda name: not _TRAINING_STATE.search(name),
+        lambda name: "/" not in name,
+        lambda name: name.endswith(DIFFUSERS_FILE),
+    ):
+        candidates = list(filter(preferred, candidates)) or candidates
+    refuse_pickle(candidates[0])
+    if len(candidates) > 1:
+        raise AdapterError(f"{where} has several .safetensors files, {candidates[:8]}; say which with weight_name=")
+    return candidates[0]
+
+
+def _download(repository: str, weight_name: str | None, adapter_name: str | None) -> tuple[Path, list[Path]]:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or repository.endswith((".safetensors", *_PICKLES)):
+        raise AdapterError(f"there is no file or folder {repository}")
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        try:
+            files = _choose(repository, HfApi().list_repo_files(repository), weight_name, adapter_name)
+            wanted = [glob.escape(str(one)) for file in files for one in (file, file.with_name(CONFIG))]
+            folder = Path(snapshot_download(repository, allow_patterns=wanted))
+        except AdapterError:
+            raise
+        except Exception:  # offline, in any of the client's ways: the cache may still have it
+            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+            cached = [str(file.relative_to(folder)) for file in folder.rglob("*")]
+            files = _choose(repository, cached, weight_name, adapter_name)
+    except AdapterError:
+        raise
+    except (OSError, ValueError) as error:  # the client refuses some ids
+        raise AdapterError(f"{repository} is neither a path nor a hub repository within reach: {error}") from error
+    return folder, files
+
 
 MAX_CONFIG_BYTES = 64 << 20
 
@@ -40,7 +137,7 @@ def read(
 ) -> tuple[Layers, str]:
     layers: Layers = []
     try:
-        folder, files = finding.find(os.fspath(source), weight_name, adapter_name)
+        folder, files = find(os.fspath(source), weight_name, adapter_name)
         chosen = adapter_name is None or weight_name is not None or os.path.isfile(os.path.expanduser(source))
         for file in files:
             # A name that has not led to the file must be in its keys.
@@ -76,7 +173,7 @@ def _is_place_of(adapter_name: str | None, folder: Path, file: Path, several: bo
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    finding.refuse_pickle(str(path))
+    refuse_pickle(str(path))
     check_limits(str(path), 0, _size_of(path))
     try:
         with opened(path) as file:

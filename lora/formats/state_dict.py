@@ -1,21 +1,124 @@
 """From a mapping of keys to tensors, in any dialect, to layers. Every tensor is used or the whole is refused."""
 
 import functools
+import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from lora import fsdp, models
+from lora.buffer.flat import describe
+from lora.buffer.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer, check_limits
 from lora.errors import AdapterError, quoted, warn_user
-from lora.flat import describe
-from lora.formats import foreign, lokr
-from lora.formats.config import Config, same_alpha
-from lora.formats.selection import keys_of
-from lora.formats.statements import Configs, Statement
-from lora.layout import DENSE, DTYPE_NAMES, SUFFIXES, Layer
+from lora.formats.config import Config, Configs, Statement, same_alpha
+from lora.formats.keys import LOKR_ROLES, keys_of
+from lora.models.model import matches
+from lora.models.shared import BARE_OUTPUTS, OUTPUTS, SHARED
 from lora.names import joined
+from lora.packing import DIFFUSERS
+
+Parts = dict[str, torch.Tensor]
+
+
+def is_lokr(parts: Parts) -> bool:
+    return not parts.keys().isdisjoint(LOKR_ROLES)
+
+
+def rank_of(parts: Parts) -> int | None:
+    """The rank that alpha is divided by. LyCORIS applies no alpha where both matrices are stored whole."""
+    return next((len(parts[role]) for role in ("lokr_w2_b", "lokr_w1_b") if role in parts), None)
+
+
+def multiplied_out(path: str, parts: Parts) -> Parts:
+    """`parts` with "left" and "right" in the place of LoKr's own tensors."""
+    own = {role: tensor.detach() for role, tensor in parts.items() if role in LOKR_ROLES}
+    for role, tensor in own.items():
+        if tensor.dim() < 2 or not tensor.numel():
+            raise AdapterError(f"{path}.{role} has the shape {tuple(tensor.shape)}, which holds no matrix")
+    left = _matrix(path, "lokr_w1", {role: tensor for role, tensor in own.items() if "1" in role})
+    right = _matrix(path, "lokr_w2", {role: tensor for role, tensor in own.items() if "2" in role})
+    dtype = torch.promote_types(left.dtype, right.dtype)
+    others = {role: tensor for role, tensor in parts.items() if role not in own}
+    return others | {"left": left.to(dtype), "right": right.to(dtype)}
+
+
+def _matrix(path: str, name: str, parts: Parts) -> torch.Tensor:
+    if parts.keys() == {name}:
+        return parts[name]
+    if parts.keys() - {"lokr_t2"} != {f"{name}_a", f"{name}_b"}:
+        raise AdapterError(f"{path} needs either {name}, or {name}_a and {name}_b, but has {sorted(parts) or 'none'}")
+    first, second, core = parts[f"{name}_a"], parts[f"{name}_b"], parts.get("lokr_t2")
+    if core is None:
+        fits = first.dim() == 2 and first.shape[1] == len(second)
+        shape = (len(first), *second.shape[1:])
+    else:
+        fits = first.dim() == second.dim() == 2 and core.shape[:2] == (len(first), len(second))
+        shape = (first.shape[1], second.shape[1], *core.shape[2:])
+    if not fits:
+        shapes = ", ".join(f"{role} {tuple(tensor.shape)}" for role, tensor in sorted(parts.items()))
+        raise AdapterError(f"{path}: the shapes of {shapes} do not share a rank")
+    check_limits(f"{path}.{name}, multiplied out,", 0, 8 * math.prod(shape))
+    # In float64, so that the digest does not hang on the order in which one processor sums.
+    if core is None:
+        product = torch.tensordot(first.double(), second.double(), dims=1)
+    else:
+        product = torch.einsum("ij...,ip,jq->pq...", core.double(), first.double(), second.double())
+    return product.to(torch.promote_types(first.dtype, torch.float32))
+
+
+# PEFT has other keys for an embedding.
+_EMBEDDING = re.compile(
+    r"(?:.*\.)?(?:(?:position|token|prior_token)_embedding|embed_tokens|embed|shared|cond_type_embed|mask_embeddings"
+    r"|relative_attention_bias|(?:embed_image|reference_latent)_indicator)"
+)
+_FUSED = tuple(f".{packing.fused}" for packing in DIFFUSERS)
+_BORN_FUSED = "time_embed.pooler.to_kv"  # Mochi's
+_BESIDE_FLAT_CLIP = ("down_blocks.", "mid_block.", "up_blocks.", "single_transformer_blocks.")
+_SIGNS = SHARED | OUTPUTS
+
+
+def marked(layers: Sequence[Layer], dialect: str, configured: bool) -> list[Layer]:
+    """A whole PEFT config shows that PEFT trained the adapter under these names, though perhaps on another class."""
+    trained = configured and dialect in ("peft", "diffusers", "plain")
+    # transformers took `text_model` out of the first CLIP of Stable Diffusion and Flux, but not out of SD3's.
+    flat_clip = any(layer.component == "unet" or layer.name.startswith(_BESIDE_FLAT_CLIP) for layer in layers)
+
+    @functools.cache
+    def has_any(signs: tuple[str, ...]) -> bool:
+        return any(any(matches(dict.fromkeys(signs, ""), layer.name)) for layer in layers)
+
+    found = []
+    for layer in layers:
+        name = layer.name
+        if shared := [key for key, _ in matches(_SIGNS, name)]:
+            is_doubtful = not has_any(_SIGNS[shared[0]])
+        else:
+            is_doubtful = is_never_own(layer) or (not trained and _is_respelt(name))
+        nested = flat_clip and layer.component == "text_encoder" and name.startswith("text_model.")
+        for_peft = layer.live or (not trained and (is_doubtful or nested))
+        found.append(layer._replace(foreign_to_peft=for_peft, foreign_to_diffusers=layer.live or is_doubtful))
+    return found
+
+
+def is_never_own(layer: Layer) -> bool:
+    """Whether its name is an original's or a fused layer's, which no denoiser has as diffusers loads it."""
+    if layer.component == "text_conditioner":  # Anima's keeps the names of the original's denoiser
+        return layer.name.startswith("llm_adapter.")
+    if layer.name.endswith(_FUSED):
+        return layer.name != _BORN_FUSED
+    return models.is_translated(layer.name) and not any(matches(SHARED, layer.name))
+
+
+def _is_respelt(name: str) -> bool:
+    """Whether binding finds the layer by another spelling, or as a kind that PEFT spells differently."""
+    stem = name.removesuffix(".0")
+    if stem.endswith(".to_out"):
+        return any(matches(BARE_OUTPUTS, stem)) == (stem != name)
+    return bool(_EMBEDDING.fullmatch(name))
+
 
 Layers = list[tuple[Layer, dict[str, torch.Tensor]]]
 
@@ -62,7 +165,7 @@ def layers_of(
         layers.append((layer._replace(follows=is_narrow(stored), live=live), parts))
     if dialect not in ("peft", "diffusers", "plain"):
         _refuse_lost_patterns(configs, bare)
-    flagged = foreign.marked([layer for layer, _ in layers], dialect, configs.is_whole)
+    flagged = marked([layer for layer, _ in layers], dialect, configs.is_whole)
     return [(layer, parts) for layer, (_, parts) in zip(flagged, layers, strict=True)], dialect
 
 
@@ -164,13 +267,13 @@ def _layer(
     alpha = parts.pop("alpha", None)
     if not parts:
         raise AdapterError(f"{joined(component, name)} has an alpha, but no lora_A or lora_B")
-    if config.kind not in ("", "LOKR" if lokr.is_lokr(parts) else "LORA") and parts.keys() - DENSE:
+    if config.kind not in ("", "LOKR" if is_lokr(parts) else "LORA") and parts.keys() - DENSE:
         raise AdapterError(f"the config's peft_type is {config.kind}, which {joined(component, name)} is not")
-    if lokr.is_lokr(parts):
-        whole = lokr.multiplied_out(joined(component, name), parts)
+    if is_lokr(parts):
+        whole = multiplied_out(joined(component, name), parts)
         if config.kind == "LOKR" and whole["right"].dim() == 3:
             raise AdapterError(f"{joined(component, name)}: PEFT's LoKr on a 1-D convolution is no Kronecker product")
-        scale = config.lokr_scale(name, lokr.rank_of(parts), None if alpha is None else float(alpha))
+        scale = config.lokr_scale(name, rank_of(parts), None if alpha is None else float(alpha))
         return Layer(component, name, scale, describe(whole), flattened), whole
     layer = Layer(component, name, 1.0, describe(parts), flattened)
     down = parts.get("down")

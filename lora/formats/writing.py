@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 
+from lora.buffer.layout import SUFFIXES, Layer, Layout
 from lora.errors import AdapterError, listing
-from lora.formats.foreign import is_never_own
-from lora.formats.state_dict import Layers, assign_component
-from lora.layout import SUFFIXES, Layer, Layout
-from lora.tensor_files import write_whole
+from lora.formats.state_dict import Layers, assign_component, is_never_own
+from lora.formats.tensor_files import write_whole
 
 FORMAT = 2  # the newest; a file has the oldest that can hold it
 CONFIG = "adapter_config.json"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lora.buffer.weights import LoraWeights
 from lora.hooks import call_stack, reads
 from lora.kinds.kind import LayerKind
-from lora.weights import LoraWeights
 
 
 @dataclass

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lora import quantised
+from lora.buffer.layout import DTYPE_NAMES
+from lora.buffer.weights import LoraWeights
 from lora.hooks.hook import ForwardContext, HookSite, LoraHook
-from lora.kinds.kind import LayerKind
-from lora.kinds.traits import traits_of
-from lora.layout import DTYPE_NAMES
+from lora.kinds.kind import LayerKind, traits_of
 from lora.packing import Span
 from lora.placement import base_tensor
-from lora.weights import LoraWeights
 
 
 class LayerHook(LoraHook):
@@ -197,3 +196,36 @@ def _by_span(loras: tuple[LoraWeights, ...]) -> tuple[tuple[LoraWeights, ...], .
     for lora in loras:
         members[lora.span] = (*members.get(lora.span, ()), lora)
     return tuple(members.values())
+
+
+WIDENING = 2
+
+
+class WideInputHook(LayerHook):
+    """The layer sees its own channels, and the adapter all. Pipelines read how many to send from the config."""
+
+    def __init__(self, place: HookSite, context: ForwardContext) -> None:
+        super().__init__(place, context)
+        self._root = cast(Any, place.root)
+        self._channels: int = self._root.config.in_channels
+        self._inputs = self.kind.shape(self.module)[1]
+        self._wide: list[torch.Tensor] = []
+
+    def intercept(self) -> list[Callable[[], None]]:
+        return [*super().intercept(), self.called.register_forward_pre_hook(self._narrow).remove]
+
+    def use(self, loras: tuple[LoraWeights, ...]) -> None:
+        self._root.register_to_config(in_channels=self._channels * (WIDENING if loras else 1))
+        super().use(loras)
+
+    def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        return super().adapt(self._wide.pop(), output)
+
+    def cannot_merge(self) -> str:
+        return "the adapter has more inputs than the weight"
+
+    def _narrow(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[torch.Tensor] | None:
+        if not self.loras:
+            return None
+        self._wide = [args[0]]
+        return (args[0][..., : self._inputs],)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from lora.buffer.weights import LoraWeights
 from lora.hooks.hook import LoraHook
 from lora.placement import base_tensor
-from lora.weights import LoraWeights
 
 
 class ParameterHook(LoraHook):

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lora.kinds.kind import LayerKind
-from lora.kinds.traits import Traits, traits_of
-from lora.weights import LoraWeights
+from lora.buffer.weights import LoraWeights
+from lora.kinds.kind import LayerKind, Traits, traits_of
 
 
 def _is_transposed(module: nn.Module) -> bool:

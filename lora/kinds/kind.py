@@ -1,11 +1,16 @@
-"""What the package needs to know about one kind of layer."""
+"""What the package needs to know about a kind of layer: the public `LayerKind`, and the internal `Traits`."""
 
+import functools
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from lora.buffer.weights import LoraWeights
+from lora.packing import Span
 
 
 class LayerKind(ABC):
@@ -36,3 +41,85 @@ def foldable(x: torch.Tensor) -> torch.Tensor:
     its shape, so that a batch-invariant pass can tell its samples apart.
     """
     return x.reshape(-1, x.shape[-1]).view(x.shape) if x.dim() > 2 else x
+
+
+class Shard(NamedTuple):
+    """One logical weight of which a layer holds all or part."""
+
+    name: str  # relative to the layer's parent
+    shape: tuple[int, ...]  # of the whole logical weight
+    span: Span | None = None  # its place in the layer's output, unless it fills it
+    rows: Span | None = None  # this rank's outputs, under tensor parallelism
+    columns: Span | None = None  # this rank's inputs
+
+
+class OutputHook(Protocol):
+    """What adds LoRA to a layer's output: `after` is a forward hook, and `adapt` is for when there are `loras`."""
+
+    loras: tuple[LoraWeights, ...]
+    was_called: bool  # set it before the layer runs, so that the layer's own read of its weight is left alone
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any: ...
+
+    def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor: ...
+
+    def wrap_forward(self) -> Callable[[], None]: ...
+
+
+class Traits:
+    """The defaults, which suit a layer that is linear in its input's last dimension."""
+
+    features_last = True
+    supports_dora = False
+
+    def __init__(self, kind: LayerKind) -> None:
+        self.kind = kind
+
+    def up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
+        """The shape that lora_B must have."""
+        kernel = self.kind.shape(module)[2:]
+        return (outputs, rank) + (1,) * len(kernel)
+
+    def shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
+        """The logical weights in the layer `name`. `declared` has the members of the model's fused layers."""
+        return [Shard(name, tuple(self.kind.shape(module)))]
+
+    def dora_norms(
+        self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
+    ) -> torch.Tensor:
+        """The row norms of the adapted weight, if `supports_dora`."""
+        raise NotImplementedError
+
+    def weight_names(self, module: nn.Module) -> tuple[str, ...]:
+        """The parameters that stand for the weight. A kind of the user's own may call it anything."""
+        matrices = (name for name, one in module._parameters.items() if one is not None and one.dim() > 1)
+        return ("weight", *matrices) if type(self) is Traits else ("weight",)
+
+    def takes_dense(self, module: Any) -> bool:
+        """Whether the layer is known to be `product` with a weight of its `shape`, plus a bias."""
+        return False
+
+    def product(self, module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """What the layer would give with this weight and no bias, if it `takes_dense`."""
+        return functional.linear(x, weight.flatten(1))
+
+    def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
+        """Have the hook see every forward pass; return how to stop."""
+        if inner := vars(module).get("_omni_original_forward"):  # vLLM-Omni's wrapper can gather the ranks' outputs
+            module._omni_original_forward = functools.partial(_adapted_call, inner, module, hook)
+            return lambda: setattr(module, "_omni_original_forward", inner)
+        if "forward" not in vars(module):  # as under PEFT, a call of `forward` itself then has the adapters too
+            return hook.wrap_forward()
+        # accelerate and diffusers would drop a wrapper of ours when they take off their own.
+        return module.register_forward_hook(hook.after, with_kwargs=True, prepend=True).remove
+
+
+def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwargs: Any) -> Any:
+    hook.was_called = True
+    return hook.after(module, args, kwargs, forward(*args, **kwargs))
+
+
+@functools.singledispatch
+def traits_of(kind: LayerKind) -> Traits:
+    """A built-in kind gives itself and its subclasses other traits with `traits_of.register`."""
+    return Traits(kind)

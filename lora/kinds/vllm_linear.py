@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers import linear
 
-from lora.kinds.kind import LayerKind
-from lora.kinds.traits import OutputHook, Shard, Traits, traits_of
+from lora.kinds.kind import LayerKind, OutputHook, Shard, Traits, traits_of
 from lora.packing import Span, spans
 
 _KNOWN = (

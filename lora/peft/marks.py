@@ -15,10 +15,11 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from lora import flat, fsdp, models
+from lora import fsdp, models
+from lora.buffer import flat
+from lora.buffer.layout import DTYPES, Layer, Layout
 from lora.errors import AdapterError
 from lora.formats.state_dict import Layers, is_narrow
-from lora.layout import DTYPES, Layer, Layout
 from lora.names import chosen_components
 from lora.peft.layers import local_tensor, lora_factors, lora_layers
 from lora.peft.snapshot import snapshot

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from lora import fsdp
+from lora.buffer.layout import Layer, Part
 from lora.errors import AdapterError, listing
 from lora.formats.config import Config, refuse_unsupported
 from lora.formats.state_dict import Layers, assign_component, plain_tensor
-from lora.layout import Layer, Part
 from lora.names import chosen_components, unwrapped
 from lora.peft.layers import lora_names, named_lora_layers, unpacked_copies
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import torch
 
 from lora.placement import concrete
-from rollout.check import machine, report
-from rollout.check.result import Result, Verdict, attempt
-from rollout.check.subject import Subject
-from rollout.check.table import OF_THE_MACHINE, checks
+from rollout.backends.diffusers.loading import default_device, dtype_named
+from rollout.checks.machine import OF_THE_MACHINE, checks, hardware
+from rollout.checks.machine.result import Result, Verdict, attempt, write
+from rollout.checks.machine.subject import Subject
 from rollout.cli.outputs import numbered
-from rollout.runners.loading import default_device, dtype_named
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,10 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
     results = dict.fromkeys(table, Result(Verdict.NOT_RUN, "the run ended before this check did"))
     _keep_earlier(arguments.output)
     # After every row, so that a crash in a kernel still leaves a report.
-    save = functools.partial(report.write, arguments.output, subject.description, machine.environment(device), results)
+    save = functools.partial(write, arguments.output, subject.description, hardware.environment(device), results)
     save()
-    print(f"On {machine.name_of(device)}: {subject.description}\n", flush=True)
-    log = logging.getLogger("sleepwake.sharing")
+    print(f"On {hardware.name_of(device)}: {subject.description}\n", flush=True)
+    log = logging.getLogger("sleepwake.chunk")
     log.disabled = True  # the trainer's copy takes room too; the row on /dev/shm has the truth for a replica
     try:
         for name, check in table.items():

@@ -2,18 +2,60 @@
 
 import argparse
 import contextlib
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 import lora
 import rollout
 import weightsync
-from rollout.cli import demo_state, pictures
-from rollout.runners.loading import default_device, load_pipeline
+from lora.formats.tensor_files import opened, write_whole
+from rollout.backends.diffusers.loading import default_device, load_pipeline
+from rollout.cli import pictures
+
+FORMAT = 1
+_ENTRY = "lorasync.demo"
+_ADAM = ("step", "exp_avg", "exp_avg_sq")  # stored for each weight, as "NUMBER.NAME", beside "NUMBER.weight"
+
+
+def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list[float]) -> None:
+    tensors = {}
+    for number, weight in enumerate(optimiser.param_groups[0]["params"]):
+        tensors[f"{number}.weight"] = weight.detach().cpu()
+        if state := optimiser.state[weight]:
+            tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
+    write_whole(path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True)
+
+
+def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
+    """Load the weights and the optimiser, and return the rewards so far: none, if there is no file."""
+    if not path.exists():
+        return []
+    weights = optimiser.param_groups[0]["params"]
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    try:
+        with opened(path) as file:
+            header = json.loads((file.metadata() or {})[_ENTRY])
+            if header["format"] != FORMAT:
+                raise ValueError(f"it has format version {header['format']}")
+            if header["model"] != model:
+                raise ValueError(f"it is a run on {header['model']}")
+            names = file.keys()
+            for key in names:
+                number, name = key.split(".")
+                state.setdefault(int(number), {})[name] = file.get_tensor(key).clone()
+        for number, weight in enumerate(weights):
+            weight.data.copy_(state[number].pop("weight"))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"cannot resume from {path}: {error}. Choose another --output") from None
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    return list(header["rewards"])
+
 
 STEPS = 4
 WINDOW = (0, 2)
@@ -47,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     optimiser = torch.optim.Adam(
         [weight for weight in unet.parameters() if weight.requires_grad], lr=LEARNING_RATE, betas=(0.5, 0.99)
     )
-    rewards = demo_state.restore(state, optimiser, arguments.model)
+    rewards = restore(state, optimiser, arguments.model)
     if rewards:
         print(f"Resuming {output} after iteration {len(rewards)}", flush=True)
 
@@ -59,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
             mean, gap, seconds = _iterate(engine, unet, optimiser, version)
             rewards.append(mean)
             gaps.append(gap)
-            demo_state.save(state, optimiser, arguments.model, rewards)
+            save(state, optimiser, arguments.model, rewards)
             phases = "  ".join(f"{name} {spent:.2f}s" for name, spent in seconds.items())
             print(
                 f"{version + 1:>3}/{arguments.iterations}  reward {mean:+.3f}  version {version + 1}  {phases}",

@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from lora import Adapter
 from lora.errors import brief
-from rollout import limits
 from rollout.cli import outputs, pictures, prompts
 from rollout.cli.prompts import Row
 from rollout.engine import Engine
 from rollout.request import Request
-from rollout.result import Rollout
+from rollout.result.rollout import Rollout
+from rollout.runtime import limits
 from rollout.runtime.pending import Pending
 from weightsync import pack
 

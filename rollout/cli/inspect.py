@@ -11,7 +11,7 @@ from typing import Any
 
 from lora import Adapter, Manager
 from lora.adapter import layout_in
-from weightsync.weights.checkpoints import WeightsCheckpoints
+from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.weights.manifest import WeightsManifest
 
 _LABELS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from rollout.result import Rollout
+from rollout.result.rollout import Rollout
 
 _FPS = 16
 _GAP = 6

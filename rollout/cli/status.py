@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from rollout.cluster.group import connect, group_names
-from weightsync.runtime import join_ray
+from weightsync.on_ray.connection import join_ray
 
 
 def run(arguments: argparse.Namespace) -> None:

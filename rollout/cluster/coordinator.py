@@ -9,20 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lora.errors import shortened
-from rollout.cluster.background import spawn
-from rollout.cluster.client import ReplicaFactory, UpdateStore
 from rollout.cluster.dispatcher import Dispatcher
-from rollout.cluster.life import Phase, Timeouts
+from rollout.cluster.health import Phase, Timeouts
 from rollout.cluster.membership import Membership
-from rollout.cluster.metrics import Metrics
-from rollout.cluster.replica_set import GroupTransaction, ReplicaSet
-from rollout.cluster.roster import Roster
+from rollout.cluster.on_ray.metrics import Metrics
+from rollout.cluster.protocols import ReplicaFactory, UpdateStore, spawn
+from rollout.cluster.replica_set import GroupTransaction, ReplicaSet, Roster
 from rollout.cluster.sequencer import CallNumber, Sequencer
 from rollout.errors import Cancelled, traceback_to_note
-from rollout.runtime.batch import GenerateCall
 from rollout.runtime.job import Barrier, Job
 from rollout.runtime.state import SleepDepth
 from rollout.runtime.updates import Deadline, Pushed, take_update
+from rollout.runtime.work import GenerateCall
 from weightsync.update import AnyUpdate
 
 _STATUS_SECONDS = 2.0

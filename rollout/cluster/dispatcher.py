@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 from typing import Any
 
-from rollout.cluster.background import spawn
-from rollout.cluster.client import InputLost, ReplicaClient, ReplicaDied
-from rollout.cluster.life import ReplicaProcess
+from rollout.cluster.health import ReplicaProcess
+from rollout.cluster.protocols import InputLost, ReplicaClient, ReplicaDied, spawn
 from rollout.cluster.replica_set import ReplicaSet
-from rollout.runtime.batching import MERGED_SAMPLES
-from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, Task
+from rollout.runtime.job import MERGED_SAMPLES, Barrier, BatchTask, Job, PrepareTask, Task
 from rollout.runtime.scheduler import Scheduler
 
 # Small requests that were sent together arrive one by one. An idle group that could merge them waits for a lull.

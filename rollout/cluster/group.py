@@ -1,4 +1,4 @@
-"""The caller's handle on a group of replicas."""
+"""Launching a group of replicas or connecting to one, and the caller's handle on it."""
 
 import atexit
 import contextlib
@@ -7,31 +7,82 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
 
 from lora.errors import brief_errors
 from lora.validation import check_flags, check_float, check_int, check_seconds
 from rollout import families
-from rollout.cluster import discovery, errands
+from rollout.backends import executor
+from rollout.backends.diffusers import shortcuts
 from rollout.cluster.coordinator import Coordinator, GroupConfig
-from rollout.cluster.life import Timeouts
-from rollout.cluster.outcome import fetch
-from rollout.cluster.placement import Placement
-from rollout.cluster.ray_replicas import RayReplicas
-from rollout.cluster.ray_store import RayStore
-from rollout.cluster.replica import ReplicaConfig
-from rollout.cluster.rooms import PlacementGroups
-from rollout.cluster.submit import RayTransport
+from rollout.cluster.health import Timeouts
+from rollout.cluster.on_ray import probes
+from rollout.cluster.on_ray.placement import Placement, PlacementGroups
+from rollout.cluster.on_ray.replica import ReplicaConfig
+from rollout.cluster.on_ray.replica_client import RayReplicas
+from rollout.cluster.on_ray.store import RayStore
+from rollout.cluster.on_ray.transport import RayTransport, fetch
 from rollout.config import EngineConfig
 from rollout.methods import EngineMethods, Submit
-from rollout.runners import notices, shortcuts
 from rollout.runtime.pending import Pending
 from rollout.sampling import samplers
 from rollout.sampling.precision import Precision
-from weightsync.checkpoints import Checkpoints
-from weightsync.runtime import connected_ray
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.on_ray.connection import connected_ray, imported_ray, join_ray
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1
+
+
+def announce(name: str, address: str) -> None:
+    """Tell the other ranks of this torch.distributed job, if there is one."""
+    if (store := _store()) is not None:
+        store.set(_key(name), address)
+
+
+def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
+    """The `ray` module, connected: as it is already, or to `address`, RAY_ADDRESS, or where a rank launched `name`."""
+    ray = imported_ray()
+    if ray.is_initialized():
+        return ray
+    named = (one for one in (address, os.environ.get("RAY_ADDRESS")) if one not in (None, "", "local"))
+    address = next(named, None) or until(deadline, lambda: announced(name))
+    if address is None:
+        others = "no rank of this job has launched it" if _store() else "torch.distributed is not initialised"
+        raise LookupError(
+            f"cannot find the engine group {name!r}: this process has joined no Ray cluster, "
+            f"RAY_ADDRESS is not set, and {others}. "
+            "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
+        )
+    join_ray(address)
+    return ray
+
+
+def announced(name: str) -> str | None:
+    store = _store()
+    return store.get(_key(name)).decode() if store is not None and store.check([_key(name)]) else None
+
+
+def until(deadline: float, find: Callable[[], T | None]) -> T | None:
+    while (found := find()) is None and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return found
+
+
+def _store() -> Any:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def _key(name: str) -> str:
+    return f"lorasync/{name}"
+
 
 NAMESPACE = "lorasync"
 _PROBE_SECONDS = 10.0
@@ -171,17 +222,17 @@ def launch(
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)
     # On this node, so that losing a node of replicas loses neither the group nor its versions.
     actor = ray.remote(Coordinator).options(
-        name=name, namespace=NAMESPACE, max_concurrency=100_000, **errands.on_node(context.get_node_id())
+        name=name, namespace=NAMESPACE, max_concurrency=100_000, **probes.on_node(context.get_node_id())
     )
     group = EngineGroup(name, actor.remote(config, factory, store), context.get_worker_id())
     atexit.register(group.close)
     try:
-        errands.free_rooms_after(group._coordinator, name, this_launch, NAMESPACE)
+        probes.free_rooms_after(group._coordinator, name, this_launch, NAMESPACE)
         group.add_replicas(replicas, placement_group=placement_group, bundles=bundles)
     except BaseException:
         group.close()
         raise
-    discovery.announce(name, group.address)
+    announce(name, group.address)
     return group
 
 
@@ -194,7 +245,7 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
     another rank of its torch.distributed job launched the group.
     """
     deadline = time.monotonic() + check_float("wait", wait)
-    ray = discovery.joined_ray(name, address, deadline)
+    ray = joined_ray(name, address, deadline)
 
     def running() -> EngineGroup | None:
         if coordinator := _coordinator_named(name):
@@ -202,9 +253,9 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
             return group if not wait or group.actors else None  # it has none while they load
         return None
 
-    if group := discovery.until(deadline, running):
+    if group := until(deadline, running):
         return group
-    here, elsewhere = ray.get_runtime_context().gcs_address, address or discovery.announced(name)
+    here, elsewhere = ray.get_runtime_context().gcs_address, address or announced(name)
     message = f"there is no engine group named {name!r} running; the cluster at {here} has {group_names()}"
     if elsewhere not in (None, "auto", here):
         message += f". The group is at {elsewhere}: call connect before anything that starts Ray, such as publish"
@@ -241,7 +292,7 @@ def _seconds(name: str, value: float | None) -> float:
 
 def _warn_of(messages: Sequence[str]) -> None:
     for message in messages:
-        notices.warn(message)
+        executor.warn(message)
 
 
 def _located(source: Any) -> Any:

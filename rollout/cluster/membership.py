@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from rollout.cluster.background import spawn
-from rollout.cluster.client import ReplicaFactory, Reservation
 from rollout.cluster.dispatcher import Dispatcher
-from rollout.cluster.handle import ReplicaHandle, ReplicaSettings
-from rollout.cluster.life import Phase, ReplicaProcess
-from rollout.cluster.metrics import Metrics
+from rollout.cluster.health import Phase, ReplicaHandle, ReplicaProcess, ReplicaSettings
+from rollout.cluster.on_ray.metrics import Metrics
+from rollout.cluster.protocols import ReplicaFactory, Reservation, spawn
 from rollout.cluster.replica_set import ReplicaSet
 
 _WATCH_SECONDS = 1.0

@@ -5,7 +5,7 @@ import contextlib
 from collections import OrderedDict
 from typing import NamedTuple
 
-from rollout.cluster.background import spawn
+from rollout.cluster.protocols import spawn
 
 _GAP_SECONDS = 10.0  # after which a call that has not arrived is taken to have been cancelled on its way
 _IDLE_SECONDS = 3600.0

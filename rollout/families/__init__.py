@@ -3,21 +3,21 @@
 from typing import Any
 
 from lora.errors import brief_errors, quoted
-from rollout.families.ddpm import Ddpm
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family
-from rollout.families.flux import Flux, FluxKontext
-from rollout.families.flux2 import Flux2, Flux2Klein
-from rollout.families.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15ImageToVideo
-from rollout.families.ltx2 import Ltx2
-from rollout.families.qwen_image import QwenImage, QwenImageEdit, QwenImageEditPlus
-from rollout.families.sana import Sana
-from rollout.families.sd3 import Sd3
-from rollout.families.sdxl import StableDiffusionXl
-from rollout.families.stable_diffusion import StableDiffusion
+from rollout.families.models.ddpm import Ddpm
+from rollout.families.models.flux import Flux, FluxKontext
+from rollout.families.models.flux2 import Flux2, Flux2Klein
+from rollout.families.models.hunyuan_video15 import HunyuanVideo15, HunyuanVideo15ImageToVideo
+from rollout.families.models.ltx2 import Ltx2
+from rollout.families.models.qwen_image import QwenImage, QwenImageEdit, QwenImageEditPlus
+from rollout.families.models.sana import Sana
+from rollout.families.models.sd3 import Sd3
+from rollout.families.models.sdxl import StableDiffusionXl
+from rollout.families.models.stable_diffusion import StableDiffusion
+from rollout.families.models.wan import Wan, WanImageToVideo
+from rollout.families.models.z_image import ZImage
 from rollout.families.text import TextFamily
-from rollout.families.wan import Wan, WanImageToVideo
-from rollout.families.z_image import ZImage
 
 __all__ = ["Denoisers", "Family", "TextFamily", "family_for", "family_named", "register_family", "registered"]
 

@@ -13,7 +13,7 @@ from lora import fsdp
 from lora.names import modules_in
 from lora.placement import execution_device
 from rollout.sampling.invariance import call_model
-from weightsync.base_tensors import innermost
+from weightsync.base import innermost
 
 
 class Denoisers:

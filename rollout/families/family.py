@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rollout.families import call_arguments
 from rollout.families.denoisers import Denoisers
+from rollout.families.inputs import FIELDS, NOISE, UNUSED, check
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
@@ -44,8 +44,8 @@ class Family(ABC):
 
     def check_inputs(self, pipeline: Any, request: Request) -> None:
         """Refuse an input that is unknown, or that would change the stock pipeline's result and not the family's."""
-        taken = (*self.inputs_of(pipeline), *call_arguments.NOISE, *self.unused)
-        call_arguments.check(request, self.name, taken, self.refused)
+        taken = (*self.inputs_of(pipeline), *NOISE, *self.unused)
+        check(request, self.name, taken, self.refused)
 
     @abstractmethod
     def settings(self, pipeline: Any, request: Request) -> Settings:
@@ -104,7 +104,7 @@ class Family(ABC):
             "width": request.width,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        others = (*call_arguments.FIELDS, *call_arguments.NOISE, *call_arguments.UNUSED)
+        others = (*FIELDS, *NOISE, *UNUSED)
         inputs = {name: value for name, value in (request.inputs or {}).items() if name not in others}
         return {**given, **inputs, "latents": latents}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.families.family import Cached
 from rollout.families.guidance import NEGATIVE
-from rollout.families.per_prompt import check_count, of_group
+from rollout.families.inputs import check_count, of_group
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 

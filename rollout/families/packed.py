@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollout.families.call_arguments import note
 from rollout.families.family import Draw, Settings
+from rollout.families.inputs import note
 from rollout.families.sizes import pair
 from rollout.families.text import TextFamily
 from rollout.request import Request

@@ -6,8 +6,8 @@ from typing import Any
 
 from lora.errors import quoted
 from lora.validation import check_float, check_int
-from rollout.families.call_arguments import note
 from rollout.families.family import Settings
+from rollout.families.inputs import note
 from rollout.request import Request
 
 

@@ -1,4 +1,4 @@
-"""What text-conditioned families share: prompts or embeddings, each with a negative twin."""
+"""What text-conditioned families share: prompts or embeddings, each with a negative twin, and decoding."""
 
 import contextlib
 from abc import abstractmethod
@@ -11,14 +11,33 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lora.validation import check_float, check_int
-from rollout.families import guidance, input_images, per_prompt, sizes, vae
-from rollout.families.call_arguments import note
+from rollout.families import guidance, sizes
 from rollout.families.family import Cached, Family, Settings
 from rollout.families.guidance import NEGATIVE
-from rollout.families.per_prompt import of_group
+from rollout.families.inputs import as_pil, check_embeddings, check_texts, note, of_group, of_prompt
 from rollout.request import Request
 from rollout.sampling import invariance
 from rollout.sampling.spec import Conditioning
+
+
+def decode_scaled(vae: Any, latents: Tensor) -> Tensor:
+    """For VAEs with one scale, and perhaps one shift."""
+    latents = latents / vae.config.scaling_factor + (vae.config.get("shift_factor") or 0.0)
+    return vae.decode(latents.to(vae.dtype), return_dict=False)[0]
+
+
+def decode_per_channel(vae: Any, latents: Tensor, scaling: float = 1.0) -> Tensor:
+    """For VAEs with a mean and deviation for each channel."""
+    mean, deviation = (
+        torch.tensor(values).view(-1, *[1] * (latents.dim() - 2)).to(latents.device)
+        for values in (vae.config.latents_mean, vae.config.latents_std)
+    )
+    try:
+        return vae.decode((latents * deviation / scaling + mean).to(vae.dtype), return_dict=False)[0]
+    finally:
+        if hasattr(vae, "clear_cache"):
+            vae.clear_cache()  # a causal VAE that fails halfway keeps its frames on the device
+
 
 _RAGGED = ("prompt_embeds", "negative_prompt_embeds")
 
@@ -46,8 +65,8 @@ class TextFamily(Family):
     resolution_shift = staticmethod(sizes.resolution_shift)
     guide = staticmethod(guidance.guide)
     both_sides = staticmethod(guidance.both_sides)
-    decode_scaled = staticmethod(vae.decode_scaled)
-    decode_per_channel = staticmethod(vae.decode_per_channel)
+    decode_scaled = staticmethod(decode_scaled)
+    decode_per_channel = staticmethod(decode_per_channel)
 
     def __init_subclass__(cls) -> None:
         for name in ("texts", "embeddings", "optional_embeddings", "options"):
@@ -76,7 +95,7 @@ class TextFamily(Family):
             elif not self.can_encode(pipeline, side, inputs):
                 raise ValueError(f"this pipeline has no text encoder, so it needs {side}prompt_embeds in inputs")
             for name in texts:
-                per_prompt.check_texts(name, inputs[name], request.groups)
+                check_texts(name, inputs[name], request.groups)
         settings = {name: inputs.get(name, default) for name, default in self.encoding.items()}
         for name, least in (("max_sequence_length", 1), ("clip_skip", None)):
             if settings.get(name) is not None:
@@ -135,8 +154,8 @@ class TextFamily(Family):
 
     def prompt_images(self, request: Request, group: int, name: str = "image") -> list[Image]:
         """One prompt's entry of `images`. Arrays and tensors become PIL images."""
-        pictures = input_images.of_prompt(request, group, name, several=self.several_images)
-        return [input_images.as_pil(picture) for picture in pictures]
+        pictures = of_prompt(request, group, name, several=self.several_images)
+        return [as_pil(picture) for picture in pictures]
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
         """Settings that `guide` heeds."""
@@ -220,7 +239,7 @@ class TextFamily(Family):
             raise ValueError(f"{given[0]} needs {missing[0]} beside it")
         widths = self.embedding_widths(pipeline)
         for name in given:
-            per_prompt.check_embeddings(name, inputs[name], request.groups, widths.get(name.removeprefix(side)))
+            check_embeddings(name, inputs[name], request.groups, widths.get(name.removeprefix(side)))
         for mask in given:
             embeds = mask.replace("attention_mask", "embeds").replace("_mask", "")
             if embeds in given and inputs[mask].shape[1] != inputs[embeds].shape[1]:

@@ -9,23 +9,23 @@ import torch
 from PIL import Image
 
 from lora.errors import quoted
-from rollout import schema
+from rollout.backends import outputs
+from rollout.backends.diffusers.call_inputs import PromptInputs
+from rollout.backends.diffusers.loading import dtype_named
+from rollout.backends.diffusers.specs import drawn_latents, given_latents, latents_of_group, settings_for, spec_for
+from rollout.backends.outputs import GroupLabel
 from rollout.errors import NoTrajectory
-from rollout.families import Family, call_arguments, family_named, input_images
+from rollout.families import Family, family_named
 from rollout.families.family import Settings
-from rollout.families.per_prompt import check_count, of_group
+from rollout.families.inputs import CALLBACKS, Picture, as_pil, as_rgb, check, check_count, of_group, of_prompt
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline, check_own_loop, shift_option
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.omni.rpc import OmniOutput
-from rollout.policy import Policy
 from rollout.request import Request
-from rollout.result import Rollout, samples_of
-from rollout.runners import pixels, sound
-from rollout.runners.call_inputs import PromptInputs
-from rollout.runners.labels import GroupLabel
-from rollout.runners.loading import dtype_named
-from rollout.runners.specs import drawn_latents, given_latents, latents_of_group, settings_for, spec_for
-from rollout.runtime.batch import BatchRows, Share
+from rollout.result import storage
+from rollout.result.policy import Policy
+from rollout.result.rollout import Rollout, samples_of
+from rollout.runtime.work import BatchRows, Share
 from rollout.sampling.samplers import BUILT_IN
 
 _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
@@ -64,18 +64,18 @@ class GroupCall(NamedTuple):
             seed, group, _ = self.label.noise(0)
             order = self.order | {"seed": seed, "group": group, "members": members, "latents": self._latents(members)}
             parameters["extra_args"] = {**parameters.get("extra_args", {}), ORDER: order}
-        generators = pixels.generators(self.label, rows)
+        generators = outputs.generators(self.label, rows)
         if "generator" in parameters:
             generators = [parameters["generator"].for_sample(row, _HOST) for row in rows.samples]
         return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
     def rollout(self, output: OmniOutput, rows: BatchRows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
-        audio, rate = sound.waveforms(output.audio, len(rows.samples)), output.audio_rate
-        plain = pixels.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
+        audio, rate = outputs.waveforms(output.audio, len(rows.samples)), output.audio_rate
+        plain = outputs.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
         if "spec" not in (self.order or {}):
             return plain
         recorded = output.recorded
-        spec, conditioning = schema.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
+        spec, conditioning = storage.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
         samples = [dataclasses.replace(one, spec=spec, conditioning=conditioning) for one in samples_of(plain)]
         tensors = {
             "media": plain.media,
@@ -98,7 +98,7 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
     refused = {
         "take a generator that is not on the CPU": generator is not None and generator.device_type != "cpu",
         "branch from a rollout's latents, or decode them": bool(request.starts),
-        "take a callback": any(name in (request.inputs or {}) for name in call_arguments.CALLBACKS),
+        "take a callback": any(name in (request.inputs or {}) for name in CALLBACKS),
         "take tail_steps": request.tail_steps is not None,
         "take decode=False": not request.decode,
         f"use {request.sampler!r}, or any sampler from register_sampler": request.sampler not in (None, *BUILT_IN),
@@ -110,7 +110,7 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
         raise ValueError(
             f"{embeddings[0]} would be ignored: vLLM-Omni's {outline['name']} does not read it in step mode"
         )
-    if pixels.trajectory_fields(request):
+    if outputs.trajectory_fields(request):
         return _trajectory_calls(request, share, outline)
     if outline["model"]:
         return _media_calls(request, share, outline)
@@ -132,7 +132,7 @@ def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[
     if given is None:
         given = drawn_latents(family, pipeline, request, settings, _HOST, dtype_named(outline["dtype"]))
     parameters = _parameters(request, settings, outline)
-    order = {"spec": json.dumps(schema.encode_spec(spec)), "shape": list(shape)}
+    order = {"spec": json.dumps(storage.encode_spec(spec)), "shape": list(shape)}
     calls = {}
     for group, members in share.members(request.group_size).items():
         label = GroupLabel.of(request, share.ticket, group)
@@ -177,7 +177,7 @@ def _calls_without_family(request: Request, share: Share, outline: Outline) -> d
     inputs = request.inputs or {}
     theirs = [name for name in outline["parameters"] if name not in _OURS and "trajectory" not in name]
     prompt_fields = [name for name in _PROMPT_FIELDS if "pooled" not in name]
-    call_arguments.check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *theirs), {})
+    check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *theirs), {})
     if request.prompts is None and "prompt_embeds" not in inputs:
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
     if "latents" in inputs and len(inputs["latents"]) != request.size:
@@ -260,15 +260,15 @@ def _family_prompt(request: Request, group: int, outline: Outline) -> dict[str, 
     return prompt
 
 
-def _images(request: Request, group: int, settings: Settings) -> dict[str, input_images.Picture]:
+def _images(request: Request, group: int, settings: Settings) -> dict[str, Picture]:
     """Return one prompt's first and last frames, by their inputs' names. Wan's 5B model takes no last frame."""
     taken = _IMAGES[:1] if settings.get("timestep_patch") else _IMAGES
     names = [name for name in taken if name in (request.inputs or {})]
-    return {name: input_images.as_rgb(input_images.of_prompt(request, group, name)[0]) for name in names}
+    return {name: as_rgb(of_prompt(request, group, name)[0]) for name in names}
 
 
-def _resized(image: input_images.Picture, settings: Settings) -> Image.Image:
+def _resized(image: Picture, settings: Settings) -> Image.Image:
     """Resize it as diffusers does. vLLM-Omni takes only PIL images, and has other filters."""
     if isinstance(image, torch.Tensor):
-        return input_images.as_pil(torch.nn.functional.interpolate(image, (settings["height"], settings["width"])))
+        return as_pil(torch.nn.functional.interpolate(image, (settings["height"], settings["width"])))
     return image.resize((settings["width"], settings["height"]), Image.Resampling.LANCZOS)

@@ -15,6 +15,8 @@ import torch
 import xxhash
 
 from lora.validation import check_choice, check_int
+from rollout.backends.diffusers.loading import dtype_named
+from rollout.backends.executor import Inputs, Prepared, check_identity
 from rollout.config import AUTO, EngineConfig
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
@@ -23,21 +25,15 @@ from rollout.omni.models import Outline
 from rollout.omni.process import OmniProcess, environment_for
 from rollout.omni.rpc import WORKER_EXTENSION, OmniOutput, P, Ranks, Stopped, T
 from rollout.omni.worker import OmniWorker
-from rollout.policy import VLLM_OMNI, Base, Policy
 from rollout.request import Request
-from rollout.result import Rollout
-from rollout.runners.loading import dtype_named
-from rollout.runtime import interrupts
-from rollout.runtime.batch import BatchPlan, Control, Share, Work
-from rollout.runtime.executor import Inputs, Prepared
-from rollout.runtime.identity import check_identity
-from rollout.runtime.stack import Stack
+from rollout.result.policy import VLLM_OMNI, Base, Policy
+from rollout.result.rollout import Rollout
+from rollout.runtime import driver
 from rollout.runtime.state import SleepDepth, State
+from rollout.runtime.work import BatchPlan, Control, Share, Stack, Work
 from weightsync import Receipt, Update
-from weightsync.base_record import BaseRecord
-from weightsync.base_tensors import dtype_name
-from weightsync.weights.total import Term
-from weightsync.weights.update import WeightsUpdate
+from weightsync.base import BaseRecord, dtype_name
+from weightsync.weights.update import Term, WeightsUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +79,7 @@ class RanksExecutor:
         spool = BucketFile()  # it must last until the ranks have read it
         return self._stage_spooled(spool.hold(update))
 
-    @interrupts.held()
+    @driver.held()
     def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
         with self._changing():
             self._commit_on_ranks(staged, in_use)
@@ -101,7 +97,7 @@ class RanksExecutor:
                 self.call(OmniWorker.release, receipt)
             self._drop(receipt)
 
-    @interrupts.held()
+    @driver.held()
     def remove(self, name: str) -> None:
         self.state.named(name)
         with self._changing():
@@ -114,7 +110,7 @@ class RanksExecutor:
     def wake(self) -> None:
         self.set_depth(SleepDepth())
 
-    @interrupts.held()
+    @driver.held()
     def set_depth(self, depth: SleepDepth) -> None:
         self.call(OmniWorker.set_depth, depth)
         self._depth, self.state.level = depth, depth.level
@@ -267,7 +263,7 @@ class OmniExecutor(RanksExecutor):
         with self.lock:
             ranks = self._ranks or self._start()
             try:
-                with interrupts.held():
+                with driver.held():
                     yield ranks
             except Stopped:
                 self._stop()

@@ -1,6 +1,7 @@
 """An update's bytes in files that vLLM-Omni's ranks map, so that an RPC carries only where they are.
 
-An adapter goes into memory, as a `AdapterBuffer`. Weights go to disk, in a `BucketFile`, so that their sum takes no memory.
+An adapter goes into memory, in an `AdapterBuffer`. Weights go to disk, in a `BucketFile`, so that their sum takes
+no memory.
 """
 
 import ctypes
@@ -21,8 +22,7 @@ import numpy as np
 from weightsync.errors import UpdateError
 from weightsync.weights.buckets import Bucket
 from weightsync.weights.manifest import WeightsManifest
-from weightsync.weights.total import Term, summed
-from weightsync.weights.update import WeightsUpdate
+from weightsync.weights.update import Term, WeightsUpdate, summed
 
 logger = logging.getLogger(__name__)
 

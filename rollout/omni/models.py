@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lora.names import denoisers_of
 from lora.validation import check_float
-from weightsync.base_tensors import dtype_name
+from weightsync.base import dtype_name
 
 Outline = dict[str, Any]  # plain values, as the caller does not import vLLM
 

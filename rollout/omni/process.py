@@ -21,10 +21,10 @@ from typing import Any
 import torch
 
 from lora.placement import concrete
+from rollout.backends.diffusers.loading import default_device
 from rollout.omni.rpc import LocalRanks, OmniOutput, Ranks, Stopped, error_of, refusal_of
-from rollout.runners.loading import default_device
+from rollout.request import for_travel
 from rollout.sampling.precision import Precision
-from rollout.travel import for_travel
 from weightsync.environment import launcher_variables, visibility_variable
 
 _CLOSE = b""

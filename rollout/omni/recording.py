@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout import schema
+from rollout.backends.diffusers.denoise import GroupInputs, Position, Trajectory
+from rollout.backends.outputs import GroupLabel
 from rollout.families import Denoisers, family_named
-from rollout.groups import Ticket
-from rollout.runners.denoise import GroupInputs, Position, Trajectory
-from rollout.runners.labels import GroupLabel
+from rollout.result import storage
+from rollout.result.indexing import Ticket
 from rollout.sampling import noise
 from rollout.sampling.precision import Precision
 
@@ -32,7 +32,7 @@ class Recording:
 
     def __init__(self, order: Mapping[str, Any], pipeline: Any, given: Mapping[str, Any]) -> None:
         """`given` has the very tensors that the pipeline is about to give its denoiser."""
-        spec = schema.decode_spec(json.loads(order["spec"]))
+        spec = storage.decode_spec(json.loads(order["spec"]))
         # In the place of the pipeline's, whose scheduler need not be the checkpoint's. It would round them so.
         timesteps = torch.cat([spec.schedule.at_step(step, 1) for step in range(len(spec.schedule.timesteps))])
         timesteps = timesteps.to(given["latents"].dtype).to(timesteps.dtype)
@@ -79,7 +79,7 @@ class Recording:
         results = _for_autograd(self._trajectory.results())
         output.trajectory_latents, output.trajectory_log_probs = results["latents"], results["log_probs"]
         output.trajectory_timesteps = {
-            "spec": json.dumps(schema.encode_spec(self._spec)),
+            "spec": json.dumps(storage.encode_spec(self._spec)),
             "final_latents": results["final_latents"],
             "conditioning": _for_autograd(self._conditioning),
         }

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lora.names import denoisers_of
-from rollout.runtime.batch import Control
+from rollout.runtime.work import Control
 
 _POLL_SECONDS = 0.01
 _MESSAGE = "the request was cancelled"

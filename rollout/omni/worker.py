@@ -9,24 +9,21 @@ from typing import Any
 import torch
 
 from lora.names import components_of, denoisers_of
-from rollout import base_weights
-from rollout.finite import finite_rows
+from rollout.backends.worker import StagedWeights, Worker
 from rollout.omni import stopping
 from rollout.omni.mapped_files import AdapterReader, Address, MappedBuckets
 from rollout.omni.models import Outline, outline_of
 from rollout.omni.recording import Overrides, order_in
-from rollout.omni.weights import staging
-from rollout.omni.weights.plan import Claims, LoadPlan, Read
-from rollout.policy import Base
+from rollout.omni.weights.plan import Claims, LoadPlan, Read, stage
 from rollout.request import check_scales
-from rollout.runtime.new_weights import StagedWeights
-from rollout.runtime.stack import Stack
+from rollout.result import base_weights
+from rollout.result.policy import POLICY, Base, Scales
 from rollout.runtime.state import SleepDepth
-from rollout.runtime.worker import Worker
-from rollout.scales import POLICY, Scales
+from rollout.runtime.work import Stack
+from rollout.sampling.finite import finite_rows
 from sleepwake import Sleeper
 from weightsync import Receipt, Update, UpdateError
-from weightsync.base_record import BaseRecord
+from weightsync.base import BaseRecord
 from weightsync.receiver import Staged
 from weightsync.weights.manifest import WeightsManifest
 
@@ -78,7 +75,7 @@ class OmniWorker(Worker):
         plan = self._plans[number]
         assert plan
         plan.check(reads)
-        self._staged[number] = staging.stage(plan, MappedBuckets(buckets), self.sleeper)
+        self._staged[number] = stage(plan, MappedBuckets(buckets), self.sleeper)
         return list(plan.names)
 
     def commit_numbered(self, number: int, in_use: Collection[Receipt]) -> None:

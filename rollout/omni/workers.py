@@ -11,12 +11,11 @@ from rollout.omni.executor import RanksExecutor
 from rollout.omni.rpc import LocalRanks
 from rollout.omni.worker import OmniWorker
 from rollout.request import Request, check_scales
-from rollout.result import Rollout
-from rollout.runtime.batch import BatchRows, Control, GenerateCall, Share, Work
+from rollout.result.rollout import Rollout
 from rollout.runtime.updates import take_update_here
-from rollout.sampling.batches import batches
+from rollout.runtime.work import BatchRows, Control, GenerateCall, Share, Work, batches
 from weightsync import Receipt, Update, UpdateRefs
-from weightsync.refs import TIMEOUT
+from weightsync.on_ray.refs import TIMEOUT
 from weightsync.update import checked_adapter
 from weightsync.weights.update import WeightsRefs, WeightsUpdate, checked_weights
 

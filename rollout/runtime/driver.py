@@ -9,25 +9,44 @@ import atexit
 import contextlib
 import functools
 import queue
+import signal
 import threading
 import traceback
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Self
 
 import torch
 
 from lora.errors import shortened
+from rollout.backends.executor import Executor, Monitor
 from rollout.errors import Cancelled, traceback_to_note
-from rollout.runtime import interrupts
-from rollout.runtime.batch import Control
-from rollout.runtime.executor import Executor, Monitor
 from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, Task
 from rollout.runtime.scheduler import Scheduler
+from rollout.runtime.work import Control
 from sleepwake.transfer import in_use
 from weightsync import Receipt
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """An interrupt that arrives inside takes effect at the end. Only the main thread ever gets one."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, arrived.pop())
+
 
 Entry = Job | Barrier
 _EXIT_SECONDS = 1800.0  # how long the end of the program waits for the step in progress, which may be a video model's
@@ -79,7 +98,7 @@ class Driver:
         _drivers.add(self)
 
     def submit(self, entry: Entry) -> None:
-        with interrupts.held(), self._lock:
+        with held(), self._lock:
             self._add(entry)
             if self._driving is None:
                 self._hand_over()
@@ -123,7 +142,7 @@ class Driver:
             raise
 
     def cancel(self, entry: Entry, reason: BaseException | None = None) -> bool:
-        with interrupts.held(), self._lock:
+        with held(), self._lock:
             return self._scheduler.cancel(entry, reason or Cancelled("the call was cancelled"))
 
     def abandon(self, job: Job) -> None:
@@ -154,7 +173,7 @@ class Driver:
         self._refuse_reentry()
         self.stop(lambda job: job in self._awaited and job.began is not None, None)
         self._end_thread()
-        with interrupts.held(), self._monitor.changing():
+        with held(), self._monitor.changing():
             self.executor.close()
 
     def stop(self, spared: Callable[[Job], bool], timeout: float | None) -> None:
@@ -180,7 +199,7 @@ class Driver:
 
     @contextlib.contextmanager
     def _up_to_date(self) -> Iterator[None]:
-        with interrupts.held(), self._lock:
+        with held(), self._lock:
             while self._abandoned:
                 with contextlib.suppress(IndexError):
                     self.cancel(self._abandoned.popleft())
@@ -211,7 +230,7 @@ class Driver:
 
     def _change_state(self) -> bool:
         """Whether a barrier was due. Between a task's steps, only one that overtakes can be."""
-        with interrupts.held():
+        with held():
             self._release_adapters()
             with self._up_to_date():
                 barrier = self._scheduler.next_barrier()
@@ -242,7 +261,7 @@ class Driver:
         with self._lock:
             unneeded = self._scheduler.unneeded_adapters()
         for receipt in unneeded:
-            with interrupts.held(), self._monitor.changing():
+            with held(), self._monitor.changing():
                 self.executor.release(receipt)
 
     def _carry_out(self, task: Task) -> None:

@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 
 from lora.errors import warn_user
 from lora.validation import check_float
-from rollout.finite import finite_rows
-from rollout.result import Rollout, samples_of
-from rollout.runtime.batch import GenerateCall
+from rollout.result.rollout import Rollout, samples_of
+from rollout.runtime.work import GenerateCall
+from rollout.sampling.finite import finite_rows
 
 T = TypeVar("T")
 _BAR_SECONDS = 0.2

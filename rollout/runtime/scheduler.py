@@ -15,13 +15,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lora import AdapterError
-from rollout import limits
 from rollout.errors import EngineAsleep, StaleVersion
-from rollout.runtime import batching
-from rollout.runtime.batch import BatchPlan
-from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask, ShareState, Stage, Task
-from rollout.runtime.stack import Stack
+from rollout.runtime import limits
+from rollout.runtime.job import (
+    Barrier,
+    BatchTask,
+    Job,
+    Pools,
+    PrepareTask,
+    ShareState,
+    Stage,
+    Supply,
+    Task,
+    next_task,
+    size_to_fill,
+)
 from rollout.runtime.state import State
+from rollout.runtime.work import BatchPlan, Stack
 from weightsync import Receipt
 
 logger = logging.getLogger(__name__)
@@ -43,8 +53,8 @@ class Scheduler:
         self._tasks: dict[Task, None] = {}
         # The rest follow from those. They keep a task's cost from growing with the queue or with the executors.
         self._offering: set[Job] = set()  # every begun job that has work to hand out, and some that turn out not to
-        self._begun_pools = batching.Pools()
-        self._upcoming_pools: batching.Pools | None = None  # made at first need after the barriers change
+        self._begun_pools = Pools()
+        self._upcoming_pools: Pools | None = None  # made at first need after the barriers change
         self._barriers = 0  # queued or running
         self._batches = 0  # among the tasks
 
@@ -285,14 +295,14 @@ class Scheduler:
                 return
             yield entry
 
-    def _pooled_upcoming(self) -> batching.Pools:
+    def _pooled_upcoming(self) -> Pools:
         if self._upcoming_pools is None:
-            self._upcoming_pools = batching.Pools()
+            self._upcoming_pools = Pools()
             for job in self._upcoming():
                 self._pool(job, self._upcoming_pools)
         return self._upcoming_pools
 
-    def _pool(self, job: Job, pools: batching.Pools) -> None:
+    def _pool(self, job: Job, pools: Pools) -> None:
         with contextlib.suppress(*_REFUSALS):
             pools.count(job, self._stack_for(job))
 
@@ -324,7 +334,7 @@ class Scheduler:
         if share is None or share.plan is None:
             self._offering.discard(job)  # until one of its tasks ends
             return None
-        if most := batching.size_to_fill(share):
+        if most := size_to_fill(share):
             return self._merged(share, most, executors)
         batches = [[share.take(share.plan.max_batch_size)]]
         while share.plan.phased and share.todo:
@@ -335,8 +345,8 @@ class Scheduler:
         job = share.job
         begun, queued = self._begun_pools.like(job, job.stack), self._pooled_upcoming().like(job, job.stack)
         offering = [other for other in self._in_turn() if other is not job and other in begun.jobs]
-        supply = batching.Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
-        return batching.next_task(share, most, supply, self._begin)
+        supply = Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
+        return next_task(share, most, supply, self._begin)
 
     def _stop(self, job: Job, reason: BaseException) -> None:
         if job.error or job not in self._begun:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from lora import AdapterError
 from rollout.errors import EngineAsleep, StaleVersion
-from rollout.policy import Base, Loaded, Policy
-from rollout.runtime.stack import Stack
-from rollout.scales import POLICY, Scales
+from rollout.result.policy import POLICY, Base, Loaded, Policy, Scales
+from rollout.runtime.work import Stack
 from weightsync import Receipt
 from weightsync.versions import Versions
 

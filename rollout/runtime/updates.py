@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 from rollout.runtime.state import State
 from weightsync import Receipt, Update, UpdateError
-from weightsync.checkpoint_dir import CheckpointDir, Push
-from weightsync.refs import TIMEOUT
+from weightsync.checkpoints.directory import CheckpointDir, Push
+from weightsync.on_ray.refs import TIMEOUT
 from weightsync.update import AnyUpdate
 from weightsync.versions import Header, warn_if_unchanged
 from weightsync.weights.update import WeightsUpdate

@@ -1,6 +1,7 @@
-"""The noise levels that a trajectory passes through, as plain numbers."""
+"""The noise levels that a trajectory passes through, and reading them from diffusers' schedulers."""
 
 import copy
+import inspect
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -10,7 +11,170 @@ import numpy as np
 import torch
 
 from lora.errors import brief_errors, quoted
-from rollout.sampling import schedulers
+from rollout.errors import NoTrajectory
+
+_FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
+_UNIPC = "UniPCMultistepScheduler"
+_SOLVERS = ("DPMSolverMultistepScheduler", "DPMSolverSinglestepScheduler", _UNIPC)  # for either kind of model
+_NOISE = (
+    *_SOLVERS,
+    "DDIMParallelScheduler",
+    "DDIMScheduler",
+    "DDPMParallelScheduler",
+    "DDPMScheduler",
+    "DEISMultistepScheduler",
+    "DPMSolverSDEScheduler",
+    "EulerAncestralDiscreteScheduler",
+    "EulerDiscreteScheduler",
+    "HeunDiscreteScheduler",
+    "KDPM2AncestralDiscreteScheduler",
+    "KDPM2DiscreteScheduler",
+    "LMSDiscreteScheduler",
+    "PNDMScheduler",
+    "SASolverScheduler",
+)
+
+# Each option, with the values that we follow.
+Followed = dict[str, tuple[Any, ...]]
+_RESPACING: Followed = dict.fromkeys(
+    ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas"), (False,)
+)
+_FLOW_OPTIONS: Followed = dict.fromkeys(("stochastic_sampling", "invert_sigmas", "thresholding"), (False,))
+_NOISE_OPTIONS: Followed = _RESPACING | {
+    "use_flow_sigmas": (False,),
+    "thresholding": (False,),
+    "prediction_type": ("epsilon", "v_prediction", "sample"),
+    "interpolation_type": ("linear",),
+    "timestep_type": ("discrete",),
+}
+MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
+
+
+def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
+    """`options` are for its `set_timesteps`."""
+    name = type(scheduler).__name__
+    instead = f"the model's own scheduler, a {_FLOW_EULER}, or UniPC or DPM-Solver with use_flow_sigmas=True"
+    stock = _stock_class(scheduler, (_FLOW_EULER, *_SOLVERS), "flow", instead)
+    followed = dict(_FLOW_OPTIONS)
+    if stock.__name__ != _FLOW_EULER:
+        followed |= _RESPACING | {"use_flow_sigmas": (True,)}
+        if not _left_to_default(scheduler, stock, "prediction_type"):
+            followed["prediction_type"] = ("flow_prediction",)
+        if stock.__name__ == _UNIPC:
+            followed["final_sigmas_type"] = ("zero",)  # or its last step has no length
+            if "sigmas" not in options:
+                del followed["use_karras_sigmas"]  # the only respacing that a solver turns into flow sigmas
+    _check_options(scheduler, stock, followed, "flow")
+    _check_taken(scheduler, options, _FLOW_EULER)
+    # Respacing keeps only the first and the last, which is all that evenly spaced sigmas say.
+    if "sigmas" in options and not np.allclose(np.diff(options["sigmas"], 2), 0, atol=1e-6):
+        for option in _RESPACING:
+            if option in _defaults(stock) and scheduler.config[option]:
+                raise ValueError(f"sigmas would be ignored: {name} replaces them, as it has {option}=True; drop one")
+
+
+def check_noise(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
+    """`options` are for its `set_timesteps`, in place of `steps`."""
+    _check_options(scheduler, _noise_class(scheduler), _NOISE_OPTIONS, "noise")
+    _check_taken(scheduler, options, "EulerDiscreteScheduler")
+    last = scheduler.config.num_train_timesteps - 1
+    for option, count, most in (("timesteps", steps, last), ("sigmas", steps + 1, math.inf)):
+        given = options.get(option)
+        if given is None:
+            continue
+        if len(given) != count or not all(np.diff(given) < 0) or not 0 <= given[-1] <= given[0] <= most:
+            raise ValueError(
+                f"for steps={steps}, {option} must be {count} falling numbers from 0 to {most}, not {quoted(given)}"
+            )
+
+
+def with_timesteps(scheduler: Any, steps: int, options: dict[str, Any]) -> Any:
+    """Return a copy of a noise scheduler whose timesteps are set."""
+    most = len(scheduler.alphas_cumprod)
+    if steps > most - scheduler.config.get("steps_offset", 0):
+        raise ValueError(f"steps={steps} is more than the model's {most} timesteps allow")
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.register_to_config(skip_prk_steps=True)  # PNDM's warm-up, which calls the model within steps
+    scheduler.set_timesteps(**options or {"num_inference_steps": steps})
+    return scheduler
+
+
+def noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[float, float]]]:
+    """Return each step's timestep, and ᾱ before and after it, for a scheduler from `with_timesteps`."""
+    table = scheduler.alphas_cumprod.tolist()
+    # A second-order scheduler has timesteps within steps, and PNDM repeats one. Rounding can give "trailing" one more.
+    timesteps = list(dict.fromkeys(scheduler.timesteps[:: scheduler.order].tolist()))[:steps]
+    if len(timesteps) < steps:
+        raise ValueError(f"steps={steps} is more than the model's {len(table)} timesteps allow: two would be the same")
+
+    if hasattr(scheduler, "final_alpha_cumprod"):  # DDIM and PNDM go a fixed stride, wherever the next step begins
+        stride, final = len(table) // steps, float(scheduler.final_alpha_cumprod)
+        return timesteps, [(table[t], table[t - stride] if t >= stride else final) for t in timesteps]
+    if hasattr(scheduler, "sigmas"):  # of latents that are x₀ + σ·ε
+        sigmas = [*scheduler.sigmas[:: scheduler.order][:steps].tolist(), float(scheduler.sigmas[-1])]
+        levels = [float(np.float32(1 / (1 + sigma**2))) for sigma in sigmas]
+    else:
+        levels = [*(table[t] for t in timesteps), 1.0]
+    return timesteps, list(itertools.pairwise(levels))
+
+
+def start_scale(scheduler: Any) -> float:
+    """Return the factor between a stock call's `latents` and what its denoiser first sees.
+
+    The call multiplies them by `init_noise_sigma`, and `scale_model_input` does not always undo that.
+    """
+    start = torch.ones((), device="cpu") * scheduler.init_noise_sigma
+    return float(scheduler.scale_model_input(start, scheduler.timesteps[0]))
+
+
+def clip_range(scheduler: Any) -> float | None:
+    """A noise scheduler's bound on x̂₀. One that cannot clip may still carry the option, from a saved config."""
+    clips = "clip_sample" in _defaults(_noise_class(scheduler)) and scheduler.config.clip_sample
+    return scheduler.config.clip_sample_range if clips else None
+
+
+def _noise_class(scheduler: Any) -> type:
+    return _stock_class(scheduler, _NOISE, "noise", "a DDIMScheduler with the betas that the model was trained on")
+
+
+def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str) -> type:
+    for cls in type(scheduler).__mro__:
+        if cls.__name__ in names:
+            return cls
+    name = type(scheduler).__name__
+    raise NoTrajectory(
+        f"the engine cannot follow {name} on a {kind} model; set pipeline.scheduler to {instead}. {MEDIA_ALONE}"
+    )
+
+
+def _check_options(scheduler: Any, stock: type, followed: Followed, kind: str) -> None:
+    """A config also carries the options of schedulers that it was made from, which this one does not read."""
+    for option in _defaults(stock):
+        value = scheduler.config.get(option)
+        if option in followed and value is not None and value not in followed[option]:
+            name, allowed = type(scheduler).__name__, " or ".join(map(repr, followed[option]))
+            raise NoTrajectory(
+                f"the engine cannot follow {name}'s {option}={quoted(value)} on a {kind} model; "
+                f"set it to {allowed}. {MEDIA_ALONE}"
+            )
+
+
+def _check_taken(scheduler: Any, options: dict[str, Any], instead: str) -> None:
+    taken = inspect.signature(scheduler.set_timesteps).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    for option in options:
+        if option not in taken and not open_ended:
+            raise ValueError(f"{type(scheduler).__name__} does not take {option}; leave that out, or use {instead}")
+
+
+def _defaults(stock: type) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(stock).parameters.items()}
+
+
+def _left_to_default(scheduler: Any, stock: type, option: str) -> bool:
+    """diffusers goes on listing an option as such after it is changed."""
+    config = scheduler.config
+    return option in config.get("_use_default_values", ()) and config[option] == _defaults(stock)[option]
 
 
 @brief_errors
@@ -33,7 +197,7 @@ class Schedule:
     def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
         """From a flow scheduler's `set_timesteps(steps, **options)`. One that we cannot follow is refused."""
         options = {name: value for name, value in options.items() if value is not None}
-        schedulers.check_flow(scheduler, options)
+        check_flow(scheduler, options)
         scheduler = copy.deepcopy(scheduler)
         if "sigmas" in options:
             options["sigmas"] = np.array(options["sigmas"])
@@ -53,10 +217,10 @@ class Schedule:
         `options` may be the `timesteps` or `sigmas` of its `set_timesteps`. One that we cannot follow is refused.
         """
         options = {name: value for name, value in options.items() if value is not None}
-        schedulers.check_noise(scheduler, steps, options)
+        check_noise(scheduler, steps, options)
         config, table = scheduler.config, scheduler.alphas_cumprod.tolist()
-        scheduler = schedulers.with_timesteps(scheduler, steps, options)
-        timesteps, alphas = schedulers.noise_steps(scheduler, steps)
+        scheduler = with_timesteps(scheduler, steps, options)
+        timesteps, alphas = noise_steps(scheduler, steps)
         sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*(alpha for alpha, _ in alphas), alphas[-1][1]))
         return cls(
             tuple(timesteps),
@@ -65,8 +229,8 @@ class Schedule:
             train_steps=len(table),
             alphas=tuple(alphas),
             all_alphas=tuple(table),
-            clip=schedulers.clip_range(scheduler),
-            start_scale=schedulers.start_scale(scheduler),
+            clip=clip_range(scheduler),
+            start_scale=start_scale(scheduler),
         )
 
     def signal(self, sigma: float) -> float:

@@ -18,15 +18,15 @@ import torch
 from torch import nn
 
 from lora import fsdp
+from lora.buffer.layout import Layer
 from lora.formats.state_dict import Layers
-from lora.layout import Layer
 from lora.names import DENOISERS, components_of, joined, unwrapped
 from lora.peft import layers, marks
 from rollout.families import Denoisers
-from rollout.policy import Applied
-from rollout.trainer.batching import is_sharded
+from rollout.result.policy import Applied
 from rollout.trainer.causes import some_of
-from weightsync.base_tensors import dtype_name
+from rollout.trainer.scoring import is_sharded
+from weightsync.base import dtype_name
 
 _GUESSED_SCALE = (
     "a guessed scale: the engine has the trainer's tensors with alpha equal to rank, as a state dict or a file with no "

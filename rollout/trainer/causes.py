@@ -1,4 +1,4 @@
-"""The settings that can make a trainer's log-probs differ from the engine's. Each check returns sentences.
+"""The settings and base weights that can make a trainer's log-probs differ. Each check returns sentences.
 
 None here needs a collective.
 """
@@ -12,13 +12,14 @@ from torch import nn
 
 from lora import fsdp
 from lora.peft.layers import lora_layers
-from rollout import base_weights
 from rollout.families import Denoisers
-from rollout.policy import VLLM_OMNI, Base
-from rollout.result import Rollout, batch_rows, samples_of
-from rollout.sampling import switches
-from rollout.trainer.batching import spec_of
-from weightsync.base_tensors import base_tensors, dtype_name
+from rollout.result import base_weights
+from rollout.result.policy import VLLM_OMNI, Base, Policy
+from rollout.result.rollout import Rollout, batch_rows, samples_of
+from rollout.sampling import precision
+from rollout.trainer.scoring import spec_of
+from weightsync.base import base_tensors, dtype_name
+from weightsync.weights.marks import Trained, trained_in
 
 
 class AutocastWatch:
@@ -147,8 +148,8 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
         found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
     if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
         found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
-    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, switches.read_switches()
-    for name in recorded.keys() - switches.repeatable_switches(recorded).keys():
+    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, precision.read_switches()
+    for name in recorded.keys() - precision.repeatable_switches(recorded).keys():
         if recorded[name] != own[name]:
             found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
     if denoisers.device.type == "cuda" and recorded.get("cudnn_benchmark"):
@@ -159,4 +160,76 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
             f"another cuBLAS workspace: the trainer has {own['blas_workspace']!r}, and the engine had {workspace!r}. "
             "Start both with the same CUBLAS_WORKSPACE_CONFIG and CUBLASLT_WORKSPACE_SIZE"
         )
+    return found
+
+
+def pushed_weights(denoisers: Denoisers, policy: Policy) -> list[Trained]:
+    """The trained weights that an update had set on the engine. No value is read."""
+    if not (policy.base and policy.base.pushed):
+        return []
+    return [weight for weight in trained_in(denoisers.modules) if weight.tensor.name in policy.base.pushed]
+
+
+def are_unchanged(weights: list[Trained], policy: Policy) -> bool:
+    """Whether the weights are as they were pushed. A rank with no part of any cannot tell, and says no."""
+    return not weights or (any(weight.size for weight in weights) and not any(moved_names(weights, policy)))
+
+
+def moved_names(weights: list[Trained], policy: Policy) -> Iterator[str]:
+    """The names of those that are not as pushed. Smallest first, so that after an optimiser step little is read."""
+    assert policy.base is not None
+    for weight in sorted((weight for weight in weights if weight.size), key=lambda weight: weight.size):
+        held = policy.base.weights[weight.tensor.name]
+        if not weight.is_as_pushed(held.dtype, held.digest, policy.weights_version):
+            yield weight.tensor.name
+
+
+def unpushed_names(denoisers: Denoisers, base: Base | None) -> list[str]:
+    """The names of the weights that require grad, and that no update had set."""
+    pushed = base.pushed if base else ()
+    return [tensor.name for tensor in base_tensors(denoisers.modules) if tensor.trained and tensor.name not in pushed]
+
+
+def unpushed_cause(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    return [
+        "trained parameters outside the adapter never reach the engine unless they are pushed: "
+        f"{some_of(names)}. Freeze them with requires_grad_(False), or push them with update_weights"
+    ]
+
+
+def moved_cause(names: Sequence[str], weights_version: int | None) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"trained weights have changed since weights version {weights_version}, as after an optimiser step or an EMA "
+        f"swap: {some_of(names)}. Push them again with update_weights"
+    ]
+
+
+def differences(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
+    """Name the weights that differ from the engine's. This hashes every weight, and under FSDP2 gathers them."""
+    # Read first, whatever the rollout has: the other ranks are gathering too.
+    own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
+    if base is None or by_vllm_omni(base):
+        return unpushed_cause(unpushed_names(denoisers, base)) if weights_version is None else []
+    changed = []
+    for name, (tensor, digest) in own.items():
+        theirs = base.weights.get(name)
+        if digest and (theirs is None or (theirs.dtype == tensor.dtype_name and theirs.digest != digest)):
+            changed.append(tensor)
+    buffers = [tensor.name for tensor in changed if tensor.is_buffer and tensor.name in base.pushed]
+    other = [tensor.name for tensor in changed if not tensor.trained and tensor.name not in buffers]
+    other += [name for name in base.weights if name not in own and name.partition(".")[0] in denoisers.modules]
+    trained = [tensor.name for tensor in changed if tensor.trained]
+    unfrozen = all(tensor.trained for tensor, _ in own.values() if isinstance(tensor.stored, torch.nn.Parameter))
+    advice = ""
+    if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
+        other, trained = other + trained, []
+        advice = ". If they are being trained, push them with update_weights"
+    found = moved_cause([name for name in trained if name in base.pushed] + buffers, weights_version)
+    found += unpushed_cause([name for name in trained if name not in base.pushed])
+    if other:
+        found.append(f"other base weights: the trainer's differ from the engine's in {some_of(other)}{advice}")
     return found

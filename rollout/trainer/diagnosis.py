@@ -11,13 +11,13 @@ from lora.compare import largest_gap
 from lora.errors import brief_errors
 from lora.peft import marks
 from rollout.families import Denoisers
-from rollout.policy import Base, Policy
-from rollout.result import Rollout, batch_rows, samples_of
+from rollout.result.policy import Base, Policy
+from rollout.result.rollout import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
-from rollout.trainer import adapter_causes, causes, stack_causes, weight_causes
-from rollout.trainer.batching import most_among_ranks, newest
+from rollout.trainer import adapter_causes, causes, stack_causes
+from rollout.trainer.causes import differences
 from rollout.trainer.replaying import check_call, denoisers_for
-from rollout.trainer.scoring import Scorer
+from rollout.trainer.scoring import Scorer, most_among_ranks, newest
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += weight_causes.differences(denoisers, base, sample.policy.weights_version)
+        found += differences(denoisers, base, sample.policy.weights_version)
         lower = stack_causes.differences(model, denoisers, sample, hashing=True)
         own = _adapter(model, denoisers, sample.policy)
     found += lower.causes + ([] if lower.lacks_trained else own)

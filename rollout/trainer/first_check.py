@@ -19,12 +19,11 @@ from lora.errors import warn_user
 from lora.peft import layers, marks
 from rollout.errors import ReplayMismatch
 from rollout.families import Denoisers
-from rollout.policy import Applied
-from rollout.result import Rollout, samples_of
+from rollout.result.policy import POLICY, Applied
+from rollout.result.rollout import Rollout, samples_of
 from rollout.sampling.spec import Sample
-from rollout.scales import POLICY
-from rollout.trainer import adapter_causes, causes, stack_causes, weight_causes
-from rollout.trainer.batching import is_sharded, newest, spec_of
+from rollout.trainer import adapter_causes, causes, stack_causes
+from rollout.trainer.scoring import is_sharded, newest, spec_of
 from weightsync.weights.marks import Trained
 
 OnMismatch = Literal["raise", "warn"]
@@ -130,13 +129,13 @@ class FirstCheck:
             self._unserved = True
             return True
         if self._exact and unchecked:
-            self._pushed = weight_causes.pushed_weights(denoisers, sample.policy)
+            self._pushed = causes.pushed_weights(denoisers, sample.policy)
         if self._trained:
             return self._may_hold(self._trained)
         if self._extra or not self._exact:  # with an adapter more or fewer on, the trainer means another policy
             return False
         if unvouched and sample.policy.weights_version is None:
-            self._unserved = self._trains_lora() or bool(weight_causes.unpushed_names(denoisers, sample.policy.base))
+            self._unserved = self._trains_lora() or bool(causes.unpushed_names(denoisers, sample.policy.base))
         return self._unserved or bool(self._pushed)
 
     def _trains_lora(self) -> bool:
@@ -159,15 +158,15 @@ class FirstCheck:
         if self._unserved:
             has_effect = self._extra and any(map(layers.has_learned, self._denoisers.modules.values()))
             return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
-        if weight_causes.are_unchanged(self._pushed, policy):
+        if causes.are_unchanged(self._pushed, policy):
             return self._adapter_causes(self._trained) if self._trained else []
         if self._has_passed():  # so this is a later epoch
             return None
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
         own = self._adapter_causes(self._trained) if self._trained and self._trains_lora() else None
         if own is not None:
-            moved = list(weight_causes.moved_names(self._pushed, policy))
-            self._left_behind = weight_causes.moved_cause(moved, policy.weights_version)
+            moved = list(causes.moved_names(self._pushed, policy))
+            self._left_behind = causes.moved_cause(moved, policy.weights_version)
         return own if self._left_behind else None
 
     def _has_passed(self) -> bool:
@@ -221,9 +220,9 @@ class FirstCheck:
             lower = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)
             found, doubts = found + lower.causes, lower.doubts
         if sharded:
-            unpushed = weight_causes.unpushed_names(denoisers, policy.base)
-            return found + own + self._left_behind + weight_causes.unpushed_cause(unpushed), doubts
-        return found + own + weight_causes.differences(denoisers, policy.base, policy.weights_version), doubts
+            unpushed = causes.unpushed_names(denoisers, policy.base)
+            return found + own + self._left_behind + causes.unpushed_cause(unpushed), doubts
+        return found + own + causes.differences(denoisers, policy.base, policy.weights_version), doubts
 
     def _rounding(self) -> float:
         """The largest gap that another order of summing explains, by the narrowest format that is computed in."""

@@ -9,14 +9,12 @@ from torch import Tensor
 from lora.errors import brief_errors, quoted, warn_user
 from lora.validation import check_choice, check_flags
 from rollout.families import Denoisers, family_named
-from rollout.indexing import columns_of, rows_of
-from rollout.result import Rollout, finite_among, samples_of
-from rollout.sampling.samplers import sampler_named
-from rollout.sampling.stepping import Solver
+from rollout.result.indexing import columns_of, rows_of
+from rollout.result.rollout import Rollout, finite_among, samples_of
+from rollout.sampling.samplers import Solver, sampler_named
 from rollout.trainer import causes
-from rollout.trainer.batching import batches_of, spec_of
 from rollout.trainer.first_check import FirstCheck, OnMismatch
-from rollout.trainer.scoring import Scorer
+from rollout.trainer.scoring import Scorer, batches_of, spec_of
 
 Guidance = Literal["full", "detached", "off"]
 

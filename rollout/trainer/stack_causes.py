@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from lora.peft import marks
 from lora.peft.layers import ActiveAdapter, active_adapters, fsdp_dtype
+from rollout.backends.diffusers.loaded_adapters import tensor_hash
 from rollout.families import Denoisers
-from rollout.policy import Applied
-from rollout.runners.loaded_adapters import tensor_hash
+from rollout.result.policy import Applied
 from rollout.sampling.spec import Sample
-from rollout.trainer.batching import spec_of
+from rollout.trainer.scoring import spec_of
 
 
 @dataclass

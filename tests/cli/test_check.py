@@ -11,13 +11,12 @@ import pytest
 import torch
 
 from lora import Manager
-from rollout.check import machine, memory, speed
-from rollout.check.result import attempt
-from rollout.check.subject import Subject
-from rollout.check.table import checks
+from rollout.backends.diffusers.edits import EditWatcher
+from rollout.backends.worker import Worker
+from rollout.checks.machine import checks, hardware, memory, speed
+from rollout.checks.machine.result import attempt
+from rollout.checks.machine.subject import Subject
 from rollout.cli.main import main
-from rollout.runners.edits import EditWatcher
-from rollout.runtime.worker import Worker
 from sleepwake import Sleeper, chunk, regions, transfer
 from sleepwake.weights import Weights
 from tests.support import devices, tiny
@@ -141,7 +140,7 @@ def test_a_users_model_with_a_failure_an_error_and_an_interrupt(tmp_path, monkey
 
 def test_a_pipeline_with_no_family_has_no_replay_and_its_refusal_is_no_failed_row(tmp_path, monkeypatch, capsys):
     tiny.make("ddpm").save_pretrained(tmp_path)
-    for module in ("rollout.check.subject", "rollout.runners.diffusers"):
+    for module in ("rollout.checks.machine.subject", "rollout.backends.diffusers.executor"):
         monkeypatch.setattr(f"{module}.family_for", lambda _: None)
     command = ["check", str(tmp_path), "--device=cpu", "--dtype=float32", f"--output={tmp_path}/report.json"]
     assert main([*command, "--height=32"]) == 1
@@ -154,7 +153,7 @@ def test_a_pipeline_with_no_family_has_no_replay_and_its_refusal_is_no_failed_ro
 def test_a_driver_that_torch_cannot_use(tmp_path, monkeypatch):
     on_cpu = types.SimpleNamespace(device=torch.device("cpu"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(machine, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(hardware, "NVIDIA_DRIVER", tmp_path)
     fails("a GPU is in use", on_cpu, "there is an NVIDIA driver")
 
 

@@ -71,7 +71,7 @@ def in_memory(monkeypatch):
             pipeline.unet.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
             return pipeline
 
-        monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", load)
+        monkeypatch.setattr("rollout.backends.diffusers.executor.load_pipeline", load)
         return sizes
 
     return use
@@ -98,7 +98,7 @@ def test_samples_with_no_prompt_share_batches_and_have_seeds_of_their_own(in_mem
 
 def test_an_input_whose_name_ends_in_image_is_a_file(monkeypatch):
     pipeline = diffusers.FluxInpaintPipeline(**tiny.make("flux").components)
-    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: pipeline)
+    monkeypatch.setattr("rollout.backends.diffusers.executor.load_pipeline", lambda *_: pipeline)
     tiny.image(0, 16, 16).save("in.png")
     for shade in (0, 255):
         Image.new("L", (16, 16), shade).save("mask.png")
@@ -168,7 +168,7 @@ def test_video_is_written_as_mp4():
 
 def test_a_videos_sound_is_in_its_mp4(monkeypatch):
     av = require_module("av")
-    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: tiny.make("ltx2"))
+    monkeypatch.setattr("rollout.backends.diffusers.executor.load_pipeline", lambda *_: tiny.make("ltx2"))
     assert generate("waves", "--height=64", "--width=64", "--input=num_frames=5", "--input=max_sequence_length=8") == 0
     with av.open("out/0000-0.mp4") as video:
         frames = list(video.decode(audio=0))
@@ -177,7 +177,7 @@ def test_a_videos_sound_is_in_its_mp4(monkeypatch):
 
 
 def test_editing_from_a_csv_file(tmp_path, monkeypatch, small_edits):
-    monkeypatch.setattr("rollout.runners.diffusers.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
+    monkeypatch.setattr("rollout.backends.diffusers.executor.load_pipeline", lambda *_: tiny.make("qwen_edit_plus"))
     engines.adapter("qwen_edit_plus").save("adapter")
     for number in range(2):
         engines.image(number).save(f"{number}.png")

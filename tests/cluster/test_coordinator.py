@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import rollout
-from rollout.cluster.client import InputLost, ReplicaDied
+from rollout.cluster.protocols import InputLost, ReplicaDied
 from tests.support.fake_replicas import published, until, with_group
 from weightsync import UpdateError
 

@@ -10,7 +10,7 @@ import torch
 
 import rollout
 import weightsync
-from rollout.result import samples_of
+from rollout.result.rollout import samples_of
 from tests.support import engines, workers
 from tests.support.cluster import ended, eventually, healthy, kill
 from tests.support.engines import adapter, request, same

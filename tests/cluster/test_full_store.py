@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import weightsync
-from rollout.cluster.ray_store import RayStore
+from rollout.cluster.on_ray.store import RayStore
 from tests.support.cluster import eventually, require_ray, stored_bytes
-from weightsync.private_ray import without_dashboard
+from weightsync.on_ray.private_ray import without_dashboard
 
 MIB = 1 << 20
 

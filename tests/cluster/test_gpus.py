@@ -15,16 +15,15 @@ import torch
 
 import rollout
 import weightsync
-from rollout.cluster.gpus import on_assigned_gpu, torch_indices
-from rollout.cluster.placement import Placement
-from rollout.cluster.replica import Replica, ReplicaConfig
-from rollout.cluster.rooms import PlacementGroups
+from rollout.cluster.on_ray.gpus import on_assigned_gpu, torch_indices
+from rollout.cluster.on_ray.placement import Placement, PlacementGroups
+from rollout.cluster.on_ray.replica import Replica, ReplicaConfig
 from rollout.config import EngineConfig
 from rollout.runtime.state import SleepDepth
 from rollout.sampling.precision import Precision
 from tests.support import cluster, devices, engines, tiny
 from tests.support.cluster import eventually
-from weightsync.runtime import connected_ray
+from weightsync.on_ray.connection import connected_ray
 
 pytestmark = pytest.mark.filterwarnings("error:Ray gave a replica no GPU")
 
@@ -172,7 +171,7 @@ from unittest import mock
 seen = []
 for question in ("is_available", "device_count"):
     setattr(torch.cuda, question, lambda: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]) or 0)
-from rollout.cluster.replica import Replica, ReplicaConfig
+from rollout.cluster.on_ray.replica import Replica, ReplicaConfig
 from rollout.config import EngineConfig
 
 with mock.patch("ray.get_runtime_context"), mock.patch("ray.get_gpu_ids", return_value=[2]):
@@ -284,7 +283,7 @@ def test_a_real_replica_from_its_launch_to_its_coordinators_death(ray, tmp_path)
                 mock.patch("torch.cuda.is_available", return_value=bool(cards)),
                 mock.patch("torch.accelerator.is_available", return_value=bool(cards)),
                 mock.patch("torch.cuda.device_count", return_value=cards),
-                mock.patch("rollout.cluster.replica.start_executor", lambda config: {}[str(config.device)]),
+                mock.patch("rollout.cluster.on_ray.replica.start_executor", lambda config: {}[str(config.device)]),
                 pytest.raises(Exception) as caught,  # noqa: PT011
             ):
                 replica.start(config, True, False)

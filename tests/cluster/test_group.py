@@ -14,7 +14,7 @@ import torch
 import lora
 import rollout
 import weightsync
-from lora import flat
+from lora.buffer import flat
 from rollout.cli.main import main
 from tests.support import engines, tiny, workers
 from tests.support.adapters import adapter_for, net, trainer_for
@@ -462,7 +462,7 @@ def test_a_failed_launch_keeps_its_error_and_leaves_nothing(ray):
 
 
 def test_a_users_own_family_and_sampler_reach_the_replicas(ray, jitter):
-    class Doubling(rollout.families.ddpm.Ddpm):
+    class Doubling(rollout.families.models.ddpm.Ddpm):
         name = "doubling"
         pipelines = ("OwnPipeline",)
 

@@ -14,11 +14,11 @@ import pytest
 import rollout
 import weightsync
 from rollout.cli.main import main
-from rollout.cluster.ray_store import RayStore
+from rollout.cluster.on_ray.store import RayStore
 from tests.support import engines, tiny, workers
 from tests.support.cluster import coordinator_pid, ended, eventually, healthy, kill, of_each, waiting
 from tests.support.engines import adapter, request, same
-from weightsync import checkpoints
+from weightsync.checkpoints import adapters
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=4)
@@ -130,7 +130,7 @@ def test_an_unusable_device_costs_its_replica_and_not_the_request(group, control
 
 
 def test_a_timeout_holds_even_if_the_coordinator_has_stopped(ray, group, monkeypatch):
-    monkeypatch.setattr(rollout.cluster.submit, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(rollout.cluster.on_ray.transport, "_GRACE_SECONDS", 1)
     pids, coordinator = of_each(group, "pid"), psutil.Process(coordinator_pid(ray, group))
     coordinator.suspend()
     try:
@@ -193,8 +193,8 @@ def test_a_removed_placement_group_fails_its_replica_and_another_can_be_added(ra
 
 def test_a_checkpoint_that_was_given_up_is_withdrawn_before_the_next_is_written(ray, tmp_path, monkeypatch):
     entered, disk_is_back = threading.Event(), threading.Event()
-    monkeypatch.setattr(checkpoints, "flush", lambda path: entered.set() or disk_is_back.wait())
-    store = RayStore("launcher", checkpoints.Checkpoints(tmp_path), False)
+    monkeypatch.setattr(adapters, "flush", lambda path: entered.set() or disk_is_back.wait())
+    store = RayStore("launcher", adapters.Checkpoints(tmp_path), False)
 
     async def scenario():
         first = asyncio.ensure_future(store.draft(update(1).published()))

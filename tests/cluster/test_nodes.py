@@ -57,7 +57,7 @@ def test_a_version_survives_the_node_of_its_publisher_and_of_every_replica(ray, 
         coordinator = ray.get_actor(group.name, namespace="lorasync")
         its_node = coordinator.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
         assert ray.get(its_node) == cluster.head_node.node_id
-        trainer = ray.remote(**rollout.cluster.errands.on_node(worker.node_id))(workers.Publisher).remote()
+        trainer = ray.remote(**rollout.cluster.on_ray.probes.on_node(worker.node_id))(workers.Publisher).remote()
         refs, _ = ray.get(trainer.publish.remote(adapter("ddpm", r=256), 1))  # too large to be inlined
         group.update_lora(refs)
         group.update_weights(weights(None, 1, range(6)))

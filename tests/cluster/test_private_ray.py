@@ -30,7 +30,7 @@ import torch
 import rollout
 from rollout.sampling.precision import Precision
 from tests.support import engines
-from weightsync.runtime import imported_ray
+from weightsync.on_ray.connection import imported_ray
 
 def tell(value):
     print("told", json.dumps(value), flush=True)

@@ -5,8 +5,8 @@ import collections
 
 import pytest
 
-from rollout.cluster import replica_set, roster
-from rollout.cluster.life import ReplicaProcess
+from rollout.cluster import replica_set
+from rollout.cluster.health import ReplicaProcess
 from rollout.cluster.replica_set import GroupTransaction
 from rollout.cluster.sequencer import Sequencer
 from rollout.runtime.scheduler import Scheduler
@@ -71,18 +71,18 @@ async def however_long(transaction, answers):
         await asyncio.wait(answers)
 
 
-def survivors_or_not(outcomes, real=roster._unless_refused):
+def survivors_or_not(outcomes, real=replica_set._unless_refused):
     return real(outcomes) or [None]
 
 
 PLANTED = {
-    "a replica with other weights serves": (roster.Roster, "check_identity", lambda *_: None),
+    "a replica with other weights serves": (replica_set.Roster, "check_identity", lambda *_: None),
     "the group keeps no copy of its own": (fake_replicas.FakeStore, "keep", the_publishers_refs),
     "a refused checkpoint stays": (fake_replicas.FakeDraft, "withdraw", nothing),
     "a refused sleep is not undone": (replica_set, "_change_each", nothing),
     "a refused update stays staged": (GroupTransaction, "discard", nothing),
     "a replica that failed to commit goes on serving": (ReplicaProcess, "change", ReplicaProcess.call),
-    "a wake that killed every replica succeeds": (roster, "_unless_refused", survivors_or_not),
+    "a wake that killed every replica succeeds": (replica_set, "_unless_refused", survivors_or_not),
     "a stopped replica is never noticed": (ReplicaProcess, "_watch", nothing),
     "a slow replica is killed": (ReplicaProcess, "_condition", stopped),
     "an update that timed out still stands": (Deadline, "enter", lambda *_: None),

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 import rollout
-from rollout.cluster.client import ReplicaDied
-from rollout.runtime.identity import IdentityMismatch
+from rollout.backends.executor import IdentityMismatch
+from rollout.cluster.protocols import ReplicaDied
 from tests.support import virtual_time
 from tests.support.fake_replicas import FakeGroup, published, until, with_group
 from tests.support.virtual_time import now
 from weightsync import UpdateError
-from weightsync.refs import StoreFull
+from weightsync.on_ray.refs import StoreFull
 
 
 async def served(group):

@@ -9,7 +9,7 @@ import pytest
 from peft.tuners.lora import LoraLayer
 
 from rollout.integrations.verl import block_keys
-from rollout.integrations.verl.targets import check_layers, missing_layers
+from rollout.integrations.verl.server import check_layers, missing_layers
 from tests.support import tiny
 from tests.support.adapters import randomise
 from weightsync import UpdateError

@@ -14,7 +14,7 @@ from tests.integrations.trainer import ALGO, ARCHITECTURES, PIPELINE, Trainer
 from tests.support import cluster
 from tests.support.needs import require_module
 from weightsync import UpdateError
-from weightsync.runtime import connected_ray
+from weightsync.on_ray.connection import connected_ray
 
 CARDS = ["5", "3"]  # Ray's ids need not count from 0. Nothing computes on them.
 

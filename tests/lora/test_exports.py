@@ -13,9 +13,9 @@ import lora
 import weightsync
 from lora import models
 from lora.adapter import layout_in
+from lora.binding.components import locate
 from lora.binding.index import Index
-from lora.binding.locating import locate
-from lora.layout import Layer
+from lora.buffer.layout import Layer
 from tests.support import image_models, tiny
 from tests.support.adapters import denoiser_and_inputs, with_peft
 from tests.support.foreign import PEFT, assert_same_layers, by_diffusers, by_loader, merged, written

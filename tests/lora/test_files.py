@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lora
-from lora import layout
+from lora.buffer import layout
 from tests.support import tiny
 from tests.support.adapters import LAYERS, adapter_for, call, denoiser_and_inputs, net, pixels, serving, with_peft
 
@@ -269,7 +269,9 @@ def test_several_files_ask_which(tmp_path):
 
 
 def test_strided_tensors_give_the_same_bytes(monkeypatch):
-    monkeypatch.setattr("lora.flat.allocate", lambda nbytes: torch.full((nbytes,), 7, dtype=torch.uint8))  # used pages
+    monkeypatch.setattr(
+        "lora.buffer.flat.allocate", lambda nbytes: torch.full((nbytes,), 7, dtype=torch.uint8)
+    )  # used pages
     tensors = {"a.lora_A.weight": torch.randn(5, 3).T, "a.lora_B.weight": torch.randn(7, 6)[:, 3:]}
     strided, dense = (
         lora.Adapter.from_state_dict(one, {"lora_alpha": 3, "r": 3})

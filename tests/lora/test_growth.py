@@ -9,7 +9,7 @@ import torch
 from peft.utils.other import get_pattern_key
 
 import lora
-from lora.formats import patterns
+from lora.formats.config import Patterns
 
 
 def calls(function):
@@ -122,7 +122,7 @@ def test_the_first_match_is_pefts():
     for number in range(400):
         pieces = PIECES if number % 2 else ["a", "b", "ab", "1", "_", ".", r"\.", "^", ".*", "$"]
         keys = ["".join(generator.choices(pieces, k=generator.randint(1, 4))) for _ in range(8)]
-        index = patterns.Patterns("the test", keys)
+        index = Patterns("the test", keys)
         for _ in range(40):
             path = "".join(generator.choices(["a", "b", "ab", "1", "12", "A", "_", ".", "."], k=5))
             path = path[generator.randrange(4) :]
@@ -157,7 +157,7 @@ def test_a_regex_that_stalls_peft_is_matched_all_the_same():
 
 @pytest.mark.parametrize(("length", "layers"), [(60, 1), (18, 3000)], ids=["on one layer", "on all together"])
 def test_a_regex_that_takes_too_long_is_refused(monkeypatch, length, layers):
-    monkeypatch.setattr(patterns, "_SECONDS", 0.1)
+    monkeypatch.setattr("lora.formats.config._SECONDS", 0.1)
     with pytest.raises(lora.AdapterError, match=r"alpha_pattern has a regex that takes too long to match, '\(a"):
         scales("(a|aa)+", layers=[f"{'a' * length}_{number}" for number in range(layers)])
 

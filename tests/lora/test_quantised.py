@@ -14,7 +14,7 @@ import lora
 import rollout
 import weightsync
 from lora import quantised
-from rollout import base_weights
+from rollout.result import base_weights
 from tests.support import engines, quantisers, tiny
 from tests.support.adapters import ATTENTION, call, denoiser_and_inputs, randomise, serving
 from tests.support.needs import require_module

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lora
 from lora import kinds
-from lora.scratch import FoldedModel
+from lora.hooks.folded_model import FoldedModel
 from tests.support.adapters import call, serving, with_peft
 from tests.support.foreign import merged, written
 

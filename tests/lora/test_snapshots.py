@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lora
-from lora import flat
+from lora.buffer import flat
 from lora.peft import snapshot
 from tests.support.adapters import net, with_peft
 from tests.support.devices import room_for

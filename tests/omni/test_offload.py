@@ -11,7 +11,7 @@ from torch import nn
 
 import lora
 import weightsync
-from rollout.scales import Scales
+from rollout.result.policy import Scales
 from tests.omni.layers.weights import push, workers_on
 from tests.support import omni
 from tests.support.adapters import adapter_for, call, denoiser_and_inputs, moved, net, with_peft

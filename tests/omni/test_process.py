@@ -28,7 +28,7 @@ options = {"dtype": "float32", "enforce_eager": True, "engine_backend": "tests.s
 engine = rollout.Engine(sys.argv[1], backend="vllm-omni", **options)
 engine.update_lora(update)
 batch, (first,) = engine.generate(ask), psutil.Process().children()
-assert rollout.result.samples_of(batch)[0].spec.precision.switches["cudnn_benchmark"]
+assert rollout.result.rollout.samples_of(batch)[0].spec.precision.switches["cudnn_benchmark"]
 if sys.argv[2] == "killed":
     first.kill()
     with pytest.raises(RuntimeError, match="process has ended with the code -9"):

@@ -3,7 +3,7 @@
 import pytest
 
 import rollout
-from rollout.runners import decoding
+from rollout.backends.diffusers import family_runner
 from tests.support import engines, tiny
 from tests.support.devices import peak, room_for
 from tests.support.engines import request, same
@@ -25,7 +25,7 @@ from tests.support.engines import request, same
 def test_small_pictures_are_decoded_together(monkeypatch, name, options, pixels, expected):
     pipeline, sizes = tiny.make(name), []
     pipeline.vae.post_quant_conv.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
-    monkeypatch.setattr(decoding, "_PIXELS", pixels or decoding._PIXELS)
+    monkeypatch.setattr(family_runner, "_PIXELS", pixels or family_runner._PIXELS)
     rollout.Engine(pipeline, device="cpu", **{"batch_invariant": False} | options).generate(request(name, steps=1))
     assert sizes == expected
 

@@ -11,10 +11,10 @@ import torch
 import lora
 import rollout
 import weightsync
-from rollout import base_weights
-from rollout.backends import start_executor
+from rollout.backends.diffusers.edits import EditWatcher
+from rollout.backends.start import start_executor
 from rollout.config import EngineConfig
-from rollout.runners.edits import EditWatcher
+from rollout.result import base_weights
 from tests.support import devices, engines, tiny
 from tests.support.engines import same
 from tests.support.watched import Watched

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import rollout
+from rollout.backends import executor
+from rollout.backends.diffusers.loading import load_pipeline
 from rollout.cli.main import main
-from rollout.runners import notices
-from rollout.runners.loading import load_pipeline
 from tests.support import engines, tiny
 
 pytestmark = pytest.mark.filterwarnings('error:.*dtype="auto"')
@@ -125,7 +125,7 @@ def test_the_warning_names_only_what_was_widened_unasked(wan, tmp_path):
 
 def test_a_start_that_fails_after_widening_says_so(tmp_path):
     def start():
-        with notices.collecting():
+        with executor.collecting():
             load_pipeline(saved(tmp_path, BF16), None)
             raise torch.OutOfMemoryError("no room on the device")
 

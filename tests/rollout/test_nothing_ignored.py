@@ -12,7 +12,7 @@ from PIL import Image
 
 import rollout
 import weightsync
-from rollout.runners.call_inputs import PromptInputs
+from rollout.backends.diffusers.call_inputs import PromptInputs
 from rollout.sampling import noise
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for

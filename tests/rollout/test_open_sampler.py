@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rollout
-from rollout.sampling.stepping import StepInfo
-from rollout.sampling.tail import Tail
+from rollout.sampling.samplers import StepInfo
+from rollout.sampling.spec import Tail
 from tests.support import engines, tiny
 from tests.support.engines import PROMPTS, request, same
 from tests.support.trainers import pair

@@ -3,9 +3,9 @@
 import pytest
 
 import rollout
-from rollout import base_weights
-from rollout.runners.prompt_cache import PromptCache
-from rollout.runners.shortcuts import Shortcuts
+from rollout.backends.diffusers.prompt_cache import PromptCache
+from rollout.backends.diffusers.shortcuts import Shortcuts
+from rollout.result import base_weights
 from rollout.runtime.scheduler import Scheduler
 from tests.support.needs import soak_unless
 from tests.support.random_calls import Run

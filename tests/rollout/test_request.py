@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.runtime.batch import GenerateCall
+from rollout.runtime.work import GenerateCall
 
 VAST = 10**12
 

@@ -87,7 +87,7 @@ def test_results_are_the_same_bits_after_travel(device):
 
 
 def test_a_pipeline_with_no_family_gets_its_tensors_back_on_the_device(device, monkeypatch):
-    monkeypatch.setattr("rollout.runners.diffusers.family_for", lambda _: None)
+    monkeypatch.setattr("rollout.backends.diffusers.executor.family_for", lambda _: None)
     sizes = {"prompt_embeds": (1, 5, 32), "pooled_prompt_embeds": (1, 32)}
     inputs = {name: torch.randn(size).to(device) for name, size in sizes.items()}
     request = engines.request("sd3", False, inputs, prompts=None, steps=2)

@@ -18,10 +18,9 @@ from safetensors.torch import load_file, save_file
 import lora
 import rollout
 import weightsync
-from rollout import limits
-from rollout.groups import relabelled
-from rollout.indexing import rows_of
-from rollout.result import samples_of
+from rollout.result.indexing import relabelled, rows_of
+from rollout.result.rollout import samples_of
+from rollout.runtime import limits
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request

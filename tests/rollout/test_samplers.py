@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollout
+from rollout.runtime.work import batches, shares
 from rollout.sampling import noise
-from rollout.sampling.batches import batches, shares
 from tests.support import engines, tiny
 from tests.support.engines import arguments, request
 

@@ -13,10 +13,10 @@ import torch
 import lora
 import rollout
 import weightsync
+from rollout.backends.diffusers.executor import DiffusersExecutor
+from rollout.backends.diffusers.loading import load_pipeline
+from rollout.backends.executor import IdentityMismatch, check_identity
 from rollout.config import EngineConfig
-from rollout.runners.diffusers import DiffusersExecutor
-from rollout.runners.loading import load_pipeline
-from rollout.runtime.identity import IdentityMismatch, check_identity
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.engines import same

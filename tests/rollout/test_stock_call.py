@@ -8,7 +8,7 @@ from PIL import Image
 
 import rollout
 import weightsync
-from rollout.runners.call_guards import SeededDraws
+from rollout.backends.diffusers.pipeline_call import SeededDraws
 from rollout.sampling import noise
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for

@@ -14,10 +14,10 @@ from accelerate.state import AcceleratorState
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rollout
-from rollout.families.ddpm import Ddpm
-from rollout.result import samples_of
-from rollout.runners.loading import load_pipeline
-from rollout.sampling import switches
+from rollout.backends.diffusers.loading import load_pipeline
+from rollout.families.models.ddpm import Ddpm
+from rollout.result.rollout import samples_of
+from rollout.sampling import precision
 from rollout.sampling.precision import Precision
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
@@ -88,12 +88,12 @@ def test_the_callers_autocast_keeps_no_stale_weights_for_us_nor_ours_for_it(acce
 
 @contextlib.contextmanager
 def switched(**wanted):
-    before = switches.read_switches()
-    switches.write_switches(wanted)
+    before = precision.read_switches()
+    precision.write_switches(wanted)
     try:
         yield
     finally:
-        switches.write_switches(before)
+        precision.write_switches(before)
 
 
 SETTINGS = {
@@ -111,15 +111,15 @@ def test_kernel_switches_on_one_side_change_nothing_even_in_a_checkpoint(setting
     with SETTINGS[setting]() if side == "engine" else contextlib.nullcontext():
         batch = engine.generate(request("flux", steps=3))
     with SETTINGS[setting]() if side == "trainer" else contextlib.nullcontext():
-        own = switches.read_switches()
+        own = precision.read_switches()
         log_probs = rollout.replay(trainer, batch)
         assert gradients(trainer, log_probs).any()
-        assert switches.read_switches() == own
+        assert precision.read_switches() == own
     assert torch.equal(log_probs, batch.log_probs)
 
 
 def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path):
-    usual = switches.read_switches()
+    usual = precision.read_switches()
     other = {name: not value for name, value in usual.items() if isinstance(value, bool)} | {
         "sdpa_math": True,
         "sdpa_priority": usual["sdpa_priority"][::-1],
@@ -136,9 +136,9 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
     with switched(**other):
         engine.generate(request("ddpm", window=(0, 1))).save(tmp_path / "batch.safetensors")
     seen = []
-    trainer.unet.register_forward_pre_hook(lambda *_: seen.append(switches.read_switches()))
+    trainer.unet.register_forward_pre_hook(lambda *_: seen.append(precision.read_switches()))
     rollout.replay(trainer, rollout.Rollout.load(tmp_path / "batch.safetensors"))
-    assert (seen, switches.read_switches()) == ([other], usual)
+    assert (seen, precision.read_switches()) == ([other], usual)
 
 
 @pytest.mark.parametrize(("engines_word", "trainers_word"), itertools.permutations(["highest", "high", "medium"], 2))
@@ -213,7 +213,7 @@ def test_bad_steps(steps, message):
 @pytest.fixture
 def in_ddp(tmp_path, monkeypatch):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    monkeypatch.setattr("rollout.trainer.batching.has_ranks", lambda: True)
+    monkeypatch.setattr("rollout.trainer.scoring.has_ranks", lambda: True)
     yield torch.nn.parallel.DistributedDataParallel
     gc.collect()
     torch.distributed.destroy_process_group()
@@ -323,7 +323,7 @@ def test_another_librarys_attention_is_named_and_not_forced_on_the_trainer():
         batch = engine.generate(request("sd35", window=(0, 1)))
     seen = []
     trainer.transformer.register_forward_pre_hook(
-        lambda *_: seen.append(switches.read_switches()["diffusers_attention"])
+        lambda *_: seen.append(precision.read_switches()["diffusers_attention"])
     )
     trainer.transformer.proj_out.register_forward_hook(lambda *call: call[2] + 0.01)
     assert rollout.diagnose(trainer, batch).causes == [

@@ -9,8 +9,8 @@ import torch
 
 import rollout
 import weightsync
-from rollout.runtime import calls
-from rollout.runtime.batch import Control
+from rollout.runtime import transport
+from rollout.runtime.work import Control
 from tests.support import devices, engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request, same
@@ -237,7 +237,7 @@ def test_a_submitted_request_has_its_own_copy_of_what_is_nested_in_its_inputs_or
     assert same(pending.result(), wanted)
     nested = {"masks": [mask := torch.ones(2)]}
     with_masks = rollout.Request(steps=1, seed=0, inputs={"cross_attention_kwargs": nested})
-    call = calls._local_call(calls.GenerateCall.of(with_masks, None), awaited=False)
+    call = transport._local_call(transport.GenerateCall.of(with_masks, None), awaited=False)
     mask.zero_()
     nested["scale"] = 2
     assert call.request.inputs["cross_attention_kwargs"].keys() == {"masks"}

@@ -1,7 +1,7 @@
 import pytest
 
 import rollout
-from rollout.runtime.batch import GenerateCall
+from rollout.runtime.work import GenerateCall
 from tests.support import engines
 from tests.support.engines import request
 

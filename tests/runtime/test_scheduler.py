@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import lora
 import rollout
-from rollout import limits
-from rollout.runtime.batch import BatchPlan, GenerateCall
+from rollout.runtime import limits
 from rollout.runtime.job import Barrier, BatchTask, Job, PrepareTask
 from rollout.runtime.scheduler import ATTEMPTS, Scheduler
 from rollout.runtime.state import State
+from rollout.runtime.work import BatchPlan, GenerateCall
 from weightsync import Receipt
 
 

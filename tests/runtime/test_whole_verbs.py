@@ -15,11 +15,11 @@ import lora
 import rollout
 import sleepwake
 import weightsync
-from lora.loaded import LoadedAdapter
+from lora.buffer.loaded import LoadedAdapter
 from tests.support import engines, tiny
 from tests.support.engines import adapter, request, same
 from tests.support.watched import Watched
-from weightsync.checkpoints import Checkpoints, Draft
+from weightsync.checkpoints.adapters import Checkpoints, Draft
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=1, steps=1)

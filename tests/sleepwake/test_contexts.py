@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from rollout.runtime.device_health import usable_after
+from rollout.backends.worker import usable_after
 from sleepwake import Sleeper
 from tests.support import devices
 from tests.support.memory import Awkward

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sleepwake import Sleeper, SleepError, chunk, regions
-from sleepwake.room import Room
+from sleepwake.shared_memory import Room
 from sleepwake.sleeper import commit_replacement, host_copy_of, prepare_replacement
 from tests.support import devices
 from tests.support.memory import Awkward, full_disk
-from weightsync.weights.values import bytes_of
+from weightsync.weights.buckets import bytes_of
 
 pytestmark = pytest.mark.slow
 

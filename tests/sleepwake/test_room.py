@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from sleepwake import Sleeper, chunk, room, sharing
+from sleepwake import Sleeper, chunk, shared_memory
 from sleepwake.sleeper import host_copy_of
 
 LAYER = 128 * 128 * 4
@@ -33,7 +33,7 @@ def shm(tmp_path, monkeypatch):
     state.promise = lambda nbytes: os.truncate(store, nbytes)
     monkeypatch.setattr(chunk, "SHARED_MEMORY", folder)
     monkeypatch.setattr(chunk, "CHUNK_BYTES", LAYER)
-    monkeypatch.setattr(room, "_object_stores", lambda: [store.stat()])
+    monkeypatch.setattr(shared_memory, "_object_stores", lambda: [store.stat()])
     monkeypatch.setattr(
         os,
         "statvfs",
@@ -74,14 +74,14 @@ def test_a_twin_needs_no_room_and_another_model_of_its_shape_takes_none(shm, tmp
 
 
 def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, monkeypatch, caplog):
-    shm.size, decide = 2 * SIZE, sharing.fit
+    shm.size, decide = 2 * SIZE, chunk.fit
 
     def then_ray_starts(chunks):
         answer = decide(chunks)
         shm.promise(3 * SIZE // 2)
         return answer
 
-    monkeypatch.setattr(sharing, "fit", then_ray_starts)
+    monkeypatch.setattr(chunk, "fit", then_ray_starts)
     sleeper = asleep()
     assert (shm.used(), sleeper.memory()["host"]) == (0, SIZE)
     assert "a host copy of its own" in caplog.text
@@ -89,7 +89,7 @@ def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, m
 
 def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch):
     monkeypatch.setattr(chunk, "CHUNK_BYTES", SIZE)
-    monkeypatch.setattr(sharing, "fit", lambda _: True)  # both have decided before either has begun
+    monkeypatch.setattr(chunk, "fit", lambda _: True)  # both have decided before either has begun
     shm.size, read = int(1.1 * SIZE), chunk.Chunk._laid_out
     first, second = Sleeper(model()), Sleeper(model())
     with ThreadPoolExecutor(1) as pool:
@@ -112,6 +112,6 @@ def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch)
 def test_a_real_object_store_is_found_and_counted_by_what_it_has_not_written(ray):
     size = ray.cluster_resources()["object_store_memory"]
     held = ray.put(np.ones(64 << 20, np.uint8))
-    stores = [(file.st_size, 512 * file.st_blocks) for file in room._object_stores()]
+    stores = [(file.st_size, 512 * file.st_blocks) for file in shared_memory._object_stores()]
     assert any(abs(whole - size) < 1 << 20 and 64 << 20 <= written < size / 2 for whole, written in stores), held
-    assert room.room_in(chunk.SHARED_MEMORY).promised > size / 2
+    assert shared_memory.room_in(chunk.SHARED_MEMORY).promised > size / 2

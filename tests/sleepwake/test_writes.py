@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from sleepwake import Sleeper, SleepError, chunk, pages
-from sleepwake.checksums import checksums
+from sleepwake import Sleeper, SleepError, chunk, shared_memory
+from sleepwake.regions import checksums
 from sleepwake.sleeper import computing
 from tests.support.devices import counted, room_for
 from tests.support.memory import Awkward
@@ -63,7 +63,7 @@ def test_a_buffer_that_is_written_awake_or_asleep_is_kept(device, level, shared,
     if not shared:
         monkeypatch.setattr(chunk, "SHARED_MEMORY", tmp_path / "none")
     if sandboxed:
-        monkeypatch.setattr(pages, "_PAGE_MAP", tmp_path / "none")
+        monkeypatch.setattr(shared_memory, "_PAGE_MAP", tmp_path / "none")
     model, twin = Awkward(device), Awkward(device)
     sleeper = Sleeper(model, directory=tmp_path)
     for step in (lambda: sleeper.sleep(level), sleeper.wake) * 2:
@@ -144,8 +144,8 @@ def test_offload_waits_for_the_device_only_where_the_caller_could_have_written(s
     model = nn.Module()
     model.blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(5)).requires_grad_(False)
     model.forward = lambda x: functools.reduce(lambda x, block: block(x), model.blocks, x)
-    sleeper, looks, real = Sleeper(model, device=sim, offload="layerwise"), [], pages.WrittenPages
-    monkeypatch.setattr(pages, "WrittenPages", lambda *span: looks.append(span) or real(*span))
+    sleeper, looks, real = Sleeper(model, device=sim, offload="layerwise"), [], shared_memory.WrittenPages
+    monkeypatch.setattr(shared_memory, "WrittenPages", lambda *span: looks.append(span) or real(*span))
 
     def steps():
         for _ in range(3):

@@ -38,7 +38,7 @@ def without_gpus():
 
 @contextlib.contextmanager
 def private_ray():
-    from weightsync.runtime import connected_ray
+    from weightsync.on_ray.connection import connected_ray
 
     require_ray()
     with without_gpus():

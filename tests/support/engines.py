@@ -6,7 +6,7 @@ from unittest import mock
 
 import rollout
 import weightsync
-from rollout.runners.spare import MemoryBudget
+from rollout.backends.diffusers.shortcuts import MemoryBudget
 from rollout.sampling.invariance import narrowing, trials
 from tests.support import recent, tiny
 from tests.support.adapters import trainer_for

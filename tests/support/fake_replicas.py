@@ -10,18 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 import rollout
-from rollout.cluster.client import InputLost, ReplicaDied, ReplicaInfo, Reservation, StagedUpdate
 from rollout.cluster.coordinator import Coordinator, GroupConfig
+from rollout.cluster.protocols import InputLost, ReplicaDied, ReplicaInfo, Reservation, StagedUpdate
 from rollout.cluster.sequencer import CallNumber
-from rollout.runtime.batch import BatchPlan, GenerateCall
 from rollout.runtime.state import State
+from rollout.runtime.work import BatchPlan, GenerateCall
 from tests.support import virtual_time
 from weightsync import Receipt, UpdateError, UpdateRefs
 from weightsync.versions import Header, WeightsReceipt
 from weightsync.weights.buckets import BucketWriter
 from weightsync.weights.manifest import Entry, WeightsManifest
-from weightsync.weights.total import Term, summed
-from weightsync.weights.update import WeightsRefs
+from weightsync.weights.update import Term, WeightsRefs, summed
 
 WEIGHTS = None  # their key among the adapters' names
 

@@ -6,7 +6,7 @@ import rollout
 import weightsync
 from tests.support import engines
 from tests.support.trajectories import ROUNDING, gap
-from weightsync.base_tensors import base_name
+from weightsync.base import base_name
 
 
 def shifted(model, seed):

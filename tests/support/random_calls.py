@@ -22,7 +22,7 @@ from diffusers.utils import set_weights_and_activate_adapters
 import lora
 import rollout
 import weightsync
-from rollout.runtime.batch import Control
+from rollout.runtime.work import Control
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, randomise
 

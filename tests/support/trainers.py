@@ -6,7 +6,7 @@ import torch
 
 import rollout
 import weightsync
-from rollout.runners.loading import load_pipeline
+from rollout.backends.diffusers.loading import load_pipeline
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for
 from tests.support.needs import soak_unless

@@ -11,7 +11,7 @@ from pathlib import Path
 import rollout
 import sleepwake
 import weightsync
-from rollout.runtime.worker import Worker
+from rollout.backends.worker import Worker
 from tests.support import tiny
 
 

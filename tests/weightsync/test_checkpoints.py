@@ -7,7 +7,7 @@ import pytest
 import lora
 import weightsync
 from tests.support.adapters import adapter_for, net
-from weightsync.checkpoints import Checkpoints
+from weightsync.checkpoints.adapters import Checkpoints
 
 ADAPTERS = [adapter_for(net(), seed=seed) for seed in range(3)]
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from weightsync import private_ray
-from weightsync.runtime import imported_ray
+from weightsync.on_ray import private_ray
+from weightsync.on_ray.connection import imported_ray
 
 
 @pytest.fixture

@@ -12,16 +12,17 @@ import torch
 
 import lora
 import weightsync
-from rollout.runtime import new_weights
+from rollout.backends import worker
 from tests.support import engines
 from tests.support.adapters import adapter_for, net
-from weightsync import UpdateError, pairings
-from weightsync.base_record import BaseRecord
-from weightsync.checkpoint_dir import CheckpointDir
-from weightsync.checkpoints import Checkpoints, Draft
-from weightsync.pairings import Pairings
+from weightsync import UpdateError
+from weightsync.base import BaseRecord
+from weightsync.checkpoints import resuming
+from weightsync.checkpoints import weights as weights_checkpoints
+from weightsync.checkpoints.adapters import Checkpoints, Draft
+from weightsync.checkpoints.directory import CheckpointDir
+from weightsync.checkpoints.resuming import Pairings
 from weightsync.versions import VersionId
-from weightsync.weights import checkpoints as weights_checkpoints
 from weightsync.weights.manifest import WeightsManifest
 from weightsync.weights.update import Reader
 
@@ -239,8 +240,8 @@ def test_the_stored_record_is_read_and_is_written_as_it_was(tmp_path):
     stored, served = Path(__file__).parents[1] / "stored/1", Pairings(None, {})
     for version in (1, 2):
         served = served.with_adapter("policy", VersionId(version, "a" * 32)).with_weights(VersionId(version, "b" * 32))
-    assert pairings.read(stored) == served.histories
-    pairings.write(tmp_path, served)
+    assert resuming.read(stored) == served.histories
+    resuming.write(tmp_path, served)
     assert (tmp_path / "pairings.json").read_text() == (stored / "pairings.json").read_text()
 
 
@@ -327,14 +328,14 @@ def test_a_reader_starts_again_if_the_weights_go_between_choosing_and_loading_th
         return weightsync.pack_weights({"conv_out.bias": torch.full((3,), version / 10)}, version=version)
 
     def bind_after_a_push(*arguments):
-        monkeypatch.setattr(new_weights, "bind", real)
+        monkeypatch.setattr(worker, "bind", real)
         writer.update_weights(bias(2))
         return real(*arguments)
 
     with engines.engine("ddpm", checkpoint_dir=tmp_path, keep_checkpoints=1) as writer:
         writer.update_weights(bias(1))
-        real = new_weights.bind
-        monkeypatch.setattr(new_weights, "bind", bind_after_a_push)
+        real = worker.bind
+        monkeypatch.setattr(worker, "bind", bind_after_a_push)
         with engines.engine("ddpm", checkpoint_dir=tmp_path) as reader:
             assert reader.status()["weights"] == {"version": 2, "digest": bias(2).digest}
 

@@ -49,7 +49,7 @@ def test_truncated_or_foreign_parts_are_refused(change):
 
 
 def test_refs_cannot_claim_another_version_than_their_bytes_have(monkeypatch):
-    monkeypatch.setattr(weightsync.refs, "get", lambda values, title, timeout: values)
+    monkeypatch.setattr("weightsync.on_ray.refs.get", lambda values, title, timeout: values)
     refs = weightsync.UpdateRefs(UPDATE.manifest, UPDATE.buffer, UPDATE.header)
     assert refs.fetched(1).digest == ADAPTER.digest
     with pytest.raises(weightsync.UpdateError, match="version 9 of 'ema' is corrupt: its refs lead to version 3"):
@@ -64,7 +64,7 @@ def test_a_newer_format_is_named():
 
 def test_the_receiver_does_not_trust_the_sender_to_have_checked_values():
     buffer = torch.full((ADAPTER.nbytes,), 255, dtype=torch.uint8)
-    digest, _ = lora.flat.examine(ADAPTER._layout, buffer)
+    digest, _ = lora.buffer.flat.examine(ADAPTER._layout, buffer)
     manifest = Manifest.decode(UPDATE.manifest)._replace(digest=digest).encode()
     with pytest.raises(weightsync.UpdateError, match="non-finite"):
         unpack(weightsync.Update(manifest, buffer.numpy()))

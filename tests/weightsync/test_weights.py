@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from weightsync import UpdateError, pack_weights
 from weightsync.weights import buckets
 from weightsync.weights.manifest import DTYPES, FLOATS, WeightsManifest
-from weightsync.weights.total import Term, summed
-from weightsync.weights.update import Reader
+from weightsync.weights.update import Reader, Term, summed
 
 BUCKET = 256
 

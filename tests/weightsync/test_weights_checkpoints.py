@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 
 import weightsync
 from weightsync import UpdateError
+from weightsync.checkpoints.tensor_files import FileRange
+from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.weights import buckets
-from weightsync.weights.checkpoints import WeightsCheckpoints
-from weightsync.weights.files import FileRange
 from weightsync.weights.manifest import DTYPES, WeightsManifest
 from weightsync.weights.update import Reader
 

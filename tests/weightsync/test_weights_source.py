@@ -17,7 +17,7 @@ import weightsync
 from tests.support import devices, engines, tiny
 from tests.support.adapters import net, with_peft
 from weightsync import UpdateError
-from weightsync.base_tensors import base_tensors
+from weightsync.base import base_tensors
 from weightsync.weights import buckets
 from weightsync.weights.manifest import DTYPES, WeightsManifest
 from weightsync.weights.packing import source_of

@@ -9,7 +9,7 @@ from lora.errors import listing
 from lora.names import DENOISERS, joined
 from lora.packing import DIFFUSERS
 from lora.quantised import is_quantised
-from weightsync.base_tensors import BaseTensor, base_tensors, innermost, is_loras
+from weightsync.base import BaseTensor, base_tensors, innermost, is_loras
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import FLOATS, Entry, WeightsManifest
 

@@ -1,11 +1,14 @@
-"""Cutting a run of tensors' bytes into buckets. A bucket does not care what it holds: it is a list of byte arrays."""
+"""The bytes of an update of weights: cutting them into buckets, and hashing each tensor's on the way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 
-from weightsync.weights.manifest import Piece
+from lora.buffer.flat import is_finite
+from weightsync.base import hasher_for
+from weightsync.weights.manifest import FLOATS, Piece
 
 BUCKET_BYTES = 64 << 20
 _GRAIN = 64  # no cut falls inside a value
@@ -44,3 +47,33 @@ class BucketWriter(Generic[Held]):
         if self._open:
             self.held.append(self._put(self._open))
         self._open, self._room = [], BUCKET_BYTES
+
+
+_BLOCK = 1 << 20
+
+
+class TensorHasher:
+    """For one tensor, whose bytes it is shown in order."""
+
+    def __init__(self, dtype: str, shape: Sequence[int]) -> None:
+        self.finite = True
+        self._dtype = dtype
+        self._hasher = hasher_for(shape)
+
+    @property
+    def digest(self) -> str:
+        return self._hasher.hexdigest()
+
+    def see(self, data: np.ndarray) -> None:
+        for block in blocks(data):
+            self._hasher.update(block.data)
+            self.finite = self.finite and (self._dtype not in FLOATS or is_finite(self._dtype, block))
+
+
+def blocks(data: np.ndarray) -> Iterator[np.ndarray]:
+    return (data[at : at + _BLOCK] for at in range(0, len(data), _BLOCK))
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Of a host tensor, in order. They are its own memory if it is contiguous."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()

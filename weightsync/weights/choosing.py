@@ -10,7 +10,7 @@ from lora import fsdp, placement, quantised
 from lora.errors import listing, quoted
 from lora.names import COMPONENTS, components_of, joined
 from lora.peft.layers import active_copies, adapters_modules, idle_versions, merged_modules
-from weightsync.base_tensors import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_loras
+from weightsync.base import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_loras
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import DTYPES
 

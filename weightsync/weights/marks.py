@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lora import fsdp
 from lora.names import chosen_components
-from weightsync.base_tensors import BaseTensor, base_tensors, digest_of, dtype_name
+from weightsync.base import BaseTensor, base_tensors, digest_of, dtype_name
 from weightsync.weights.manifest import WeightsManifest
 
 

@@ -1,20 +1,72 @@
-"""The engine as each of verl's ranks sees it: sleep, wake and pushes for the replica on the same card."""
+"""The engine as each of verl's ranks sees it: sleep, wake and pushes for the replica on the same card.
+
+So the digest is taken where the weights were trained, and a server that has died is an error: the sender, which has no
+timeout, never waits for it. The sender blocks its event loop, hence a thread.
+"""
 
 import asyncio
 import concurrent.futures
 import os
 import re
-from collections.abc import Mapping
+import threading
+import uuid
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
+import torch
+from torch import Tensor
+from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from lora.adapter import from_trainer
-from rollout.integrations.verl import NAME, block_keys, buckets, server_name
+from rollout.integrations.verl import NAME, block_keys, server_name
 from rollout.integrations.verl.options import Options
 from weightsync import Receipt, UpdateError, pack
+
+Tensors = dict[str, Tensor]
+
+
+def new_address() -> str:
+    """For one transfer. It is within the process, so it makes no file and no other job can have it."""
+    return f"inproc://lorasync-{uuid.uuid4().hex}"
+
+
+def receive(address: str, dtype: torch.dtype) -> concurrent.futures.Future[Tensors]:
+    """Begin to take what a `BucketedWeightSender` sends through shared memory."""
+    from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
+
+    receiver = BucketedWeightReceiver(zmq_handle=address, device=torch.device("cpu"), use_shm=True)
+    card = get_device_id()
+    done: concurrent.futures.Future[Tensors] = concurrent.futures.Future()
+    tensors: Tensors = {}
+    errors: list[Exception] = []
+
+    def keep(bucket: Iterable[tuple[str, Tensor]], *_: Any) -> None:
+        try:
+            tensors.update((name, host_copy(tensor, dtype)) for name, tensor in bucket)
+        except Exception as error:  # raised from here, it would leave the sender waiting for ever
+            errors.append(error.with_traceback(None))
+
+    def run() -> None:
+        try:
+            get_torch_device().set_device(card)  # the receiver synchronises, and a new thread starts on the first card
+            receiver.receive_weights(keep)
+        except Exception as error:
+            errors.append(error)
+        if errors:
+            done.set_exception(errors[0])
+        else:
+            done.set_result(tensors)
+
+    threading.Thread(target=run, name="lorasync-receiver", daemon=True).start()
+    return done
+
+
+def host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, as verl fills the same bucket again. FSDP computes in `dtype`, whatever the adapter is stored in."""
+    return tensor.detach().to("cpu", dtype, copy=True)
 
 
 class Client(BaseRollout):
@@ -27,7 +79,7 @@ class Client(BaseRollout):
         self._options = Options.read(self.config, self.model_config)
         self.replica_rank = int(os.environ["RANK"]) if replica_rank == -1 else replica_rank
         self.is_leader_rank = True
-        self.zmq_handle = buckets.new_address()
+        self.zmq_handle = new_address()
         self._latest: Receipt | None = None
         block_keys.mend_collector()
 
@@ -50,7 +102,7 @@ class Client(BaseRollout):
             raise UpdateError(f"{NAME} takes whole adapters, not base weights or deltas")
         tensors = {}
         async for name, tensor in ensure_async_iterator(weights):
-            tensors[name] = buckets.host_copy(tensor, self._options.dtype)
+            tensors[name] = host_copy(tensor, self._options.dtype)
         await self._push(tensors, peft_config or await self._server().announced_config.remote(), global_steps)
 
     async def _execute_method(self, method: str, non_block: bool = False, *, kwargs: Mapping[str, Any]) -> Any:
@@ -58,7 +110,7 @@ class Client(BaseRollout):
         if method != "update_weights_from_ipc" or not non_block:
             raise NotImplementedError(f"{NAME} runs only update_weights_from_ipc with non_block=True, not {method}")
         named = re.match(r"step-(\d+)-", kwargs.get("zmq_update_id") or "")  # all that it says of the step
-        arriving = buckets.receive(self.zmq_handle, self._options.dtype)
+        arriving = receive(self.zmq_handle, self._options.dtype)
         return asyncio.ensure_future(
             self._push_on_arrival(arriving, kwargs.get("peft_config"), int(named[1]) if named else None)
         )
@@ -69,10 +121,10 @@ class Client(BaseRollout):
         try:
             tensors = await asyncio.wrap_future(arriving)
         finally:
-            self.zmq_handle = buckets.new_address()
+            self.zmq_handle = new_address()
         await self._push(tensors, peft_config, step)
 
-    async def _push(self, tensors: buckets.Tensors, peft_config: Mapping[str, Any] | None, step: int | None) -> None:
+    async def _push(self, tensors: Tensors, peft_config: Mapping[str, Any] | None, step: int | None) -> None:
         """The version counts changes of the weights. verl's step cannot: it may push twice in one, around an update."""
         if not tensors:
             raise UpdateError(

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
+from rollout.backends.diffusers.loading import dtype_named
 from rollout.integrations.verl import NAME
 from rollout.integrations.verl.sampling import Params, request_for
 from rollout.integrations.verl.token_ids import FAMILIES, SD3_TOKENIZERS
-from rollout.runners.loading import dtype_named
 
 _ENGINE_KWARGS = ("max_batch_size", "offload", "prompt_cache_bytes")
 _LARGEST_DEFAULT_BATCH = 64

@@ -13,7 +13,7 @@ from torch import Tensor
 from lora.errors import quoted
 from lora.validation import check_choice, check_float, check_int
 from rollout.request import Request
-from rollout.result import Rollout
+from rollout.result.rollout import Rollout
 from rollout.sampling.samplers import sampler_named
 
 Params = Mapping[str, Any]

@@ -13,8 +13,8 @@ from torch import Tensor
 from lora.errors import quoted
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Family, Settings
-from rollout.families.qwen_image import QwenImage
-from rollout.families.sd3 import Sd3
+from rollout.families.models.qwen_image import QwenImage
+from rollout.families.models.sd3 import Sd3
 from rollout.sampling.spec import Conditioning
 
 Ids = Sequence[int] | Tensor

@@ -1,19 +1,27 @@
-"""Where an update's tensors go on one rank, by the model's own `load_weights`. No value is read or changed."""
+"""Where an update's tensors go on one rank, by the model's own `load_weights`, and writing them there."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from lora.errors import LISTED
 from lora.names import components_of, denoisers_of, joined
+from rollout.backends.worker import StagedWeights, prepared
 from rollout.omni.weights.shadow import Shadow
 from rollout.omni.weights.tracing import TargetTensor, Trace, UnsupportedWrite, Write
+from sleepwake import Sleeper
+from weightsync.base import digest_of, dtype_name
+from weightsync.errors import UpdateError
 from weightsync.weights.binding import conflict, refuse, refuse_unplaced, spellings, why_unknown
+from weightsync.weights.buckets import Bucket, bytes_of
 from weightsync.weights.manifest import Entry, WeightsManifest
+from weightsync.weights.update import Reader
 
 Claims = dict[str, set[tuple[str, range]]]  # for each of the model's tensors, the names that have set parts of it
 
@@ -138,3 +146,40 @@ class LoadPlan:
 
 def _overlapping(claimed: Iterable[tuple[str, range]], name: str, span: range) -> Iterator[str]:
     return (other for other, its in claimed if other != name and its.start < span.stop and span.start < its.stop)
+
+
+def stage(plan: LoadPlan, buckets: Sequence[Bucket], sleeper: Sleeper) -> StagedWeights:
+    """Nothing that serves is touched."""
+    manifest, reader = plan.manifest, Reader(plan.manifest, buckets)
+    for tied in set(manifest.entries) - set(plan.loaded):  # any of them may be the one that is kept for late joiners
+        reader.verify(tied)
+    writes = {id(target.tensor): its for target, its in plan.writes.items()}
+    read = functools.lru_cache(1)(reader.tensor)
+    digests = {}
+
+    def values(tensor: torch.Tensor) -> Iterator[np.ndarray]:
+        new = _start_of(tensor, writes[id(tensor)])
+        for into, source in writes[id(tensor)]:
+            given, written = source.values(read), into.over(new)
+            written.copy_(given.reshape(into.shape))
+            is_verified = isinstance(source.origin, Entry) and given.dtype == new.dtype
+            if not is_verified and not all(bound.isfinite() for bound in written.aminmax()):
+                raise UpdateError(
+                    f"{manifest.title} has non-finite values (NaN or Inf) in {source.entries()[0].full_name} "
+                    f"once it is loaded as {dtype_name(new.dtype)}, as the engine holds it"
+                )
+        digests[id(tensor)] = digest_of(new)
+        yield bytes_of(new)
+
+    replacement = prepared(manifest, sleeper, [target.tensor for target in plan.writes], values, threads=1)
+    return StagedWeights(manifest.receipt, plan.names, replacement, digests)
+
+
+def _start_of(tensor: torch.Tensor, writes: Sequence[Write]) -> torch.Tensor:
+    """Its old values where any are to stay, as when an update has one member of a packed layer."""
+    new = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    end = 0
+    for into in sorted((write.into for write in writes), key=lambda window: window.offset):
+        if into.offset == end and len(into.span) == into.numel:
+            end = into.span.stop
+    return new if end == new.numel() else new.copy_(tensor.detach())

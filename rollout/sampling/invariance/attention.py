@@ -18,7 +18,7 @@ from rollout.sampling.invariance.trials import (
     route_for,
     whole,
 )
-from rollout.sampling.switches import of_attention
+from rollout.sampling.precision import of_attention
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

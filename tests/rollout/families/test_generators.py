@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rollout
+from rollout.checks.family.subject import FamilySubject
 from rollout.families import family_for
-from rollout.family_check.subject import FamilySubject
 from tests.support import engines, tiny
 from tests.support.engines import same
 

@@ -11,10 +11,11 @@ from PIL import Image
 
 import rollout
 import weightsync
-from rollout.families import call_arguments, family_for, family_named
-from rollout.family_check import stock
-from rollout.family_check.subject import FamilySubject
-from rollout.runners.specs import settings_for
+from rollout.backends.diffusers.specs import settings_for
+from rollout.checks.family import stock
+from rollout.checks.family.subject import FamilySubject
+from rollout.families import family_for, family_named
+from rollout.families.inputs import ATTENTION, CALLBACKS, FIELDS, NOISE, UNUSED
 from tests.support import engines, tiny
 from tests.support.adapters import trainer_for
 from tests.support.engines import request, same
@@ -46,8 +47,8 @@ def parameters(call):
 
 @pytest.mark.parametrize("family", map(family_named, BUILT_IN), ids=BUILT_IN)
 def test_every_stock_argument_is_followed_or_does_nothing_or_is_refused_with_a_reason(family):
-    common = (*call_arguments.FIELDS, *call_arguments.ATTENTION, *call_arguments.UNUSED, *call_arguments.CALLBACKS)
-    accounted = {*common, *family.inputs, *family.unused, *family.refused, *call_arguments.NOISE}
+    common = (*FIELDS, *ATTENTION, *UNUSED, *CALLBACKS)
+    accounted = {*common, *family.inputs, *family.unused, *family.refused, *NOISE}
     for name in family.pipelines:
         assert not parameters(getattr(diffusers, name).__call__).keys() - accounted
 
@@ -55,7 +56,7 @@ def test_every_stock_argument_is_followed_or_does_nothing_or_is_refused_with_a_r
 @pytest.mark.parametrize("name", [name for name in engines.FAMILIES if not name.startswith(("wan22", "qwen_edit_"))])
 def test_spelling_out_the_stock_defaults_changes_nothing(name):
     pipeline, plain = made(name), request(name)
-    defaults = {key: value for key, value in parameters(pipeline.__call__).items() if key not in call_arguments.FIELDS}
+    defaults = {key: value for key, value in parameters(pipeline.__call__).items() if key not in FIELDS}
     spelt = request(name, inputs={key: one for key, one in defaults.items() if key not in engines.arguments(name)})
     family = family_for(pipeline)
     assert settings_for(family, pipeline, spelt) == settings_for(family, pipeline, plain)

@@ -9,8 +9,8 @@ import random
 from unittest import mock
 
 import rollout
-from rollout.groups import Ticket
-from rollout.runtime.batch import GenerateCall
+from rollout.result.indexing import Ticket
+from rollout.runtime.work import GenerateCall
 from tests.support import virtual_time
 from tests.support.fake_replicas import WEIGHTS, published, published_weights, until, values_in
 from tests.support.simulation.promises import NAMES, TENSORS, Call, Model, Slot, State

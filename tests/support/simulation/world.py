@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import math
 
-from rollout.cluster.client import ReplicaDied
-from rollout.cluster.life import Timeouts
+from rollout.cluster.health import Timeouts
+from rollout.cluster.protocols import ReplicaDied
 from tests.support.fake_replicas import WEIGHTS, FakeGroup, FakeReplica, FakeStore, published, published_weights
 from tests.support.virtual_time import now
 

@@ -1,0 +1,1 @@
+"""What does the work that a scheduler hands out. The vLLM-Omni back end is in `rollout.omni`."""

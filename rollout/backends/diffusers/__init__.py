@@ -1,0 +1,1 @@
+"""The default back end: a diffusers pipeline in this process."""

@@ -1,0 +1,288 @@
+"""The default back end: a diffusers pipeline in this process."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from lora import AdapterError
+from lora.names import components_of, denoisers_of
+from lora.placement import concrete
+from lora.validation import check_int
+from rollout.backends import outputs, worker
+from rollout.backends.diffusers import refusals, shortcuts
+from rollout.backends.diffusers.edits import Baseline, EditWatcher
+from rollout.backends.diffusers.family_runner import FamilyRunner
+from rollout.backends.diffusers.loaded_adapters import LoadedAdapters
+from rollout.backends.diffusers.loading import default_device, dtype_named, load_pipeline
+from rollout.backends.diffusers.pipeline_call import PipelineCall
+from rollout.backends.diffusers.prompt_cache import PromptCache
+from rollout.backends.diffusers.shortcuts import MemoryBudget
+from rollout.backends.executor import Inputs, Prepared
+from rollout.backends.worker import StagedWeights, Worker
+from rollout.config import EngineConfig
+from rollout.errors import NoTrajectory
+from rollout.families import Denoisers, family_for
+from rollout.request import Request
+from rollout.result import base_weights
+from rollout.result.rollout import Rollout
+from rollout.runtime.state import SleepDepth
+from rollout.runtime.work import Control, Share, Stack, Work
+from rollout.sampling.predictor import frozen_factors
+from sleepwake import Sleeper
+from sleepwake.errors import WeightChanged
+from sleepwake.offload import foreign_offload
+from sleepwake.sleeper import computing
+from weightsync import Receipt, Update
+from weightsync.base import BaseRecord
+from weightsync.receiver import Staged
+from weightsync.weights.update import WeightsUpdate
+
+Result = TypeVar("Result")
+
+
+class DiffusersExecutor(Worker):
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        compile: bool = False,
+        fused_lora: bool = False,
+        prompt_cache_bytes: int = 1 << 30,
+    ) -> None:
+        if config.batch_invariant and (compile or fused_lora):
+            option = "compile" if compile else "fused_lora"
+            raise ValueError(f"batch_invariant=True cannot go with {option}=True, whose kernels take the whole batch")
+        autocast = None if config.autocast is None else dtype_named(config.autocast)
+        self._cache = PromptCache(check_int("prompt_cache_bytes", prompt_cache_bytes, 0))
+        self._pipeline = pipeline = load_pipeline(config.model, config.dtype)
+        device = concrete(config.device or default_device())
+        components = components_of(pipeline).values()
+        offloaded = config.offload != "none" or any(map(foreign_offload, components))
+        taken = shortcuts.chosen(config, offloaded=offloaded)
+        self._shortcuts = shortcuts.Shortcuts(taken, MemoryBudget(device))
+        self._stock = PipelineCall(pipeline, device, autocast=autocast)
+        self._runner: FamilyRunner | PipelineCall
+        if family := family_for(pipeline):
+            refusals.refuse(denoisers_of(pipeline))
+            family.prepare(pipeline)
+            self._runner = FamilyRunner(
+                pipeline=pipeline,
+                family=family,
+                denoisers=Denoisers(pipeline, family.denoisers, device, compile=compile),
+                max_batch_size=config.max_batch_size,
+                autocast=autocast,
+                exact=not (compile or fused_lora),
+                batch_invariant=config.invariant,
+                offloaded=offloaded,
+                shortcuts=self._shortcuts,
+            )
+            denoisers = self._runner.denoisers.modules
+        elif compile or config.batch_invariant or taken:
+            option = "compile" if compile else "batch_invariant" if config.batch_invariant else "shortcuts"
+            raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
+        else:
+            self._runner = self._stock
+            denoisers = denoisers_of(pipeline)
+        self._denoisers = dict(denoisers)
+        self._base = base_weights.describe(denoisers, device)
+        self._settings = base_weights.module_settings(denoisers)
+        self._components = components_of(pipeline)
+        self._loaded = LoadedAdapters(pipeline, self._has_its_base)
+        sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
+        super().__init__(self._components, device, sleeper, fused_lora)
+        self._note_loaded()
+        self._calls_at_look = -1
+        self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
+        if not isinstance(config.model, str | os.PathLike):
+            self._watcher = EditWatcher(pipeline)
+            self._baseline = Baseline(pipeline, self._denoisers, self._base, device)
+        if config.asleep:
+            self.sleep(1, False)
+        elif config.offload == "none":
+            for module in components:
+                if not foreign_offload(module):
+                    torch.nn.Module.to(module, device)
+
+    def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        return self._keeping_writes(lambda: self._prepare(request, share, control))
+
+    def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
+        return self._keeping_writes(lambda: self._run(work, inputs, control))
+
+    def stage(self, update: Update, *, versioned: bool = True) -> Staged:
+        staged = super().stage(update, versioned=versioned)
+        self._loaded.refuse_own(staged.receipt.digest)
+        return staged
+
+    def commit(self, staged: Staged | StagedWeights, in_use: Collection[Receipt]) -> None:
+        self._shortcuts.release_if_idle()
+        super().commit(staged, in_use)
+
+    def set_depth(self, depth: SleepDepth) -> None:
+        if depth.level:
+            self._shortcuts.release()
+        self._keeping_writes(functools.partial(super().set_depth, depth))
+        self._settle_watcher()
+
+    def close(self) -> None:
+        self._shortcuts.release()
+        super().close()
+
+    def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
+        self._refuse_replaced(self._components)
+        denoiser = next(iter(self._denoisers))
+        return self._keeping_writes(lambda: worker.stage(update, self._components, denoiser, self.sleeper))
+
+    def commit_weights(self, staged: StagedWeights) -> None:
+        encoders = self.changed.outside(self._denoisers)
+        super().commit_weights(staged)
+        self._base = base_weights.following(self._base, self.changed.digests)
+        if self.changed.outside(self._denoisers) != encoders:
+            self._cache.clear()
+        if self._watcher:
+            self._watcher.expect(worker.on_host(staged, self.sleeper))
+            self._relabel(self._baseline.in_doubt)
+
+    def weights_outside(self, denoisers: Collection[str]) -> list[str]:
+        digests = sorted(self._baseline.edited.items()) if self._watcher else []
+        edited = [f"the edit {digest} of {name}" for name, digest in digests if name not in denoisers]
+        return [*super().weights_outside(denoisers), *edited]
+
+    def identity(self) -> dict[str, str]:
+        others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
+        denoisers = {" and ".join(self._denoisers): self._base.digest}
+        digests = self._baseline.identity(others) if self._watcher else base_weights.identity(others, self.device)
+        strengths = {"the strengths of IP-Adapters and FreeU": ", ".join(self._settings.strengths)}
+        settings = base_weights.settings_identity(self._pipeline) | strengths
+        return denoisers | digests | self._loaded.identity() | settings
+
+    def base_record(self) -> BaseRecord:
+        record = base_weights.record(self._denoisers, self._base, "diffusers")
+        return dataclasses.replace(record, weights={**record.weights, **self._loaded.sketches(self._denoisers)})
+
+    def usable_after(self, error: Exception) -> bool:
+        return worker.usable_after(error, self.device)
+
+    def measure(self) -> dict[str, Any]:
+        taken = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
+        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | taken
+
+    def _prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        # Requests that were queued together need one look for edits, and each batch has another.
+        with self._computing(share.stack, look=self._calls_at_look != self.state.calls):
+            encoders = self.encoder_key(share.stack, tuple(self._denoisers), self._loaded.outside(self._denoisers))
+            share = dataclasses.replace(share, encoders=encoders)
+            cached = self._cache.for_request(self._pipeline, encoders)
+            try:
+                return self._runner.prepare(request, share, control, cached)
+            except NoTrajectory as error:  # our own loop cannot follow its scheduler, or one of its inputs
+                if request.window is None or request.window[0] < request.window[1]:
+                    raise
+                outputs.refuse_trajectory(request, f"{error}. That")
+            return self._stock.prepare(request, share, control, cached)
+
+    def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
+        with self._computing(work.stack, look=True):
+            others = ", ".join([*self.weights_outside(self._denoisers), *self._settings.strengths])
+            policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
+            runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
+            return runner.run(work, inputs, control, policy)
+
+    def _has_its_base(self) -> bool:
+        """This reads every weight of the denoisers."""
+        return base_weights.describe(self._denoisers, self.device).digest == self._base.digest
+
+    def _refuse_replaced(self, names: Iterable[str]) -> None:
+        """Updates go to the components that the engine was made with, which may since have been wrapped."""
+        for name in names:
+            original, now = self._components[name], getattr(self._pipeline, name, None) if name else self._pipeline
+            if isinstance(now, torch.nn.Module) and original not in now.modules():
+                raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")
+
+    def _follow_edits(self) -> None:
+        """Make labels and caches true again, if the pipeline's owner has written to it."""
+        if not self._watcher:
+            return
+        edited = self._watcher.look()
+        if edited is not None:
+            self.sleeper.accept_changes()
+            self._relabel(edited)
+            self._loaded.read()
+            self._note_loaded()
+            self._watcher.forget()
+        settings = base_weights.module_settings(self._denoisers)
+        if settings != self._settings:
+            self._settings, self._base = settings, dataclasses.replace(self._base, attention=str(settings))
+            self._shortcuts.release()
+
+    def _keeping_writes(self, work: Callable[[], Result]) -> Result:
+        """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""
+        try:
+            return work()
+        except WeightChanged:
+            if not self._watcher:
+                raise
+            self._watcher.suspect_all()
+        self._follow_edits()
+        return work()
+
+    def _settle_watcher(self) -> None:
+        """Let it see the weights that were pushed to the disk, before anyone can write over them."""
+        if self._watcher and self._watcher.expecting and not self.sleeper.asleep:
+            with contextlib.suppress(torch.OutOfMemoryError):  # then the next request does it
+                self._follow_edits()
+
+    def _relabel(self, names: Collection[str]) -> None:
+        """This reads every weight of those components."""
+        if any(name in self._denoisers for name in names):
+            now = base_weights.describe(self._denoisers, self.device)
+            self._base = dataclasses.replace(now, pushed=self._base.pushed & now.weights.keys())
+        for name in names:
+            self._baseline.compare(name, self._base, self.changed.digests)
+        self.state.base_is_edited = not self._baseline.edited.keys().isdisjoint(self._denoisers)
+
+    def _note_loaded(self) -> None:
+        self.state.loaded = self._loaded.names
+        self._cache.clear()
+        self._shortcuts.release()
+        if isinstance(self._runner, FamilyRunner):
+            self._runner.denoisers.frozen_factors = frozen_factors(self._denoisers.values())
+
+    @contextlib.contextmanager
+    def _computing(self, stack: Stack, *, look: bool) -> Iterator[None]:
+        """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
+        self._refuse_replaced([*self._denoisers, *self.reached_by(stack)])
+        self._shortcuts.follow(stack.entries)
+        self.activate(stack)
+        if self._loaded.refresh():
+            self._note_loaded()
+        if look:
+            calls = self.state.calls
+            self._follow_edits()
+            self._calls_at_look = calls
+        if self._watcher:
+            self._baseline.check()
+        self._loaded.check_restated(stack.restated)
+        torch.clear_autocast_cache()
+        try:
+            with (
+                computing(self.sleeper),
+                torch.accelerator.device_index(self.device.index),  # for code that says "cuda", and for Triton
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                yield
+        except torch.OutOfMemoryError as error:
+            # Its frames would hold the activations for as long as the caller holds the error.
+            traceback.clear_frames(error.__traceback__)
+            error.__context__ = None
+            raise
+        finally:
+            torch.clear_autocast_cache()

@@ -1,0 +1,325 @@
+"""A pipeline that has a model family, sampled by our own loop: prompts are encoded, denoised and decoded."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor
+
+from lora.placement import is_full
+from rollout.backends import outputs
+from rollout.backends.diffusers import refusals
+from rollout.backends.diffusers.denoise import GroupInputs, Position, SharedSteps, Trajectory
+from rollout.backends.diffusers.shortcuts import Shortcuts
+from rollout.backends.diffusers.specs import branch_spec, drawn_latents, given_latents, latents_of_group, spec_for
+from rollout.backends.executor import Inputs, Prepared
+from rollout.backends.outputs import GroupLabel
+from rollout.families import Denoisers, Family
+from rollout.families.family import Cached, Settings
+from rollout.request import Request
+from rollout.result.indexing import frozen
+from rollout.result.policy import Policy
+from rollout.result.rollout import Rollout
+from rollout.runtime.work import BatchPlan, BatchRows, Control, Share, Work, batches
+from rollout.sampling.finite import finite_rows
+from rollout.sampling.precision import Precision
+from rollout.sampling.spec import Conditioning, SamplingSpec
+
+
+class BatchKeys:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._known: list[tuple[object, Hashable]] = []  # a family's keys can be compared, but not always hashed
+
+    def of(self, spec: SamplingSpec, shape: tuple[int, ...], conditioning: Conditioning | None) -> Hashable:
+        """`conditioning` is None for samples that have no step left to take."""
+        settings = {name: value for name, value in spec.settings.items() if name not in self._family.request_settings}
+        common = json.dumps(settings, sort_keys=True, default=repr), spec.schedule.timesteps, shape
+        key = common, None if conditioning is None else self._family.batch_key(conditioning)
+        for other, kind in reversed(self._known):
+            if other == key:
+                return kind
+        kind = xxhash.xxh3_128_hexdigest(repr(frozen(key)).encode())
+        if any(kind == taken for _, taken in self._known):  # unequal keys that print alike
+            kind = uuid.uuid4().hex
+        self._known.append((key, kind))
+        return kind
+
+
+_PIXELS = 1024 * 1024  # in one call, so that a batch of small pictures needs no more than one large one
+
+
+class Decoded(NamedTuple):
+    tensors: dict[str, Tensor]  # the bytes, and any sound
+    finite: list[bool]  # of what each sample's bytes were made from
+    audio_rate: int | None
+
+
+def at_once(family: Family, settings: Settings) -> int:
+    """How many samples fit one call."""
+    if not family.decodes_batches or not settings.keys() >= {"height", "width"}:
+        return 1
+    return max(_PIXELS // (settings["height"] * settings["width"] * settings.get("num_frames", 1)), 1)
+
+
+def decode(family: Family, pipeline: Any, latents: Tensor, settings: Settings) -> Decoded:
+    decoded = family.decode(pipeline, latents, settings)
+    finite = finite_rows(decoded)
+    made, rate = {"media": outputs.quantised(decoded).cpu()}, None
+    del decoded
+    if sound := family.decode_audio(pipeline, latents, settings):
+        made["audio"], rate = sound[0].to("cpu", torch.float32), sound[1]
+    return Decoded(made, finite.tolist(), rate)
+
+
+logger = logging.getLogger(__name__)
+Row = TypeVar("Row")
+Result = TypeVar("Result")
+
+
+class _Member(NamedTuple):
+    """One sample of a batch."""
+
+    place: int  # of its call's rows in the batch
+    group: GroupInputs
+    member: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FamilyRunner:
+    pipeline: Any
+    family: Family
+    denoisers: Denoisers
+    max_batch_size: int | None
+    autocast: torch.dtype | None
+    exact: bool
+    batch_invariant: bool
+    offloaded: bool
+    shortcuts: Shortcuts
+
+    def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
+        return self.shortcuts.attempt(lambda: self._prepare(request, share, control, cached))
+
+    def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+        return self.shortcuts.attempt(lambda: self._run(work, inputs, control, policy))
+
+    def _prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
+        refusals.refuse(self.denoisers.modules)
+        groups = self._resumed(request, share) if request.starts else self._encoded(request, share, control, cached)
+        by_group = {group: one.kind for group, one in groups.items()}
+        inputs = {(share.ticket.call, group): one for group, one in groups.items()}
+        cut = batches(share.samples, self.max_batch_size, lambda sample: by_group[sample // request.group_size])
+        if request.shared_noise and not self.offloaded and len(list(cut)) > 1:  # or each batch would do it again
+            inputs |= self._with_shared_starts(inputs.values(), control)
+        outside = any(one.spec.length < len(one.spec.steps) for one in groups.values())
+        mergeable = self.batch_invariant or (outside and "merge" in self.shortcuts.names)
+        return Prepared(
+            BatchPlan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant), inputs
+        )
+
+    def _run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+        keys = dict.fromkeys((rows.call, group) for rows in work.rows for group, _ in rows.identities())
+        groups = {key: inputs[key] for key in keys}
+        groups |= self._with_shared_starts(groups.values(), control)
+        denoised = []
+        for number, batch in enumerate(work.batches):
+            denoised += self._denoise(batch, groups, control, number, len(work.batches))
+        pipeline = self.shortcuts.for_decoding(self.pipeline)
+        return [
+            self._finish(pipeline, rows, groups, tensors, control, policy)
+            for rows, tensors in zip(work.rows, denoised, strict=True)
+        ]
+
+    def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
+        spec, shape = spec_for(self.family, self.pipeline, request, share.total)
+        refusals.refuse_scaled_peft_layers(self.pipeline, request)
+        spec, kinds = self._as_run(spec, share), BatchKeys(self.family)
+        given = self._starting_latents(request, spec, shape)
+        groups = {}
+        for group, members in share.members(request.group_size).items():
+            control.check()
+            encoded = self.family.condition(self.pipeline, request, group, spec.settings, cached)
+            conditioning = {name: tensor.cpu() for name, tensor in encoded.items()}
+            label, kind = GroupLabel.of(request, share.ticket, group), kinds.of(spec, shape, conditioning)
+            own = None if given is None else latents_of_group(given, request, group, members)
+            groups[group] = GroupInputs(label, spec, shape, kind, conditioning, own, decode=request.decode)
+        return groups
+
+    def _starting_latents(self, request: Request, spec: SamplingSpec, shape: tuple[int, ...]) -> Tensor | None:
+        """Return where the stock call would start, if the request has `latents` or a `generator`."""
+        latents = given_latents(self.family, self.pipeline, request, spec.settings, shape)
+        if latents is None:
+            dtype = self.denoisers.dtype(next(iter(self.denoisers.modules)))
+            latents = drawn_latents(self.family, self.pipeline, request, spec.settings, self.denoisers.device, dtype)
+        return None if latents is None else latents.float() * spec.schedule.start_scale
+
+    def _resumed(self, request: Request, share: Share) -> dict[int, GroupInputs]:
+        kinds, groups = BatchKeys(self.family), {}
+        specs: dict[int, SamplingSpec] = {}  # a rollout that is only to be decoded may mix settings
+        for group in share.members(request.group_size):
+            start = request.starts[group]
+            if start.step < request.steps and start.encoders != share.encoders:
+                raise ValueError(
+                    "a branch keeps its parent's encoded prompt, which other weights or another adapter on the "
+                    f"encoders would not have made: the parent had {start.encoders or 'none'}, and this request "
+                    f"{share.encoders or 'none'}"
+                )
+            if id(start.settings) not in specs:
+                spec = branch_spec(self.family, self.pipeline, request, start, share.total)
+                specs[id(start.settings)] = self._as_run(spec, share)
+            spec, shape = specs[id(start.settings)], tuple(start.latents.shape)
+            kind = kinds.of(spec, shape, start.conditioning if start.step < request.steps else None)
+            label = GroupLabel.of(request, share.ticket, group)
+            one = GroupInputs(
+                label,
+                spec,
+                shape,
+                kind,
+                start.conditioning,
+                {0: start.latents},
+                first=start.step,
+                decode=request.decode,
+            )
+            if start.earlier is not None:
+                one = dataclasses.replace(one, given={0: start.earlier}, first=start.step - 1, resumed=start.latents)
+            groups[group] = one
+        return groups
+
+    def _as_run(self, spec: SamplingSpec, share: Share) -> SamplingSpec:
+        return dataclasses.replace(
+            spec,
+            precision=Precision.current(self.autocast),
+            exact=self.exact,
+            batch_invariant=self.batch_invariant,
+            encoders=share.encoders,
+        )
+
+    def _with_shared_starts(
+        self, groups: Iterable[GroupInputs], control: Control
+    ) -> dict[tuple[str, int], GroupInputs]:
+        """Those that share their noise, each taken to the start of its window once for all its members."""
+        waiting = [one for one in groups if one.spec.shared_noise and one.shared is None]
+        started = {}
+        for places in batches(range(len(waiting)), self.max_batch_size, lambda place: waiting[place].kind):
+            alike = [waiting[place] for place in places]
+            positions = self._within_memory(alike, lambda some, _: self._shared_starts(some, control))
+            for one, position in zip(alike, positions, strict=True):
+                started[one.label.ticket.call, one.label.group] = dataclasses.replace(one, shared=position)
+        return started
+
+    def _shared_starts(self, groups: Sequence[GroupInputs], control: Control) -> list[Position]:
+        trajectories = []
+        for _, of_call in itertools.groupby(groups, lambda one: one.label.ticket):
+            own = list(of_call)
+            trajectories.append(Trajectory(own, [0] * len(own), own[0].first, own[0].spec.window[0]))
+        for trajectory in trajectories:
+            if trajectory.steps:
+                trajectory.upload(self.denoisers)
+        batch = SharedSteps(self.family, self.denoisers, self.shortcuts, trajectories)
+        for index in batch.steps:
+            control.check()
+            batch.step(index, control.dropped)
+        positions = [trajectory.position() for trajectory in trajectories]
+        return [position.row(row) for position in positions for row in range(len(position.latents))]
+
+    def _denoise(
+        self, rows_of_calls: Sequence[BatchRows], groups: Inputs, control: Control, number: int, count: int
+    ) -> list[dict[str, Tensor]]:
+        """Batch `number` of the work's `count`. It gives the tensors of each call's rows."""
+        members = [
+            _Member(place, groups[rows.call, group], member)
+            for place, rows in enumerate(rows_of_calls)
+            for group, member in rows.identities()
+        ]
+
+        def run(some: Sequence[_Member], done: int) -> list[tuple[int, dict[str, Tensor]]]:
+            def report(fraction: float) -> None:
+                control.progress = (number + (done + fraction * len(some)) / len(members)) / count
+
+            return self._trajectories(some, control, report)
+
+        results = []
+        for _, own in itertools.groupby(self._within_memory(members, run), lambda part: part[0]):
+            parts = [tensors for _, tensors in own]
+            results.append({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        return results
+
+    def _trajectories(
+        self, members: Sequence[_Member], control: Control, report: Callable[[float], None]
+    ) -> list[tuple[int, dict[str, Tensor]]]:
+        trajectories = {}
+        for place, of_call in itertools.groupby(members, lambda one: one.place):
+            own = list(of_call)
+            spec = own[0].group.spec
+            first = spec.window[0] if spec.shared_noise else 0
+            trajectories[place] = Trajectory([one.group for one in own], [one.member for one in own], first)
+            trajectories[place].upload(self.denoisers)
+            trajectories[place].keep_window()
+        batch = SharedSteps(self.family, self.denoisers, self.shortcuts, list(trajectories.values()))
+        for taken, index in enumerate(batch.steps, 1):
+            control.check()
+            batch.step(index, control.dropped)
+            report(taken / len(batch.steps))
+        return [(place, trajectory.results()) for place, trajectory in trajectories.items()]
+
+    def _within_memory(self, rows: Sequence[Row], run: Callable[[Sequence[Row], int], list[Result]]) -> list[Result]:
+        """`run(some, how many came before)` over all the rows, in halves for as long as the device is too small."""
+        results: list[Result] = []
+        done, size = 0, len(rows)
+        while some := rows[done : done + size]:
+            try:
+                results += run(some, done)
+                done += len(some)
+            except RuntimeError as error:
+                if not is_full(error) or len(some) == 1:
+                    raise
+                if not self.batch_invariant:
+                    error.add_note(f"The batch had {len(some)} samples. Give the engine a smaller max_batch_size")
+                    raise
+                size = (len(some) + 1) // 2
+                logger.info("%d samples did not fit on the device, so they go %d at a time", len(some), size)
+        return results
+
+    def _finish(
+        self,
+        pipeline: Any,
+        rows: BatchRows,
+        groups: Inputs,
+        tensors: dict[str, Tensor],
+        control: Control,
+        policy: Policy,
+    ) -> Rollout | None:
+        own = [groups[rows.call, group] for group, _ in rows.identities()]
+        # As they turned out: torch settles some of its switches at first use.
+        spec = dataclasses.replace(
+            own[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
+        )
+        for one, latents in zip(own, tensors["final_latents"], strict=True):
+            latents.copy_(self.family.final_latents(latents, one.conditioning, one.spec.settings))
+        decoded, samples = [], []
+        for places in self._decoded_together(own):
+            control.check()
+            if rows.call in control.dropped:
+                return None
+            first, made = own[places[0]], Decoded({}, [True] * len(places), None)
+            if first.decode:
+                latents = self.denoisers.upload(tensors["final_latents"][places[0] : places[-1] + 1])
+                made = decode(self.family, pipeline, latents, first.spec.settings)
+            decoded.append(made.tensors)
+            for at, finite in zip(places, made.finite, strict=True):
+                found = {"finite_pixels": finite, "audio_rate": made.audio_rate}
+                samples.append(own[at].label.sample(rows, at, policy, spec, own[at].conditioning, **found))
+        tensors = tensors | {name: torch.cat([made[name] for made in decoded]) for name in decoded[0]}
+        return Rollout(samples, tensors, policy.version, policy.digest)
+
+    def _decoded_together(self, own: Sequence[GroupInputs]) -> Iterable[Sequence[int]]:
+        """Each part is on the host as bytes before the next begins. A batch moves a picture by rounding."""
+        together = self.shortcuts.spare.allowed and (self.shortcuts.on_copies or not self.batch_invariant)
+        size = at_once(self.family, own[0].spec.settings) if together else 1
+        return batches(range(len(own)), size, lambda at: id(own[at].spec))

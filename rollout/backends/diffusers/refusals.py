@@ -1,0 +1,109 @@
+"""Refusing what a pipeline would ignore or get wrong: arguments that do nothing, and diffusers' step caches."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from lora.errors import quoted
+from lora.names import components_of
+from rollout.backends import executor
+from rollout.errors import NoTrajectory
+from rollout.request import Request, attention_scale
+from rollout.sampling.schedule import MEDIA_ALONE
+
+
+def refuse(denoisers: Mapping[str, nn.Module]) -> None:
+    """For a loop whose steps the trainer replays one at a time."""
+    for name, denoiser in denoisers.items():
+        for _, key, hook in _stateful_hooks(denoiser):
+            if getattr(denoiser, "is_cache_enabled", False):
+                remedy = f"call pipeline.{name}.disable_cache()"
+            else:
+                remedy = "load the pipeline without applying it"
+            kind = type(hook).__module__.rpartition(".")[2]
+            config = getattr(denoiser, "_cache_config", None)
+            raise ValueError(
+                f"{name} has a step cache ({kind}: {type(config).__name__ if config else key}), which makes a step "
+                f"depend on earlier ones, so that no trainer could replay it; {remedy}"
+            )
+
+
+@contextlib.contextmanager
+def emptied(components: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Before and after a call. A stock pipeline empties them only if it runs to its end."""
+    hooks = [found for component in components.values() for found in _stateful_hooks(component)]
+
+    def empty() -> None:
+        for module, _, hook in hooks:
+            hook.reset_state(module)
+
+    empty()
+    try:
+        yield
+    finally:
+        empty()
+
+
+def _stateful_hooks(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    for module in model.modules():
+        if registry := vars(module).get("_diffusers_hook"):
+            yield from ((module, key, hook) for key, hook in registry.hooks.items() if hook._is_stateful)
+
+
+def defaults(pipeline: Any) -> dict[str, Any]:
+    """The arguments that it names, with `None` for those that it requires. What `**kwargs` takes, it may drop."""
+    return {
+        name: None if parameter.default is parameter.empty else parameter.default
+        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def loaded_scale(pipeline: Any, arguments: Mapping[str, Any] | None) -> float:
+    """Return the factor by which a stock call with those arguments scales the adapters loaded into the pipeline."""
+    scale = attention_scale(arguments)
+    return scale if scale != 1 and _has_peft_layers(pipeline) else 1.0
+
+
+def refuse_scaled_peft_layers(pipeline: Any, request: Request) -> None:
+    """Raise if a request for a trajectory would scale the adapters loaded into the pipeline."""
+    if loaded_scale(pipeline, request.inputs) != 1:
+        raise NoTrajectory(
+            "the scale in attention kwargs would change the pipeline's own adapters for one call, which the trainer "
+            f"would not repeat. Call set_adapters on both, or push the adapter with update_lora. {MEDIA_ALONE}"
+        )
+
+
+def before(request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
+    """Refuse what one prompt's `arguments` would leave ignored. `adapted` says whether a pushed adapter applies."""
+    if adapted and attention_scale(arguments) != attention_scale(request.inputs):
+        raise ValueError('a scale under "per_prompt" or "shared" would be ignored by the adapter; use lora_scale')
+    for key, value in arguments.items():
+        # Some schedulers are given the level at which the last step ends, too.
+        if key in ("sigmas", "timesteps") and len(value) not in (request.steps, request.steps + 1):
+            raise ValueError(f"steps={request.steps} would be ignored, as {key} has {len(value)}; make them agree")
+
+
+def after(
+    pipeline: Any, arguments: Mapping[str, Any], size: tuple[int | None, int | None], shape: Sequence[int]
+) -> None:
+    """What only the call shows. `size` is the request's height and width, and `shape` is the media's."""
+    name = type(pipeline).__name__
+    for edge, asked, made in zip(("height", "width"), size, shape[-3:-1], strict=True):
+        if asked not in (None, made):
+            raise ValueError(
+                f"{edge}={asked} would be ignored: {name} made {made} of it. Ask for a size that it keeps, "
+                f"or put {edge} in inputs to take whatever it makes"
+            )
+    frames = arguments.get("num_frames")
+    if len(shape) == 5 and frames not in (None, shape[1]):
+        executor.warn(f"{name} made {shape[1]} frames for num_frames={quoted(frames)}")
+
+
+def _has_peft_layers(pipeline: Any) -> bool:
+    """Of a LoRA that was loaded into it and not fused. diffusers scales those."""
+    modules = (module for component in components_of(pipeline).values() for module in component.modules())
+    return any(hasattr(module, "scale_layer") and not module.merged for module in modules)

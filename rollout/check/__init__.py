@@ -1,1 +1,0 @@
-"""The product's promises, run on the machine at hand: `lorasync check`."""

@@ -1,0 +1,1 @@
+"""Checks that users run: of a machine, and of a new family."""

@@ -1,0 +1,175 @@
+"""A pipeline and its family under check, and where two runs' calls of its denoisers first differ.
+
+One run may put both sides of guidance in one call and the other in two, in either order. So a row of ours is looked for
+among all the rows of the stock run.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lora.errors import quoted
+from rollout.backends.diffusers.family_runner import FamilyRunner
+from rollout.backends.diffusers.prompt_cache import PromptCache
+from rollout.backends.diffusers.shortcuts import MemoryBudget, Shortcuts
+from rollout.families import Denoisers, Family
+from rollout.request import Request, map_nested
+from rollout.result.indexing import Ticket
+from rollout.result.policy import Policy
+from rollout.result.rollout import Rollout
+from rollout.runtime.work import BatchRows, Control, Share, Stack, Work, batches
+
+
+class FamilySubject:
+    def __init__(self, pipeline: Any, family: Family) -> None:
+        family.prepare(pipeline)
+        self.pipeline, self.family = pipeline, family
+        self.denoisers = Denoisers(pipeline, family.denoisers)
+        self.dtype = self.denoisers.dtype(next(iter(self.denoisers.modules)))
+        self._cached = PromptCache(0).for_request(pipeline, None)
+
+    def generate(
+        self,
+        request: Request,
+        samples: Sequence[int] | None = None,
+        *,
+        invariant: bool = False,
+        before_step: Callable[[], None] | None = None,
+    ) -> Rollout:
+        """By an engine's own runner, without an engine, which would take the pipeline over."""
+        samples = samples or range(request.size)
+        plain = Shortcuts((), MemoryBudget(self.denoisers.device))
+        runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False, plain)
+        ticket = Ticket.issue(request, samples)
+        share = Share(ticket, samples, len(samples), Stack())
+        plan, inputs = runner.prepare(request, share, Control({ticket.call}, set()), self._cached)
+        cut = batches(samples, None, lambda sample: plan.kinds[sample // request.group_size])
+        work = Work([[BatchRows(ticket.call, samples.index(own[0]), own, request.group_size)] for own in cut], Stack())
+        parts = runner.run(work, inputs, Control({ticket.call}, set(), before_step), Policy(None, ()))
+        return Rollout.concat(part for part in parts if part)
+
+    def parts(self, where: str) -> AssertionError:
+        return AssertionError(f"the family {self.family.name!r} parts {where}")
+
+
+class Call(NamedTuple):
+    step: int
+    denoiser: str
+    arguments: dict[str, Any]
+    rows: list[Tensor]  # of all its outputs
+
+
+class CallLog:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._step = -1
+
+    def next_step(self) -> None:
+        self._step += 1
+
+    def note(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        bound = inspect.signature(module.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = {key: _on_host(value) for key, value in bound.arguments.items() if key != "return_dict"}
+        rows = [row for one in _on_host(output[:]) if isinstance(one, Tensor | list) for row in one]
+        self.calls.append(Call(self._step, name, arguments, rows))
+
+
+@contextlib.contextmanager
+def recording(denoisers: Mapping[str, nn.Module]) -> Iterator[CallLog]:
+    made = CallLog()
+    with contextlib.ExitStack() as stack:
+        for name, module in denoisers.items():
+            stack.enter_context(module.register_forward_hook(functools.partial(made.note, name), with_kwargs=True))
+        yield made
+
+
+def compare(ours: Sequence[Call], theirs: Sequence[Call], steps: int, tolerance: float) -> tuple[float, str | None]:
+    """The largest gap between the outputs, and where that first passes `tolerance`, if it does."""
+    rows = [row for call in theirs for row in call.rows]
+    worst = 0.0
+    for call in ours:
+        gap = _gap_from(call.rows, rows)
+        if not gap <= tolerance:
+            start, stop = (len(theirs) * step // steps for step in (call.step, call.step + 1))
+            return gap, _parting(call, theirs[start:stop] or theirs, gap, tolerance)
+        worst = max(worst, gap)
+    return worst, None
+
+
+def gap_between(ours: Tensor | None, theirs: Tensor | None) -> float:
+    """Relative to the largest value, where that is above 1."""
+    if ours is None or theirs is None or ours.squeeze().shape != theirs.squeeze().shape:
+        return math.inf
+    if not ours.numel():
+        return 0.0
+    ours, theirs = (one.squeeze().double() for one in (ours, theirs))
+    return ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1)).nan_to_num(math.inf, math.inf).item()
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return f"a list that starts with {shown(value[0])}"
+    if not isinstance(value, Tensor):
+        return quoted(value)
+    if value.numel() <= 4:
+        return f"[{', '.join(f'{one:.6g}' for one in value.flatten().tolist())}]"
+    return f"a {list(value.shape)} of mean {value.double().mean():.4g} and deviation {value.double().std():.4g}"
+
+
+def _parting(call: Call, theirs: Sequence[Call], gap: float, tolerance: float) -> str:
+    size = f"by {gap:.2g}" if math.isfinite(gap) else "in shape, or by NaN"
+    lines = [f"at step {call.step}: the output of {call.denoiser} differs {size}."]
+    alike = [other for other in theirs if other.denoiser == call.denoiser]
+    if not alike:
+        return f"{lines[0]} The stock pipeline calls {theirs[0].denoiser} there"
+    nearest = min(alike, key=lambda other: _gap_from(call.rows, other.rows))  # the same side of guidance, if any is
+    for name, value in call.arguments.items():
+        others = [other.arguments[name] for other in alike]
+        if not _is_among(value, others, tolerance):
+            lines.append(
+                f"- its `{name}` is {shown(value)}, and the stock pipeline's is {shown(nearest.arguments[name])}"
+            )
+    if call.step:
+        lines.append(
+            f"It agreed at step {call.step - 1}. If the timestep differs, look at `schedule`; if only the latents do, "
+            "at its sigmas and at what `predict` makes of the outputs: guidance, sign and layout"
+        )
+    elif len(lines) == 1:
+        lines.append("Each argument has its like in the stock call: look at how rows are paired, or at the tolerance")
+    return "\n".join(lines)
+
+
+def _is_among(value: Any, others: Sequence[Any], tolerance: float) -> bool:
+    if isinstance(value, Mapping):
+        found = [other for other in others if isinstance(other, Mapping)]
+        return all(_is_among(one, [other.get(key) for other in found], tolerance) for key, one in value.items())
+    if (
+        isinstance(value, Tensor)
+        and _gap_from([value], [one for one in others if isinstance(one, Tensor)]) <= tolerance
+    ):
+        return True
+    if rows := _rows(value):
+        return _gap_from(rows, [row for other in others for row in _rows(other)]) <= tolerance
+    return any(not _rows(other) and repr(other or None) == repr(value or None) for other in others)
+
+
+def _rows(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return list(torch.atleast_1d(value))
+    return [one for one in value if isinstance(one, Tensor)] if isinstance(value, list | tuple) else []
+
+
+def _gap_from(rows: Sequence[Tensor], others: Sequence[Tensor]) -> float:
+    """The furthest that any of `rows` is from the nearest of `others`."""
+    return max(min((gap_between(row, other) for other in others), default=math.inf) for row in rows)
+
+
+def _on_host(value: Any) -> Any:
+    return map_nested(lambda one: one.to("cpu", copy=True) if isinstance(one, Tensor) else one, value)

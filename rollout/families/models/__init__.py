@@ -1,0 +1,1 @@
+"""The built-in families, with one file for each model."""

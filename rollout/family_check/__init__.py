@@ -1,1 +1,0 @@
-"""Holding a family against its stock pipeline and against replay."""

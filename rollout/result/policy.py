@@ -1,0 +1,146 @@
+"""Which adapters a request asks for, and which weights made a sample."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+POLICY = "policy"
+
+
+class Scales(Mapping[str, float]):
+    """Names with their scales, in the order in which they are added. Unlike a dict's, that order counts in `==`."""
+
+    def __init__(self, entries: Iterable[tuple[str, float]] = ()) -> None:
+        self._scales = dict(entries)
+
+    def __getitem__(self, name: str) -> float:
+        return self._scales[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scales)
+
+    def __len__(self) -> int:
+        return len(self._scales)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and list(self.items()) == list(other.items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._scales)
+
+
+VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
+
+
+class Applied(NamedTuple):
+    """An adapter as it was applied. Files of format 1 recorded neither its name nor its scale."""
+
+    name: str | None
+    version: int | None
+    digest: str
+    scale: float | None
+
+
+class Loaded(NamedTuple):
+    """A PEFT adapter that the engine's pipeline came with. It is hashed as it would be at a scale of 1."""
+
+    name: str
+    digest: str
+    scale: float
+    parts: tuple[tuple[str, str], ...]  # each component that it is on, with a hash of that part alone
+
+
+class Weight(NamedTuple):
+    dtype: str
+    digest: str | None  # None for a buffer that the model works out for itself, and that no checkpoint holds
+
+
+@dataclass(frozen=True)
+class Base:
+    """An engine's denoisers. The digest says which they are; the rest lets a trainer say where its own differ."""
+
+    digest: str
+    weights: Mapping[str, Weight] = field(compare=False, repr=False)
+    attention: str = field(compare=False)
+    platform: str = field(compare=False)
+    pushed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # those that an update has set
+
+
+@dataclass(frozen=True)
+class Policy:
+    base: Base | None
+    adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
+    loaded: tuple[Loaded, ...] = ()  # under them
+    weights_version: int | None = None  # of the last update of weights that are not LoRA
+    others: str | None = (
+        None  # other components' changed weights, and IP-Adapter or FreeU strengths; None if unrecorded
+    )
+    # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
+    held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
+    time: float = field(default=0.0, compare=False)  # when it sampled, in seconds since the epoch
+
+    @property
+    def stack(self) -> tuple[Applied, ...]:
+        return (*(Applied(one.name, None, one.digest, one.scale) for one in self.loaded), *self.adapters)
+
+    @property
+    def versions(self) -> tuple[tuple[int | None, str], ...]:
+        """Each adapter's, with its digest."""
+        return tuple((one.version, one.digest) for one in self.adapters)
+
+    @property
+    def trained(self) -> Applied | None:
+        """The one that a trainer is taken to be changing: "policy", or else the last."""
+        named = [one for one in self.adapters if one.name == POLICY]
+        return next(reversed(named or self.adapters), None)
+
+    @property
+    def version(self) -> int | None:
+        return self.adapters[-1].version if self.adapters else None
+
+    @property
+    def digest(self) -> str | None:
+        return self.adapters[-1].digest if self.adapters else None
+
+    @classmethod
+    def unrecorded(cls, version: int | None, digest: str | None) -> "Policy":
+        return cls(None, () if digest is None else (Applied(None, version, digest, None),))
+
+
+def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
+    """What was not recorded conflicts with nothing."""
+    recorded = {policy for policy in policies if policy.base}
+    bases = {(policy.weights_version, policy.base) for policy in recorded if policy.base}
+    if not _of_one_model(bases):
+        digests = sorted({base.digest for _, base in bases})
+        raise ValueError(f"a Rollout has one base model, but these have the base weights {digests}")
+    others = {(policy.weights_version, policy.others) for policy in recorded if policy.others is not None}
+    if len(dict(others)) < len(others):
+        found = sorted({one or "the weights that were loaded" for _, one in others})
+        raise ValueError(
+            "a Rollout has one set of encoders and one VAE for each weights version, and one strength of IP-Adapters "
+            f"and FreeU, but these had {found}"
+        )
+    loaded = {policy.loaded for policy in recorded}
+    if len(loaded) > 1:
+        had = sorted([one[:3] for one in stack] for stack in loaded)
+        raise ValueError(f"a Rollout has one base model, but these pipelines had the adapters {had} loaded")
+    stacks = {tuple((one.name, one.scale) for one in policy.adapters) for policy in recorded}
+    if versions_may_differ:  # before the first version an engine serves the rest of the stack, or the base model
+        whole = [stack for stack in stacks if POLICY in dict(stack)]
+        stacks -= {(), *(tuple(entry for entry in stack if entry[0] != POLICY) for stack in whole)}
+    if len(stacks) > 1:
+        mixed = sorted(map(list, stacks))
+        raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {mixed}")
+
+
+def _of_one_model(bases: Collection[tuple[int | None, Base]]) -> bool:
+    """Whether each weights version has one base, and they differ in nothing but what was pushed."""
+    if len(bases) < 2:
+        return True
+    pushed = {name for _, base in bases for name in base.pushed}
+    rests = {frozenset(item for item in base.weights.items() if item[0] not in pushed) for _, base in bases}
+    return len(rests) == 1 and len({version for version, _ in bases}) == len(bases)

@@ -1,0 +1,357 @@
+"""A batch of samples with all that a trainer needs to score them again. It lives on the host."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lora.errors import brief_errors
+from lora.validation import check_flags
+from rollout.errors import NoTrajectory
+from rollout.request import Request
+from rollout.result import branching, storage
+from rollout.result.indexing import relabelled, rows_of
+from rollout.result.policy import Applied, Policy, refuse_mix
+from rollout.sampling.finite import finite_rows
+from rollout.sampling.samplers import Eta
+from rollout.sampling.schedule import Schedule
+from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
+
+
+@brief_errors
+class Rollout:
+    """N samples. Made by `generate`, by slicing, by `concat` or by `load`, each of which gives tensors of its own.
+
+    `version` and `digest` are those of the last pushed adapter that made them: None if there was none, and None where
+    `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
+    Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
+    """
+
+    def __init__(
+        self, samples: Sequence[Sample], tensors: dict[str, Tensor], version: int | None, digest: str | None
+    ) -> None:
+        self._samples = tuple(samples)
+        self._tensors = tensors
+        # The arguments count only where there is no sample to say.
+        found = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
+        self.version, self.digest = (None, None) if len(found) > 1 else found.pop()
+        self._mixed = len({sample.policy.versions for sample in self._samples}) > 1
+
+    @property
+    def media(self) -> Tensor:
+        """uint8, [N, H, W, C] or [N, T, H, W, C]."""
+        if "media" not in self._tensors:
+            raise ValueError(
+                "this rollout was made with decode=False, so it has no media; "
+                "call engine.decode(rollout, rollout.final_latents)"
+            )
+        return self._tensors["media"]
+
+    @property
+    def audio(self) -> Tensor | None:
+        """float32, [N, channels, samples]. None where the model makes no sound, and with `decode=False`."""
+        return self._tensors.get("audio")
+
+    @property
+    def audio_rate(self) -> int | None:
+        """How many of `audio`'s samples make a second."""
+        return self._samples[0].audio_rate if self._samples else None
+
+    @property
+    def latents(self) -> Tensor:
+        """float32, [N, S + 1, ...]: exactly the values that were scored."""
+        return self._trajectory("latents")
+
+    @property
+    def log_probs(self) -> Tensor:
+        """float32, [N, S]: the mean over a sample's elements, and 0 for a step that is not `stochastic`."""
+        return self._trajectory("log_probs")
+
+    @property
+    def final_latents(self) -> Tensor:
+        """float32, [N, ...]: what was decoded into `media`."""
+        return self._trajectory("final_latents")
+
+    @property
+    def prompts(self) -> list[str | None]:
+        """One for each sample."""
+        return [sample.prompt for sample in self._samples]
+
+    @property
+    def group(self) -> Tensor:
+        """[N]: each sample's prompt index, or the label that `concat` gave its group. Slicing never changes it."""
+        return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64, device="cpu")
+
+    @property
+    def base(self) -> str | None:
+        """A hash of every byte of the denoisers' base weights, with any that were pushed.
+
+        None where samples come from a file of format 1, and where several have been joined.
+        """
+        bases = {sample.policy.base for sample in self._samples}
+        base = bases.pop() if len(bases) == 1 else None
+        return base.digest if base else None
+
+    @property
+    def weights_version(self) -> int | None:
+        """That of the last `update_weights` before it. None until the first, and where several have been joined."""
+        versions = {sample.policy.weights_version for sample in self._samples}
+        return versions.pop() if len(versions) == 1 else None
+
+    @property
+    def versions(self) -> list[int | None]:
+        """Each sample's adapter version."""
+        return [sample.policy.version for sample in self._samples]
+
+    @property
+    def digests(self) -> list[str | None]:
+        """Each sample's adapter digest."""
+        return [sample.policy.digest for sample in self._samples]
+
+    @property
+    def adapters(self) -> tuple[Applied, ...]:
+        """(name, version, digest, scale) of each adapter, as applied: first any that were loaded into the pipeline.
+
+        A file of format 1 has no name or scale.
+        """
+        if self._mixed:
+            raise ValueError(
+                "this rollout mixes versions; take one first, as in rollout[[v == 3 for v in rollout.versions]], or "
+                "one sample if they are those of an adapter lower in the stack"
+            )
+        stacks = {sample.policy.stack for sample in self._samples}
+        return stacks.pop() if len(stacks) == 1 else Policy.unrecorded(self.version, self.digest).stack
+
+    @property
+    def seeds(self) -> list[tuple[int, int, int]]:
+        """What each sample's noise was made from: (seed, prompt index, member of the group).
+
+        A prompt with a seed of its own has the index 0.
+        """
+        return [sample.noise[:] for sample in self._samples]
+
+    @property
+    def samplers(self) -> list[tuple[str, Eta]]:
+        """Each sample's (sampler, eta)."""
+        return [(spec.sampler, spec.eta) for spec in self._specs()]
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Each sample's timesteps and noise levels."""
+        return [spec.schedule for spec in self._specs()]
+
+    @property
+    def windows(self) -> list[tuple[int, int]]:
+        """Each sample's (start, stop): the steps that were kept."""
+        return [spec.window for spec in self._specs()]
+
+    @property
+    def conditioning(self) -> Sequence[Conditioning]:
+        """A copy of each sample's encoded prompt and images, by name. Writing to it changes no rollout."""
+        return _Conditionings(self._samples)
+
+    @property
+    def sigmas(self) -> Tensor:
+        """[N, S + 1]: the noise level of each of `latents`."""
+        rows = [list(spec.schedule.sigmas[spec.window[0] : spec.window[1] + 1]) for spec in self._specs()]
+        width = self.latents.shape[1]
+        padded = [row + row[-1:] * (width - len(row)) for row in rows]
+        return torch.tensor(padded, dtype=torch.float32, device="cpu").view(-1, width)
+
+    @property
+    def stds(self) -> Tensor:
+        """[N, S]: each step's standard deviation."""
+        width = self.log_probs.shape[1]
+        rows = [spec.stds() + [0.0] * (width - spec.length) for spec in self._specs()]
+        return torch.tensor(rows, dtype=torch.float32, device="cpu").view(len(self), width)
+
+    @property
+    def stochastic(self) -> Tensor:
+        """[N, S]: which steps have a density."""
+        return self.stds > 0
+
+    @property
+    def finite(self) -> Tensor:
+        """[N], bool: which samples have no NaN or Inf in their latents, log-probs, pixels or sound."""
+        return finite_among(self, None)
+
+    @property
+    def exact(self) -> bool:
+        """False if the engine was compiled, fused or vLLM-Omni, so that `replay` agrees only to rounding."""
+        return all(sample.spec is not None and sample.spec.exact for sample in self._samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Self:
+        """The samples picked by a number, a slice, a list of numbers or a mask, as a Rollout of their own."""
+        rows = rows_of(index, len(self))
+        tensors = {name: tensor[rows] for name, tensor in self._tensors.items()}
+        return type(self)([self._samples[row] for row in rows], tensors, self.version, self.digest)
+
+    def batches(self) -> list[Self]:
+        """Cut into the batches that the engine ran. Each replays exactly on its own."""
+        return [self[rows] for rows in batch_rows(self)]
+
+    def branch(
+        self,
+        column: int,
+        *,
+        seed: int | Sequence[int],
+        group_size: int = 1,
+        window: tuple[int, int] | None = None,
+        eta: float | Sequence[float] | None = None,
+    ) -> Request:
+        """A request in which each sample's `latents[:, column]` starts a group, on the same schedule and conditioning.
+
+        `window` counts that schedule's steps, and by default is what is left of this one's. `eta` defaults to this
+        one's too, as do the sampler, the tail, and the adapters' names and scales.
+        """
+        return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
+
+    @classmethod
+    def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
+        """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
+
+        With `mixed` they may be of several versions, of the same adapters or of the weights.
+        """
+        check_flags(mixed=mixed)
+        rollouts = list(rollouts)
+        if not rollouts:
+            raise ValueError("there are no rollouts to concatenate")
+        if strangers := [type(one).__name__ for one in rollouts if not isinstance(one, Rollout)]:
+            raise TypeError(f"only Rollouts concatenate, and one of these is a {strangers[0]}")
+        samples = [sample for rollout in rollouts for sample in rollout._samples]
+        versions = {sample.policy.versions for sample in samples}
+        if len(versions) > 1 and not mixed:
+            found = (one if len(one) > 1 else one[0] if one else (None, None) for one in versions)
+            raise ValueError(
+                f"a Rollout has one version and digest, but these have {sorted(found, key=str)[:8]}; "
+                "pass mixed=True to join them"
+            )
+        weights_versions = {sample.policy.weights_version for sample in samples}
+        if len(weights_versions) > 1 and not mixed:
+            raise ValueError(
+                f"a Rollout has one weights version, but these have {sorted(weights_versions, key=str)[:8]}; "
+                "pass mixed=True to join them"
+            )
+        if len({"final_latents" in rollout._tensors for rollout in rollouts}) > 1:
+            raise ValueError("a rollout with a trajectory and one without do not concatenate")
+        if len({"media" in rollout._tensors for rollout in rollouts}) > 1:
+            raise ValueError("a rollout with media and one made with decode=False do not concatenate")
+        forms = list(dict.fromkeys(rollout._form() for rollout in rollouts))
+        if len(forms) == 1 and "media" not in rollouts[0]._tensors:  # a grid of tokens hides its shape
+            sizes = (sample.spec.settings for sample in samples if sample.spec)
+            forms = list(dict.fromkeys(f"{size.get('height')} × {size.get('width')}" for size in sizes))
+        if len(forms) > 1:
+            raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(forms[:8])}")
+        refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
+        first = rollouts[0]
+        tensors = {name: _stack(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
+        return cls(relabelled(samples), tensors, first.version, first.digest)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. A file that is already there is replaced only once the new one is whole."""
+        storage.write(path, self._samples, self._tensors, self.version, self.digest)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote, in this release or any earlier one."""
+        return cls(*storage.read(path))
+
+    def __repr__(self) -> str:
+        made_by = "mixed versions" if self._mixed else f"version {self.version}"
+        if len({sample.policy.weights_version for sample in self._samples}) > 1:
+            made_by += ", mixed weights versions"
+        elif self.weights_version is not None:
+            made_by += f", weights version {self.weights_version}"
+        size = f"of {tuple(self.media.shape[1:])}" if "media" in self._tensors else "as latents"
+        return f"Rollout({len(self)} samples {size}, {made_by})"
+
+    def _form(self) -> str:
+        """The sizes of a sample."""
+        names = [name for name in ("media", "final_latents", "audio") if name in self._tensors]
+        return ", ".join(f"{name} of {tuple(self._tensors[name].shape[1:])}" for name in names)
+
+    def _trajectory(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise NoTrajectory(
+                f"this rollout has no trajectory, and so no {name}: it came from a pipeline's own loop. "
+                "Trajectories need a model family (see rollout.register_family), and on the vllm-omni back end a "
+                "request that asks for one, as with sampler='flow'"
+            )
+        return self._tensors[name]
+
+    def _specs(self) -> list[SamplingSpec]:
+        self._trajectory("latents")
+        return [sample.spec for sample in self._samples if sample.spec]
+
+
+class _Conditionings(Sequence[Conditioning]):
+    """Groups, slices and the engine's cache share conditioning, so a sample's is copied when it is first picked."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        self._copies: dict[int, Conditioning] = {}
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = range(len(self))[index]
+        if isinstance(row, range):
+            return [self[one] for one in row]
+        if row not in self._copies:
+            shared = self._samples[row].conditioning or {}
+            self._copies[row] = {name: tensor.clone() for name, tensor in shared.items()}
+        return self._copies[row]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
+    """How each sample was made, for the rest of the package."""
+    return rollout._samples
+
+
+def finite_among(rollout: Rollout, rows: list[int] | None) -> Tensor:
+    """`rollout.finite[rows]`, reading no other row. None is all of them."""
+    samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
+    finite = torch.tensor([sample.finite_pixels for sample in samples], dtype=torch.bool, device="cpu")
+    for name, tensor in rollout._tensors.items():
+        if name != "media":
+            finite &= finite_rows(tensor if rows is None else tensor[rows])
+    return finite
+
+
+def decoding(rollout: Rollout, latents: Tensor) -> Request:
+    """The request whose media are `latents`, decoded as the rollout's own would be."""
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"expected a rollout.Rollout and then latents, but the first is a {type(rollout).__name__}")
+    return branching.decoding(rollout._samples, rollout.final_latents.shape, latents)
+
+
+def batch_rows(rollout: Rollout, rows: Sequence[int] | None = None) -> list[list[int]]:
+    """Positions within `rows` for each batch, in the engine's order. A sample that is here twice starts another."""
+    samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
+    found: dict[object, list[int]] = defaultdict(list)
+    seen: Counter[object] = Counter()
+    for at, sample in enumerate(samples):
+        identity = sample.call, sample.batch, sample.position
+        seen[identity] += 1
+        found[sample.call, sample.batch, seen[identity]].append(at)
+    return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
+
+
+def _stack(name: str, tensors: list[Tensor]) -> Tensor:
+    if name in ("latents", "log_probs"):
+        width = max(tensor.shape[1] for tensor in tensors)
+        for at, tensor in enumerate(tensors):
+            if missing := width - tensor.shape[1]:
+                filler = tensor[:, -1:] if name == "latents" else tensor.new_zeros(len(tensor), 1)
+                tensors[at] = torch.cat([tensor, *[filler] * missing], dim=1)
+    return torch.cat(tensors)

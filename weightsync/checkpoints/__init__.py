@@ -1,0 +1,1 @@
+"""Accepted versions on disk, and resuming from them."""
