@@ -13,8 +13,8 @@ from weightsync.base import dtype_name
 
 
 class Switch(NamedTuple):
-    read_switches: Callable[[], Any]  # gives a JSON value
-    write_switches: Callable[[Any], Any]
+    read: Callable[[], Any]  # gives a JSON value
+    write: Callable[[Any], Any]
 
 
 def _attribute(owner: Any, name: str) -> Switch:
@@ -27,7 +27,7 @@ def _reduction(name: str) -> Switch:
     def read() -> list[bool]:
         return [getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k", True)]
 
-    return Switch(read_switches, lambda value: setattr(cuda.matmul, name, value[0] if value[1] else tuple(value)))
+    return Switch(read, lambda value: setattr(cuda.matmul, name, value[0] if value[1] else tuple(value)))
 
 
 def _diffusers_backend() -> str:

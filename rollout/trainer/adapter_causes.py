@@ -59,7 +59,7 @@ def take_snapshots(model: Any, denoisers: Denoisers) -> dict[str, Snapshot]:
     return snapshots
 
 
-def marks_of(denoisers: Denoisers, trained: Applied) -> dict[nn.Module, marks.WeightsMark]:
+def marks_of(denoisers: Denoisers, trained: Applied) -> dict[nn.Module, marks.Mark]:
     """The marks that the snapshot of the engine's adapter left on these denoisers."""
     found = {denoiser: marks.find(denoiser, trained.digest) for denoiser in denoisers.modules.values()}
     return {denoiser: mark for denoiser, mark in found.items() if mark}
@@ -98,7 +98,7 @@ def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
 
 
 def _by_marks(
-    model: Any, denoisers: Denoisers, trained: Applied, marked: Mapping[nn.Module, marks.WeightsMark]
+    model: Any, denoisers: Denoisers, trained: Applied, marked: Mapping[nn.Module, marks.Mark]
 ) -> list[str] | None:
     def all_hold() -> bool:
         return all(mark.holds(denoiser) for denoiser, mark in marked.items())

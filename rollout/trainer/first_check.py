@@ -85,7 +85,7 @@ class FirstCheck:
         self._left_behind: list[str] = []
         self._active: list[str] = []
         self._extra = 0  # how many more adapters the trainer has on than the engine had
-        self._marks: dict[nn.Module, marks.WeightsMark] = {}
+        self._marks: dict[nn.Module, marks.Mark] = {}
         self._misread: list[str] = []  # how the engine's adapter falls short of the trainer's, of which it was made
         self._unserved = False  # the trainer trains something of which the engine was given nothing
         self._due = self._is_due()

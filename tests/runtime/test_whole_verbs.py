@@ -174,8 +174,8 @@ def test_a_timeout_bounds_the_wait_behind_a_request():
 
 def test_a_push_that_times_out_on_a_slow_disk_never_stands(tmp_path, monkeypatch):
     engine, written = engines.engine("ddpm", 0, checkpoint_dir=tmp_path), threading.Event()
-    before, real = sorted(tmp_path.glob("*/*")), Draft._write_partial
-    monkeypatch.setattr(Draft, "_write_partial", lambda *arguments: written.wait(60) and real(*arguments))
+    before, real = sorted(tmp_path.glob("*/*")), Draft.making
+    monkeypatch.setattr(Draft, "making", lambda *arguments: written.wait(60) and real(*arguments))
     with pytest.raises(weightsync.UpdateError, match="checkpoint was still being written"):
         engine.update_lora(update(1, 1), timeout=2)
     written.set()
