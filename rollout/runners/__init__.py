@@ -1,1 +1,0 @@
-"""What turns requests into samples with a diffusers pipeline."""
