@@ -32,7 +32,7 @@ _PROMPT_FIELDS = ("negative_prompt", *EMBEDDINGS)
 _HOST = torch.device("cpu")
 _IMAGES = ("image", "last_image")
 # The sampling parameters that a request's own fields decide.
-_OURS = (
+_SET_BY_REQUEST = (
     "seed",
     "num_outputs_per_prompt",
     "num_inference_steps",
@@ -56,6 +56,7 @@ class GroupCall(NamedTuple):
     starts: Mapping[int, torch.Tensor] | None = None  # a trajectory's given latents, by member
 
     def sampling_parameters(self, rows: BatchRows) -> dict[str, Any]:
+        """Return the fields of vLLM-Omni's sampling parameters for a batch of this prompt's samples."""
         parameters = dict(self.parameters)
         if "latents" in parameters:
             parameters["latents"] = parameters["latents"][list(rows.samples)]
@@ -70,13 +71,16 @@ class GroupCall(NamedTuple):
         return parameters | {"num_outputs_per_prompt": len(generators), "generator": generators}
 
     def rollout(self, output: OmniOutput, rows: BatchRows, policy: Policy, finite: Sequence[bool] | None) -> Rollout:
-        audio, rate = outputs.waveforms(output.audio, len(rows.samples)), output.audio_rate
+        """Make a rollout of vLLM-Omni's output, with its trajectory if one was recorded."""
+        audio = outputs.waveforms(output.audio, len(rows.samples))
+        rate = output.audio_rate
         plain = outputs.rollout_of(output.images, self.label, rows, policy, finite, audio=audio, audio_rate=rate)
         if "spec" not in (self.order or {}):
             return plain
         recorded = output.recorded
-        spec, conditioning = storage.decode_spec(json.loads(recorded["spec"])), recorded["conditioning"]
-        samples = [dataclasses.replace(one, spec=spec, conditioning=conditioning) for one in samples_of(plain)]
+        spec = storage.decode_spec(json.loads(recorded["spec"]))
+        conditioning = recorded["conditioning"]
+        samples = [dataclasses.replace(sample, spec=spec, conditioning=conditioning) for sample in samples_of(plain)]
         tensors = {
             "media": plain.media,
             "latents": output.latents,
@@ -86,7 +90,7 @@ class GroupCall(NamedTuple):
         return Rollout(samples, tensors, policy.version, policy.digest)
 
     def _latents(self, members: Sequence[int]) -> torch.Tensor | None:
-        """With shared noise there are only the first member's."""
+        """Return the members' given latents, if any. With shared noise there are only the first member's."""
         if self.starts is None:
             return None
         return torch.stack([self.starts[member if member in self.starts else 0] for member in members])
@@ -103,8 +107,9 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
         "take decode=False": not request.decode,
         f"use {request.sampler!r}, or any sampler from register_sampler": request.sampler not in (None, *BUILT_IN),
     }
-    if asked := [what for what, present in refused.items() if present]:
-        raise ValueError(f"the vllm-omni back end cannot {asked[0]}; use backend='diffusers'")
+    for what, is_asked in refused.items():
+        if is_asked:
+            raise ValueError(f"the vllm-omni back end cannot {what}; use backend='diffusers'")
     embeddings = [name for name in request.inputs or () if name in EMBEDDINGS]
     if embeddings and outline["model"] and outline["stepwise"]:
         raise ValueError(
@@ -118,14 +123,17 @@ def calls_for(request: Request, share: Share, outline: Outline) -> dict[int, Gro
 
 
 def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    """Return calls in which the ranks run our sampler and record its trajectory."""
     if outline["no_trajectory"]:
         raise NoTrajectory(outline["no_trajectory"])
     model = MODELS[outline["name"]]
     request, own = _split(request, ["extra_args"])
     extra_args = own.get("extra_args", {})
-    if unread := [name for name in extra_args if name not in model.extra_args]:
+    unread = [name for name in extra_args if name not in model.extra_args]
+    if unread:
         raise ValueError(f"{unread[0]} would be ignored: {outline['name']} takes the extra_args {[*model.extra_args]}")
-    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
+    family = family_named(model.family)
+    pipeline = as_stock_pipeline(outline, extra_args.get("flow_shift"))
     request, settings = _checked(request, family, pipeline, _READ, "in a trajectory")
     spec, shape = spec_for(family, pipeline, request, share.total)
     given = given_latents(family, pipeline, request, settings, shape)
@@ -142,13 +150,16 @@ def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[
 
 
 def _media_calls(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
+    """Return calls for media alone, from vLLM-Omni's own loop with the stock pipeline's settings."""
     model = MODELS[outline["name"]]
     request, own = _split(request, ["extra_args", *model.own_parameters])
     extra_args = own.get("extra_args", {})
-    family, pipeline = family_named(model.family), as_stock_pipeline(outline, extra_args.get("flow_shift"))
+    family = family_named(model.family)
+    pipeline = as_stock_pipeline(outline, extra_args.get("flow_shift"))
     read = [name for name in (*_READ, *_IMAGES) if name not in model.unread]
     request, settings = _checked(request, family, pipeline, read, "for media alone")
-    parameters, order = _parameters(request, settings, outline) | own, {}
+    parameters = _parameters(request, settings, outline) | own
+    order = {}
     shape = tuple(family.latent_shape(pipeline, settings))
     if given_latents(family, pipeline, request, settings, shape) is not None:
         parameters["latents"] = (request.inputs or {})["latents"]
@@ -164,7 +175,8 @@ def _media_calls(request: Request, share: Share, outline: Outline) -> dict[int, 
         order["scheduler"] = pipeline.scheduler.to_json_string()
     calls = {}
     for group in share.members(request.group_size):
-        prompt, images = _family_prompt(request, group, outline), _images(request, group, settings)
+        prompt = _family_prompt(request, group, outline)
+        images = _images(request, group, settings)
         if images:
             prompt["multi_modal_data"] = {name: _resized(image, settings) for name, image in images.items()}
         originals = {"images": [image[0] if isinstance(image, torch.Tensor) else image for image in images.values()]}
@@ -173,18 +185,18 @@ def _media_calls(request: Request, share: Share, outline: Outline) -> dict[int, 
 
 
 def _calls_without_family(request: Request, share: Share, outline: Outline) -> dict[int, GroupCall]:
-    """Inputs go by the names of vLLM-Omni's sampling parameters, and its own defaults stand."""
+    """Return calls for a pipeline with no family. Inputs go by vLLM-Omni's names, and its own defaults stand."""
     inputs = request.inputs or {}
-    theirs = [name for name in outline["parameters"] if name not in _OURS and "trajectory" not in name]
+    accepted = [name for name in outline["parameters"] if name not in _SET_BY_REQUEST and "trajectory" not in name]
     prompt_fields = [name for name in _PROMPT_FIELDS if "pooled" not in name]
-    check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *theirs), {})
+    check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *accepted), {})
     if request.prompts is None and "prompt_embeds" not in inputs:
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
     if "latents" in inputs and len(inputs["latents"]) != request.size:
         raise ValueError(f"latents has {len(inputs['latents'])} rows for {request.size} samples")
     fields = {"height": request.height, "width": request.width, "guidance_scale": request.guidance_scale}
     parameters: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
-    parameters |= {name: value for name, value in inputs.items() if name in theirs}
+    parameters |= {name: value for name, value in inputs.items() if name in accepted}
     parameters["num_inference_steps"] = request.steps
     calls = {}
     for group in share.members(request.group_size):
@@ -210,7 +222,8 @@ def _checked(
 ) -> tuple[Request, Settings]:
     """Check a request as the diffusers back end does. Return it with only the inputs that matter, and its settings."""
     request, unread = _split(request, [name for name in family.inputs_of(pipeline) if name not in read])
-    settings, inputs = settings_for(family, pipeline, request), request.inputs or {}
+    settings = settings_for(family, pipeline, request)
+    inputs = request.inputs or {}
     for name, value in unread.items():
         if not _does_nothing(name, value, inputs, settings["guided"]):
             raise ValueError(f"{name} would be ignored: vLLM-Omni's {pipeline.name} does not read it {when}")
@@ -268,7 +281,7 @@ def _images(request: Request, group: int, settings: Settings) -> dict[str, Pictu
 
 
 def _resized(image: Picture, settings: Settings) -> Image.Image:
-    """Resize it as diffusers does. vLLM-Omni takes only PIL images, and has other filters."""
+    """Resize an image as diffusers does. vLLM-Omni takes only PIL images, and has other filters."""
     if isinstance(image, torch.Tensor):
         return as_pil(torch.nn.functional.interpolate(image, (settings["height"], settings["width"])))
     return image.resize((settings["width"], settings["height"]), Image.Resampling.LANCZOS)

@@ -48,14 +48,14 @@ class _Staged(NamedTuple):
     number: int
     # Of an adapter:
     manifest: bytes = b""
-    parcel: AdapterBuffer | None = None
+    buffer: AdapterBuffer | None = None
     # Of weights:
     names: Sequence[str] = ()
     total: Term[Address] | None = None  # the sum of the updates, with this one
 
 
 class RanksExecutor:
-    """Pushes, sleep and requests on the ranks of a running vLLM-Omni. If one rank refuses a change, none makes it."""
+    """An executor on the ranks of a running vLLM-Omni. If one rank refuses a change, none makes it."""
 
     def __init__(self, ranks: Ranks | None, max_batch_size: int | None = None) -> None:
         self.state = State()
@@ -64,7 +64,7 @@ class RanksExecutor:
         self._max_batch_size = max_batch_size
         self._held: dict[Receipt, _Staged] = {}
         self._numbers = itertools.count()
-        self._post = AdapterSender()
+        self._sender = AdapterSender()
         self._depth = SleepDepth()
 
     def call(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -73,17 +73,18 @@ class RanksExecutor:
             return ranks.call(method, *args, **kwargs)
 
     def stage(self, update: Update, *, versioned: bool = True) -> _Staged:
-        return self._stage_parcel(update.manifest, self._post.pack(update.buffer), versioned)
+        return self._stage_adapter(update.manifest, self._sender.pack(update.buffer), versioned)
 
     def stage_weights(self, update: WeightsUpdate) -> _Staged:
-        spool = BucketFile()  # it must last until the ranks have read it
-        return self._stage_spooled(spool.hold(update))
+        bucket_file = BucketFile()  # it must last until the ranks have read it
+        return self._stage_buckets(bucket_file.hold(update))
 
     @driver.held()
     def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
         with self._changing():
             self._commit_on_ranks(staged, in_use)
-        if displaced := self.state.displaced_by(staged.receipt, in_use):
+        displaced = self.state.displaced_by(staged.receipt, in_use)
+        if displaced:
             self._drop(displaced)
         self.state.record(staged.receipt, in_use)
         self._held[staged.receipt] = staged
@@ -124,10 +125,11 @@ class RanksExecutor:
         results: list[Rollout | None] = []
         for rows in work.rows:
             control.check()
-            group = inputs[rows.call, rows.identities()[0][0]]
+            group, _ = rows.identities()[0]
+            call = inputs[rows.call, group]
             policy = self._pin(work.stack)
-            output = self._generate(group.prompt, group.sampling_parameters(rows), control)
-            results.append(group.rollout(output, rows, policy, self.call(OmniWorker.finite)[0]))
+            output = self._generate(call.prompt, call.sampling_parameters(rows), control)
+            results.append(call.rollout(output, rows, policy, self.call(OmniWorker.finite)[0]))
         return results
 
     def status(self) -> dict[str, Any]:
@@ -161,16 +163,16 @@ class RanksExecutor:
         base = Base(digest, weights={}, attention="", platform=VLLM_OMNI)  # their layout is not the trainer's
         return self.state.policy(base, stack, others=", ".join(sorted(set().union(*changed))))
 
-    def _stage_parcel(self, manifest: bytes, parcel: AdapterBuffer, versioned: bool) -> _Staged:
+    def _stage_adapter(self, manifest: bytes, buffer: AdapterBuffer, versioned: bool) -> _Staged:
         number = next(self._numbers)
 
         def send(sent: Address | bytes) -> Receipt:
             return self.call(OmniWorker.stage_adapter, number, manifest, sent, versioned)[0]
 
         with self._discarding_on_error(number), self._running() as ranks:
-            return _Staged(self._post.send(parcel, send), ranks, number, manifest, parcel)
+            return _Staged(self._sender.send(buffer, send), ranks, number, manifest, buffer)
 
-    def _stage_spooled(self, weights: Term[Address]) -> _Staged:
+    def _stage_buckets(self, weights: Term[Address]) -> _Staged:
         number = next(self._numbers)
         with self._discarding_on_error(number), self._running() as ranks:
             reads = self.call(OmniWorker.plan_weights, number, weights.manifest)
@@ -178,13 +180,13 @@ class RanksExecutor:
         return _Staged(weights.manifest.receipt, ranks, number, names=names)
 
     def _commit_on_ranks(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
-        """Ranks that have started since it was staged are sent it first."""
+        """Commit an update on every rank. Ranks that have started since it was staged are sent it first."""
         with self._running() as ranks:
             if ranks is not staged.ranks:
-                if staged.parcel:
-                    staged = self._stage_parcel(staged.manifest, staged.parcel, staged.receipt.version is not None)
+                if staged.buffer:
+                    staged = self._stage_adapter(staged.manifest, staged.buffer, staged.receipt.version is not None)
                 elif staged.total:
-                    staged = self._stage_spooled(staged.total)
+                    staged = self._stage_buckets(staged.total)
             self.call(OmniWorker.commit_numbered, staged.number, list(in_use))
 
     @contextlib.contextmanager
@@ -200,8 +202,9 @@ class RanksExecutor:
             self.call(OmniWorker.discard_numbered, number)
 
     def _drop(self, receipt: Receipt) -> None:
-        if parcel := self._held.pop(receipt).parcel:
-            self._post.take_back(parcel)
+        buffer = self._held.pop(receipt).buffer
+        if buffer:
+            self._sender.take_back(buffer)
 
 
 class OmniExecutor(RanksExecutor):
@@ -216,10 +219,10 @@ class OmniExecutor(RanksExecutor):
         super().__init__(None, config.max_batch_size)
         self._options = _omni_options(config, **options)
         self._environment = environment_for(config.device)  # a later start must take the same cards
-        self._kind = None if config.device is None else torch.device(config.device).type
+        self._device_type = None if config.device is None else torch.device(config.device).type
         self._sleep_dir = os.fspath(config.sleep_dir) if config.sleep_dir else None
         self._fused_lora = fused_lora
-        self._spool = BucketFile(self._sleep_dir)
+        self._bucket_file = BucketFile(self._sleep_dir)
         self._stop_signal = stopping.new_signal()
         self._identity: dict[str, str] = {}
         self._start()
@@ -227,11 +230,11 @@ class OmniExecutor(RanksExecutor):
             self.sleep(1, False)
 
     def stage_weights(self, update: WeightsUpdate) -> _Staged:
-        weights = self._spool.hold(update)
-        staged = self._stage_spooled(weights)
+        weights = self._bucket_file.hold(update)
+        staged = self._stage_buckets(weights)
         with self._discarding_on_error(staged.number):
             total = self._held[self.state.weights].total if self.state.weights else None
-            return staged._replace(total=self._spool.added(total, weights, staged.names))
+            return staged._replace(total=self._bucket_file.added(total, weights, staged.names))
 
     def identity(self) -> dict[str, str]:
         return self._identity
@@ -240,7 +243,7 @@ class OmniExecutor(RanksExecutor):
         return self.call(OmniWorker.base_record)[0]
 
     def usable_after(self, error: Exception) -> bool:
-        """A failed request has started new workers, with new devices' contexts, unless that failed too."""
+        """Tell whether vLLM-Omni is running. A failed request tries to restart it, with new device contexts."""
         return self._ranks is not None
 
     def measure(self) -> dict[str, Any]:
@@ -256,7 +259,9 @@ class OmniExecutor(RanksExecutor):
             with contextlib.suppress(Exception):  # the workers may be gone already
                 self.call(OmniWorker.close)
         self._stop()
-        self._held, self._post, self._spool = {}, AdapterSender(), BucketFile(self._sleep_dir)
+        self._held = {}
+        self._sender = AdapterSender()
+        self._bucket_file = BucketFile(self._sleep_dir)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Ranks]:
@@ -271,7 +276,7 @@ class OmniExecutor(RanksExecutor):
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """If some ranks have made a change and others not, all start again from the state before it."""
+        """Stop the ranks if a change fails. Some may have made it, so all start again from the state before it."""
         try:
             yield
         except Exception as error:
@@ -283,7 +288,8 @@ class OmniExecutor(RanksExecutor):
     def _generate(self, prompt: dict[str, Any], parameters: dict[str, Any], control: Control) -> OmniOutput:
         generate = functools.partial(super()._generate, prompt, parameters, control)
         outcome = stopping.run_stoppably(generate, control, self._stop_signal)
-        if error := outcome.exception():
+        error = outcome.exception()
+        if error:
             logger.warning("a request failed in vLLM-Omni, so that is started again: %.500r", error)
             with self.lock:
                 self._stop()
@@ -291,7 +297,7 @@ class OmniExecutor(RanksExecutor):
         return outcome.result()
 
     def _start(self) -> Ranks:
-        self._ranks = ranks = OmniProcess(self._options, self._environment, self._kind)
+        self._ranks = ranks = OmniProcess(self._options, self._environment, self._device_type)
         try:
             ranks.send("lorasync_start", {"sleep_dir": self._sleep_dir, "fused_lora": self._fused_lora})
             self.call(OmniWorker.stop_at, self._stop_signal)
@@ -331,6 +337,7 @@ class OmniExecutor(RanksExecutor):
 
 
 def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options: Any) -> dict[str, Any]:
+    """Return the arguments of `vllm_omni.Omni`, and refuse a config that this back end cannot follow."""
     if config.batch_invariant:
         raise ValueError("batch_invariant=True needs the diffusers back end: vllm-omni runs kernels of its own")
     if config.shortcuts:
@@ -347,14 +354,18 @@ def _omni_options(config: EngineConfig, tensor_parallel_size: int = 1, **options
     check_choice("offload", config.offload, _OFFLOADS)
     if not importlib.util.find_spec("vllm_omni"):
         raise ImportError("the vllm-omni back end needs lorasync's `vllm` extra: vllm_omni is not installed")
-    made = {"model": os.fspath(config.model), "worker_extension_cls": WORKER_EXTENSION, **_OFFLOADS[config.offload]}
-    made |= options
+    arguments = {
+        "model": os.fspath(config.model),
+        "worker_extension_cls": WORKER_EXTENSION,
+        **_OFFLOADS[config.offload],
+    }
+    arguments |= options
     if options.get("revision") and not os.path.exists(config.model):  # its pipelines would load the main branch
-        made["model"] = huggingface_hub.snapshot_download(os.fspath(config.model), revision=options["revision"])
+        arguments["model"] = huggingface_hub.snapshot_download(os.fspath(config.model), revision=options["revision"])
     if check_int("tensor_parallel_size", tensor_parallel_size, 1) > 1:
         if "parallel_config" in options:
             raise ValueError("give tensor_parallel_size or parallel_config, not both")
-        made["tensor_parallel_size"] = tensor_parallel_size
+        arguments["tensor_parallel_size"] = tensor_parallel_size
     if config.dtype is not None:
-        made["dtype"] = dtype_name(dtype_named(config.dtype))
-    return made
+        arguments["dtype"] = dtype_name(dtype_named(config.dtype))
+    return arguments

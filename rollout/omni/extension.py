@@ -14,7 +14,7 @@ from rollout.omni.worker import OmniWorker
 
 
 class Extension:
-    """Every call runs on all the ranks, and ends the same way on all.
+    """Our additions to vLLM-Omni's worker. Every call runs on all the ranks, and ends the same way on all.
 
     A refusal is returned, not raised: after a worker raises, vLLM-Omni can answer the next call with the same error.
     """
@@ -41,7 +41,7 @@ class Extension:
         return answer
 
     def execute_model(self, req: Any, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit([one.req for one in req] if isinstance(req, list) else [req])
+        self._lorasync_admit([entry.req for entry in req] if isinstance(req, list) else [req])
         output = super().execute_model(req, *args, **kwargs)  # type: ignore[misc]
         self._lorasync_note(output)
         if self.rank and not isinstance(req, list):  # a list is for data parallelism, in which several ranks reply
@@ -49,12 +49,12 @@ class Extension:
         return output
 
     def execute_model_batch(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit([one.req for one in scheduler_output.scheduled_new_reqs])
+        self._lorasync_admit([entry.req for entry in scheduler_output.scheduled_new_reqs])
         batch = super().execute_model_batch(scheduler_output, *args, **kwargs)  # type: ignore[misc]
         return self._lorasync_finished(batch)
 
     def execute_stepwise(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._lorasync_admit([one.req for one in scheduler_output.scheduled_new_reqs])
+        self._lorasync_admit([entry.req for entry in scheduler_output.scheduled_new_reqs])
         batch = super().execute_stepwise(scheduler_output, *args, **kwargs)  # type: ignore[misc]
         return self._lorasync_finished(batch)
 
@@ -68,27 +68,27 @@ class Extension:
             self._lorasync_worker.before_request(requests)
 
     def _lorasync_note(self, output: Any) -> None:
-        stopping.report(output)
+        stopping.abort_as_error(output)
         if self._lorasync_worker is not None:
             self._lorasync_worker.note_pixels(getattr(output, "output", None))
 
     def _lorasync_finished(self, batch: Any) -> Any:
         replies = not self.rank or self.model_runner.od_config.parallel_config.data_parallel_size > 1
-        for one in getattr(batch, "runner_outputs", [batch]):
-            self._lorasync_note(one.result)
-            if one.result is not None and not replies:
-                _keep_placeholder(one.result)
+        for entry in getattr(batch, "runner_outputs", [batch]):
+            self._lorasync_note(entry.result)
+            if entry.result is not None and not replies:
+                _keep_placeholder(entry.result)
         return batch
 
 
 def _keep_placeholder(output: Any) -> None:
-    """The worker's loop would hold this until the next request: on the device, and so through a sleep."""
+    """Empty an output. The worker's loop would hold it on the device until the next request, even through a sleep."""
     output.output, output.media = torch.empty(0, device="cpu"), None
     output.trajectory_latents = output.trajectory_log_probs = output.trajectory_timesteps = None
 
 
 def _on_every_rank(work: Callable[[], Any]) -> dict[str, Any]:
-    """Return {"results": a pickled list with each rank's}, or else the first rank's refusal."""
+    """Run `work`, and return {"results": a pickled list with each rank's}, or else the first rank's refusal."""
     outcome: dict[str, Any]
     try:
         outcome = {"result": work()}
@@ -97,8 +97,8 @@ def _on_every_rank(work: Callable[[], Any]) -> dict[str, Any]:
     outcomes = [outcome] * torch.distributed.get_world_size()
     if len(outcomes) > 1:
         torch.distributed.all_gather_object(outcomes, outcome, group=get_world_group().cpu_group)
-    for rank, one in enumerate(outcomes):
-        if "error" in one:
+    for rank, answer in enumerate(outcomes):
+        if "error" in answer:
             where = f" (on rank {rank})" if len(outcomes) > 1 else ""
-            return one | {"message": one["message"] + where}
-    return {"results": pickle.dumps([one["result"] for one in outcomes])}
+            return answer | {"message": answer["message"] + where}
+    return {"results": pickle.dumps([answer["result"] for answer in outcomes])}

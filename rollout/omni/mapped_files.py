@@ -31,7 +31,7 @@ _SHARED = mmap.MAP_SHARED | mmap.MAP_POPULATE
 
 
 class OutOfReach(Exception):
-    """A rank is on another machine, or in another container."""
+    """A rank cannot map the sender's file, as it is on another machine or in another container."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _File:
 
 
 class AdapterBuffer:
-    """Memory for one adapter."""
+    """Shared memory for one adapter's bytes."""
 
     def __init__(self, nbytes: int) -> None:
         self._file = _File()
@@ -96,42 +96,42 @@ class AdapterBuffer:
 
 
 class AdapterSender:
-    """The sender of parcels. It keeps one for the next update, as new pages cost more than the copy."""
+    """The sender of adapters. It keeps one buffer for the next update, as new pages cost more than the copy."""
 
     def __init__(self) -> None:
         self._spare: dict[int, AdapterBuffer] = {}
         self._in_reach = True
 
     def pack(self, buffer: Any) -> AdapterBuffer:
-        """Copy the buffer into a parcel."""
+        """Copy an adapter's bytes into shared memory."""
         source = np.frombuffer(buffer, np.uint8)
-        parcel = self._spare.pop(len(source), None) or AdapterBuffer(len(source))
-        np.copyto(parcel.bytes, source)
-        return parcel
+        shared = self._spare.pop(len(source), None) or AdapterBuffer(len(source))
+        np.copyto(shared.bytes, source)
+        return shared
 
-    def send(self, parcel: AdapterBuffer, call: Callable[[Address | bytes], T]) -> T:
-        """Give `call` the parcel's address, or its bytes if the ranks cannot map it."""
+    def send(self, shared: AdapterBuffer, call: Callable[[Address | bytes], T]) -> T:
+        """Give `call` the buffer's address, or its bytes if the ranks cannot map it."""
         if self._in_reach:
             try:
-                return call(parcel.address)
+                return call(shared.address)
             except OutOfReach as error:
                 logger.warning("updates will go through vLLM-Omni's RPC, which is slower: %s", error)
                 self._in_reach = False
-        return call(parcel.bytes.tobytes())
+        return call(shared.bytes.tobytes())
 
-    def take_back(self, parcel: AdapterBuffer) -> None:
-        """Keep a parcel for the next update. No rank may still hold its version."""
-        self._spare = {len(parcel.bytes): parcel}
+    def take_back(self, shared: AdapterBuffer) -> None:
+        """Keep a buffer for the next update. No rank may still hold its version."""
+        self._spare = {len(shared.bytes): shared}
 
 
 class AdapterReader:
-    """A rank's reader of parcels. It keeps each one mapped, as they are used again and mapping costs a copy's time."""
+    """A rank's reader of adapters. It keeps each buffer mapped, as they are reused and mapping costs a copy's time."""
 
     def __init__(self) -> None:
         self._mapped: dict[Address, np.ndarray] = {}
 
     def opened(self, sent: Address | bytes) -> np.ndarray:
-        """Return the bytes that `Post.send` sent, read-only."""
+        """Return the bytes that `AdapterSender.send` sent, read-only."""
         self._mapped = {address: array for address, array in self._mapped.items() if address.exists()}
         if not isinstance(sent, Address):
             return np.frombuffer(sent, np.uint8)

@@ -1,4 +1,4 @@
-"""The pipelines of vLLM-Omni that have a family, and what it needs to know of a running one and of its checkpoint."""
+"""The pipelines of vLLM-Omni that have a family, and the outline that describes a running one and its checkpoint."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -15,23 +15,24 @@ _EULER = "FlowMatchEulerDiscreteScheduler"
 _UNIPC = "UniPCMultistepScheduler"
 
 
-def _packed(pipeline: Any, index: Mapping[str, Any]) -> Outline:
+def _packed_outline(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     model = pipeline.transformer
-    return _image(pipeline) | {"model": {"in_channels": model.in_channels, "guidance_embeds": model.guidance_embeds}}
+    fields = {"in_channels": model.in_channels, "guidance_embeds": model.guidance_embeds}
+    return _image_outline(pipeline) | {"model": fields}
 
 
-def _sd3(pipeline: Any, index: Mapping[str, Any]) -> Outline:
+def _sd3_outline(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     model = pipeline.transformer
     sizes = {"in_channels": model.in_channels, "patch_size": model.patch_size}
-    return _image(pipeline) | {"default_sample_size": model.sample_size, "model": sizes}
+    return _image_outline(pipeline) | {"default_sample_size": model.sample_size, "model": sizes}
 
 
-def _image(pipeline: Any) -> Outline:
+def _image_outline(pipeline: Any) -> Outline:
     return {"default_sample_size": pipeline.default_sample_size, "vae_scale_factor": pipeline.vae_scale_factor}
 
 
-def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
-    """vLLM-Omni reads neither the checkpoint's boundary nor its scheduler, so each request tells it."""
+def _wan_outline(pipeline: Any, index: Mapping[str, Any]) -> Outline:
+    """Describe Wan. vLLM-Omni reads neither the checkpoint's boundary nor its scheduler, so each request tells it."""
     denoisers = denoisers_of(pipeline)
     ratio = index.get("boundary_ratio") if pipeline.boundary_ratio is None else pipeline.boundary_ratio
     model: Any = next(iter(denoisers.values())).config
@@ -48,8 +49,8 @@ def _wan(pipeline: Any, index: Mapping[str, Any]) -> Outline:
     }
 
 
-def _for_wan(prompt: dict[str, Any]) -> dict[str, Any]:
-    """vLLM-Omni does not clean text as diffusers does, and fails on an empty prompt, though not on a space."""
+def _wan_prompt(prompt: dict[str, Any]) -> dict[str, Any]:
+    """Clean the texts as diffusers does, and make an empty one a space, as vLLM-Omni fails on an empty prompt."""
     from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
     if "negative_prompt_embeds" in prompt and "prompt_embeds" not in prompt:
@@ -75,8 +76,8 @@ class OmniModel(NamedTuple):
 
 _WAN = OmniModel(
     "wan",
-    _wan,
-    _for_wan,
+    _wan_outline,
+    _wan_prompt,
     extra_args=("flow_shift",),
     scheduler=_UNIPC,
     unfollowed=("use_dynamic_shifting",),
@@ -90,10 +91,10 @@ _WAN = OmniModel(
 )
 # By exact class: a subclass, such as a distilled model's, samples in its own way.
 MODELS = {
-    "QwenImagePipeline": OmniModel("qwen-image", _packed),
-    "FluxPipeline": OmniModel("flux", _packed),
+    "QwenImagePipeline": OmniModel("qwen-image", _packed_outline),
+    "FluxPipeline": OmniModel("flux", _packed_outline),
     # It would shift by the latents' channels, not by their size.
-    "StableDiffusion3Pipeline": OmniModel("sd3", _sd3, unfollowed=("use_dynamic_shifting",)),
+    "StableDiffusion3Pipeline": OmniModel("sd3", _sd3_outline, unfollowed=("use_dynamic_shifting",)),
     "Wan22Pipeline": _WAN,
     "Wan22I2VPipeline": _WAN._replace(family="wan-image-to-video", trajectories=False),
 }
@@ -118,15 +119,16 @@ def outline_of(pipeline: Any, config: Any) -> Outline:
     index: Any = DiffusionPipeline.load_config(config.model)
     outline["scheduler_class"] = index["scheduler"][1]
     outline["scheduler"] = FlowMatchEulerDiscreteScheduler.load_config(config.model, subfolder="scheduler")
-    outline["denoisers"] = {one: AutoModel.load_config(config.model, subfolder=one) for one in denoisers_of(pipeline)}
+    outline["denoisers"] = {key: AutoModel.load_config(config.model, subfolder=key) for key in denoisers_of(pipeline)}
     return outline | MODELS[name].outline(pipeline, index)
 
 
 def why_no_trajectory(pipeline: Any, config: Any) -> str | None:
-    """The reason, if this pipeline as it is set up can give no trajectory."""
-    name, giving = type(pipeline).__name__, [name for name, model in MODELS.items() if model.trajectories]
-    if name not in giving:
-        return f"vLLM-Omni's {name} gives media but no trajectory; those that do are {', '.join(giving)}"
+    """Return why this pipeline, as it is set up, can give no trajectory, or None if it can."""
+    name = type(pipeline).__name__
+    supported = [known for known, model in MODELS.items() if model.trajectories]
+    if name not in supported:
+        return f"vLLM-Omni's {name} gives media but no trajectory; those that do are {', '.join(supported)}"
     if getattr(pipeline, "is_dmd", False):
         return "vLLM-Omni samples a distilled Wan with no scheduler, so it gives no trajectory"
     if config.cache_backend not in (None, "none"):
@@ -140,7 +142,7 @@ def why_no_trajectory(pipeline: Any, config: Any) -> str | None:
 
 
 def as_stock_pipeline(outline: Outline, flow_shift: Any = None) -> SimpleNamespace:
-    """Enough of diffusers' pipeline for the family to check a request, so that it means the same on both back ends."""
+    """Return enough of diffusers' pipeline for the family to check a request as it does on the other back end."""
     import diffusers
 
     scheduler_class = getattr(diffusers, outline["scheduler_class"])
@@ -169,7 +171,7 @@ def check_own_loop(outline: Outline) -> None:
 
 
 def _scheduler_config(outline: Outline, flow_shift: Any) -> dict[str, Any]:
-    """The checkpoint's, with a request's shift or else the engine's, if either has one."""
+    """Return the checkpoint's scheduler config, with the request's shift or else the engine's, if either has one."""
     shift = outline.get("flow_shift") if flow_shift is None else flow_shift
     if shift is None:
         return outline["scheduler"]

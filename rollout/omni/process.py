@@ -35,22 +35,22 @@ _PROGRAM = "import sys; from rollout.omni.process import serve; serve(*map(int, 
 class OmniProcess(Ranks):
     """The ranks of an `Omni(**options)` in a child process, which ends with this object or with its caller.
 
-    `kind` is the type of device that it must compute on, if any.
+    `device_type` is the type of device that it must compute on, if any.
     """
 
-    def __init__(self, options: dict[str, Any], environment: dict[str, str], kind: str | None) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
+    def __init__(self, options: dict[str, Any], environment: dict[str, str], device_type: str | None) -> None:
+        self._connection, child_end = multiprocessing.Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _PROGRAM, str(child_end.fileno()), str(os.getpid())],
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the caller, which cancels its request and keeps the engine
             )
         self._end = weakref.finalize(self, _end, self._process, self._connection, os.getpid())
         try:
-            self._ask(options, kind, Precision.current())
+            self._ask(options, device_type, Precision.current())
         except BaseException:
             self.close()
             raise
@@ -65,6 +65,7 @@ class OmniProcess(Ranks):
         self._end()
 
     def _ask(self, *message: Any) -> Any:
+        """Send the child a message, and return its result or raise its error."""
         question = pickle.dumps(message)
         try:
             self._connection.send_bytes(question)
@@ -83,7 +84,7 @@ class OmniProcess(Ranks):
 
 
 def environment_for(device: torch.device | str | None) -> dict[str, str]:
-    """The caller's environment without its launcher's variables, and with `device` as the first card."""
+    """Return the caller's environment without its launcher's variables, and with `device` as the first card."""
     environment = dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, sys.path)))
     for name in launcher_variables():
         del environment[name]
@@ -98,7 +99,7 @@ def environment_for(device: torch.device | str | None) -> dict[str, str]:
 
 
 def serve(descriptor: int, caller: int) -> None:
-    """The child's main function. Its first message starts the engine, and each later one names a method."""
+    """Run the child process. Its first message starts the engine, and each later one names a method."""
     threading.Thread(target=_exit_with, args=(caller,), daemon=True).start()
     connection = Connection(descriptor)
     started: list[LocalRanks] = []
@@ -126,24 +127,28 @@ def _reply(work: Callable[[tuple[Any, ...]], Any], question: bytes) -> bytes:
         return pickle.dumps(refusal_of(error))
 
 
-def _start(options: dict[str, Any], kind: str | None, precision: Precision) -> LocalRanks:
+def _start(options: dict[str, Any], device_type: str | None, precision: Precision) -> LocalRanks:
     from vllm_omni.entrypoints.omni import Omni
     from vllm_omni.platforms import current_omni_platform
 
-    if kind not in (None, current_omni_platform.device_type):
-        raise ValueError(f"this vLLM-Omni computes on {current_omni_platform.device_type}, not {kind}")
+    if device_type not in (None, current_omni_platform.device_type):
+        raise ValueError(f"this vLLM-Omni computes on {current_omni_platform.device_type}, not {device_type}")
     precision.install()
     return LocalRanks(Omni(**options))
 
 
 def _exit_with(caller: int) -> None:
-    """A killed caller's socket is not read during a request, and its forked children keep that open."""
+    """Exit once the caller has gone.
+
+    The socket cannot tell: it is not read during a request, and a killed caller's forked children keep it open.
+    """
     while os.getppid() == caller:
         time.sleep(0.5)
     os._exit(1)
 
 
 def _end(process: "subprocess.Popen[bytes]", connection: Connection, owner: int) -> None:
+    """Ask the child to close, and kill it if it has not within the timeout."""
     if os.getpid() != owner:  # a forked copy
         return
     try:

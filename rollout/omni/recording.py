@@ -31,9 +31,9 @@ class Recording:
     """One request's samples, all of one prompt. Their latents stay here, in float32; the pipeline gets copies."""
 
     def __init__(self, order: Mapping[str, Any], pipeline: Any, given: Mapping[str, Any]) -> None:
-        """`given` has the very tensors that the pipeline is about to give its denoiser."""
+        """Start the trajectory. `given` has the very tensors that the pipeline is about to give its denoiser."""
         spec = storage.decode_spec(json.loads(order["spec"]))
-        # In the place of the pipeline's, whose scheduler need not be the checkpoint's. It would round them so.
+        # Our timesteps, rounded as the pipeline would, replace its own: its scheduler need not be the checkpoint's.
         timesteps = torch.cat([spec.schedule.at_step(step, 1) for step in range(len(spec.schedule.timesteps))])
         timesteps = timesteps.to(given["latents"].dtype).to(timesteps.dtype)
         self.timesteps = timesteps.to(given["timesteps"].device)
@@ -43,8 +43,9 @@ class Recording:
         self._conditioning = conditioning
         self._denoisers = Denoisers(pipeline, family_named(spec.family).denoisers, pipeline.device)
         self._index = 0
-        seed, group, members, shape = order["seed"], order["group"], order["members"], tuple(order["shape"])
-        label = GroupLabel(Ticket("", ""), seed, None, group, group + 1)
+        group, members = order["group"], order["members"]
+        shape = tuple(order["shape"])
+        label = GroupLabel(Ticket("", ""), order["seed"], None, group, group + 1)
         starts = order["latents"]
         if starts is None:
             drawn = [0] if spec.shared_noise else members
@@ -63,17 +64,18 @@ class Recording:
         self._trajectory.keep_window()
 
     def like(self, theirs: Tensor) -> Tensor:
-        """Our latents, in the place of the pipeline's."""
+        """Return a copy of our latents, with the dtype and shape of the pipeline's."""
         return self._trajectory.latents.to(theirs.dtype, copy=True).view_as(theirs)
 
     def step(self, prediction: Tensor) -> None:
+        """Take one step of our sampler, in the place of the scheduler's."""
         if self._spec.shared_noise and self._index <= self._spec.window[0]:
             prediction = prediction[:1].expand_as(prediction)  # equal rows can round differently
         self._trajectory.advance(self._index, prediction, self._denoisers)
         self._index += 1
 
     def attach(self, output: Any) -> None:
-        """Of an output's fields, only those of a trajectory reach the caller whatever the pipeline."""
+        """Put the results in the output's trajectory fields, which alone reach the caller whatever the pipeline."""
         if self._index < len(self._spec.schedule.timesteps):
             raise RuntimeError(f"the pipeline took {self._index} of its {len(self._spec.schedule.timesteps)} steps")
         results = _for_autograd(self._trajectory.results())
@@ -86,7 +88,7 @@ class Recording:
 
 
 class Overrides:
-    """Wraps methods of one pipeline object. A request with no order goes through them untouched."""
+    """Wrappers around one pipeline object's methods. A request with no order goes through them untouched."""
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
@@ -114,7 +116,7 @@ class Overrides:
             self._order = self._recording = None
 
     def _forward(self, forward: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        orders = [order_in(one) for one in batch.sampling_params_list]
+        orders = [order_in(parameters) for parameters in batch.sampling_params_list]
         if any(orders) and len(orders) > 1:  # its Qwen-Image then gives some samples another prompt's mask
             raise RuntimeError("vLLM-Omni merged a request of lorasync's with another; make them one at a time")
         with self._following(orders[0]):
@@ -136,10 +138,11 @@ class Overrides:
         return diffuse(**given | {"latents": recording.like(given["latents"]), "timesteps": recording.timesteps})
 
     def _diffuse_with_unipc(self, diffuse: Any, given: dict[str, Any], config: dict[str, Any]) -> Any:
-        """vLLM-Omni's Wan has a UniPC of its own, with other noise levels and none of the checkpoint's options."""
+        """Denoise with diffusers' UniPC. vLLM-Omni's has other noise levels, and none of the checkpoint's options."""
         from diffusers import UniPCMultistepScheduler
 
-        theirs, stock = self._pipeline.scheduler, UniPCMultistepScheduler.from_config(config)
+        theirs = self._pipeline.scheduler
+        stock = UniPCMultistepScheduler.from_config(config)
         stock.set_timesteps(len(given["timesteps"]), device=given["timesteps"].device)
         stock.set_begin_index(0)
         self._pipeline.scheduler = stock
@@ -149,17 +152,17 @@ class Overrides:
             self._pipeline.scheduler = theirs
 
     def _encode_qwen_prompt(self, encode: Any, *args: Any, **kwargs: Any) -> Any:
-        """Given the limit, it would refuse a longer prompt. Without it, the prompt is cut later, as in diffusers."""
+        """Encode with no limit, so that a long prompt is cut later, as in diffusers, instead of being refused."""
         if self._order:
             kwargs["max_sequence_length"] = None
         return encode(*args, **kwargs)
 
     def _encode_image(self, encode: Any, resized: Any, *args: Any, **kwargs: Any) -> Any:
-        """In diffusers, Wan's CLIP sees the images as they were given, and not at the video's size."""
+        """Give Wan's CLIP the original images, as diffusers does, and not those at the video's size."""
         return encode(self._order["images"] if self._order else resized, *args, **kwargs)
 
     def _prepare_encode(self, prepare_encode: Any, state: Any, **kwargs: Any) -> Any:
-        """In step mode each request has a scheduler of its own, which lives as long as the request."""
+        """Start a recording in step mode. It is kept on the request's own scheduler, which lives as long as that."""
         order = order_in(state.sampling)
         with self._following(order):
             result = prepare_encode(state, **kwargs)
@@ -172,7 +175,8 @@ class Overrides:
 
     def _post_decode(self, post_decode: Any, state: Any, **kwargs: Any) -> Any:
         output = post_decode(state, **kwargs)
-        if recording := vars(state.scheduler).pop("recording", None):
+        recording = vars(state.scheduler).pop("recording", None)
+        if recording:
             recording.attach(output)
         return output
 
@@ -188,9 +192,10 @@ class Overrides:
 
 @torch.inference_mode(False)
 def _for_autograd(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Host copies that a loss can use. The lone rank of a user's `Omni` runs in their process, in inference mode."""
+    """Return host copies that a loss can use. A user's lone rank runs in their process, in inference mode."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def order_in(parameters: Any) -> Mapping[str, Any] | None:
+    """Return the order in a request's sampling parameters: what `calls.py` asks of the ranks, if anything."""
     return (parameters.extra_args or {}).get(ORDER)

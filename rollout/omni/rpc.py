@@ -74,11 +74,11 @@ class LocalRanks(Ranks):
         (output,) = self._omni.generate(dict(prompt), sampling, use_tqdm=False, py_generator=True)
         if not len(output.images):
             raise RuntimeError(f"vLLM-Omni returned no images or video: {getattr(output, 'error', None) or output}")
-        others = output.multimodal_output or {}
+        multimodal = output.multimodal_output or {}
         return OmniOutput(
             output.images,
-            others.get("audio"),
-            others.get("audio_sample_rate"),
+            multimodal.get("audio"),
+            multimodal.get("audio_sample_rate"),
             output.trajectory_latents,
             output.trajectory_log_probs,
             output.trajectory_timesteps,

@@ -21,11 +21,15 @@ _MESSAGE = "the request was cancelled"
 
 
 def new_signal() -> Path:
+    """Return a new path, at which a file will tell the ranks to stop."""
     return Path(tempfile.gettempdir(), f"lorasync-stop-{uuid.uuid4().hex}")
 
 
 def run_stoppably(work: Callable[[], Any], control: Control, signal: Path) -> "concurrent.futures.Future[Any]":
-    """Returns once `work` has ended. If it is cancelled or interrupted, the ranks are told, and that is raised."""
+    """Run `work` in a thread, and return its finished future.
+
+    On a cancellation or an interrupt, tell the ranks to stop, wait for `work` to end, and let the error go on.
+    """
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def run() -> None:
@@ -47,8 +51,11 @@ def run_stoppably(work: Callable[[], Any], control: Control, signal: Path) -> "c
     return outcome
 
 
-def obey(runner: Any, signal: Path) -> None:
-    """On a rank. All must stop at the same call, and only tensor parallelism is sure to make the same calls on each."""
+def install_check(runner: Any, signal: Path) -> None:
+    """Make this rank's denoisers look for the signal before each call.
+
+    All ranks must stop at the same call, and only tensor parallelism is sure to make the same calls on each.
+    """
     from vllm_omni.diffusion.data import DiffusionRequestAbortedError
     from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
@@ -68,7 +75,7 @@ def obey(runner: Any, signal: Path) -> None:
         denoiser.register_forward_pre_hook(check, prepend=True)
 
 
-def report(output: Any) -> None:
-    """vLLM-Omni says nothing of an aborted request to its caller, who would wait for ever. An error it passes on."""
+def abort_as_error(output: Any) -> None:
+    """Turn our abort into an error. vLLM-Omni passes an error on, but leaves an aborted caller waiting for ever."""
     if getattr(output, "abort_message", None) == _MESSAGE:
         output.aborted, output.error = False, _MESSAGE

@@ -31,7 +31,10 @@ _DENOISERS = ("transformer", "transformer_2", "dit", "unet")
 
 
 class OmniWorker(Worker):
-    """An executor reaches its methods through `Ranks.call`. It numbers each update, to commit or discard it later."""
+    """The worker on one rank, whose methods an executor reaches through `Ranks.call`.
+
+    The executor numbers each update, to commit or discard it later.
+    """
 
     def __init__(
         self, runner: Any, device: torch.device, sleep_dir: str | None = None, fused_lora: bool = False
@@ -39,20 +42,20 @@ class OmniWorker(Worker):
         super().__init__(runner.pipeline, device, Sleeper(runner.pipeline, directory=sleep_dir), fused_lora)
         self._runner = runner
         self._selected = check_scales(POLICY)  # whichever versions the names have at the time
-        self._pinned: Stack | None = None  # this comes before the selection
+        self._pinned: Stack | None = None  # it overrides the selection
         self._overrides: Overrides | None = None
         self._solver = getattr(runner.pipeline, "_sample_solver", None)
-        self._encoders: object = None
+        self._encoder_key: object = None
         self._captured: object = None  # what any CUDA graphs of the runner's have recorded
         self._staged: dict[int, Staged | StagedWeights] = {}
         self._claims: Claims = {}
         self._plans: dict[int, LoadPlan | None] = {}  # of the updates of weights; None until one is made
         self._finite: torch.Tensor | None = None
-        self._mailbox = AdapterReader()
+        self._adapter_reader = AdapterReader()
 
     def stage_adapter(self, number: int, manifest: bytes, sent: Address | bytes, versioned: bool) -> Receipt:
         """Verify an adapter and bind this rank's shard of it."""
-        self._staged[number] = self.stage(Update(manifest, self._mailbox.opened(sent)), versioned=versioned)
+        self._staged[number] = self.stage(Update(manifest, self._adapter_reader.opened(sent)), versioned=versioned)
         return self._staged[number].receipt
 
     @torch.inference_mode(False)
@@ -80,11 +83,13 @@ class OmniWorker(Worker):
 
     def commit_numbered(self, number: int, in_use: Collection[Receipt]) -> None:
         """Serve a staged update."""
-        if plan := self._plans.get(number):
+        plan = self._plans.get(number)
+        if plan:
             base = self._base
             self._release_graphs_unless(None)
             self.commit(self._staged[number], in_use)
-            self._base, self._claims = base_weights.following(base, self.changed.digests), plan.claims
+            self._base = base_weights.following(base, self.changed.digests)
+            self._claims = plan.claims
         else:
             self.commit(self._staged[number], in_use)
         del self._staged[number]
@@ -121,7 +126,7 @@ class OmniWorker(Worker):
 
     def stop_at(self, signal: Path) -> None:
         """From now on, stop a request when this file appears."""
-        stopping.obey(self._runner, signal)
+        stopping.install_check(self._runner, signal)
 
     def remove(self, name: str) -> None:
         """Drop an adapter. If it was selected, the requests that follow go without it."""
@@ -132,7 +137,7 @@ class OmniWorker(Worker):
     def identity(self) -> dict[str, str]:
         pipeline = self._runner.pipeline
         denoisers = denoisers_of(pipeline)
-        others = {name: one for name, one in components_of(pipeline).items() if name not in denoisers}
+        others = {name: component for name, component in components_of(pipeline).items() if name not in denoisers}
         weights = {" and ".join(denoisers): self._base.digest} | base_weights.identity(others, self.device)
         # vLLM-Omni's denoisers keep no config, and its scheduler need not be the checkpoint's.
         stored = {"denoiser": self._runner.od_config.tf_model_config, "checkpoint": self._outline}
@@ -155,10 +160,11 @@ class OmniWorker(Worker):
         return self.state.describe() | self.measure()
 
     def close(self) -> None:
-        self._mailbox = AdapterReader()
+        self._adapter_reader = AdapterReader()
         super().close()
 
     def before_request(self, requests: Sequence[Any] = ()) -> None:
+        """Prepare the requests' inputs, activate their adapters, and drop graphs and embeddings that are stale."""
         for request in requests:
             self._prepare(request.prompt if isinstance(request.prompt, dict) else {}, request.sampling_params)
         stack = self._pinned or self.state.resolve(self._selected, None)
@@ -166,9 +172,9 @@ class OmniWorker(Worker):
         self.resume_offloading()  # if new weights were waiting on the host
         self._release_graphs_unless((stack, self.lora_addresses))
         encoders = self.encoder_key(stack, _DENOISERS)
-        if encoders != self._encoders:
+        if encoders != self._encoder_key:
             self._runner.clear_prompt_embed_cache()
-            self._encoders = encoders
+            self._encoder_key = encoders
 
     def set_depth(self, depth: SleepDepth) -> None:
         """Sleep or wake. vLLM-Omni's offloaders keep weights to themselves, so they are off during a sleep."""
@@ -181,6 +187,7 @@ class OmniWorker(Worker):
             self.resume_offloading()
 
     def resume_offloading(self) -> None:
+        """Turn vLLM-Omni's offloader back on, unless the weights are asleep."""
         offloader = self._runner.offload_backend
         if offloader and not offloader.enabled and not self.sleeper.asleep:
             self.sleeper.close()  # the offloader is about to move the weights, so the next sleep starts afresh
@@ -195,22 +202,29 @@ class OmniWorker(Worker):
         return outline_of(self._runner.pipeline, self._runner.od_config)
 
     def _prepare(self, prompt: dict[str, Any], parameters: Any) -> None:
-        """Embeddings travel on the host, and vLLM-Omni's pipelines use them where and as they find them."""
-        prompt |= {name: one.to(self.device) for name, one in prompt.items() if isinstance(one, torch.Tensor)}
+        """Adjust a request in place before the pipeline sees it.
+
+        Embeddings travel on the host, and vLLM-Omni's pipelines neither move nor cast them.
+        """
+        prompt |= {name: value.to(self.device) for name, value in prompt.items() if isinstance(value, torch.Tensor)}
         if order_in(parameters):
             self._overrides = self._overrides or Overrides(self._runner.pipeline)
             dtype = self._runner.od_config.dtype
-            prompt |= {name: one.to(dtype) for name, one in prompt.items() if name.endswith("_embeds")}
+            prompt |= {name: value.to(dtype) for name, value in prompt.items() if name.endswith("_embeds")}
         if self._solver:  # Wan would take the last request's
             parameters.extra_args = {"sample_solver": self._solver, **(parameters.extra_args or {})}
 
     def _release_graphs_unless(self, captured: object) -> None:
-        """A graph runs no hook and keeps its addresses, so it must not outlive a sleep or any update."""
+        """Release the CUDA graphs unless they were recorded for `captured`. None always releases them.
+
+        A graph runs no hook and keeps its addresses, so it must not outlive a sleep or any update.
+        """
         if captured is None or captured != self._captured:
             self._runner.release_captured_graphs()
         self._captured = captured
 
     def _suspend_offloading(self) -> None:
-        if (offloader := self._runner.offload_backend) and offloader.enabled:
+        offloader = self._runner.offload_backend
+        if offloader and offloader.enabled:
             self._release_graphs_unless(None)
             offloader.disable()

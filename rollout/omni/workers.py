@@ -25,7 +25,10 @@ _EXECUTORS: "weakref.WeakKeyDictionary[Any, RanksExecutor]" = weakref.WeakKeyDic
 
 @brief_errors
 class Workers:
-    """For an `Omni` made with `worker_extension_cls=WORKER_EXTENSION`. Requests use "policy" once it is pushed."""
+    """An engine's methods on `omni`, an `Omni` made with `worker_extension_cls=WORKER_EXTENSION`.
+
+    Its own requests use the adapter "policy" once that is pushed.
+    """
 
     def __init__(self, omni: Any) -> None:
         self._omni = omni  # the executor does not keep it alive
@@ -34,15 +37,21 @@ class Workers:
     def generate(
         self, request: Request, *, samples: Sequence[int] | None = None, max_batch_size: int | None = None
     ) -> Rollout:
-        """Sample as `Engine.generate` does, under the request's own adapter. What `select` chose stays chosen."""
-        call, size = GenerateCall.of(request, samples), request.group_size
+        """Sample `request` as `Engine.generate` does, under its own adapter. What `select` chose stays chosen.
+
+        `samples` picks some of the request's samples. `max_batch_size` limits how many run at once.
+        """
+        call = GenerateCall.of(request, samples)
+        size = request.group_size
         if max_batch_size is not None:
             check_int("max_batch_size", max_batch_size, 1)
-        work, start = [], 0
+        work = []
+        start = 0
         for batch in batches(call.samples, max_batch_size, lambda sample: sample // size):
             work.append([BatchRows(call.ticket.call, start, batch, size)])
             start += len(batch)
-        executor, control = self._executor, Control({call.ticket.call}, set())
+        executor = self._executor
+        control = Control({call.ticket.call}, set())
         with executor.lock:
             stack = executor.state.resolve(request.scales, request.min_version)
             prepared = executor.prepare(request, Share(call.ticket, call.samples, len(call.samples), stack), control)
@@ -54,33 +63,44 @@ class Workers:
         return Rollout.concat([part for part in parts if part is not None])
 
     def update_lora(self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float = TIMEOUT) -> Receipt:
-        """Push an adapter. Every rank verifies it and keeps its own shard. If one refuses, none changes."""
+        """Push an adapter. Every rank verifies it and keeps its own shard. If one refuses, none changes.
+
+        `rewind` allows a version older than the one being served. The bytes of `update` have `timeout` seconds to come.
+        """
         check_flags(rewind=rewind)
-        return self._take(checked_adapter(update).fetched(timeout), rewind)
+        return self._push(checked_adapter(update).fetched(timeout), rewind)
 
     def update_weights(
         self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float = TIMEOUT
     ) -> Receipt:
-        """Push other weights, to all the ranks or none. Each bucket has `timeout` seconds to come.
+        """Push weights that are not LoRA, to all the ranks or none.
 
-        The ranks read them from a temporary file, which lasts for this call.
+        `rewind` allows an older version. Each bucket of `update` has `timeout` seconds to come. The ranks read the
+        buckets from a temporary file, which lasts for this call.
         """
         check_flags(rewind=rewind)
-        return self._take(checked_weights(update).fetched(timeout), rewind)
+        return self._push(checked_weights(update).fetched(timeout), rewind)
 
     def remove_lora(self, name: str) -> None:
-        """Drop an adapter on every rank."""
+        """Drop the adapter called `name` on every rank."""
         with self._executor.lock:
             self._executor.remove(name)
 
     def select(
         self, name: str | Mapping[str, float] | None, scale: float = 1.0, *, min_version: int | None = None
     ) -> Receipt | None:
-        """Choose an adapter or a stack for the requests that follow. Returns the last, or None for the base model."""
+        """Choose the adapters for the `Omni`'s own requests. Return the last one's receipt, or None if there is none.
+
+        `name` is an adapter's name, a stack as a mapping of names to scales, or None for the base model. `scale` and
+        `min_version` are as a request's `lora_scale` and `min_version`.
+        """
         return self._executor.call(OmniWorker.select, check_scales(name, check_float("scale", scale)), min_version)[0]
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
-        """Sleep as `Engine.sleep` does, on all the ranks or none."""
+        """Free the weights' device memory, and at `level` 2 their host memory too, on all the ranks or none.
+
+        `release_lora` also frees the adapters' device memory.
+        """
         check_flags(release_lora=release_lora)
         self._executor.sleep(check_choice("the sleep level", level, (1, 2)), release_lora)
 
@@ -92,6 +112,6 @@ class Workers:
         """Return an engine's status, with bytes summed over the ranks and each one's own under "ranks"."""
         return self._executor.status()
 
-    def _take(self, update: Update | WeightsUpdate, rewind: bool) -> Receipt:
+    def _push(self, update: Update | WeightsUpdate, rewind: bool) -> Receipt:
         with self._executor.lock:
             return take_update_here(self._executor, update, rewind=rewind).receipt

@@ -1,6 +1,7 @@
 """Where an update's tensors go on one rank, by the model's own `load_weights`, and writing them there."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -36,11 +37,15 @@ class Read(NamedTuple):
 
 
 class LoadPlan:
-    """Raises `UpdateError` for what this rank can tell alone. `check` needs all the ranks' `reads`."""
+    """The writes that an update makes on one rank.
+
+    Making one raises `UpdateError` for what this rank can tell alone. `check` needs all the ranks' `reads`.
+    """
 
     def __init__(self, manifest: WeightsManifest, pipeline: nn.Module, earlier: Claims) -> None:
         self.manifest = manifest
-        self._components, self._denoiser = components_of(pipeline), next(iter(denoisers_of(pipeline)))
+        self._components = components_of(pipeline)
+        self._denoiser = next(iter(denoisers_of(pipeline)))
         refuse_unplaced(manifest, self._components, self._denoiser)
         self._shadow = Shadow(pipeline)
         self._faults: list[str] = []
@@ -55,8 +60,9 @@ class LoadPlan:
         refuse(manifest, self._faults)
 
     def reads(self) -> set[Read]:
+        """Return the parts of the update's tensors that this rank takes."""
         reads = set()
-        for write in (write for writes in self.writes.values() for write in writes):
+        for write in itertools.chain.from_iterable(self.writes.values()):
             for window in write.source.lineage():
                 whole = str(getattr(window.origin, "operation", "")), tuple(window.origin.shape)
                 part = window.shape, window.stride, window.offset
@@ -64,7 +70,7 @@ class LoadPlan:
         return reads
 
     def check(self, reads: Iterable[Collection[Read]]) -> None:
-        """Between them the ranks must take all of each tensor. A loader passes over names and rows that it lacks."""
+        """Refuse a tensor unless the ranks between them take all of it. A loader skips names and rows that it lacks."""
         taken: dict[str, dict[Any, int]] = defaultdict(lambda: defaultdict(int))
         for read in set().union(*reads):
             taken[read.name][read.whole] += read.numel
@@ -87,12 +93,16 @@ class LoadPlan:
     def _one_for_each_name(self) -> list[Entry]:
         first: dict[str, Entry] = {}
         for entry, name in self._names.items():
-            if fault := conflict(entry, first.setdefault(name, entry)):
+            fault = conflict(entry, first.setdefault(name, entry))
+            if fault:
                 self._faults.append(f"{entry.full_name}: {fault}")
         return list(first.values())
 
     def _trace_or_blame(self, entries: Sequence[Entry]) -> list[Write]:
-        """A loader stops at its first fault and need not name it, so halves are tried until a message is full."""
+        """Return the entries' writes, or else record which entries are at fault.
+
+        A loader stops at its first fault and need not name it, so halves are tried until a message is full.
+        """
         try:
             return self._trace(entries)
         except Exception as error:
@@ -122,13 +132,15 @@ class LoadPlan:
         return trace.writes
 
     def _claims_with(self, earlier: Claims) -> Claims:
-        """A sum of updates keeps the newest of each name, so no value may go by two."""
+        """Add this update's claims. A sum of updates keeps the newest of each name, so no value may have two names."""
         claims = {name: set(claimed) for name, claimed in earlier.items()}
         for target, writes in self.writes.items():
             claimed = claims.setdefault(target.name, set())
             for write in writes:
-                name, span = " and ".join(map(self._names.__getitem__, write.source.entries())), write.into.span
-                if other := next(_overlapping(claimed, name, span), None):
+                name = " and ".join(self._names[entry] for entry in write.source.entries())
+                span = write.into.span
+                other = next(_overlapping(claimed, name, span), None)
+                if other:
                     self._faults.append(f"{name}: it sets the same values as {other}; keep to one of these names")
                 claimed.add((name, span))
         return claims
@@ -149,18 +161,20 @@ def _overlapping(claimed: Iterable[tuple[str, range]], name: str, span: range) -
 
 
 def stage(plan: LoadPlan, buckets: Sequence[Bucket], sleeper: Sleeper) -> StagedWeights:
-    """Nothing that serves is touched."""
-    manifest, reader = plan.manifest, Reader(plan.manifest, buckets)
+    """Make the plan's writes in a new host copy. Nothing that serves is touched."""
+    manifest = plan.manifest
+    reader = Reader(manifest, buckets)
     for tied in set(manifest.entries) - set(plan.loaded):  # any of them may be the one that is kept for late joiners
         reader.verify(tied)
-    writes = {id(target.tensor): its for target, its in plan.writes.items()}
+    writes = {id(target.tensor): target_writes for target, target_writes in plan.writes.items()}
     read = functools.lru_cache(1)(reader.tensor)
     digests = {}
 
     def values(tensor: torch.Tensor) -> Iterator[np.ndarray]:
-        new = _start_of(tensor, writes[id(tensor)])
+        new = _host_tensor_for(tensor, writes[id(tensor)])
         for into, source in writes[id(tensor)]:
-            given, written = source.values(read), into.over(new)
+            given = source.values(read)
+            written = into.over(new)
             written.copy_(given.reshape(into.shape))
             is_verified = isinstance(source.origin, Entry) and given.dtype == new.dtype
             if not is_verified and not all(bound.isfinite() for bound in written.aminmax()):
@@ -175,8 +189,8 @@ def stage(plan: LoadPlan, buckets: Sequence[Bucket], sleeper: Sleeper) -> Staged
     return StagedWeights(manifest.receipt, plan.names, replacement, digests)
 
 
-def _start_of(tensor: torch.Tensor, writes: Sequence[Write]) -> torch.Tensor:
-    """Its old values where any are to stay, as when an update has one member of a packed layer."""
+def _host_tensor_for(tensor: torch.Tensor, writes: Sequence[Write]) -> torch.Tensor:
+    """Return a tensor to write into. It has the old values if any stay, as when a packed layer gets only one member."""
     new = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     end = 0
     for into in sorted((write.into for write in writes), key=lambda window: window.offset):

@@ -14,19 +14,21 @@ from weightsync.weights.binding import QUANTISED
 
 
 class Shadow:
+    """A model's copy on the meta device, as `model`, and the real tensors behind its own, as `targets`."""
+
     def __init__(self, model: nn.Module) -> None:
         self.targets: list[tuple[Tensor, TargetTensor]] = []  # each meta tensor, and what it stands for
         self._modules: dict[nn.Module, nn.Module] = {}
         self._tensors: dict[object, Tensor] = {}
-        self.model: Any = self._module(model, "", None)
+        self.model: Any = self._copy_module(model, "", None)
 
     def first_names(self) -> dict[str, str]:
-        """For each parameter's name. A tied one has several, of which a loader may know only the first."""
+        """Map each parameter's name to its first. A tied one has several, of which a loader may know only the first."""
         first: dict[int, str] = {}
         named = self.model.named_parameters(remove_duplicate=False)
         return {name: first.setdefault(id(parameter), name) for name, parameter in named}
 
-    def _module(self, module: nn.Module, path: str, refusal: str | None) -> nn.Module:
+    def _copy_module(self, module: nn.Module, path: str, refusal: str | None) -> nn.Module:
         if module in self._modules:
             return self._modules[module]
         twin = self._modules[module] = object.__new__(type(module))
@@ -37,12 +39,11 @@ class Shadow:
         if is_quantised(module, "weight"):
             refusal = QUANTISED
         for table in ("_parameters", "_buffers"):
-            fields[table] = {
-                name: None
-                if tensor is None
-                else self._tensor(tensor, joined(path, name), refusal or _why(module, name))
-                for name, tensor in getattr(module, table).items()
-            }
+            fields[table] = dict.fromkeys(getattr(module, table))
+            for name, tensor in getattr(module, table).items():
+                if tensor is not None:
+                    why = refusal or _why_not_replaceable(module, name)
+                    fields[table][name] = self._meta_tensor(tensor, joined(path, name), why)
         if refusal == QUANTISED and not hasattr(module, "weight"):  # its codes have another name
             fields["_parameters"]["weight"] = _refusing(torch.empty(0, device="meta"), QUANTISED)
         fields["_modules"] = dict(module._modules)  # its own, even if the model's table is a subclass of dict
@@ -50,10 +51,10 @@ class Shadow:
         for name, child in module._modules.items():
             if child is not None:
                 why = experts.refusal(stacked=False) if experts and child is experts.module else None
-                fields["_modules"][name] = self._module(child, joined(path, name), why)
+                fields["_modules"][name] = self._copy_module(child, joined(path, name), why)
         return twin
 
-    def _tensor(self, tensor: Tensor, name: str, refusal: str | None) -> Tensor:
+    def _meta_tensor(self, tensor: Tensor, name: str, refusal: str | None) -> Tensor:
         identity: object = id(tensor)
         if not refusal:  # two objects over the same memory are tied too
             identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -69,8 +70,8 @@ class Shadow:
         return self._tensors[identity]
 
 
-def _why(module: nn.Module, name: str) -> str | None:
-    """Why this tensor cannot be replaced, if so."""
+def _why_not_replaceable(module: nn.Module, name: str) -> str | None:
+    """Return why this tensor cannot be replaced, or None if it can."""
     tensor = getattr(module, name)
     if hasattr(tensor, "_local_tensor"):
         return "HSDP shards it on the engine, which is not supported; use tensor parallelism"
@@ -82,7 +83,7 @@ def _why(module: nn.Module, name: str) -> str | None:
 
 
 def _refusing(meta: Tensor, why: str) -> nn.Parameter:
-    """A quantised layer's own loader would fail on shapes, or keep the tensor for later."""
+    """Return a parameter whose loader refuses. A quantised layer's own would fail on shapes, or keep the tensor."""
 
     def refuse(*_: object, **__: object) -> NoReturn:
         raise UnsupportedWrite(why)

@@ -23,7 +23,7 @@ _FILLS = (aten.fill_, aten.zero_)
 
 
 class UnsupportedWrite(Exception):
-    """Why a tensor cannot be taken."""
+    """A tensor cannot be loaded, for the reason given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,9 @@ class Computed:
 
 @dataclass(frozen=True)
 class Window:
-    origin: Any  # an Entry, a Target or a Computed
+    """A strided view of a storage, which stands for a tensor."""
+
+    origin: Any  # an Entry, a TargetTensor or a Computed
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -59,15 +61,16 @@ class Window:
 
     @property
     def span(self) -> range:
-        """From its first element to its last."""
+        """The offsets from its first element to its last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
         return range(self.offset, self.offset + last + 1)
 
     def over(self, whole: Tensor) -> Tensor:
+        """Return this view of a real tensor."""
         return whole.as_strided(self.shape, self.stride, self.offset)
 
     def lineage(self) -> Iterator["Window"]:
-        """Itself, and all that it is computed from."""
+        """Yield this window, and all that it is computed from."""
         yield self
         if isinstance(self.origin, Computed):
             for argument in tree_leaves(self.origin.arguments):
@@ -75,9 +78,11 @@ class Window:
                     yield from argument.lineage()
 
     def entries(self) -> list[Entry]:
-        return list(dict.fromkeys(one.origin for one in self.lineage() if isinstance(one.origin, Entry)))
+        """Return the update's tensors that this window comes from."""
+        return list(dict.fromkeys(window.origin for window in self.lineage() if isinstance(window.origin, Entry)))
 
     def values(self, read: Callable[[Entry], Tensor]) -> Tensor:
+        """Compute the real values, given a function that reads the update's tensors."""
         origin = self.origin
         if isinstance(origin, Entry):
             return self.over(read(origin))
@@ -89,12 +94,14 @@ class Window:
 
 
 class Write(NamedTuple):
+    """A copy into one of the model's tensors."""
+
     into: Window
     source: Window
 
 
 class Trace(TorchDispatchMode):
-    """Inside it no real tensor is written to, and nothing is made on a device."""
+    """A recorder of a loader's writes. Inside it no real tensor is written to, and nothing is made on a device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,18 +109,20 @@ class Trace(TorchDispatchMode):
         self._origins: dict[StorageWeakRef, tuple[Any, torch.dtype]] = {}
 
     def know(self, meta: Tensor, origin: Entry | TargetTensor | Computed) -> Tensor:
+        """Record what a meta tensor's storage stands for, and return the tensor."""
         self._origins[StorageWeakRef(meta.untyped_storage())] = origin, meta.dtype
         return meta
 
     def stand_in(self, entry: Entry) -> Tensor:
+        """Return a meta tensor that stands for one of the update's."""
         return self.know(torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device="meta"), entry)
 
     def check_nothing_kept(self) -> None:
-        """Once the loader has returned. What it still holds, as an attribute or as `.data`, would not be replaced."""
-        made = [storage for storage, (origin, _) in self._origins.items() if not isinstance(origin, TargetTensor)]
-        if not all(storage.expired() for storage in made):
+        """Refuse a loader that has kept a tensor, as an attribute or as `.data`, since that would not be replaced."""
+        temporary = [storage for storage, (origin, _) in self._origins.items() if not isinstance(origin, TargetTensor)]
+        if not all(storage.expired() for storage in temporary):
             gc.collect()
-        if not all(storage.expired() for storage in made):
+        if not all(storage.expired() for storage in temporary):
             raise UnsupportedWrite(
                 "the model's load_weights keeps it, or a tensor made from it, other than by copying it in"
             )
@@ -123,15 +132,15 @@ class Trace(TorchDispatchMode):
         if func._schema.is_mutable:
             self._write(func, args)
             return args[0]
-        metas = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor) and one.is_meta]
+        metas = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_meta]
         on_host = kwargs | {"device": torch.device("cpu")} if "device" in kwargs else kwargs
         if not metas and str(kwargs.get("device", "cpu")) == "cpu":
             return func(*args, **kwargs)
         result = func(*args, **(kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs))
-        for place, one in enumerate(tree_leaves(result)):
-            if isinstance(one, Tensor) and StorageWeakRef(one.untyped_storage()) not in self._origins:
+        for place, leaf in enumerate(tree_leaves(result)):
+            if isinstance(leaf, Tensor) and StorageWeakRef(leaf.untyped_storage()) not in self._origins:
                 arguments = tree_map_only(Tensor, self._operand, (args, on_host))
-                self.know(one, Computed(func, arguments, place, tuple(one.shape), one.stride()))
+                self.know(leaf, Computed(func, arguments, place, tuple(leaf.shape), leaf.stride()))
         return result
 
     def _write(self, func: Any, args: Any) -> None:
