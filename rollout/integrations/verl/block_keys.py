@@ -1,4 +1,4 @@
-"""Lets VeRL-Omni collect its LoRA under PEFT 0.21 and later. This file alone leans on VeRL-Omni's internals.
+"""A patch that lets VeRL-Omni collect its LoRA under PEFT 0.21 and later. It alone uses VeRL-Omni's internals.
 
 With FSDP2 or `layered_summon` it asks PEFT for the adapter's part of one block's state dict, whose keys start at that
 block. PEFT used to pick keys by name. It now picks them by their path from the model's root, and so finds none.
@@ -17,7 +17,7 @@ _COLLECTOR = "verl_omni.utils.fsdp_utils"
 
 
 def mend_collector() -> None:
-    """In this process, if it has VeRL-Omni's collector. PEFT itself stays as it is."""
+    """Patch VeRL-Omni's collector, if this process has imported it. PEFT itself stays as it is."""
     collector: Any = sys.modules.get(_COLLECTOR)
     select = getattr(collector, "get_peft_model_state_dict", None)
     if select is not None and getattr(select, "func", None) is not _adapter_state:
@@ -27,13 +27,14 @@ def mend_collector() -> None:
 def _adapter_state(
     select: Callable[..., StateDict], model: Any, state_dict: StateDict | None = None, adapter_name: str = "default"
 ) -> StateDict:
-    """PEFT's answer, unless that is nothing."""
-    if (found := select(model, state_dict=state_dict, adapter_name=adapter_name)) or state_dict is None:
-        return found
+    """Return the tensors that PEFT selects, or if there are none, the adapter's tensors by their names."""
+    selected = select(model, state_dict=state_dict, adapter_name=adapter_name)
+    if selected or state_dict is None:
+        return selected
     by_name = {}
     for key, tensor in state_dict.items():
         parts = key.split(".")
-        for at, part in enumerate(parts[:-1]):
-            if part.startswith("lora_") and parts[at + 1] == adapter_name:
-                by_name[".".join(parts[: at + 1] + parts[at + 2 :])] = tensor
+        for index, part in enumerate(parts[:-1]):
+            if part.startswith("lora_") and parts[index + 1] == adapter_name:
+                by_name[".".join(parts[: index + 1] + parts[index + 2 :])] = tensor
     return by_name

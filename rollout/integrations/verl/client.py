@@ -1,7 +1,8 @@
 """The engine as each of verl's ranks sees it: sleep, wake and pushes for the replica on the same card.
 
-So the digest is taken where the weights were trained, and a server that has died is an error: the sender, which has no
-timeout, never waits for it. The sender blocks its event loop, hence a thread.
+The rank itself receives what verl sends. So the digest is taken where the weights were trained, and a server that has
+died is an error: the sender, which has no timeout, never waits for it. The sender blocks its event loop, so the
+receiver runs in a thread.
 """
 
 import asyncio
@@ -28,12 +29,96 @@ from weightsync import Receipt, UpdateError, pack
 Tensors = dict[str, Tensor]
 
 
-def new_address() -> str:
-    """For one transfer. It is within the process, so it makes no file and no other job can have it."""
+class Client(BaseRollout):
+    """A rank's handle on its replica.
+
+    VeRL-Omni pushes with `zmq_handle`, `use_shm` and `_execute_method`, and verl with `update_weights`.
+    """
+
+    use_shm = True  # both ends hold the adapter on the host, so CUDA IPC would only take a bucket of the card's memory
+
+    def __init__(self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1) -> None:
+        super().__init__(config, model_config, device_mesh)
+        self._options = Options.read(self.config, self.model_config)
+        self.replica_rank = int(os.environ["RANK"]) if replica_rank == -1 else replica_rank
+        self.is_leader_rank = True
+        self.zmq_handle = _new_address()
+        self._latest: Receipt | None = None
+        block_keys.mend_collector()
+
+    async def resume(self, tags: list[str]) -> None:
+        await self._server().wake_up.remote()
+
+    async def release(self) -> None:
+        await self._server().sleep.remote()
+
+    async def update_weights(
+        self,
+        weights: Any,
+        global_steps: int | None = None,
+        peft_config: Mapping[str, Any] | None = None,
+        base_sync_done: bool = True,
+        wire_format: str = "named_tensors",
+    ) -> None:
+        """Push the adapter in `weights`, which yields (name, tensor) and may be asynchronous.
+
+        A checkpoint engine gives no `peft_config`, as it sends that to the server beforehand.
+        """
+        if wire_format != "named_tensors" or not base_sync_done:
+            raise UpdateError(f"{NAME} takes whole adapters, not base weights or deltas")
+        tensors = {}
+        async for name, tensor in ensure_async_iterator(weights):
+            tensors[name] = _host_copy(tensor, self._options.dtype)
+        await self._push(tensors, peft_config or await self._server().announced_config.remote(), global_steps)
+
+    async def _execute_method(self, method: str, non_block: bool = False, *, kwargs: Mapping[str, Any]) -> Any:
+        """Begin to receive a push. The caller then sends the tensors to `zmq_handle`, and awaits what this returns."""
+        if method != "update_weights_from_ipc" or not non_block:
+            raise NotImplementedError(f"{NAME} runs only update_weights_from_ipc with non_block=True, not {method}")
+        match = re.match(r"step-(\d+)-", kwargs.get("zmq_update_id") or "")  # all that it says of the step
+        arriving = _receive(self.zmq_handle, self._options.dtype)
+        step = int(match[1]) if match else None
+        return asyncio.ensure_future(self._push_on_arrival(arriving, kwargs.get("peft_config"), step))
+
+    async def _push_on_arrival(
+        self, arriving: concurrent.futures.Future, peft_config: Mapping[str, Any] | None, step: int | None
+    ) -> None:
+        try:
+            tensors = await asyncio.wrap_future(arriving)
+        finally:
+            self.zmq_handle = _new_address()
+        await self._push(tensors, peft_config, step)
+
+    async def _push(self, tensors: Tensors, peft_config: Mapping[str, Any] | None, step: int | None) -> None:
+        """Push the tensors as an adapter, whose version counts changes of the weights.
+
+        verl's step cannot be the version: it may push twice in one, around an update.
+        """
+        if not tensors:
+            raise UpdateError(
+                "the trainer pushed no tensors. Check that model.target_modules names layers under "
+                "model.fsdp_layer_prefixes; see docs/verl.md"
+            )
+        if not peft_config:
+            raise UpdateError(f"the push has no PEFT config: {NAME} takes adapters, not whole weights")
+        adapter = from_trainer(tensors, peft_config)
+        version = 0
+        if self._latest is not None:
+            version = (self._latest.version or 0) + (adapter.digest != self._latest.digest)
+        update = pack(adapter, version=version)
+        self._latest = await self._server().push.remote(update, step, peft_config, list(adapter.ranks))
+
+    def _server(self) -> Any:
+        """Return the replica's server. It is looked up at each use, as it starts after the ranks."""
+        return ray.get_actor(server_name(self.replica_rank))
+
+
+def _new_address() -> str:
+    """Return an address for one transfer. It is in-process, so it makes no file and no other job can have it."""
     return f"inproc://lorasync-{uuid.uuid4().hex}"
 
 
-def receive(address: str, dtype: torch.dtype) -> concurrent.futures.Future[Tensors]:
+def _receive(address: str, dtype: torch.dtype) -> concurrent.futures.Future[Tensors]:
     """Begin to take what a `BucketedWeightSender` sends through shared memory."""
     from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
 
@@ -45,7 +130,7 @@ def receive(address: str, dtype: torch.dtype) -> concurrent.futures.Future[Tenso
 
     def keep(bucket: Iterable[tuple[str, Tensor]], *_: Any) -> None:
         try:
-            tensors.update((name, host_copy(tensor, dtype)) for name, tensor in bucket)
+            tensors.update((name, _host_copy(tensor, dtype)) for name, tensor in bucket)
         except Exception as error:  # raised from here, it would leave the sender waiting for ever
             errors.append(error.with_traceback(None))
 
@@ -64,82 +149,6 @@ def receive(address: str, dtype: torch.dtype) -> concurrent.futures.Future[Tenso
     return done
 
 
-def host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy, as verl fills the same bucket again. FSDP computes in `dtype`, whatever the adapter is stored in."""
+def _host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copy a tensor, as verl refills its bucket. FSDP computes in `dtype`, whatever the adapter is stored in."""
     return tensor.detach().to("cpu", dtype, copy=True)
-
-
-class Client(BaseRollout):
-    """VeRL-Omni pushes with `zmq_handle`, `use_shm` and `_execute_method`, and verl with `update_weights`."""
-
-    use_shm = True  # both ends hold the adapter on the host, so CUDA IPC would only take a bucket of the card's memory
-
-    def __init__(self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1) -> None:
-        super().__init__(config, model_config, device_mesh)
-        self._options = Options.read(self.config, self.model_config)
-        self.replica_rank = int(os.environ["RANK"]) if replica_rank == -1 else replica_rank
-        self.is_leader_rank = True
-        self.zmq_handle = new_address()
-        self._latest: Receipt | None = None
-        block_keys.mend_collector()
-
-    async def resume(self, tags: list[str]) -> None:
-        await self._server().wake_up.remote()
-
-    async def release(self) -> None:
-        await self._server().sleep.remote()
-
-    async def update_weights(
-        self,
-        weights: Any,
-        global_steps: int | None = None,
-        peft_config: Mapping[str, Any] | None = None,
-        base_sync_done: bool = True,
-        wire_format: str = "named_tensors",
-    ) -> None:
-        """`weights` yields (name, tensor), and may be asynchronous. A checkpoint engine sends its config beforehand."""
-        if wire_format != "named_tensors" or not base_sync_done:
-            raise UpdateError(f"{NAME} takes whole adapters, not base weights or deltas")
-        tensors = {}
-        async for name, tensor in ensure_async_iterator(weights):
-            tensors[name] = host_copy(tensor, self._options.dtype)
-        await self._push(tensors, peft_config or await self._server().announced_config.remote(), global_steps)
-
-    async def _execute_method(self, method: str, non_block: bool = False, *, kwargs: Mapping[str, Any]) -> Any:
-        """The caller then sends the tensors to `zmq_handle`, and awaits what this returns."""
-        if method != "update_weights_from_ipc" or not non_block:
-            raise NotImplementedError(f"{NAME} runs only update_weights_from_ipc with non_block=True, not {method}")
-        named = re.match(r"step-(\d+)-", kwargs.get("zmq_update_id") or "")  # all that it says of the step
-        arriving = receive(self.zmq_handle, self._options.dtype)
-        return asyncio.ensure_future(
-            self._push_on_arrival(arriving, kwargs.get("peft_config"), int(named[1]) if named else None)
-        )
-
-    async def _push_on_arrival(
-        self, arriving: concurrent.futures.Future, peft_config: Mapping[str, Any] | None, step: int | None
-    ) -> None:
-        try:
-            tensors = await asyncio.wrap_future(arriving)
-        finally:
-            self.zmq_handle = new_address()
-        await self._push(tensors, peft_config, step)
-
-    async def _push(self, tensors: Tensors, peft_config: Mapping[str, Any] | None, step: int | None) -> None:
-        """The version counts changes of the weights. verl's step cannot: it may push twice in one, around an update."""
-        if not tensors:
-            raise UpdateError(
-                "the trainer pushed no tensors. Check that model.target_modules names layers under "
-                "model.fsdp_layer_prefixes; see docs/verl.md"
-            )
-        if not peft_config:
-            raise UpdateError(f"the push has no PEFT config: {NAME} takes adapters, not whole weights")
-        adapter = from_trainer(tensors, peft_config)
-        version = 0
-        if self._latest is not None:
-            version = (self._latest.version or 0) + (adapter.digest != self._latest.digest)
-        update = pack(adapter, version=version)
-        self._latest = await self._server().push.remote(update, step, peft_config, list(adapter.ranks))
-
-    def _server(self) -> Any:
-        """Looked up at each use, as it starts after the ranks."""
-        return ray.get_actor(server_name(self.replica_rank))

@@ -39,6 +39,8 @@ _FIXED = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """What a server needs of VeRL-Omni's configuration."""
+
     folder: str  # on the node where they were read
     architecture: str
     dtype: torch.dtype
@@ -48,14 +50,15 @@ class Options:
 
     @classmethod
     def read(cls, rollout: Any, model: Any) -> Self:
-        """From the dataclasses of `actor_rollout_ref.rollout` and `.model`, or a `ValueError`."""
+        """Read the dataclasses of `actor_rollout_ref.rollout` and `.model`. A `ValueError` lists what is refused."""
         config = {"rollout": rollout, "model": model}
         sampling = {
             path: {**_at(config, f"{path}.pipeline", {}), **_at(config, f"{path}.algo", {})}
             for path in ("rollout", "rollout.val_kwargs")
         }
-        own = dict(_at(config, f"rollout.engine_kwargs.{NAME}", {}))
-        if refusals := [*_refusals(config), *_refused_kwargs(own), *_refused_sampling(sampling)]:
+        engine_kwargs = dict(_at(config, f"rollout.engine_kwargs.{NAME}", {}))
+        refusals = [*_refusals(config), *_refused_kwargs(engine_kwargs), *_refused_sampling(sampling)]
+        if refusals:
             listed = "".join(f"\n- actor_rollout_ref.{refusal}" for refusal in refusals)
             raise ValueError(f"the rollout engine {NAME} cannot honour this configuration:{listed}")
         return cls(
@@ -63,16 +66,18 @@ class Options:
             architecture=model.architecture,
             dtype=dtype_named(rollout.dtype),
             sleeps=bool(rollout.free_cache_engine and rollout.get("enable_sleep_mode", True)),
-            engine={"max_batch_size": min(rollout.max_num_seqs, _LARGEST_DEFAULT_BATCH), **own},
+            engine={"max_batch_size": min(rollout.max_num_seqs, _LARGEST_DEFAULT_BATCH), **engine_kwargs},
             sampling=sampling,
         )
 
 
 def _refusals(config: Mapping[str, Any]) -> Iterator[str]:
     for path, (wanted, reason) in _FIXED.items():
-        if (value := _at(config, path, wanted)) != wanted:
+        value = _at(config, path, wanted)
+        if value != wanted:
             yield f"{path}={value!s:.200}: {reason}. Set it to {'null' if wanted is None else wanted}"
-    if "dummy" in (load_format := _at(config, "rollout.load_format", "")):
+    load_format = _at(config, "rollout.load_format", "")
+    if "dummy" in load_format:
         yield f"rollout.load_format={load_format}: the engine loads its own base weights. Set it to safetensors"
     if _at(config, "model.lora_rank", 0) <= 0 and not _at(config, "model.lora_adapter_path"):
         yield "model.lora_rank=0: the engine takes adapters, not whole weights. Give it a rank"
@@ -84,8 +89,8 @@ def _refusals(config: Mapping[str, Any]) -> Iterator[str]:
         yield f"model.extra_tokenizers: SD3's encoders need the ids of {list(SD3_TOKENIZERS)}. Name both"
 
 
-def _refused_kwargs(own: Mapping[str, Any]) -> Iterator[str]:
-    for name in own:
+def _refused_kwargs(engine_kwargs: Mapping[str, Any]) -> Iterator[str]:
+    for name in engine_kwargs:
         if name not in _ENGINE_KWARGS:
             yield f"rollout.engine_kwargs.{NAME}.{name}: unknown. Choose from {list(_ENGINE_KWARGS)}"
 
@@ -99,8 +104,9 @@ def _refused_sampling(sampling: Mapping[str, Params]) -> Iterator[str]:
 
 
 def _at(config: Any, path: str, default: Any = None) -> Any:
-    """`default` where the value is null, or where this release has no such option."""
+    """Return the value at a dotted path, or `default` if it is null or this release has no such option."""
     for name in path.split("."):
-        if (config := config.get(name)) is None:
+        config = config.get(name)
+        if config is None:
             return default
     return config

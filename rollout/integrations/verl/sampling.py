@@ -37,7 +37,7 @@ class Output:
 
 
 def request_for(params: Params, **arguments: Any) -> Request:
-    """`arguments` are the family's. A `ValueError` names a parameter that cannot be honoured."""
+    """Make a request of the parameters and the family's `arguments`. A `ValueError` names what cannot be honoured."""
     for name, neutral in _NEUTRAL.items():
         if params.get(name) not in (None, neutral):
             raise ValueError(f"{name}={quoted(params[name])} is not supported; leave it at {neutral!r}")
@@ -46,8 +46,9 @@ def request_for(params: Params, **arguments: Any) -> Request:
     check_choice("sde_type", sde_type, _SDE_TYPES)
     sampler = _SDE_TYPES[sde_type]
     eta = check_float("noise_level", params.get("noise_level"))
-    if not 0 <= eta <= (most := sampler_named(sampler).max_eta):
-        raise ValueError(f"noise_level must be from 0 to {most:g} with sde_type={sde_type}, not {eta}")
+    max_eta = sampler_named(sampler).max_eta
+    if not 0 <= eta <= max_eta:
+        raise ValueError(f"noise_level must be from 0 to {max_eta:g} with sde_type={sde_type}, not {eta}")
     steps = check_int("num_inference_steps", params.get("num_inference_steps"), 1)
     seed = secrets.randbits(63) if params.get("seed") is None else check_int("seed", params["seed"])
     return Request(
@@ -62,27 +63,28 @@ def request_for(params: Params, **arguments: Any) -> Request:
     )
 
 
-def completed(one: Rollout, params: Params, labels: Mapping[str, Any]) -> Output:
-    """Each tensor is a copy, as a pickled view takes its whole batch along."""
-    if not one.finite.all():
-        raise ValueError(f"the sample has NaN or Inf, with version {one.version} of the adapter")
-    start, stop = one.windows[0]
+def completed(sample: Rollout, params: Params, labels: Mapping[str, Any]) -> Output:
+    """Return a finished sample's answer. Each tensor is a copy, as a pickled view takes its whole batch along."""
+    if not sample.finite.all():
+        raise ValueError(f"the sample has NaN or Inf, with version {sample.version} of the adapter")
+    start, stop = sample.windows[0]
     fields = {
-        "all_latents": one.latents[0].clone(),
-        "all_timesteps": torch.tensor(one.schedules[0].timesteps[start:stop], dtype=torch.float32),
+        "all_latents": sample.latents[0].clone(),
+        "all_timesteps": torch.tensor(sample.schedules[0].timesteps[start:stop], dtype=torch.float32),
     }
-    for name, embeds in one.conditioning[0].items():
+    for name, embeds in sample.conditioning[0].items():
         fields[name] = embeds.clone()
         if "pooled" not in name:
             fields[f"{name}_mask"] = torch.ones(len(embeds), dtype=torch.int64)
     if _output_type(params) == "both":
-        fields["latents_clean"] = one.final_latents[0].clone()
-    result = one.final_latents[0] if _output_type(params) == "latent" else one.media[0].permute(2, 0, 1)
-    log_probs = _log_probs(one) if params.get("logprobs") else None
+        fields["latents_clean"] = sample.final_latents[0].clone()
+    result = sample.final_latents[0] if _output_type(params) == "latent" else sample.media[0].permute(2, 0, 1)
+    log_probs = _log_probs(sample) if params.get("logprobs") else None
     return Output(result.clone(memory_format=torch.contiguous_format), log_probs, "completed", {**fields, **labels})
 
 
 def aborted(params: Params, labels: Mapping[str, Any]) -> Output:
+    """Return the empty answer of a call that was aborted."""
     dtype = torch.float32 if _output_type(params) == "latent" else torch.uint8
     return Output(torch.empty(0, dtype=dtype), None, "aborted", dict(labels))
 
@@ -92,7 +94,7 @@ def _output_type(params: Params) -> str:
 
 
 def _window(params: Params, steps: int, seed: int) -> tuple[int, int]:
-    """Drawn for each sample from its seed. With no size it is every step but the last."""
+    """Draw a sample's window from its seed. With no size it is every step but the last."""
     if params.get("sde_window_size") is None:
         return 0, steps - 1
     size = check_int("sde_window_size", params["sde_window_size"], 1)
@@ -109,10 +111,13 @@ def _window(params: Params, steps: int, seed: int) -> tuple[int, int]:
     return start, start + size
 
 
-def _log_probs(one: Rollout) -> Tensor:
-    """On the trainer's scale. It scores a CPS step as −mean((x′ − μ)²), where ours is the Gaussian's density."""
-    if one.samplers[0][0] != "cps":
-        return one.log_probs[0].clone()
-    stds = one.stds[0].double()
-    unnormalised = one.log_probs[0].double() + (stds * math.sqrt(2 * math.pi)).log()
+def _log_probs(sample: Rollout) -> Tensor:
+    """Return the log-probs on the trainer's scale.
+
+    It scores a CPS step as −mean((x′ − μ)²), where ours is the Gaussian's density.
+    """
+    if sample.samplers[0][0] != "cps":
+        return sample.log_probs[0].clone()
+    stds = sample.stds[0].double()
+    unnormalised = sample.log_probs[0].double() + (stds * math.sqrt(2 * math.pi)).log()
     return torch.where(stds > 0, 2 * stds**2 * unnormalised, 0).float()

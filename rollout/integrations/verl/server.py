@@ -20,45 +20,17 @@ from rollout.integrations.verl.token_ids import FAMILIES, SD3_TOKENIZERS, Ids, P
 from rollout.runtime.pending import Pending
 from weightsync import Receipt, Update, UpdateError
 
+_GRACE = "VERL_OMNI_ABORT_DRAIN_TIMEOUT_S"  # VeRL-Omni's own setting, and its default
+_GRACE_SECONDS = 120
 _SELECTORS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 _BLOCK = re.compile(r"^(transformer\.)?(transformer_blocks\.\d+\.)?")
 
 
-def check_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> None:
-    """Raise `UpdateError` if the paths `pushed` lack a layer that PEFT adapts under this config."""
-    if missing := missing_layers(transformer, peft_config, pushed):
-        targets = ",".join(sorted({_BLOCK.sub("", path) for path in pushed}))
-        raise UpdateError(
-            f"the push is refused: it has {len(pushed)} layers, and lacks {len(missing)} that its config trains, such "
-            f"as {missing[:3]}. With FSDP2 or layered_summon, VeRL-Omni sends only the layers inside the blocks. "
-            f"To train just those that it sent, set actor_rollout_ref.model.target_modules=[{targets}]"
-        )
-
-
-def missing_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> list[str]:
-    """The modules that PEFT adapts under this config, less those among the paths `pushed`."""
-    from peft import LoraConfig
-    from peft.tuners.tuners_utils import check_target_module_exists
-
-    selectors = {name: peft_config[name] for name in _SELECTORS if peft_config.get(name) is not None}
-    if not selectors.get("target_modules"):
-        return []
-    modules = dict(transformer.named_modules())
-    if selectors["target_modules"] == "all-linear":
-        selectors["target_modules"] = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    config = LoraConfig(**selectors)
-    present = {path.removeprefix("transformer.") for path in pushed}
-    if not present <= modules.keys():  # it is for another model, which the engine will say
-        return []
-    return [name for name in modules if name and name not in present and check_target_module_exists(config, name)]
-
-
-_GRACE = "VERL_OMNI_ABORT_DRAIN_TIMEOUT_S"  # VeRL-Omni's own setting, and its default
-_GRACE_SECONDS = 120
-
-
 class Server:
-    """Each call is one sample. The engine is batch-invariant, so calls share batches and none affects another."""
+    """A rollout server, to which each call is one sample.
+
+    The engine is batch-invariant, so calls share batches and none affects another.
+    """
 
     def __init__(self, options: Options, device: str) -> None:
         self._sleeps = options.sleeps
@@ -85,8 +57,10 @@ class Server:
         negative_extra_prompt_ids: Mapping[str, Ids] | None = None,
         **others: Any,
     ) -> Output:
+        """Sample one image from token ids. A call that is cancelled or rejected gets an answer that says "aborted"."""
         for name, value in others.items():
-            if value is not None and not (isinstance(value, list | dict | int) and not value):
+            is_empty = value is None or (isinstance(value, list | dict | int) and not value)
+            if not is_empty:
                 raise ValueError(f"{name} would be ignored: {NAME} samples images from token ids alone")
         prompt, negative = Prompt(prompt_ids, extra_prompt_ids), Prompt(negative_prompt_ids, negative_extra_prompt_ids)
         arguments = self._family.arguments(self._pipeline, prompt, negative, sampling_params)
@@ -99,14 +73,18 @@ class Server:
         answer = asyncio.ensure_future(pending)
         self._running[answer] = request_id, pending
         try:
-            one = await answer
+            sample = await answer
         except Cancelled:
             return sampling.aborted(sampling_params, {"global_steps": None})
         finally:
             pending.cancel()  # if the caller has gone
             del self._running[answer]
-        labels = {"global_steps": self._steps.get(one.version), "lora_version": one.version, "lora_digest": one.digest}
-        return sampling.completed(one, sampling_params, labels)
+        labels = {
+            "global_steps": self._steps.get(sample.version),
+            "lora_version": sample.version,
+            "lora_digest": sample.digest,
+        }
+        return sampling.completed(sample, sampling_params, labels)
 
     async def abort_all_requests(self, reject_request: bool = False) -> dict[str, Any]:
         """Give running calls the grace period, and cancel the rest. New ones wait, or with `reject_request` abort."""
@@ -129,7 +107,7 @@ class Server:
         self._stop_holding()
 
     async def sleep(self) -> None:
-        """Calls that an abort was holding are aborted, so that their clients try a replica that is awake."""
+        """Sleep, if so configured. Calls that an abort was holding are aborted, so that they try an awake replica."""
         if self._sleeps:
             self._stop_holding()
             await self._engine.submit.sleep()
@@ -147,19 +125,20 @@ class Server:
         return receipt
 
     async def collective_rpc(self, method: str, kwargs: Mapping[str, Any]) -> None:
-        """How VeRL-Omni gives a standalone replica the config of the tensors that it is about to broadcast."""
+        """Keep the config of the tensors that VeRL-Omni is about to broadcast to a standalone replica."""
         if method != "set_pending_lora_peft_config":
             raise NotImplementedError(f"{NAME} has no worker method {quoted(method)}")
         self._peft_config = kwargs["peft_config"]
 
     async def announced_config(self) -> Mapping[str, Any] | None:
+        """Return the config that `collective_rpc` was last given."""
         return self._peft_config
 
     async def status(self) -> dict[str, Any]:
         return self._engine.status()
 
     async def _cancel(self, calls: Mapping[asyncio.Future, tuple[str, Pending]]) -> list[str]:
-        """The ids of those that were cancelled in time. All have ended when it returns."""
+        """Cancel the calls and wait for all to end. Return the ids of those that were cancelled in time."""
         request_ids = [request_id for request_id, pending in calls.values() if pending.cancel()]
         if calls:
             await asyncio.wait(list(calls))
@@ -171,7 +150,7 @@ class Server:
             self._holding = None
 
     def _check_fits(self, path: str, params: Params) -> None:
-        """What only the model can refuse, such as a size."""
+        """Refuse parameters that only the model can judge, such as a size."""
         anything = Prompt([0], dict.fromkeys(SD3_TOKENIZERS, (0,)))
         try:
             arguments = self._family.arguments(self._pipeline, anything, anything, params)
@@ -179,3 +158,33 @@ class Server:
             self._family.schedule(self._pipeline, request.steps, self._family.settings(self._pipeline, request))
         except ValueError as error:
             raise ValueError(f"{NAME} cannot honour actor_rollout_ref.{path}.pipeline: {error}") from None
+
+
+def check_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> None:
+    """Raise `UpdateError` if the paths `pushed` lack a layer that PEFT adapts under this config."""
+    missing = missing_layers(transformer, peft_config, pushed)
+    if missing:
+        targets = ",".join(sorted({_BLOCK.sub("", path) for path in pushed}))
+        raise UpdateError(
+            f"the push is refused: it has {len(pushed)} layers, and lacks {len(missing)} that its config trains, such "
+            f"as {missing[:3]}. With FSDP2 or layered_summon, VeRL-Omni sends only the layers inside the blocks. "
+            f"To train just those that it sent, set actor_rollout_ref.model.target_modules=[{targets}]"
+        )
+
+
+def missing_layers(transformer: nn.Module, peft_config: Mapping[str, Any], pushed: Collection[str]) -> list[str]:
+    """Return the modules that PEFT adapts under this config, less those among the paths `pushed`."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    selectors = {name: peft_config[name] for name in _SELECTORS if peft_config.get(name) is not None}
+    if not selectors.get("target_modules"):
+        return []
+    modules = dict(transformer.named_modules())
+    if selectors["target_modules"] == "all-linear":
+        selectors["target_modules"] = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    config = LoraConfig(**selectors)
+    present = {path.removeprefix("transformer.") for path in pushed}
+    if not present <= modules.keys():  # it is for another model, which the engine will say
+        return []
+    return [name for name in modules if name and name not in present and check_target_module_exists(config, name)]

@@ -29,29 +29,34 @@ class Prompt(NamedTuple):
 
 
 class TokenFamily(Family):
+    """A family whose prompts are token ids."""
+
     @abstractmethod
     def arguments(self, pipeline: Any, prompt: Prompt, negative: Prompt, params: Mapping[str, Any]) -> dict[str, Any]:
-        """A request's `prompts`, `guidance_scale` and `inputs`, from VeRL-Omni's sampling parameters."""
+        """Return a request's `prompts`, `guidance_scale` and `inputs`, from VeRL-Omni's sampling parameters."""
 
 
 class QwenImageIds(QwenImage, TokenFamily):
+    """Qwen-Image, from ids that already include its system message."""
+
     name = "qwen-image-ids"
 
     def arguments(self, pipeline: Any, prompt: Prompt, negative: Prompt, params: Mapping[str, Any]) -> dict[str, Any]:
         inputs = {"max_sequence_length": params.get("max_sequence_length"), "true_cfg_scale": 1.0}
-        if (scale := params.get("true_cfg_scale") or 1.0) > 1:
+        scale = params.get("true_cfg_scale") or 1.0
+        if scale > 1:
             if negative.ids is None:
                 raise ValueError(f"true_cfg_scale={scale} needs a negative prompt: give the data set that column")
-            inputs |= {"true_cfg_scale": scale, "negative_prompt": _written("negative_prompt_ids", negative.ids)}
+            inputs |= {"true_cfg_scale": scale, "negative_prompt": _ids_as_text("negative_prompt_ids", negative.ids)}
         distilled = pipeline.transformer.config.guidance_embeds
         return {
-            "prompts": _written("prompt_ids", prompt.ids),
+            "prompts": _ids_as_text("prompt_ids", prompt.ids),
             "guidance_scale": params.get("guidance_scale") if distilled else None,
             "inputs": inputs,
         }
 
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
-        ids = _read(arguments["prompt"])
+        ids = _ids_from_text(arguments["prompt"])
         skipped = pipeline.prompt_template_encode_start_idx
         if len(ids) <= skipped:
             raise ValueError(
@@ -74,6 +79,8 @@ class QwenImageIds(QwenImage, TokenFamily):
 
 
 class Sd3Ids(Sd3, TokenFamily):
+    """SD3, from the ids of its CLIP and T5 tokenizers."""
+
     name = "sd3-ids"
 
     def arguments(self, pipeline: Any, prompt: Prompt, negative: Prompt, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,16 +97,19 @@ class Sd3Ids(Sd3, TokenFamily):
         states, pooled = [], []
         for suffix in ("", "_2"):
             encoder, tokenizer = getattr(pipeline, f"text_encoder{suffix}"), getattr(pipeline, f"tokenizer{suffix}")
-            ids = _fitted(_read(arguments["prompt"]), pipeline.tokenizer_max_length, tokenizer.pad_token_id)
+            ids = _ids_from_text(arguments["prompt"])
+            ids = _pad_or_cut(ids, pipeline.tokenizer_max_length, tokenizer.pad_token_id)
             encoded = encoder(_uploaded(ids, encoder, pipeline), output_hidden_states=True)
             states.append(encoded.hidden_states[-2])
             pooled.append(encoded.text_embeds)
         clip = torch.cat(states, dim=-1)
-        length, width = arguments["max_sequence_length"], pipeline.transformer.config.joint_attention_dim
+        length = arguments["max_sequence_length"]
+        width = pipeline.transformer.config.joint_attention_dim
         embeds = clip.new_zeros(1, clip.shape[1] + length, width)
         embeds[:, : clip.shape[1], : clip.shape[2]] = clip
-        if (t5 := pipeline.text_encoder_3) is not None:
-            ids = _fitted(_read(arguments["prompt_3"]), length, pipeline.tokenizer_3.pad_token_id)
+        t5 = pipeline.text_encoder_3
+        if t5 is not None:
+            ids = _pad_or_cut(_ids_from_text(arguments["prompt_3"]), length, pipeline.tokenizer_3.pad_token_id)
             embeds[:, clip.shape[1] :] = t5(_uploaded(ids, t5, pipeline)).last_hidden_state
         return {"prompt_embeds": embeds, "pooled_prompt_embeds": torch.cat(pooled, dim=-1)}
 
@@ -129,30 +139,32 @@ class _AtTimestep:
 
 def _by_encoder(name: str, prompt: Prompt) -> list[str]:
     extra = prompt.extra or {}
-    if missing := [tokenizer for tokenizer in SD3_TOKENIZERS if tokenizer not in extra]:
+    missing = [tokenizer for tokenizer in SD3_TOKENIZERS if tokenizer not in extra]
+    if missing:
         raise ValueError(f"{name} has no ids for {missing}; name those in actor_rollout_ref.model.extra_tokenizers")
-    return [_written(f"{name}[{tokenizer!r}]", extra[tokenizer]) for tokenizer in SD3_TOKENIZERS]
+    return [_ids_as_text(f"{name}[{tokenizer!r}]", extra[tokenizer]) for tokenizer in SD3_TOKENIZERS]
 
 
-def _written(name: str, ids: Any) -> str:
+def _ids_as_text(name: str, ids: Any) -> str:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
-    if not isinstance(listed, list | tuple) or not listed or not all(type(one) is int for one in listed):
+    if not isinstance(listed, list | tuple) or not listed or not all(type(token) is int for token in listed):
         raise ValueError(f"{name} must be a flat list of one or more token ids, not {quoted(ids)}")
     return " ".join(map(str, listed))
 
 
-def _read(written: str) -> list[int]:
-    return [int(one) for one in written.split()]
+def _ids_from_text(text: str) -> list[int]:
+    return [int(token) for token in text.split()]
 
 
-def _fitted(ids: list[int], length: int, padding: int) -> list[int]:
+def _pad_or_cut(ids: list[int], length: int, padding: int) -> list[int]:
     return (ids + [padding] * length)[:length]
 
 
 def _uploaded(ids: list[int], encoder: Any, pipeline: Any) -> Tensor:
-    """As a batch of one. They are checked here, as a bad index on a GPU ends the process's use of it."""
+    """Upload the ids as a batch of one. Check them first, as a bad index on a GPU ends the process's use of it."""
     size = encoder.get_input_embeddings().num_embeddings
-    if outside := [one for one in ids if not 0 <= one < size]:
+    outside = [token for token in ids if not 0 <= token < size]
+    if outside:
         raise ValueError(
             f"the token id {outside[0]} is not among the {size:,} of {type(encoder).__name__}; "
             "is the tokenizer this encoder's own?"
