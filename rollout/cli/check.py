@@ -20,7 +20,9 @@ from rollout.cli.outputs import numbered
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, dtype = _chosen_device(arguments.device), dtype_named(arguments.dtype)
+    """Run every check, and return 1 if any failed."""
+    device = _chosen_device(arguments.device)
+    dtype = dtype_named(arguments.dtype)
     sleep_dir = arguments.sleep_dir or Path(tempfile.gettempdir())
     _check_writable("--sleep-dir", sleep_dir)
     _check_writable("--output", arguments.output.parent)
@@ -61,15 +63,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _keep_earlier(path: Path) -> None:
-    """A second run often follows a failure, whose report is the one that is wanted."""
+    """Copy an earlier report aside. A second run often follows a failure, whose report is the one that is wanted."""
     if path.is_file() and path.stat().st_size:
-        kept = next(one for one in numbered(path, 1) if not one.exists())
+        kept = next(candidate for candidate in numbered(path, 1) if not candidate.exists())
         shutil.copy(path, kept)
         print(f"The earlier {path} is kept as {kept}")
 
 
 def _check_writable(option: str, folder: Path) -> None:
-    """Now, as a model takes long to load."""
+    """Refuse a folder that cannot be written, before a model has taken long to load."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

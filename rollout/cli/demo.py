@@ -18,45 +18,6 @@ from lora.formats.tensor_files import opened, write_whole
 from rollout.backends.diffusers.loading import default_device, load_pipeline
 from rollout.cli import pictures
 
-FORMAT = 1
-_ENTRY = "lorasync.demo"
-_ADAM = ("step", "exp_avg", "exp_avg_sq")  # stored for each weight, as "NUMBER.NAME", beside "NUMBER.weight"
-
-
-def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list[float]) -> None:
-    tensors = {}
-    for number, weight in enumerate(optimiser.param_groups[0]["params"]):
-        tensors[f"{number}.weight"] = weight.detach().cpu()
-        if state := optimiser.state[weight]:
-            tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
-    write_whole(path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True)
-
-
-def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
-    """Load the weights and the optimiser, and return the rewards so far: none, if there is no file."""
-    if not path.exists():
-        return []
-    weights = optimiser.param_groups[0]["params"]
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    try:
-        with opened(path) as file:
-            header = json.loads((file.metadata() or {})[_ENTRY])
-            if header["format"] != FORMAT:
-                raise ValueError(f"it has format version {header['format']}")
-            if header["model"] != model:
-                raise ValueError(f"it is a run on {header['model']}")
-            names = file.keys()
-            for key in names:
-                number, name = key.split(".")
-                state.setdefault(int(number), {})[name] = file.get_tensor(key).clone()
-        for number, weight in enumerate(weights):
-            weight.data.copy_(state[number].pop("weight"))
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise ValueError(f"cannot resume from {path}: {error}. Choose another --output") from None
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
-    return list(header["rewards"])
-
-
 STEPS = 4
 WINDOW = (0, 2)
 GROUP = 8
@@ -64,14 +25,14 @@ LEARNING_RATE = 3e-3
 TARGET_REDNESS = 0.25
 UNSEEN = rollout.Request(group_size=16, steps=STEPS, seed=-1, eta=0.0, window=(0, 0))
 
-
-def reward(media: torch.Tensor) -> torch.Tensor:
-    """0 for a grey picture, 1 at the target. Past it the reward falls again, or the best picture would be plain red."""
-    red, green, blue = (media.float() / 255).mean((1, 2)).unbind(-1)
-    return 1 - ((red - (green + blue) / 2) / TARGET_REDNESS - 1).abs()
+# The trainer's state, from which a run resumes.
+FORMAT = 1
+_ENTRY = "lorasync.demo"
+_ADAM = ("step", "exp_avg", "exp_avg_sq")  # stored for each weight, as "NUMBER.NAME", beside "NUMBER.weight"
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Train, resuming any run in the output folder, and write the adapter and pictures of what it learnt."""
     from peft import LoraConfig, get_peft_model
 
     output: Path = arguments.output
@@ -112,11 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     first, last = (reward(batch.media).mean().item() for batch in (before, after))
     lora.Adapter.from_peft(unet).save(output / "adapter")
     pictures.write_curve(output / "reward.png", rewards, first, last)
-    rows = [
-        (label, [pictures.picture(one) for one in batch.media[start : start + 8]])
-        for start in range(0, len(before), 8)
-        for label, batch in (("before", before), (f"after {len(rewards)} iterations, same seeds", after))
-    ]
+    rows = []
+    for start in range(0, len(before), 8):
+        for label, batch in (("before", before), (f"after {len(rewards)} iterations, same seeds", after)):
+            rows.append((label, [pictures.picture(sample) for sample in batch.media[start : start + 8]]))
     pictures.write_sheet(output / "before_after.png", [""] * 8, rows)
     print(f"Reward on {len(before)} unseen seeds: {first:+.3f} before, {last:+.3f} after")
     if gaps:
@@ -124,10 +84,19 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Wrote adapter/, reward.png and before_after.png to {output}")
 
 
+def reward(media: torch.Tensor) -> torch.Tensor:
+    """Score each picture's redness: 0 for grey, and 1 at the target.
+
+    Past the target the reward falls again, or the best picture would be plain red.
+    """
+    red, green, blue = (media.float() / 255).mean((1, 2)).unbind(-1)
+    return 1 - ((red - (green + blue) / 2) / TARGET_REDNESS - 1).abs()
+
+
 def _iterate(
     engine: rollout.EngineGroup, unet: Any, optimiser: torch.optim.Optimizer, version: int
 ) -> tuple[float, float, dict[str, float]]:
-    """One step from `version` to the next. Returns the mean reward, the log-probs' largest gap, and the times."""
+    """Train from `version` to the next. Return the mean reward, the log-probs' largest gap, and each phase's time."""
     seconds = {}
 
     @contextlib.contextmanager
@@ -166,3 +135,39 @@ def _iterate(
     with phase("wake"):
         engine.wake()
     return scores.mean().item(), gap, seconds
+
+
+def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list[float]) -> None:
+    """Write the trained weights, the optimiser's state and the rewards so far, atomically."""
+    tensors = {}
+    for number, weight in enumerate(optimiser.param_groups[0]["params"]):
+        tensors[f"{number}.weight"] = weight.detach().cpu()
+        state = optimiser.state[weight]
+        if state:
+            tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
+    write_whole(path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True)
+
+
+def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
+    """Load the weights and the optimiser, and return the rewards so far: none, if there is no file."""
+    if not path.exists():
+        return []
+    weights = optimiser.param_groups[0]["params"]
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    try:
+        with opened(path) as file:
+            header = json.loads((file.metadata() or {})[_ENTRY])
+            if header["format"] != FORMAT:
+                raise ValueError(f"it has format version {header['format']}")
+            if header["model"] != model:
+                raise ValueError(f"it is a run on {header['model']}")
+            names = file.keys()
+            for key in names:
+                number, name = key.split(".")
+                state.setdefault(int(number), {})[name] = file.get_tensor(key).clone()
+        for number, weight in enumerate(weights):
+            weight.data.copy_(state[number].pop("weight"))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"cannot resume from {path}: {error}. Choose another --output") from None
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    return list(header["rewards"])

@@ -27,7 +27,7 @@ _SHEET_ROWS = 32
 
 
 class _Sample(NamedTuple):
-    """Each has a seed to itself, so that its prompt and seed alone make it again."""
+    """One output to make. It has a seed to itself, so that its prompt and seed alone make it again."""
 
     name: str
     row: Row
@@ -54,14 +54,14 @@ def run(arguments: argparse.Namespace) -> None:
         if adapter:
             engine.update_lora(pack(adapter, version=0))
         sheet = []
-        made = _generated(engine, _samples(rows, arguments), list(variants.values()), arguments)
-        for number, (sample, rollouts) in enumerate(made):
-            for label, one in zip(variants, rollouts, strict=True):
-                path = pictures.write_media(one, output / f"{sample.name}{label}", arguments.fps)
+        results = _generated(engine, _samples(rows, arguments), list(variants.values()), arguments)
+        for number, (sample, rollouts) in enumerate(results):
+            for label, result in zip(variants, rollouts, strict=True):
+                path = pictures.write_media(result, output / f"{sample.name}{label}", arguments.fps)
                 print(json.dumps(_index_entry(path, sample)), file=index, flush=True)
                 progress.update()
             if arguments.compare:
-                sheet.append((sample.row, [pictures.picture(one.media[0]) for one in rollouts]))
+                sheet.append((sample.row, [pictures.picture(result.media[0]) for result in rollouts]))
                 if len(sheet) == _SHEET_ROWS or number == count - 1:
                     _write_sheet(output, number // _SHEET_ROWS, sheet, arguments.scale)
                     sheet = []
@@ -110,7 +110,7 @@ def _samples(rows: list[Row], arguments: argparse.Namespace) -> Iterator[_Sample
 
 
 def _batches(samples: Iterator[_Sample], size: int) -> Iterator[list[_Sample]]:
-    """Neighbours that can be one request. A list of images would be read as one prompt's, so those go alone."""
+    """Group neighbours that can be one request. A list of images would be read as one prompt's, so those go alone."""
 
     def kind(sample: _Sample) -> object:
         alone = sample.row.images or sample.row.prompt is None
@@ -122,7 +122,8 @@ def _batches(samples: Iterator[_Sample], size: int) -> Iterator[list[_Sample]]:
 
 
 def _request(batch: list[_Sample], arguments: argparse.Namespace) -> Request:
-    first, inputs = batch[0].row, dict(arguments.input)
+    first = batch[0].row
+    inputs = dict(arguments.input)
     for name, value in inputs.items():
         if name.endswith("image") and isinstance(value, str):  # such as mask_image
             inputs[name] = prompts.open_image(Path(value))
@@ -146,7 +147,7 @@ def _request(batch: list[_Sample], arguments: argparse.Namespace) -> Request:
 def _generated(
     engine: Engine, samples: Iterator[_Sample], adapters: list[str | None], arguments: argparse.Namespace
 ) -> Iterator[tuple[_Sample, list[Rollout]]]:
-    """Each sample, with its rollout under each adapter. Two batches' worth wait, so the engine can join short ones."""
+    """Yield each sample with its rollout under each adapter. Two batches' worth are queued, so short ones can join."""
     ahead = min(2 * arguments.batch_size, limits.QUEUE // 4)
     waiting: deque[tuple[_Sample, int, list[Pending[Rollout]]]] = deque()
 
@@ -164,7 +165,7 @@ def _generated(
 
 
 def _index_entry(path: Path, sample: _Sample) -> dict[str, Any]:
-    """It has a prompt file's fields, so the index can be given as one."""
+    """Return a file's line in the index. It has a prompt file's fields, so the index can be given as one."""
     entry: dict[str, Any] = {"file": path.name, "prompt": sample.row.prompt, "seed": sample.seed}
     if sample.row.negative_prompt is not None:
         entry["negative_prompt"] = sample.row.negative_prompt
@@ -176,8 +177,8 @@ def _index_entry(path: Path, sample: _Sample) -> dict[str, Any]:
 def _write_sheet(output: Path, page: int, entries: list[tuple[Row, list[Any]]], scale: float) -> None:
     inputs = max(len(row.images) for row, _ in entries)
     headings = ["input"] * inputs + ["base", f"adapter, scale {scale:g}"]
-    rows = [
-        (row.prompt or "", [*map(prompts.open_image, row.images), *[None] * (inputs - len(row.images)), *cells])
-        for row, cells in entries
-    ]
+    rows = []
+    for row, cells in entries:
+        blanks = [None] * (inputs - len(row.images))
+        rows.append((row.prompt or "", [*map(prompts.open_image, row.images), *blanks, *cells]))
     pictures.write_sheet(output / (f"compare-{page + 1}.png" if page else "compare.png"), headings, rows)

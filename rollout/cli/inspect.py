@@ -25,7 +25,8 @@ _LABELS = {
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if weights := _stored_weights(Path(os.path.abspath(arguments.adapter))):
+    weights = _stored_weights(Path(os.path.abspath(arguments.adapter)))
+    if weights:
         _show_weights(weights, arguments)
     elif any(Path(arguments.adapter).glob("weights/v*.json")):
         raise ValueError(f"{arguments.adapter} is a checkpoint_dir; name its folder weights, or an adapter's file")
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _stored_weights(path: Path) -> WeightsManifest | None:
+    """Return the manifest of the newest checkpoint of weights, if `path` is a folder of them."""
     store = WeightsCheckpoints(path.parent, keep=1)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "passing over the damaged checkpoint")
@@ -69,12 +71,14 @@ def _show_adapter(arguments: argparse.Namespace) -> None:
     width = max(map(len, ranks))
     for layer in layout_in(adapter).layers:
         line = f"{layer.path:<{width}}  rank {layer.rank:<4} scale {layer.scale:<8.4g}"
-        if labels := [label for role, label in _LABELS.items() if role in layer.shapes]:
+        labels = [label for role, label in _LABELS.items() if role in layer.shapes]
+        if labels:
             line += f"  ({', '.join(labels)})"
         if plan:
             line += f"  -> {', '.join(plan[layer.path]) or 'passed over'}"
         print(line.rstrip())
-    if idle := sum(not modules for modules in plan.values()):
+    idle = sum(not modules for modules in plan.values())
+    if idle:
         print(f"\n{len(plan) - idle} of {len(plan)} layers bind to {arguments.model}; the rest would have no effect")
     elif plan:
         print(f"\nAll {len(plan)} layers bind to {arguments.model}")
@@ -89,31 +93,27 @@ def _tally(values: Iterable[float]) -> str:
 
 
 def _skeleton(model: str) -> dict[str, Any]:
-    """The model's components without weights, so that even the largest takes seconds and no memory."""
+    """Build the model's components without weights, so that even the largest takes seconds and no memory."""
     import diffusers
     import transformers
     from accelerate import init_empty_weights
     from huggingface_hub import snapshot_download
 
-    folder = (
-        Path(model)
-        if Path(model).exists() or model.count("/") != 1
-        else Path(snapshot_download(model, allow_patterns="*.json"))
-    )
-    if (index := folder / "model_index.json").is_file():
+    folder = Path(model)
+    if not folder.exists() and model.count("/") == 1:
+        folder = Path(snapshot_download(model, allow_patterns="*.json"))
+    index, config = folder / "model_index.json", folder / "config.json"
+    if index.is_file():
         entries = json.loads(index.read_bytes())
-    elif (index := folder / "config.json").is_file():
-        entries = {"": ["diffusers", json.loads(index.read_bytes()).get("_class_name")]}
+    elif config.is_file():
+        entries = {"": ["diffusers", json.loads(config.read_bytes()).get("_class_name")]}
     else:
         raise ValueError(f"{model} is not a diffusers model: it has no model_index.json or config.json")
+    libraries = {"diffusers": diffusers, "transformers": transformers}
     components = {}
     with init_empty_weights():
         for name, entry in entries.items():
-            library = (
-                {"diffusers": diffusers, "transformers": transformers}.get(entry[0])
-                if isinstance(entry, list)
-                else None
-            )
+            library = libraries.get(entry[0]) if isinstance(entry, list) else None
             cls: Any = getattr(library, entry[1], None) if library else None
             place = folder / name if (folder / name).is_dir() else folder
             if isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin):

@@ -31,7 +31,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_arguments in (_check, _demo, _generate, _inspect, _status):
-        name, summary = add_arguments.__name__.removeprefix("_"), add_arguments.__doc__
+        name = add_arguments.__name__.removeprefix("_")
+        summary = add_arguments.__doc__  # so those docstrings are help text
         command = commands.add_parser(name, help=summary, description=summary)
         add_arguments(command.add_argument)
         command.set_defaults(command=name)
@@ -55,6 +56,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that shortens a long error message."""
+
     def error(self, message: str) -> NoReturn:
         super().error(message if len(message) < 500 else f"{message[:200]} ... {message[-200:]}")  # after the usage
 

@@ -14,15 +14,17 @@ _INDEX = "index.jsonl"
 
 
 def numbered(path: Path, first: int) -> Iterator[Path]:
-    """`name-1.ending`, `name-2.ending` and so on, beside `path`."""
+    """Yield `name-1.ending`, `name-2.ending` and so on beside `path`, counting from `first`."""
     return (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(first))
 
 
 @contextlib.contextmanager
 def new_run(asked: Path | None) -> Iterator[tuple[Path, TextIO]]:
-    """A folder that has no other run of `generate`, and its open index. A run that makes nothing leaves no index."""
-    for folder in [asked] if asked else itertools.chain([DEFAULT_FOLDER], numbered(DEFAULT_FOLDER, 2)):
-        if index := _claimed(folder):
+    """Yield a folder with no other run of `generate`, and its open index. A run that makes nothing leaves no index."""
+    candidates = [asked] if asked else itertools.chain([DEFAULT_FOLDER], numbered(DEFAULT_FOLDER, 2))
+    for folder in candidates:
+        index = _claim(folder)
+        if index:
             break
     else:
         raise ValueError(f"{asked} has the files of another run; remove them, or choose another --output")
@@ -34,8 +36,8 @@ def new_run(asked: Path | None) -> Iterator[tuple[Path, TextIO]]:
             (folder / _INDEX).unlink()
 
 
-def _claimed(folder: Path) -> TextIO | None:
-    """Of runs that start together, the one that creates the index has the folder."""
+def _claim(folder: Path) -> TextIO | None:
+    """Create and open the folder's index, or return None if it is taken. Of runs that start together, only one can."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(SAMPLE_NAME.fullmatch(path.name) or _SHEET_NAME.fullmatch(path.name) for path in folder.iterdir()):
         return None

@@ -15,22 +15,24 @@ _LINE = 20
 
 
 def picture(media: torch.Tensor) -> Image.Image:
-    """One sample; of a video, its middle frame."""
+    """Return one sample as an image. Of a video, that is its middle frame."""
     frame = media[len(media) // 2] if media.dim() == 4 else media
     return Image.fromarray(frame.squeeze(-1).numpy())
 
 
 def write_media(sample: Rollout, stem: Path, fps: int | None) -> Path:
-    """Without `fps`, a video that has sound lasts as long as that does."""
+    """Write a sample as PNG or MP4, and return its path. Without `fps`, a video lasts as long as any sound it has."""
     media, audio, rate = sample.media[0], sample.audio, sample.audio_rate
     if media.dim() == 3:
-        picture(media).save(path := stem.with_name(f"{stem.name}.png"))
+        path = stem.with_name(f"{stem.name}.png")
+        picture(media).save(path)
         return path
     import av
 
     if fps is None:
         fps = _FPS if audio is None or rate is None else max(round(len(media) * rate / audio.shape[-1]), 1)
-    with av.open(str(path := stem.with_name(f"{stem.name}.mp4")), "w") as container:
+    path = stem.with_name(f"{stem.name}.mp4")
+    with av.open(str(path), "w") as container:
         stream = container.add_stream("h264", rate=fps, options={"crf": "16"})
         stream.height, stream.width = media.shape[1:3]
         if audio is not None:
@@ -46,12 +48,13 @@ def write_media(sample: Rollout, stem: Path, fps: int | None) -> Path:
 
 
 def write_sheet(path: Path, headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Image.Image | None]]]) -> None:
-    """A grid with a heading over each column and a caption over each row."""
+    """Write a grid of images, with a heading over each column and a caption over each row."""
     longest = max(max(cell.size) for _, cells in rows for cell in cells if cell)
     side = min(512, longest * math.ceil(128 / longest))
     top = _LINE if any(headings) else 0
     sheet = Image.new("RGB", (len(headings) * (side + _GAP) + _GAP, top + len(rows) * (side + _LINE + _GAP)), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    draw = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(14)
     for column, heading in enumerate(headings):
         draw.text((_GAP + column * (side + _GAP) + side // 2, 3), heading, "black", font, anchor="ma")
     for row, (caption, cells) in enumerate(rows):
@@ -59,15 +62,15 @@ def write_sheet(path: Path, headings: Sequence[str], rows: Sequence[tuple[str, S
         draw.text((_GAP, y + 2), " ".join(caption.split()), "black", font)
         for column, cell in enumerate(cells):
             if cell:
-                size = [max(1, edge * side // max(cell.size)) for edge in cell.size]
-                smooth = Image.Resampling.LANCZOS if side < max(cell.size) else Image.Resampling.NEAREST
-                sheet.paste(
-                    cell.convert("RGB").resize((size[0], size[1]), smooth), (_GAP + column * (side + _GAP), y + _LINE)
-                )
+                width, height = (max(1, edge * side // max(cell.size)) for edge in cell.size)
+                resampling = Image.Resampling.LANCZOS if side < max(cell.size) else Image.Resampling.NEAREST
+                resized = cell.convert("RGB").resize((width, height), resampling)
+                sheet.paste(resized, (_GAP + column * (side + _GAP), y + _LINE))
     sheet.save(path)
 
 
 def write_curve(path: Path, rewards: Sequence[float], before: float, after: float) -> None:
+    """Plot each version's training reward, and the reward on unseen seeds `before` and `after`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.5), dpi=120, layout="constrained")

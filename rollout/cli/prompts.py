@@ -28,6 +28,8 @@ _QUOTATION = re.compile(r'(?<![^\t])"[^"\t\n]+" *[^"\s][^\t\n]*')
 
 
 class Row(NamedTuple):
+    """One prompt, with what else its row gives."""
+
     prompt: str | None
     negative_prompt: str | None = None
     images: tuple[Path, ...] = ()
@@ -43,44 +45,26 @@ class Columns(NamedTuple):
     image_folder: Path | None = None
 
     def field(self, name: str) -> str | None:
-        """The field that a column gives, if any. One that an option names takes the place of the usual ones."""
+        """Return the field that a column gives, if any. One that an option names takes the place of the usual ones."""
         if self.ignores(name):
             return None
-        if self.prompt and _plain(name) == _plain(self.prompt):
+        if self.prompt and _normalised(name) == _normalised(self.prompt):
             return "prompt"
-        if _plain(name) in map(_plain, self.images):
+        if _normalised(name) in map(_normalised, self.images):
             return "image"
-        usual = _FIELDS.get(_plain(name))
+        usual = _FIELDS.get(_normalised(name))
         replaced = (usual == "prompt" and self.prompt) or (usual == "image" and self.images)
         return None if replaced else usual
 
     def ignores(self, name: str) -> bool:
-        return _plain(name) in map(_plain, self.ignored)
+        return _normalised(name) in map(_normalised, self.ignored)
 
 
 _USUAL = Columns()
 
 
-def check_text(text: str) -> None:
-    """A tokenizer raises `TypeError` for a lone surrogate, and only when the run comes to it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{text[error.start]!a} in {text[:100]!a} is half of an emoji or of another character; delete it"
-        ) from None
-
-
-def open_image(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
-
-
 def read(path: Path, columns: Columns = _USUAL) -> tuple[list[Row], list[str]]:
-    """The rows, and the names of any fields that were passed over."""
+    """Return a prompt file's rows, and the names of any fields that were passed over."""
     ending = path.suffix.lower()
     if _OTHER_FORMATS.fullmatch(ending):
         raise ValueError(f"{path} cannot be read, as it is a {ending} file; export its prompts as .csv or .jsonl")
@@ -103,7 +87,26 @@ def read(path: Path, columns: Columns = _USUAL) -> tuple[list[Row], list[str]]:
     return rows, list(unused)
 
 
-def _plain(name: str) -> str:
+def check_text(text: str) -> None:
+    """Refuse a lone surrogate. A tokenizer raises `TypeError` for one, and only when the run comes to it."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{text[error.start]!a} in {text[:100]!a} is half of an emoji or of another character; delete it"
+        ) from None
+
+
+def open_image(path: Path) -> Image.Image:
+    """Read an image as upright RGB, or raise `ValueError`."""
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _normalised(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
@@ -159,13 +162,15 @@ def _record_of(value: Any, place: str) -> Record:
     return [("prompt", value)] if isinstance(value, str) else list(value.items())
 
 
-def _split(lines: list[str], mark: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    if mark == "\t":
+def _split(lines: list[str], separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the cells of each row that is not empty."""
+    if separator == "\t":
         lines = [_QUOTATION.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line) for line in lines]
-    reader, line = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=strict), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
     try:
         for row in reader:
-            if strict and mark == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+            if strict and separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
                 raise csv.Error("a quoted cell seems to take in the rows below")
             cells = [cell.strip() if cell.strip(" ") else cell for cell in row]  # spaces alone were quoted, so meant
             while cells and not cells[-1]:
@@ -178,28 +183,16 @@ def _split(lines: list[str], mark: str, strict: bool) -> Iterator[tuple[int, lis
 
 
 def _table(lines: list[str], usual: str, columns: Columns) -> Records:
-    """The header is the first row with a prompt column or several cells, by the separator that names most fields."""
-    found, prompt = [], columns.prompt or "prompt"
-    for order, mark in enumerate((usual, *"\t;,|")):
-        for titles, (_, names) in enumerate(_split(lines, mark, strict=False)):
-            if "prompt" in (fields := set(filter(None, map(columns.field, names)))):
-                found.append((-len(fields), titles, -len(names), order, mark, names))
-            # A first row such as "Prompts" may be a title, so the next is looked at too.
-            if sum(map(bool, names)) > 1 or (titles and found and found[-1][3] == order):
-                break
-    if not found:
-        raise ValueError(
-            f"line 1: the first row that can be a header has no column named {prompt}; "
-            "put the header first, and name the prompts' column with --prompt-column"
-        )
-    _, titles, *_, mark, names = min(found)
-    (line, _), *rows = list(_split(lines, mark, strict=True))[titles:]
-    is_sure = _plain(prompt) in map(_plain, names) or sum(map(bool, map(columns.field, names))) > 1
+    """Yield a record for each row below the header of a CSV or TSV file. `usual` is its ending's separator."""
+    prompt = columns.prompt or "prompt"
+    titles, separator, names = _find_header(lines, usual, columns)
+    (line, _), *rows = list(_split(lines, separator, strict=True))[titles:]
+    is_sure = _normalised(prompt) in map(_normalised, names) or sum(map(bool, map(columns.field, names))) > 1
     if (titles and not is_sure) or (titles > 1 and len(names) == 1):
         raise ValueError(f"line {line}: this may be the header or a prompt; put the header first")
     for line, cells in rows:
         if len(cells) > len(names):
-            raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {mark!r}")
+            raise ValueError(f"line {line}: more cells than columns; quote a prompt that contains {separator!r}")
         record = [(name, cell) for name, cell in zip(names, cells, strict=False) if cell]
         for name, cell in record:
             if _TOTAL.fullmatch(cell) and columns.field(name) == "prompt":
@@ -208,6 +201,32 @@ def _table(lines: list[str], usual: str, columns: Columns) -> Records:
                 )
         if cells != names or (len(names) == 1 and not is_sure):  # joined files repeat the header
             yield f"line {line}", record
+
+
+def _find_header(lines: list[str], usual: str, columns: Columns) -> tuple[int, str, list[str]]:
+    """Return the number of title rows above a table's header, its separator, and its columns' names.
+
+    The header is the first row with a prompt column or several cells, by the separator that names most fields.
+    """
+    candidates = []
+    for order, separator in enumerate((usual, *"\t;,|")):
+        has_candidate = False
+        for titles, (_, names) in enumerate(_split(lines, separator, strict=False)):
+            fields = set(filter(None, map(columns.field, names)))
+            if "prompt" in fields:
+                preference = -len(fields), titles, -len(names), order
+                candidates.append((preference, titles, separator, names))
+                has_candidate = True
+            # A first row such as "Prompts" may be a title, so the next is looked at too.
+            if sum(map(bool, names)) > 1 or (titles and has_candidate):
+                break
+    if not candidates:
+        raise ValueError(
+            f"line 1: the first row that can be a header has no column named {columns.prompt or 'prompt'}; "
+            "put the header first, and name the prompts' column with --prompt-column"
+        )
+    _, titles, separator, names = min(candidates)
+    return titles, separator, names
 
 
 def _row(record: Record, columns: Columns, folder: Path) -> Row:
@@ -219,11 +238,13 @@ def _row(record: Record, columns: Columns, folder: Path) -> Row:
         if field in fields and not (field == "image" and columns.images):
             raise ValueError(f"{name} gives the {field} a second time; pass one of them to --ignore-column")
         fields[field] = value
-    if (prompt := fields.get("prompt")) is None:
+    prompt = fields.get("prompt")
+    if prompt is None:
         raise ValueError(f"it has no {columns.prompt or 'prompt'}; if that has another name, pass --prompt-column")
     if not isinstance(prompt, str) or not prompt.strip():
         raise ValueError(f"the prompt must be some text, not {prompt!r}")
-    if not isinstance(negative := fields.get("negative_prompt"), str | None):
+    negative = fields.get("negative_prompt")
+    if not isinstance(negative, str | None):
         raise ValueError(f"negative_prompt must be text, not {negative!r}")
     check_text(prompt)
     check_text(negative or "")
@@ -236,13 +257,13 @@ def _row(record: Record, columns: Columns, folder: Path) -> Row:
 
 
 def _named_images(record: Record, columns: Columns, folder: Path) -> list[Path]:
-    """In the order of the options."""
-    values = {_plain(name): value for name, value in record}
+    """Return the images in the columns that --image-column names, in the order of those options."""
+    values = {_normalised(name): value for name, value in record}
     images = []
     for name in columns.images:
-        if not values.get(_plain(name)):
+        if not values.get(_normalised(name)):
             raise ValueError(f"it has no {name}, which --image-column names")
-        images += _images(values[_plain(name)], folder)
+        images += _images(values[_normalised(name)], folder)
     return images
 
 
@@ -257,11 +278,11 @@ def _images(value: Any, folder: Path) -> list[Path]:
 
 
 def _refuse_lost_image(others: Record) -> None:
-    """Many editing models also run with no image, so nothing later would show that a row's was left out."""
+    """Refuse an unused field that may be an image. Many editing models also run with none, so nothing else would."""
     for name, value in others:
         if name == "file" and SAMPLE_NAME.fullmatch(str(value)):  # an index of ours
             continue
-        if _PICTURE.search(str(value)) or (value and _plain(name).endswith(("image", "img"))):
+        if _PICTURE.search(str(value)) or (value and _normalised(name).endswith(("image", "img"))):
             raise ValueError(
                 f"{name!r} may be its input image; pass --image-column {name!r}, or else --ignore-column {name!r}"
             )

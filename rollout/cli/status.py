@@ -8,6 +8,8 @@ from typing import Any
 from rollout.cluster.group import connect, group_names
 from weightsync.on_ray.connection import join_ray
 
+_HEADINGS = ["GROUP", "REPLICA", "NODE", "STATE", "ADAPTER", "VERSION", "DIGEST", "DEVICE", "HOST", "DISK", "RESTARTS"]
+
 
 def run(arguments: argparse.Namespace) -> None:
     import ray
@@ -20,20 +22,25 @@ def run(arguments: argparse.Namespace) -> None:
     elif not groups:
         print("No engine group is running on this cluster")
     else:
-        rows = [
-            ["GROUP", "REPLICA", "NODE", "STATE", "ADAPTER", "VERSION", "DIGEST", "DEVICE", "HOST", "DISK", "RESTARTS"]
-        ]
-        rows += [row for group in groups for replica in group["replicas"] for row in _rows(group["name"], replica)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-        for group in groups:
-            for replica in group["replicas"]:
-                if "error" in replica:
-                    print(f"{group['name']} {replica['index']}: {replica['error']}")
+        _print_table(groups)
+
+
+def _print_table(groups: list[dict[str, Any]]) -> None:
+    rows = [_HEADINGS]
+    for group in groups:
+        for replica in group["replicas"]:
+            rows += _rows(group["name"], replica)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for group in groups:
+        for replica in group["replicas"]:
+            if "error" in replica:
+                print(f"{group['name']} {replica['index']}: {replica['error']}")
 
 
 def _rows(group: str, replica: dict[str, Any]) -> list[list[str]]:
+    """Return a replica's rows of the table: one for each adapter, and one for any pushed weights."""
     state = replica["state"] + (f" (level {replica['level']})" if replica.get("level") else "")
     who = [group, str(replica["index"]), f"{replica['host']}/{replica['node'][:8]}", state]
     sizes = [replica.get(f"{place}_bytes") for place in ("device", "host", "disk")]

@@ -18,6 +18,7 @@ OF_THE_MACHINE = (  # no model runs
 
 
 def checks(device_chosen: bool) -> dict[str, Check]:
+    """Return every check by name, in the order to run them. `device_chosen` is whether the user named a device."""
     table: dict[str, Check] = {
         "a GPU is in use": partial(hardware.usable_gpu, chosen=device_chosen),
         "room in /dev/shm": hardware.shared_memory,
@@ -28,7 +29,7 @@ def checks(device_chosen: bool) -> dict[str, Check]:
     for level in (1, 2):
         table[f"memory returned at level {level}"] = partial(memory.returned_memory, level=level)
         table[f"equal output after level {level}"] = partial(memory.equal_output, level=level)
-    table["new weights, asleep and awake"] = memory.round_trip
+    table["new weights, asleep and awake"] = memory.new_weights
     for kernel in exactness.KERNELS:
         for masked, words in ((False, "no mask"), (True, "with a mask")):
             table[f"replay, {kernel} attention, {words}"] = partial(

@@ -28,7 +28,7 @@ KERNELS = {
 
 
 def replay_under(subject: Subject, kernel: str, masked: bool) -> Result:
-    """The engine samples with the kernel preferred, and replay must find that in the rollout."""
+    """Check that replay is exact when the engine prefers `kernel`. Replay must learn of that from the rollout."""
     _require_family(subject)
     with subject.serving() as engine, _preferring(KERNELS[kernel]):
         batch = engine.generate(subject.request(unequal=masked))
@@ -51,18 +51,19 @@ def replay_under(subject: Subject, kernel: str, masked: bool) -> Result:
 
 
 def masked_gradients(subject: Subject) -> Result:
-    """Tries torch's own choice of kernel where cuDNN's gives NaN on Hopper (pytorch#196678).
+    """Check the gradients of torch's own choice of kernel, where cuDNN's gives NaN on Hopper (pytorch#196678).
 
     That takes a mask, a length of 64 over a multiple of 128, and scores below -89, which random weights do not give.
     """
-    length, generator = 192, torch.Generator().manual_seed(0)
+    length = 192
+    generator = torch.Generator().manual_seed(0)
     noise = torch.randn(4, 1, 2, length, 128, generator=generator).to(subject.device, subject.dtype) / 8
     query, key, value, gradient = noise[0] + 4, noise[1] - 3, noise[2], noise[3]  # scores are near -136
     query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
     mask = (torch.arange(length) < length - 8).repeat(1, 1, length, 1).to(subject.device)
     output = torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
     used = _kernels_behind(output)
-    wrong = sum(int((~one.isfinite()).sum()) for one in torch.autograd.grad(output, inputs, gradient))
+    wrong = sum(int((~grad.isfinite()).sum()) for grad in torch.autograd.grad(output, inputs, gradient))
     advice = "; call torch.backends.cuda.enable_cudnn_sdp(False) before you start" if "cudnn" in used else ""
     return Result.judged(
         f"{wrong:,} values are not finite at a length of {length}, on {', '.join(used)}",
@@ -72,8 +73,10 @@ def masked_gradients(subject: Subject) -> Result:
 
 
 def batch_invariance(subject: Subject) -> Result:
+    """Check that a batch-invariant engine's samples and their replay are the same in any batch, and time the cost."""
     _require_family(subject)
-    request, rows = subject.request(unequal=True, group_size=2), [3, 0, 2]
+    request = subject.request(unequal=True, group_size=2)
+    rows = [3, 0, 2]
     with subject.serving(batch_invariant=True) as engine:
         batch = engine.generate(request)
         alone = [subject.same(engine.generate(request, samples=[row]), batch[row]) for row in range(len(batch))]
@@ -82,10 +85,13 @@ def batch_invariance(subject: Subject) -> Result:
     with subject.training():
         gap = largest_gap(_replayed(subject, batch, samples=rows).detach().cpu(), batch.log_probs[rows]).item()
         with torch.no_grad():
-            ours, theirs = quickest(subject, lambda: _replayed(subject, batch), lambda: _replayed(subject, plain))
+            seconds, plain_seconds = quickest(
+                subject, lambda: _replayed(subject, batch), lambda: _replayed(subject, plain)
+            )
+    cost = seconds / plain_seconds
     return Result.judged(
-        f"gap {gap:.2g} in another batch; it costs {ours / theirs:.2f} times a plain forward pass",
-        {"gap": gap, "cost": ours / theirs},
+        f"gap {gap:.2g} in another batch; it costs {cost:.2f} times a plain forward pass",
+        {"gap": gap, "cost": cost},
         {"a sample alone differs from itself in a batch": not all(alone), "a shuffled replay differs": gap != 0},
     )
 
@@ -103,7 +109,7 @@ def _replayed(subject: Subject, batch: Rollout, **options: Any) -> Tensor:
 
 @contextlib.contextmanager
 def _preferring(kernel: SDPBackend | None) -> Iterator[None]:
-    """With the math kernel behind it, for the encoders and the VAE, which it may not suit."""
+    """Prefer an attention kernel. The math kernel comes next, for the encoders and the VAE, which it may not suit."""
     with contextlib.ExitStack() as stack:
         if kernel is not None:
             stack.enter_context(sdpa_kernel(list(dict.fromkeys([kernel, SDPBackend.MATH])), set_priority=True))
@@ -116,12 +122,15 @@ def _has_mask(subject: Subject, batch: Rollout) -> bool:
 
 
 def _kernels_behind(output: Tensor) -> list[str]:
-    """Those that really ran, by their nodes in the autograd graph. The math kernel has none of its own."""
-    found, seen, waiting = set(), set(), [output.grad_fn]
+    """Return the attention kernels that ran, by their nodes in the autograd graph. The math kernel has no node."""
+    kernels, seen = set(), set()
+    waiting = [output.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-            if fused := re.match(r"ScaledDotProduct(\w+?)Attention", node.name()):
-                found.add(fused[1].lower())
-    return sorted(found) or ["math"]
+            fused = re.match(r"ScaledDotProduct(\w+?)Attention", node.name())
+            if fused:
+                kernels.add(fused[1].lower())
+    return sorted(kernels) or ["math"]

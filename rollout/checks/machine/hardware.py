@@ -22,7 +22,10 @@ _PACKAGES = ("lorasync", "torch", "diffusers", "peft", "transformers", "accelera
 
 
 def usable_gpu(subject: Subject, chosen: bool) -> Result:
-    """With no GPU that torch can use, everything else would pass on the CPU. `chosen` is whether that was asked for."""
+    """Check that torch can use the machine's GPU, or else every other check would pass on the CPU.
+
+    `chosen` is whether the user asked for this device.
+    """
     if subject.device.type != "cpu":
         free, total = torch.accelerator.get_memory_info(subject.device)
         detail = f"{name_of(subject.device)}, with {size(free)} free of {size(total)}"
@@ -36,10 +39,10 @@ def usable_gpu(subject: Subject, chosen: bool) -> Result:
 
 
 def shared_memory(subject: Subject) -> Result:
-    """The weights are put there, as a running group may have them already."""
+    """Check that /dev/shm has room. The weights are really put there, as a running group may have them already."""
     room = room_in(chunk.SHARED_MEMORY)
     with _host_copy(subject) as chunks:
-        private = any(one.private for one in chunks)
+        private = any(part.private for part in chunks)
     ray = f"Ray's object store its {size(room.promised)}" if room.promised else "nothing to Ray, which is not running"
     return Result.judged(
         f"{size(max(room.spare, 0))} to spare for {size(subject.nbytes)} of weights, leaving {ray}",
@@ -49,11 +52,13 @@ def shared_memory(subject: Subject) -> Result:
 
 
 def pinning(subject: Subject) -> Result:
+    """Check that the driver pins the weights' host copy."""
     if not pins(subject.device):
         raise NotRun("it needs a CUDA device")
     with _host_copy(subject) as chunks:
-        wanted = [one for one in chunks if one.home == subject.device]
-        pinned, total = sum(one.nbytes for one in wanted if one.pinned().is_pinned()), sum(one.nbytes for one in wanted)
+        wanted = [part for part in chunks if part.home == subject.device]
+        pinned = sum(part.nbytes for part in wanted if part.pinned().is_pinned())
+        total = sum(part.nbytes for part in wanted)
     return Result.judged(
         f"{size(pinned)} of {size(total)}",
         {"pinned_bytes": pinned, "host_bytes": total},
@@ -70,12 +75,13 @@ def _host_copy(subject: Subject) -> Iterator[list[chunk.Chunk]]:
 
 
 def name_of(device: torch.device) -> str:
+    """Return a device's name, with its model if torch knows that."""
     module = torch.get_device_module(device)
     return f"{module.get_device_name(device)} ({device})" if hasattr(module, "get_device_name") else str(device)
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    """For a bug report. It names no host and no user."""
+    """Describe the machine and its packages for a bug report, naming no host and no user."""
     packages = {}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

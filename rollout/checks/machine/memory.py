@@ -15,12 +15,17 @@ from weightsync import pack_weights
 
 _RETURNED = 0.98  # of the weights' bytes, at least
 _LEFT = 64 << 20  # at most, beyond the adapter: torch's allocator rounds up to segments of 20 MiB
+_CHANGED = 8  # matrices of each denoiser
 
 
 def adapter_placement(subject: Subject, offload: str) -> Result:
-    """The allocator is asked, as a buffer that moved at the first forward pass would give the right output too."""
+    """Check that a larger adapter, pushed during sleep, is on the device and is served.
+
+    The allocator is asked, as a buffer that moved at the first forward pass would give the right output too.
+    """
     subject.require_accelerator()
-    request, nbytes = subject.request(), subject.adapter.nbytes
+    request = subject.request()
+    nbytes = subject.adapter.nbytes
     with subject.engine(**{} if offload == "none" else {"offload": offload}) as engine:
         empty = _allocated(subject)
         engine.update_lora(subject.packed(subject.small_adapter))
@@ -46,7 +51,10 @@ def adapter_placement(subject: Subject, offload: str) -> Result:
 
 
 def returned_memory(subject: Subject, level: int) -> Result:
-    """The adapter comes after a request, so that it is cut from what the activations have left in torch's cache."""
+    """Check that sleep returns the weights' memory to the driver.
+
+    The adapter comes after a request, so that it is cut from what the activations have left in torch's cache.
+    """
     subject.require_accelerator()
     _require_disk(subject, level)
     with subject.engine() as engine:
@@ -70,8 +78,10 @@ def returned_memory(subject: Subject, level: int) -> Result:
 
 
 def equal_output(subject: Subject, level: int) -> Result:
+    """Check that a request gives the same samples before and after a sleep."""
     _require_disk(subject, level)
-    request, options = subject.request(), {} if _fits(subject) else {"offload": "layerwise"}
+    request = subject.request()
+    options = {} if _fits(subject) else {"offload": "layerwise"}
     with subject.serving(**options) as engine:
         before = engine.generate(request)
         engine.sleep(level)
@@ -85,53 +95,31 @@ def equal_output(subject: Subject, level: int) -> Result:
     )
 
 
-def _fits(subject: Subject) -> bool:
-    return subject.device.type == "cpu" or subject.nbytes < torch.accelerator.get_memory_info(subject.device)[0]
-
-
-def _require_disk(subject: Subject, level: int) -> None:
-    if level == 2 and (free := shutil.disk_usage(subject.sleep_dir).free) < subject.nbytes:
-        raise NotRun(f"{subject.sleep_dir} has {size(free)} free, too little for the weights; choose a --sleep-dir")
-
-
-def _allocated(subject: Subject) -> int:
-    gc.collect()
-    return torch.accelerator.memory_allocated(subject.device)
-
-
-def _reserved(subject: Subject) -> int:
-    """With torch's cache emptied first."""
-    gc.collect()
-    return_device_memory([subject.device])
-    return torch.accelerator.memory_reserved(subject.device)
-
-
-_CHANGED = 8  # matrices of each denoiser
-
-
-def round_trip(subject: Subject) -> Result:
-    """The last push puts the model's own values back."""
-    own: dict[str, torch.Tensor] = {}
+def new_weights(subject: Subject) -> Result:
+    """Check pushes of weights, asleep and awake. The last push puts the model's own values back."""
+    original: dict[str, torch.Tensor] = {}
     for component, denoiser in denoisers_of(subject.pipeline).items():
         matrices = [(name, weight) for name, weight in denoiser.named_parameters() if weight.dim() > 1]
-        own |= {f"{component}.{name}": weight.to("cpu", copy=True) for name, weight in matrices[-_CHANGED:]}
-    halved, versions, request = {name: weight / 2 for name, weight in own.items()}, itertools.count(), subject.request()
+        original |= {f"{component}.{name}": weight.to("cpu", copy=True) for name, weight in matrices[-_CHANGED:]}
+    halved = {name: weight / 2 for name, weight in original.items()}
+    versions = itertools.count()
+    request = subject.request()
     with subject.serving() as engine:
         before = engine.generate(request)
         engine.sleep()
         try:
             update = pack_weights(halved, version=next(versions))
-            taken = _taken_by(lambda: engine.update_weights(update), subject.device)
+            taken = _peak_memory(lambda: engine.update_weights(update), subject.device)
             engine.wake()
             batches = [engine.generate(request)]
-            for weights in (own, halved):
+            for weights in (original, halved):
                 engine.update_weights(pack_weights(weights, version=next(versions)))
                 batches.append(engine.generate(request))
         finally:
-            engine.update_weights(pack_weights(own, version=next(versions)))
+            engine.update_weights(pack_weights(original, version=next(versions)))
     pushed_asleep, restored, pushed_awake = batches
     return Result.judged(
-        f"{len(own)} changed; {size(taken)} of device memory was taken asleep",
+        f"{len(original)} changed; {size(taken)} of device memory was taken asleep",
         {"device_bytes": taken},
         {
             "a push during sleep took device memory": taken > 0,
@@ -142,8 +130,32 @@ def round_trip(subject: Subject) -> Result:
     )
 
 
-def _taken_by(work: Callable[[], object], device: torch.device) -> int:
-    """The most device memory that it held. On a CPU there is none."""
+def _fits(subject: Subject) -> bool:
+    return subject.device.type == "cpu" or subject.nbytes < torch.accelerator.get_memory_info(subject.device)[0]
+
+
+def _require_disk(subject: Subject, level: int) -> None:
+    if level != 2:
+        return
+    free = shutil.disk_usage(subject.sleep_dir).free
+    if free < subject.nbytes:
+        raise NotRun(f"{subject.sleep_dir} has {size(free)} free, too little for the weights; choose a --sleep-dir")
+
+
+def _allocated(subject: Subject) -> int:
+    gc.collect()
+    return torch.accelerator.memory_allocated(subject.device)
+
+
+def _reserved(subject: Subject) -> int:
+    """Empty torch's cache, and return the device memory that it still reserves."""
+    gc.collect()
+    return_device_memory([subject.device])
+    return torch.accelerator.memory_reserved(subject.device)
+
+
+def _peak_memory(work: Callable[[], object], device: torch.device) -> int:
+    """Run `work`, and return the most device memory that it took. On a CPU that is 0."""
     if device.type == "cpu":
         work()
         return 0

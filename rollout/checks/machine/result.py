@@ -12,8 +12,12 @@ from typing import Any, Self
 from lora.errors import brief
 from lora.placement import is_full
 
+FORMAT = 1  # of the report
+
 
 class Verdict(enum.StrEnum):
+    """How a check ended."""
+
     PASS = "pass"
     FAIL = "fail"
     NOT_RUN = "not run"
@@ -25,6 +29,8 @@ class NotRun(Exception):
 
 @dataclass(frozen=True)
 class Result:
+    """A check's verdict, with a line for people and figures for the report."""
+
     verdict: Verdict
     detail: str
     figures: Mapping[str, Any] = field(default_factory=dict)
@@ -32,13 +38,13 @@ class Result:
 
     @classmethod
     def judged(cls, detail: str, figures: Mapping[str, Any], faults: Mapping[str, bool]) -> Self:
-        """It fails if any of `faults` is true, and then they come first."""
-        found = [fault for fault, present in faults.items() if present]
-        return cls(Verdict.FAIL if found else Verdict.PASS, "; ".join([*found, detail]), figures)
+        """Return a result that fails if any of `faults` is true. Those then come before `detail`."""
+        failures = [fault for fault, present in faults.items() if present]
+        return cls(Verdict.FAIL if failures else Verdict.PASS, "; ".join([*failures, detail]), figures)
 
 
 def attempt(check: Callable[[], Result]) -> Result:
-    """An error is a failure, unless it is only that the model does not fit."""
+    """Run a check. An error is a failure, unless it is only that the model does not fit."""
     try:
         return check()
     except NotRun as reason:
@@ -50,13 +56,12 @@ def attempt(check: Callable[[], Result]) -> Result:
 
 
 def size(nbytes: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{nbytes / 2**30:,.1f} GiB" if abs(nbytes) >= 2**30 else f"{nbytes / 2**20:,.1f} MiB"
 
 
-FORMAT = 1
-
-
 def write(path: Path, model: str, environment: Mapping[str, Any], results: Mapping[str, Result]) -> None:
+    """Write the report as JSON."""
     rows = [
         {
             "name": name,

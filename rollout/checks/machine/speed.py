@@ -18,7 +18,7 @@ _MOST_PINNED = 1 << 30
 
 
 def quickest(subject: Subject, *works: Work) -> list[float]:
-    """The least seconds that each took, over a few rounds in which they run in turn."""
+    """Return the least seconds that each function took, over a few rounds in which they run in turn."""
     rounds = []
     for _ in range(_ROUNDS):
         rounds.append([_seconds(subject, work) for work in works])
@@ -26,6 +26,7 @@ def quickest(subject: Subject, *works: Work) -> list[float]:
 
 
 def push(subject: Subject) -> Result:
+    """Time a push, beside copying the adapter's tensors to the device."""
     tensors = [weight.detach().cpu() for weight in subject.trained()]
     with subject.engine() as engine:
         updates = [subject.packed(subject.adapter) for _ in range(_ROUNDS)]
@@ -42,6 +43,7 @@ def push(subject: Subject) -> Result:
 
 
 def sleep_and_wake(subject: Subject) -> Result:
+    """Time sleep and wake, beside `.to()` and a copy from pinned memory."""
     subject.require_accelerator()
     with subject.engine() as engine:
         wake, sleep = quickest(subject, engine.wake, engine.sleep)
@@ -66,6 +68,8 @@ def sleep_and_wake(subject: Subject) -> Result:
 
 
 def _round_trip(subject: Subject) -> list[float]:
+    """Return the seconds that `.to()` takes to move the model to the device, and back to the host."""
+
     def move(device: torch.device | str) -> None:
         for module in components_of(subject.pipeline).values():
             torch.nn.Module.to(module, device)
@@ -78,7 +82,7 @@ def _round_trip(subject: Subject) -> list[float]:
 
 
 def _pinned_copy(subject: Subject) -> float:
-    """Of as many bytes as the weights have, from the time for a part of them."""
+    """Estimate the seconds for a pinned copy of the weights' bytes, from the time for a part of them."""
     source = torch.empty(min(subject.nbytes, _MOST_PINNED), dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device=subject.device)
     (seconds,) = quickest(subject, lambda: target.copy_(source, non_blocking=True))

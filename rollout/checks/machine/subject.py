@@ -29,6 +29,8 @@ from weightsync import Update, pack
 
 
 class Size(NamedTuple):
+    """The dimensions of a random Qwen-Image and of its requests."""
+
     heads: int  # of 128 features each; the published model has 24
     layers: int
     side: int  # in pixels, 16 to a token
@@ -45,58 +47,23 @@ class Size(NamedTuple):
 
 _GPU_SIZES = (Size(24, 8, 512, 128), Size(24, 3, 512, 128), Size(12, 3, 512, 128), Size(4, 3, 256, 64))
 _CPU_SIZE = Size(2, 3, 64, 8)
-
-
-def size_for(device: torch.device, dtype: torch.dtype) -> Size:
-    """The weights take at most a third of a GPU's free memory. Elsewhere bf16 can be very slow."""
-    if device.type not in ("cuda", "xpu"):
-        return _CPU_SIZE
-    free, _ = torch.accelerator.get_memory_info(device)
-    return next((size for size in _GPU_SIZES if 3 * size.parameters * dtype.itemsize <= free), _GPU_SIZES[-1])
-
-
-def pipeline_of(size: Size, dtype: torch.dtype) -> Any:
-    import diffusers
-
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)  # or the host would need room for it in float32
-    try:
-        transformer = diffusers.QwenImageTransformer2DModel(
-            num_layers=size.layers, num_attention_heads=size.heads, joint_attention_dim=size.width
-        )
-    finally:
-        torch.set_default_dtype(default)
-    vae = diffusers.AutoencoderKLQwenImage(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return diffusers.QwenImagePipeline(scheduler, vae, None, None, transformer)
-
-
-def request_of(size: Size, unequal: bool, **fields: Any) -> Request:
-    """Two prompts, as embeddings."""
-    embeds = torch.randn(2, size.text, size.width, generator=torch.Generator().manual_seed(0))
-    lengths = torch.tensor([[size.text], [size.text // 2 if unequal else size.text]])
-    inputs = {"prompt_embeds": embeds, "prompt_embeds_mask": torch.arange(size.text) < lengths}
-    fields = {"height": size.side, "width": size.side, **fields, "inputs": inputs | fields["inputs"]}
-    return Request(**fields)
-
-
 _PROMPTS = ("a red fox", "a lighthouse on a cliff at dusk, with gulls above it")
 
 
 class Subject:
-    """With no `model` it is a random one. `fields` go into each request."""
+    """The model under check, which is a random one if `model` is None. `fields` go into each request."""
 
     def __init__(
         self, model: str | None, device: torch.device, dtype: torch.dtype, sleep_dir: Path, fields: Mapping[str, Any]
     ) -> None:
         self.device, self.dtype, self.sleep_dir = device, dtype, sleep_dir
-        self._size = None if model else size_for(device, dtype)
+        self._size = None if model else _random_size(device, dtype)
         self._fields: dict[str, Any] = {"steps": 2, "seed": 0, "inputs": {}, **fields}
         self._versions = itertools.count()
         self._engine: tuple[dict[str, Any], Engine] | None = None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            source = pipeline_of(self._size, dtype) if self._size else model
+            source = _random_pipeline(self._size, dtype) if self._size else model
             self.pipeline = load_pipeline(source, dtype)
             self.family = family_for(self.pipeline)
             self._denoisers = {name: _with_lora(module) for name, module in denoisers_of(self.pipeline).items()}
@@ -108,12 +75,12 @@ class Subject:
         self.description = f"{what}; {size(self.nbytes)} in {str(dtype).removeprefix('torch.')}"
 
     def request(self, unequal: bool = False, **more: Any) -> Request:
-        """Two samples. Prompts of `unequal` length make some models' attention take a mask."""
+        """Return a request for two samples. Prompts of `unequal` length make some models' attention take a mask."""
         fields: dict[str, Any] = self._fields | more
         if self.family:  # a second denoiser, as in Wan 2.2, has only the later steps
             fields |= {"steps": 4, "window": (0, 4)} if len(self._denoisers) > 1 else {"window": (0, 1)}
         if self._size:
-            return request_of(self._size, unequal, **fields)
+            return _random_request(self._size, unequal, **fields)
         if self.family and "image" in self.family.inputs:
             fields["inputs"] = {"image": Image.radial_gradient("L").convert("RGB"), **fields["inputs"]}
         if "prompt" not in inspect.signature(self.pipeline.__call__).parameters:
@@ -121,7 +88,7 @@ class Subject:
         return Request(_PROMPTS if unequal else _PROMPTS[:1] * 2, **fields)
 
     def check_request(self) -> None:
-        """A size or an input that the model does not take is the user's mistake, and no failure of a check."""
+        """Refuse a size or an input that the model does not take: that is the user's mistake, not a failed check."""
         if self.family:
             settings_for(self.family, self.pipeline, self.request())
             return
@@ -136,9 +103,11 @@ class Subject:
             self.close_engine()
 
     def packed(self, adapter: Adapter) -> Update:
+        """Pack an adapter as the next version."""
         return pack(adapter, version=next(self._versions))
 
     def same(self, one: Rollout, other: Rollout) -> bool:
+        """Tell whether two rollouts have equal media, and equal trajectories if the model has a family."""
         names = ("media", "latents", "log_probs", "final_latents") if self.family else ("media",)
         return all(torch.equal(getattr(one, name), getattr(other, name)) for name in names)
 
@@ -148,7 +117,7 @@ class Subject:
 
     @contextlib.contextmanager
     def engine(self, **options: Any) -> Iterator[Engine]:
-        """Asleep, and with no adapter. A large model takes long to start, so it is kept for the next check."""
+        """Yield a sleeping engine with no adapter. A large model starts slowly, so it is kept for the next check."""
         if self._engine is None or self._engine[0] != options:
             self.close_engine()
             settings: dict[str, Any] = {"device": self.device, "asleep": True, "sleep_dir": self.sleep_dir}
@@ -168,7 +137,7 @@ class Subject:
 
     @contextlib.contextmanager
     def serving(self, **options: Any) -> Iterator[Engine]:
-        """Awake, and with the trainer's adapter."""
+        """Yield an engine that is awake, and has the trainer's adapter."""
         with self.engine(**options) as engine:
             engine.update_lora(self.packed(self.adapter))
             engine.wake()
@@ -176,7 +145,7 @@ class Subject:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """The trainer has the device."""
+        """Give the trainer the device for the length of the block."""
         self._base.wake()
         try:
             yield
@@ -186,12 +155,14 @@ class Subject:
             self._base.sleep()
 
     def trained(self) -> list[torch.nn.Parameter]:
+        """Return the trainer's trainable weights."""
         return [weight for model in self._denoisers.values() for weight in model.parameters() if weight.requires_grad]
 
     def close_engine(self) -> None:
-        """Its weights are left on the host."""
+        """Close the engine that was kept, leaving its weights on the host."""
         if self._engine is not None:
-            (_, engine), self._engine = self._engine, None
+            _, engine = self._engine
+            self._engine = None
             with engine:
                 engine.sleep()
 
@@ -200,8 +171,42 @@ class Subject:
         return Sleeper(self.trainer, device=self.device, keep_trainable=True)
 
 
+def _random_size(device: torch.device, dtype: torch.dtype) -> Size:
+    """Choose a size whose weights take at most a third of a GPU's free memory. Elsewhere bf16 can be very slow."""
+    if device.type not in ("cuda", "xpu"):
+        return _CPU_SIZE
+    free, _ = torch.accelerator.get_memory_info(device)
+    return next((size for size in _GPU_SIZES if 3 * size.parameters * dtype.itemsize <= free), _GPU_SIZES[-1])
+
+
+def _random_pipeline(size: Size, dtype: torch.dtype) -> Any:
+    """Make a Qwen-Image with random weights and no text encoder."""
+    import diffusers
+
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)  # or the host would need room for it in float32
+    try:
+        transformer = diffusers.QwenImageTransformer2DModel(
+            num_layers=size.layers, num_attention_heads=size.heads, joint_attention_dim=size.width
+        )
+    finally:
+        torch.set_default_dtype(default)
+    vae = diffusers.AutoencoderKLQwenImage(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    return diffusers.QwenImagePipeline(scheduler, vae, None, None, transformer)
+
+
+def _random_request(size: Size, unequal: bool, **fields: Any) -> Request:
+    """Return a request for the random model: two prompts, as embeddings."""
+    embeds = torch.randn(2, size.text, size.width, generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([[size.text], [size.text // 2 if unequal else size.text]])
+    inputs = {"prompt_embeds": embeds, "prompt_embeds_mask": torch.arange(size.text) < lengths}
+    fields = {"height": size.side, "width": size.side, **fields, "inputs": inputs | fields["inputs"]}
+    return Request(**fields)
+
+
 def _with_lora(denoiser: Any) -> Any:
-    """A copy as trainers have it: float32 factors, and checkpoints. The adapter "small" is idle."""
+    """Return a copy as trainers have it, with float32 factors and checkpointing. The adapter "small" is idle."""
     import peft
 
     if not any(name.endswith(".to_v") for name, _ in denoiser.named_modules()):
