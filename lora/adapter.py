@@ -40,14 +40,16 @@ class Adapter:
     ) -> Self:
         """Snapshot a live PEFT model, or every component of a pipeline that has the adapter.
 
-        With no `adapter_name` it is "default", which must be switched on. One that is named need not be.
-        Under FSDP2 this gathers shards, so every rank must call it. `dtype` casts the factors: give the
-        trainer's mixed-precision dtype, where it has one. A model with `modules_to_save` is refused until
+        `model` is the module or the pipeline. With no `adapter_name` it takes "default", which must be switched on; one
+        that is named need not be. `component` picks one part of a pipeline, or says which part a lone module is.
+        `dtype` casts the factors: give the trainer's mixed-precision dtype, where it has one.
+
+        Under FSDP2 this gathers shards, so every rank must call it. A model with `modules_to_save` is refused until
         `weightsync.pack_weights` or `publish_weights` has taken those from it.
         """
         name = "default" if adapter_name is None else adapter_name
         layers = snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None)
-        adapter = cls._of(layers, "peft")
+        adapter = cls._from_layers(layers, "peft")
         marks.leave(model, adapter.digest, name, component, dtype)
         return adapter
 
@@ -60,12 +62,12 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Copy tensors in any known dialect, or raise `AdapterError`.
+        """Copy `tensors`, a state dict in any known dialect, or raise `AdapterError`.
 
         `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
         says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
         """
-        adapter = cls._of(*state_dict.parse(tensors, config, adapter_name, component))
+        adapter = cls._from_layers(*state_dict.parse(tensors, config, adapter_name, component))
         marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
         return adapter
 
@@ -78,42 +80,42 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Read a folder, a .safetensors file or a hub id, or raise `AdapterError`. A pickle is never loaded.
+        """Read `source`, which is a folder, a .safetensors file or a hub id, or raise `AdapterError`.
 
         `weight_name` picks one file of several, and `adapter_name` the subfolder in which PEFT keeps that adapter.
-        Otherwise the options are as in `from_state_dict`.
+        `component` says which part of a pipeline it is for. A pickle is never loaded.
         """
-        adapter = cls._of(*reading.read(source, weight_name, adapter_name, component))
+        adapter = cls._from_layers(*reading.read(source, weight_name, adapter_name, component))
         marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
         return adapter
 
     @classmethod
-    def _of(cls, layers: flat.Sources, dialect: str) -> Self:
+    def _from_layers(cls, layers: flat.Sources, dialect: str) -> Self:
         layout, buffer, digest = flat.gather_checked(layers)
         return cls(layout, buffer, dialect, _digest=digest)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that PEFT loads; with several components, one such folder for each inside it.
+        """Write the adapter to `folder` as PEFT loads it. Several components get one subfolder each.
 
         Raises `AdapterError`, before it writes anything, for what PEFT could not load, and where another adapter's
         files would be left in the folder and be taken for this one's.
         """
         components = {layer.component for layer in self._layout.layers}
-        self._refuse_others(reading.left_by_save(Path(folder), components))
+        self._refuse_other_adapters(reading.left_by_save(Path(folder), components))
         writing.write_peft(self._layout, self._buffer, folder)
 
     def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
-        """Write what a pipeline's `load_lora_weights` loads, to a .safetensors file or into a folder.
+        """Write what a pipeline's `load_lora_weights` loads to `path`, a .safetensors file or a folder.
 
         Of an adapter for both of Wan 2.2's experts, `component` picks one's part.
         Raises `AdapterError`, before it writes anything, for what that would drop or could not load, and for a folder
         in which `save` has left another adapter that `load` would prefer.
         """
         if os.path.isfile(preferred := Path(path, writing.PEFT_FILE)):
-            self._refuse_others([preferred])
+            self._refuse_other_adapters([preferred])
         writing.write_diffusers(self._layout, self._buffer, path, component)
 
-    def _refuse_others(self, files: list[Path]) -> None:
+    def _refuse_other_adapters(self, files: list[Path]) -> None:
         for file in files:
             with contextlib.suppress(AdapterError):
                 if self.load(file).digest == self.digest:
@@ -150,18 +152,18 @@ class Adapter:
 
 
 class Zeros:
-    """Tells which of an adapter's layers, by their numbers in its layout, are zero. It reads nothing until asked."""
+    """A test of which of an adapter's layers, by their numbers in its layout, are zero. It reads only when asked."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
 
-    def whole(self, number: int) -> bool:
-        """Whether every tensor of that layer is zero. A new weight of zeros is a change, and does not count."""
+    def is_zero(self, number: int) -> bool:
+        """Return whether every tensor of a layer is zero. A new weight of zeros is a change, and does not count."""
         parts = self._layers[number]
         return "whole" not in parts and not any(tensor.any() for tensor in parts.values())
 
-    def untrained(self, number: int) -> bool:
-        """Whether that layer has a B, and it is zero."""
+    def is_untrained(self, number: int) -> bool:
+        """Return whether that layer has a B, and it is zero."""
         return "up" in self._layers[number] and not self._layers[number]["up"].any()
 
     @functools.cached_property
@@ -170,42 +172,42 @@ class Zeros:
 
 
 def layout_in(adapter: Adapter) -> Layout:
-    """Where each of the adapter's tensors lies in its buffer."""
+    """Return the layout, which says where each of the adapter's tensors lies in its buffer."""
     return adapter._layout
 
 
 def buffer_in(adapter: Adapter) -> torch.Tensor:
-    """The adapter's own bytes, not a copy. Nothing may write to them."""
+    """Return the adapter's own bytes, not a copy. Nothing may write to them."""
     return adapter._buffer
 
 
 def from_trainer(tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> Adapter:
-    """What `from_peft` would take from the trainer whose state dict this is."""
+    """Return the adapter that `from_peft` would take from the trainer whose state dict this is."""
     layers, dialect = state_dict.parse(tensors, config, None, None)
-    return Adapter._of([(layer.unflagged, parts) for layer, parts in layers], dialect)
+    return Adapter._from_layers([(layer.unflagged, parts) for layer, parts in layers], dialect)
 
 
 def to_bytes(adapter: Adapter) -> tuple[bytes, np.ndarray]:
-    """The encoded layout, and a read-only view of the adapter's own buffer."""
+    """Return the encoded layout, and a read-only view of the adapter's own buffer."""
     buffer = adapter._buffer.numpy()
     buffer.flags.writeable = False
     return adapter._layout.encoded, buffer
 
 
 def from_bytes(encoded: bytes, buffer: np.ndarray, digest: str) -> Adapter:
-    """An adapter that reads from `buffer` without copying it, once the bytes are shown to have `digest`."""
+    """Return an adapter that reads from `buffer` without copying it, after checking that the bytes have `digest`."""
     layout = decode_layout(encoded)
     if buffer.nbytes != layout.nbytes:
         raise AdapterError(f"the buffer has {buffer.nbytes:,} bytes where its layout needs {layout.nbytes:,}")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to an adapter
         tensor = torch.from_numpy(buffer)
-    found, finite = flat.examine(layout, tensor)
-    if found != digest:
-        raise AdapterError(f"the bytes have the digest {found}, not {digest}")
+    actual, finite = flat.examine(layout, tensor)
+    if actual != digest:
+        raise AdapterError(f"the bytes have the digest {actual}, not {digest}")
     if not finite:
         raise flat.non_finite_error(layout, tensor)
-    return Adapter(layout, tensor, "lorasync", _digest=found)
+    return Adapter(layout, tensor, "lorasync", _digest=actual)
 
 
 def write_native(adapter: Adapter, path: str | os.PathLike[str]) -> None:

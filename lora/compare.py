@@ -1,4 +1,4 @@
-"""Finding where two models that should agree first part ways."""
+"""Finding the first layer at which the outputs of two models differ."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -30,26 +30,27 @@ class Difference:
 def first_difference(
     trainer: nn.Module, engine: nn.Module, /, *args: Any, atol: float = 0.0, **kwargs: Any
 ) -> Difference | None:
-    """Run both models on one input, and name the first layer that they share whose outputs differ by over `atol`.
+    """Run two models on one input, and return the first layer that they share whose outputs differ by over `atol`.
 
-    Each is called with `args` and `kwargs`, moved to its device, and without gradients. Returns None if they agree.
+    `trainer` and `engine` are each called without gradients, on `args` and `kwargs` moved to that model's device.
+    Returns None if they agree.
     """
-    ours, theirs = _layers(trainer), _layers(engine)
-    shared = ours.keys() & theirs.keys()
-    others = defaultdict(list)
-    for name, tensors in _trace(engine, {name: theirs[name] for name in shared}, args, kwargs):
-        others[name].append(tensors)
-    for name, tensors in _trace(trainer, {name: ours[name] for name in shared}, args, kwargs):
-        counterparts = others[name].pop(0) if others[name] else []
-        for one, other in zip(tensors, counterparts, strict=False):
-            largest = _gap(one, other)
+    trainer_layers, engine_layers = _layers(trainer), _layers(engine)
+    shared = trainer_layers.keys() & engine_layers.keys()
+    engine_outputs = defaultdict(list)
+    for name, tensors in _trace(engine, {name: engine_layers[name] for name in shared}, args, kwargs):
+        engine_outputs[name].append(tensors)
+    for name, tensors in _trace(trainer, {name: trainer_layers[name] for name in shared}, args, kwargs):
+        counterparts = engine_outputs[name].pop(0) if engine_outputs[name] else []
+        for tensor, counterpart in zip(tensors, counterparts, strict=False):
+            largest = _gap(tensor, counterpart)
             if largest > atol:
                 return Difference(name, largest)
     return None
 
 
 def largest_gap(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """The largest absolute difference, left on the device. It is infinite where only one side has a NaN."""
+    """Return the largest absolute difference, left on the device. It is infinite where only one side has a NaN."""
     same = (one == other) | (one.isnan() & other.isnan())
     return (one - other).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max()
 
@@ -63,6 +64,7 @@ def _layers(model: nn.Module) -> dict[str, nn.Module]:
 def _trace(
     model: nn.Module, layers: Mapping[str, nn.Module], args: Any, kwargs: Any
 ) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    """Run the model, and return each layer's output tensors on the host, in the order of the calls."""
     outputs = []
 
     def record(name: str, output: Any) -> None:

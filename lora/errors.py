@@ -54,7 +54,7 @@ def shortened(error: BaseException) -> BaseException:
     """Shorten the message of any library's error in place, and return that error."""
     if len(str(error)) < _LIMIT:
         return error
-    error.args = tuple(brief(one) if isinstance(one, str) else one for one in error.args)
+    error.args = tuple(brief(arg) if isinstance(arg, str) else arg for arg in error.args)
     if len(str(error)) < _LIMIT:
         return error
     # What is left prints something other than its arguments, or their reprs, in which a character can take ten.
@@ -64,7 +64,7 @@ def shortened(error: BaseException) -> BaseException:
             if (path := getattr(error, field)) is not None:
                 setattr(error, field, str(path)[:70] + "...")
     else:
-        error.args = tuple(one if len(repr(one)) <= 200 else quoted(one) for one in error.args[:4])
+        error.args = tuple(arg if len(repr(arg)) <= 200 else quoted(arg) for arg in error.args[:4])
     return error
 
 

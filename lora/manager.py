@@ -1,4 +1,4 @@
-"""Which adapters a model holds, and which it computes with."""
+"""The `Manager`, which decides which adapters a model holds and which it computes with."""
 
 import math
 from collections import OrderedDict
@@ -26,6 +26,9 @@ from lora.validation import check_flags, check_int
 class Manager:
     """Named adapters on a module, or on a pipeline of them, with their buffers on the execution device.
 
+    `model` is that module or pipeline. `device` fixes where the buffers go; by default they follow the model.
+    `max_cached_adapters` is how many it holds before it evicts one.
+
     `fused=True` trades PEFT's exact arithmetic for fewer kernels. `packing` describes fused layers that the model does
     not declare itself. `target_modules`, a list of name endings or a regex, limits the layers that adapters may touch.
     """
@@ -52,8 +55,8 @@ class Manager:
         self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first
         self._pinned: set[str] = set()
         self._stack: dict[str, float] = {}  # the active ones and their scales, in the order in which they are added
-        self._wiring = HookSet(ForwardContext(fused, self._follow))
-        self._tree = TreeWatcher(self._after_fusing, lambda: self._catch_up(self._stack))
+        self._hook_set = HookSet(ForwardContext(fused, self._follow_device))
+        self._tree = TreeWatcher(self._after_fusing, lambda: self._rebind_stale(self._stack))
 
     @property
     def active(self) -> str | None:
@@ -61,27 +64,29 @@ class Manager:
         return next(reversed(self._stack), None)
 
     def names(self) -> list[str]:
-        """The loaded adapters, least recently used first."""
+        """Return the loaded adapters, least recently used first."""
         return list(self._adapters)
 
     def plan(self, adapter: Adapter) -> dict[str, list[str]]:
-        """The modules that each of the adapter's layers would bind to. Raises as `add` would, and changes nothing.
+        """Return the modules that each layer of `adapter` would bind to. It raises as `add` would, and changes nothing.
 
         An expert that another rank holds has none, and nor has a layer that is passed over.
         """
         plan = self._plan(adapter)
-        found: dict[str, list[str]] = {layer.path: [] for layer in plan.layout.layers}
+        modules: dict[str, list[str]] = {layer.path: [] for layer in plan.layout.layers}
         for binding in plan.bindings:
             layer = plan.layout.layers[binding.layer]
-            found[layer.path].append(joined(binding.component, binding.path))
-        return found
+            modules[layer.path].append(joined(binding.component, binding.path))
+        return modules
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
-        """Copy an adapter in, replacing any of that name. On any error nothing has changed, with one exception: if the
-        device fails as the new values are written over the old, the name is dropped rather than left half written.
+        """Copy `adapter` in under `name`, replacing any of that name.
 
-        If the cache is full, the least recently used adapter that is neither pinned nor active makes room.
-        With `on_host` the new one waits there, inactive, until `restore` or its activation.
+        If the cache is full, the least recently used adapter that is neither pinned nor active makes room. With
+        `on_host` the new one waits on the host, inactive, until `restore` or its activation.
+
+        On any error nothing has changed, with one exception: if the device fails as the new values are written over the
+        old, the name is dropped rather than left half written.
         """
         check_flags(on_host=on_host)
         plan = self._plan(adapter)
@@ -100,7 +105,7 @@ class Manager:
             del self._adapters[evicted]
         self._adapters[name] = loaded
         self._adapters.move_to_end(name)
-        self._rewire()
+        self._reattach_hooks()
 
     def remove(self, name: str) -> None:
         """Drop an adapter, even a pinned or active one. An unknown name is an `AdapterError`."""
@@ -108,7 +113,7 @@ class Manager:
         self._leave_stack(name)
         del self._adapters[name]
         self._pinned.discard(name)
-        self._rewire()
+        self._reattach_hooks()
 
     def pin(self, name: str) -> None:
         """Never evict this adapter. An unknown name is an `AdapterError`."""
@@ -121,22 +126,24 @@ class Manager:
         self._pinned.discard(name)
 
     def activate(self, name: str | Mapping[str, float], scale: float = 1.0) -> None:
-        """Compute with this adapter alone, its effect multiplied by `scale`; 0 deactivates.
+        """Compute with the adapter `name` alone, its effect multiplied by `scale`; 0 deactivates.
 
         Given names with their scales, compute with that stack, added in that order; `scale` multiplies them all.
         An adapter comes back from the host if it waits there. While any is active, the base weights of the components
         that hold adapters do not require grad. An unknown name or a non-finite scale is an `AdapterError`.
         """
         stack = {}
-        for one, own in name.items() if isinstance(name, Mapping) else [(name, 1.0)]:
-            self._get(one)
-            if product := _checked_scale(one, own, scale):
-                stack[one] = product
-        self._catch_up(stack)
-        for one in stack:
-            self._adapters.move_to_end(one)
-            if self._adapters[one].offloaded:
-                self._adapters[one].place(self._devices)
+        requested = name.items() if isinstance(name, Mapping) else [(name, 1.0)]
+        for adapter_name, own_scale in requested:
+            self._get(adapter_name)
+            product = _checked_scale(adapter_name, own_scale, scale)
+            if product:
+                stack[adapter_name] = product
+        self._rebind_stale(stack)
+        for adapter_name in stack:
+            self._adapters.move_to_end(adapter_name)
+            if self._adapters[adapter_name].offloaded:
+                self._adapters[adapter_name].place(self._devices)
         self._switch(stack)
 
     def deactivate(self) -> None:
@@ -156,7 +163,7 @@ class Manager:
                 loaded.place(self._devices)
 
     def memory(self) -> dict[str, int]:
-        """Adapter bytes on the execution "device", and waiting on the "host"."""
+        """Return the bytes of the adapters on the execution "device", and of those waiting on the "host"."""
         memory = {"device": 0, "host": 0}
         for loaded in self._adapters.values():
             memory["host" if loaded.offloaded else "device"] += loaded.nbytes
@@ -167,7 +174,7 @@ class Manager:
         self.deactivate()
         self._adapters.clear()
         self._pinned.clear()
-        self._rewire()
+        self._reattach_hooks()
         return self._model
 
     def _get(self, name: str) -> LoadedAdapter:
@@ -188,15 +195,19 @@ class Manager:
         self._adapters.move_to_end(name)
 
     def _plan(self, adapter: Adapter) -> BindingPlan:
+        """Return a plan for the adapter, reusing that of a loaded one with the same layout if it still fits."""
         if not isinstance(adapter, Adapter):
             raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft and .load")
-        layout, roots, planner = layout_in(adapter), components_of(self._model), self._planner()
-        is_zero = Zeros(adapter).whole
+        layout = layout_in(adapter)
+        roots = components_of(self._model)
+        planner = self._planner()
+        is_zero = Zeros(adapter).is_zero
         for loaded in list(self._adapters.values()):  # a copy, for `plan_for` on another thread
             plan = loaded.plan
             if plan.layout.encoded != layout.encoded or not all(map(is_zero, plan.zeros)):
                 continue
-            if current := plan if plan.fits(roots) else planner.following(plan):
+            current = plan if plan.fits(roots) else planner.following(plan)
+            if current:
                 return current
         return planner.plan(layout, is_zero)
 
@@ -215,7 +226,7 @@ class Manager:
         )
 
     def _find_devices(self) -> None:
-        """Weights on the host say nothing: the model may be asleep, so the last known device stands."""
+        """Find each component's device. One with weights on the host may be asleep, and keeps its last device."""
         components = components_of(self._model)
         found = {name: self._given_device or execution_device(root) for name, root in components.items()}
         self._devices = {name: device or self._devices.get(name, HOST) for name, device in found.items()}
@@ -232,40 +243,42 @@ class Manager:
         for name, scale in stack.items():
             self._adapters[name].set_scale(scale)
         if hooks:
-            self._wiring.switch([self._adapters[name] for name in stack])
+            self._hook_set.switch([self._adapters[name] for name in stack])
         self._stack = stack
 
     def _leave_stack(self, name: str) -> None:
         self._switch({other: scale for other, scale in self._stack.items() if other != name})
 
-    def _rewire(self) -> None:
+    def _reattach_hooks(self) -> None:
         plans = [loaded.plan for loaded in self._adapters.values()]
         stack = self._stack
         self.deactivate()
-        self._wiring.attach(plans)
+        self._hook_set.attach(plans)
         self._tree.watch([link for plan in plans for link in plan.links])
         self._switch(stack)
 
     @never_compiled
-    def _follow(self, hook: LoraHook, device: torch.device) -> None:
-        """A layer ran on another device than its buffers: the model has moved, or has been given an offload hook."""
+    def _follow_device(self, hook: LoraHook, device: torch.device) -> None:
+        """Move the buffers to the device where a layer has run, after the model has moved or got an offload hook."""
         if self._given_device is not None:
             raise RuntimeError(f"the model ran on {device}, but this Manager was made with device={self._given_device}")
         self._devices[hook.component] = device
         self._place_again()
 
     def _after_fusing(self, parent: nn.Module) -> None:
-        if self._wiring.reaches(parent.children()):
-            self._plan_again(self._adapters, afresh=True)
+        if self._hook_set.reaches(parent.children()):
+            self._replan(self._adapters, afresh=True)
 
-    def _catch_up(self, names: Iterable[str]) -> None:
+    def _rebind_stale(self, names: Iterable[str]) -> None:
         """Bind these adapters again if one of their modules has been replaced."""
         roots = components_of(self._model)
-        if stale := [name for name in names if not self._adapters[name].plan.fits(roots)]:
-            self._plan_again(stale, afresh=False)
+        stale = [name for name in names if not self._adapters[name].plan.fits(roots)]
+        if stale:
+            self._replan(stale, afresh=False)
 
-    def _plan_again(self, names: Iterable[str], *, afresh: bool) -> None:
-        planner, plans = self._planner(), {}
+    def _replan(self, names: Iterable[str], *, afresh: bool) -> None:
+        planner = self._planner()
+        plans = {}
         for name in names:
             old = self._adapters[name].plan
             followed = None if afresh else planner.following(old)
@@ -278,13 +291,23 @@ class Manager:
         self._find_devices()
         for name, plan in plans.items():
             self._adapters[name].replan(plan, self._devices)
-        self._rewire()
+        self._reattach_hooks()
 
     def _place_again(self) -> None:
         for loaded in self._adapters.values():
             if not loaded.offloaded:
                 loaded.place(self._devices)
-        self._rewire()
+        self._reattach_hooks()
+
+
+def plan_for(manager: Manager, adapter: Adapter) -> BindingPlan:
+    """Return where `manager.add` would bind the adapter. It changes nothing, and may run beside a forward pass."""
+    return manager._plan(adapter)
+
+
+def addresses_in(manager: Manager) -> set[int]:
+    """Return the addresses of a manager's adapters on accelerators. They change only when one is allocated or freed."""
+    return {address for loaded in manager._adapters.values() for address in loaded.addresses}
 
 
 def _checked_scale(name: str, own: Any, shared: Any) -> float:
@@ -298,17 +321,8 @@ def _checked_scale(name: str, own: Any, shared: Any) -> float:
 
 
 def _warn_of_unadapted(plan: BindingPlan, adapter: Adapter) -> None:
-    """Training leaves B at zero in such a layer, so one that is not has come from elsewhere."""
+    """Warn of a nonzero B in a layer that the model never calls. Training would have left it at zero."""
     zeros = Zeros(adapter)
-    if paths := [plan.layout.layers[number].path for number in plan.unadapted if not zeros.untrained(number)]:
+    paths = [plan.layout.layers[number].path for number in plan.unadapted if not zeros.is_untrained(number)]
+    if paths:
         warn_user(f"as under PEFT, these have no effect, for the model never calls them:{listing(paths)}")
-
-
-def plan_for(manager: Manager, adapter: Adapter) -> BindingPlan:
-    """Where `manager.add` would bind the adapter. It changes nothing, and may run beside a forward pass."""
-    return manager._plan(adapter)
-
-
-def addresses_in(manager: Manager) -> set[int]:
-    """Where its adapters lie on accelerators. They change only when one is allocated or freed."""
-    return {address for loaded in manager._adapters.values() for address in loaded.addresses}

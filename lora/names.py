@@ -20,18 +20,19 @@ _OUTER_WRAPPERS = re.compile(r"^(?:(?:module|base_model\.model)(?:\.|$))+")
 
 
 def unwrapped(path: str) -> str:
-    """`path` as it reads without torch.compile, DDP, FSDP, activation checkpointing and PeftModel."""
+    """Return `path` as it reads without torch.compile, DDP, FSDP, activation checkpointing and PeftModel."""
     if "_mod" in path:
         path = _INNER_WRAPPERS.sub("", path)
     return _OUTER_WRAPPERS.sub("", path).removesuffix(".")
 
 
 def joined(*parts: str | None) -> str:
+    """Join the parts of a module path with dots, leaving out the empty ones."""
     return ".".join(part for part in parts if part)
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()` in a fraction of the time, as no name is made. `replay` walks the tree at every call."""
+    """Return `model.modules()` in a fraction of the time, as no name is made. `replay` calls this every time."""
     found: dict[nn.Module, None] = {}
     waiting: list[nn.Module | None] = [model]
     while waiting:
@@ -44,7 +45,7 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
 
 
 def components_of(model: Any) -> dict[str, nn.Module]:
-    """A pipeline's modules by name. A lone module is the one component, named ""."""
+    """Return a pipeline's modules by name. A lone module is the one component, named ""."""
     if isinstance(model, nn.Module):
         children = {name for name, _ in model.named_children() if name in COMPONENTS}
         is_holder = isinstance(model, nn.ModuleDict) or "transformer_2" in children
@@ -53,19 +54,19 @@ def components_of(model: Any) -> dict[str, nn.Module]:
             return dict(model.named_children())
         return {"": model}
     members = model if isinstance(model, Mapping) else getattr(model, "__dict__", {})
-    found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
-    if not found:
+    modules = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
+    if not modules:
         raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")
-    return found
+    return modules
 
 
 def chosen_components(model: Any, component: str | None) -> dict[str, nn.Module]:
-    """The one component of that name if the model has it, and otherwise all of them."""
+    """Return the one component of that name if the model has it, and otherwise all of them."""
     components = components_of(model)
     return {component: components[component]} if component in components else components
 
 
 def denoisers_of(pipeline: Any) -> dict[str, nn.Module]:
-    """The components that are named as denoisers are, such as "transformer_2"; failing that, all of them."""
+    """Return the components that are named as denoisers are, such as "transformer_2"; failing that, all of them."""
     components = components_of(pipeline)
     return {name: module for name, module in components.items() if name.startswith(DENOISERS)} or components

@@ -12,7 +12,7 @@ from lora.errors import brief_errors
 @brief_errors
 @dataclass(frozen=True)
 class Packing:
-    """A fused layer's name, and the names that its members have beside it in an unfused model.
+    """A fused layer's name, `fused`, and the names that its `members` have beside it in an unfused model.
 
     `sizes` are the members' output sizes; leave them out only where the members exist as modules. With `groups=n` the
     rows are interleaved: the first n-th of every member, then the second, as in a QKV laid out head by head.
@@ -49,16 +49,18 @@ class Span(NamedTuple):
     groups: int = 1
 
     def of(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
-        """A view of the member. `dim` is not negative, and becomes two dimensions if there are groups."""
+        """Return a view of the member. `dim` is not negative, and becomes two dimensions if there are groups."""
         if self.groups == 1:
             return tensor.narrow(dim, self.start, self.size)
         return tensor.unflatten(dim, (self.groups, -1)).narrow(dim + 1, self.start, self.size)
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the member's rows, with any groups joined."""
         return self.of(tensor, 0).reshape(-1, *tensor.shape[1:])
 
 
 def spans(sizes: Sequence[int], groups: int = 1) -> Iterator[Span]:
+    """Yield the span of each member of a fused axis, given their sizes."""
     start = 0
     for size in sizes:
         yield Span(start, size // groups, groups)

@@ -12,8 +12,12 @@ from lora.quantised import dequantised
 
 
 def concrete(device: torch.device | str | int) -> torch.device:
-    """`device` as its tensors will report it, index and all. It makes no context, for which a card may be too full."""
-    device, accelerator = torch.device(device), torch.accelerator.current_accelerator(check_available=True)
+    """Return `device` as its tensors will report it, with its index.
+
+    This makes no context, for which a card may be too full.
+    """
+    device = torch.device(device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count():
         index = torch.accelerator.current_device_index() if device.index is None else device.index
         return torch.device(device.type, index)
@@ -21,24 +25,27 @@ def concrete(device: torch.device | str | int) -> torch.device:
 
 
 def is_full(error: RuntimeError) -> bool:
-    """Whether a device ran out of memory. With no room even for a context, CUDA raises no `OutOfMemoryError`."""
+    """Return whether a device ran out of memory. With no room even for a context, CUDA raises no `OutOfMemoryError`."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def execution_device(model: nn.Module, modules: Sequence[nn.Module] = ()) -> torch.device | None:
-    """The device of the model's offload hook or of FSDP, else the accelerator that holds its weights, else None.
+    """Return the device of the model's offload hook or of FSDP, else the accelerator that holds its weights, else None.
 
     A caller that has listed its `modules` saves another walk by giving them.
     """
     modules = modules or modules_in(model)
-    for module in (one for one in modules if "_hf_hook" in one.__dict__ or "_diffusers_hook" in one.__dict__):
+    for module in modules:
+        if "_hf_hook" not in module.__dict__ and "_diffusers_hook" not in module.__dict__:
+            continue
         for hook in _hooks(module):
             device = getattr(hook, "execution_device", None)
             if device is None:
                 device = getattr(getattr(hook, "config", None), "onload_device", None)
             if device is not None:
                 return concrete(device)
-    if (device := fsdp.compute_device(model)) and device.type != "cpu":
+    device = fsdp.compute_device(model)
+    if device and device.type != "cpu":
         return concrete(device)
     tables: list[Any] = [module._parameters for module in modules] + [module._buffers for module in modules]
     tensors = (tensor for table in tables if table for tensor in table.values() if tensor is not None)
@@ -46,7 +53,7 @@ def execution_device(model: nn.Module, modules: Sequence[nn.Module] = ()) -> tor
 
 
 def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Tensor | None:
-    """A base weight or bias on `device`, in the dtype that the layer computes in, and dequantised if it can be."""
+    """Return a base weight or bias on `device`, in the layer's compute dtype, and dequantised if it can be."""
     tensor, dtype = _fetch(module, name)
     if tensor is None:
         return None
@@ -54,7 +61,7 @@ def base_tensor(module: nn.Module, name: str, device: torch.device) -> torch.Ten
 
 
 def offloaded_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
-    """What an offload hook holds for a meta tensor, in the form that digests are made of: bare codes stay codes."""
+    """Return what an offload hook holds for a meta tensor, in the form for digests: bare codes stay codes."""
     tensor, dtype = _fetch(module, name)
     if tensor is None or tensor.is_meta:
         return tensor
@@ -64,7 +71,7 @@ def offloaded_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
 
 
 def is_on_disk(model: nn.Module) -> bool:
-    """Whether diffusers' group offloading keeps weights in files, leaving tensors that hold anything in their place."""
+    """Return whether diffusers' group offloading keeps weights in files, leaving arbitrary values in the tensors."""
     return any(_uses_disk(hook) for module in model.modules() for hook in _hooks(module))
 
 
@@ -73,7 +80,7 @@ def _uses_disk(hook: Any) -> bool:
 
 
 def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dtype | None]:
-    """The tensor as it is stored, and the dtype that a hook casts it to for each call."""
+    """Return the tensor as it is stored, and the dtype that a hook casts it to for each call."""
     tensor = module._parameters.get(name, module._buffers.get(name))
     if tensor is None:
         return None, None
@@ -88,7 +95,7 @@ def _fetch(module: nn.Module, name: str) -> tuple[torch.Tensor | None, torch.dty
 
 
 def _offloaded(module: nn.Module) -> Mapping[str, torch.Tensor]:
-    """What accelerate holds of the module's state dict."""
+    """Return what accelerate holds of the module's state dict."""
     for hook in _hooks(module):
         if getattr(hook, "weights_map", None) is not None:
             return hook.weights_map
@@ -96,7 +103,7 @@ def _offloaded(module: nn.Module) -> Mapping[str, torch.Tensor]:
 
 
 def _hooks(module: nn.Module) -> Iterator[Any]:
-    """accelerate's and diffusers' hooks on this module."""
+    """Yield accelerate's and diffusers' hooks on this module."""
     if (hook := module.__dict__.get("_hf_hook")) is not None:
         yield from getattr(hook, "hooks", [hook])
     if (registry := module.__dict__.get("_diffusers_hook")) is not None:

@@ -1,6 +1,6 @@
 """Quantised weights. All that leans on bitsandbytes, GGUF, quanto and torchao is here, and imports them only in use.
 
-The questions read no values, so a model may be asleep, offloaded, on the meta device or not yet packed.
+The predicates read no values, so a model may be asleep, offloaded, on the meta device or not yet packed.
 """
 
 import copy
@@ -15,7 +15,7 @@ _QUANTISERS = ("weight_qtype", "weight_quantizer", "weight_fake_quantizer")  # o
 
 
 def is_quantised(module: nn.Module, name: str) -> bool:
-    """Whether the layer computes with other values than the stored tensor's, so that nothing can be added to it."""
+    """Return whether the layer computes with other values than the stored tensor's, so nothing can be added to it."""
     tensor = _stored(module, name)
     if name == "weight":
         if _is_bitsandbytes(module) or _has_own_scheme(module) or _has_any(module, _QUANTISERS):
@@ -26,17 +26,17 @@ def is_quantised(module: nn.Module, name: str) -> bool:
         return False
     if _is_wrapper(tensor) or _is_gguf(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return True
-    return tensor.dtype.itemsize == 1 and (_holds_more(module) or not _is_recast(module))
+    return tensor.dtype.itemsize == 1 and (_may_hold_scale(module) or not _is_recast(module))
 
 
 def holds_codes(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is quantised, as far as can be told without its layer."""
+    """Return whether a tensor is quantised, as far as can be told without its layer."""
     packed = type(tensor).__name__ in ("Params4bit", "Int8Params")  # of bitsandbytes
     return tensor.is_quantized or packed or _is_wrapper(tensor) or _is_gguf(tensor)
 
 
 def can_dequantise(module: nn.Module, name: str) -> bool:
-    """Whether `dequantised` knows the values, as it does for any tensor that is not quantised."""
+    """Return whether `dequantised` knows the values, as it does for any tensor that is not quantised."""
     tensor = _stored(module, name)
     if tensor is None or (name == "weight" and _has_own_scheme(module)):
         return False
@@ -44,28 +44,28 @@ def can_dequantise(module: nn.Module, name: str) -> bool:
         return True
     if _is_wrapper(tensor):
         return type(tensor).dequantize is not torch.Tensor.dequantize
-    return tensor.is_floating_point() and (tensor.dtype.itemsize > 1 or not _holds_more(module))
+    return tensor.is_floating_point() and (tensor.dtype.itemsize > 1 or not _may_hold_scale(module))
 
 
 def quantises_activations(module: nn.Module) -> bool:
-    """Whether quanto's hooks clip the layer's input and output to ranges that were measured without the adapter."""
+    """Return whether quanto's hooks clip the layer's input and output to ranges measured without the adapter."""
     return getattr(module, "activation_qtype", None) is not None
 
 
 def rounds_each_adapter(module: nn.Module) -> bool:
-    """Whether PEFT rounds each adapter's output to the layer's dtype before it adds it, rather than only their sum."""
+    """Return whether PEFT rounds each adapter's output to the layer's dtype, rather than only their sum."""
     return _is_bitsandbytes(module)
 
 
 def factor_dtype(module: nn.Module, own: torch.dtype) -> torch.dtype | None:
-    """What diffusers makes of a file's factors of dtype `own`, on layers where the weight's dtype does not decide."""
+    """Return the dtype that diffusers gives a file's factors of dtype `own`, or None if the weight's dtype decides."""
     if _is_bitsandbytes(module) and hasattr(module, "state"):
         return own
     return getattr(module, "compute_dtype", None) if isinstance(module, nn.Linear) else None
 
 
 def dequantised(module: Any, name: str, tensor: Any, offloaded: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The values of `tensor`, the module's `name`. A layer that rounds it anew in each call has them unrounded.
+    """Return the values of `tensor`, the module's `name`. A layer that rounds it anew in each call has them unrounded.
 
     `offloaded` is what an offload hook holds of the module's state dict.
     """
@@ -112,8 +112,8 @@ def _stored(module: nn.Module, name: str) -> torch.Tensor | None:
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """torchao's and quanto's weights look like floats, and hold codes and scales. A DTensor holds a plain shard."""
-    held = getattr(tensor, "_local_tensor", tensor)
+    """Return whether a tensor looks like floats but holds codes and scales, as torchao's and quanto's weights do."""
+    held = getattr(tensor, "_local_tensor", tensor)  # a DTensor holds a plain shard
     return hasattr(type(held), "__tensor_flatten__")  # torch.compile does not find it on the instance
 
 
@@ -122,12 +122,12 @@ def _is_gguf(tensor: torch.Tensor) -> bool:
 
 
 def _is_bitsandbytes(module: nn.Module) -> bool:
-    """By the layer's class, since sharding and offloading can leave it a plain parameter."""
+    """Recognise a bitsandbytes layer by its class, since sharding and offloading can leave it a plain parameter."""
     return any(cls.__name__ in ("Linear4bit", "Linear8bitLt") for cls in type(module).__mro__)
 
 
 def _has_own_scheme(module: nn.Module) -> bool:
-    """Scales beside the weight, or one of vLLM's methods: only the layer knows what its weight means."""
+    """Return whether only the layer knows what its weight means: it has scales, or one of vLLM's methods."""
     method = getattr(module, "quant_method", None)
     if hasattr(method, "apply") and not any("Unquantized" in cls.__name__ for cls in type(method).__mro__):
         return True
@@ -138,8 +138,8 @@ def _has_any(module: nn.Module, names: tuple[str, ...]) -> bool:
     return any(getattr(module, name, None) is not None for name in names)
 
 
-def _holds_more(module: nn.Module) -> bool:
-    """Whether a layer with an 8-bit float weight has anything that could be its scale."""
+def _may_hold_scale(module: nn.Module) -> bool:
+    """Return whether a layer with an 8-bit float weight has anything that could be its scale."""
     if not isinstance(module, nn.Linear):
         return False
     names = [*module._parameters, *module._buffers, *module._modules]
@@ -148,6 +148,6 @@ def _holds_more(module: nn.Module) -> bool:
 
 
 def _is_recast(module: nn.Module) -> bool:
-    """diffusers' layerwise casting widens the stored tensor for each call."""
+    """Return whether diffusers' layerwise casting widens the stored tensor for each call."""
     registry = module.__dict__.get("_diffusers_hook")
     return registry is not None and "layerwise_casting" in registry.hooks

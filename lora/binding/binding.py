@@ -18,22 +18,24 @@ HookKey = tuple[nn.Module, type[LoraHook]]
 
 
 class BindError(Exception):
-    """Why one layer does not bind."""
+    """The reason why one layer does not bind."""
 
 
 class Destination(NamedTuple):
+    """A name in the model that an adapter's layer leads to."""
+
     name: str
     rows: Span | None = None  # of lora_B, where the adapter's layer is fused and the model's is not
     outputs: int | None = None  # how many rows lora_B then has in all
     halves_swapped: bool = False
-    rivals: tuple[str, ...] = ()
+    rivals: tuple[str, ...] = ()  # all that a flattened name could mean, if it is ambiguous
 
 
 class HeldExperts(NamedTuple):
     """This rank's part of a stack, under expert parallelism."""
 
     numbers: tuple[int, ...]
-    among: int
+    total: int  # on all the ranks
 
 
 class Binding(NamedTuple):
@@ -68,7 +70,7 @@ class Binding(NamedTuple):
 
 
 def cut(binding: Binding, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The binding's own part of a layer's tensors, by the name that `LoraWeights` gives each."""
+    """Return the binding's own part of a layer's tensors, by the name that `LoraWeights` gives each."""
     if binding.role:
         return {"whole" if binding.role == "whole" else "diff": binding.selection.of_rows(tensors[binding.role])}
     parts = {role: tensor for role, tensor in tensors.items() if role not in DENSE}
@@ -78,9 +80,9 @@ def cut(binding: Binding, tensors: Mapping[str, torch.Tensor]) -> dict[str, torc
         parts["magnitude"] = parts["magnitude"].flatten()
     if binding.held:
         # A is expert-major and B is rank-major, as `ParameterHook` reads them.
-        numbers, among = list(binding.held.numbers), binding.held.among
-        parts["down"] = parts["down"].unflatten(0, (among, -1))[numbers].flatten(0, 1)
-        parts["up"] = parts["up"].unflatten(1, (-1, among))[:, :, numbers].flatten(1)
+        numbers, total = list(binding.held.numbers), binding.held.total
+        parts["down"] = parts["down"].unflatten(0, (total, -1))[numbers].flatten(0, 1)
+        parts["up"] = parts["up"].unflatten(1, (-1, total))[:, :, numbers].flatten(1)
     for role in parts.keys() - {"down"}:
         parts[role] = binding.selection.of_rows(parts[role])
     if binding.padding:

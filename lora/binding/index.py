@@ -36,13 +36,16 @@ class Projection(NamedTuple):
 
 
 class Fused(NamedTuple):
+    """A fused layer's logical members, each with its rows, and the number of rows in all."""
+
     members: tuple[tuple[str, Span], ...]
     outputs: int
 
 
 class Index:
-    """A logical layer can have several targets: after fusing, both its own module and its rows of the fused one.
+    """The modules, logical layers, fused layers and experts of one component, by name.
 
+    A logical layer can have several targets: after fusing, both its own module and its rows of the fused one.
     Filling them all makes the adapter take effect whichever the attention processor calls.
     """
 
@@ -54,7 +57,8 @@ class Index:
         for real_path, module in root.named_modules(remove_duplicate=False):
             path = unwrapped(real_path)  # a wrapper comes first, and gives way to what it wraps
             self.modules[path], self._real_paths[path] = module, real_path
-            if (inside := wrapped_by(module)) is not None:
+            inside = wrapped_by(module)
+            if inside is not None:
                 self.modules[path], self.peft_layers[path] = inside, module
         self.root = self.modules[""]
         self.targets: dict[str, list[Target]] = defaultdict(list)
@@ -68,9 +72,15 @@ class Index:
                 self.unadapted.update(joined(path, name) for name in model.unadapted)
                 if model.input_layer:
                     self.input_layers.add(joined(path, model.input_layer))
+        self._add_all_layers(packing)
+
+    def _add_all_layers(self, packing: Sequence[Packing]) -> None:
         kinds = known_kinds()
         declared = _declared_by_vllm(self.root)
-        in_vllm = {path: found for path, module in self.modules.items() if (found := models.in_vllm(module))}
+        in_vllm = {}
+        for path, module in self.modules.items():
+            if differences := models.in_vllm(module):
+                in_vllm[path] = differences
         for path, module in self.modules.items():
             if kind := kind_of(module, kinds):
                 known = next((names.members for model, names in in_vllm.items() if _is_in(path, model)), {})
@@ -92,7 +102,7 @@ class Index:
         if len(shards) > 1:
             members = [joined(parent, shard.name) for shard in shards]
             sizes = [shard.shape[0] for shard in shards]
-            self._record(path, members, sizes, 1)
+            self._record_fused(path, members, sizes, 1)
 
     def _add_experts(self, path: str, experts: Experts) -> None:
         self.experts[path] = experts
@@ -110,11 +120,11 @@ class Index:
                     self._add_alias(parent, layer)
 
     def _add_alias(self, parent: str, packing: Packing) -> None:
-        """If `parent` has the members, an adapter's layer of this name has their rows, whatever the model's has."""
+        """Let an adapter's layer of the fused name fill the members' rows, if `parent` has those members."""
         members = [joined(parent, member) for member in packing.members]
         if all(member in self.targets or member in self.projections for member in members):
             sizes = [self._outputs(member) for member in members]
-            self._record(joined(parent, packing.fused), members, sizes, packing.groups)
+            self._record_fused(joined(parent, packing.fused), members, sizes, packing.groups)
 
     def _outputs(self, name: str) -> int:
         if projection := self.projections.get(name):
@@ -126,13 +136,13 @@ class Index:
         if path in self.fused:
             return
         members = [joined(parent, member) for member in packing.members]
-        whole = self.targets.get(path)
+        fused_targets = self.targets.get(path)
         separate = all(member in self.targets for member in members)
-        if not separate and not (whole and packing.sizes):
+        if not separate and not (fused_targets and packing.sizes):
             return
         sizes = packing.sizes or [self.targets[member][0].shard.shape[0] for member in members]
-        if whole:
-            target = whole[0]
+        if fused_targets:
+            target = fused_targets[0]
             outputs, *rest = target.shard.shape
             if outputs != sum(sizes):
                 if packing in DIFFUSERS:
@@ -140,13 +150,13 @@ class Index:
                 raise AdapterError(f"the packing of {path} has {sum(sizes)} outputs, but the layer has {outputs}")
             for member, size, span in zip(members, sizes, spans(sizes, packing.groups), strict=True):
                 self.targets[member].append(target._replace(shard=Shard(member, (size, *rest), span)))
-        self._record(path, members, sizes, packing.groups)
+        self._record_fused(path, members, sizes, packing.groups)
 
-    def _record(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
+    def _record_fused(self, path: str, members: Sequence[str], sizes: Sequence[int], groups: int) -> None:
         self.fused[path] = Fused(tuple(zip(members, spans(sizes, groups), strict=True)), sum(sizes))
 
     def links_to(self, path: str) -> Iterator[Link]:
-        """The way to a module, through whatever wraps it and those above it."""
+        """Yield the links from the root to a module, through whatever wraps it and those above it."""
         parent = self._outermost
         real_path = joined(self._real_paths[path], "base_layer" if path in self.peft_layers else "")
         for name in real_path.split(".") if real_path else ():
@@ -155,14 +165,15 @@ class Index:
             parent = child
 
     def takes_factors(self, name: str) -> bool:
+        """Return whether `name` is a logical layer, a fused layer or an expert's projection."""
         return name in self.targets or name in self.fused or name in self.projections
 
     def members(self, name: str) -> list[str]:
-        """The logical layers that an adapter's layer of this name changes."""
+        """Return the logical layers that an adapter's layer of this name changes."""
         return [member for member, _ in self.fused[name].members] if name in self.fused else [name]
 
     def first_name(self, name: str) -> str:
-        """One name for a layer that has several because a module above it has, as `model` is `transformer` too."""
+        """Return one name for a layer that has several, as where its parent is both `model` and `transformer`."""
         parent, _, last = name.rpartition(".")
         if parent in self.modules:
             return joined(self.first_paths[id(self.modules[parent])], last)
@@ -170,10 +181,11 @@ class Index:
 
     @functools.cached_property
     def first_paths(self) -> dict[int, str]:
+        """The first path of each module, by its id."""
         return {id(module): path for path, module in reversed(self.modules.items())}
 
     def find(self, name: str, flattened: bool) -> list[str]:
-        """The model's own names for `name`: more than one only if a flattened name is ambiguous."""
+        """Return the model's own names for `name`: more than one only if a flattened name is ambiguous."""
         if flattened:
             for spelt in _spellings(name.replace(".", "_"), "_"):  # some files flatten only the prefix
                 if spelt in self._flattened:
@@ -189,11 +201,11 @@ class Index:
 
     @functools.cached_property
     def parameters(self) -> set[str]:
-        """Those that are no layer's weight or bias, such as a modulation table."""
-        found: set[str] = set()
+        """The paths of the parameters that are no layer's weight or bias, such as a modulation table."""
+        paths: set[str] = set()
         for path, module in self.modules.items():
-            found.update(joined(path, name) for name in module._parameters.keys() - {"weight", "bias"})
-        return found
+            paths.update(joined(path, name) for name in module._parameters.keys() - {"weight", "bias"})
+        return paths
 
     @functools.cached_property
     def _flattened(self) -> dict[str, list[str]]:
@@ -205,6 +217,7 @@ class Index:
 
 
 def has_weights(module: nn.Module) -> bool:
+    """Return whether a module has parameters of its own, apart from its children's."""
     return next(module.parameters(recurse=False), None) is not None
 
 
@@ -223,7 +236,7 @@ def _spellings(name: str, dot: str) -> Iterator[str]:
 
 
 def _declared_by_vllm(root: nn.Module) -> dict[str, list[str]]:
-    """Fused layers' member names, from either of the tables that vLLM models carry."""
+    """Return fused layers' member names, from either of the tables that vLLM models carry."""
     declared: dict[str, list[str]] = defaultdict(list)
     order = {"q": 0, "k": 1, "v": 2}
     stacked = getattr(root, "stacked_params_mapping", None) or ()

@@ -1,4 +1,4 @@
-"""Which module each layer of an adapter goes to. It yields a whole plan or raises, and changes nothing."""
+"""Planning which module each layer of an adapter goes to. It gives a complete plan or raises, and changes nothing."""
 
 import re
 from collections import defaultdict
@@ -19,13 +19,15 @@ from lora.packing import Packing
 
 @dataclass(frozen=True)
 class BindingPlan:
+    """All the bindings of one adapter to one model, and the modules that they were made for."""
+
     layout: Layout
     bindings: tuple[Binding, ...]
     roots: Mapping[str, nn.Module]  # the components that it reaches, even on a rank with none of the adapted experts
-    links: tuple[Link, ...]  # from those to the bindings' modules
-    known: frozenset[nn.Module]  # all that those had in them
+    links: tuple[Link, ...]  # from the roots to the bindings' modules
+    known: frozenset[nn.Module]  # every module that the roots held
     zeros: frozenset[int]  # the layers that do not bind, and are passed over because they hold nothing
-    unadapted: tuple[int, ...]  # and those that are, because they have no effect under PEFT
+    unadapted: tuple[int, ...]  # the layers that are passed over because they have no effect under PEFT
 
     @property
     def components(self) -> frozenset[str]:
@@ -38,19 +40,22 @@ class BindingPlan:
         return len(settled) < len(self.layout.layers) or any(binding.sharded for binding in self.bindings)
 
     def fits(self, roots: Mapping[str, nn.Module]) -> bool:
-        """Whether every module that it was made for is still in its place."""
+        """Return whether every module that it was made for is still in its place."""
         same_roots = all(roots.get(name) is root for name, root in self.roots.items())
         return same_roots and all(parent._modules.get(name) is child for parent, name, child in self.links)
 
     def is_cut_like(self, other: "BindingPlan") -> bool:
-        """Whether what a rank has kept for this plan would serve the other."""
+        """Return whether what a rank has kept for this plan would serve the other."""
         if not self.is_partial and not other.is_partial:
             return True
-        ours, theirs = ([(one.layer, one.selection, one.held) for one in plan.bindings] for plan in (self, other))
+        ours = [(binding.layer, binding.selection, binding.held) for binding in self.bindings]
+        theirs = [(binding.layer, binding.selection, binding.held) for binding in other.bindings]
         return ours == theirs
 
 
 class Planner:
+    """The maker of plans for one model as it is now. `allowed` is the manager's `target_modules`."""
+
     def __init__(
         self, roots: Mapping[str, nn.Module], packing: Sequence[Packing], allowed: str | Sequence[str] | None
     ) -> None:
@@ -58,7 +63,10 @@ class Planner:
         self._allowed = allowed
 
     def plan(self, layout: Layout, is_zero: Callable[[int], bool]) -> BindingPlan:
-        """`is_zero` says whether the layer of that number holds nothing. It is asked of those that do not bind."""
+        """Bind every layer of the layout, or raise `AdapterError`.
+
+        `is_zero` says whether the layer of that number holds nothing. It is asked of those that do not bind.
+        """
         bindings: list[Binding] = []
         roots: dict[str, nn.Module] = {}
         failures: dict[int, str] = {}
@@ -76,28 +84,29 @@ class Planner:
                     advice = hint(index, layer) if len(failures) + len(zeros) < LISTED else ""
                     raise BindError(f"the model has no such layer{advice}")
                 self._claim(claimed, component, index, layer, destinations)
-                found = bindings_for(index, component, number, layer, destinations)
+                layer_bindings = bindings_for(index, component, number, layer, destinations)
             except BindError as error:
-                (zeros if is_zero(number) else failures)[number] = f"{layer.path}: {error}"
+                unbound = zeros if is_zero(number) else failures
+                unbound[number] = f"{layer.path}: {error}"
                 continue
             roots[component] = self._components.roots[component]
             if destinations[0].name in index.unadapted:
                 unadapted.append(number)
             else:
-                bindings += found
+                bindings += layer_bindings
         if failures or not roots:
             causes = list((failures or zeros).values())
             raise AdapterError(
                 f"{len(causes)} of the adapter's {len(layout.layers)} layers do not bind:{listing(causes)}"
             )
-        links = {
-            link for binding in bindings for link in self._components.index(binding.component).links_to(binding.path)
-        }
+        links: set[Link] = set()
+        for binding in bindings:
+            links.update(self._components.index(binding.component).links_to(binding.path))
         known = frozenset(module for root in roots.values() for module in root.modules())
         return BindingPlan(layout, tuple(bindings), roots, tuple(links), known, frozenset(zeros), tuple(unadapted))
 
     def following(self, plan: BindingPlan) -> BindingPlan | None:
-        """The same bindings, if their modules have only been wrapped, moved or dropped. None if any is replaced."""
+        """Return the plan updated for modules that were only wrapped, moved or dropped, or None if one is replaced."""
         if not plan.components <= self._components.roots.keys():
             return None
         roots = {name: self._components.roots[name] for name in plan.roots}
@@ -123,7 +132,7 @@ class Planner:
     def _with_components(
         self, layout: Layout, is_zero: Callable[[int], bool]
     ) -> Iterator[tuple[int, Layer, ComponentChoice | None]]:
-        """Each layer with its number, and its component if the model has it."""
+        """Yield each layer with its number, and its component if the model has it."""
         groups: dict[str, dict[int, Layer]] = defaultdict(dict)
         for number, layer in enumerate(layout.layers):
             groups[layer.component][number] = layer
@@ -145,6 +154,7 @@ class Planner:
         layer: Layer,
         destinations: list[Destination],
     ) -> None:
+        """Record the logical layers that `layer` adapts, refusing any that is not allowed or is taken already."""
         for name, *_ in destinations:
             if not self._is_allowed(name):
                 raise BindError(f"{name} is outside this manager's target_modules")

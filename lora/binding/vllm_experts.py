@@ -27,6 +27,8 @@ class Cut(NamedTuple):
 
 
 class ExpertsHook(ParameterHook):
+    """A hook that hands vLLM's fused kernel adapted copies of the experts' weights."""
+
     def intercept(self) -> list[Callable[[], None]]:
         # These run inside vLLM's custom operator, where compiled code cannot skip them as it could a hook.
         entries = ("forward_modular", "forward_monolithic")
@@ -68,13 +70,14 @@ class Experts:
         """Each expert's matrices, by their usual names."""
         parallel = self._config.moe_parallel_config
         hidden = self._config.hidden_dim_unpadded
-        own = self._config.intermediate_size_per_partition_unpadded
-        whole, shard = own * parallel.tp_size, Span(parallel.tp_rank * own, own)
-        first = Cut("w13_weight", (whole, hidden), None, shard, None)
-        down = Cut("w2_weight", (hidden, whole), None, None, shard)
+        local_size = self._config.intermediate_size_per_partition_unpadded
+        full_size = local_size * parallel.tp_size
+        shard = Span(parallel.tp_rank * local_size, local_size)
+        first = Cut("w13_weight", (full_size, hidden), None, shard, None)
+        down = Cut("w2_weight", (hidden, full_size), None, None, shard)
         if not self._config.is_act_and_mul:
             return {"up_proj": first, "down_proj": down}
-        gate, up = first._replace(span=Span(0, own)), first._replace(span=Span(own, own))
+        gate, up = first._replace(span=Span(0, local_size)), first._replace(span=Span(local_size, local_size))
         return {"gate_proj": gate, "up_proj": up, "down_proj": down}
 
     @functools.cached_property
@@ -101,10 +104,10 @@ class Experts:
         return {name: members for name, members in names.items() if name not in self.projections}
 
     def refusal(self, stacked: bool) -> str | None:
-        """Why no adapter can be applied to the layer, if so."""
+        """Return the reason why no adapter can be applied to the layer, or None."""
         config = self._config
-        if why := self._kernel_refusal():
-            return why
+        if reason := self._kernel_refusal():
+            return reason
         if config.moe_parallel_config.enable_eplb or self._router.eplb_state is not None:
             return "EPLB moves experts between ranks as the model runs, which we cannot follow; leave enable_eplb off"
         if len(self.held) != self.module.local_num_experts:
@@ -130,4 +133,5 @@ class Experts:
 
 
 def experts_in(module: nn.Module) -> Experts | None:
+    """Return the module's experts if it is vLLM's fused mixture-of-experts layer, and otherwise None."""
     return Experts(module) if hasattr(module._modules.get("routed_experts"), "moe_config") else None

@@ -38,7 +38,7 @@ _EXPONENTS = {
 _spare: deque[mmap.mmap] = deque(maxlen=1)
 
 
-class CacheBlock(NamedTuple):
+class _Chunk(NamedTuple):
     """A piece of a buffer that fits a processor's cache, and what is copied into it."""
 
     dtype: str
@@ -49,7 +49,7 @@ class CacheBlock(NamedTuple):
 
 
 def allocate(nbytes: int) -> torch.Tensor:
-    """An uninitialised buffer on the host."""
+    """Return an uninitialised buffer on the host."""
     if nbytes < _LARGE:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     try:
@@ -71,7 +71,7 @@ def free_spare() -> None:
 
 
 def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[Part, ...]:
-    """A layer's parts, from its tensors by role."""
+    """Return a layer's parts, from its tensors by role."""
     return tuple([Part.of(role, tensor.dtype, tensor.shape) for role, tensor in tensors.items()])
 
 
@@ -95,7 +95,7 @@ def gather(layers: Sources) -> tuple[Layout, torch.Tensor]:
 
 
 def gather_checked(layers: Sources) -> tuple[Layout, torch.Tensor, str]:
-    """`gather`, with the digest, in one pass where the tensors are on the host. Values must be finite."""
+    """Return `gather`'s result and the digest, in one pass if the tensors are on the host. Values must be finite."""
     layout, sources = _in_order(layers)
     if not all(source.is_cpu for source in sources):
         layout, flat = gather(layers)
@@ -105,98 +105,15 @@ def gather_checked(layers: Sources) -> tuple[Layout, torch.Tensor, str]:
 
 
 def checked_digest(layout: Layout, flat: torch.Tensor, sources: Sequence[np.ndarray] = ()) -> str:
-    """`examine`, refusing values that are not finite."""
+    """Return the digest from `examine`, refusing values that are not finite."""
     digest, finite = examine(layout, flat, sources)
     if not finite:
         raise non_finite_error(layout, flat)
     return digest
 
 
-def _in_order(layers: Sources) -> tuple[Layout, list[torch.Tensor]]:
-    """The layout, and the tensor for each of its extents."""
-    layout, places = _arranged(tuple([layer for layer, _ in layers]))
-    return layout, [layers[number][1][role] for number, role in places]
-
-
-@functools.lru_cache(maxsize=16)
-def _arranged(layers: tuple[Layer, ...]) -> tuple[Layout, list[tuple[int, str]]]:
-    """A trainer gives the same layers at every step. For each extent: which of them has it, and as what role."""
-    layout = Layout(layers)
-    numbers = {layer[:2]: number for number, layer in enumerate(layers)}
-    return layout, [(numbers[layout.layers[extent.layer][:2]], extent.part.role) for extent in layout.extents]
-
-
-@torch.no_grad()
-def _joined_on_device(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The buffer, made on the tensors' device, so that there is one transfer and one wait for all of them."""
-    zeros = torch.zeros(padded(1), dtype=torch.uint8, device=sources[0].device)
-    pieces = []
-    for source, extent in zip(sources, layout.extents, strict=True):
-        pieces.append(source.contiguous().view(-1).view(torch.uint8))
-        if gap := padded(extent.nbytes) - extent.nbytes:
-            pieces.append(zeros[:gap])
-    return torch.cat(pieces)
-
-
-class _Exported:
-    """A tensor for `np.from_dlpack`, which takes twice as long over the tensor itself."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return to_dlpack(self.tensor)
-
-
-def _bits_of(tensor: torch.Tensor) -> np.ndarray:
-    """A tensor's bits as a NumPy array, with no copy if it is a plain one on the host.
-
-    NumPy does the copying, as torch would wake its threads for each tensor, and a machine's ranks share its cores.
-    `Tensor.numpy` will not do: it fixes the size of the storage for good, and FSDP resizes its own to free them.
-    """
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    elif not tensor.untyped_storage().nbytes():
-        raise AdapterError("the adapter's tensors have been freed, as FSDP frees what it gathers, and have no values")
-    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
-        tensor = tensor.view(torch.int16)
-    return np.from_dlpack(_Exported(tensor))
-
-
-@functools.lru_cache(maxsize=16)
-def _chunks_of(layout: Layout) -> list[CacheBlock]:
-    by_dtype = {
-        dtype: [CacheBlock(dtype, at, min(at + _CHUNK_BYTES, stop), [], []) for at in range(start, stop, _CHUNK_BYTES)]
-        for dtype, (start, stop) in layout.spans.items()
-    }
-    for number, (_, part, start, nbytes) in enumerate(layout.extents):
-        chunks = by_dtype[part.dtype]
-        size = DTYPES[part.dtype].itemsize
-        at, stop = start, start + nbytes
-        while at < stop:
-            chunk = chunks[(at - chunks[0].start) // _CHUNK_BYTES]
-            end = min(stop, chunk.stop)
-            elements = slice((at - start) // size, (end - start) // size)
-            places = slice((at - chunk.start) // size, (end - chunk.start) // size)
-            chunk.copies.append((number, elements, places))
-            at = end
-        if padded(nbytes) > nbytes:  # chunks are aligned, so the padding lies in the last one
-            chunk.paddings.append(slice(stop, start + padded(nbytes)))
-    return [chunk for chunks in by_dtype.values() for chunk in chunks]
-
-
-def _fill(data: np.ndarray, chunk: CacheBlock, sources: Sequence[np.ndarray]) -> None:
-    values = data[chunk.start : chunk.stop].view("int16" if chunk.dtype == "bfloat16" else chunk.dtype)
-    for number, elements, places in chunk.copies:
-        values[places] = sources[number][elements]
-    for place in chunk.paddings:
-        data[place] = 0
-
-
 def examine(layout: Layout, flat: torch.Tensor, sources: Sequence[np.ndarray] = ()) -> tuple[str, bool]:
-    """The adapter's digest, and whether all its values are finite, from one pass over the bytes.
+    """Return the adapter's digest, and whether all its values are finite, from one pass over the bytes.
 
     With `sources`, one flat array for each extent, it fills each chunk first, and so reads it from the cache.
     """
@@ -221,22 +138,15 @@ def examine(layout: Layout, flat: torch.Tensor, sources: Sequence[np.ndarray] = 
     return xxhash.xxh3_128_hexdigest(layout.fingerprint + b"".join(hashes)), all(finite)
 
 
-def _is_plainly_finite(dtype: str, chunk: np.ndarray) -> bool:
-    """One quick pass that settles it when every value is under 2: then none has the exponent's top bit."""
-    size, _ = _EXPONENTS[dtype]
-    top_bits = sum(1 << (end - 2) for end in range(8 * size, 65, 8 * size))  # of each value in a word
-    return not int(np.bitwise_or.reduce(chunk.view(np.uint64))) & top_bits
-
-
 def is_finite(dtype: str, chunk: np.ndarray) -> bool:
-    """Whether these bytes, read as `dtype`, hold no NaN or Inf."""
+    """Return whether these bytes, read as `dtype`, hold no NaN or Inf."""
     size, exponent = _EXPONENTS[dtype]
     sign = 1 << (8 * size - 1)
     return int(chunk.view(f"i{size}").max()) < exponent and int(chunk.view(f"u{size}").max()) < sign | exponent
 
 
 def non_finite_error(layout: Layout, flat: torch.Tensor) -> AdapterError:
-    """The error that names each tensor with a NaN or an Inf."""
+    """Return the error that names each tensor with a NaN or an Inf."""
     data = flat.numpy()
     keys = [
         layout.key(extent)
@@ -244,3 +154,94 @@ def non_finite_error(layout: Layout, flat: torch.Tensor) -> AdapterError:
         if not is_finite(extent.part.dtype, data[extent.start : extent.start + extent.nbytes])
     ]
     return AdapterError(f"the adapter has non-finite values (NaN or Inf) in:{listing(keys)}")
+
+
+def _in_order(layers: Sources) -> tuple[Layout, list[torch.Tensor]]:
+    """Return the layout, and the tensor for each of its extents."""
+    layout, places = _arranged(tuple([layer for layer, _ in layers]))
+    return layout, [layers[number][1][role] for number, role in places]
+
+
+@functools.lru_cache(maxsize=16)
+def _arranged(layers: tuple[Layer, ...]) -> tuple[Layout, list[tuple[int, str]]]:
+    """Return the layout, and each extent's layer number and role. A trainer gives the same layers at every step."""
+    layout = Layout(layers)
+    numbers = {layer[:2]: number for number, layer in enumerate(layers)}
+    return layout, [(numbers[layout.layers[extent.layer][:2]], extent.part.role) for extent in layout.extents]
+
+
+@torch.no_grad()
+def _joined_on_device(layout: Layout, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Build the buffer on the tensors' device, so that there is one transfer and one wait for all of them."""
+    zeros = torch.zeros(padded(1), dtype=torch.uint8, device=sources[0].device)
+    pieces = []
+    for source, extent in zip(sources, layout.extents, strict=True):
+        pieces.append(source.contiguous().view(-1).view(torch.uint8))
+        if gap := padded(extent.nbytes) - extent.nbytes:
+            pieces.append(zeros[:gap])
+    return torch.cat(pieces)
+
+
+class _Exported:
+    """A tensor for `np.from_dlpack`, which takes twice as long over the tensor itself."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
+def _bits_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor's bits as a NumPy array, with no copy if it is a plain one on the host.
+
+    NumPy does the copying, as torch would wake its threads for each tensor, and a machine's ranks share its cores.
+    `Tensor.numpy` will not do: it fixes the size of the storage for good, and FSDP resizes its own to free them.
+    """
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    elif not tensor.untyped_storage().nbytes():
+        raise AdapterError("the adapter's tensors have been freed, as FSDP frees what it gathers, and have no values")
+    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.view(torch.int16)
+    return np.from_dlpack(_Exported(tensor))
+
+
+@functools.lru_cache(maxsize=16)
+def _chunks_of(layout: Layout) -> list[_Chunk]:
+    """Split a layout's buffer into chunks, each with the copies that fill it."""
+    by_dtype = {
+        dtype: [_Chunk(dtype, at, min(at + _CHUNK_BYTES, stop), [], []) for at in range(start, stop, _CHUNK_BYTES)]
+        for dtype, (start, stop) in layout.spans.items()
+    }
+    for number, (_, part, start, nbytes) in enumerate(layout.extents):
+        chunks = by_dtype[part.dtype]
+        size = DTYPES[part.dtype].itemsize
+        at, stop = start, start + nbytes
+        while at < stop:
+            chunk = chunks[(at - chunks[0].start) // _CHUNK_BYTES]
+            end = min(stop, chunk.stop)
+            elements = slice((at - start) // size, (end - start) // size)
+            places = slice((at - chunk.start) // size, (end - chunk.start) // size)
+            chunk.copies.append((number, elements, places))
+            at = end
+        if padded(nbytes) > nbytes:  # chunks are aligned, so the padding lies in the last one
+            chunk.paddings.append(slice(stop, start + padded(nbytes)))
+    return [chunk for chunks in by_dtype.values() for chunk in chunks]
+
+
+def _fill(data: np.ndarray, chunk: _Chunk, sources: Sequence[np.ndarray]) -> None:
+    values = data[chunk.start : chunk.stop].view("int16" if chunk.dtype == "bfloat16" else chunk.dtype)
+    for number, elements, places in chunk.copies:
+        values[places] = sources[number][elements]
+    for place in chunk.paddings:
+        data[place] = 0
+
+
+def _is_plainly_finite(dtype: str, chunk: np.ndarray) -> bool:
+    """Return whether every value is under 2, in one quick pass: then none has the exponent's top bit."""
+    size, _ = _EXPONENTS[dtype]
+    top_bits = sum(1 << (end - 2) for end in range(8 * size, 65, 8 * size))  # of each value in a word
+    return not int(np.bitwise_or.reduce(chunk.view(np.uint64))) & top_bits

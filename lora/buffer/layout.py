@@ -46,6 +46,8 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and UTF-8 cann
 
 
 class Part(NamedTuple):
+    """The description of one tensor of a layer. Its role is a key of `SUFFIXES`."""
+
     role: str
     dtype: str
     shape: tuple[int, ...]
@@ -64,6 +66,8 @@ class TargetParameter(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """The description of one layer of an adapter, without its values."""
+
     component: str  # "" where the adapter does not say
     name: str
     scale: float
@@ -82,7 +86,7 @@ class Layer(NamedTuple):
 
     @property
     def unflagged(self) -> "Layer":
-        """As `from_peft` has it: under the model's own name, and computing in its own dtype."""
+        """The layer as `from_peft` has it: under the model's own name, and computing in its own dtype."""
         return Layer(self.component, self.name, self.scale, self.parts, self.flattened, self.targets)
 
     @property
@@ -100,37 +104,29 @@ class Layer(NamedTuple):
 
 
 class Extent(NamedTuple):
+    """The bytes that one tensor takes in the buffer, with the number of its layer."""
+
     layer: int
     part: Part
     start: int
     nbytes: int
 
 
-def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def _identity(layer: Layer) -> tuple[str, str]:
-    """Files differ in whether they name the main denoiser, so that must change neither order nor digest."""
-    return "" if layer.component in DENOISERS else layer.component, layer.name
-
-
-def _single(scale: float) -> bytes:
-    return struct.pack("<f", scale)
-
-
 class Layout:
-    """`flat.gather` and `decode_layout` cache it: a trainer sends the same one at every step."""
+    """An adapter's checked layers in a fixed order, and the extent of each of their tensors.
+
+    `flat.gather` and `decode_layout` cache it, as a trainer sends the same one at every step.
+    """
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         with_sorted_parts = [layer._replace(parts=tuple(sorted(layer.parts))) for layer in layers]
-        self.layers = tuple(sorted(with_sorted_parts, key=_identity))
+        self.layers = tuple(sorted(with_sorted_parts, key=_sort_key))
         if not self.layers:
             raise AdapterError("the adapter has no LoRA tensors")
         seen: set[tuple[str, str]] = set()
         for layer in self.layers:
             _check_description(layer)
-            _check(layer)
+            _check_layer(layer)
             if (layer.component, layer.name) in seen:
                 raise AdapterError(f"the adapter has two sets of tensors for {layer.path}")
             seen.add((layer.component, layer.name))
@@ -150,6 +146,7 @@ class Layout:
 
     @functools.cached_property
     def encoded(self) -> bytes:
+        """The layout as it is stored and sent, which `decode_layout` reads."""
         return msgpack.packb([_encode_layer(layer) for layer in self.layers])
 
     @functools.cached_property
@@ -157,9 +154,9 @@ class Layout:
         """Names, shapes and scales for the digest. Scales count at float32, the precision that they are applied in."""
         rows = []
         for layer in self.layers:
-            targets = [(target.name, target.rank, _single(target.scale)) for target in layer.targets]
+            targets = [(target.name, target.rank, _float32_bytes(target.scale)) for target in layer.targets]
             flags = _flags(layer, _DIGESTED_FLAGS)
-            rows.append((*_identity(layer), _single(layer.scale), _encode_parts(layer), targets, *flags))
+            rows.append((*_sort_key(layer), _float32_bytes(layer.scale), _encode_parts(layer), targets, *flags))
         return msgpack.packb(rows)
 
     @functools.cached_property
@@ -168,10 +165,11 @@ class Layout:
         return 2 if any(_flags(layer) or layer.shapes.keys() - _FIRST_ROLES for layer in self.layers) else 1
 
     def key(self, extent: Extent) -> str:
+        """Return the state-dict key of an extent's tensor."""
         return f"{self.layers[extent.layer].path}.{SUFFIXES[extent.part.role]}"
 
     def views(self, flat: torch.Tensor) -> list[dict[str, torch.Tensor]]:
-        """Each layer's tensors by role, as views of `flat`."""
+        """Return each layer's tensors by role, as views of `flat`."""
         typed = {name: flat.view(DTYPES[name]) for name in self.spans}
         views: list[dict[str, torch.Tensor]] = [{} for _ in self.layers]
         for index, part, start, nbytes in self.extents:
@@ -183,6 +181,7 @@ class Layout:
 
 @functools.lru_cache(maxsize=16)
 def decode_layout(encoded: bytes) -> Layout:
+    """Return the layout that `Layout.encoded` gave these bytes for, or raise `AdapterError`."""
     try:
         return Layout(_decode_layer(*row) for row in msgpack.unpackb(encoded, use_list=False))
     except AdapterError:
@@ -191,8 +190,30 @@ def decode_layout(encoded: bytes) -> Layout:
         raise AdapterError(f"the adapter's layout is unreadable: {error!r}") from None
 
 
+def padded(nbytes: int) -> int:
+    """Round a size up to a multiple of `ALIGNMENT`."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def check_limits(what: str, tensors: int, nbytes: int) -> None:
+    """Refuse more tensors or bytes than an adapter may have. `what` is the subject of the message."""
+    if tensors > MAX_TENSORS:
+        raise AdapterError(f"{what} has {tensors:,} tensors, past the limit of {MAX_TENSORS:,}")
+    if nbytes > MAX_BYTES:
+        raise AdapterError(f"{what} is {nbytes / 2**30:.1f} GiB, past the size limit of {MAX_BYTES >> 30} GiB")
+
+
+def _sort_key(layer: Layer) -> tuple[str, str]:
+    """Return a layer's key for order and digest. It omits the main denoiser's name, which only some files give."""
+    return "" if layer.component in DENOISERS else layer.component, layer.name
+
+
+def _float32_bytes(scale: float) -> bytes:
+    return struct.pack("<f", scale)
+
+
 def _encode_layer(layer: Layer) -> tuple[Any, ...]:
-    """The order of these values is the stored format, whatever becomes of the classes above."""
+    """Return a layer's row. The order of its values is the stored format, whatever becomes of the classes above."""
     targets = [(target.name, target.rank, target.scale) for target in layer.targets]
     return layer.component, layer.name, layer.scale, _encode_parts(layer), layer.flattened, targets, *_flags(layer)
 
@@ -208,7 +229,8 @@ def _encode_parts(layer: Layer) -> list[tuple[Any, ...]]:
 def _decode_layer(
     component: Any, name: Any, scale: Any, parts: Any, flattened: Any, targets: Any, *flags: Any
 ) -> Layer:
-    if unknown := [flag for flag in flags if flag not in _FLAGS]:
+    unknown = [flag for flag in flags if flag not in _FLAGS]
+    if unknown:
         raise ValueError(f"a layer has the unknown flags {quoted(unknown)}")
     return Layer(
         component=str(component),
@@ -225,15 +247,8 @@ def _decode_layer(
     )
 
 
-def check_limits(what: str, tensors: int, nbytes: int) -> None:
-    if tensors > MAX_TENSORS:
-        raise AdapterError(f"{what} has {tensors:,} tensors, past the limit of {MAX_TENSORS:,}")
-    if nbytes > MAX_BYTES:
-        raise AdapterError(f"{what} is {nbytes / 2**30:.1f} GiB, past the size limit of {MAX_BYTES >> 30} GiB")
-
-
 def _check_description(layer: Layer) -> None:
-    """What a stored layout can get wrong, and a config's names."""
+    """Refuse the names, roles, dtypes and ranks that only a stored layout or a config can get wrong."""
     for name in (layer.path, *(target.name for target in layer.targets)):
         if not name.isascii() and _SURROGATE.search(name):
             raise AdapterError(f"the name {quoted(name)} is not valid Unicode")
@@ -252,7 +267,7 @@ def _check_description(layer: Layer) -> None:
             )
 
 
-def _check(layer: Layer) -> None:
+def _check_layer(layer: Layer) -> None:
     shapes = layer.shapes
     for role, shape in shapes.items():
         if not shape or min(shape) < 1:

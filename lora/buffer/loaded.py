@@ -46,7 +46,7 @@ class LoadedAdapter:
 
     @property
     def addresses(self) -> set[int]:
-        """Of its arenas on accelerators."""
+        """The addresses of its arenas on accelerators."""
         return {arena.data_ptr() for arena in self._arenas.values() if not arena.is_cpu}
 
     @torch.inference_mode(False)
@@ -60,10 +60,11 @@ class LoadedAdapter:
             self._place(buffer, devices, {})
 
     def can_overwrite(self) -> bool:
+        """Return whether `overwrite` will do, as it does when every weight is a view of a placed arena."""
         return not self.offloaded and not self._copies
 
     def overwrite(self, buffer: torch.Tensor) -> None:
-        """New values in the same layout: one copy, no allocation, and every tensor keeps its address."""
+        """Write new values in the same layout, with one copy and no allocation. Every tensor keeps its address."""
         if self.precut:
             buffer = self._cut_to_shards(buffer)
         for arena in self._arenas.values():
@@ -97,6 +98,7 @@ class LoadedAdapter:
         self.offloaded = True
 
     def set_scale(self, scale: float) -> None:
+        """Set the scale at which the adapter is active, for both eager and compiled code."""
         if scale != self._strength.value:
             self._strength.value = math.nan  # equal to none, should this be cut short
             for gains in self._gains.values():
@@ -109,7 +111,7 @@ class LoadedAdapter:
     def _place(
         self, source: torch.Tensor, devices: Mapping[str, torch.device], held: Mapping[torch.device, torch.Tensor]
     ) -> None:
-        """Nothing is assigned until the end, so that running out of memory changes nothing."""
+        """Build the arenas and their views. It assigns them last, so that running out of memory changes nothing."""
         bindings = self.plan.bindings
         homes = [_home(binding, devices) for binding in bindings]
         arenas = {device: held[device] if device in held else _copy(source, device) for device in set(homes)}
@@ -137,7 +139,7 @@ class LoadedAdapter:
             )
             loras[binding.hook_key].append(lora)
 
-        self.loras = {key: tuple(found) for key, found in loras.items()}
+        self.loras = {key: tuple(weights) for key, weights in loras.items()}
         self._arenas = arenas
         self._gains = gains
         self._copies = copies
@@ -149,7 +151,7 @@ class LoadedAdapter:
         return _Gains(own, own * self._strength.value)
 
     def _cut_to_shards(self, buffer: torch.Tensor) -> torch.Tensor:
-        """A buffer of this rank's parts, with one layer for each binding, in order. Sets the layout to match."""
+        """Return a buffer of this rank's parts, with one layer for each binding, and set the layout to match."""
         if not self.plan.bindings:  # it adapts only other ranks' experts
             return flat.allocate(0)
         views = self.plan.layout.views(buffer)
@@ -171,12 +173,13 @@ def _copy(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _outside(arena: torch.Tensor, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Those of the tensors that are not views of the arena."""
+    """Return the tensors that are not views of the arena."""
     address = arena.untyped_storage().data_ptr()
     return [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() != address]
 
 
 def _home(binding: Binding, devices: Mapping[str, torch.device]) -> torch.device:
+    """Return the device for a binding's tensors."""
     if binding.kind is not None and not binding.kind.manages_placement:
         weight = next(chain(binding.module.parameters(), binding.module.buffers()), None)
         if weight is not None and not weight.is_meta:

@@ -61,10 +61,11 @@ class LoraWeights:
 
     @property
     def multiplier(self) -> Any:
+        """The layer's scale times the adapter's strength: a tensor under compilation, and otherwise a float."""
         return self.gain if torch.compiler.is_compiling() else self.scale * self.strength.value
 
     def change(self) -> torch.Tensor:
-        """What it adds to the weight, before scaling. It may need reshaping to the kernel's dimensions."""
+        """Return what this adds to the weight, before scaling. It may need reshaping to the kernel's dimensions."""
         if self.diff is not None:
             return self.diff
         if self.left is None:
@@ -78,7 +79,7 @@ class LoraWeights:
         return self._mapped(lambda tensor: tensor.to(device), device=device, gain=self.gain.to(device))
 
     def following(self, dtype: torch.dtype) -> "LoraWeights":
-        """As it computes on a module of this dtype."""
+        """Return these weights as they compute on a module of this dtype."""
         if not self.follows or dtype == self.dtype:
             return self
         return self._mapped(lambda tensor: tensor.to(dtype), dtype=dtype)

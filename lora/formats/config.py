@@ -1,7 +1,7 @@
 """PEFT's LoraConfig as far as it bears on arithmetic, and which rank and alpha hold for a layer.
 
-Each key is a regex on the end of the path. Most are only a layer's name, and those are looked up. The rest are tried in
-order, by the `regex` package, which can stop one that backtracks without end.
+`Configs` merges every `Statement` of a config that an adapter comes with into one `Config` for each component. That
+gives a layer's scale, with `Patterns` to match the keys of `rank_pattern` and `alpha_pattern`.
 """
 
 import math
@@ -22,101 +22,12 @@ from lora.buffer.layout import MAX_TENSORS, TargetParameter
 from lora.errors import AdapterError, quoted, warn_user
 from lora.names import COMPONENTS, DENOISERS
 
-MAX_LENGTH = 1 << 20  # of one key, and of all the regexes with their repeats written out
-MAX_TRIES = 1000  # regexes and shapes of name, each of which is tried on every path
-_SECONDS = 2.0  # of processor time that the regexes may take, and
-_SECONDS_A_TRY = 1e-4  # as much again for each try
-
-_NAME = re.compile(r"(?P<start>\^|\.\*|)(?P<name>(?:[\w.-]|\\[.-])+)\$*")
-_ANY = re.compile(r"(?<!\\)\.")
-_REPEAT = re.compile(r"\{([^{},]*)|\)\s*\+")
-
-
-class _Shape(NamedTuple):
-    """Names that can be looked up together. A bare dot matches any character, so it parts a name into words."""
-
-    start: str  # "^" for the whole path, "" for whole levels at its end, and ".*" for any end
-    lengths: tuple[int, ...]  # of the words
-
-    def words_of(self, path: str) -> tuple[str, ...] | None:
-        """Those of the name of this shape that would match."""
-        at = len(path) - sum(self.lengths) - len(self.lengths) + 1
-        if at < 0 or (at and self.start != ".*" and (self.start or path[at - 1] != ".")):
-            return None
-        words = []
-        for length in self.lengths:
-            words.append(path[at : at + length])
-            at += length + 1
-        return tuple(words)
-
-
-class Patterns:
-    def __init__(self, what: str, keys: Iterable[str]) -> None:
-        self._what = what
-        self._keys = list(keys)
-        self._names: dict[_Shape, dict[tuple[str, ...] | None, int]] = defaultdict(dict)  # to the keys' numbers
-        self._seconds_left = _SECONDS
-        regexes = {}
-        for number, key in enumerate(self._keys):
-            if len(key) > MAX_LENGTH:
-                raise AdapterError(f"{what} has a key of {len(key):,} characters, past the limit of {MAX_LENGTH:,}")
-            if plain := _NAME.fullmatch(key):
-                words = tuple(word.replace("\\", "") for word in _ANY.split(plain["name"]))
-                self._names[_Shape(plain["start"], tuple(map(len, words)))].setdefault(words, number)
-            else:
-                regexes[number] = key
-        if len(regexes) + len(self._names) > MAX_TRIES:
-            raise AdapterError(f"{what} has more regexes than the limit of {MAX_TRIES:,}; use the layers' names")
-        if sum(map(_written_out, regexes.values())) > MAX_LENGTH:
-            longest = quoted(max(regexes.values(), key=_written_out))
-            raise AdapterError(
-                f"{what} has a bad regex, {longest}: with their repeats written out, its regexes are past the limit "
-                f"of {MAX_LENGTH:,} characters"
-            )
-        self._regexes = {number: self._compiled(key) for number, key in regexes.items()}
-
-    def first(self, path: str) -> str | None:
-        """The first key that matches."""
-        none = len(self._keys)
-        found = min((names.get(shape.words_of(path), none) for shape, names in self._names.items()), default=none)
-        for number in self._regexes:
-            if number > found:
-                break
-            if self._matches(number, path):
-                return self._keys[number]
-        return None if found == none else self._keys[found]
-
-    def _compiled(self, key: str) -> "regex.Pattern[str]":
-        pattern = rf"(.*\.)?({key})$"  # as PEFT has it, to the numbers of the groups
-        try:
-            re.compile(pattern)  # `regex` takes more than PEFT does
-            return regex.compile(pattern, cache_pattern=False)
-        except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
-            raise AdapterError(f"{self._what} has a bad regex, {quoted(key)}: {error}") from None
-
-    def _matches(self, number: int, path: str) -> bool:
-        started = time.thread_time()
-        try:
-            match = self._regexes[number].match(path, timeout=_SECONDS)
-            self._seconds_left += _SECONDS_A_TRY - (time.thread_time() - started)
-        except TimeoutError:
-            self._seconds_left = 0
-        if self._seconds_left <= 0:
-            raise AdapterError(
-                f"{self._what} has a regex that takes too long to match, {quoted(self._keys[number])}; "
-                "use the layers' names"
-            )
-        return match is not None
-
-
-def _written_out(key: str) -> float:
-    """A bound on its length once `regex` has compiled it, which copies what must be repeated."""
-    counts = (re.sub(r"\D", "", count) or "1" for count in _REPEAT.findall(key))
-    return len(key) * math.prod(float(count) + 1 for count in counts)
-
-
 MAX_TARGETS = 100  # of one module
-
+PEFT_DEFAULT = 8  # of both rank and alpha
+ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
+USUAL_ALPHA = "the usual alpha"  # a field for the layers that have no `.alpha` tensor, which the others may differ from
+_MUST_AGREE = ("r", "lora_alpha", USUAL_ALPHA, "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
+_EMPTY: tuple[Any, ...] = (None, {}, [])
 _REWRITES_BASE = {
     "pissa": "PiSSA",
     "olora": "OLoRA",
@@ -140,9 +51,6 @@ _UNDERSTOOD = {
     *(f"use_{name}" for name in ("dora", "rslora", "effective_conv2d")),
     *(f"{name}_config" for name in ("eva", "megatron", "runtime", "velora", *_REWRITES_BASE)),
 }
-PEFT_DEFAULT = 8  # of both rank and alpha
-
-
 # Anything empty or null stands for the default.
 _TYPES: dict[str, tuple[type | UnionType, str]] = {
     "peft_type": (str | Enum, "a name"),
@@ -152,13 +60,178 @@ _TYPES: dict[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(("use_dora", "use_rslora", "lora_bias"), (Real | np.bool_, "true or false")),
 }
 
+# The limits and the syntax of `Patterns`.
+MAX_LENGTH = 1 << 20  # of one key, and of all the regexes with their repeats written out
+MAX_TRIES = 1000  # regexes and shapes of name, each of which is tried on every path
+_SECONDS = 2.0  # of processor time that the regexes may take, and
+_SECONDS_A_TRY = 1e-4  # as much again for each try
 
-def _kind_of(config: Mapping[str, Any]) -> str:
-    kind = config.get("peft_type") or ""
-    return str(getattr(kind, "value", kind)).upper()
+_NAME = re.compile(r"(?P<start>\^|\.\*|)(?P<name>(?:[\w.-]|\\[.-])+)\$*")
+_ANY = re.compile(r"(?<!\\)\.")
+_REPEAT = re.compile(r"\{([^{},]*)|\)\s*\+")
+
+
+class Statement(NamedTuple):
+    """A config, in which diffusers puts a component before each field, as in "transformer.lora_alpha"."""
+
+    where: str
+    fields: Mapping[str, Any]
+    stored: bool = False  # PEFT or diffusers would read it from there, and fill in their own default alpha
+
+
+class Config:
+    """One component's checked config. Layers that are given no alpha get `usual_alpha`, or else their rank."""
+
+    def __init__(self, config: Mapping[str, Any], usual_alpha: float | None = None) -> None:
+        for field, (kinds, wanted) in _TYPES.items():
+            value = config.get(field)
+            if value and not isinstance(value, kinds):
+                raise AdapterError(f"the config's {field} must be {wanted}, not {quoted(value)}")
+        refuse_unsupported(config, ("LORA", "LOKR"))
+        self.kind = _kind_of(config)
+        self.lacks_alpha = bool(config.get("r")) and "lora_alpha" not in config and usual_alpha is None
+        self._usual_alpha = usual_alpha
+        self.use_dora = bool(config.get("use_dora"))
+        self.lora_bias = bool(config.get("lora_bias"))
+        self._rslora = bool(config.get("use_rslora"))
+        self._rank = _PatternedNumber(config, "r", "rank_pattern", _is_rank, "numbers that are ranks")
+        self._alpha = _PatternedNumber(config, "lora_alpha", "alpha_pattern", _is_number, "numbers that fit a float")
+        self._parameters = _TargetParameters(config.get("target_parameters") or ())
+
+    def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
+        """Return PEFT's scale for a layer. `alpha` is the one stored with its tensors."""
+        stated = self._rank.at(path)
+        if stated is not None and stated != rank:
+            raise AdapterError(f"{path} has rank {rank}, but the config gives it rank {stated}; is it the right one?")
+        given = self._alpha.at(path)
+        if alpha is not None and given is not None and math.isfinite(alpha + given) and not same_alpha(alpha, given):
+            raise AdapterError(
+                f"the adapter contradicts itself: {path}.alpha is {alpha:g}, but the config gives it alpha {given:g}"
+            )
+        if given is not None and not math.isfinite(given):
+            return given  # for the layout to name
+        alpha = next(candidate for candidate in (alpha, given, self._usual_alpha, rank) if candidate is not None)
+        return alpha / (math.sqrt(rank) if self._rslora else rank)
+
+    def lokr_scale(self, path: str, rank: int | None, alpha: float | None) -> float:
+        """Return a LoKr layer's scale.
+
+        `rank` is None where both matrices are whole. PEFT scales those too, and LyCORIS does not.
+        """
+        if rank is None:
+            rank, alpha = int(self._rank.at(path) or 0), None
+        return self.scale(path, rank, alpha) if rank else 1.0
+
+    def has_alpha(self, path: str) -> bool:
+        """Return whether the config gives this layer an alpha."""
+        return self._usual_alpha is not None or self._alpha.at(path) is not None
+
+    def unused_alphas(self) -> list[str]:
+        """Return the keys of `alpha_pattern` that have fitted no layer so far."""
+        return self._alpha.unused()
+
+    def plain_scale(self, name: str) -> float:
+        """Return the scale at the config's own rank, for factors whose rank cannot be read from their shape."""
+        path = name.replace(".base_layer", "")
+        return self.scale(path, int(self._rank.at(path) or 0) or 1)
+
+    def targets(self, name: str) -> tuple[TargetParameter, ...]:
+        """Return the parameters of the module behind the key `name` that `target_parameters` selects."""
+        module = name.replace(".base_layer", "")
+        targets = []
+        for parameter in sorted(self._parameters.of(module)):
+            path = f"{module}.{parameter}"
+            rank = int(self._rank.at(path) or 0)
+            if rank < 1:
+                raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
+            targets.append(TargetParameter(parameter, rank, self.scale(path, rank)))
+        return tuple(targets)
+
+
+class Configs:
+    """Each component's config, made of all the statements. They may complete each other, but not disagree."""
+
+    def __init__(self, statements: Sequence[Statement], component: str | None, adapter_name: str | None) -> None:
+        unkeyed: list[Statement] = []
+        for statement in statements:
+            unkeyed += _unkeyed(statement, adapter_name)
+        self._statements = [(statement, _by_owner(statement.fields)) for statement in unkeyed]
+        self.component = component
+        self.owners: set[str] = set()
+        self.is_complete = False  # one of them is a full config, as PEFT writes it
+        for _, by_owner in self._statements:
+            for owner, fields in by_owner.items():
+                self.owners.add(owner)
+                self.is_complete |= "r" in fields and "target_modules" in fields
+        self._configs = {owner: self._merge(owner) for owner in self.owners}
+
+    def of(self, component: str) -> Config:
+        if component not in self._configs:
+            self._configs[component] = self._merge(component)
+        return self._configs[component]
+
+    def _merge(self, component: str) -> Config:
+        merged: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        stored = False
+        for statement, by_owner in self._statements:
+            for name, value in self._fields_for(component, by_owner).items():
+                stored |= statement.stored
+                field = "lora_alpha" if name in ALPHA_NAMES else name
+                origin = f"{statement.where} has {name}={quoted(value)}" if field in _MUST_AGREE else ""
+                if field == "lora_alpha" and value is None:
+                    raise AdapterError(f"{origin}, so the scale is unknown; give the number that it was trained with")
+                if merged.get(field) in _EMPTY:
+                    merged[field], origins[field] = value, origin
+                elif origin and value not in _EMPTY and value != merged[field]:
+                    raise AdapterError(f"the adapter contradicts itself: {origins[field]}, but {origin}")
+        default_alpha = PEFT_DEFAULT if stored and merged.get("r") else None
+        return Config(merged, merged.get(USUAL_ALPHA, default_alpha))
+
+    def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+        """Return the fields of one statement that are for this component.
+
+        Writers differ in what they call the main denoiser, and may name it in the config but not in the keys.
+        """
+        names = [component or self.component or "", ""]
+        if component in ("", *DENOISERS):
+            names += DENOISERS
+        if not component and len(by_owner) == 1:
+            names += [owner for owner in by_owner if owner in COMPONENTS and not owner.startswith("text_encoder")]
+        return next((by_owner[name] for name in names if name in by_owner), {})
+
+
+def _unkeyed(statement: Statement, adapter_name: str | None) -> list[Statement]:
+    """Flatten the configs that some writers nest under a component's name, an adapter's, or one and then the other."""
+    fields: dict[str, Any] = {}
+    for key, value in statement.fields.items():
+        if key in COMPONENTS and isinstance(value, Mapping):
+            fields |= {f"{key}.{field}": setting for field, setting in value.items()}
+        else:
+            fields[str(key)] = value
+    by_adapter: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        config = value.to_dict() if hasattr(value, "peft_type") else value
+        if isinstance(config, Mapping) and config.keys() & {"r", "lora_alpha"} and not key.endswith("_pattern"):
+            owner, dot, name = key.rpartition(".")
+            by_adapter[name] |= {f"{owner}{dot}{field}": setting for field, setting in config.items()}
+    names = [adapter_name] if adapter_name in by_adapter else sorted(by_adapter)
+    if len(names) > 1:
+        raise AdapterError(f"{statement.where} holds several configs, {quoted(names)}; say which with adapter_name=")
+    return [statement._replace(fields=fields), *(statement._replace(fields=by_adapter[name]) for name in names)]
+
+
+def _by_owner(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Group fields by the component before their first dot, or under "" if they have no dot."""
+    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        owner, dot, field = str(key).partition(".")
+        by_owner[owner if dot else ""][field if dot else owner] = value
+    return by_owner
 
 
 def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LORA",)) -> None:
+    """Refuse a config whose adapter would not compute here as it does under PEFT, and warn of unknown options."""
     kind = _kind_of(config) or "LORA"
     if kind not in kinds:
         raise AdapterError(f"peft_type is {kind}; only {' and '.join(kinds)} adapters are supported")
@@ -185,76 +258,18 @@ def refuse_unsupported(config: Mapping[str, Any], kinds: tuple[str, ...] = ("LOR
             warn_user(f"the config sets {key}, which is unknown here; loading as plain LoRA")
 
 
-class Config:
-    def __init__(self, config: Mapping[str, Any], usual_alpha: float | None = None) -> None:
-        """`usual_alpha` is for layers that are given none. Without it they get their rank."""
-        for field, (kinds, wanted) in _TYPES.items():
-            if (value := config.get(field)) and not isinstance(value, kinds):
-                raise AdapterError(f"the config's {field} must be {wanted}, not {quoted(value)}")
-        refuse_unsupported(config, ("LORA", "LOKR"))
-        self.kind = _kind_of(config)
-        self.lacks_alpha = bool(config.get("r")) and "lora_alpha" not in config and usual_alpha is None
-        self._usual_alpha = usual_alpha
-        self.use_dora = bool(config.get("use_dora"))
-        self.lora_bias = bool(config.get("lora_bias"))
-        self._rslora = bool(config.get("use_rslora"))
-        self._rank = _Patterned(config, "r", "rank_pattern", _is_rank, "numbers that are ranks")
-        self._alpha = _Patterned(config, "lora_alpha", "alpha_pattern", _is_number, "numbers that fit a float")
-        self._parameters = _Parameters(config.get("target_parameters") or ())
-
-    def scale(self, path: str, rank: int, alpha: float | None = None) -> float:
-        """PEFT's scale for a layer. `alpha` is the one stored with its tensors."""
-        stated = self._rank.at(path)
-        if stated is not None and stated != rank:
-            raise AdapterError(f"{path} has rank {rank}, but the config gives it rank {stated}; is it the right one?")
-        given = self._alpha.at(path)
-        if alpha is not None and given is not None and math.isfinite(alpha + given) and not same_alpha(alpha, given):
-            raise AdapterError(
-                f"the adapter contradicts itself: {path}.alpha is {alpha:g}, but the config gives it alpha {given:g}"
-            )
-        if given is not None and not math.isfinite(given):
-            return given  # for the layout to name
-        alpha = next(one for one in (alpha, given, self._usual_alpha, rank) if one is not None)
-        return alpha / (math.sqrt(rank) if self._rslora else rank)
-
-    def lokr_scale(self, path: str, rank: int | None, alpha: float | None) -> float:
-        """`rank` is None where both matrices are whole. PEFT scales those too, and LyCORIS does not."""
-        if rank is None:
-            rank, alpha = int(self._rank.at(path) or 0), None
-        return self.scale(path, rank, alpha) if rank else 1.0
-
-    def has_alpha(self, path: str) -> bool:
-        return self._usual_alpha is not None or self._alpha.at(path) is not None
-
-    def unused_alphas(self) -> list[str]:
-        """The keys of `alpha_pattern` that have fitted no layer so far."""
-        return self._alpha.unused()
-
-    def plain_scale(self, name: str) -> float:
-        """The scale at the config's own rank, for factors whose rank cannot be read from their shape."""
-        path = name.replace(".base_layer", "")
-        return self.scale(path, int(self._rank.at(path) or 0) or 1)
-
-    def targets(self, name: str) -> tuple[TargetParameter, ...]:
-        """The parameters of the module behind the key `name` that `target_parameters` selects."""
-        module = name.replace(".base_layer", "")
-        found = []
-        for parameter in sorted(self._parameters.of(module)):
-            path = f"{module}.{parameter}"
-            rank = int(self._rank.at(path) or 0)
-            if rank < 1:
-                raise AdapterError(f"the config needs a rank, r, to read the stacked factors of {path}")
-            found.append(TargetParameter(parameter, rank, self.scale(path, rank)))
-        return tuple(found)
-
-
 def same_alpha(one: float, other: float) -> bool:
-    """A tensor may hold it in bfloat16."""
+    """Return whether two alphas are equal to within bfloat16, in which a tensor may hold one."""
     return math.isclose(one, other, rel_tol=2**-8)
 
 
+def _kind_of(config: Mapping[str, Any]) -> str:
+    kind = config.get("peft_type") or ""
+    return str(getattr(kind, "value", kind)).upper()
+
+
 def _is_number(value: Any) -> bool:
-    """NaN and Inf pass, so that the layout can name a layer that gets one."""
+    """Return whether a value fits a float. NaN and Inf pass, so that the layout can name a layer that gets one."""
     return isinstance(value, float) or (
         type(value) is not bool and isinstance(value, int) and abs(value) <= sys.float_info.max
     )
@@ -264,7 +279,7 @@ def _is_rank(value: Any) -> bool:
     return _is_number(value) and 0 <= value < math.inf
 
 
-class _Patterned:
+class _PatternedNumber:
     """A number with exceptions: each key is a regex on the end of a module path, and the first match wins."""
 
     def __init__(
@@ -293,7 +308,7 @@ class _Patterned:
         return self._exceptions.get(key, self._default)
 
 
-class _Parameters:
+class _TargetParameters:
     """PEFT's `target_parameters`: each is a parameter's name, perhaps after the end of its module's path."""
 
     def __init__(self, entries: Any) -> None:
@@ -318,87 +333,91 @@ class _Parameters:
         return found
 
 
-ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha")
-USUAL_ALPHA = "the usual alpha"  # a field for the layers that have no `.alpha` tensor, which the others may differ from
-_MUST_AGREE = ("r", "lora_alpha", USUAL_ALPHA, "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
-_EMPTY: tuple[Any, ...] = (None, {}, [])
+class _NameShape(NamedTuple):
+    """Names that can be looked up together. A bare dot matches any character, so it parts a name into words."""
+
+    start: str  # "^" for the whole path, "" for whole levels at its end, and ".*" for any end
+    lengths: tuple[int, ...]  # of the words
+
+    def words_of(self, path: str) -> tuple[str, ...] | None:
+        """Return the words that a name of this shape needs in order to match `path`, or None if none can."""
+        at = len(path) - sum(self.lengths) - len(self.lengths) + 1
+        if at < 0 or (at and self.start != ".*" and (self.start or path[at - 1] != ".")):
+            return None
+        words = []
+        for length in self.lengths:
+            words.append(path[at : at + length])
+            at += length + 1
+        return tuple(words)
 
 
-class Statement(NamedTuple):
-    """A config, in which diffusers puts a component before each field, as in "transformer.lora_alpha"."""
+class Patterns:
+    """The keys of a `rank_pattern` or an `alpha_pattern`, ready to be matched against paths.
 
-    where: str
-    fields: Mapping[str, Any]
-    stored: bool = False  # PEFT or diffusers would read it from there, and fill in their own default alpha
+    Each key is a regex on the end of the path. Most are only a layer's name, and those are looked up. The rest are
+    tried in order, by the `regex` package, which can stop one that backtracks without end.
+    """
 
+    def __init__(self, what: str, keys: Iterable[str]) -> None:
+        self._what = what
+        self._keys = list(keys)
+        self._names: dict[_NameShape, dict[tuple[str, ...] | None, int]] = defaultdict(dict)  # to the keys' numbers
+        self._seconds_left = _SECONDS
+        regexes = {}
+        for number, key in enumerate(self._keys):
+            if len(key) > MAX_LENGTH:
+                raise AdapterError(f"{what} has a key of {len(key):,} characters, past the limit of {MAX_LENGTH:,}")
+            if plain := _NAME.fullmatch(key):
+                words = tuple(word.replace("\\", "") for word in _ANY.split(plain["name"]))
+                self._names[_NameShape(plain["start"], tuple(map(len, words)))].setdefault(words, number)
+            else:
+                regexes[number] = key
+        if len(regexes) + len(self._names) > MAX_TRIES:
+            raise AdapterError(f"{what} has more regexes than the limit of {MAX_TRIES:,}; use the layers' names")
+        if sum(map(_expanded_length, regexes.values())) > MAX_LENGTH:
+            longest = quoted(max(regexes.values(), key=_expanded_length))
+            raise AdapterError(
+                f"{what} has a bad regex, {longest}: with their repeats written out, its regexes are past the limit "
+                f"of {MAX_LENGTH:,} characters"
+            )
+        self._regexes = {number: self._compiled(key) for number, key in regexes.items()}
 
-class Configs:
-    """Each component's config, made of all the statements. They may complete each other, but not disagree."""
+    def first(self, path: str) -> str | None:
+        """Return the first key that matches."""
+        no_match = len(self._keys)  # past the number of every key
+        numbers = (names.get(shape.words_of(path), no_match) for shape, names in self._names.items())
+        first_name = min(numbers, default=no_match)
+        for number in self._regexes:
+            if number > first_name:
+                break
+            if self._matches(number, path):
+                return self._keys[number]
+        return None if first_name == no_match else self._keys[first_name]
 
-    def __init__(self, statements: Sequence[Statement], component: str | None, adapter_name: str | None) -> None:
-        unkeyed = [one for statement in statements for one in _unkeyed(statement, adapter_name)]
-        self._statements = [(statement, _by_owner(statement.fields)) for statement in unkeyed]
-        self.component = component
-        self.owners = {owner for _, by_owner in self._statements for owner in by_owner}
-        every = [fields for _, by_owner in self._statements for fields in by_owner.values()]
-        self.is_whole = any("r" in fields and "target_modules" in fields for fields in every)  # as PEFT writes one
-        self._made = {owner: self._make(owner) for owner in self.owners}
+    def _compiled(self, key: str) -> "regex.Pattern[str]":
+        pattern = rf"(.*\.)?({key})$"  # as PEFT has it, to the numbers of the groups
+        try:
+            re.compile(pattern)  # `regex` takes more than PEFT does
+            return regex.compile(pattern, cache_pattern=False)
+        except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
+            raise AdapterError(f"{self._what} has a bad regex, {quoted(key)}: {error}") from None
 
-    def of(self, component: str) -> Config:
-        if component not in self._made:
-            self._made[component] = self._make(component)
-        return self._made[component]
-
-    def _make(self, component: str) -> Config:
-        merged: dict[str, Any] = {}
-        origins: dict[str, str] = {}
-        stored = False
-        for statement, by_owner in self._statements:
-            for name, value in self._fields_for(component, by_owner).items():
-                stored |= statement.stored
-                field = "lora_alpha" if name in ALPHA_NAMES else name
-                origin = f"{statement.where} has {name}={quoted(value)}" if field in _MUST_AGREE else ""
-                if field == "lora_alpha" and value is None:
-                    raise AdapterError(f"{origin}, so the scale is unknown; give the number that it was trained with")
-                if merged.get(field) in _EMPTY:
-                    merged[field], origins[field] = value, origin
-                elif origin and value not in _EMPTY and value != merged[field]:
-                    raise AdapterError(f"the adapter contradicts itself: {origins[field]}, but {origin}")
-        return Config(merged, merged.get(USUAL_ALPHA, PEFT_DEFAULT if stored and merged.get("r") else None))
-
-    def _fields_for(self, component: str, by_owner: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
-        """Writers differ in what they call the main denoiser, and may name it in the config but not in the keys."""
-        names = [component or self.component or "", ""]
-        if component in ("", *DENOISERS):
-            names += DENOISERS
-        if not component and len(by_owner) == 1:
-            names += [owner for owner in by_owner if owner in COMPONENTS and not owner.startswith("text_encoder")]
-        return next((by_owner[name] for name in names if name in by_owner), {})
-
-
-def _unkeyed(statement: Statement, adapter_name: str | None) -> list[Statement]:
-    """Some writers keep whole configs under a component's name, an adapter's, or the one and then the other."""
-    fields: dict[str, Any] = {}
-    for key, value in statement.fields.items():
-        if key in COMPONENTS and isinstance(value, Mapping):
-            fields |= {f"{key}.{field}": one for field, one in value.items()}
-        else:
-            fields[str(key)] = value
-    by_adapter: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in fields.items():
-        config = value.to_dict() if hasattr(value, "peft_type") else value
-        if isinstance(config, Mapping) and config.keys() & {"r", "lora_alpha"} and not key.endswith("_pattern"):
-            owner, dot, name = key.rpartition(".")
-            by_adapter[name] |= {f"{owner}{dot}{field}": one for field, one in config.items()}
-    names = [adapter_name] if adapter_name in by_adapter else sorted(by_adapter)
-    if len(names) > 1:
-        raise AdapterError(f"{statement.where} holds several configs, {quoted(names)}; say which with adapter_name=")
-    return [statement._replace(fields=one) for one in (fields, *(by_adapter[name] for name in names))]
+    def _matches(self, number: int, path: str) -> bool:
+        started = time.thread_time()
+        try:
+            match = self._regexes[number].match(path, timeout=_SECONDS)
+            self._seconds_left += _SECONDS_A_TRY - (time.thread_time() - started)
+        except TimeoutError:
+            self._seconds_left = 0
+        if self._seconds_left <= 0:
+            raise AdapterError(
+                f"{self._what} has a regex that takes too long to match, {quoted(self._keys[number])}; "
+                "use the layers' names"
+            )
+        return match is not None
 
 
-def _by_owner(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in fields.items():
-        owner, dot, field = str(key).partition(".")
-        by_owner[owner if dot else ""][field if dot else owner] = value
-    return by_owner
+def _expanded_length(key: str) -> float:
+    """Return a bound on a key's length once `regex` has compiled it, which copies what must be repeated."""
+    counts = (re.sub(r"\D", "", count) or "1" for count in _REPEAT.findall(key))
+    return len(key) * math.prod(float(count) + 1 for count in counts)

@@ -73,7 +73,13 @@ _REFUSED = [
 ]
 
 
+_ALPHA_ENDS = tuple(f".{name}" for name in ALPHA_NAMES)
+_PEFT_PART = re.compile(r"(?<![^.])(?:lora_(?:[A-Z]|down|up|magnitude_vector)|lokr_\w+)(?![^.])")
+
+
 class Key(NamedTuple):
+    """The meaning of one key of a state dict. Its first three fields identify the layer."""
+
     component: str
     layer: str
     flattened: bool
@@ -82,8 +88,44 @@ class Key(NamedTuple):
     dialect: str
 
 
+def keys_of(
+    tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str], component: str | None, ours: bool
+) -> dict[str, Key]:
+    """Return the parsed keys of the chosen adapter, by name, and refuse any tensor that would be lost.
+
+    `components` are those that the config names, which may be any of a pipeline's. `component` is the caller's, whose
+    name every key may begin with. `ours` says that we wrote the file.
+    """
+    for name in tensors:
+        if not isinstance(name, str):
+            raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
+    parsed = {name: _parse(name, tensors) for name in tensors}
+    if component and all(name.startswith(f"{component}.") for name, key in parsed.items() if key):
+        components = {*components, component}
+    keys = {name: _with_component(name, key, components) for name, key in parsed.items() if key}
+    if not keys:
+        raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
+    if not ours and not any(key.role != "alpha" and (key.adapter or key.dialect == "peft") for key in keys.values()):
+        keys = {name: _respelt(key) for name, key in keys.items()}
+    strays = [name for name, key in parsed.items() if not key]
+    adapted = {key[:3] for key in keys.values() if key.adapter}
+    # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
+    if adapted and any(name.endswith(".base_layer.weight") for name in strays):
+        keys = {name: key for name, key in keys.items() if key.role not in ("whole", "alpha") or key[:3] in adapted}
+        strays = list(filter(_PEFT_PART.search, strays))
+    strays = [name for name in strays if not _is_zero(tensors[name])]
+    if strays:
+        raise AdapterError(f"these tensors are not LoRA factors, and would be lost:{listing(strays)}")
+    names = sorted({key.adapter for key in keys.values() if key.adapter})
+    if adapter_name is None and len(names) > 1:
+        raise AdapterError(f"the tensors hold several adapters, {names}; say which with adapter_name=")
+    if adapter_name is not None and names and adapter_name not in names:
+        raise AdapterError(f"there is no adapter named {adapter_name!r}; the tensors hold {names}")
+    return {name: key for name, key in keys.items() if adapter_name is None or key.adapter in (None, adapter_name)}
+
+
 def parse_key(key: str) -> Key | None:
-    """None for a key that is no part of any adapter; an error for one of a kind that we cannot apply."""
+    """Parse a key, or return None if it is no part of any adapter. One of a kind that we cannot apply is refused."""
     for refused, why in _REFUSED:
         if refused.search(key):
             raise AdapterError(f"{key} is not plain LoRA and is not supported: {why}")
@@ -97,7 +139,13 @@ def parse_key(key: str) -> Key | None:
     return None
 
 
+def is_alpha(name: str) -> bool:
+    """Return whether a key names a layer's alpha."""
+    return name.endswith(_ALPHA_ENDS)
+
+
 def _split_prefix(path: str) -> tuple[str, str, str | None, bool]:
+    """Return a path's component, its layer's name, its dialect, and whether the name is flattened."""
     name = unwrapped(path)
     if re.match(r"(?:(?:module|_orig_mod|_fsdp_wrapped_module)\.)*base_model\.model\.", path):
         return "", name, "peft", False  # what follows is relative to the model, even if it starts with "transformer"
@@ -107,54 +155,14 @@ def _split_prefix(path: str) -> tuple[str, str, str | None, bool]:
     return "", name, None, False
 
 
-_ALPHA_ENDS = tuple(f".{name}" for name in ALPHA_NAMES)
-_PEFT_PART = re.compile(r"(?<![^.])(?:lora_(?:[A-Z]|down|up|magnitude_vector)|lokr_\w+)(?![^.])")
-
-
-def keys_of(
-    tensors: Mapping[str, Any], adapter_name: str | None, components: Set[str], component: str | None, ours: bool
-) -> dict[str, Key]:
-    """`components` are those that the config names, which may be any of a pipeline's. `ours` is a file we wrote.
-
-    `component` is the caller's, whose name every key may begin with.
-    """
-    for name in tensors:
-        if not isinstance(name, str):
-            raise AdapterError(f"the tensors' names must be strings, not {quoted(name)}")
-    parsed = {name: _parse(name, tensors) for name in tensors}
-    if component and all(name.startswith(f"{component}.") for name, key in parsed.items() if key):
-        components = {*components, component}
-    keys = {name: _placed(name, key, components) for name, key in parsed.items() if key}
-    if not keys:
-        raise AdapterError(f"there are no LoRA tensors among these {len(parsed)} keys{listing(list(parsed), 3)}")
-    if not ours and not any(key.role != "alpha" and (key.adapter or key.dialect == "peft") for key in keys.values()):
-        keys = {name: _respelt(key) for name, key in keys.items()}
-    strays = [name for name, key in parsed.items() if not key]
-    adapted = {key[:3] for key in keys.values() if key.adapter}
-    # A live model's whole state dict holds its frozen weights too, which `base_layer` gives away.
-    if adapted and any(name.endswith(".base_layer.weight") for name in strays):
-        keys = {name: key for name, key in keys.items() if key.role not in ("whole", "alpha") or key[:3] in adapted}
-        strays = list(filter(_PEFT_PART.search, strays))
-    if strays := [name for name in strays if not _is_zero(tensors[name])]:
-        raise AdapterError(f"these tensors are not LoRA factors, and would be lost:{listing(strays)}")
-    names = sorted({key.adapter for key in keys.values() if key.adapter})
-    if adapter_name is None and len(names) > 1:
-        raise AdapterError(f"the tensors hold several adapters, {names}; say which with adapter_name=")
-    if adapter_name is not None and names and adapter_name not in names:
-        raise AdapterError(f"there is no adapter named {adapter_name!r}; the tensors hold {names}")
-    return {name: key for name, key in keys.items() if adapter_name is None or key.adapter in (None, adapter_name)}
-
-
-def is_alpha(name: str) -> bool:
-    return name.endswith(_ALPHA_ENDS)
-
-
 def _parse(name: str, tensors: Mapping[str, Any]) -> Key | None:
     if is_alpha(name):
         stem = name.rpartition(".")[0]
         for factor in (stem, f"{stem}.weight", f"{stem}.down.weight"):  # it may follow all or part of a factor's key
-            if factor in tensors and not is_alpha(factor) and (key := _parse(factor, tensors)):
-                return key._replace(role="alpha")
+            if factor in tensors and not is_alpha(factor):
+                key = _parse(factor, tensors)
+                if key:
+                    return key._replace(role="alpha")
         return parse_key(f"{stem}.alpha")
     key = parse_key(name)
     # Older diffusers left out the place of this layer in its list.
@@ -170,7 +178,7 @@ def _respelt(key: Key) -> Key:
     return key._replace(layer=layer)
 
 
-def _placed(name: str, key: Key, components: Set[str]) -> Key:
+def _with_component(name: str, key: Key, components: Set[str]) -> Key:
     first, _, rest = key.layer.partition(".")
     if not key.component and rest and first in components and name.startswith(f"{first}."):
         return key._replace(component=first, layer=unwrapped(rest), dialect="diffusers")

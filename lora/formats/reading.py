@@ -33,12 +33,42 @@ from lora.formats.writing import (
 )
 from lora.names import COMPONENTS
 
+MAX_CONFIG_BYTES = 64 << 20
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _TRAINING_STATE = re.compile("scheduler|optimizer|checkpoint")  # diffusers passes over these too
 
 
-def find(source: str, weight_name: str | None, adapter_name: str | None) -> tuple[Path, list[Path]]:
-    """The folder, and the files' paths inside it. There are several only where each component has its own."""
+def read(
+    source: str | os.PathLike[str], weight_name: str | None, adapter_name: str | None, component: str | None
+) -> tuple[Layers, str]:
+    """Return the layers of the adapter in a file, a folder or a hub repository, and their dialect."""
+    layers: Layers = []
+    try:
+        folder, files = _find_files(os.fspath(source), weight_name, adapter_name)
+        chosen = adapter_name is None or weight_name is not None or os.path.isfile(os.path.expanduser(source))
+        for file in files:
+            # A name that has not led to the file must be in its keys.
+            by_keys = not chosen and not _is_place_of(adapter_name, folder, file, len(files) > 1)
+            owner = file.parts[0] if len(files) > 1 else None
+            if owner is None or _is_component(owner, folder / file):
+                file_layers, dialect = _read_file(folder / file, adapter_name, by_keys, owner or component)
+                layers += state_dict.assign_component(file_layers, owner)
+    except OSError as error:
+        raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
+    return state_dict.assign_component(layers, component), dialect
+
+
+def left_by_save(folder: Path, components: set[str]) -> list[Path]:
+    """Return the files that would still pass for the folder's adapter, or part of it, after saving `components`."""
+    several = len(components) > 1
+    on_top = [folder / name for name in (PEFT_FILE, DIFFUSERS_FILE) if several and os.path.isfile(folder / name)]
+    inside = [folder / name for name in sorted(glob.glob(f"*/{PEFT_FILE}", root_dir=folder))]
+    kept = [file for file in inside if not several or file.parent.name not in components]
+    return [*on_top, *(file for file in kept if _is_component(file.parent.name, file))]
+
+
+def _find_files(source: str, weight_name: str | None, adapter_name: str | None) -> tuple[Path, list[Path]]:
+    """Return the folder, and the files' paths inside it. There are several only where each component has its own."""
     path = Path(os.path.expanduser(source))
     if path.is_file():
         if not adapter_name or not os.path.isdir(path.parent / adapter_name):
@@ -50,23 +80,27 @@ def find(source: str, weight_name: str | None, adapter_name: str | None) -> tupl
     if weight_name is not None and os.path.isfile(path / weight_name):
         nearby.append(path / weight_name)
     present = [os.path.relpath(file, path) for file in nearby]
-    return path, _choose(str(path), present, weight_name, adapter_name)
+    return path, _choose_files(str(path), present, weight_name, adapter_name)
 
 
-def refuse_pickle(name: str) -> None:
+def _refuse_pickle(name: str) -> None:
     if name.lower().endswith(_PICKLES):
         raise AdapterError(f"{name} is a pickle, which can run code and is never loaded; save it as safetensors")
 
 
-def _choose(where: str, present: list[str], weight_name: str | None, adapter_name: str | None) -> list[Path]:
-    """PEFT keeps the adapter named "default" at the top, and each other one in a folder of its name."""
+def _choose_files(where: str, present: list[str], weight_name: str | None, adapter_name: str | None) -> list[Path]:
+    """Choose the adapter's files among those `present`.
+
+    PEFT keeps the adapter named "default" at the top, and each other one in a folder of its name.
+    """
     if adapter_name:
         inside = [name.removeprefix(f"{adapter_name}/") for name in present if name.startswith(f"{adapter_name}/")]
         if weight_name in inside or (weight_name is None and _weights_among(inside)):
-            return [adapter_name / name for name in _choose(f"{where}/{adapter_name}", inside, weight_name, None)]
-        if weight_name is None and (parts := _by_component(present, f"{adapter_name}/{PEFT_FILE}")):
-            return parts
-        if weight_name is not None:
+            return [adapter_name / name for name in _choose_files(f"{where}/{adapter_name}", inside, weight_name, None)]
+        if weight_name is None:
+            if parts := _by_component(present, f"{adapter_name}/{PEFT_FILE}"):
+                return parts
+        else:
             above, name = os.path.split(os.path.normpath(weight_name))
             beside = os.path.join(above, adapter_name, "")
             if any(file.startswith(beside) for file in _weights_among(present)):
@@ -78,7 +112,7 @@ def _choose(where: str, present: list[str], weight_name: str | None, adapter_nam
     for usual in (PEFT_FILE, DIFFUSERS_FILE):
         if usual in present:
             return [Path(usual)]
-    return _by_component(present, PEFT_FILE) or [Path(_only(where, _weights_among(present)))]
+    return _by_component(present, PEFT_FILE) or [Path(_only_weights_file(where, _weights_among(present)))]
 
 
 def _by_component(present: list[str], file: str) -> list[Path]:
@@ -90,7 +124,7 @@ def _weights_among(present: list[str]) -> list[str]:
     return sorted(name for name in present if name.endswith((".safetensors", *_PICKLES)))
 
 
-def _only(where: str, candidates: list[str]) -> str:
+def _only_weights_file(where: str, candidates: list[str]) -> str:
     if not candidates:
         raise AdapterError(f"{where} has no .safetensors file")
     for preferred in (
@@ -100,7 +134,7 @@ def _only(where: str, candidates: list[str]) -> str:
         lambda name: name.endswith(DIFFUSERS_FILE),
     ):
         candidates = list(filter(preferred, candidates)) or candidates
-    refuse_pickle(candidates[0])
+    _refuse_pickle(candidates[0])
     if len(candidates) > 1:
         raise AdapterError(f"{where} has several .safetensors files, {candidates[:8]}; say which with weight_name=")
     return candidates[0]
@@ -113,15 +147,15 @@ def _download(repository: str, weight_name: str | None, adapter_name: str | None
 
     try:
         try:
-            files = _choose(repository, HfApi().list_repo_files(repository), weight_name, adapter_name)
-            wanted = [glob.escape(str(one)) for file in files for one in (file, file.with_name(CONFIG))]
+            files = _choose_files(repository, HfApi().list_repo_files(repository), weight_name, adapter_name)
+            wanted = [glob.escape(str(needed)) for file in files for needed in (file, file.with_name(CONFIG))]
             folder = Path(snapshot_download(repository, allow_patterns=wanted))
         except AdapterError:
             raise
         except Exception:  # offline, in any of the client's ways: the cache may still have it
             folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
             cached = [str(file.relative_to(folder)) for file in folder.rglob("*")]
-            files = _choose(repository, cached, weight_name, adapter_name)
+            files = _choose_files(repository, cached, weight_name, adapter_name)
     except AdapterError:
         raise
     except (OSError, ValueError) as error:  # the client refuses some ids
@@ -129,43 +163,13 @@ def _download(repository: str, weight_name: str | None, adapter_name: str | None
     return folder, files
 
 
-MAX_CONFIG_BYTES = 64 << 20
-
-
-def read(
-    source: str | os.PathLike[str], weight_name: str | None, adapter_name: str | None, component: str | None
-) -> tuple[Layers, str]:
-    layers: Layers = []
-    try:
-        folder, files = find(os.fspath(source), weight_name, adapter_name)
-        chosen = adapter_name is None or weight_name is not None or os.path.isfile(os.path.expanduser(source))
-        for file in files:
-            # A name that has not led to the file must be in its keys.
-            by_keys = not chosen and not _is_place_of(adapter_name, folder, file, len(files) > 1)
-            owner = file.parts[0] if len(files) > 1 else None
-            if owner is None or _is_component(owner, folder / file):
-                found, dialect = _read_file(folder / file, adapter_name, by_keys, owner or component)
-                layers += state_dict.assign_component(found, owner)
-    except OSError as error:
-        raise AdapterError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
-    return state_dict.assign_component(layers, component), dialect
-
-
-def left_by_save(folder: Path, components: set[str]) -> list[Path]:
-    """The files that would still pass for the folder's adapter, or part of it, once these components are saved."""
-    several = len(components) > 1
-    on_top = [folder / name for name in (PEFT_FILE, DIFFUSERS_FILE) if several and os.path.isfile(folder / name)]
-    inside = [folder / name for name in sorted(glob.glob(f"*/{PEFT_FILE}", root_dir=folder))]
-    kept = [file for file in inside if not several or file.parent.name not in components]
-    return [*on_top, *(file for file in kept if _is_component(file.parent.name, file))]
-
-
 def _is_component(subfolder: str, file: Path) -> bool:
-    """Rather than an adapter's name, as PEFT keeps those in subfolders too."""
+    """Return whether a subfolder is named for a component, rather than for one of PEFT's adapters."""
     return subfolder in COMPONENTS or _header_of(file).get(COMPONENT_ENTRY) == subfolder
 
 
 def _is_place_of(adapter_name: str | None, folder: Path, file: Path, several: bool) -> bool:
+    """Return whether the file lies where PEFT would keep the adapter of that name."""
     if adapter_name == "default" and (several or all(part in COMPONENTS for part in file.parts[:-1])):
         return True
     return f"/{adapter_name}/" in f"/{folder.resolve().name}/{file}"
@@ -173,7 +177,7 @@ def _is_place_of(adapter_name: str | None, folder: Path, file: Path, several: bo
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    refuse_pickle(str(path))
+    _refuse_pickle(str(path))
     check_limits(str(path), 0, _size_of(path))
     try:
         with opened(path) as file:
@@ -192,8 +196,8 @@ def _read_file(path: Path, adapter_name: str | None, by_keys: bool, component: s
         names = file.keys()
         check_limits(str(path), len(names), 0)
         header = file.metadata() or {}
-        tensors = {name: _tensor(file, path, name) for name in names}
-    if by_keys and not any((key := parse_key(name)) and key.adapter for name in names):
+        tensors = {name: _read_tensor(file, path, name) for name in names}
+    if by_keys and not any(key and key.adapter for key in map(parse_key, names)):
         raise AdapterError(
             f"there is no adapter named {adapter_name!r}: no folder has that name, and nor do the keys of {path}. "
             "Leave out adapter_name to load that file"
@@ -201,16 +205,19 @@ def _read_file(path: Path, adapter_name: str | None, by_keys: bool, component: s
     if header.get("lorasync.format", "1") not in map(str, range(1, FORMAT + 1)):
         raise AdapterError(f"{path} has format version {header['lorasync.format']}; upgrade lorasync to read it")
     if "lorasync.layout" in header:
-        return _native(path, header["lorasync.layout"], tensors), "lorasync"
+        return _read_native(path, header["lorasync.layout"], tensors), "lorasync"
     loose, alphas = alphas_in(f"the header of {path}", header, tensors)
     configs = Configs([*_configs_of(path, header, names), *loose], component, adapter_name)
     layers, dialect = state_dict.layers_of(tensors | alphas, configs, adapter_name, "lorasync.format" in header)
     layers = state_dict.assign_component(layers, header.get(COMPONENT_ENTRY))
-    return _as_saved(path, header, layers) if "lorasync.format" in header else layers, dialect
+    if "lorasync.format" in header:
+        layers = _as_saved(path, header, layers)
+    return layers, dialect
 
 
 def _as_saved(path: Path, header: dict[str, str], layers: Layers) -> Layers:
-    following = _json(f"{FOLLOWS_ENTRY} in {path}", header.get(FOLLOWS_ENTRY, "[]"), list)
+    """Clear `follows` on the layers of our own file, but for the components that its header lists."""
+    following = _parse_json(f"{FOLLOWS_ENTRY} in {path}", header.get(FOLLOWS_ENTRY, "[]"), list)
     return [(layer._replace(follows=layer.follows and layer.component in following), parts) for layer, parts in layers]
 
 
@@ -221,7 +228,7 @@ def _size_of(path: Path) -> int:
     return status.st_size
 
 
-def _tensor(file: Any, path: Path, name: str) -> torch.Tensor:
+def _read_tensor(file: Any, path: Path, name: str) -> torch.Tensor:
     try:
         return file.get_tensor(name)
     except (RuntimeError, TypeError, ValueError, OverflowError) as error:
@@ -230,27 +237,28 @@ def _tensor(file: Any, path: Path, name: str) -> torch.Tensor:
 
 
 def _configs_of(path: Path, header: dict[str, str], keys: list[str]) -> list[Statement]:
-    """From the file's header, and from beside it unless that config is another file's."""
-    found = []
+    """Return the configs in the file's header, and beside the file unless that config is another file's."""
+    statements = []
     if DIFFUSERS_ENTRY in header:
         where = f"the header of {path}"
-        found.append(Statement(where, _json(where, header[DIFFUSERS_ENTRY]), stored=True))
+        statements.append(Statement(where, _parse_json(where, header[DIFFUSERS_ENTRY]), stored=True))
         if "lorasync.format" in header:
-            return found
+            return statements
     beside = path.with_name(CONFIG)
     if os.path.lexists(beside) and (path.name == PEFT_FILE or not path.with_name(PEFT_FILE).exists()):
-        if (size := _size_of(beside)) > MAX_CONFIG_BYTES:
+        size = _size_of(beside)
+        if size > MAX_CONFIG_BYTES:
             raise AdapterError(f"{beside} has {size:,} bytes, past the size limit of {MAX_CONFIG_BYTES >> 20} MiB")
-        found.append(Statement(str(beside), _json(str(beside), beside.read_bytes()), stored=True))
+        statements.append(Statement(str(beside), _parse_json(str(beside), beside.read_bytes()), stored=True))
         if path.name != PEFT_FILE and not any("base_model.model." in key for key in keys):
             warn_user(
                 f"taking {beside} for the config of {path.name}, though diffusers would ignore it; "
                 "move it away if it is another adapter's"
             )
-    return found
+    return statements
 
 
-def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
+def _read_native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
     try:
         layout = decode_layout(base64.b64decode(encoded))
     except ValueError as error:
@@ -266,7 +274,7 @@ def _native(path: Path, encoded: str, tensors: dict[str, Any]) -> Layers:
     return layers
 
 
-def _json(where: str, text: str | bytes, kind: type = dict) -> Any:
+def _parse_json(where: str, text: str | bytes, kind: type = dict) -> Any:
     try:
         config = json.loads(text)
     except ValueError as error:

@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 
 
 def opened(path: str | os.PathLike[str]) -> Any:
-    """A `safe_open` context. Alone, that calls every file that it cannot open missing."""
+    """Return a `safe_open` context. Called alone, that reports every file that it cannot open as missing."""
     open(path, "rb").close()
     return safe_open(path, framework="pt")
 
 
 def write_whole(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str], flush: bool = False) -> None:
-    """The file appears whole or not at all. Alone, safetensors lets only its owner read it, whatever the umask."""
+    """Write a safetensors file atomically, with the umask's permissions. safetensors alone lets only the owner read."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -29,7 +29,7 @@ _CLIP_LAYER = re.compile(r"(text_model\.)?encoder\.layers\.|text_projection$")
 _CLIP_SUFFIXES = SUFFIXES | {"magnitude": "lora_magnitude_vector.weight"}  # transformers drops PEFT's spelling
 # diffusers fails on a text encoder that has no adapted attention, unless its keys are in this older spelling.
 _OLD_CLIP_SUFFIXES = _CLIP_SUFFIXES | {role: f"lora_linear_layer.{role}.weight" for role in ("down", "up")}
-_SECOND = "transformer_2"
+_SECOND_EXPERT = "transformer_2"
 _BLOCKS = {
     "unet": ("down_blocks.", "mid_block.", "up_blocks."),
     "transformer": (
@@ -44,47 +44,52 @@ _READ_BY_DIFFUSERS = ("transformer", "unet", "transformer_ref", "prior", "connec
 
 
 def write_peft(layout: Layout, flat: torch.Tensor, folder: str | os.PathLike[str]) -> None:
+    """Write a folder that PEFT loads, or one subfolder for each of several components."""
     components = _by_component(_layers_in(layout, flat))
     _refuse_foreign("PEFT", [layer for layer in layout.layers if layer.foreign_to_peft])
-    configs = {component: _config(layers) for component, layers in components.items()}
+    configs = {component: _peft_config(layers) for component, layers in components.items()}
     if len(components) > 1 and "" in components:
         raise AdapterError("the adapter has several components but does not name its denoiser; load it with component=")
-    for component in components if len(components) > 1 else ():
-        if component == ".." or Path(component).name != component:  # a file's header can give any name
+    for component in components:
+        # A file's header can give any name.
+        if len(components) > 1 and (component == ".." or Path(component).name != component):
             raise AdapterError(f"the component {component!r} cannot be a folder's name; load it with component=")
     for component, layers in components.items():
         place = Path(folder, component if len(components) > 1 else "")
         header = {COMPONENT_ENTRY: component} if component else {}
-        _write(place / PEFT_FILE, _tensors("base_model.model", layers), header | _version({component: layers}))
+        _write(place / PEFT_FILE, _tensors("base_model.model", layers), header | _format_header({component: layers}))
         (place / CONFIG).write_text(json.dumps({"peft_type": "LORA", **configs[component]}, indent=2) + "\n")
 
 
 def write_diffusers(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str], component: str | None) -> None:
+    """Write one file that a pipeline's `load_lora_weights` loads."""
     tensors: dict[str, torch.Tensor] = {}
     header: dict[str, Any] = {}
     components = _by_component(_chosen(_layers_in(layout, flat), component))
-    is_second = component == _SECOND and list(components) == [_SECOND]  # which diffusers reads under the first's name
+    # diffusers reads the second expert's file under the first's name.
+    is_second = component == _SECOND_EXPERT and list(components) == [_SECOND_EXPERT]
     for name, layers in components.items():
         _refuse_foreign("diffusers", [layer for layer, _ in layers if _is_lost_in_diffusers(layer)])
         prefix = "transformer" if is_second else name
         _refuse_unread(prefix, layers)
-        config = _config(layers, _either_clip if name in _CLIPS else re.escape)
+        config = _peft_config(layers, _clip_regex if name in _CLIPS else re.escape)
         header |= {f"{prefix}.{field}": value for field, value in config.items()}
         tensors |= _tensors(prefix, layers, _clip_suffixes(layers) if name in _CLIPS else SUFFIXES)
     file = Path(path) if os.fspath(path).endswith(".safetensors") else Path(path, DIFFUSERS_FILE)
-    owner = {COMPONENT_ENTRY: _SECOND} if is_second else {}
-    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **owner, **_version(components)})
+    owner = {COMPONENT_ENTRY: _SECOND_EXPERT} if is_second else {}
+    _write(file, tensors, {DIFFUSERS_ENTRY: json.dumps(header), **owner, **_format_header(components)})
 
 
 def write_native(layout: Layout, flat: torch.Tensor, path: str | os.PathLike[str]) -> None:
+    """Write one file with the layout in its header, which can hold any adapter."""
     views = layout.views(flat)
     tensors = {layout.key(extent): views[extent.layer][extent.part.role] for extent in layout.extents}
     header = {"lorasync.format": str(layout.format), "lorasync.layout": base64.b64encode(layout.encoded).decode()}
     _write(Path(path), tensors, header)
 
 
-def _version(components: dict[str, Layers]) -> dict[str, str]:
-    """Our own file's 16-bit tensors compute in their own dtype, but for those of the components that it lists."""
+def _format_header(components: dict[str, Layers]) -> dict[str, str]:
+    """Return the header's format fields, listing the components whose 16-bit tensors compute in the layer's dtype."""
     following = [name for name, layers in components.items() if any(layer.follows for layer, _ in layers)]
     return {"lorasync.format": "2", FOLLOWS_ENTRY: json.dumps(following)} if following else {"lorasync.format": "1"}
 
@@ -98,9 +103,12 @@ def _layers_in(layout: Layout, flat: torch.Tensor) -> Layers:
 
 
 def _chosen(layers: Layers, component: str | None) -> Layers:
-    """Of an adapter for two experts, `component` picks one's part. The first's has any other components too."""
-    if component in ("transformer", _SECOND) and {"transformer", _SECOND} <= {layer.component for layer, _ in layers}:
-        return [(layer, parts) for layer, parts in layers if (layer.component == _SECOND) == (component == _SECOND)]
+    """Return the layers to write for `component`. Of two experts, the first takes any other components too."""
+    experts = ("transformer", _SECOND_EXPERT)
+    present = {layer.component for layer, _ in layers}
+    if component in experts and present.issuperset(experts):
+        wants_second = component == _SECOND_EXPERT
+        return [(layer, parts) for layer, parts in layers if (layer.component == _SECOND_EXPERT) == wants_second]
     return assign_component(layers, component)
 
 
@@ -118,7 +126,10 @@ def _by_component(layers: Layers) -> dict[str, Layers]:
 
 
 def _is_lost_in_diffusers(layer: Layer) -> bool:
-    """A snapshot has no flags, and its model may be fused or of the original's class. A lone word shows neither."""
+    """Return whether diffusers might not find the layer.
+
+    A snapshot has no flags, and its model may be fused or of the original's class. A lone word shows neither.
+    """
     return layer.foreign_to_diffusers or ("." in layer.name and is_never_own(layer))
 
 
@@ -132,12 +143,12 @@ def _refuse_foreign(library: str, layers: list[Layer]) -> None:
 
 
 def _refuse_unread(component: str, layers: Layers) -> None:
-    """`load_lora_weights` passes over keys under any prefix that it does not look for."""
+    """Refuse layers that `load_lora_weights` would pass over, as it does any prefix that it does not look for."""
     if not component:
         raise AdapterError('diffusers needs to know the component: pass component="transformer" or "unet"')
     if component not in _READ_BY_DIFFUSERS:
         advice = "use save"
-        if component == _SECOND:
+        if component == _SECOND_EXPERT:
             advice = (
                 'save a file for each expert, with component="transformer" and component="transformer_2", and load the '
                 "second with load_into_transformer_2=True"
@@ -162,8 +173,8 @@ def _clip_suffixes(layers: Layers) -> dict[str, str]:
     return _CLIP_SUFFIXES if any(layer.name.endswith("_proj") for layer, _ in layers) else _OLD_CLIP_SUFFIXES
 
 
-def _either_clip(name: str) -> str:
-    """diffusers takes this level off the keys where transformers has dropped it, but not off the config."""
+def _clip_regex(name: str) -> str:
+    """Return a regex with `text_model.` optional, as diffusers may take it off the keys but not off the config."""
     return re.escape(name).replace(r"text_model\.", r"(?:text_model\.)?")
 
 
@@ -175,7 +186,7 @@ def _tensors(prefix: str, layers: Layers, suffixes: dict[str, str] = SUFFIXES) -
     return tensors
 
 
-def _config(layers: Layers, regex: Callable[[str], str] = re.escape) -> dict[str, Any]:
+def _peft_config(layers: Layers, regex: Callable[[str], str] = re.escape) -> dict[str, Any]:
     modules: dict[str, tuple[int, float]] = {}
     parameters: dict[str, tuple[int, float]] = {}
     for layer, _ in layers:

@@ -27,7 +27,7 @@ def only_inlined(function: Function) -> Function:
 
 
 def is_in_call_of(module: nn.Module, frame: FrameType | None) -> bool:
-    """Whether `frame` runs inside a call of `module`, or of a shallow copy that shares its hooks."""
+    """Return whether `frame` runs inside a call of `module`, or of a shallow copy that shares its hooks."""
     while frame is not None:
         if frame.f_code is _CALL and frame.f_locals["self"]._forward_hooks is module._forward_hooks:
             return True
@@ -36,7 +36,7 @@ def is_in_call_of(module: nn.Module, frame: FrameType | None) -> bool:
 
 
 def is_in_forward(frame: FrameType | None) -> bool:
-    """Whether `frame` runs inside the `forward` of the innermost module that is being called.
+    """Return whether `frame` runs inside the `forward` of the innermost module that is being called.
 
     A module's hooks run outside its `forward`, so those that offload, cast or gather weights do not count.
     """

@@ -18,7 +18,7 @@ from lora.hooks.layer import LayerHook
 
 
 class FoldedModel:
-    """Makes and holds the second model's modules. Call `free` when the adapters change.
+    """The second model's modules, made on demand. Call `free` when the adapters change.
 
     Before each weight is folded, `may_keep` is asked with the bytes that would then be held in all.
     """
@@ -30,7 +30,7 @@ class FoldedModel:
         self._may_keep = may_keep
 
     def of(self, module: nn.Module) -> nn.Module:
-        """The second model's version of `module`.
+        """Return the second model's version of `module`.
 
         That is `module` itself, with its hooks, if it cannot be folded, does not fit, or is another library's to run.
         """
@@ -83,7 +83,7 @@ class FoldedModel:
 
 
 class _FoldedCall:
-    """Runs a layer on its folded weight, which only the call may see.
+    """A call of a layer on its folded weight, which only that call may see.
 
     A model that also reads the weight must get the base one, as under PEFT, or it would have the adapter twice.
     """
@@ -98,14 +98,14 @@ class _FoldedCall:
 
 
 def runs_only_adapters(module: nn.Module) -> bool:
-    """Whether a call of it is its class's `forward` and our hooks, with nothing of anyone else's."""
+    """Return whether a call of the module runs only its class's `forward` and our hooks."""
     if module._compiled_call_impl is not None or _global_forward_hooks or _global_forward_pre_hooks:
         return False
     return all(isinstance(owner, LoraHook | PassCheck | _FoldedCall) for owner in _interceptors(module))
 
 
 def _interceptors(module: nn.Module) -> list[object]:
-    """The owner of each of its hooks, and of a `forward` that is not its class's."""
+    """Return the owner of each of its hooks, and of a `forward` that is not its class's."""
     functions = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     forward = vars(module).get("forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:

@@ -37,17 +37,17 @@ class HookSite(NamedTuple):
 class LoraHook:
     """One module's link to the active adapters. While `loras` is empty, the module computes as it would without."""
 
-    def __init__(self, place: HookSite, context: ForwardContext) -> None:
-        self.path = place.path
-        self.component = place.component
-        self.module = place.module
-        self.called = place.called
+    def __init__(self, site: HookSite, context: ForwardContext) -> None:
+        self.path = site.path
+        self.component = site.component
+        self.module = site.module
+        self.called = site.called
         self.context = context
         self.loras: tuple[LoraWeights, ...] = ()
         self._undo: list[Callable[[], None]] = []
 
     def attach(self) -> bool:
-        """Join the module's forward pass. False if code that is already compiled might not notice."""
+        """Join the module's forward pass. Return False if code that is already compiled might not notice."""
         for other in reads.watchers(self.module):
             if other.context is not self.context and other.context.owner == self.context.owner:
                 other.use(())  # the module is a copy of one of ours, and has brought copies of our hooks
@@ -59,12 +59,13 @@ class LoraHook:
         return is_noticed
 
     def detach(self) -> None:
+        """Leave the module as it was before `attach`."""
         self.use(())
         while self._undo:
             self._undo.pop()()
 
     def use(self, loras: tuple[LoraWeights, ...]) -> None:
-        """Compute with these, added in this order."""
+        """Compute with these weights, added in this order."""
         if loras and not self.loras:
             reads.watch(self)
         self.loras = loras
@@ -72,19 +73,19 @@ class LoraHook:
             reads.unwatch(self)
 
     def intercept(self) -> list[Callable[[], None]]:
-        """For subclasses: have the module call this hook, and return the calls that undo that."""
+        """Have the module call this hook, and return the calls that undo that."""
         raise NotImplementedError
 
     def changes(self, name: str) -> bool:
-        """For subclasses: whether the module's parameter of this name lacks something while it is not called."""
+        """Return whether the adapters change the module's parameter of this name, so that a plain read misses them."""
         raise NotImplementedError
 
     def is_bypassed(self, reader: FrameType) -> bool:
-        """Whether the code in this frame is part of a forward pass, but not of a call of the hooked module."""
+        """Return whether the code in this frame is part of a forward pass, but not of a call of the hooked module."""
         return not call_stack.is_in_call_of(self.called, reader) and call_stack.is_in_forward(reader)
 
     def as_read(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """For subclasses: what the model computes with when it takes that parameter's `value` itself."""
+        """Return what the model computes with when it reads that parameter's `value` without calling the module."""
         raise NotImplementedError
 
     def pin(self, forward: Callable[..., Any]) -> Callable[[], None]:

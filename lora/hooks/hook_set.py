@@ -29,7 +29,7 @@ class HookSet:
         self._frozen = False
 
     def reaches(self, modules: Iterable[nn.Module]) -> bool:
-        """Whether any of these modules has a hook."""
+        """Return whether any of these modules has a hook."""
         wanted = set(modules)
         return any(module in wanted for module, _ in self._hooks)
 
@@ -59,7 +59,8 @@ class HookSet:
         if frozen or self._frozen:
             self._frozen = True
             for module, name in self._trainable:
-                if (parameter := module._parameters.get(name)) is not None:
+                parameter = module._parameters.get(name)
+                if parameter is not None:
                     parameter.requires_grad = not frozen
             self._frozen = frozen
 
@@ -70,8 +71,8 @@ class HookSet:
         for key, (binding, root) in bindings.items():
             if key not in self._hooks:
                 called, hook_class = key
-                place = HookSite(root, binding.component, binding.path, binding.module, called, binding.kind)
-                self._hooks[key] = hook_class(place, self._context)
+                site = HookSite(root, binding.component, binding.path, binding.module, called, binding.kind)
+                self._hooks[key] = hook_class(site, self._context)
                 noticed &= self._hooks[key].attach()
         if not noticed and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
@@ -79,7 +80,8 @@ class HookSet:
     def _update_checks(self, bindings: Mapping[HookKey, tuple[Binding, nn.Module]]) -> None:
         layers: dict[nn.Module, list[LayerHook]] = {root: [] for root in self._checks}
         for key, (_, root) in bindings.items():
-            if isinstance(hook := self._hooks[key], LayerHook):
+            hook = self._hooks[key]
+            if isinstance(hook, LayerHook):
                 layers.setdefault(root, []).append(hook)
         for root, hooks in layers.items():
             self._checks.setdefault(root, PassCheck(root)).watch(hooks)
@@ -88,7 +90,7 @@ class HookSet:
 
 
 class PassCheck:
-    """Refuses a forward pass of one component that used an adapted layer's weight and never called the layer.
+    """A check that refuses a component's forward pass if it used an adapted layer's weight and never called the layer.
 
     A read gives the base weight, as under PEFT, because the layer may yet be called. Only the end of the pass can tell
     that the adapter had no effect. A call of one part alone, such as a VAE's decoder, is a pass too.
@@ -115,15 +117,15 @@ class PassCheck:
                 module.register_forward_hook(self._after if is_root else self._after_part),
             ]
 
-    def _is_alone(self) -> bool:
+    def _is_outside_root(self) -> bool:
         return not torch.compiler.is_compiling() and not call_stack.is_in_call_of(self._root, sys._getframe())
 
     def _before_part(self, *_: Any) -> None:
-        if self._is_alone():
+        if self._is_outside_root():
             self._before()
 
     def _after_part(self, *_: Any) -> None:
-        if self._is_alone():
+        if self._is_outside_root():
             self._after()
 
     def _before(self, *_: Any) -> None:
@@ -140,7 +142,7 @@ class PassCheck:
 
 
 def _trainable_in(roots: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]:
-    """Each base parameter that requires grad, as its module and its name there. PEFT's own are left to PEFT."""
+    """Return each base parameter that requires grad, as its module and its name there. PEFT's own are left to PEFT."""
     trainable = []
     for root in roots:
         for path, module in root.named_modules():

@@ -16,19 +16,21 @@ from lora.kinds.kind import LayerKind, traits_of
 from lora.packing import Span
 from lora.placement import base_tensor
 
+WIDENING = 2  # how many times the layer's input channels a `WideInputHook`'s adapter takes
+
 
 class LayerHook(LoraHook):
-    """Adds the active adapters to the output of one layer."""
+    """A hook that adds the active adapters to the output of one layer."""
 
-    def __init__(self, place: HookSite, context: ForwardContext) -> None:
-        super().__init__(place, context)
-        assert place.kind is not None
-        self.kind = place.kind
+    def __init__(self, site: HookSite, context: ForwardContext) -> None:
+        super().__init__(site, context)
+        assert site.kind is not None
+        self.kind = site.kind
         self._traits = traits_of(self.kind)
-        self._plain = type(self.kind).delta is LayerKind.delta
-        self._from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
+        self._has_default_delta = type(self.kind).delta is LayerKind.delta
+        self._features_from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
         self._rounds_each = quantised.rounds_each_adapter(self.module)
-        self._weights = self._traits.weight_names(self.module)
+        self._weight_names = self._traits.weight_names(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
         self.is_never_called = isinstance(self.module, NonDynamicallyQuantizableLinear)  # nn.MultiheadAttention's
         self._plain_forward: Any = None  # if the layer has `_forward` in its place
@@ -42,6 +44,7 @@ class LayerHook(LoraHook):
         super().use(loras)
 
     def wrap_forward(self) -> Callable[[], None]:
+        """Put our own `forward` around the layer's, and return the call that undoes that."""
         self._plain_forward = self.called.forward
         return self.pin(self._forward)
 
@@ -50,6 +53,7 @@ class LayerHook(LoraHook):
         return self.after(self.called, args, kwargs, self._plain_forward(*args, **kwargs))
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        """Return the layer's output with the active adapters added. It has a forward hook's signature."""
         if not self.loras:
             return output
         x = args[0] if args else next(iter(kwargs.values()))
@@ -58,6 +62,7 @@ class LayerHook(LoraHook):
         return self.adapt(x, output)
 
     def adapt(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """Add the adapters' result for `x` to `output`, in place unless it requires grad, and return the sum."""
         self.was_called = True
         if self.loras[0].device != output.device and self.kind.manages_placement:
             self.context.misplaced(self, output.device)
@@ -68,7 +73,7 @@ class LayerHook(LoraHook):
         return output
 
     def changes(self, name: str) -> bool:
-        return name in self._weights
+        return name in self._weight_names
 
     def is_bypassed(self, reader: FrameType) -> bool:
         if self.was_called:  # the adapter has had its effect, whoever reads now
@@ -90,13 +95,13 @@ class LayerHook(LoraHook):
         return value
 
     def has_effect(self) -> bool:
-        """Whether some B is not zero, which takes reading them. Training leaves B at zero in an uncalled layer."""
+        """Read the weights and return whether some B is not zero. Training leaves B at zero in an uncalled layer."""
         return any(
             lora.up is None or lora.up.any() or (lora.bias is not None and lora.bias.any()) for lora in self.loras
         )
 
     def cannot_merge(self) -> str | None:
-        """The reason why the adapters cannot be added to the weight, or None if they can."""
+        """Return the reason why the adapters cannot be added to the weight, or None if they can."""
         if not self._traits.takes_dense(self.module):
             return f"a {type(self.module).__name__} is not simply a product with its weight"
         if quantised.is_quantised(self.module, "weight"):
@@ -107,7 +112,7 @@ class LayerHook(LoraHook):
         return None
 
     def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """A copy of the weight's `value` with the adapters in it."""
+        """Return a copy of the weight's `value` with the adapters in it."""
         weight = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
         for lora in self.loras:
             lora = lora.to(weight.device)
@@ -126,7 +131,7 @@ class LayerHook(LoraHook):
 
         As in PEFT, each adapter sees `x` as the last one cast it, and the sum is rounded once, at the end.
         """
-        span, dim = loras[0].span, output.dim() - self._from_end
+        span, dim = loras[0].span, output.dim() - self._features_from_end
         total = target = span.of(output, dim) if span else output
         for number, lora in enumerate(loras, 1):
             if not self.kind.manages_placement:  # for this call, if the weights have moved without the buffers
@@ -151,14 +156,14 @@ class LayerHook(LoraHook):
             target.copy_(total)
 
     def _dtype(self, output: torch.Tensor) -> torch.dtype:
-        """The dtype that the layer computes in. A weight that is stored in fewer bits does not show it."""
+        """Return the dtype that the layer computes in. A weight that is stored in fewer bits does not show it."""
         weight = self.module._parameters.get("weight")
         return weight.dtype if weight is not None and weight.dtype in DTYPE_NAMES else output.dtype
 
     def _delta(self, lora: LoraWeights, x: torch.Tensor, total: torch.Tensor, dim: int) -> torch.Tensor:
         scale = lora.multiplier
         if lora.parameter == "bias":
-            positions = (1,) * (self._from_end - 1)
+            positions = (1,) * (self._features_from_end - 1)
             features = total.shape[dim : total.dim() - len(positions)]
             return (lora.diff * scale).view(*features, *positions).expand_as(total)
         if lora.down is None:
@@ -176,12 +181,13 @@ class LayerHook(LoraHook):
         along_features = (-1,) + (1,) * (delta.dim() - dim - 1)
         norms = self._traits.dora_norms(self.module, x, weight, lora, scale)
         ratio = (lora.magnitude.flatten() / norms).view(along_features)
-        if (bias := base_tensor(self.module, "bias", lora.device)) is not None:
+        bias = base_tensor(self.module, "bias", lora.device)
+        if bias is not None:
             base = base - (lora.span.rows(bias) if lora.span else bias).view(along_features)
         return (ratio - 1) * base + ratio * delta * scale
 
     def _can_fuse(self, lora: LoraWeights, output: torch.Tensor) -> bool:
-        simple = self._plain and lora.down is not None and lora.bias is None and lora.magnitude is None
+        simple = self._has_default_delta and lora.down is not None and lora.bias is None and lora.magnitude is None
         return simple and lora.span is None and output.is_contiguous() and not torch.compiler.is_compiling()
 
     def _add_fused(self, lora: LoraWeights, x: torch.Tensor, output: torch.Tensor) -> None:
@@ -198,15 +204,15 @@ def _by_span(loras: tuple[LoraWeights, ...]) -> tuple[tuple[LoraWeights, ...], .
     return tuple(members.values())
 
 
-WIDENING = 2
-
-
 class WideInputHook(LayerHook):
-    """The layer sees its own channels, and the adapter all. Pipelines read how many to send from the config."""
+    """A hook for an input layer whose adapter takes more channels than its weight does.
 
-    def __init__(self, place: HookSite, context: ForwardContext) -> None:
-        super().__init__(place, context)
-        self._root = cast(Any, place.root)
+    The layer sees its own channels, and the adapter all. Pipelines read how many to send from the config.
+    """
+
+    def __init__(self, site: HookSite, context: ForwardContext) -> None:
+        super().__init__(site, context)
+        self._root = cast(Any, site.root)
         self._channels: int = self._root.config.in_channels
         self._inputs = self.kind.shape(self.module)[1]
         self._wide: list[torch.Tensor] = []

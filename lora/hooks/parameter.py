@@ -12,6 +12,8 @@ from lora.placement import base_tensor
 
 
 class ParameterHook(LoraHook):
+    """A hook that gives a module adapted copies of its parameters during each call."""
+
     def intercept(self) -> list[Callable[[], None]]:
         return [
             self.module.register_forward_pre_hook(self.before).remove,
@@ -19,6 +21,7 @@ class ParameterHook(LoraHook):
         ]
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Put the adapted copies in the place of the parameters."""
         if not self.loras:
             return
         device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
@@ -44,6 +47,7 @@ class ParameterHook(LoraHook):
         return self.merged(name, value)
 
     def merged(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """Return a copy of the parameter's `value` with the adapters in it."""
         loras = [lora.to(value.device).following(value.dtype) for lora in self.loras if lora.parameter == name]
         factors = [lora for lora in loras if lora.down is not None and lora.expert is None]
         weight = self._with_factors(value, factors) if factors else value.clone()
@@ -58,7 +62,7 @@ class ParameterHook(LoraHook):
         return weight
 
     def _with_factors(self, weight: torch.Tensor, loras: list[LoraWeights]) -> torch.Tensor:
-        """PEFT folds a lone adapter into a stack in one kernel, and otherwise sums the changes first."""
+        """Add factors to a weight as PEFT does: a lone adapter on a stack in one kernel, and otherwise as one sum."""
         if weight.dim() == 3 and len(loras) == 1:
             return self._folded(weight, loras[0])
         changes = [(self._change(weight, lora) * lora.multiplier).to(weight.dtype) for lora in loras]
@@ -82,5 +86,8 @@ class ParameterHook(LoraHook):
 
 
 def _by_expert(lora: LoraWeights, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """B is (outputs, rank · experts), rank-major; A is (experts · rank, inputs), expert-major."""
+    """Return B and A with an axis for the experts.
+
+    B is (outputs, rank · experts), rank-major; A is (experts · rank, inputs), expert-major.
+    """
     return lora.up.reshape(len(lora.up), -1, experts), lora.down.reshape(experts, -1, lora.down.shape[-1])

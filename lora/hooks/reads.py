@@ -52,7 +52,7 @@ def watch(hook: Watcher) -> None:
 
 
 def watchers(module: nn.Module) -> tuple[Any, ...]:
-    """The hooks that are watching this module, which are those with an active adapter."""
+    """Return the hooks that are watching this module, which are those with an active adapter."""
     return module._parameters.hooks if isinstance(module._parameters, _Parameters) else ()
 
 
@@ -66,6 +66,8 @@ def unwatch(hook: Watcher) -> None:
 
 
 class _Parameters(dict[str, Any]):
+    """A module's `_parameters`, which tells its hooks of reads that go round a call of the module."""
+
     hooks: tuple[Watcher, ...] = ()
     gave_adapted = False  # the model has been given values with the adapters in them
 
@@ -84,7 +86,8 @@ class _Parameters(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, LazyWeight) and (value.is_pure or not self.gave_adapted):
-            is_parameter, value = isinstance(value, nn.Parameter), value.plain
+            is_parameter = isinstance(value, nn.Parameter)
+            value = value.plain
             if is_parameter and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value, value.requires_grad)
         elif self.gave_adapted:
@@ -102,7 +105,7 @@ class _Read(NamedTuple):
     hooks: Sequence[Watcher]
 
     def used(self, value: Tensor) -> Tensor:
-        """What the model computes with: `value`, or a copy with the adapters in it."""
+        """Return what the model computes with: `value`, or a copy with the adapters in it."""
         given = _as_read(value, self.name, self.hooks)
         self.table.gave_adapted |= given is not value
         return given
@@ -190,7 +193,7 @@ def _adapted(lazy: LazyWeight) -> Tensor:
 
 
 def _name_of(function: Any) -> str:
-    """The name of a function, a method or a property. A property's setter has "=" after its name."""
+    """Return the name of a function, a method or a property. A property's setter has "=" after its name."""
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") + ("=" if name == "__set__" else "")

@@ -24,7 +24,7 @@ class Link(NamedTuple):
 
 
 class TreeWatcher:
-    """Calls `on_fused(parent)` as soon as a watched module gains a fused layer.
+    """A watcher of a model's tree, which calls `on_fused(parent)` as soon as a watched module gains a fused layer.
 
     After a watched module is replaced, it calls `on_replaced()` before the next call of any module on the way there.
     It has to wait, because PEFT and quantisers replace a model's layers one by one.

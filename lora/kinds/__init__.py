@@ -13,13 +13,14 @@ _kinds: list[LayerKind] = [Linear(), Convolution()]
 
 @brief_errors
 def register_kind(kind: LayerKind) -> None:
-    """Teach every Manager in this process another kind of layer. Later registrations are asked first."""
+    """Teach every Manager in this process another `kind` of layer. Later registrations are asked first."""
     if not isinstance(kind, LayerKind):
         raise TypeError(f"expected an instance of a LayerKind subclass, got {quoted(kind)}")
     _kinds.insert(0, kind)
 
 
 def known_kinds() -> list[LayerKind]:
+    """Return the registered kinds, and vLLM's if its layers have been imported."""
     if "vllm.model_executor.layers.linear" not in sys.modules:  # then no model has its layers
         return list(_kinds)
     from lora.kinds.vllm_linear import VllmLinear
@@ -28,4 +29,5 @@ def known_kinds() -> list[LayerKind]:
 
 
 def kind_of(module: nn.Module, kinds: list[LayerKind]) -> LayerKind | None:
+    """Return the first of `kinds` that matches the module, or None."""
     return next((kind for kind in kinds if kind.matches(module)), None)

@@ -11,11 +11,13 @@ from lora.kinds.kind import LayerKind, Traits, traits_of
 
 
 def _is_transposed(module: nn.Module) -> bool:
-    """transformers' Conv1D is a linear layer that stores (inputs, outputs)."""
+    """Return whether a module is transformers' Conv1D, a linear layer that stores (inputs, outputs)."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
 class Linear(LayerKind):
+    """`nn.Linear`, and transformers' Conv1D."""
+
     manages_placement = True
 
     def matches(self, module: nn.Module) -> bool:
@@ -26,6 +28,8 @@ class Linear(LayerKind):
 
 
 class LinearTraits(Traits):
+    """The traits of a linear layer, which supports DoRA."""
+
     supports_dora = True
 
     def takes_dense(self, module: Any) -> bool:
@@ -44,6 +48,8 @@ class LinearTraits(Traits):
 
 
 class Convolution(LayerKind):
+    """PyTorch's convolutions in one, two and three dimensions."""
+
     manages_placement = True
 
     def matches(self, module: nn.Module) -> bool:
@@ -68,6 +74,8 @@ class Convolution(LayerKind):
 
 
 class ConvolutionTraits(Traits):
+    """The traits of a convolution, whose features come before its positions."""
+
     features_last = False
     supports_dora = True
 

@@ -14,28 +14,34 @@ from lora.packing import Span
 
 
 class LayerKind(ABC):
-    """Subclass with `matches` and `shape`. The defaults suit a layer that is linear in its input's last dimension."""
+    """A kind of layer that takes LoRA. Subclass it with `matches` and `shape`, and pass one to `register_kind`.
+
+    The defaults suit a layer that is linear in its input's last dimension.
+    """
 
     #: True keeps the buffers on the execution device. False keeps them wherever the layer's own weights are.
     manages_placement = False
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:
-        """Whether `module` is a layer of this kind. It may be asked about any module of a model."""
+        """Return whether `module` is a layer of this kind. It may be asked about any module of a model."""
 
     @abstractmethod
     def shape(self, module: Any) -> tuple[int, ...]:
-        """The shape of a matching module's weight: (outputs, inputs), and then any kernel dimensions."""
+        """Return the shape of a matching module's weight: (outputs, inputs), and then any kernel dimensions."""
 
     def delta(
         self, module: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """B(A(x)) as a new tensor, before scaling. `down` is A, `up` is B, and `bias` is B's, if it has one."""
+        """Return B(A(x)) for the input `x` of `module`, as a new tensor and before scaling.
+
+        `down` is A, `up` is B, and `bias` is B's, if it has one.
+        """
         return functional.linear(functional.linear(foldable(x), down), up, bias)
 
 
 def foldable(x: torch.Tensor) -> torch.Tensor:
-    """`x` in strides that `linear` folds into a matrix, as it does any input if its weight requires grad.
+    """Return `x` in strides that `linear` folds into a matrix, as it does any input if its weight requires grad.
 
     PEFT's trained factors do. For others, a strided input would get a batched kernel that rounds differently. It keeps
     its shape, so that a batch-invariant pass can tell its samples apart.
@@ -67,7 +73,7 @@ class OutputHook(Protocol):
 
 
 class Traits:
-    """The defaults, which suit a layer that is linear in its input's last dimension."""
+    """What binding and hooks know of a kind beyond `LayerKind`. The defaults suit a linear layer."""
 
     features_last = True
     supports_dora = False
@@ -76,31 +82,31 @@ class Traits:
         self.kind = kind
 
     def up_shape(self, module: Any, outputs: int, rank: int) -> tuple[int, ...]:
-        """The shape that lora_B must have."""
+        """Return the shape that lora_B must have."""
         kernel = self.kind.shape(module)[2:]
         return (outputs, rank) + (1,) * len(kernel)
 
     def shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
-        """The logical weights in the layer `name`. `declared` has the members of the model's fused layers."""
+        """Return the logical weights in the layer `name`. `declared` has the members of the model's fused layers."""
         return [Shard(name, tuple(self.kind.shape(module)))]
 
     def dora_norms(
         self, module: Any, x: torch.Tensor, weight: torch.Tensor, lora: LoraWeights, scale: float | torch.Tensor
     ) -> torch.Tensor:
-        """The row norms of the adapted weight, if `supports_dora`."""
+        """Return the row norms of the adapted weight, if `supports_dora`."""
         raise NotImplementedError
 
     def weight_names(self, module: nn.Module) -> tuple[str, ...]:
-        """The parameters that stand for the weight. A kind of the user's own may call it anything."""
-        matrices = (name for name, one in module._parameters.items() if one is not None and one.dim() > 1)
+        """Return the parameters that stand for the weight. A kind of the user's own may call it anything."""
+        matrices = (name for name, value in module._parameters.items() if value is not None and value.dim() > 1)
         return ("weight", *matrices) if type(self) is Traits else ("weight",)
 
     def takes_dense(self, module: Any) -> bool:
-        """Whether the layer is known to be `product` with a weight of its `shape`, plus a bias."""
+        """Return whether the layer is known to be `product` with a weight of its `shape`, plus a bias."""
         return False
 
     def product(self, module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """What the layer would give with this weight and no bias, if it `takes_dense`."""
+        """Return what the layer would give with this weight and no bias, if it `takes_dense`."""
         return functional.linear(x, weight.flatten(1))
 
     def intercept(self, module: Any, hook: OutputHook) -> Callable[[], None]:
@@ -121,5 +127,8 @@ def _adapted_call(forward: Any, module: Any, hook: OutputHook, *args: Any, **kwa
 
 @functools.singledispatch
 def traits_of(kind: LayerKind) -> Traits:
-    """A built-in kind gives itself and its subclasses other traits with `traits_of.register`."""
+    """Return a kind's traits.
+
+    A built-in kind gives itself and its subclasses other traits with `traits_of.register`.
+    """
     return Traits(kind)

@@ -22,6 +22,8 @@ _KNOWN = (
 
 
 class VllmLinear(LayerKind):
+    """vLLM's replicated, column-parallel and row-parallel linear layers."""
+
     manages_placement = True
 
     def matches(self, module: nn.Module) -> bool:
@@ -33,6 +35,8 @@ class VllmLinear(LayerKind):
 
 
 class VllmLinearTraits(Traits):
+    """The traits of a vLLM layer, which may hold one rank's shards of several fused members."""
+
     def shards(self, module: Any, name: str, declared: dict[str, list[str]]) -> list[Shard]:
         split = module.tp_size > 1 and not isinstance(module, linear.ReplicatedLinear)
         if isinstance(module, linear.RowParallelLinear):
@@ -71,7 +75,7 @@ def _apply(
 
 
 def _members(module: Any) -> list[tuple[int, int]]:
-    """Each member's whole output size, and how many ranks hold each of its shards."""
+    """Return each member's whole output size, and how many ranks hold each of its shards."""
     if isinstance(module, linear.QKVParallelLinear):
         heads, copies = module.total_num_kv_heads, module.num_kv_head_replicas
         query = module.total_num_heads * module.head_size

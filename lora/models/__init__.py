@@ -13,11 +13,13 @@ from lora.models.model import InVllm, Model, Rows, matches
 
 @functools.cache
 def known() -> tuple[Model, ...]:
+    """Return every `Model` that the files of this package define."""
     files = [importlib.import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
     return tuple(dict.fromkeys(value for file in files for value in vars(file).values() if isinstance(value, Model)))
 
 
 def describing(module: nn.Module) -> tuple[Model, ...]:
+    """Return the `Model`s that describe the module's class or one of its bases."""
     cls: type = type(module)
     return _describing(cls)
 
@@ -29,18 +31,21 @@ def _describing(cls: type) -> tuple[Model, ...]:
 
 
 def reads_otherwise(root: nn.Module, name: str) -> bool:
-    """Whether, in a key that has PEFT's adapter name, `name` does not mean this model's layer of that name."""
+    """Return whether `name`, in a key with PEFT's adapter name, does not mean this model's layer of that name."""
     return any(any(matches(model.live_names, name)) for model in describing(root))
 
 
 def translate(root: nn.Module, name: str, live: bool) -> Iterator[Rows]:
-    """What another code base may mean by `name`, in the order in which to try them."""
+    """Yield what another code base may mean by `name`, in the order in which to try them."""
     for model in describing(root):
         yield from model.translate(root, name, live)
 
 
 def in_vllm(module: nn.Module) -> InVllm | None:
-    """A trainer's class can have the same name as vLLM-Omni's, and it is laid out as the checkpoint is."""
+    """Return how the module differs from its checkpoint, if it is of one of vLLM-Omni's classes.
+
+    A trainer's class can have the same name as vLLM-Omni's, and it is laid out as the checkpoint is.
+    """
     for model in describing(module):
         if model.in_vllm and any(base.__module__.startswith("vllm_omni.") for base in type(module).__mro__):
             return model.in_vllm
@@ -48,19 +53,19 @@ def in_vllm(module: nn.Module) -> InVllm | None:
 
 
 def depends_on_live_keys(name: str) -> bool:
-    """Whether some model reads `name` otherwise where the key has PEFT's adapter name."""
+    """Return whether some model reads `name` differently where the key has PEFT's adapter name."""
     return any(any(matches(model.live_names, name)) for model in known())
 
 
 def is_translated(name: str) -> bool:
-    """Whether `name` is some model's name for a layer in another code base. It may be another model's own, too."""
+    """Return whether `name` is some model's name for a layer in another code base. It may be another's own, too."""
     tables = _by_last_word()
     return any(matches(tables.get(_last_word(name), {}), name)) or any(matches(tables[""], name))
 
 
 @functools.cache
 def _by_last_word() -> dict[str, dict[str, str]]:
-    """Every table's keys, so that a name need not be tried on them all. Those that end in a hole are under ""."""
+    """Group every table's keys by their last word, or under "" if that is a hole, so that few need be tried."""
     tables: dict[str, dict[str, str]] = {"": {}}
     for model in known():
         for key in model.names:

@@ -4,7 +4,7 @@ from lora.models.model import Entry, Model, qkv, swapped, within
 
 
 def _norms(theirs: str, ours: str) -> dict[str, Entry]:
-    """The original calls a norm's weight `scale`, and ComfyUI can keep that in the name of a change to it."""
+    """Name a norm with and without `.scale`, the original's name for its weight, which ComfyUI can keep in a key."""
     return {theirs: ours, f"{theirs}.scale": ours}
 
 

@@ -4,7 +4,7 @@ from lora.models.model import Entry, Model, qkv, swapped, within
 
 
 def _norms(theirs: str, query: str, key: str) -> dict[str, Entry]:
-    """Their weights are called `scale`, which a file's key may include."""
+    """Name the norms of queries and keys with and without `.scale`, their weight, which a file's key may include."""
     norms = {f"{theirs}.query_norm": query, f"{theirs}.key_norm": key}
     return {f"{name}{ending}": ours for name, ours in norms.items() for ending in ("", ".scale")}
 

@@ -1,4 +1,4 @@
-"""HunyuanImage-3 and its vision encoder, whose checkpoints fuse and order layers otherwise than vLLM-Omni does."""
+"""HunyuanImage-3 and its vision encoder, whose checkpoints fuse and order layers differently from vLLM-Omni."""
 
 from lora.models.model import InVllm, Model, qkv
 from lora.packing import Packing

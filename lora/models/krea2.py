@@ -4,7 +4,7 @@ from lora.models.model import Model, within
 
 
 def _norm(theirs: str, ours: str) -> dict[str, str]:
-    """Its weight is called `scale`, which a file's key may include."""
+    """Name a norm with and without `.scale`, its weight, which a file's key may include."""
     return {theirs: ours, f"{theirs}.scale": ours}
 
 

@@ -39,6 +39,8 @@ class InVllm(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """One model's layer names in other code bases, and its oddities."""
+
     classes: str  # a regex for the name of the class, or of one of its bases
     names: Table = field(default_factory=dict)
     live_names: Table = field(default_factory=dict)  # what a name means instead, in keys that have PEFT's adapter name
@@ -47,20 +49,22 @@ class Model:
     in_vllm: InVllm | None = None
 
     def translate(self, root: nn.Module, name: str, live: bool) -> Iterator[Rows]:
+        """Yield the layers that each matching row gives for `name`. `live` puts `live_names` first."""
         for table in (self.live_names, self.names) if live else (self.names,):
             for key, holes in matches(table, name):
                 entry = table[key]
                 if callable(entry):
-                    found = entry(root, *(int(hole) if hole.isdecimal() else hole for hole in holes))
+                    arguments = [int(hole) if hole.isdecimal() else hole for hole in holes]
+                    resolved = entry(root, *arguments)
                 else:
-                    found = entry
-                if found is not None:
-                    rows = _rows(found)
-                    yield rows._replace(names=tuple(_filled(one, holes) for one in rows.names))
+                    resolved = entry
+                if resolved is not None:
+                    rows = _rows(resolved)
+                    yield rows._replace(names=tuple(_filled(template, holes) for template in rows.names))
 
 
 def within(theirs: str, ours: str, table: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The table of a block's layers, given the block's two names."""
+    """Return the table of a block's layers, given the block's two names."""
     placed: dict[str, Entry] = {}
     for key, entry in table.items():
         rows = _rows(entry)
@@ -69,16 +73,17 @@ def within(theirs: str, ours: str, table: Mapping[str, Entry]) -> dict[str, Entr
 
 
 def qkv(spelling: str) -> tuple[str, ...]:
-    """The three names that `spelling` gives with q, k and v in the place of its `?`."""
+    """Return the three names that `spelling` gives with q, k and v in the place of its `?`."""
     return tuple(spelling.replace("?", part) for part in "qkv")
 
 
 def swapped(name: str) -> Rows:
+    """Return the entry for a layer whose two halves of rows are in the other order."""
     return Rows((name,), halves_swapped=True)
 
 
 def matches(table: Table, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each key that matches, with what its holes matched."""
+    """Yield each key that matches `name`, with what its holes matched."""
     for key in table:
         if match := _pattern(key).fullmatch(name):
             yield key, match.groups()

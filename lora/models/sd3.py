@@ -27,7 +27,7 @@ _EMBEDDER = {"mlp.0": "linear_1", "mlp.2": "linear_2"}
 
 
 def _context_modulation(model: Any, block: int) -> Entry:
-    """The last block gives the text only a shift and a scale, as the final layer does the image."""
+    """Return a block's text modulation. The last has only a shift and a scale, swapped as in the final layer."""
     name = f"transformer_blocks.{block}.norm1_context.linear"
     return swapped(name) if block == len(model.transformer_blocks) - 1 else name
 

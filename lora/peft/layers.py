@@ -43,13 +43,13 @@ def named_lora_layers(module: Any, configs: list[Any], path: str = "") -> Iterat
 
 
 def lora_names(layer: Any) -> Iterable[str]:
-    """The names of the LoRAs that a layer holds, whether or not they are on."""
+    """Return the names of the LoRAs that a layer holds, whether or not they are on."""
     table = layer._modules.get("lora_A")
     return () if table is None else table._modules
 
 
 def lora_factors(layer: Any, adapter_name: str) -> list[Any]:
-    """The modules that hold A, B and any DoRA magnitude, inside whatever FSDP1 has wrapped them in."""
+    """Return the modules that hold A, B and any DoRA magnitude, inside whatever FSDP1 has wrapped them in."""
     tables = (layer._modules[name]._modules for name in ("lora_A", "lora_B", "lora_magnitude_vector"))
     found = (table[adapter_name] for table in tables if adapter_name in table)
     return [factor._modules.get("_fsdp_wrapped_module", factor) for factor in found]
@@ -64,19 +64,19 @@ def selected_loras(model: nn.Module) -> Iterator[tuple[Any, str]]:
 
 
 def enabled_lora_names(models: Iterable[nn.Module]) -> list[str]:
-    """The names of the LoRAs that are selected and not disabled. They may be merged."""
+    """Return the names of the LoRAs that are selected and not disabled. They may be merged."""
     names = (name for model in models for layer, name in selected_loras(model) if not layer.disable_adapters)
     return list(dict.fromkeys(names))
 
 
 def trains_lora(model: nn.Module) -> bool:
-    """Whether a selected LoRA requires grad."""
+    """Return whether a selected LoRA requires grad."""
     ups = (lora_factors(layer, name)[1] for layer, name in selected_loras(model))
     return any(weight.requires_grad for up in ups for weight in up.parameters())
 
 
 def has_learned(model: nn.Module) -> bool:
-    """Whether this rank's part of some selected B that requires grad is no longer zero. This reads the values."""
+    """Return whether this rank's part of some selected B that requires grad is nonzero, by reading its values."""
     shards = fsdp.shards_of(model)
     for layer, name in selected_loras(model):
         up = lora_factors(layer, name)[1]
@@ -88,12 +88,12 @@ def has_learned(model: nn.Module) -> bool:
 
 
 def local_tensor(factor: nn.Module, name: str, shards: fsdp.Shards) -> Tensor:
-    """This rank's part of a factor's parameter, which is all of it unless FSDP has sharded it."""
+    """Return this rank's part of a factor's parameter, which is all of it unless FSDP has sharded it."""
     return shards[factor, name].local if (factor, name) in shards else getattr(factor, name).detach()
 
 
 def fsdp_dtype(model: nn.Module, adapter_name: str) -> torch.dtype | None:
-    """The dtype to which FSDP casts the adapter's factors, if it does."""
+    """Return the dtype to which FSDP casts the adapter's factors, if it does."""
     shards = fsdp.shards_of(model)
     for layer in lora_layers(model, adapter_name) if shards else ():
         shard = shards.get((lora_factors(layer, adapter_name)[0], "weight"))
@@ -122,36 +122,36 @@ class ActiveAdapter:
     sites: list[Site]
 
     def within(self, component: str) -> "ActiveAdapter":
-        """The part of the adapter that is in one component."""
+        """Return the part of the adapter that is in one component."""
         sites = [site for site in self.sites if site.component == component]
         return ActiveAdapter(self.name, {component: self.roots[component]}, sites)
 
     def scalings(self) -> list[float]:
-        """The factor on the adapter's output in each layer that has one."""
+        """Return the factor on the adapter's output in each layer that has one."""
         return [float(layer.scaling[self.name]) for layer in self._scaled_layers()]
 
     def weight(self) -> float:
-        """The weight that `set_adapters` was given, or 1 if no single number explains every layer's scaling."""
-        found = self.scalings()
-        with self._at(1.0):
-            plain = self.scalings()
-        ratio = found[0] / plain[0] if found and plain[0] else 1.0
+        """Return the weight that `set_adapters` was given, or 1 if no single number explains every layer's scaling."""
+        current = self.scalings()
+        with self._at_weight(1.0):
+            at_weight_one = self.scalings()
+        ratio = current[0] / at_weight_one[0] if current and at_weight_one[0] else 1.0
         for weight in (float(f"{ratio:.12g}"), ratio):
-            with self._at(weight):
-                if self.scalings() == found:
+            with self._at_weight(weight):
+                if self.scalings() == current:
                     return weight
         return 1.0
 
     def unweighted(self) -> contextlib.AbstractContextManager[None]:
         """Take the adapter's `weight` off for the length of a block."""
-        return contextlib.nullcontext() if self.weight() == 1 else self._at(1.0)
+        return contextlib.nullcontext() if self.weight() == 1 else self._at_weight(1.0)
 
     def _scaled_layers(self) -> list[Any]:
         layers = (site.layer for site in self.sites if hasattr(site.layer, "set_scale"))
         return [layer for layer in layers if self.name in getattr(layer, "scaling", ())]
 
     @contextlib.contextmanager
-    def _at(self, weight: float) -> Iterator[None]:
+    def _at_weight(self, weight: float) -> Iterator[None]:
         before = [(layer, layer.scaling[self.name]) for layer in self._scaled_layers()]
         try:
             for layer, _ in before:
@@ -163,7 +163,7 @@ class ActiveAdapter:
 
 
 def sites_in(roots: Mapping[str, nn.Module]) -> list[Site]:
-    """All of PEFT's layers in these components."""
+    """Return all of PEFT's layers in these components."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     if tuners is None:
         return []
@@ -176,52 +176,53 @@ def sites_in(roots: Mapping[str, nn.Module]) -> list[Site]:
 
 
 def active_adapters(roots: Mapping[str, nn.Module]) -> list[ActiveAdapter]:
-    """The adapters that these components apply, in the order in which their outputs are added."""
-    on = [(site, _applied_names(site.layer)) for site in sites_in(roots)]
+    """Return the adapters that these components apply, in the order in which their outputs are added."""
+    applied = [(site, _applied_names(site.layer)) for site in sites_in(roots)]
     # A component lists only the adapters that it has, so the longest list says most about their order.
-    orders = sorted((site.layer.active_adapters for site, names in on if names), key=len, reverse=True)
+    orders = sorted((site.layer.active_adapters for site, names in applied if names), key=len, reverse=True)
     adapters = []
     for name in dict.fromkeys(name for order in orders for name in order):
-        if sites := [site for site, names in on if name in names]:
+        sites = [site for site, names in applied if name in names]
+        if sites:
             adapters.append(ActiveAdapter(name, {site.component: roots[site.component] for site in sites}, sites))
     return adapters
 
 
 def adapter_names(layer: Any) -> list[str]:
-    """The names of the adapters that a layer holds, whether or not they are on."""
+    """Return the names of the adapters that a layer holds, whether or not they are on."""
     return list(dict.fromkeys(name for table in _tables(layer).values() for name in table))
 
 
 def adapter_factors(layer: Any, name: str) -> dict[str, nn.Module | Tensor]:
-    """An adapter's modules and tensors in one layer, by PEFT's attribute for each."""
+    """Return an adapter's modules and tensors in one layer, by PEFT's attribute for each."""
     return {role: table[name] for role, table in _tables(layer).items() if name in table}
 
 
 def settings_of(layer: Any) -> list[object]:
-    """All that PEFT's and diffusers' methods change in a layer, short of writing over values."""
-    found = [layer, layer.merged, _applied_names(layer), dict(getattr(layer, "scaling", {}))]
+    """Return all that PEFT's and diffusers' methods change in a layer, short of writing over values."""
+    settings = [layer, layer.merged, _applied_names(layer), dict(getattr(layer, "scaling", {}))]
     for name in adapter_names(layer):
         factors = adapter_factors(layer, name).values()
-        found += [name, *(factor for factor in factors if isinstance(factor, nn.Module))]
-    return found
+        settings += [name, *(factor for factor in factors if isinstance(factor, nn.Module))]
+    return settings
 
 
 def adapters_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules that hold adapters' own tensors."""
-    found: set[nn.Module] = set()
+    """Return the modules that hold adapters' own tensors."""
+    modules: set[nn.Module] = set()
     for _, _, layer in sites_in({"": model}):
-        found |= set(layer.modules()) - set(layer.get_base_layer().modules())
-    return found
+        modules |= set(layer.modules()) - set(layer.get_base_layer().modules())
+    return modules
 
 
 def merged_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules whose weights have an adapter added in."""
+    """Return the modules whose weights have an adapter added in."""
     merged = (site.layer for site in sites_in({"": model}) if site.layer.merged)
     return {module for layer in merged for module in layer.get_base_layer().modules()}
 
 
 def _applied_names(layer: Any) -> list[str]:
-    """The adapters that a layer applies, in PEFT's order. One into which any adapter is merged applies none."""
+    """Return the adapters that a layer applies, in PEFT's order. One into which any adapter is merged applies none."""
     if layer.disable_adapters or layer.merged:
         return []
     held = adapter_names(layer)
@@ -229,7 +230,7 @@ def _applied_names(layer: Any) -> list[str]:
 
 
 def _tables(layer: Any) -> dict[str, Any]:
-    """A layer's containers of factors, each of which is keyed by adapter."""
+    """Return a layer's containers of factors, each of which is keyed by adapter."""
     roles = (*layer.adapter_layer_names, *layer.other_param_names)
     found = {role: layer._modules.get(role) for role in roles if "dropout" not in role}
     return {role: table for role, table in found.items() if hasattr(table, "keys")}
@@ -241,16 +242,16 @@ _packed: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def active_copies(model: nn.Module) -> list[nn.Module]:
-    """The copies that a forward pass uses."""
-    found = []
+    """Return the copies that a forward pass uses."""
+    copies = []
     for module in model.modules():
         if name := _active_copy_name(module):
-            found.append(_copies_in(module)[name])
-    return found
+            copies.append(_copies_in(module)[name])
+    return copies
 
 
 def idle_versions(module: nn.Module) -> list[str]:
-    """The paths in a `modules_to_save` wrapper that a call does not use. Any other module has none."""
+    """Return the paths in a `modules_to_save` wrapper that a call does not use. Any other module has none."""
     if not _is_wrapper(module):
         return []
     active = _active_copy_name(module)
@@ -264,7 +265,7 @@ def note_packed(copies: Iterable[nn.Module]) -> None:
 
 
 def unpacked_copies(model: nn.Module, adapter_name: str) -> list[str]:
-    """The paths of the adapter's copies that hold tensors and have not been packed as weights."""
+    """Return the paths of the adapter's copies that hold tensors and have not been packed as weights."""
     paths = []
     for path, module in model.named_modules():
         copy = _copies_in(module).get(adapter_name)

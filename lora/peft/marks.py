@@ -24,7 +24,7 @@ from lora.names import chosen_components
 from lora.peft.layers import local_tensor, lora_factors, lora_layers
 from lora.peft.snapshot import snapshot
 
-_KEPT = 32  # for each model
+_KEPT = 32  # marks for each model, and readings in all
 _PROBE = 64  # elements
 
 
@@ -42,17 +42,18 @@ class Mark:
 
     @property
     def pushed_dtype(self) -> torch.dtype | None:
+        """The dtype of the snapshot's factors, if it is known."""
         return self.dtype or getattr(self.probe, "dtype", None)
 
     def may_hold(self, model: nn.Module) -> Tensor | None:
-        """Whether the probe is unchanged, as a tensor on the device, so with no wait. None if it cannot tell."""
+        """Return whether the probe is unchanged, as a tensor on the device, so with no wait. None means unknown."""
         now = _probe(model, self.adapter_name, fsdp.shards_of(model))
         if now is None or self.probe is None or now.shape != self.probe.shape:
             return None
         return (now == self.probe.to(now.device, now.dtype, non_blocking=self.probe.is_cpu)).all()
 
     def holds(self, model: nn.Module) -> bool:
-        """Whether the model still has this snapshot. This reads the whole adapter, or this rank's part of it."""
+        """Return whether the model still has this snapshot. This reads the whole adapter, or this rank's part of it."""
         shards = fsdp.shards_of(model)
         now = _probe(model, self.adapter_name, shards)
         if now is not None and self.probe is not None and now.dtype != self.probe.dtype:
@@ -69,11 +70,6 @@ class Mark:
         return digest_of(try_snapshot(source, self.adapter_name, self.component, self.dtype)) == self.digest
 
 
-# By a model's first LoRA layer, which is the same object through any wrapper.
-_marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
-_readings: deque["Reading"] = deque(maxlen=_KEPT)
-
-
 @dataclass(frozen=True)
 class Reading:
     """An adapter that this process read from a state dict or a file, which may have been a trainer's."""
@@ -83,7 +79,7 @@ class Reading:
     probe: Mapping[str, Tensor]  # a few values of the first one's A and B, by role
 
     def is_from(self, layer: Any, adapter_name: str, *, rounded: bool) -> bool:
-        """Whether the first layer has the values of PEFT's `layer`, perhaps `rounded`. That must not be sharded."""
+        """Return whether the first layer has the values of PEFT's unsharded `layer`, perhaps `rounded`."""
         for role, factor in zip(("down", "up"), lora_factors(layer, adapter_name), strict=False):
             own, probe = factor.weight.detach().flatten()[:_PROBE], self.probe[role]
             if rounded:
@@ -93,11 +89,17 @@ class Reading:
         return True
 
 
+# By a model's first LoRA layer, which is the same object through any wrapper.
+_marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
+_readings: deque[Reading] = deque(maxlen=_KEPT)
+
+
 def note_reading(digest: str, layout: Layout, buffer: Tensor) -> None:
     """Remember enough of a plain LoRA to tell, later, that it is a trainer's with layers or scales gone astray."""
     layers = [layer for layer in layout.layers if not layer.component.startswith("text_encoder")]
     if layers and all("down" in layer.shapes for layer in layers):
-        number, probe = layout.layers.index(layers[0]), {}
+        number = layout.layers.index(layers[0])
+        probe = {}
         for extent in layout.extents:
             if extent.layer == number:
                 values = buffer[extent.start : extent.start + extent.nbytes].view(DTYPES[extent.part.dtype])
@@ -106,7 +108,7 @@ def note_reading(digest: str, layout: Layout, buffer: Tensor) -> None:
 
 
 def reading_of(digest: str) -> Reading | None:
-    """What `note_reading` has kept of that adapter, if it is among the last few."""
+    """Return what `note_reading` has kept of that adapter, if it is among the last few."""
     return next((reading for reading in tuple(_readings) if reading.digest == digest), None)
 
 
@@ -127,7 +129,7 @@ def leave(model: Any, digest: str, adapter_name: str, component: str | None, dty
 
 
 def find(model: nn.Module, digest: str) -> Mark | None:
-    """The mark that a snapshot with this digest left on the model, if it is among the last few."""
+    """Return the mark that a snapshot with this digest left on the model, if it is among the last few."""
     first = next(lora_layers(model), None)
     return None if first is None else _marks.get(first, {}).get(digest)
 
@@ -135,7 +137,7 @@ def find(model: nn.Module, digest: str) -> Mark | None:
 def try_snapshot(
     model: Any, adapter_name: str, component: str | None = None, dtype: torch.dtype | None = None
 ) -> Layers:
-    """A snapshot, or no layers where `Adapter.from_peft` would refuse. Under FSDP2 this gathers."""
+    """Return a snapshot, or no layers where `Adapter.from_peft` would refuse. Under FSDP2 this gathers."""
     try:
         return snapshot(model, adapter_name, component, dtype)
     except AdapterError:
@@ -143,7 +145,7 @@ def try_snapshot(
 
 
 def digest_of(layers: Layers) -> str | None:
-    """The digest that an `Adapter` of these layers would have, or None if they make no adapter."""
+    """Return the digest that an `Adapter` of these layers would have, or None if they make no adapter."""
     try:
         return flat.examine(*flat.gather(layers))[0]
     except AdapterError:
@@ -151,7 +153,7 @@ def digest_of(layers: Layers) -> str | None:
 
 
 def digests_of(layers: Layers, scale: float | None = 1.0) -> set[str]:
-    """Each digest that an adapter may have if these layers are it, applied at `scale`.
+    """Return each digest that an adapter may have if these layers are it, applied at `scale`.
 
     It may have come from `from_peft`, or through a file or a state dict, with or without the adapter's name.
     With a `scale` of None it came without its config, and so was read with alpha equal to rank.
@@ -164,6 +166,7 @@ def digests_of(layers: Layers, scale: float | None = 1.0) -> set[str]:
 
 
 def _probe(model: nn.Module, adapter_name: str, shards: fsdp.Shards) -> Tensor | None:
+    """Return a copy of the first few values of the first B that this rank has a part of."""
     for layer in lora_layers(model, adapter_name):
         up = local_tensor(lora_factors(layer, adapter_name)[1], "weight", shards)
         if up.numel():

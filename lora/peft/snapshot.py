@@ -41,7 +41,7 @@ def snapshot(
     for owner, root in chosen_components(model, component).items():
         shards = fsdp.shards_of(root)
         peft_configs: list[Any] = []
-        found = list(named_lora_layers(root, peft_configs))
+        lora_modules = list(named_lora_layers(root, peft_configs))
         configs = [vars(by_name[adapter_name]) for by_name in peft_configs if adapter_name in by_name]
         has_copies = any(config.get("modules_to_save") for config in configs)
         configs = [config | {"modules_to_save": None} for config in configs]
@@ -50,7 +50,7 @@ def snapshot(
         if to_push and has_copies:
             _refuse_unpacked(root, adapter_name)
         stacked = Config(configs[0]) if configs and configs[0].get("target_parameters") else None
-        for path, module in found:
+        for path, module in lora_modules:
             if adapter_name in module._modules["lora_embedding_A"]._parameters:
                 raise AdapterError(f"{unwrapped(path)}: lora_embedding (LoRA on an embedding table) is not supported")
             names = lora_names(module)
@@ -84,11 +84,12 @@ def _refuse_unpacked(model: nn.Module, adapter_name: str) -> None:
 
 
 def _parameter(factor: Any, name: str, shards: fsdp.Shards) -> Any:
-    """A factor's parameter as the optimiser has it.
+    """Return a factor's parameter as the optimiser has it.
 
     After a pass with no backward, FSDP2's modules hold gathered copies, which are cast and can be stale.
     """
-    if shards and (shard := shards.get((factor, name))) and shard.distributed is not None:
+    shard = shards.get((factor, name)) if shards else None
+    if shard and shard.distributed is not None:
         return shard.distributed
     found = factor._parameters.get(name)  # without the failed lookup that nn.Module goes through first
     return getattr(factor, name) if found is None else found
@@ -103,6 +104,7 @@ def _read(
     dtype: torch.dtype | None,
     shards: fsdp.Shards,
 ) -> tuple[Layer, dict[str, torch.Tensor]]:
+    """Return the description and the tensors of one adapter in one of PEFT's layers."""
     children = module._modules
     if isinstance(children["base_layer"], nn.MultiheadAttention):
         raise AdapterError(f"{name}: LoRA on nn.MultiheadAttention is not supported")
@@ -128,7 +130,8 @@ def _read(
         parts[role] = tensor
         forms.append((role, tensor.dtype, tensor.shape))
     layer = _described(component, name, float(module.scaling[adapter]), *forms)
-    if stacked and (targets := stacked.targets(name)):
+    targets = stacked.targets(name) if stacked else ()
+    if stacked and targets:
         own = module.__dict__.get("parameter_name")
         targets = tuple(target._replace(scale=layer.scale) if target.name == own else target for target in targets)
         layer = layer._replace(scale=stacked.plain_scale(name) if own else layer.scale, targets=targets)
