@@ -15,6 +15,8 @@ AUTO = "auto"  # as a `dtype`: that in which the weights are stored
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
+    """The options with which an executor is made. `backend_options` holds those that only its back end knows."""
+
     model: Any
     device: torch.device | str | None = None
     dtype: DType | Mapping[str, DType] | None = None

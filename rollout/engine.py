@@ -20,16 +20,26 @@ from weightsync.checkpoints.directory import CheckpointDir
 
 @brief_errors
 class Engine(EngineMethods):
-    """Runs one model in this process.
-
-    `model` is a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
-    A sample's bits do not depend on its batch, so queued requests share batches and `replay` takes any samples
-    together. That holds wherever it can: `batch_invariant=True` refuses an engine where it cannot, and `False` turns it
-    off. With `shortcuts`, decoding and steps outside the window may be approximate.
-    Further `options` are the back end's; see docs/interface.md.
+    """An engine that runs one model in this process.
 
     It is safe to call from several threads, and calls take effect in the order that they were made.
     `submit` has the same methods, returning at once.
+
+    - `model`: a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
+    - `device`: where it computes. The default is the accelerator, or else the CPU.
+    - `dtype`: one dtype, "auto" for the stored one, or a dict of those by component, with "default" for the rest.
+    - `autocast`: a dtype for the denoiser's autocast, which is off by default.
+    - `offload`: "none", or "model" or "layerwise" to bring weights to the device only as they are used.
+    - `max_batch_size`: the most samples in one batch.
+    - `batch_invariant`: whether a sample's bits are independent of its batch, so that queued requests share batches and
+        `replay` takes any samples together. By default they are wherever they can be. `True` refuses an engine where
+        they cannot, and `False` turns it off.
+    - `shortcuts`: `True` or a list of names. Decoding, and the steps outside the window, may then be approximate.
+    - `lora_path`: an adapter to serve as "policy", with no version, until a push replaces it.
+    - `asleep`, `sleep_dir`: whether it starts asleep, and the folder in which level 2 sleep stores the weights.
+    - `checkpoint_dir`, `keep_checkpoints`: where pushes are stored and resumed from, and how many versions are kept.
+    - `allow_other_base`: resume even from checkpoints that were made on other base weights.
+    - `backend`, `options`: "diffusers" or "vllm-omni", and that back end's own options; see docs/interface.md.
     """
 
     def __init__(
@@ -70,9 +80,8 @@ class Engine(EngineMethods):
         check_flags(allow_other_base=allow_other_base)
         checkpoints = None
         if checkpoint_dir is not None:
-            checkpoints = CheckpointDir(
-                Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints), allow_other_base
-            )
+            store = Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
+            checkpoints = CheckpointDir(store, allow_other_base)
         driver = Driver(start_executor(config, checkpoints), config.max_batch_size)
         transport = LocalTransport(driver, checkpoints)
         super().__init__(transport)

@@ -28,6 +28,6 @@ class ReplayMismatch(UserWarning):
 
 
 def traceback_to_note(error: BaseException) -> None:
-    """Keep where it was raised as text, and let go of those frames and all that they hold."""
+    """Replace an error's traceback by a note, which frees its frames and all that they hold."""
     error.add_note("Raised in\n" + "".join(traceback.format_tb(error.__traceback__)))
     error.__traceback__ = None

@@ -61,6 +61,7 @@ class EngineMethods:
         """Verify an adapter and serve a copy of it, asleep or awake.
 
         If it is refused, on any replica, what was serving still is.
+        `update` is what `weightsync.pack` or `publish` returns. `rewind` lets its version go back, as after a restart.
         With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
         `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
         """
@@ -72,13 +73,14 @@ class EngineMethods:
         """Change the weights that the update names, asleep or awake. The others stay, and so do the adapters.
 
         If it is refused, on any replica, what was serving still is.
+        `update` is what `weightsync.pack_weights` or `publish_weights` returns. `rewind` lets its version go back.
         It waits for the requests before it, as two versions of the weights do not fit on a device.
         `timeout` bounds the whole call. Without one, each bucket has 30 s to come.
         """
         return blocking(self._awaited.update_weights(update, rewind=rewind, timeout=timeout))
 
     def remove_lora(self, name: str) -> None:
-        """Drop an adapter. Its checkpoints stay on disk, and are not resumed."""
+        """Drop the adapter called `name`. Its checkpoints stay on disk, and are not resumed."""
         blocking(self._awaited.remove_lora(name))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
@@ -97,7 +99,7 @@ class EngineMethods:
     ) -> Rollout:
         """Sample a request. In a group, each batch goes to whichever replica is free.
 
-        `samples` picks some of the request's samples, with the noise that they have in the whole.
+        `samples` picks some of the request's samples, with the noise that they have in the full request.
         `wait` is for a group: the request waits up to that many seconds for wake and `min_version`, rather than fail.
         `progress` shows a bar. Ctrl-C cancels the request.
         """
@@ -108,7 +110,7 @@ class EngineMethods:
     ) -> Stream:
         """Yield what `generate` would return, a batch at a time and in order.
 
-        Closing or dropping the stream cancels the rest.
+        The arguments are those of `generate`. Closing or dropping the stream cancels the rest.
         """
         call = _checked_call(request, samples, wait, progress)
         parts, abandon = self._transport.stream(call)

@@ -1,7 +1,4 @@
-"""What to sample. All that can be checked without a model is checked when a request is made.
-
-A pickled tensor names its device, which the receiver may not have, and takes along all of the storage that it views.
-"""
+"""`Request`, which says what to sample. All that can be checked without a model is checked when one is made."""
 
 import copy
 import itertools
@@ -19,53 +16,6 @@ from rollout.sampling import noise
 from rollout.sampling.samplers import sampler_named
 from rollout.sampling.spec import Start
 
-
-def for_travel(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The same values, with each tensor detached, on the host and alone in its storage."""
-    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the original, so that its id stays its own
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.Generator) and value.device.type != "cpu":
-            raise ValueError(
-                f"a request cannot take a torch.Generator on {value.device} to another process; "
-                "remove it from inputs, as noise comes from the request's seed, or pass `latents`"
-            )
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in made:
-            made[id(value)] = value, _compact(value)
-        return made[id(value)][1]
-
-    return {name: map_nested(convert, value) for name, value in inputs.items()}
-
-
-def map_nested(convert: Callable[[Any], Any], value: Any) -> Any:
-    """`convert` applied through lists, tuples and mappings, which keep their types where they can.
-
-    Lists and dicts are always new ones.
-    """
-    if not isinstance(value, Mapping | list | tuple):
-        return convert(value)
-    before = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-    after = {key: map_nested(convert, item) for key, item in before.items()}
-    if not isinstance(value, dict | list) and all(after[key] is item for key, item in before.items()):
-        return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(after.values())
-    if not isinstance(value, MutableMapping | list):
-        return after
-    rebuilt = copy.copy(value)
-    for key, item in after.items():
-        rebuilt[key] = item
-    return rebuilt
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """Its dimensions keep their order in memory, on which a kernel's rounding can depend."""
-    is_view = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
-    return tensor.detach().to("cpu", copy=is_view)
-
-
 # An input of None is as if it were left out, but for those where the stock pipelines read None as they do these.
 _NONE_MEANS: dict[str, Any] = {
     "complex_human_instruction": (),
@@ -76,10 +26,21 @@ _NONE_MEANS: dict[str, Any] = {
 @brief_errors
 @dataclass(frozen=True)
 class Request:
-    """Asks for `group_size` samples for each prompt.
+    """A description of what to sample: `group_size` samples for each prompt.
 
-    `inputs` go by the stock pipeline's argument names.
-    `adapter` is a name, or a stack: names with their scales, which are added in that order.
+    - `prompts`: one or more strings. Leave it out for an unconditional model, or with `prompt_embeds` in `inputs`.
+    - `steps`: the number of denoising steps.
+    - `seed`: one number, or one for each prompt. A `generator` in `inputs` can stand in for it.
+    - `sampler`, `eta`: the sampler's name, and its noise level as one number or one for each step.
+    - `window`: `(start, stop)`, the steps that are stochastic and kept. The default is all of them.
+    - `shared_noise`: whether a prompt's samples start from the same latent.
+    - `guidance_scale`, `height`, `width`: as in the stock pipeline.
+    - `adapter`: a name, None for the base model, or a stack: names with their scales, which are added in that order.
+    - `lora_scale`: a factor on each of those scales.
+    - `min_version`: the oldest version that may serve it. An older one raises `StaleVersion`.
+    - `inputs`: further arguments, by the stock pipeline's names for them.
+    - `decode`: with `False` the VAE does not run, and the rollout has no media.
+    - `tail_steps`: finish in this many steps after the window.
     """
 
     prompts: Sequence[str] | str | None = None
@@ -170,7 +131,8 @@ class Request:
             "inputs": bool(self.inputs),
             **{name: getattr(self, name) is not None for name in ("guidance_scale", "height", "width")},
         }
-        if names := [name for name, differs in changed.items() if differs]:
+        names = [name for name, differs in changed.items() if differs]
+        if names:
             raise ValueError(f"{names[0]} would be ignored: a branch has its parent's schedule and conditioning")
         if self.window is None or self.window[0] < first.step:
             raise ValueError(
@@ -184,12 +146,12 @@ class Request:
 
     @property
     def scales(self) -> Scales:
-        """Each adapter that it names, with its scale times `lora_scale` and any `scale` in attention kwargs."""
+        """The adapters that it names, each with its scale times `lora_scale` and any `scale` in attention kwargs."""
         return check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
 
     @property
     def groups(self) -> int:
-        """How many prompts it has; 1 for a model that takes none."""
+        """The number of prompts, or 1 for a model that takes none."""
         if self.starts:
             return len(self.starts)
         if self.prompts is not None:
@@ -198,7 +160,7 @@ class Request:
 
     @property
     def size(self) -> int:
-        """How many samples it asks for."""
+        """The number of samples that it asks for."""
         return self.groups * self.group_size
 
 
@@ -208,6 +170,71 @@ def attention_scale(inputs: Mapping[str, Any] | None) -> float:
         if name.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale") is not None:
             return check_float(f"the scale in {name}", value["scale"])
     return 1.0
+
+
+def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
+    """Return the scales, times `factor`, of an adapter's name, a stack or None."""
+    if adapter is None:
+        return Scales([])
+    stack = {adapter: 1.0} if isinstance(adapter, str) else adapter
+    if not isinstance(stack, Mapping):
+        raise ValueError(f"adapter must be a name, a dict of names and their scales, or None, not {quoted(adapter)}")
+    entries = []
+    for name, scale in stack.items():
+        if not isinstance(name, str):
+            raise ValueError(f"an adapter's name must be a string, not {quoted(name)}")
+        what = f"the scale of the adapter {name!r}"
+        entries.append((name, check_float(what, check_float(what, scale) * factor)))
+    return Scales(entries)
+
+
+def for_travel(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return inputs that are fit to pickle: each tensor is detached, on the host and alone in its storage.
+
+    A pickled tensor names its device, which the receiver may not have, and takes along all the storage that it views.
+    """
+    converted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # with the original, so that its id stays its own
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Generator) and value.device.type != "cpu":
+            raise ValueError(
+                f"a request cannot take a torch.Generator on {value.device} to another process; "
+                "remove it from inputs, as noise comes from the request's seed, or pass `latents`"
+            )
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in converted:
+            converted[id(value)] = value, _compact(value)
+        return converted[id(value)][1]
+
+    return {name: map_nested(convert, value) for name, value in inputs.items()}
+
+
+def map_nested(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `convert` through lists, tuples and mappings, which keep their types where they can.
+
+    Lists and dicts are always new ones.
+    """
+    if not isinstance(value, Mapping | list | tuple):
+        return convert(value)
+    before = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    after = {key: map_nested(convert, item) for key, item in before.items()}
+    if not isinstance(value, dict | list) and all(after[key] is item for key, item in before.items()):
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(after.values())
+    if not isinstance(value, MutableMapping | list):
+        return after
+    rebuilt = copy.copy(value)
+    for key, item in after.items():
+        rebuilt[key] = item
+    return rebuilt
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """Detach a tensor and put it alone on the host. It keeps its memory order, on which rounding can depend."""
+    is_view = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.detach().to("cpu", copy=is_view)
 
 
 def _check_prompts(given: Any) -> tuple[str, ...]:
@@ -252,8 +279,10 @@ def _one_or_each(name: str, value: Any, check: Callable[[Any], Any], count: int,
     dimensions = getattr(value, "ndim", int(isinstance(value, list | tuple | range)))
     if dimensions > 1:
         raise ValueError(f"{name} must be a number or a list of numbers, not an array of {list(value.shape)}")
-    if dimensions and (length := limits.length(value)) != count:
-        raise ValueError(f"{name} has {quoted(length)} entries for {count} {of}; give a number, or one for each")
+    if dimensions:
+        length = limits.length(value)
+        if length != count:
+            raise ValueError(f"{name} has {quoted(length)} entries for {count} {of}; give a number, or one for each")
     listed = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(check, listed)) if dimensions else check(listed)
 
@@ -265,22 +294,7 @@ def _check_seed(value: Any) -> int:
 
 
 def _check_eta(value: Any) -> float:
-    if (eta := check_float("eta", value)) < 0:
+    eta = check_float("eta", value)
+    if eta < 0:
         raise ValueError(f"eta must not be negative, but is {eta}")
     return eta
-
-
-def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
-    """Return the scales, times `factor`, of an adapter's name, a stack or None."""
-    if adapter is None:
-        return Scales([])
-    stack = {adapter: 1.0} if isinstance(adapter, str) else adapter
-    if not isinstance(stack, Mapping):
-        raise ValueError(f"adapter must be a name, a dict of names and their scales, or None, not {quoted(adapter)}")
-    entries = []
-    for name, scale in stack.items():
-        if not isinstance(name, str):
-            raise ValueError(f"an adapter's name must be a string, not {quoted(name)}")
-        what = f"the scale of the adapter {name!r}"
-        entries.append((name, check_float(what, check_float(what, scale) * factor)))
-    return Scales(entries)

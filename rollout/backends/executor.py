@@ -1,4 +1,4 @@
-"""What every back end provides, and how one reports what it loaded."""
+"""What every back end provides: the `Executor` protocol, its status and identity, and a way to warn the user."""
 
 import contextlib
 import contextvars
@@ -18,22 +18,29 @@ from weightsync import Receipt
 from weightsync.base import BaseRecord
 
 Inputs = Mapping[tuple[str, int], Any]  # for each call and group, what `run` needs of it; all on the host
+_collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("notices")
 
 
 class Prepared(NamedTuple):
+    """A share that is ready to denoise: how it may be batched, and what `run` needs of it."""
+
     plan: BatchPlan
     inputs: Inputs
 
 
 class Executor(Holder, Protocol):
-    """`stage` alone may be called beside another method. It keeps nothing of a request between `prepare` and `run`."""
+    """A back end's model in one process, which does the work that a scheduler hands out.
+
+    It keeps nothing of a request between `prepare` and `run`. Only `stage` may be called beside another method.
+    """
 
     device: torch.device
 
-    def prepare(self, request: Request, share: Share, control: Control) -> Prepared: ...
+    def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
+        """Check a share of a request against the model, and encode its prompts."""
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        """One for each of the work's rows; None for those that were dropped."""
+        """Denoise and decode. Return a rollout for each of the work's rows, or None for those that were dropped."""
 
     def release(self, receipt: Receipt) -> None:
         """Drop this adapter if it is retired."""
@@ -45,19 +52,19 @@ class Executor(Holder, Protocol):
     def wake(self) -> None: ...
 
     def set_depth(self, depth: SleepDepth) -> None:
-        """Exactly that, from any other."""
+        """Go to exactly that depth of sleep, from any other."""
 
     def identity(self) -> dict[str, str]:
-        """A hash of each component's weights. It reads them all."""
+        """Return a hash of each component's weights. It reads them all."""
 
     def base_record(self) -> BaseRecord:
-        """What a checkpoint is to say of the denoisers."""
+        """Return what a checkpoint is to say of the denoisers."""
 
     def usable_after(self, error: Exception) -> bool:
-        """Whether this process could still compute."""
+        """Return whether this process could still compute after that error."""
 
     def measure(self) -> dict[str, Any]:
-        """The part of `status` that is not in the state: where it computes, and the memory that it holds."""
+        """Return the part of `status` that is not in the state: where it computes, and the memory that it holds."""
 
     def close(self) -> None: ...
 
@@ -77,12 +84,14 @@ class Monitor:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
+        """Hold the executor for a change, after which it is measured again."""
         with self._lock:
             self._stale = True
             yield
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
+        """Hold the executor for a task, and first measure it if it has changed."""
         with self._lock:
             if self._stale:
                 self._measure()
@@ -101,24 +110,23 @@ class Monitor:
 
 
 class IdentityMismatch(RuntimeError):
-    pass
+    """A process loaded other base weights than the engine started with."""
 
 
 def check_identity(found: Mapping[str, str], pinned: Mapping[str, str]) -> None:
-    """Each has a hash for each component."""
-    if differing := sorted(name for name in {*found, *pinned} if found.get(name) != pinned.get(name)):
+    """Raise `IdentityMismatch` unless each component's hash is the one that was `pinned`."""
+    differing = sorted(name for name in {*found, *pinned} if found.get(name) != pinned.get(name))
+    if differing:
         raise IdentityMismatch(
             f"it loaded other base weights for {', '.join(differing)} than the engine started with, so it will not "
             "serve. Has the model's folder or hub revision changed, or does its factory make random weights?"
         )
 
 
-_collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("notices")
-
-
 def warn(message: str) -> None:
-    """At the user's own line, unless it is being collected."""
-    if (collected := _collected.get(None)) is not None:
+    """Warn at the user's own line, or keep the message if `collecting` is active."""
+    collected = _collected.get(None)
+    if collected is not None:
         collected.append(message)
         return
     warn_user(message)
@@ -126,7 +134,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[str]]:
-    """The messages, to be passed on. An error takes them as notes, since they may be why it happened."""
+    """Collect what `warn` is given, to be passed on. An error takes the messages as notes, as they may explain it."""
     collected: list[str] = []
     token = _collected.set(collected)
     try:

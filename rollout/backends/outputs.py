@@ -19,6 +19,15 @@ from rollout.sampling.finite import finite_rows
 from rollout.sampling.noise import NoiseKey
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
+# Where pipelines keep the rate of their sound. A vocoder's can differ from its autoencoder's.
+_AUDIO_RATES = (
+    "vocoder.config.output_sampling_rate",
+    "audio_sample_rate",
+    "vocoder.config.sampling_rate",
+    "vae.config.sampling_rate",
+    "sample_rate",
+)
+
 
 @dataclass(frozen=True)
 class GroupLabel:
@@ -37,10 +46,14 @@ class GroupLabel:
         prompt = request.prompts[group] if request.prompts else None
         if request.starts:
             prompt = request.starts[group].prompt
-        seed, own_seed = (request.seed, False) if isinstance(request.seed, int) else (request.seed[group], True)
+        if isinstance(request.seed, int):
+            seed, own_seed = request.seed, False
+        else:
+            seed, own_seed = request.seed[group], True
         return cls(ticket, seed, prompt, group, request.groups, own_seed, request.scales)
 
     def noise(self, member: int) -> NoiseKey:
+        """Return the key of one member's noise."""
         return NoiseKey.of(self.seed, self.own_seed, self.group, member)
 
     def sample(
@@ -54,6 +67,7 @@ class GroupLabel:
         finite_pixels: bool,
         audio_rate: int | None = None,
     ) -> Sample:
+        """Return the record of the sample at `position` among `rows`."""
         return Sample(
             call=self.ticket.call,
             origin=self.ticket.origin,
@@ -76,77 +90,6 @@ class GroupLabel:
         )
 
 
-# Where pipelines keep the rate of what they give. A vocoder's can differ from its autoencoder's.
-_RATES = (
-    "vocoder.config.output_sampling_rate",
-    "audio_sample_rate",
-    "vocoder.config.sampling_rate",
-    "vae.config.sampling_rate",
-    "sample_rate",
-)
-
-
-def of_output(output: Any, count: int) -> torch.Tensor | None:
-    return waveforms(getattr(output, "audio", getattr(output, "audios", None)), count)
-
-
-def waveforms(audio: Any, count: int) -> torch.Tensor | None:
-    """[count, channels, samples], in float32 on the host."""
-    if audio is None:
-        return None
-    audio = torch.as_tensor(audio).to("cpu", torch.float32)
-    return audio.reshape(count, -1, audio.shape[-1])
-
-
-def rate(pipeline: Any) -> int | None:
-    """Samples a second, if the pipeline says."""
-    for path in _RATES:
-        try:
-            return int(operator.attrgetter(path)(pipeline))
-        except (AttributeError, TypeError):
-            continue
-    return None
-
-
-def trajectory_fields(request: Request) -> list[str]:
-    """Those of its fields that only our own step can honour."""
-    asked = {
-        "sampler": request.sampler is not None,
-        "eta": request.eta is not None and bool(np.any(request.eta)),
-        "window": request.window is not None and request.window[0] < request.window[1],
-        "shared_noise": request.shared_noise and not request.starts,
-        "tail_steps": request.tail_steps is not None,
-        "decode=False": not request.decode,
-        "a rollout's latents to branch from or decode": bool(request.starts),
-    }
-    return [name for name, present in asked.items() if present]
-
-
-def refuse_trajectory(request: Request, who: str) -> None:
-    if names := trajectory_fields(request):
-        raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
-
-
-def generators(label: GroupLabel, rows: BatchRows, draw: int = noise.START) -> list[torch.Generator]:
-    """One for each sample, for a loop that draws its own noise."""
-    seeds = [noise.key(*label.noise(member), draw) % 2**63 for _, member in rows.identities()]
-    return [torch.Generator().manual_seed(seed) for seed in seeds]
-
-
-def quantised(pixels: torch.Tensor) -> torch.Tensor:
-    """From [B, C, ...] in −1 to 1, to uint8 [B, ..., C], on the same device."""
-    return (
-        (pixels.float() / 2 + 0.5)
-        .nan_to_num_(0)
-        .clamp_(0, 1)
-        .mul_(255)
-        .round_()
-        .to(torch.uint8)
-        .movedim(1, -1)
-        .contiguous()
-    )
-
-
 def rollout_of(
     output: Any,
     label: GroupLabel,
@@ -157,7 +100,7 @@ def rollout_of(
     audio: torch.Tensor | None = None,
     audio_rate: int | None = None,
 ) -> Rollout:
-    """From what a pipeline gave for one batch of one prompt: PIL images, or arrays in 0 to 1.
+    """Make a rollout from what a pipeline gave for one batch of one prompt: PIL images, or arrays in 0 to 1.
 
     `finite` is what was seen of the pixels before they became pictures.
     """
@@ -172,8 +115,71 @@ def rollout_of(
     if finite is None or len(finite) != len(media):
         finite = [all(finite or ())] * len(media)
     samples = [
-        label.sample(rows, position, policy, finite_pixels=one, audio_rate=audio_rate)
-        for position, one in enumerate(finite)
+        label.sample(rows, position, policy, finite_pixels=is_finite, audio_rate=audio_rate)
+        for position, is_finite in enumerate(finite)
     ]
     tensors = {"media": media} if audio is None else {"media": media, "audio": audio}
     return Rollout(samples, tensors, policy.version, policy.digest)
+
+
+def quantised(pixels: torch.Tensor) -> torch.Tensor:
+    """Convert pixels from [B, C, ...] in −1 to 1, to uint8 [B, ..., C] on the same device."""
+    return (
+        (pixels.float() / 2 + 0.5)
+        .nan_to_num_(0)
+        .clamp_(0, 1)
+        .mul_(255)
+        .round_()
+        .to(torch.uint8)
+        .movedim(1, -1)
+        .contiguous()
+    )
+
+
+def of_output(output: Any, count: int) -> torch.Tensor | None:
+    """Return the sound in a pipeline's output of `count` samples, if it has any."""
+    return waveforms(getattr(output, "audio", getattr(output, "audios", None)), count)
+
+
+def waveforms(audio: Any, count: int) -> torch.Tensor | None:
+    """Return sound as [count, channels, samples], in float32 on the host."""
+    if audio is None:
+        return None
+    audio = torch.as_tensor(audio).to("cpu", torch.float32)
+    return audio.reshape(count, -1, audio.shape[-1])
+
+
+def audio_rate_of(pipeline: Any) -> int | None:
+    """Return the samples a second of a pipeline's sound, if it says."""
+    for path in _AUDIO_RATES:
+        try:
+            return int(operator.attrgetter(path)(pipeline))
+        except (AttributeError, TypeError):
+            continue
+    return None
+
+
+def trajectory_fields(request: Request) -> list[str]:
+    """Return the names of the request's fields that only our own step can honour."""
+    asked = {
+        "sampler": request.sampler is not None,
+        "eta": request.eta is not None and bool(np.any(request.eta)),
+        "window": request.window is not None and request.window[0] < request.window[1],
+        "shared_noise": request.shared_noise and not request.starts,
+        "tail_steps": request.tail_steps is not None,
+        "decode=False": not request.decode,
+        "a rollout's latents to branch from or decode": bool(request.starts),
+    }
+    return [name for name, present in asked.items() if present]
+
+
+def refuse_trajectory(request: Request, who: str) -> None:
+    """Raise `NoTrajectory` if the request needs one. `who` names what cannot give it."""
+    if names := trajectory_fields(request):
+        raise NoTrajectory(f"{who} gives media but no trajectory, so the request cannot have {' or '.join(names)}")
+
+
+def generators(label: GroupLabel, rows: BatchRows, draw: int = noise.START) -> list[torch.Generator]:
+    """Return a seeded generator for each sample, for a loop that draws its own noise."""
+    seeds = [noise.key(*label.noise(member), draw) % 2**63 for _, member in rows.identities()]
+    return [torch.Generator().manual_seed(seed) for seed in seeds]

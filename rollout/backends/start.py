@@ -1,4 +1,4 @@
-"""From an engine's options to an executor that holds its starting adapter, and what its checkpoints have."""
+"""Making an engine's executor from its options, with its starting adapter and what its checkpoints hold."""
 
 import inspect
 import os
@@ -16,20 +16,15 @@ from weightsync import Update, pack
 from weightsync.checkpoints.directory import CheckpointDir
 
 
-def starting_adapter(path: str | os.PathLike[str]) -> Update:
-    """Pack the adapter at `lora_path`. It is taken as not `versioned`, so its number means nothing."""
-    return pack(Adapter.load(path), version=0, name=POLICY)
-
-
 def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = None) -> Executor:
     """Make the executor, and give it its starting adapter and what the checkpoints hold."""
     make = _executor_class(config.backend)
     _refuse_unknown(config, make)
-    fixed = None if config.lora_path is None else starting_adapter(config.lora_path)
+    adapter = None if config.lora_path is None else starting_adapter(config.lora_path)
     executor = make(config, **config.backend_options)
     try:
-        if fixed:
-            take_update_here(executor, fixed, versioned=False)
+        if adapter:
+            take_update_here(executor, adapter, versioned=False)
         if resume_from:
             resume_from.resume(executor.base_record(), lambda update: take_update_here(executor, update, rewind=True))
     except BaseException:
@@ -38,12 +33,17 @@ def start_executor(config: EngineConfig, resume_from: CheckpointDir | None = Non
     return executor
 
 
+def starting_adapter(path: str | os.PathLike[str]) -> Update:
+    """Pack the adapter at `lora_path`. It is taken as not `versioned`, so its number means nothing."""
+    return pack(Adapter.load(path), version=0, name=POLICY)
+
+
 def _refuse_unknown(config: EngineConfig, make: Callable[..., Executor]) -> None:
     """Refuse an option that the back end lacks. vLLM-Omni takes any option, and judges it itself."""
-    taken = inspect.signature(make).parameters
-    if any(one.kind is one.VAR_KEYWORD for one in taken.values()):
+    parameters = inspect.signature(make).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
-    if unknown := sorted(config.backend_options.keys() - taken.keys()):
+    if unknown := sorted(config.backend_options.keys() - parameters.keys()):
         raise TypeError(
             f"an engine has no option {quoted(unknown[0])}. To pass an argument to from_pretrained, load the pipeline "
             "yourself, and give the engine that, or a function that makes it"

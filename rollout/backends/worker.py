@@ -40,112 +40,27 @@ _STICKY = re.compile(
     r"|uncorrectable (ECC|NVLink) error|launch timed out|hardware stack error)"
 )
 
-
-def usable_after(error: Exception, device: torch.device) -> bool:
-    """A library may report a sticky error in words of its own, so the device is asked too."""
-    if not isinstance(error, RuntimeError) or is_full(error):
-        return True
-    if _STICKY.search(str(error)[:2000]):
-        return False
-    try:
-        synchronize([device])
-    except RuntimeError as failure:
-        return is_full(failure)
-    return True
-
-
 _THREADS = 2  # each holds a bucket, and a chunk that its twin on another replica may turn out to have
+logger = logging.getLogger(__name__)
 
 
 class StagedWeights(NamedTuple):
+    """An update of weights that has been verified, and is ready to commit."""
+
     receipt: WeightsReceipt
     names: Sequence[str]  # the engine's, for each of the update's entries
     replacement: Replacement
     digests: Mapping[int, str]  # those of the new values that are known already, by the id of their tensor
 
 
-def stage(update: WeightsUpdate, components: Mapping[str, nn.Module], denoiser: str, sleeper: Sleeper) -> StagedWeights:
-    """Nothing that serves is touched. `denoiser` is the component that a name with none belongs to."""
-    manifest = WeightsManifest.decode(update.manifest)
-    bindings = bind(manifest, components, denoiser)
-    names = [target.name for _, target in bindings]
-    _refuse_offloaded(manifest, names, components)
-    entries: dict[int, list[Entry]] = defaultdict(list)
-    for entry, target in bindings:
-        entries[id(target.stored)].append(entry)
-    readers: dict[int, Reader] = defaultdict(lambda: Reader(manifest, update.buckets))
-    digests = {}
-
-    def values(tensor: torch.Tensor) -> Iterator[np.ndarray]:
-        reader, (entry, *tied) = readers[threading.get_ident()], entries[id(tensor)]
-        yield from reader.read(entry, tensor.dtype)
-        digests[id(tensor)] = reader.digests[entry]
-        for other in tied:  # any of them may be the one that is kept for late joiners
-            reader.verify(other)
-
-    targets = [target.stored for _, target in bindings]
-    return StagedWeights(manifest.receipt, names, prepared(manifest, sleeper, targets, values, _THREADS), digests)
-
-
-def prepared(
-    manifest: WeightsManifest, sleeper: Sleeper, targets: Sequence[torch.Tensor], values: Values, threads: int
-) -> Replacement:
-    try:
-        return prepare_replacement(sleeper, targets, values, threads)
-    except WeightChanged:
-        raise
-    except SleepError as error:
-        raise UpdateError(f"{manifest.title} is refused: {error}") from None
-
-
-def on_host(committed: StagedWeights, sleeper: Sleeper) -> dict[int, torch.Tensor | None]:
-    """The host copy of each tensor that the update changed, by the tensor's id. None for one that is on disk."""
-    found: dict[int, torch.Tensor | None] = {}
-    for chunk in host_copy_of(sleeper):
-        for region in filter(committed.replacement.changed.__contains__, chunk.regions):
-            storage = None if chunk.host is None else region.storage_in(chunk.host.untyped_storage())
-            found |= {id(view.ref.outer): None if storage is None else view.over(storage) for view in region.views}
-    return found
-
-
-class ChangedWeights:
-    """The hash of each weight that an update has set. It is the same for a late joiner, which took them all at once."""
-
-    def __init__(self) -> None:
-        self.digests: dict[str, str] = {}
-        self._components: dict[str, str] = {}
-
-    def note(self, staged: StagedWeights, components: Mapping[str, nn.Module]) -> None:
-        """Once it is committed. Weights that share memory with the update's have changed too."""
-        changed = {id(view.ref.outer) for region in staged.replacement.changed for view in region.views}
-        for tensor in base_tensors(components):
-            if id(tensor.stored) in changed and (digest := staged.digests.get(id(tensor.stored)) or tensor.digest()):
-                self.digests[tensor.name] = digest
-        hashers: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
-        for name, digest in sorted(self.digests.items()):
-            hashers[name.partition(".")[0]].update(f"{name} {digest}".encode())
-        self._components = {component: hasher.hexdigest() for component, hasher in hashers.items()}
-
-    def outside(self, denoisers: Collection[str]) -> list[str]:
-        """A line for each other component that has changed."""
-        return [f"the weights {digest} in {name}" for name, digest in self._components.items() if name not in denoisers]
-
-
-def _refuse_offloaded(manifest: WeightsManifest, names: Sequence[str], components: Mapping[str, nn.Module]) -> None:
-    foreign = {name for name, root in components.items() if foreign_offload(root)}
-    advice = 'accelerate or diffusers offloads it; use offload="model" or "layerwise" in place of their hooks'
-    refuse(manifest, [f"{name}: {advice}" for name in names if name.partition(".")[0] in foreign])
-
-
-logger = logging.getLogger(__name__)
-
-
 class Worker:
+    """The base of each back end's executor: it takes updates, activates adapters, sleeps and wakes."""
+
     def __init__(self, model: Any, device: torch.device, sleeper: Sleeper, fused_lora: bool) -> None:
         self.device = device
         self.sleeper = sleeper
         self.state = State()
-        self.changed = ChangedWeights()
+        self.changed = _ChangedWeights()
         self._model = model
         self._manager = Manager(model, device=device, max_cached_adapters=sys.maxsize, fused=fused_lora)
         self._receiver = Receiver(self._manager)
@@ -168,7 +83,7 @@ class Worker:
         self.state.record(staged.receipt, in_use)
 
     def commit_weights(self, staged: StagedWeights) -> None:
-        """A back end follows it with whatever it has worked out from the old ones."""
+        """Serve the staged weights. A back end extends this to renew whatever it has derived from the old ones."""
         commit_replacement(self.sleeper, staged.replacement)
         self.changed.note(staged, components_of(self._model))
         self.state.record(staged.receipt, ())
@@ -200,7 +115,7 @@ class Worker:
         self.set_depth(SleepDepth())
 
     def set_depth(self, depth: SleepDepth) -> None:
-        """If that fails it goes back, or failing that too, stays truly as deep as it got."""
+        """Go to that depth of sleep. If that fails, go back; if that fails too, record the depth that was reached."""
         before = self.depth
         try:
             self._move_to(depth)
@@ -218,11 +133,11 @@ class Worker:
         self._receiver.activate(dict(stack.entries))
 
     def reached_by(self, stack: Stack) -> set[str]:
-        """The names of the components that have one of its adapters."""
+        """Return the names of the components that have one of the stack's adapters."""
         return {name for receipt in stack.receipts for name in self._receiver.components(receipt)}
 
     def encoder_key(self, stack: Stack, denoisers: Sequence[str], loaded: Sequence[str] = ()) -> str | None:
-        """What cached prompts depend on: the new weights and the adapters that reach anything but the denoisers."""
+        """Return what cached prompts depend on: the new weights and the adapters that reach beyond the denoisers."""
         reaching = [
             f"{receipt.digest} at scale {scale}"
             for receipt, scale in stack.entries
@@ -231,7 +146,7 @@ class Worker:
         return ", then ".join([*self.weights_outside(denoisers), *loaded, *reaching]) or None
 
     def weights_outside(self, denoisers: Collection[str]) -> list[str]:
-        """A line for each other component whose weights are no longer those that were loaded."""
+        """Describe each component but the denoisers whose weights are no longer those that were loaded."""
         return self.changed.outside(denoisers)
 
     def measure(self) -> dict[str, Any]:
@@ -269,9 +184,10 @@ class Worker:
             self._reseat_lora()
 
     def _reseat_lora(self) -> None:
-        """A buffer that was cut from a large cached block, such as an activation's, keeps all of it from the driver.
+        """Reallocate new adapter buffers with torch's cache empty, by moving them through the host once.
 
-        So each new one goes through the host once. Later pushes write over it, and it stays where it is.
+        A buffer that was cut from a large cached block, such as an activation's, keeps all of it from the driver.
+        Later pushes write over the buffer, and it stays where it is.
         """
         if self.lora_addresses <= self._seated:
             return
@@ -291,3 +207,100 @@ class Worker:
         if self.device.type != "cpu" and on_device:
             self._freed["device"] += on_device
             return_device_memory([self.device])
+
+
+class _ChangedWeights:
+    """The hash of each weight that updates have set. It is the same for a late joiner, which took them at once."""
+
+    def __init__(self) -> None:
+        self.digests: dict[str, str] = {}
+        self._components: dict[str, str] = {}
+
+    def note(self, staged: StagedWeights, components: Mapping[str, nn.Module]) -> None:
+        """Record the hashes of a committed update. Weights that share memory with the update's have changed too."""
+        changed = {id(view.ref.outer) for region in staged.replacement.changed for view in region.views}
+        for tensor in base_tensors(components):
+            if id(tensor.stored) not in changed:
+                continue
+            digest = staged.digests.get(id(tensor.stored)) or tensor.digest()
+            if digest:
+                self.digests[tensor.name] = digest
+        hashers: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        for name, digest in sorted(self.digests.items()):
+            hashers[name.partition(".")[0]].update(f"{name} {digest}".encode())
+        self._components = {component: hasher.hexdigest() for component, hasher in hashers.items()}
+
+    def outside(self, denoisers: Collection[str]) -> list[str]:
+        """Describe each changed component that is not one of `denoisers`."""
+        return [f"the weights {digest} in {name}" for name, digest in self._components.items() if name not in denoisers]
+
+
+def stage(update: WeightsUpdate, components: Mapping[str, nn.Module], denoiser: str, sleeper: Sleeper) -> StagedWeights:
+    """Verify an update of weights, and build their new host copy. Nothing that serves is touched.
+
+    `denoiser` is the component of any weight whose name gives none.
+    """
+    manifest = WeightsManifest.decode(update.manifest)
+    bindings = bind(manifest, components, denoiser)
+    names = [target.name for _, target in bindings]
+    _refuse_offloaded(manifest, names, components)
+    entries: dict[int, list[Entry]] = defaultdict(list)
+    for entry, target in bindings:
+        entries[id(target.stored)].append(entry)
+    readers: dict[int, Reader] = defaultdict(lambda: Reader(manifest, update.buckets))
+    digests = {}
+
+    def values(tensor: torch.Tensor) -> Iterator[np.ndarray]:
+        reader = readers[threading.get_ident()]
+        entry, *tied = entries[id(tensor)]
+        yield from reader.read(entry, tensor.dtype)
+        digests[id(tensor)] = reader.digests[entry]
+        for other in tied:  # any of them may be the one that is kept for late joiners
+            reader.verify(other)
+
+    targets = [target.stored for _, target in bindings]
+    return StagedWeights(manifest.receipt, names, prepared(manifest, sleeper, targets, values, _THREADS), digests)
+
+
+def prepared(
+    manifest: WeightsManifest, sleeper: Sleeper, targets: Sequence[torch.Tensor], values: Values, threads: int
+) -> Replacement:
+    """Build the sleeper's replacement for `targets`. If the sleeper refuses, raise `UpdateError`."""
+    try:
+        return prepare_replacement(sleeper, targets, values, threads)
+    except WeightChanged:
+        raise
+    except SleepError as error:
+        raise UpdateError(f"{manifest.title} is refused: {error}") from None
+
+
+def on_host(committed: StagedWeights, sleeper: Sleeper) -> dict[int, torch.Tensor | None]:
+    """Return the host copy of each tensor that an update changed, by the tensor's id. None means it is on disk."""
+    copies: dict[int, torch.Tensor | None] = {}
+    for chunk in host_copy_of(sleeper):
+        for region in filter(committed.replacement.changed.__contains__, chunk.regions):
+            storage = None if chunk.host is None else region.storage_in(chunk.host.untyped_storage())
+            copies |= {id(view.ref.outer): None if storage is None else view.over(storage) for view in region.views}
+    return copies
+
+
+def _refuse_offloaded(manifest: WeightsManifest, names: Sequence[str], components: Mapping[str, nn.Module]) -> None:
+    foreign = {name for name, root in components.items() if foreign_offload(root)}
+    advice = 'accelerate or diffusers offloads it; use offload="model" or "layerwise" in place of their hooks'
+    refuse(manifest, [f"{name}: {advice}" for name in names if name.partition(".")[0] in foreign])
+
+
+def usable_after(error: Exception, device: torch.device) -> bool:
+    """Return whether the device can still compute after an error.
+
+    A library may report a sticky error in words of its own, so the device is asked too.
+    """
+    if not isinstance(error, RuntimeError) or is_full(error):
+        return True
+    if _STICKY.search(str(error)[:2000]):
+        return False
+    try:
+        synchronize([device])
+    except RuntimeError as failure:
+        return is_full(failure)
+    return True

@@ -1,1 +1,1 @@
-"""What orders and carries out an engine's verbs, in one process or in a group."""
+"""What orders and carries out an engine's calls, in one process or in a group."""

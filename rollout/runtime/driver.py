@@ -30,10 +30,14 @@ from rollout.runtime.work import Control
 from sleepwake.transfer import in_use
 from weightsync import Receipt
 
+Entry = Job | Barrier
+_EXIT_SECONDS = 1800.0  # how long the end of the program waits for the step in progress, which may be a video model's
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """An interrupt that arrives inside takes effect at the end. Only the main thread ever gets one."""
+    """Hold back Ctrl-C until the block ends. Only the main thread ever gets one."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -48,13 +52,8 @@ def held() -> Iterator[None]:
             handler(signal.SIGINT, arrived.pop())
 
 
-Entry = Job | Barrier
-_EXIT_SECONDS = 1800.0  # how long the end of the program waits for the step in progress, which may be a video model's
-_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
-
-
 @dataclass(frozen=True)
-class ThreadSettings:
+class _ThreadSettings:
     """What torch keeps for each thread, carried from a caller to the thread that does its work."""
 
     threads: int
@@ -69,7 +68,8 @@ class ThreadSettings:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if (threads := torch.get_num_threads()) != self.threads:
+            threads = torch.get_num_threads()
+            if threads != self.threads:
                 torch.set_num_threads(self.threads)
                 stack.callback(torch.set_num_threads, threads)
             if self.stream is not None:
@@ -81,6 +81,8 @@ class ThreadSettings:
 
 
 class Driver:
+    """Runs a scheduler's barriers and tasks on one executor, for callers on any thread."""
+
     def __init__(self, executor: Executor, max_batch_size: int | None) -> None:
         self.executor = executor
         self._monitor = Monitor(executor)
@@ -88,7 +90,7 @@ class Driver:
         self._lock = threading.Condition()  # guards the scheduler and `_driving`; notified when the work runs out
         self._driving: threading.Thread | None = None
         self._closed = False
-        self._settings: weakref.WeakKeyDictionary[Entry, ThreadSettings] = weakref.WeakKeyDictionary()
+        self._settings: weakref.WeakKeyDictionary[Entry, _ThreadSettings] = weakref.WeakKeyDictionary()
         self._awaited: weakref.WeakSet[Entry] = weakref.WeakSet()  # those of blocking calls
         self._abandoned: deque[Job] = deque()
         self._current: tuple[Task, Control] | None = None
@@ -98,27 +100,28 @@ class Driver:
         _drivers.add(self)
 
     def submit(self, entry: Entry) -> None:
+        """Queue a job or a barrier for the engine's thread, and return at once."""
         with held(), self._lock:
             self._add(entry)
             if self._driving is None:
                 self._hand_over()
 
     def run(self, job: Job, ended: Callable[[], bool]) -> None:
-        """Submit it for a caller who will wait. If the engine is idle, carry it out here."""
+        """Queue a job for a caller who will wait. If the engine is idle, run it on this thread until `ended()`."""
         here = threading.current_thread()
         self._refuse_reentry()
         try:
-            with self._up_to_date():
+            with self._synced():
                 self._awaited.add(job)
                 self._add(job)
                 self._driving = self._driving or here
             while self._driving is here and not ended():
                 self._advance()
-            with self._up_to_date():
+            with self._synced():
                 if self._driving is here:
                     self._hand_over()
         except BaseException:
-            with self._up_to_date():
+            with self._synced():
                 self._scheduler.cancel(job, Cancelled("the call was interrupted"))
                 if self._driving is here:
                     self._scheduler.interrupted()
@@ -126,13 +129,13 @@ class Driver:
             raise
 
     def change(self, barrier: Barrier, wait: Callable[[], object]) -> None:
-        """Submit it and `wait`. An interrupt cancels it; or if it has begun, waits once more for its end."""
+        """Queue a barrier and call `wait`. An interrupt cancels it, or waits once more for its end if it has begun."""
         self._refuse_reentry()
         try:
             self.submit(barrier)
             wait()
         except BaseException:
-            with self._up_to_date():
+            with self._synced():
                 self._scheduler.cancel(barrier, Cancelled("the call was interrupted"))
                 begun = self._scheduler.barrier is barrier
                 if self._driving is not None and self._driving is self._thread:
@@ -142,11 +145,12 @@ class Driver:
             raise
 
     def cancel(self, entry: Entry, reason: BaseException | None = None) -> bool:
+        """Cancel a job or a barrier, and return whether that was in time."""
         with held(), self._lock:
             return self._scheduler.cancel(entry, reason or Cancelled("the call was cancelled"))
 
     def abandon(self, job: Job) -> None:
-        """Cancel it before the next step, without taking the lock."""
+        """Cancel a job before its next step, without taking the lock."""
         self._abandoned.append(job)
         if self._driving is None:  # it has ended, as there would be a thread at work otherwise
             self._abandoned.clear()
@@ -156,20 +160,21 @@ class Driver:
             return self._scheduler.adapters_in_use()
 
     def changing(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which to change the executor, so that `status` measures it again."""
         return self._monitor.changing()
 
     def progress(self, job: Job) -> float:
-        with self._up_to_date():
+        with self._synced():
             return self._scheduler.progress(job)
 
     def status(self) -> dict[str, Any]:
         self._check_open()
         status = self._monitor.status()
-        with self._up_to_date():
+        with self._synced():
             return status | self._scheduler.describe()
 
     def close(self) -> None:
-        """A blocking call that has begun is let finish. All else is cancelled."""
+        """Close the executor. A blocking call that has begun may finish first, and all else is cancelled."""
         self._refuse_reentry()
         self.stop(lambda job: job in self._awaited and job.began is not None, None)
         self._end_thread()
@@ -177,6 +182,7 @@ class Driver:
             self.executor.close()
 
     def stop(self, spared: Callable[[Job], bool], timeout: float | None) -> None:
+        """Refuse new calls, cancel all but the `spared` jobs, and wait up to `timeout` for the work to end."""
         with self._lock:
             self._closed = True
             for entry in self._scheduler.entries():
@@ -186,7 +192,7 @@ class Driver:
 
     def _add(self, entry: Entry) -> None:
         self._check_open()
-        self._settings[entry] = ThreadSettings.current(self.executor.device)
+        self._settings[entry] = _ThreadSettings.current(self.executor.device)
         self._scheduler.add(entry)
 
     def _check_open(self) -> None:
@@ -198,7 +204,8 @@ class Driver:
             raise RuntimeError("this call would wait for the engine from inside the engine's own work; use submit")
 
     @contextlib.contextmanager
-    def _up_to_date(self) -> Iterator[None]:
+    def _synced(self) -> Iterator[None]:
+        """Take the lock, and tell the scheduler of abandoned jobs and of the running task's progress."""
         with held(), self._lock:
             while self._abandoned:
                 with contextlib.suppress(IndexError):
@@ -209,7 +216,7 @@ class Driver:
             yield
 
     def _hand_over(self) -> None:
-        """With the lock: to the engine's thread, or to nobody if there is no work."""
+        """Give the work to the engine's thread, or to nobody if there is none. Call it with the lock."""
         if self._scheduler.idle and not self._scheduler.unneeded_adapters():
             self._driving = None
             self._abandoned.clear()
@@ -222,28 +229,28 @@ class Driver:
         self._wakeups.put(self)
 
     def _advance(self) -> None:
-        if not self._change_state():
-            with self._up_to_date():
+        if not self._run_due_barrier():
+            with self._synced():
                 task = self._scheduler.next_task()
             if task:
-                self._carry_out(task)
+                self._run_task(task)
 
-    def _change_state(self) -> bool:
-        """Whether a barrier was due. Between a task's steps, only one that overtakes can be."""
+    def _run_due_barrier(self) -> bool:
+        """Run the next barrier, and return whether one was due. Between steps, only one that overtakes can be."""
         with held():
             self._release_adapters()
-            with self._up_to_date():
+            with self._synced():
                 barrier = self._scheduler.next_barrier()
             if barrier:
-                self._pass(barrier)
+                self._run_barrier(barrier)
         return barrier is not None
 
-    def _pass(self, barrier: Barrier) -> None:
+    def _run_barrier(self, barrier: Barrier) -> None:
         try:
             with self._as_caller_of(barrier):
                 report = functools.partial(barrier.on_done, barrier.action())
         except BaseException as error:
-            if self._interrupts(error):
+            if self._is_interrupt(error):
                 raise
             report = functools.partial(barrier.on_refused, _for_the_caller(error))
         with self._lock:
@@ -254,7 +261,7 @@ class Driver:
         del report  # an error refers to this frame
 
     def _between_steps(self) -> None:
-        while self._change_state():
+        while self._run_due_barrier():
             pass
 
     def _release_adapters(self) -> None:
@@ -264,26 +271,26 @@ class Driver:
             with held(), self._monitor.changing():
                 self.executor.release(receipt)
 
-    def _carry_out(self, task: Task) -> None:
+    def _run_task(self, task: Task) -> None:
         control = Control({job.id for job in task.jobs}, task.dropped, self._between_steps)
         self._current = task, control
         try:
             with self._as_caller_of(task.jobs[0]), self._monitor.working():
                 report = self._execute(task, control)
         except BaseException as error:
-            if self._interrupts(error):
+            if self._is_interrupt(error):
                 raise
-            with self._up_to_date():
+            with self._synced():
                 self._scheduler.failed(task, _for_the_caller(error))
         else:
-            with self._up_to_date():
+            with self._synced():
                 report()
         finally:
             self._current = None
         self._release_adapters()
 
     def _execute(self, task: Task, control: Control) -> Callable[[], None]:
-        """Returns how to tell the scheduler."""
+        """Run a task on the executor, and return a function that reports its result to the scheduler."""
         if isinstance(task, PrepareTask):
             plan, inputs = self.executor.prepare(task.share.job.call.request, task.share_to_prepare, control)
             return lambda: self._scheduler.prepared(task, plan, dict.fromkeys(plan.kinds, inputs))
@@ -294,8 +301,8 @@ class Driver:
     def _as_caller_of(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
         return self._settings[entry].applied()
 
-    def _interrupts(self, error: BaseException) -> bool:
-        """Ctrl-C belongs to the thread that got it. Any other error goes to its call."""
+    def _is_interrupt(self, error: BaseException) -> bool:
+        """Return whether an error is Ctrl-C, which belongs to the thread that got it. Any other goes to its call."""
         return not isinstance(error, Exception) and threading.current_thread() is not self._thread
 
     def _take_turn(self) -> None:
@@ -310,7 +317,7 @@ class Driver:
 
 
 def _for_the_caller(error: BaseException) -> BaseException:
-    """Short, and without the tensors that its frames would hold for as long as anyone holds it."""
+    """Shorten an error and clear its frames, which would hold tensors for as long as anyone holds it."""
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, torch.OutOfMemoryError):  # even a cleared frame keeps its function's closure
         traceback_to_note(error)
@@ -325,6 +332,6 @@ def _serve(wakeups: "queue.SimpleQueue[Driver | None]") -> None:
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside torch when the interpreter ends would abort the process."""
+    """Stop every driver at exit, as a thread that is inside torch when the interpreter ends aborts the process."""
     for driver in list(_drivers):
         driver.stop(lambda job: False, _EXIT_SECONDS)

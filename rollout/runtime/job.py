@@ -16,15 +16,20 @@ from typing import Any, NamedTuple
 
 from rollout.runtime.work import BatchPlan, BatchRows, GenerateCall, Share, Stack, Work, shares
 
+MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
+_PREPARED_BATCHES = 4  # how many batches' worth of requests are prepared in the search for ones to share a batch with
+
 
 class Stage(Enum):
+    """How far a share is from being ready to denoise."""
+
     UNPREPARED = auto()
     PREPARING = auto()
     READY = auto()
 
 
 class Run(NamedTuple):
-    """Neighbours among a call's samples, all of one kind."""
+    """Consecutive places among a call's samples, all of one kind."""
 
     places: range
     kind: Hashable
@@ -32,6 +37,8 @@ class Run(NamedTuple):
 
 @dataclass(eq=False)
 class ShareState:
+    """A share of a job's samples, with how far it is prepared and the runs that are still to hand out."""
+
     job: "Job"
     places: range
     stage: Stage = Stage.UNPREPARED
@@ -45,7 +52,8 @@ class ShareState:
         return Share(call.ticket, samples, len(call.samples), self.job.stack)
 
     def prepared(self, plan: BatchPlan, inputs: Mapping[int, Any]) -> None:
-        if self.plan is None:  # otherwise its inputs had been lost, and some of it may be done
+        """Record what preparing gave, and cut the share into runs."""
+        if self.plan is None:  # if it has one, its inputs were lost and some of it may be done
             start = self.places.start
             for kind, alike in itertools.groupby(self.places, lambda place: plan.kinds[self.job.group_at(place)]):
                 stop = start + len(list(alike))
@@ -54,16 +62,17 @@ class ShareState:
         self.stage, self.plan, self.inputs = Stage.READY, plan, inputs
 
     def can_join(self, kind: Hashable, room: int) -> bool:
-        """Whether its next samples can go into another call's batch."""
+        """Return whether its next samples can go into another call's batch, which has `room` for more."""
         if not (self.plan and self.plan.mergeable) or self.todo[0].kind != kind:
             return False
         return room >= (1 if self.plan.divisible else len(self.todo[0].places))
 
     def take(self, most: int | None) -> "JobPart":
-        """Up to `most` samples from the front."""
+        """Hand out up to `most` samples from the front."""
         places, kind = self.todo.popleft()
         taken = places[:most]
-        if rest := places[len(taken) :]:
+        rest = places[len(taken) :]
+        if rest:
             self.todo.appendleft(Run(rest, kind))
         self.job.unassigned -= len(taken)
         return JobPart(self, Run(taken, kind))
@@ -83,13 +92,16 @@ class JobPart(NamedTuple):
         return [self.share.inputs[self.share.job.group_at(place)] for place in self.run.places]
 
     def put_back(self) -> None:
-        """As a run of its own, so that it is done again in the same batch."""
+        """Return the samples to their share as a run of their own, so that they are done again in the same batch."""
         self.share.todo = deque(sorted([*self.share.todo, self.run], key=lambda run: run.places.start))
         self.share.job.unassigned += len(self.run.places)
 
 
 class Job:
-    """`on_part` gets each batch's result in sample order; then `on_end` gets the error, if there was one."""
+    """One request in a scheduler, from when it is queued until it ends.
+
+    `on_part` gets each batch's result in sample order; then `on_end` gets the error, if there was one.
+    """
 
     def __init__(
         self, call: GenerateCall, on_part: Callable[[Any], None], on_end: Callable[[BaseException | None], None]
@@ -118,19 +130,20 @@ class Job:
         return self.call.samples[place] // self.call.group_size
 
     def begin(self, stack: Stack, replicas: int, max_batch_size: int | None) -> None:
-        """From here on its stack is fixed."""
+        """Fix the job's stack of adapters, and split its samples into shares."""
         self.stack, self.began = stack, time.monotonic()
         cut = shares(range(len(self.call.samples)), replicas, max_batch_size)
         self.shares = [ShareState(self, places) for places in cut]
 
     def first_at(self, stage: Stage) -> ShareState | None:
-        """The first share at that stage with anything left to do."""
+        """Return the first share at that stage with anything left to do."""
         for share in self.shares:
             if share.stage is stage and (share.plan is None or share.todo):
                 return share
         return None
 
     def receive(self, places: range, result: Any) -> None:
+        """Take one batch's result, and deliver all the results that are now in order."""
         self.finished += len(places)
         self._early[places.start] = places.stop, result
         while self._delivered in self._early:
@@ -138,7 +151,7 @@ class Job:
             self._on_part(ready)
 
     def end(self) -> None:
-        """Jobs and their shares refer to each other, so what they hold is let go by hand."""
+        """Call `on_end`, and drop what the shares hold, as they and the job form a reference cycle."""
         error, self.error = self.error, None
         for share in self.shares:
             share.inputs = {}
@@ -173,19 +186,20 @@ class Task(ABC):
 
     @property
     def abandoned(self) -> bool:
+        """Whether all of its jobs have been dropped."""
         return len(self.dropped) == len(self.jobs)
 
     @abstractmethod
     def starts(self) -> list[tuple[ShareState, int]]:
-        """Where each of its parts begins."""
+        """Return the share and the place at which each of its parts begins."""
 
     @abstractmethod
     def put_back(self) -> None:
-        """Undo its handing out. Jobs that shared it run alone from then on."""
+        """Undo the handing out of this task. Jobs that shared it run alone from then on."""
 
 
 class PrepareTask(Task):
-    """Check a share against the model, and encode its prompts."""
+    """A task that checks a share against the model, and encodes its prompts."""
 
     def __init__(self, share: ShareState) -> None:
         super().__init__([share.job])
@@ -201,12 +215,15 @@ class PrepareTask(Task):
 
 
 class BatchTask(Task):
+    """A task that denoises and decodes one or more batches."""
+
     def __init__(self, batches: Sequence[Sequence[JobPart]]) -> None:
         self.pieces = [piece for batch in batches for piece in batch]
         super().__init__([piece.share.job for piece in self.pieces])
         rows = [[piece.rows() for piece in batch] for batch in batches]
         self.work = Work(rows, self.jobs[0].stack)
-        self.inputs = list({id(one): one for piece in self.pieces for one in piece.inputs()}.values())
+        distinct = {id(inputs): inputs for piece in self.pieces for inputs in piece.inputs()}
+        self.inputs = list(distinct.values())
 
     def starts(self) -> list[tuple[ShareState, int]]:
         return [(piece.share, piece.run.places.start) for piece in self.pieces]
@@ -216,10 +233,6 @@ class BatchTask(Task):
             piece.put_back()
         for job in self.jobs:
             job.alone = job.alone or len(self.jobs) > 1
-
-
-MERGED_SAMPLES = 64  # with no max_batch_size, the most to which other calls fill a batch
-_PREPARED_BATCHES = 4  # how many batches' worth of requests are prepared in the search for ones to share a batch with
 
 
 class Pool:
@@ -238,11 +251,11 @@ class Pools:
         self._pool_of: dict[Job, Pool] = {}  # so a pool lasts as long as it has a job
 
     def like(self, job: Job, stack: Stack) -> Pool:
-        """The one that it is in, or would be."""
+        """Return the pool that a job is in, or would be in."""
         return self._pool_of.get(job) or self._pools.setdefault((job.call.likeness, stack), Pool())
 
     def count(self, job: Job, stack: Stack) -> None:
-        """Add it, or bring its samples up to date."""
+        """Add a job to its pool, or bring its count of samples up to date."""
         self._pool_of[job] = pool = self.like(job, stack)
         pool.samples += job.unassigned - pool.jobs.get(job, 0)
         pool.jobs[job] = job.unassigned
@@ -253,7 +266,7 @@ class Pools:
 
 
 class Supply(NamedTuple):
-    """The jobs that are like one job."""
+    """The jobs that could fill one job's batch, and the executors that could take them."""
 
     begun: Pool
     queued: Pool
@@ -262,7 +275,7 @@ class Supply(NamedTuple):
 
 
 def size_to_fill(share: ShareState) -> int | None:
-    """The size to which others may fill its next batch, if they may."""
+    """Return the size to which other jobs may fill a share's next batch, or None if they may not."""
     plan = share.plan
     if plan is None or not plan.mergeable or share.job.alone or (plan.phased and len(share.todo) > 1):
         return None
@@ -270,12 +283,16 @@ def size_to_fill(share: ShareState) -> int | None:
     return most if len(share.todo[0].places) < most else None
 
 
-def next_task(share: ShareState, most: int, supply: Supply, begin: Callable[[Job], None]) -> Task | None:
-    """A batch that starts with `share`'s next samples, or a step towards one. None while another executor takes one."""
+def merged_task(share: ShareState, most: int, supply: Supply, begin: Callable[[Job], None]) -> Task | None:
+    """Return a batch that starts with `share`'s next samples, or a task that prepares another job to fill it.
+
+    Return None while another executor is preparing such a job.
+    """
     job, run = share.job, share.todo[0]
     begun, queued, offering, executors = supply
     # One executor does not take what would have kept another busy.
-    room = min(most, -(-(begun.samples + queued.samples) // executors)) - len(run.places)
+    even_split = -(-(begun.samples + queued.samples) // executors)
+    room = min(most, even_split) - len(run.places)
 
     ready = [other.first_at(Stage.READY) for other in offering]
     alike = [other for other in ready if other and other.can_join(run.kind, room)]
@@ -284,7 +301,8 @@ def next_task(share: ShareState, most: int, supply: Supply, begin: Callable[[Job
             if unprepared := other.first_at(Stage.UNPREPARED):
                 return PrepareTask(unprepared)
         if queued.jobs and begun.samples - job.unassigned < _PREPARED_BATCHES * most:
-            begin(oldest := next(iter(queued.jobs)))
+            oldest = next(iter(queued.jobs))
+            begin(oldest)
             return PrepareTask(oldest.shares[0])
         small = (other for other in begun.jobs if other is not job and other.unassigned < most)
         if any(other.first_at(Stage.PREPARING) for other in small):

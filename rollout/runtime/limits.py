@@ -50,13 +50,16 @@ def check_seed(seed: int) -> None:
 def check_request(request: "Request", samples: int) -> None:
     """Refuse a request that is too large, as far as that can be told without the model."""
     check_samples(samples)
-    if (tokens := _count(request, "max_sequence_length")) > TOKENS:
+    tokens = _count(request, "max_sequence_length")
+    if tokens > TOKENS:
         raise ValueError(f"max_sequence_length can be at most {TOKENS:,}, not {tokens:,}")
-    height, width = request.height or _count(request, "height"), request.width or _count(request, "width")
+    height = request.height or _count(request, "height")
+    width = request.width or _count(request, "width")
     check_bytes("pixels", 3 * _count(request, "num_frames") * height * width, samples)
 
 
 def check_bytes(what: str, each: int, count: int) -> None:
+    """Refuse `count` tensors of `each` bytes, if one or all of them would be too large. `what` names them."""
     if each > SAMPLE_BYTES:
         raise ValueError(
             f"one sample's {what} would take {each >> 30:,} GiB, and the limit is {SAMPLE_BYTES >> 30}; "

@@ -24,10 +24,10 @@ _SHOWN = 8  # the most non-finite samples that a warning lists
 
 
 class Outcome(Protocol):
-    """A call's other end: in this process, or in a group's coordinator."""
+    """The source of a call's result: in this process, or in a group's coordinator."""
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it has ended."""
+        """Wait up to `timeout` seconds, and return whether the call has ended."""
 
     def get(self, timeout: float | None) -> Any: ...
 
@@ -73,12 +73,15 @@ class Pending(Generic[T]):
         self._bar_steps = bar_steps
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once."""
+        """Return whether `result` would return or raise at once."""
         outcome = self._outcome
         return outcome is None or outcome.wait(0)
 
     def result(self, timeout: float | None = None) -> T:
-        """The value, or the call's own error. TimeoutError and Ctrl-C leave the call running."""
+        """Wait for the call, and return its value or raise its error.
+
+        After `timeout` seconds it raises `TimeoutError`. That and Ctrl-C leave the call running.
+        """
         timeout = None if timeout in (None, math.inf) else check_float("timeout", timeout)
         if outcome := self._outcome:
             if self._bar_steps:
@@ -87,9 +90,9 @@ class Pending(Generic[T]):
         return self._value
 
     def cancel(self) -> bool:
-        """Stop a request within one denoising step, or another verb if it has not begun.
+        """Stop a request within one denoising step, or another call if it has not begun.
 
-        Returns whether it was in time. If so, `result` raises `Cancelled` as soon as the work has stopped.
+        Return whether that was in time. If so, `result` raises `Cancelled` as soon as the work has stopped.
         """
         outcome = self._outcome
         return outcome is not None and outcome.cancel()
@@ -106,34 +109,12 @@ class Pending(Generic[T]):
 
 
 def blocking(pending: Pending[T]) -> T:
-    """Its result, for a caller who has no other hold on it: if the wait is interrupted, the call is cancelled."""
+    """Wait for a call's result. Ctrl-C cancels the call, as the caller has no other handle on it."""
     try:
         return pending.result()
     except KeyboardInterrupt:
         pending.cancel()
         raise
-
-
-def progress_bar(steps: int) -> tqdm:
-    """It counts each sample's denoising steps."""
-    return tqdm(total=steps, desc="sampling", unit="step")
-
-
-def _show_bar(outcome: Outcome, steps: int, timeout: float | None) -> float | None:
-    """Until the call ends or the time is up. Returns the time that is left."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    with progress_bar(steps) as bar:
-        while (left := deadline - time.monotonic()) > 0:
-            if outcome.wait(min(left, _BAR_SECONDS)):
-                outcome.get(None)
-                bar.update(steps - bar.n)
-                return None
-            bar.update(max(round(outcome.progress() * steps) - bar.n, 0))
-    return 0
-
-
-def as_is(value: Any) -> Any:
-    return value
 
 
 class Stream(Iterator[Rollout]):
@@ -159,6 +140,7 @@ class Stream(Iterator[Rollout]):
             raise
 
     def close(self) -> None:
+        """Cancel the batches that are left."""
         self._parts = iter(())
         self._abandon()
 
@@ -169,28 +151,27 @@ class Stream(Iterator[Rollout]):
         self.close()
 
 
-def _with_bar(parts: Iterator[Rollout], steps: int, samples: int) -> Iterator[Rollout]:
-    with progress_bar(steps * samples) as bar:
-        for part in parts:
-            bar.update(steps * len(part))
-            yield part
+def as_is(value: Any) -> Any:
+    return value
 
 
 def delivered(parts: Iterable[Rollout]) -> Rollout:
+    """Join a request's batches into one rollout, and warn of any samples that are not finite."""
     return warned_of(Rollout.concat(parts))
 
 
 def delivered_media(parts: Iterable[Rollout]) -> Tensor:
-    """For `decode`, where nothing was denoised."""
+    """Join the pixels that `decode` made, and warn of any that are not finite."""
     decoded = Rollout.concat(parts)
-    if rows := (~decoded.finite).nonzero().flatten().tolist():
+    rows = (~decoded.finite).nonzero().flatten().tolist()
+    if rows:
         message = f"{len(rows)} of {len(decoded)} latents, from row {rows[0]}, are non-finite or decode to NaN or Inf"
         warn_user(message)
     return decoded.media
 
 
 def warned_of(rollout: Rollout) -> Rollout:
-    """The same rollout, after a warning if any of it is not finite."""
+    """Warn if any of a rollout's samples is not finite, and return the rollout."""
     rows = (~rollout.finite).nonzero().flatten().tolist()
     if rows:
         first = samples_of(rollout)[rows[0]]
@@ -198,29 +179,58 @@ def warned_of(rollout: Rollout) -> Rollout:
         version = "" if first.policy.version is None else f" and version {first.policy.version}"
         warn_user(
             f"{len(rows)} of {len(rollout)} samples ({shown}) are non-finite, at seed {first.seed}{version}. "
-            f"The first has NaN or Inf in {_stage(rollout[rows[0]])}. Leave them out with "
+            f"The first has NaN or Inf in {_first_non_finite(rollout[rows[0]])}. Leave them out with "
             "rollout[rollout.finite]. The usual causes are float16, and an adapter that has diverged"
         )
     return rollout
 
 
-def _stage(one: Rollout) -> str:
-    """The earliest that a sample still shows."""
-    (sample,) = samples_of(one)
-    if sample.finite_pixels and one.audio is not None and (sample.spec is None or finite_rows(one.final_latents)):
+def _first_non_finite(rollout: Rollout) -> str:
+    """Describe the earliest place at which a rollout of one sample shows NaN or Inf."""
+    (sample,) = samples_of(rollout)
+    if (
+        sample.finite_pixels
+        and rollout.audio is not None
+        and (sample.spec is None or finite_rows(rollout.final_latents))
+    ):
         return "its sound"
     if sample.spec is None:
         return "its pixels, from the pipeline's own denoising or decoding"
     if not all(tensor.isfinite().all() for tensor in (sample.conditioning or {}).values()):
         return "its conditioning, from encoding the prompt, and so in its latents"
     start, stop = sample.spec.window
-    columns = finite_rows(one.latents[0]).tolist()
+    columns = finite_rows(rollout.latents[0]).tolist()
     if not columns[0]:
         return f"its latents, from denoising before step {start}" if start else "the latents that it started from"
     if not all(columns):
         return f"its latents, from denoising step {start + columns.index(False) - 1}"
-    if not finite_rows(one.final_latents):
+    if not finite_rows(rollout.final_latents):
         return f"its final latents, from denoising at step {stop} or later"
-    if not finite_rows(one.log_probs):
-        return f"its log-probs, at step {start + one.log_probs[0].isfinite().tolist().index(False)}"
+    if not finite_rows(rollout.log_probs):
+        return f"its log-probs, at step {start + rollout.log_probs[0].isfinite().tolist().index(False)}"
     return "its pixels, from decoding in the VAE"
+
+
+def _progress_bar(steps: int) -> tqdm:
+    """Return a bar that counts each sample's denoising steps."""
+    return tqdm(total=steps, desc="sampling", unit="step")
+
+
+def _show_bar(outcome: Outcome, steps: int, timeout: float | None) -> float | None:
+    """Show a progress bar until the call ends or the time is up, and return the time that is left."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    with _progress_bar(steps) as bar:
+        while (left := deadline - time.monotonic()) > 0:
+            if outcome.wait(min(left, _BAR_SECONDS)):
+                outcome.get(None)
+                bar.update(steps - bar.n)
+                return None
+            bar.update(max(round(outcome.progress() * steps) - bar.n, 0))
+    return 0
+
+
+def _with_bar(parts: Iterator[Rollout], steps: int, samples: int) -> Iterator[Rollout]:
+    with _progress_bar(steps * samples) as bar:
+        for part in parts:
+            bar.update(steps * len(part))
+            yield part

@@ -1,10 +1,10 @@
-"""The order of an engine's or a group's verbs, and which samples go into each batch.
+"""The order of an engine's or a group's calls, and which samples go into each batch.
 
 It has no tensor, thread or timer. Its driver asks for the next barrier or task, carries that out, and reports back.
 
     add -> queued -> begun, with its stack fixed -> its shares prepared -> its batches run -> ended
              ^  |
-             waiting for wake or a version, if it is patient
+             waiting for wake or a version, if the call asked to wait
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from rollout.runtime.job import (
     Stage,
     Supply,
     Task,
-    next_task,
+    merged_task,
     size_to_fill,
 )
 from rollout.runtime.state import State
@@ -41,6 +41,8 @@ _REFUSALS = (EngineAsleep, StaleVersion, AdapterError)
 
 
 class Scheduler:
+    """The queue of an engine's or a group's jobs and barriers, which hands out work as executors come free."""
+
     def __init__(self, state: State, max_batch_size: int | None) -> None:
         self.replicas = 1  # all of a group's, even while some are down, so that a fault never changes a batch
         self._state = state
@@ -64,14 +66,16 @@ class Scheduler:
 
     @property
     def barrier(self) -> Barrier | None:
-        """The one that is running."""
+        """The barrier that is running, if any."""
         return self._barrier
 
     @property
     def needs_executor(self) -> bool:
+        """Whether a job has begun, or could begin now."""
         return bool(self._begun) or (self._barrier is None and isinstance(self._front(), Job))
 
     def add(self, entry: Job | Barrier) -> None:
+        """Queue a job or a barrier. If the queue is full, a job ends at once with an error."""
         self._state.calls += 1
         if isinstance(entry, Job) and len(self._queue) + len(self._waiting) >= limits.QUEUE:
             entry.on_end(
@@ -85,7 +89,10 @@ class Scheduler:
             self._add_barrier(entry)
 
     def cancel(self, entry: Job | Barrier, reason: BaseException) -> bool:
-        """False if it has ended, or is a barrier that has begun. A job ends once no executor is working only for it."""
+        """Cancel a job or a barrier. Return False if it has ended, or is a barrier that has begun.
+
+        A job ends once no executor is working only for it.
+        """
         if isinstance(entry, Barrier):
             if entry not in self._queue:
                 return False
@@ -103,17 +110,17 @@ class Scheduler:
         return True
 
     def entries(self) -> list[Job | Barrier]:
-        """All that could be cancelled."""
+        """Return every job and barrier that could be cancelled."""
         return [*self._begun, *self._waiting, *self._queue]
 
     def expire(self, job: Job) -> None:
-        """Its time to wait is up."""
+        """End a job's time to wait for wake or for its version."""
         job.patient = False
         if job in self._waiting:
-            self._screen(job)
+            self._admit(job)
 
     def next_barrier(self) -> Barrier | None:
-        """One that may run now. Call `end_barrier` after it."""
+        """Return a barrier that may run now, if there is one. Call `end_barrier` after it."""
         if self._barrier:
             return None
         entry = self._front()
@@ -124,7 +131,10 @@ class Scheduler:
         return entry
 
     def end_barrier(self) -> None:
-        """Waiting jobs that can now be served go first, so that none misses a wake that a sleep follows."""
+        """Record that the running barrier has ended.
+
+        Waiting jobs that can now be served go first, so that none misses a wake that a sleep follows.
+        """
         self._barrier = None
         self._count_barriers(-1)
         ready = [job for job in self._waiting if self._refusal(job) is None]
@@ -137,36 +147,44 @@ class Scheduler:
         return {receipt for job in self._begun for receipt in job.stack.receipts}
 
     def unneeded_adapters(self) -> list[Receipt]:
-        return [one for one in self._state.retired if not any(one in job.stack.receipts for job in self._begun)]
+        """Return the retired adapters that no running job uses."""
+        retired = self._state.retired
+        return [receipt for receipt in retired if not any(receipt in job.stack.receipts for job in self._begun)]
 
     def next_task(self, executors: int = 1) -> Task | None:
-        """For one that is free, of the `executors` that are serving. Report it with one of the four methods below."""
+        """Return a task for a free executor, of the `executors` that are serving.
+
+        Report how it ended with `prepared`, `finished`, `failed` or `lost`.
+        """
         task = None
         for job in self._in_turn():
             task = task or self._task_for(job, executors)
-        if task is None and self._barrier is None and isinstance(entry := self._front(), Job):
-            self._begin(entry)
-            task = self._task_for(entry, executors)
+        if task is None and self._barrier is None:
+            entry = self._front()
+            if isinstance(entry, Job):
+                self._begin(entry)
+                task = self._task_for(entry, executors)
         if task:
             self._tasks[task] = None
             self._batches += isinstance(task, BatchTask)
-            self._take_stock(task.jobs)
+            self._update_offers(task.jobs)
         return task
 
     def prepared(self, task: PrepareTask, plan: BatchPlan, inputs: Mapping[int, Any]) -> None:
+        """Record that a share has been prepared."""
         if not task.abandoned:
             task.share.prepared(plan, inputs)
         self._retire(task)
 
     def finished(self, task: BatchTask, results: Sequence[Any]) -> None:
-        """`results` has one for each of the work's rows."""
+        """Deliver a task's results, of which there is one for each of its work's rows."""
         for piece, result in zip(task.pieces, results, strict=True):
             if piece.share.job.id not in task.dropped:
                 piece.share.job.receive(piece.run.places, result)
         self._retire(task)
 
     def failed(self, task: Task, error: BaseException) -> None:
-        """If several jobs shared it, each is tried again alone: only then is it known whose the error is."""
+        """Record a task's error. If several jobs shared it, each is tried again alone to find whose it is."""
         if len(task.jobs) == 1:
             self._stop(task.jobs[0], error)
         elif not task.abandoned:
@@ -175,7 +193,7 @@ class Scheduler:
         self._retire(task)
 
     def lost(self, task: Task, cause: str = "", *, inputs_too: bool = False) -> None:
-        """Its executor died, or what was prepared for it is gone. It is handed out again."""
+        """Hand a task out again, as its executor died or, with `inputs_too`, what was prepared for it is gone."""
         task.put_back()
         for share, place in task.starts():
             if inputs_too and share.stage is Stage.READY:
@@ -187,7 +205,7 @@ class Scheduler:
         self._retire(task)
 
     def interrupted(self) -> None:
-        """The only executor was stopped short, and will report nothing of what it had."""
+        """Take back all running work, as the only executor was interrupted and will report none of it."""
         for task in list(self._tasks):
             task.put_back()
             self._retire(task)
@@ -196,7 +214,7 @@ class Scheduler:
             self.end_barrier()
 
     def fail_runnable(self, error: BaseException) -> None:
-        """No executor is left for the jobs whose turn it is. There may be for the rest, once those have let go."""
+        """Fail the jobs whose turn it is, as no executor is left. The rest may get one once those have let go."""
         for job in list(self._begun or self._upcoming()):
             self.cancel(job, error)
 
@@ -204,6 +222,7 @@ class Scheduler:
         return _progress(job, self._under_way())
 
     def describe(self) -> dict[str, Any]:
+        """Return the scheduler's part of `status`: the queue's depth and the running requests."""
         under_way = self._under_way()
         running = [
             {
@@ -219,7 +238,7 @@ class Scheduler:
         return {"queue_depth": queued + len(self._waiting), "running": running}
 
     def _under_way(self) -> Mapping[Job, float]:
-        """How many samples' worth of each job the running batches have done."""
+        """Return how many samples' worth of each job the running batches have done."""
         done: dict[Job, float] = defaultdict(float)
         for task in self._tasks:
             for piece in task.pieces if isinstance(task, BatchTask) else ():
@@ -238,7 +257,7 @@ class Scheduler:
         self._insert(place, [barrier])
 
     def _count_barriers(self, more: int) -> None:
-        """They decide which jobs are upcoming, and what stack each would get."""
+        """Change the count of barriers, and forget the upcoming jobs and their stacks, which barriers decide."""
         self._barriers += more
         self._upcoming_pools = None
 
@@ -248,14 +267,15 @@ class Scheduler:
             self._upcoming_pools.discard(job)
 
     def _front(self) -> Job | Barrier | None:
-        """The queue's first entry, once the jobs there that cannot be served have been turned away."""
+        """Return the queue's first entry, after turning away the jobs there that cannot be served."""
         while self._queue:
             entry = next(iter(self._queue))
-            if isinstance(entry, Barrier) or self._screen(entry):
+            if isinstance(entry, Barrier) or self._admit(entry):
                 return entry
         return None
 
-    def _screen(self, job: Job) -> bool:
+    def _admit(self, job: Job) -> bool:
+        """Return whether a job can be served now. If it cannot, fail it or set it aside to wait."""
         error = self._refusal(job)
         if error is None:
             return True
@@ -289,7 +309,7 @@ class Scheduler:
             self._queue.move_to_end(entry, last=False)
 
     def _upcoming(self) -> Iterator[Job]:
-        """The queued jobs that no barrier holds back."""
+        """Yield the queued jobs that no barrier holds back."""
         for entry in () if self._barrier else self._queue:
             if isinstance(entry, Barrier):
                 return
@@ -311,8 +331,8 @@ class Scheduler:
         self._begun[job] = next(self._turns)
         self._unqueue(job)
 
-    def _take_stock(self, jobs: Sequence[Job]) -> None:
-        """After anything that changes what they have to hand out."""
+    def _update_offers(self, jobs: Sequence[Job]) -> None:
+        """Recount what these jobs have to hand out. Call it after anything that changes that."""
         for job in jobs:
             offers = job in self._begun and job.unassigned > 0 and not job.error
             if offers:
@@ -343,10 +363,11 @@ class Scheduler:
 
     def _merged(self, share: ShareState, most: int, executors: int) -> Task | None:
         job = share.job
-        begun, queued = self._begun_pools.like(job, job.stack), self._pooled_upcoming().like(job, job.stack)
+        begun = self._begun_pools.like(job, job.stack)
+        queued = self._pooled_upcoming().like(job, job.stack)
         offering = [other for other in self._in_turn() if other is not job and other in begun.jobs]
         supply = Supply(begun, queued, offering, executors=max(executors - self._batches, 1))
-        return next_task(share, most, supply, self._begin)
+        return merged_task(share, most, supply, self._begin)
 
     def _stop(self, job: Job, reason: BaseException) -> None:
         if job.error or job not in self._begun:
@@ -364,7 +385,7 @@ class Scheduler:
         self._end_if_over(task.jobs)
 
     def _end_if_over(self, jobs: Sequence[Job]) -> None:
-        self._take_stock(jobs)
+        self._update_offers(jobs)
         for job in jobs:
             stopping = job.error and any(task.abandoned and job in task.jobs for task in self._tasks)
             if job in self._begun and (job.complete or job.error) and not stopping:

@@ -19,11 +19,13 @@ class SleepDepth(NamedTuple):
     lora_released: bool = False
 
     def deepened(self, level: int, release_lora: bool) -> "SleepDepth":
-        """After a call of `sleep`, which never goes up."""
+        """Return the depth after a call of `sleep`, which never makes it shallower."""
         return SleepDepth(max(level, self.level), release_lora or self.lora_released)
 
 
 class State:
+    """The sleep level, and the receipt of each update that is being served. It holds no tensors."""
+
     def __init__(self) -> None:
         self.level = 0  # awake
         self.adapters: dict[str, Receipt] = {}
@@ -36,7 +38,7 @@ class State:
         self.versions = Versions()
 
     def preceding(self, receipt: Receipt) -> Receipt | None:
-        """The version that is served in its place."""
+        """Return the version that `receipt` would replace."""
         return self.weights if receipt.is_weights else self.adapters.get(receipt.name)
 
     @property
@@ -44,11 +46,12 @@ class State:
         return self.weights.version if self.weights else None
 
     def displaced_by(self, receipt: Receipt, in_use: Collection[Receipt]) -> Receipt | None:
-        """The version that nothing will need once `receipt` is recorded."""
+        """Return the version that nothing will need once `receipt` is recorded."""
         previous = self.preceding(receipt)
         return None if previous == receipt or previous in in_use else previous
 
     def record(self, receipt: Receipt, in_use: Collection[Receipt]) -> None:
+        """Record a committed update. The adapter that it replaces is retired if it is `in_use`."""
         self.versions.record(receipt)
         if receipt.is_weights:
             self.weights = receipt
@@ -60,17 +63,18 @@ class State:
         self.adapters[receipt.name] = receipt
 
     def release(self, receipt: Receipt) -> bool:
-        """Whether it was retired. It no longer is."""
+        """Forget a retired adapter, and return whether it was retired."""
         if receipt not in self.retired:
             return False
         self.retired.remove(receipt)
         return True
 
     def held(self) -> list[Receipt]:
-        """In an order in which committing them, with the retired ones in use, gives this state."""
+        """Return the adapters in an order in which committing them, with the retired ones in use, gives this state."""
         return [*self.retired, *self.adapters.values()]
 
     def named(self, name: str) -> Receipt:
+        """Return the receipt of the adapter called `name`, or raise `AdapterError`."""
         if name not in self.adapters:
             own = f", on top of {self.loaded} that only its pipeline can change" if self.loaded else ""
             raise AdapterError(f"there is no adapter named {name!r}; the engine has {list(self.adapters)}{own}")
@@ -81,7 +85,7 @@ class State:
             raise EngineAsleep("the engine is asleep; call wake() first")
 
     def resolve(self, scales: Scales, min_version: int | None) -> Stack:
-        """What a request would get now. Raises if it cannot be served.
+        """Return the stack that a request would get now, or raise if it cannot be served.
 
         A name means a pushed adapter if there is one, and "policy" never means another.
         """
@@ -114,10 +118,11 @@ class State:
     def policy(
         self, base: Base | None, stack: Stack, loaded: tuple[Loaded, ...] = (), others: str | None = None
     ) -> Policy:
-        """What to stamp on samples that are made now."""
+        """Return the policy to stamp on samples that are made now."""
         return Policy(base, stack.applied(), loaded, self.weights_version, others, tuple(self.adapters), time.time())
 
     def describe(self) -> dict[str, Any]:
+        """Return the state's part of `status`."""
         adapters = {}
         for receipt in list(self.adapters.values()):  # a copy, as another thread may be committing
             adapters[receipt.name] = {"version": receipt.version, "digest": receipt.digest, "layers": receipt.layers}
@@ -130,7 +135,7 @@ class State:
         return described
 
     def _check_fresh(self, name: str | None, min_version: int) -> None:
-        """A trainer that pushes no adapter counts its steps by the weights."""
+        """Refuse a version below `min_version`. A trainer that pushes no adapter counts its steps by the weights."""
         if name is None or (name == POLICY and self.weights and name not in self.adapters):
             what, served = "the weights", self.weights
         else:

@@ -1,4 +1,4 @@
-"""An engine's calls as entries for its driver, each with a way to learn how it ended."""
+"""`LocalTransport`, which turns an engine's calls into entries for its driver, each with an outcome to wait on."""
 
 import asyncio
 import concurrent.futures
@@ -80,7 +80,7 @@ class LocalTransport:
         checkpoints = self._checkpoints
 
         def remove(driver: Driver) -> None:
-            driver.executor.state.named(name)
+            driver.executor.state.named(name)  # refuses an unknown name
             if checkpoints:
                 checkpoints.remove(name)
             driver.executor.remove(name)
@@ -98,22 +98,31 @@ class LocalTransport:
         parts: list[Rollout] = []
 
         def end(error: BaseException | None) -> None:
-            made = parts.copy()
+            batches = parts.copy()
             parts.clear()
-            future.set_exception(error) if error else future.set_result(made)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(batches)
 
-        driver, job = self._open(), Job(_local_call(call, awaited), parts.append, end)
-        driver.run(job, future.done) if awaited else driver.submit(job)
+        driver = self._open()
+        job = Job(_local_call(call, awaited), parts.append, end)
+        if awaited:
+            driver.run(job, future.done)
+        else:
+            driver.submit(job)
         return LocalOutcome(driver, job, future)
 
     def stream(self, call: GenerateCall) -> tuple[Iterator[Rollout], Callable[[], None]]:
         parts: queue.SimpleQueue[Rollout | BaseException | None] = queue.SimpleQueue()
-        driver, job = self._open(), Job(_local_call(call, awaited=False), parts.put, parts.put)
+        driver = self._open()
+        job = Job(_local_call(call, awaited=False), parts.put, parts.put)
         driver.submit(job)
-        held_driver, held_job = weakref.ref(driver), weakref.ref(job)
+        weak_driver, weak_job = weakref.ref(driver), weakref.ref(job)
 
         def abandon() -> None:
-            if (driver := held_driver()) and (job := held_job()):
+            driver, job = weak_driver(), weak_job()
+            if driver and job:
                 driver.abandon(job)
 
         return _until_the_end(parts), abandon
@@ -145,7 +154,10 @@ class LocalTransport:
         barrier = Barrier(action, future.set_result, functools.partial(_refuse, future), adapter, overtakes)
         if deadline and deadline.left is not None:
             _expire_in_time(deadline, driver, barrier, future)
-        driver.change(barrier, future.exception) if awaited else driver.submit(barrier)
+        if awaited:
+            driver.change(barrier, future.exception)
+        else:
+            driver.submit(barrier)
         return LocalOutcome(driver, barrier, future)
 
     def _open(self) -> Driver:
@@ -175,7 +187,7 @@ def _copy(value: Any) -> Any:
 
 
 def _running_future() -> "concurrent.futures.Future[Any]":
-    """So that a cancelled `await` does not cancel it."""
+    """Return a future that is marked as running, so that a cancelled `await` does not cancel it."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
     return future
@@ -189,8 +201,11 @@ def _refuse(future: "concurrent.futures.Future[Any]", error: BaseException) -> N
 def _expire_in_time(
     deadline: Deadline, driver: Driver, barrier: Barrier, future: "concurrent.futures.Future[Any]"
 ) -> None:
+    """Start a timer that refuses an update when its deadline passes."""
+
     def expire() -> None:
-        if (error := deadline.expire()) and not driver.cancel(barrier, error):
+        error = deadline.expire()
+        if error and not driver.cancel(barrier, error):
             _refuse(future, error)  # it has begun, and will undo itself at its next step
 
     timer = threading.Timer(min(deadline.left or 0.0, threading.TIMEOUT_MAX), expire)

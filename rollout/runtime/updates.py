@@ -1,4 +1,4 @@
-"""The life of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks.
+"""The steps of an update, wherever it is taken: in one process, on a group's replicas, or on vLLM-Omni's ranks.
 
 `take_update` checks its version, and then stages, stores and commits it, within a `Deadline`.
 """
@@ -21,7 +21,7 @@ from weightsync.weights.update import WeightsUpdate
 
 
 class UpdateStep(Enum):
-    """Each value says why an update timed out at that step."""
+    """A step of an update. Its value says why an update timed out there."""
 
     QUEUED = "the calls before it had not ended; an adapter passes requests with overtake=True"
     STAGING = "its refs are unresolved, so that it is lost or the link is slow; or it is large, or a replica not ready"
@@ -49,6 +49,7 @@ class Deadline:
 
     @property
     def to_fetch(self) -> float:
+        """The seconds that fetching the update's bytes may take."""
         return TIMEOUT if self._timeout is None else max(self._end - self._clock(), 0.0)
 
     def enter(self, step: UpdateStep) -> None:
@@ -87,7 +88,7 @@ class Transaction(Protocol):
     """One update's steps, each on all that are to hold it."""
 
     async def stage(self) -> Receipt:
-        """Make every check that could refuse it. Nothing that serves is touched."""
+        """Make every check that could refuse the update. Nothing that serves is touched."""
 
     async def store(self, abandoned: Sequence[str]) -> None:
         """Write its checkpoint, if any are kept, where no reader sees it yet.
@@ -122,7 +123,7 @@ async def take_update(
 
 
 class Holder(Protocol):
-    """What takes updates within one process. What `stage` returns is its own, but has a `receipt`."""
+    """Something that takes updates within one process. What its `stage` returns is opaque, but has a `receipt`."""
 
     @property
     def state(self) -> State: ...
@@ -175,6 +176,8 @@ def take_update_here(
 
 @dataclass
 class _LocalTransaction:
+    """A `Transaction` on one holder in this process."""
+
     holder: Holder
     update: AnyUpdate
     versioned: bool

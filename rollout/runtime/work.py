@@ -1,9 +1,8 @@
 """What a scheduler and an executor say to each other. None of it holds a tensor."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from rollout.errors import Cancelled
@@ -15,7 +14,7 @@ from weightsync import Receipt
 
 
 def batches(items: Iterable[int], most: int | None, kind: Callable[[int], object]) -> Iterator[list[int]]:
-    """Consecutive runs of one `kind`, each of at most `most` items."""
+    """Yield consecutive runs of items of one `kind`, each of at most `most`."""
     for _, alike in itertools.groupby(items, kind):
         run = list(alike)
         size = most or len(run)
@@ -23,19 +22,23 @@ def batches(items: Iterable[int], most: int | None, kind: Callable[[int], object
 
 
 def shares(samples: range, replicas: int, most: int | None) -> list[range]:
-    """Even, consecutive shares. Given batches enough to go round, they are those that one replica would run."""
+    """Split samples into even, consecutive shares, at most one for each replica.
+
+    If there are batches enough to go round, the shares' batches are those that one replica would run.
+    """
     unit = most if most and len(samples) > most * (replicas - 1) else 1
     units = -(-len(samples) // unit)
     edges = [-(-units * number // replicas) * unit for number in range(replicas + 1)]
-    return [share for start, stop in itertools.pairwise(edges) if (share := samples[start:stop])]
+    slices = [samples[start:stop] for start, stop in itertools.pairwise(edges)]
+    return [share for share in slices if share]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Stack:
     """Pushed adapters, each at one version and with its scale, in the order in which they are added."""
 
     entries: tuple[tuple[Receipt, float], ...] = ()
-    restated: Scales = dataclasses.field(default_factory=Scales)  # what was said of the pipeline's own PEFT adapters
+    restated: Scales = field(default_factory=Scales)  # what was said of the pipeline's own PEFT adapters
 
     @property
     def receipts(self) -> list[Receipt]:
@@ -46,7 +49,7 @@ class Stack:
         return self.entries[-1][0] if self.entries else None
 
     def applied(self) -> tuple[Applied, ...]:
-        return tuple(Applied(one.name, one.version, one.digest, scale) for one, scale in self.entries)
+        return tuple(Applied(receipt.name, receipt.version, receipt.digest, scale) for receipt, scale in self.entries)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class GenerateCall:
 
     @classmethod
     def of(cls, request: Request, samples: Any) -> Self:
+        """Check a request and the `samples` picked from it, and issue the call's ticket."""
         if not isinstance(request, Request):
             raise TypeError(f"expected a rollout.Request, got {type(request).__name__}")
         samples = check_samples(samples, request.size)
@@ -98,11 +102,11 @@ class Share:
     encoders: str | None = None  # from its executor: those of the stack that reach more than the denoisers
 
     def members(self, group_size: int) -> dict[int, list[int]]:
-        """Its groups in the order of their first samples, each with those of its members that are wanted."""
-        found: dict[int, list[int]] = {}
+        """Return the wanted members of each group, with the groups in the order of their first samples."""
+        by_group: dict[int, list[int]] = {}
         for sample in self.samples:
-            found.setdefault(sample // group_size, []).append(sample % group_size)
-        return found
+            by_group.setdefault(sample // group_size, []).append(sample % group_size)
+        return by_group
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ class BatchPlan:
     max_batch_size: int | None
     mergeable: bool = False  # its samples may share a batch with another call's
     phased: bool = False  # denoise all, then decode all: offloaded, each component then comes to the device once
-    divisible: bool = True  # it may be cut anywhere to fill such a batch, as `replay` needs no batch whole
+    divisible: bool = True  # it may be cut anywhere to fill such a batch, as `replay` needs no batch intact
 
 
 class BatchRows(NamedTuple):
@@ -125,7 +129,7 @@ class BatchRows(NamedTuple):
     group_size: int
 
     def identities(self) -> list[tuple[int, int]]:
-        """Each one's group, and which member of it it is."""
+        """Return each sample's group, and which member of that group it is."""
         return [divmod(sample, self.group_size) for sample in self.samples]
 
 
@@ -142,7 +146,7 @@ class Work:
 
 
 class Control:
-    """The line to an executor at work, which other threads read and write."""
+    """The progress and cancellation of an executor's running task, which other threads read and write."""
 
     def __init__(self, calls: set[str], dropped: set[str], between_steps: Callable[[], None] | None = None) -> None:
         self.dropped = dropped  # calls whose samples are no longer wanted
@@ -151,7 +155,7 @@ class Control:
         self._between_steps = between_steps
 
     def check(self) -> None:
-        """Before each step. Raises if none of the work is wanted."""
+        """Raise `Cancelled` if none of the work is wanted. An executor calls it before each step."""
         if self._between_steps:
             self._between_steps()
         if self._calls <= self.dropped:

@@ -43,7 +43,7 @@ _BATCH_LISTS = re.compile(
 
 @dataclass(frozen=True)
 class PromptInputs:
-    """One of a request's `groups` prompts. `arguments` are the request's, over the pipeline's defaults."""
+    """The inputs of one of a request's `groups` prompts. `arguments` are the request's, over the defaults."""
 
     pipeline: Any
     arguments: Mapping[str, Any]
@@ -51,7 +51,7 @@ class PromptInputs:
     groups: int
 
     def part(self, key: str, value: Any) -> Any:
-        """What the pipeline is given under `key`, when it is called for this prompt alone."""
+        """Return what the pipeline is given under `key`, when it is called for this prompt alone."""
         if isinstance(value, Mapping) and set(value) == {"shared"}:
             return value["shared"]
         if isinstance(value, Mapping) and set(value) == {"per_prompt"}:
@@ -64,7 +64,11 @@ class PromptInputs:
             return self._ip_adapter_embeds(key, value)
         if _BATCHED.search(key) and not _NOT_BATCH_FIRST.search(key):
             return self._of_batch(key, value)
-        if isinstance(value, _LISTS) and self._is(_CONDITION_LISTS) and key in ("image", "video", "strength"):
+        if (
+            isinstance(value, _LISTS)
+            and self._pipeline_matches(_CONDITION_LISTS)
+            and key in ("image", "video", "strength")
+        ):
             return value
         if isinstance(value, _LISTS) and self._is_for_several_controls(key):
             return self._controls(key, value)
@@ -75,12 +79,16 @@ class PromptInputs:
         return self._unknown(key, value)
 
     def is_batch(self, key: str, value: Any) -> bool:
-        """Whether the pipeline reads it as a batch of images."""
+        """Return whether the pipeline reads an argument as a batch of images."""
         if not _IMAGE.search(key) or "ip_adapter" in key or _BATCHED.search(key):
             return False
         if isinstance(value, _ARRAYS):
             return value.ndim == 4
-        return isinstance(value, _LISTS) and self._is(_BATCH_LISTS) and not self._is_for_several_controls(key)
+        return (
+            isinstance(value, _LISTS)
+            and self._pipeline_matches(_BATCH_LISTS)
+            and not self._is_for_several_controls(key)
+        )
 
     def _listed(self, key: str, entries: Any) -> Any:
         if not isinstance(entries, _LISTS) or len(entries) != self.groups:
@@ -100,6 +108,7 @@ class PromptInputs:
         return [value[at]] if isinstance(value[at], _ARRAYS) else value[at]
 
     def _unknown(self, key: str, value: Any, depth_is_unclear: bool = False) -> Any:
+        """Return an input that we cannot interpret as it is, unless it could be one for each prompt."""
         if self.groups > 1 and (len(value) == self.groups or depth_is_unclear):
             raise ValueError(
                 f"{key} could be one for each of the {self.groups} prompts, or all for every prompt. Write "
@@ -112,10 +121,10 @@ class PromptInputs:
             channels_last = isinstance(value, np.ndarray) and value.shape[-1] in (1, 3)
             batch_of_masks = "mask" in key and value.ndim == 3 and not channels_last
             return self._of_batch(key, value) if value.ndim > 3 or batch_of_masks else value
-        if self._is(_REFERENCE_LISTS) or key == "reference_images":
+        if self._pipeline_matches(_REFERENCE_LISTS) or key == "reference_images":
             nested = any(isinstance(entry, _LISTS) for entry in value)
             return self._of_batch(key, value) if nested else value
-        if self._is(_BATCH_LISTS) and len(value) > 1:
+        if self._pipeline_matches(_BATCH_LISTS) and len(value) > 1:
             return self._of_batch(key, value)
         return self._unknown(key, value)
 
@@ -129,7 +138,7 @@ class PromptInputs:
         return self._of_batch(key, value) if is_video and len(value) > 1 else value
 
     def _controls(self, key: str, value: Any) -> Any:
-        """A list has an entry for each ControlNet. Pipelines disagree on which way round a list of lists goes."""
+        """Split a list that has an entry for each ControlNet. Pipelines disagree on the nesting of a list of lists."""
         if _VIDEO.search(key):
             return [self._video(key, entry) for entry in value]
         if any(isinstance(entry, _LISTS) for entry in value):
@@ -137,7 +146,7 @@ class PromptInputs:
         return [self._image(key, entry) if _has_entries(entry) else entry for entry in value]
 
     def _ip_adapter_image(self, key: str, value: Any) -> Any:
-        """A list has an entry for each IP-Adapter, and an entry can hold several references."""
+        """Split IP-Adapter images. A list has an entry for each adapter, and an entry can hold several references."""
         if isinstance(value, _ARRAYS):
             return self._unknown(key, value) if value.ndim > 3 else value
         denoiser = next(iter(denoisers_of(self.pipeline).values()))
@@ -149,7 +158,7 @@ class PromptInputs:
         return self._unknown(key, value)
 
     def _ip_adapter_embeds(self, key: str, value: Any) -> Any:
-        """A tensor for each IP-Adapter. Under guidance its first half is negative, unless that has its own argument."""
+        """Split each IP-Adapter's tensor. Under guidance its first half is negative, unless that is given apart."""
         if isinstance(value, _LISTS):
             return [self._ip_adapter_embeds(key, entry) for entry in value]
         denoiser = next(iter(denoisers_of(self.pipeline).values()))
@@ -170,7 +179,7 @@ class PromptInputs:
         name = type(getattr(control, "_orig_mod", control)).__name__
         return "Multi" in name or "Union" in name
 
-    def _is(self, names: re.Pattern[str]) -> bool:
+    def _pipeline_matches(self, names: re.Pattern[str]) -> bool:
         stock = [cls for cls in type(self.pipeline).__mro__ if cls.__module__.startswith("diffusers.")]
         return bool(stock and names.search(stock[0].__name__))
 

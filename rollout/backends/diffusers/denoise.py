@@ -1,6 +1,6 @@
 """The one sampling loop: from conditioning and noise to latents and log-probs, a step at a time.
 
-Which ones depends on the schedule alone, so a sample's do not depend on its batch, and nothing is read from the device.
+`Trajectory` holds one call's samples, and `SharedSteps` calls the denoiser for several trajectories at once.
 """
 
 import dataclasses
@@ -22,45 +22,8 @@ from rollout.sampling.predictor import Predictor
 from rollout.sampling.samplers import take_step
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
-LONGEST_REACH = 1 / 8  # of the first timestep. The steps of a schedule of a few are longer, and are all computed
-
-
-class StepCache:
-    """For one trajectory, which takes `steps`."""
-
-    def __init__(self, spec: SamplingSpec, steps: Collection[int]) -> None:
-        self.estimated = estimated_steps(spec, steps)
-        self._timesteps = spec.schedule.timesteps
-        self._known: deque[tuple[float, Tensor]] = deque(maxlen=2)
-
-    def note(self, step: int, prediction: Tensor) -> None:
-        if self.estimated and step not in self.estimated:
-            self._known.append((self._timesteps[step], prediction.float()))
-
-    def estimate(self, step: int) -> Tensor:
-        """On the straight line through the last two that were computed."""
-        (earlier, first), (later, second) = self._known
-        return second + (second - first) * ((self._timesteps[step] - later) / (later - earlier))
-
-
-def estimated_steps(spec: SamplingSpec, steps: Collection[int]) -> set[int]:
-    """Never two running, nor the last, nor one of a tail, nor from predictions that the window's noise has parted."""
-    timesteps = spec.schedule.timesteps
-    found: set[int] = set()
-    computed: list[float] = []  # the timesteps, since the window
-    for step in sorted(steps):
-        if spec.in_window(step) or step in spec.tail or step == len(timesteps) - 1:
-            computed = []
-        elif len(computed) >= 2 and step - 1 not in found and _is_near(computed, timesteps[step], timesteps[0]):
-            found.add(step)
-        else:
-            computed.append(timesteps[step])
-    return found
-
-
-def _is_near(computed: list[float], timestep: float, first: float) -> bool:
-    earlier, later = computed[-2:]
-    return earlier != later and abs(later - timestep) <= LONGEST_REACH * abs(first)
+# How far a prediction is extrapolated, as a part of the first timestep. A short schedule's steps are all longer.
+_LONGEST_REACH = 1 / 8
 
 
 class Position(NamedTuple):
@@ -108,7 +71,7 @@ class Trajectory:
         self.steps = {index for index in self.spec.steps if first <= index < stop}
         self._first = first
         self.call = groups[0].label.ticket.call
-        self._identities = [(one.label.group, member) for one, member in zip(groups, members, strict=True)]
+        self._identities = [(group.label.group, member) for group, member in zip(groups, members, strict=True)]
         self._position = self._start()
         self._kept: tuple[Tensor, Tensor] | None = None  # the window's latents and log-probs
 
@@ -129,31 +92,34 @@ class Trajectory:
         self._keep(self._first, None)
 
     def prediction_keys(self, index: int) -> list[Hashable]:
-        """Rows with equal keys are alike at this step."""
+        """Return a key for each row. Rows with equal keys have the same prediction at this step."""
         if self.spec.shares_prediction(index):
             return [(id(self), "group", group) for group, _ in self._identities]
         return [(id(self), "row", row) for row in range(len(self.groups))]
 
     def advance(self, index: int, prediction: Tensor, denoisers: Denoisers) -> None:
-        """Nothing here reads from the device, so the host draws noise while the device is still predicting."""
+        """Take step `index`. It reads nothing from the device, so the host draws noise while that still predicts."""
 
         def draw(mean: Tensor, std: float) -> Tensor:
             return mean + std * denoisers.upload(self._noise(index))
 
-        spec, (latents, solver_state) = self.spec, self._position
+        spec = self.spec
+        latents, solver_state = self._position
         with by_row(spec.batch_invariant):
             taken = take_step(spec.sampler_at(index), spec.step_info(index), latents, prediction, draw, solver_state)
         self._position = Position(taken.latents, taken.solver_state)
-        if index == self.groups[0].first and (known := [one.resumed for one in self.groups if one.resumed is not None]):
-            self._position = Position(denoisers.upload(torch.stack(known)), taken.solver_state)
+        if index == self.groups[0].first:
+            resumed = [group.resumed for group in self.groups if group.resumed is not None]
+            if resumed:
+                self._position = Position(denoisers.upload(torch.stack(resumed)), taken.solver_state)
         self._keep(index + 1, taken.log_prob)
 
     def position(self) -> Position:
-        """On the host."""
+        """Return the samples' position, on the host."""
         return self._position.map(Tensor.cpu)
 
     def results(self) -> dict[str, Tensor]:
-        """A rollout's tensors but for the media, on the host."""
+        """Return a rollout's tensors but for the media, on the host."""
         assert self._kept is not None
         latents, log_probs = self._kept
         return {"latents": latents.cpu(), "log_probs": log_probs.cpu(), "final_latents": self.latents.cpu()}
@@ -168,19 +134,21 @@ class Trajectory:
             log_probs[:, column - 1] = log_prob
 
     def _start(self) -> Position:
-        if shared := [one.shared for one in self.groups if one.shared]:
+        shared = [group.shared for group in self.groups if group.shared]
+        if shared:
             return Position.stack(shared)
         pairs = zip(self.groups, self._identities, strict=True)
-        if given := [one.given[member] for one, (_, member) in pairs if one.given]:
+        given = [group.given[member] for group, (_, member) in pairs if group.given]
+        if given:
             return Position(torch.stack(given))
         return Position(self._noise(noise.START))
 
     def _noise(self, draw: int) -> Tensor:
         pairs = zip(self.groups, self._identities, strict=True)
-        return noise.normal([one.label.noise(member) for one, (_, member) in pairs], draw, self.groups[0].shape)
+        return noise.normal([group.label.noise(member) for group, (_, member) in pairs], draw, self.groups[0].shape)
 
 
-class _Call(NamedTuple):
+class _DenoiserCall(NamedTuple):
     trajectories: tuple[Trajectory, ...]
     denoisers: Denoisers
     invariant: bool
@@ -192,54 +160,103 @@ class SharedSteps:
     def __init__(
         self, family: Family, denoisers: Denoisers, shortcuts: Shortcuts, trajectories: Sequence[Trajectory]
     ) -> None:
-        self.steps = sorted({index for one in trajectories for index in one.steps})
+        self.steps = sorted({index for trajectory in trajectories for index in trajectory.steps})
         self._family = family
         self._denoisers = denoisers
         self._shortcuts = shortcuts
         self._caches = {}
-        for one in trajectories:
-            cached = "cache" in shortcuts.names and family.takes_tail(one.spec.settings)
-            self._caches[one] = StepCache(one.spec, one.steps if cached else ())
-        self._predictors: dict[_Call, Predictor] = {}  # each keeps its conditioning on the device between steps
+        for trajectory in trajectories:
+            cached = "cache" in shortcuts.names and family.takes_tail(trajectory.spec.settings)
+            self._caches[trajectory] = _StepCache(trajectory.spec, trajectory.steps if cached else ())
+        self._predictors: dict[_DenoiserCall, Predictor] = {}  # each keeps its conditioning on the device between steps
 
     def step(self, index: int, dropped: Collection[str]) -> None:
-        """The calls that are `dropped` take no further part."""
+        """Take step `index` of each trajectory that has it, but for those whose calls are `dropped`."""
         computed = []
-        for one, cache in self._caches.items():
-            if index not in one.steps or one.call in dropped:
+        for trajectory, cache in self._caches.items():
+            if index not in trajectory.steps or trajectory.call in dropped:
                 continue
             if index in cache.estimated:
-                one.advance(index, cache.estimate(index), self._denoisers)
+                trajectory.advance(index, cache.estimate(index), self._denoisers)
             else:
-                computed.append(one)
+                computed.append(trajectory)
         calls = self._calls(computed, index)
         if calls:  # or all were estimated, and the next step has the same rows again
             self._predictors = {call: kept for call, kept in self._predictors.items() if call in calls}
         for call in calls:
-            predictions = self._predict(call, index).split([len(one.groups) for one in call.trajectories])
-            for one, prediction in zip(call.trajectories, predictions, strict=True):
-                self._caches[one].note(index, prediction)
-                one.advance(index, prediction, self._denoisers)
+            sizes = [len(trajectory.groups) for trajectory in call.trajectories]
+            predictions = self._predict(call, index).split(sizes)
+            for trajectory, prediction in zip(call.trajectories, predictions, strict=True):
+                self._caches[trajectory].note(index, prediction)
+                trajectory.advance(index, prediction, self._denoisers)
 
-    def _calls(self, computed: list[Trajectory], index: int) -> list[_Call]:
-        """A step that will be replayed is taken as `replay` will take it: invariantly, or in its own batch."""
+    def _calls(self, computed: list[Trajectory], index: int) -> list[_DenoiserCall]:
+        """Group trajectories into calls of the denoiser.
+
+        A step that will be replayed is taken as `replay` will take it: invariantly, or in its own batch.
+        """
         invariant = bool(computed) and computed[0].spec.batch_invariant
         if invariant and not self._shortcuts.on_copies:
-            return [_Call(tuple(computed), self._denoisers, True)]
-        replayed = tuple(one for one in computed if one.spec.in_window(index))
-        batches = [replayed] if invariant and replayed else [(one,) for one in replayed]
-        calls = [_Call(batch, self._denoisers, invariant) for batch in batches]
-        if others := tuple(one for one in computed if one not in replayed):
-            calls.append(_Call(others, self._shortcuts.denoisers(self._denoisers), False))
+            return [_DenoiserCall(tuple(computed), self._denoisers, True)]
+        replayed = tuple(trajectory for trajectory in computed if trajectory.spec.in_window(index))
+        batches = [replayed] if invariant and replayed else [(trajectory,) for trajectory in replayed]
+        calls = [_DenoiserCall(batch, self._denoisers, invariant) for batch in batches]
+        others = tuple(trajectory for trajectory in computed if trajectory not in replayed)
+        if others:
+            calls.append(_DenoiserCall(others, self._shortcuts.denoisers(self._denoisers), False))
         return calls
 
-    def _predict(self, call: _Call, index: int) -> Tensor:
+    def _predict(self, call: _DenoiserCall, index: int) -> Tensor:
         active = call.trajectories
-        latents = torch.cat([one.latents for one in active]) if len(active) > 1 else active[0].latents
+        latents = torch.cat([trajectory.latents for trajectory in active]) if len(active) > 1 else active[0].latents
         timesteps = active[0].spec.schedule.at_step(index, len(latents))
-        keys = [key for one in active for key in one.prediction_keys(index)]
+        keys = [key for trajectory in active for key in trajectory.prediction_keys(index)]
         if call not in self._predictors:
-            conditionings = [group.conditioning for one in active for group in one.groups]
+            conditionings = [group.conditioning for trajectory in active for group in trajectory.groups]
             spec = dataclasses.replace(active[0].spec, batch_invariant=call.invariant)
             self._predictors[call] = Predictor(self._family, call.denoisers, spec, conditionings, surveys={})
         return self._predictors[call].once_each(latents, timesteps, keys)
+
+
+class _StepCache:
+    """The "cache" shortcut for one trajectory, which estimates some of its `steps` from earlier predictions.
+
+    The schedule alone decides which, so they do not depend on the batch, and nothing is read from the device.
+    """
+
+    def __init__(self, spec: SamplingSpec, steps: Collection[int]) -> None:
+        self.estimated = _estimated_steps(spec, steps)
+        self._timesteps = spec.schedule.timesteps
+        self._known: deque[tuple[float, Tensor]] = deque(maxlen=2)
+
+    def note(self, step: int, prediction: Tensor) -> None:
+        if self.estimated and step not in self.estimated:
+            self._known.append((self._timesteps[step], prediction.float()))
+
+    def estimate(self, step: int) -> Tensor:
+        """Extrapolate a prediction along the straight line through the last two that were computed."""
+        (earlier, first), (later, second) = self._known
+        return second + (second - first) * ((self._timesteps[step] - later) / (later - earlier))
+
+
+def _estimated_steps(spec: SamplingSpec, steps: Collection[int]) -> set[int]:
+    """Choose the steps whose predictions are estimated.
+
+    They are never consecutive, the last or in a tail, and never use predictions from both sides of the window.
+    """
+    timesteps = spec.schedule.timesteps
+    estimated: set[int] = set()
+    computed: list[float] = []  # the timesteps, since the window
+    for step in sorted(steps):
+        if spec.in_window(step) or step in spec.tail or step == len(timesteps) - 1:
+            computed = []
+        elif len(computed) >= 2 and step - 1 not in estimated and _is_near(computed, timesteps[step], timesteps[0]):
+            estimated.add(step)
+        else:
+            computed.append(timesteps[step])
+    return estimated
+
+
+def _is_near(computed: list[float], timestep: float, first: float) -> bool:
+    earlier, later = computed[-2:]
+    return earlier != later and abs(later - timestep) <= _LONGEST_REACH * abs(first)

@@ -34,6 +34,8 @@ _Tensors = Mapping[_Place, Tensor]
 
 
 class EditWatcher:
+    """Finds which of a pipeline's components have been replaced or written to, from a sample of their values."""
+
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
         # Other libraries' offloading may leave a tensor with no values between calls.
@@ -45,27 +47,34 @@ class EditWatcher:
 
     @property
     def expecting(self) -> bool:
+        """Whether some pushed tensors have yet to be seen by `look`."""
         return bool(self._expected)
 
     def expect(self, pushed: Mapping[int, Tensor | None]) -> None:
-        """The engine itself has changed these tensors. By the id of each, its copy on the host.
+        """Accept tensors that the engine itself has changed. `pushed` has each one's host copy, by the tensor's id.
 
         A push takes no device memory, so the copies are read. One that has none is taken as the next look finds it.
         """
         tensors = {place: tensor for place, tensor in self._tensors() if id(tensor) in pushed}
-        self._expected.update(place for place, tensor in tensors.items() if pushed[id(tensor)] is None)
-        copies = {place: copy for place, tensor in tensors.items() if (copy := pushed[id(tensor)]) is not None}
+        copies = {}
+        for place, tensor in tensors.items():
+            copy = pushed[id(tensor)]
+            if copy is None:
+                self._expected.add(place)
+            else:
+                copies[place] = copy
         self._signatures |= self._read({place: tensors[place] for place in copies}, copies)
 
     def look(self) -> set[str] | None:
-        """The components that were replaced or written to, which are reported again until they are forgotten.
+        """Return the components that were replaced or written to. They are reported again until `forget`.
 
-        It is None if nothing has changed, and empty if only a loaded LoRA has.
+        The result is None if nothing has changed, and empty if only a loaded LoRA has.
         """
-        before, now = self._signatures, self._read(dict(self._tensors()))
+        before = self._signatures
+        now = self._read(dict(self._tensors()))
         tokenizers = tokenizers_of(self._pipeline)
         changed = {place for place, _ in before.items() ^ now.items()} - self._expected
-        replaced = {name for name, one in tokenizers.items() if one is not self._tokenizers.get(name)}
+        replaced = {name for name, tokenizer in tokenizers.items() if tokenizer is not self._tokenizers.get(name)}
         self._signatures, self._tokenizers, self._expected = now, tokenizers, set()
         if changed or replaced:
             written = {place.component for place in changed if not place.in_lora}
@@ -73,14 +82,14 @@ class EditWatcher:
         return self._edited
 
     def suspect_all(self) -> None:
-        """Someone who reads every byte has found a write, which may be in values that are not looked at here."""
+        """Report every component as edited, after a full read has found a write that the sample may miss."""
         self._edited = set(components_of(self._pipeline)).union(self._edited or ())
 
     def forget(self) -> None:
         self._edited = None
 
     def _read(self, tensors: _Tensors, copies: _Tensors | None = None) -> dict[_Place, tuple[Any, ...]]:
-        """Each one's signature. Its values come from `copies`, if they are given."""
+        """Return each tensor's signature. Its values come from `copies`, if they are given."""
         sources = copies or tensors
         readable = defaultdict(list)
         for place, tensor in tensors.items():
@@ -96,7 +105,7 @@ class EditWatcher:
         }
 
     def _tensors(self) -> Iterator[tuple[_Place, Tensor]]:
-        """Those that a checkpoint would hold. A model may write to its other buffers as it runs."""
+        """Yield the tensors that a checkpoint would hold. A model may write to its other buffers as it runs."""
         for component, root in components_of(self._pipeline).items():
             lora_modules: set[nn.Module] = set()
             for module in modules_in(root):
@@ -108,32 +117,11 @@ class EditWatcher:
                         yield _Place(component, module, name, module in lora_modules), tensor
 
 
-@torch.no_grad()
-def _sample_hashes(tensors: Sequence[Tensor]) -> Iterator[int]:
-    """A hash of each one's sampled values, which are fetched from their device in one copy."""
-    samples = [tensor.as_strided(*_sampling(tensor.shape, tensor.stride())) for tensor in tensors]
-    data = torch.cat(samples).cpu().view(torch.uint8).numpy().data
-    ends = np.cumsum([sample.nbytes for sample in samples]).tolist()
-    return (xxhash.xxh3_64_intdigest(data[start:end]) for start, end in zip([0, *ends], ends, strict=False))
-
-
-@functools.cache
-def _sampling(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
-    """The size and stride of a walk through a tensor's memory that meets every row and column, and all of a vector.
-
-    A stride that is no longer than a row skips no row. One that has no factor in common with a row's length meets a
-    new column each time, until it has met them all.
-    """
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    lengths = {1} | {stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride}
-    step, row = max((min(length, span // length), length) for length in lengths)  # as the squarest matrix that it is
-    while math.gcd(step, row) > 1:
-        step -= 1
-    return (math.ceil(span / step),), (step,)
-
-
 class Baseline:
-    """Making it reads every weight outside the denoisers, which `base` describes already."""
+    """The digests of a pipeline's components as the engine got them, and how each differs now.
+
+    Making it reads every weight outside the denoisers, which `base` describes already.
+    """
 
     def __init__(self, pipeline: Any, denoisers: Collection[str], base: Base, device: torch.device) -> None:
         self._pipeline, self._denoisers, self._hashing_device = pipeline, denoisers, device
@@ -152,16 +140,16 @@ class Baseline:
             first, now = self._weights.get(name, {}), self._weights_of(name, base)
             digest = _digest_without(now, pushed)
             differs = digest != _digest_without(first, pushed)
-            self._overwritten[name] = {key for key, one in now.items() if pushed.get(key, one.digest) != one.digest}
+            self._overwritten[name] = {key for key, new in now.items() if pushed.get(key, new.digest) != new.digest}
             self._cast.discard(name)
-            if name in self._denoisers and any(first.get(key, one).dtype != one.dtype for key, one in now.items()):
+            if name in self._denoisers and any(first.get(key, new).dtype != new.dtype for key, new in now.items()):
                 self._cast.add(name)
         self.edited.pop(name, None)
         if differs:
             self.edited[name] = digest
 
     def identity(self, names: Collection[str]) -> dict[str, str]:
-        """The digest that each of those components had when the engine got it."""
+        """Return the digest that each of those components had when the engine got it."""
         return {name: base_weights.digest_of(self._weights[name]) for name in names}
 
     @property
@@ -183,9 +171,33 @@ class Baseline:
         if name not in self._denoisers:
             modules = {key: module for key, module in components_of(self._pipeline).items() if key == name}
             base = base_weights.describe(modules, self._hashing_device)
-        return {key: one for key, one in base.weights.items() if one.digest and key.partition(".")[0] == name}
+        return {key: weight for key, weight in base.weights.items() if weight.digest and key.partition(".")[0] == name}
 
 
 def _digest_without(weights: Mapping[str, Weight], left_out: Collection[str]) -> str:
     kept = sorted(item for item in weights.items() if item[0] not in left_out)
     return xxhash.xxh3_64_hexdigest(repr(kept).encode())
+
+
+@torch.no_grad()
+def _sample_hashes(tensors: Sequence[Tensor]) -> Iterator[int]:
+    """Hash each tensor's sampled values, which are fetched from their device in one copy."""
+    samples = [tensor.as_strided(*_sampling_stride(tensor.shape, tensor.stride())) for tensor in tensors]
+    data = torch.cat(samples).cpu().view(torch.uint8).numpy().data
+    ends = np.cumsum([sample.nbytes for sample in samples]).tolist()
+    return (xxhash.xxh3_64_intdigest(data[start:end]) for start, end in zip([0, *ends], ends, strict=False))
+
+
+@functools.cache
+def _sampling_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
+    """Return the size and stride of a walk through memory that meets every row and column, and all of a vector.
+
+    A stride that is no longer than a row skips no row. One that has no factor in common with a row's length meets a
+    new column each time, until it has met them all.
+    """
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    lengths = {1} | {stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride}
+    step, row = max((min(length, span // length), length) for length in lengths)  # as the squarest matrix that it is
+    while math.gcd(step, row) > 1:
+        step -= 1
+    return (math.ceil(span / step),), (step,)

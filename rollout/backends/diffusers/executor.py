@@ -1,4 +1,4 @@
-"""The default back end: a diffusers pipeline in this process."""
+"""The executor of the diffusers back end, which keeps a pipeline's labels and caches true while it samples."""
 
 import contextlib
 import dataclasses
@@ -47,6 +47,8 @@ Result = TypeVar("Result")
 
 
 class DiffusersExecutor(Worker):
+    """An `Executor` that samples with `FamilyRunner` if its pipeline has a family, or else with `PipelineCall`."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -64,12 +66,12 @@ class DiffusersExecutor(Worker):
         device = concrete(config.device or default_device())
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
-        taken = shortcuts.chosen(config, offloaded=offloaded)
-        self._shortcuts = shortcuts.Shortcuts(taken, MemoryBudget(device))
+        shortcut_names = shortcuts.chosen(config, offloaded=offloaded)
+        self._shortcuts = shortcuts.Shortcuts(shortcut_names, MemoryBudget(device))
         self._stock = PipelineCall(pipeline, device, autocast=autocast)
         self._runner: FamilyRunner | PipelineCall
         if family := family_for(pipeline):
-            refusals.refuse(denoisers_of(pipeline))
+            refusals.refuse_step_caches(denoisers_of(pipeline))
             family.prepare(pipeline)
             self._runner = FamilyRunner(
                 pipeline=pipeline,
@@ -83,8 +85,9 @@ class DiffusersExecutor(Worker):
                 shortcuts=self._shortcuts,
             )
             denoisers = self._runner.denoisers.modules
-        elif compile or config.batch_invariant or taken:
-            option = "compile" if compile else "batch_invariant" if config.batch_invariant else "shortcuts"
+        elif compile or config.batch_invariant or shortcut_names:
+            asked = {"compile": compile, "batch_invariant": config.batch_invariant, "shortcuts": bool(shortcut_names)}
+            option = next(name for name, value in asked.items() if value)
             raise ValueError(f"{option}=True needs a model family, and {type(pipeline).__name__} has none")
         else:
             self._runner = self._stock
@@ -110,10 +113,10 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        return self._keeping_writes(lambda: self._prepare(request, share, control))
+        return self._retry_after_edits(lambda: self._prepare(request, share, control))
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        return self._keeping_writes(lambda: self._run(work, inputs, control))
+        return self._retry_after_edits(lambda: self._run(work, inputs, control))
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
         staged = super().stage(update, versioned=versioned)
@@ -127,7 +130,7 @@ class DiffusersExecutor(Worker):
     def set_depth(self, depth: SleepDepth) -> None:
         if depth.level:
             self._shortcuts.release()
-        self._keeping_writes(functools.partial(super().set_depth, depth))
+        self._retry_after_edits(functools.partial(super().set_depth, depth))
         self._settle_watcher()
 
     def close(self) -> None:
@@ -137,7 +140,7 @@ class DiffusersExecutor(Worker):
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)
         denoiser = next(iter(self._denoisers))
-        return self._keeping_writes(lambda: worker.stage(update, self._components, denoiser, self.sleeper))
+        return self._retry_after_edits(lambda: worker.stage(update, self._components, denoiser, self.sleeper))
 
     def commit_weights(self, staged: StagedWeights) -> None:
         encoders = self.changed.outside(self._denoisers)
@@ -155,7 +158,7 @@ class DiffusersExecutor(Worker):
         return [*super().weights_outside(denoisers), *edited]
 
     def identity(self) -> dict[str, str]:
-        others = {name: one for name, one in components_of(self._pipeline).items() if name not in self._denoisers}
+        others = {name: module for name, module in components_of(self._pipeline).items() if name not in self._denoisers}
         denoisers = {" and ".join(self._denoisers): self._base.digest}
         digests = self._baseline.identity(others) if self._watcher else base_weights.identity(others, self.device)
         strengths = {"the strengths of IP-Adapters and FreeU": ", ".join(self._settings.strengths)}
@@ -170,8 +173,8 @@ class DiffusersExecutor(Worker):
         return worker.usable_after(error, self.device)
 
     def measure(self) -> dict[str, Any]:
-        taken = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
-        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | taken
+        of_shortcuts = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
+        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | of_shortcuts
 
     def _prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         # Requests that were queued together need one look for edits, and each batch has another.
@@ -195,13 +198,14 @@ class DiffusersExecutor(Worker):
             return runner.run(work, inputs, control, policy)
 
     def _has_its_base(self) -> bool:
-        """This reads every weight of the denoisers."""
+        """Return whether the denoisers still have the recorded base weights. It reads every weight."""
         return base_weights.describe(self._denoisers, self.device).digest == self._base.digest
 
     def _refuse_replaced(self, names: Iterable[str]) -> None:
-        """Updates go to the components that the engine was made with, which may since have been wrapped."""
+        """Refuse components that have been replaced, as updates go to the originals. Wrapping one is allowed."""
         for name in names:
-            original, now = self._components[name], getattr(self._pipeline, name, None) if name else self._pipeline
+            original = self._components[name]
+            now = getattr(self._pipeline, name, None) if name else self._pipeline
             if isinstance(now, torch.nn.Module) and original not in now.modules():
                 raise AdapterError(f"the pipeline's {name} has been replaced since the engine was made; make a new one")
 
@@ -218,10 +222,11 @@ class DiffusersExecutor(Worker):
             self._watcher.forget()
         settings = base_weights.module_settings(self._denoisers)
         if settings != self._settings:
-            self._settings, self._base = settings, dataclasses.replace(self._base, attention=str(settings))
+            self._base = dataclasses.replace(self._base, attention=str(settings))
+            self._settings = settings
             self._shortcuts.release()
 
-    def _keeping_writes(self, work: Callable[[], Result]) -> Result:
+    def _retry_after_edits(self, work: Callable[[], Result]) -> Result:
         """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""
         try:
             return work()
@@ -233,13 +238,13 @@ class DiffusersExecutor(Worker):
         return work()
 
     def _settle_watcher(self) -> None:
-        """Let it see the weights that were pushed to the disk, before anyone can write over them."""
+        """Let the watcher see the weights that were pushed to the disk, before anyone can write over them."""
         if self._watcher and self._watcher.expecting and not self.sleeper.asleep:
             with contextlib.suppress(torch.OutOfMemoryError):  # then the next request does it
                 self._follow_edits()
 
     def _relabel(self, names: Collection[str]) -> None:
-        """This reads every weight of those components."""
+        """Hash those components again, and note how they differ from the baseline. It reads all their weights."""
         if any(name in self._denoisers for name in names):
             now = base_weights.describe(self._denoisers, self.device)
             self._base = dataclasses.replace(now, pushed=self._base.pushed & now.weights.keys())
@@ -256,7 +261,10 @@ class DiffusersExecutor(Worker):
 
     @contextlib.contextmanager
     def _computing(self, stack: Stack, *, look: bool) -> Iterator[None]:
-        """Whatever modes the caller's thread is in. Its autocast keeps casts of weights that have since changed."""
+        """Activate a stack and set torch's modes for sampling. With `look`, first follow any edits to the pipeline.
+
+        The caller's thread may be in any mode, and its autocast keeps casts of weights that have since changed.
+        """
         self._refuse_replaced([*self._denoisers, *self.reached_by(stack)])
         self._shortcuts.follow(stack.entries)
         self.activate(stack)

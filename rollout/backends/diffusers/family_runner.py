@@ -31,56 +31,18 @@ from rollout.sampling.finite import finite_rows
 from rollout.sampling.precision import Precision
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
-
-class BatchKeys:
-    def __init__(self, family: Family) -> None:
-        self._family = family
-        self._known: list[tuple[object, Hashable]] = []  # a family's keys can be compared, but not always hashed
-
-    def of(self, spec: SamplingSpec, shape: tuple[int, ...], conditioning: Conditioning | None) -> Hashable:
-        """`conditioning` is None for samples that have no step left to take."""
-        settings = {name: value for name, value in spec.settings.items() if name not in self._family.request_settings}
-        common = json.dumps(settings, sort_keys=True, default=repr), spec.schedule.timesteps, shape
-        key = common, None if conditioning is None else self._family.batch_key(conditioning)
-        for other, kind in reversed(self._known):
-            if other == key:
-                return kind
-        kind = xxhash.xxh3_128_hexdigest(repr(frozen(key)).encode())
-        if any(kind == taken for _, taken in self._known):  # unequal keys that print alike
-            kind = uuid.uuid4().hex
-        self._known.append((key, kind))
-        return kind
-
-
-_PIXELS = 1024 * 1024  # in one call, so that a batch of small pictures needs no more than one large one
-
-
-class Decoded(NamedTuple):
-    tensors: dict[str, Tensor]  # the bytes, and any sound
-    finite: list[bool]  # of what each sample's bytes were made from
-    audio_rate: int | None
-
-
-def at_once(family: Family, settings: Settings) -> int:
-    """How many samples fit one call."""
-    if not family.decodes_batches or not settings.keys() >= {"height", "width"}:
-        return 1
-    return max(_PIXELS // (settings["height"] * settings["width"] * settings.get("num_frames", 1)), 1)
-
-
-def decode(family: Family, pipeline: Any, latents: Tensor, settings: Settings) -> Decoded:
-    decoded = family.decode(pipeline, latents, settings)
-    finite = finite_rows(decoded)
-    made, rate = {"media": outputs.quantised(decoded).cpu()}, None
-    del decoded
-    if sound := family.decode_audio(pipeline, latents, settings):
-        made["audio"], rate = sound[0].to("cpu", torch.float32), sound[1]
-    return Decoded(made, finite.tolist(), rate)
-
-
 logger = logging.getLogger(__name__)
 Row = TypeVar("Row")
 Result = TypeVar("Result")
+_PIXELS = 1024 * 1024  # decoded at once, so that a batch of small pictures needs no more than one large one
+
+
+class Decoded(NamedTuple):
+    """The media of some samples, on the host."""
+
+    tensors: dict[str, Tensor]  # the bytes, and any sound
+    finite: list[bool]  # of what each sample's bytes were made from
+    audio_rate: int | None
 
 
 class _Member(NamedTuple):
@@ -93,6 +55,8 @@ class _Member(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FamilyRunner:
+    """The `prepare` and `run` of an executor whose pipeline has a model family."""
+
     pipeline: Any
     family: Family
     denoisers: Denoisers
@@ -110,18 +74,17 @@ class FamilyRunner:
         return self.shortcuts.attempt(lambda: self._run(work, inputs, control, policy))
 
     def _prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
-        refusals.refuse(self.denoisers.modules)
+        refusals.refuse_step_caches(self.denoisers.modules)
         groups = self._resumed(request, share) if request.starts else self._encoded(request, share, control, cached)
-        by_group = {group: one.kind for group, one in groups.items()}
-        inputs = {(share.ticket.call, group): one for group, one in groups.items()}
+        by_group = {group: prepared.kind for group, prepared in groups.items()}
+        inputs = {(share.ticket.call, group): prepared for group, prepared in groups.items()}
         cut = batches(share.samples, self.max_batch_size, lambda sample: by_group[sample // request.group_size])
         if request.shared_noise and not self.offloaded and len(list(cut)) > 1:  # or each batch would do it again
             inputs |= self._with_shared_starts(inputs.values(), control)
-        outside = any(one.spec.length < len(one.spec.steps) for one in groups.values())
-        mergeable = self.batch_invariant or (outside and "merge" in self.shortcuts.names)
-        return Prepared(
-            BatchPlan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant), inputs
-        )
+        steps_outside_window = any(prepared.spec.length < len(prepared.spec.steps) for prepared in groups.values())
+        mergeable = self.batch_invariant or (steps_outside_window and "merge" in self.shortcuts.names)
+        plan = BatchPlan(by_group, self.max_batch_size, mergeable, self.offloaded, self.batch_invariant)
+        return Prepared(plan, inputs)
 
     def _run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
         keys = dict.fromkeys((rows.call, group) for rows in work.rows for group, _ in rows.identities())
@@ -139,16 +102,18 @@ class FamilyRunner:
     def _encoded(self, request: Request, share: Share, control: Control, cached: Cached) -> dict[int, GroupInputs]:
         spec, shape = spec_for(self.family, self.pipeline, request, share.total)
         refusals.refuse_scaled_peft_layers(self.pipeline, request)
-        spec, kinds = self._as_run(spec, share), BatchKeys(self.family)
+        spec = self._as_run(spec, share)
+        kinds = _BatchKinds(self.family)
         given = self._starting_latents(request, spec, shape)
         groups = {}
         for group, members in share.members(request.group_size).items():
             control.check()
             encoded = self.family.condition(self.pipeline, request, group, spec.settings, cached)
             conditioning = {name: tensor.cpu() for name, tensor in encoded.items()}
-            label, kind = GroupLabel.of(request, share.ticket, group), kinds.of(spec, shape, conditioning)
-            own = None if given is None else latents_of_group(given, request, group, members)
-            groups[group] = GroupInputs(label, spec, shape, kind, conditioning, own, decode=request.decode)
+            label = GroupLabel.of(request, share.ticket, group)
+            kind = kinds.of(spec, shape, conditioning)
+            latents = None if given is None else latents_of_group(given, request, group, members)
+            groups[group] = GroupInputs(label, spec, shape, kind, conditioning, latents, decode=request.decode)
         return groups
 
     def _starting_latents(self, request: Request, spec: SamplingSpec, shape: tuple[int, ...]) -> Tensor | None:
@@ -160,7 +125,8 @@ class FamilyRunner:
         return None if latents is None else latents.float() * spec.schedule.start_scale
 
     def _resumed(self, request: Request, share: Share) -> dict[int, GroupInputs]:
-        kinds, groups = BatchKeys(self.family), {}
+        """Return the inputs of each group of a branch, which starts from its parent's latents and conditioning."""
+        kinds, groups = _BatchKinds(self.family), {}
         specs: dict[int, SamplingSpec] = {}  # a rollout that is only to be decoded may mix settings
         for group in share.members(request.group_size):
             start = request.starts[group]
@@ -176,7 +142,7 @@ class FamilyRunner:
             spec, shape = specs[id(start.settings)], tuple(start.latents.shape)
             kind = kinds.of(spec, shape, start.conditioning if start.step < request.steps else None)
             label = GroupLabel.of(request, share.ticket, group)
-            one = GroupInputs(
+            inputs = GroupInputs(
                 label,
                 spec,
                 shape,
@@ -187,8 +153,10 @@ class FamilyRunner:
                 decode=request.decode,
             )
             if start.earlier is not None:
-                one = dataclasses.replace(one, given={0: start.earlier}, first=start.step - 1, resumed=start.latents)
-            groups[group] = one
+                inputs = dataclasses.replace(
+                    inputs, given={0: start.earlier}, first=start.step - 1, resumed=start.latents
+                )
+            groups[group] = inputs
         return groups
 
     def _as_run(self, spec: SamplingSpec, share: Share) -> SamplingSpec:
@@ -203,21 +171,23 @@ class FamilyRunner:
     def _with_shared_starts(
         self, groups: Iterable[GroupInputs], control: Control
     ) -> dict[tuple[str, int], GroupInputs]:
-        """Those that share their noise, each taken to the start of its window once for all its members."""
-        waiting = [one for one in groups if one.spec.shared_noise and one.shared is None]
+        """Take each group that shares its noise to the start of its window, once for all its members."""
+        waiting = [group for group in groups if group.spec.shared_noise and group.shared is None]
         started = {}
         for places in batches(range(len(waiting)), self.max_batch_size, lambda place: waiting[place].kind):
             alike = [waiting[place] for place in places]
             positions = self._within_memory(alike, lambda some, _: self._shared_starts(some, control))
-            for one, position in zip(alike, positions, strict=True):
-                started[one.label.ticket.call, one.label.group] = dataclasses.replace(one, shared=position)
+            for group, position in zip(alike, positions, strict=True):
+                started[group.label.ticket.call, group.label.group] = dataclasses.replace(group, shared=position)
         return started
 
     def _shared_starts(self, groups: Sequence[GroupInputs], control: Control) -> list[Position]:
         trajectories = []
-        for _, of_call in itertools.groupby(groups, lambda one: one.label.ticket):
-            own = list(of_call)
-            trajectories.append(Trajectory(own, [0] * len(own), own[0].first, own[0].spec.window[0]))
+        for _, of_call in itertools.groupby(groups, lambda group: group.label.ticket):
+            call_groups = list(of_call)
+            trajectories.append(
+                Trajectory(call_groups, [0] * len(call_groups), call_groups[0].first, call_groups[0].spec.window[0])
+            )
         for trajectory in trajectories:
             if trajectory.steps:
                 trajectory.upload(self.denoisers)
@@ -231,7 +201,7 @@ class FamilyRunner:
     def _denoise(
         self, rows_of_calls: Sequence[BatchRows], groups: Inputs, control: Control, number: int, count: int
     ) -> list[dict[str, Tensor]]:
-        """Batch `number` of the work's `count`. It gives the tensors of each call's rows."""
+        """Denoise batch `number` of the work's `count`, and return the tensors of each call's rows."""
         members = [
             _Member(place, groups[rows.call, group], member)
             for place, rows in enumerate(rows_of_calls)
@@ -245,8 +215,8 @@ class FamilyRunner:
             return self._trajectories(some, control, report)
 
         results = []
-        for _, own in itertools.groupby(self._within_memory(members, run), lambda part: part[0]):
-            parts = [tensors for _, tensors in own]
+        for _, of_call in itertools.groupby(self._within_memory(members, run), lambda part: part[0]):
+            parts = [tensors for _, tensors in of_call]
             results.append({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
         return results
 
@@ -254,11 +224,13 @@ class FamilyRunner:
         self, members: Sequence[_Member], control: Control, report: Callable[[float], None]
     ) -> list[tuple[int, dict[str, Tensor]]]:
         trajectories = {}
-        for place, of_call in itertools.groupby(members, lambda one: one.place):
-            own = list(of_call)
-            spec = own[0].group.spec
+        for place, of_call in itertools.groupby(members, lambda sample: sample.place):
+            samples = list(of_call)
+            spec = samples[0].group.spec
             first = spec.window[0] if spec.shared_noise else 0
-            trajectories[place] = Trajectory([one.group for one in own], [one.member for one in own], first)
+            trajectories[place] = Trajectory(
+                [sample.group for sample in samples], [sample.member for sample in samples], first
+            )
             trajectories[place].upload(self.denoisers)
             trajectories[place].keep_window()
         batch = SharedSteps(self.family, self.denoisers, self.shortcuts, list(trajectories.values()))
@@ -269,7 +241,7 @@ class FamilyRunner:
         return [(place, trajectory.results()) for place, trajectory in trajectories.items()]
 
     def _within_memory(self, rows: Sequence[Row], run: Callable[[Sequence[Row], int], list[Result]]) -> list[Result]:
-        """`run(some, how many came before)` over all the rows, in halves for as long as the device is too small."""
+        """Call `run(some rows, how many came before)` over all the rows, halving them while they do not fit."""
         results: list[Result] = []
         done, size = 0, len(rows)
         while some := rows[done : done + size]:
@@ -295,31 +267,78 @@ class FamilyRunner:
         control: Control,
         policy: Policy,
     ) -> Rollout | None:
-        own = [groups[rows.call, group] for group, _ in rows.identities()]
+        """Decode one call's rows and label them. Return None if the call has been dropped."""
+        row_inputs = [groups[rows.call, group] for group, _ in rows.identities()]
         # As they turned out: torch settles some of its switches at first use.
         spec = dataclasses.replace(
-            own[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
+            row_inputs[0].spec, precision=Precision.current(self.autocast), wide_outputs=self.denoisers.wide_outputs
         )
-        for one, latents in zip(own, tensors["final_latents"], strict=True):
-            latents.copy_(self.family.final_latents(latents, one.conditioning, one.spec.settings))
+        for inputs, latents in zip(row_inputs, tensors["final_latents"], strict=True):
+            latents.copy_(self.family.final_latents(latents, inputs.conditioning, inputs.spec.settings))
         decoded, samples = [], []
-        for places in self._decoded_together(own):
+        for places in self._decoded_together(row_inputs):
             control.check()
             if rows.call in control.dropped:
                 return None
-            first, made = own[places[0]], Decoded({}, [True] * len(places), None)
+            first = row_inputs[places[0]]
+            part = Decoded({}, [True] * len(places), None)
             if first.decode:
                 latents = self.denoisers.upload(tensors["final_latents"][places[0] : places[-1] + 1])
-                made = decode(self.family, pipeline, latents, first.spec.settings)
-            decoded.append(made.tensors)
-            for at, finite in zip(places, made.finite, strict=True):
-                found = {"finite_pixels": finite, "audio_rate": made.audio_rate}
-                samples.append(own[at].label.sample(rows, at, policy, spec, own[at].conditioning, **found))
-        tensors = tensors | {name: torch.cat([made[name] for made in decoded]) for name in decoded[0]}
+                part = decode(self.family, pipeline, latents, first.spec.settings)
+            decoded.append(part.tensors)
+            for at, finite in zip(places, part.finite, strict=True):
+                details = {"finite_pixels": finite, "audio_rate": part.audio_rate}
+                inputs = row_inputs[at]
+                samples.append(inputs.label.sample(rows, at, policy, spec, inputs.conditioning, **details))
+        tensors = tensors | {name: torch.cat([part[name] for part in decoded]) for name in decoded[0]}
         return Rollout(samples, tensors, policy.version, policy.digest)
 
-    def _decoded_together(self, own: Sequence[GroupInputs]) -> Iterable[Sequence[int]]:
-        """Each part is on the host as bytes before the next begins. A batch moves a picture by rounding."""
+    def _decoded_together(self, row_inputs: Sequence[GroupInputs]) -> Iterable[Sequence[int]]:
+        """Split the rows into the parts that are decoded in one call.
+
+        Each part is on the host as bytes before the next begins. Batching changes a picture's rounding.
+        """
         together = self.shortcuts.spare.allowed and (self.shortcuts.on_copies or not self.batch_invariant)
-        size = at_once(self.family, own[0].spec.settings) if together else 1
-        return batches(range(len(own)), size, lambda at: id(own[at].spec))
+        size = _decode_batch_size(self.family, row_inputs[0].spec.settings) if together else 1
+        return batches(range(len(row_inputs)), size, lambda at: id(row_inputs[at].spec))
+
+
+class _BatchKinds:
+    """Gives each group a hashable kind. Groups of one kind can share a batch."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._known: list[tuple[object, Hashable]] = []  # a family's keys can be compared, but not always hashed
+
+    def of(self, spec: SamplingSpec, shape: tuple[int, ...], conditioning: Conditioning | None) -> Hashable:
+        """Return a group's kind. `conditioning` is None for samples that have no step left to take."""
+        settings = {name: value for name, value in spec.settings.items() if name not in self._family.request_settings}
+        common = json.dumps(settings, sort_keys=True, default=repr), spec.schedule.timesteps, shape
+        key = common, None if conditioning is None else self._family.batch_key(conditioning)
+        for other, kind in reversed(self._known):
+            if other == key:
+                return kind
+        kind = xxhash.xxh3_128_hexdigest(repr(frozen(key)).encode())
+        if any(kind == taken for _, taken in self._known):  # unequal keys that print alike
+            kind = uuid.uuid4().hex
+        self._known.append((key, kind))
+        return kind
+
+
+def _decode_batch_size(family: Family, settings: Settings) -> int:
+    """Return how many samples one call of the decoder takes."""
+    if not family.decodes_batches or not settings.keys() >= {"height", "width"}:
+        return 1
+    return max(_PIXELS // (settings["height"] * settings["width"] * settings.get("num_frames", 1)), 1)
+
+
+def decode(family: Family, pipeline: Any, latents: Tensor, settings: Settings) -> Decoded:
+    """Decode latents into pixels and any sound."""
+    decoded = family.decode(pipeline, latents, settings)
+    finite = finite_rows(decoded)
+    tensors = {"media": outputs.quantised(decoded).cpu()}
+    rate = None
+    del decoded
+    if sound := family.decode_audio(pipeline, latents, settings):
+        tensors["audio"], rate = sound[0].to("cpu", torch.float32), sound[1]
+    return Decoded(tensors, finite.tolist(), rate)

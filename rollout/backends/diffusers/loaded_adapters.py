@@ -16,6 +16,8 @@ from weightsync.base import BaseTensor, Sketch, base_tensors
 
 
 class LoadedAdapters:
+    """The names, scales and hashes of the PEFT adapters in a pipeline."""
+
     def __init__(self, pipeline: Any, has_its_base: Callable[[], bool]) -> None:
         self._has_its_base = has_its_base
         self._components = components_of(pipeline)
@@ -23,7 +25,7 @@ class LoadedAdapters:
         self.read()
 
     def read(self) -> None:
-        """Hash and describe them as they are now."""
+        """Hash and describe the adapters as they are now."""
         sites = layers.sites_in(self._roots())
         for site in sites:  # `set_adapters` thaws them, and kernels are picked by that
             site.layer.requires_grad_(False)
@@ -40,7 +42,8 @@ class LoadedAdapters:
             return False
         # An adapter that is fused and then unloaded leaves no trace but in the weights.
         unloaded = not self._layers <= {site.layer for site in sites}
-        if not self._has_its_base() if unloaded else _merged(sites) != self._merged:
+        base_changed = not self._has_its_base() if unloaded else _merged(sites) != self._merged
+        if base_changed:
             raise AdapterError(
                 "a PEFT adapter has been fused or unfused since the engine was made, which changes the base weights; "
                 "make a new engine"
@@ -50,7 +53,7 @@ class LoadedAdapters:
 
     def check_restated(self, asked: Scales) -> None:
         """Refuse a request that names a loaded adapter with another scale or order than it has."""
-        have = {one.name: one.scale for one in self.active if one.scale}
+        have = {adapter.name: adapter.scale for adapter in self.active if adapter.scale}
         for name, scale in asked.items():
             if scale != have.get(name, 0):
                 raise AdapterError(
@@ -78,9 +81,9 @@ class LoadedAdapters:
     def outside(self, denoisers: Collection[str]) -> list[str]:
         """Describe each part of a loaded adapter that is on a component other than these."""
         return [
-            f"the loaded adapter {digest} at scale {one.scale} in {component}"
-            for one in self.active
-            for component, digest in one.parts
+            f"the loaded adapter {digest} at scale {adapter.scale} in {component}"
+            for adapter in self.active
+            for component, digest in adapter.parts
             if component not in denoisers
         ]
 
@@ -89,18 +92,18 @@ class LoadedAdapters:
 
     def sketches(self, denoisers: Collection[str]) -> dict[str, Sketch]:
         """Sketch the loaded adapters for a checkpoint, as part of its base. They go by place, and not by name."""
-        found = {}
+        sketches = {}
         roots = {name: root for name, root in self._roots().items() if name in denoisers}
         for place, adapter in enumerate(layers.active_adapters(roots), 1):
             scalings = xxhash.xxh3_64_hexdigest(repr(adapter.scalings()).encode())
-            found[f"loaded adapter {place}'s scale"] = Sketch("float64", [], scalings, [])
+            sketches[f"loaded adapter {place}'s scale"] = Sketch("float64", [], scalings, [])
             for tensor in _tensors(adapter):
                 if digest := tensor.digest():
-                    found[f"loaded adapter {place}'s {tensor.name}"] = Sketch.of(tensor.stored, digest)
-        return found
+                    sketches[f"loaded adapter {place}'s {tensor.name}"] = Sketch.of(tensor.stored, digest)
+        return sketches
 
     def _roots(self) -> dict[str, nn.Module]:
-        """The components that PEFT has touched, so that other pipelines cost nothing."""
+        """Return the components that PEFT has touched, so that other pipelines cost nothing."""
         components = self._components.items()
         return {name: root for name, root in components if name in self._wrapped or hasattr(root, "peft_config")}
 
@@ -133,7 +136,7 @@ def _described(adapter: layers.ActiveAdapter) -> Loaded:
 
 
 def _digest(adapter: layers.ActiveAdapter) -> str:
-    """The digest that `Adapter.from_peft` would give, or `tensor_hash` for an adapter that it cannot read."""
+    """Return the digest that `Adapter.from_peft` would give, or `tensor_hash` for an adapter that it cannot read."""
     holding = [site for site in layers.sites_in(adapter.roots) if layers.adapter_factors(site.layer, adapter.name)]
     if holding != adapter.sites:  # a snapshot would also have the layers in which it is off
         return tensor_hash(adapter)

@@ -28,11 +28,137 @@ from rollout.sampling import noise
 from rollout.sampling.noise import SavedGenerators
 from rollout.sampling.precision import Precision
 
-_BY_SIZE = (torch.randn, torch.rand, torch.randint, torch.normal)
+_RANDOM_FUNCTIONS = (torch.randn, torch.rand, torch.randint, torch.normal)
+_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt", "batch_size")
+_FORMS = ("output_type", "return_dict")  # a rollout has only one
+_EMBEDDINGS = {"prompt_embeds", "prompt_embeds_t5", "prompt_embeds_qwen"}  # which stand in for `prompt`
+_OTHER_NOISE = ("audio_latents", "prior_latents")
+
+
+class _GroupCall(NamedTuple):
+    """The arguments with which the pipeline is called for one prompt."""
+
+    label: GroupLabel
+    arguments: dict[str, Any]
+    by_sample: dict[str, Any]  # arguments with a row for each of the request's samples
+    size: tuple[int | None, int | None]
+    generators: SavedGenerators | None  # the request's own
+
+
+@dataclass(frozen=True)
+class PipelineCall:
+    """The `prepare` and `run` of an executor that calls the stock pipeline, once for each sample.
+
+    Asked for several, many pipelines draw some or all of their noise from the first sample's generator.
+    """
+
+    pipeline: Any
+    device: torch.device
+    autocast: torch.dtype | None
+
+    def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
+        name = type(self.pipeline).__name__
+        outputs.refuse_trajectory(request, f"{name} has no model family (see rollout.register_family), and")
+        given = self._given(request)
+        with_defaults = refusals.call_defaults(self.pipeline) | given
+        by_sample = _noise_arguments(given, request.size)
+        if request.groups == 1 and request.size > 1:  # a batch of images is then one for each sample, as in stock
+            lone = PromptInputs(self.pipeline, with_defaults, 0, 1)
+            for key, value in given.items():
+                if lone.is_batch(key, value) and len(value) == request.size:
+                    by_sample[key] = value
+        size = (request.height, request.width)
+        generators = (request.inputs or {}).get("generator")
+        inputs = {}
+        for group in share.members(request.group_size):
+            prompt = PromptInputs(self.pipeline, with_defaults, group, request.groups)
+            arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
+            arguments = {key: value for key, value in arguments.items() if value is not None}
+            refusals.check_arguments(request, arguments, adapted=bool(share.stack.entries))
+            label = GroupLabel.of(request, share.ticket, group)
+            inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, size, generators)
+        return Prepared(BatchPlan({group: group for _, group in inputs}, max_batch_size=1), inputs)
+
+    def has_prepared(self, work: Work, inputs: Inputs) -> bool:
+        """Return whether this work's inputs came from this class, and not from `FamilyRunner`."""
+        return isinstance(_group_of(work.rows[0], inputs), _GroupCall)
+
+    def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
+        denoisers = denoisers_of(self.pipeline).values()
+        with contextlib.ExitStack() as stack:
+            for denoiser in denoisers:
+                stack.enter_context(denoiser.register_forward_pre_hook(lambda *_: control.check(), prepend=True))
+            stack.enter_context(Precision.current(self.autocast).autocasting(self.device))
+            stack.enter_context(_processors_kept(denoisers))
+            stack.enter_context(_latents_cast_for(getattr(self.pipeline, "vae", None)))
+            return [self._call(rows, _group_of(rows, inputs), policy) for rows in work.rows]
+
+    def _given(self, request: Request) -> dict[str, Any]:
+        """Return the request's fields and inputs, by the pipeline's argument names."""
+        fields = {field: getattr(request, field) for field in ("guidance_scale", "height", "width")}
+        fields |= {"prompt": request.prompts, "num_inference_steps": request.steps}
+        given = {key: value for key, value in fields.items() if value is not None}
+        for key, value in (request.inputs or {}).items():
+            if key in given and not _same(value, given[key]):
+                raise ValueError(f"{key} in inputs would override the request's own; give it once, as a field")
+            if key in _COUNTS and not _same(value, 1):
+                raise ValueError(f"{key} would be ignored: the request's group_size says how many samples a prompt has")
+            if key not in (*_COUNTS, *_FORMS, "generator"):
+                given[key] = value
+        accepted = refusals.call_defaults(self.pipeline)
+        unknown = [key for key in given if key not in accepted]
+        if unknown:
+            name = type(self.pipeline).__name__
+            raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
+        return given
+
+    def _call(self, rows: BatchRows, group: _GroupCall, policy: Policy) -> Rollout:
+        own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
+        arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
+        if "image" in arguments and _takes_rgb(self.pipeline):  # some fail on other modes, or take RGBA for latents
+            arguments["image"] = map_nested(
+                lambda image: as_rgb(image) if isinstance(image, Image) else image, arguments["image"]
+            )
+        if _EMBEDDINGS & arguments.keys() and "prompt" in refusals.call_defaults(self.pipeline):
+            arguments["prompt"] = None  # it only labels the sample
+        output = self._seeded(arguments, group, rows)
+        audio = outputs.of_output(output, 1)
+        rate = None if audio is None else outputs.audio_rate_of(self.pipeline)
+        scale = refusals.loaded_scale(self.pipeline, arguments)
+        policy = replace(policy, loaded=tuple(loaded._replace(scale=loaded.scale * scale) for loaded in policy.loaded))
+        rollout = outputs.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
+        refusals.check_output(self.pipeline, arguments, group.size, rollout.media.shape)
+        return rollout
+
+    def _seeded(self, arguments: dict[str, Any], group: _GroupCall, rows: BatchRows) -> Any:
+        """Call the pipeline with the sample's generator. If `**kwargs` took that, check that it was used."""
+        if group.generators:
+            generator = group.generators.for_sample(rows.samples[0], self.device)
+        else:
+            (generator,) = outputs.generators(group.label, rows)
+        (other,) = outputs.generators(group.label, rows, noise.UNSEEDED)
+        unused = generator.get_state()
+        with refusals.step_caches_emptied(components_of(self.pipeline)), SeededDraws(other):
+            output = self.pipeline(**arguments, generator=generator, output_type="np")
+        in_doubt = "generator" not in refusals.call_defaults(self.pipeline) and "latents" not in arguments
+        if in_doubt and generator.get_state().equal(unused):
+            name = type(self.pipeline).__name__
+            raise ValueError(f"seed would be ignored: {name} has to take a `generator`, and draw its noise from it")
+        return output
+
+    def _copied(self, value: Any) -> Any:
+        """Copy an argument, as some pipelines write to theirs and the next sample needs it too."""
+        return map_nested(self._on_device, copy.copy(value) if isinstance(value, list | dict) else value)
+
+    def _on_device(self, value: Any) -> Any:
+        """Copy a tensor to the device from the host, where requests keep them. Vectors, such as sigmas, stay there."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self.device if value.dim() > 1 else value.device, copy=True)
 
 
 class SeededDraws(TorchFunctionMode):
-    """Gives `generator` to this thread's draws that name none, such as those of SD3's ControlNet pipeline.
+    """A mode that gives `generator` to this thread's draws that name none, as in SD3's ControlNet pipeline.
 
     Seeding torch's global generator instead would disturb a trainer in the same process.
     """
@@ -46,18 +172,22 @@ class SeededDraws(TorchFunctionMode):
         if func is torch.randn_like and kwargs.get("generator") is None:
             like = args[0]
             func, args, kwargs = torch.randn, (like.shape,), {"dtype": like.dtype, "device": like.device} | kwargs
-        if func not in _BY_SIZE or kwargs.get("generator") is not None:
+        if func not in _RANDOM_FUNCTIONS or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
-        if any(isinstance(one, torch.Tensor) for one in (*args, *kwargs.values())):  # it is drawn where that tensor is
+        if any(
+            isinstance(value, torch.Tensor) for value in (*args, *kwargs.values())
+        ):  # it is drawn where that tensor is
             return func(*args, **kwargs)
         drawn = func(*args, **kwargs | {"generator": self._generator, "device": "cpu"})
         return drawn.to(kwargs.get("device") or torch.get_default_device())
 
 
 @contextlib.contextmanager
-def processors_kept(denoisers: Iterable[nn.Module]) -> Iterator[None]:
-    """A PAG pipeline swaps attention processors, and puts them back only if it runs to its end."""
-    layers: list[Any] = [one for denoiser in denoisers for one in denoiser.modules() if hasattr(one, "set_processor")]
+def _processors_kept(denoisers: Iterable[nn.Module]) -> Iterator[None]:
+    """Restore attention processors at the end. A PAG pipeline swaps them, and restores them only if it finishes."""
+    layers: list[Any] = [
+        module for denoiser in denoisers for module in denoiser.modules() if hasattr(module, "set_processor")
+    ]
     before = [layer.processor for layer in layers]
     try:
         yield
@@ -68,8 +198,11 @@ def processors_kept(denoisers: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def latents_cast_for(vae: nn.Module | None) -> Iterator[None]:
-    """SDXL's pipelines widen their latents only as they widen the VAE, and so fail on one that is float32 already."""
+def _latents_cast_for(vae: nn.Module | None) -> Iterator[None]:
+    """Widen the latents that go into a float32 VAE.
+
+    SDXL's pipelines widen their latents only as they widen the VAE, and so fail on one that is float32 already.
+    """
     with contextlib.ExitStack() as stack:
         if first := getattr(vae, "post_quant_conv", None):
             stack.enter_context(first.register_forward_pre_hook(_in_its_dtype))
@@ -79,129 +212,6 @@ def latents_cast_for(vae: nn.Module | None) -> Iterator[None]:
 def _in_its_dtype(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     widen = next(layer.parameters()).dtype == torch.float32
     return (inputs[0].float(), *inputs[1:]) if widen else inputs
-
-
-_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt", "batch_size")
-_FORMS = ("output_type", "return_dict")  # a rollout has only one
-_EMBEDDINGS = {"prompt_embeds", "prompt_embeds_t5", "prompt_embeds_qwen"}  # which stand in for `prompt`
-_OTHER_NOISE = ("audio_latents", "prior_latents")
-
-
-class _GroupCall(NamedTuple):
-    label: GroupLabel
-    arguments: dict[str, Any]
-    by_sample: dict[str, Any]  # arguments with a row for each of the request's samples
-    size: tuple[int | None, int | None]
-    generators: SavedGenerators | None  # the request's own
-
-
-@dataclass(frozen=True)
-class PipelineCall:
-    """It calls the pipeline once for each sample.
-
-    Asked for several, many pipelines draw some or all of their noise from the first sample's generator.
-    """
-
-    pipeline: Any
-    device: torch.device
-    autocast: torch.dtype | None
-
-    def prepare(self, request: Request, share: Share, control: Control, cached: Cached) -> Prepared:
-        name = type(self.pipeline).__name__
-        outputs.refuse_trajectory(request, f"{name} has no model family (see rollout.register_family), and")
-        given = self._given(request)
-        with_defaults = refusals.defaults(self.pipeline) | given
-        by_sample = _noise(given, request.size)
-        if request.groups == 1 and request.size > 1:  # a batch of images is then one for each sample, as in stock
-            lone = PromptInputs(self.pipeline, with_defaults, 0, 1)
-            by_sample |= {
-                key: one for key, one in given.items() if lone.is_batch(key, one) and len(one) == request.size
-            }
-        size, generators = (request.height, request.width), (request.inputs or {}).get("generator")
-        inputs = {}
-        for group in share.members(request.group_size):
-            prompt = PromptInputs(self.pipeline, with_defaults, group, request.groups)
-            arguments = {key: prompt.part(key, value) for key, value in given.items() if key not in by_sample}
-            arguments = {key: value for key, value in arguments.items() if value is not None}
-            refusals.before(request, arguments, adapted=bool(share.stack.entries))
-            label = GroupLabel.of(request, share.ticket, group)
-            inputs[share.ticket.call, group] = _GroupCall(label, arguments, by_sample, size, generators)
-        return Prepared(BatchPlan({group: group for _, group in inputs}, max_batch_size=1), inputs)
-
-    def has_prepared(self, work: Work, inputs: Inputs) -> bool:
-        return isinstance(_group_of(work.rows[0], inputs), _GroupCall)
-
-    def run(self, work: Work, inputs: Inputs, control: Control, policy: Policy) -> list[Rollout | None]:
-        denoisers = denoisers_of(self.pipeline).values()
-        with contextlib.ExitStack() as stack:
-            for denoiser in denoisers:
-                stack.enter_context(denoiser.register_forward_pre_hook(lambda *_: control.check(), prepend=True))
-            stack.enter_context(Precision.current(self.autocast).autocasting(self.device))
-            stack.enter_context(processors_kept(denoisers))
-            stack.enter_context(latents_cast_for(getattr(self.pipeline, "vae", None)))
-            return [self._call(rows, _group_of(rows, inputs), policy) for rows in work.rows]
-
-    def _given(self, request: Request) -> dict[str, Any]:
-        """The request, by the pipeline's argument names."""
-        fields = {field: getattr(request, field) for field in ("guidance_scale", "height", "width")}
-        fields |= {"prompt": request.prompts, "num_inference_steps": request.steps}
-        given = {key: value for key, value in fields.items() if value is not None}
-        for key, value in (request.inputs or {}).items():
-            if key in given and not _same(value, given[key]):
-                raise ValueError(f"{key} in inputs would override the request's own; give it once, as a field")
-            if key in _COUNTS and not _same(value, 1):
-                raise ValueError(f"{key} would be ignored: the request's group_size says how many samples a prompt has")
-            if key not in (*_COUNTS, *_FORMS, "generator"):
-                given[key] = value
-        accepted = refusals.defaults(self.pipeline)
-        if unknown := [key for key in given if key not in accepted]:
-            name = type(self.pipeline).__name__
-            raise ValueError(f"{unknown[0]} would be ignored: {name} does not take it from a request")
-        return given
-
-    def _call(self, rows: BatchRows, group: _GroupCall, policy: Policy) -> Rollout:
-        own = {key: _picked(value, list(rows.samples)) for key, value in group.by_sample.items()}
-        arguments = {key: self._copied(value) for key, value in (group.arguments | own).items()}
-        if "image" in arguments and _takes_rgb(self.pipeline):  # some fail on other modes, or take RGBA for latents
-            arguments["image"] = map_nested(
-                lambda one: as_rgb(one) if isinstance(one, Image) else one, arguments["image"]
-            )
-        if _EMBEDDINGS & arguments.keys() and "prompt" in refusals.defaults(self.pipeline):
-            arguments["prompt"] = None  # it only labels the sample
-        output = self._seeded(arguments, group, rows)
-        audio = outputs.of_output(output, 1)
-        rate = None if audio is None else outputs.rate(self.pipeline)
-        scale = refusals.loaded_scale(self.pipeline, arguments)
-        policy = replace(policy, loaded=tuple(one._replace(scale=one.scale * scale) for one in policy.loaded))
-        made = outputs.rollout_of(_pictures(output), group.label, rows, policy, audio=audio, audio_rate=rate)
-        refusals.after(self.pipeline, arguments, group.size, made.media.shape)
-        return made
-
-    def _seeded(self, arguments: dict[str, Any], group: _GroupCall, rows: BatchRows) -> Any:
-        """The pipeline's output. One that takes `generator` only through `**kwargs` has to show that it used it."""
-        if group.generators:
-            generator = group.generators.for_sample(rows.samples[0], self.device)
-        else:
-            (generator,) = outputs.generators(group.label, rows)
-        (other,) = outputs.generators(group.label, rows, noise.UNSEEDED)
-        unused = generator.get_state()
-        with refusals.emptied(components_of(self.pipeline)), SeededDraws(other):
-            output = self.pipeline(**arguments, generator=generator, output_type="np")
-        in_doubt = "generator" not in refusals.defaults(self.pipeline) and "latents" not in arguments
-        if in_doubt and generator.get_state().equal(unused):
-            name = type(self.pipeline).__name__
-            raise ValueError(f"seed would be ignored: {name} has to take a `generator`, and draw its noise from it")
-        return output
-
-    def _copied(self, value: Any) -> Any:
-        """Some pipelines write to their arguments, which the next sample needs too."""
-        return map_nested(self._on_device, copy.copy(value) if isinstance(value, list | dict) else value)
-
-    def _on_device(self, value: Any) -> Any:
-        """A request's tensors travel on the host. Lists of numbers, such as sigmas, stay there."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.to(self.device if value.dim() > 1 else value.device, copy=True)
 
 
 def _takes_rgb(pipeline: Any) -> bool:
@@ -223,16 +233,16 @@ def _pictures(output: Any) -> Any:
     return output.frames if hasattr(output, "frames") else output.images
 
 
-def _noise(given: dict[str, Any], samples: int) -> dict[str, Any]:
-    """The arguments that have a row for each sample. `latents` must; the others may go by prompt instead."""
-    found = {}
+def _noise_arguments(given: dict[str, Any], samples: int) -> dict[str, Any]:
+    """Return the noise arguments that have a row for each sample. `latents` must; the others may go by prompt."""
+    by_sample = {}
     for key in ("latents", *_OTHER_NOISE):
         shape = tuple(getattr(given.get(key), "shape", ()))
         if shape[:1] == (samples,):
-            found[key] = given[key]
+            by_sample[key] = given[key]
         elif key == "latents" and key in given:
             raise ValueError(f"latents must be a tensor with a row for each of the {samples} samples, not {shape}")
-    return found
+    return by_sample
 
 
 def _same(value: Any, field: Any) -> bool:

@@ -10,13 +10,18 @@ from rollout.sampling.spec import Conditioning
 
 
 class PromptCache:
+    """A cache of encodings that drops the least recently used beyond `capacity` bytes."""
+
     def __init__(self, capacity: int) -> None:
         self.nbytes = 0
         self._capacity = capacity
         self._entries: OrderedDict[Hashable, Conditioning] = OrderedDict()
 
     def for_request(self, pipeline: Any, encoders: Hashable) -> Cached:
-        """`encoders` identifies whatever adapter the encoders now have, so that no entry is used under another."""
+        """Return the function through which a family encodes one request's prompts and images.
+
+        `encoders` identifies whatever adapter the encoders now have, so that no entry is used under another.
+        """
         own: dict[Hashable, Conditioning] = {}  # one request never encodes a prompt twice, however small the bound
 
         def cached(function: Callable[..., Conditioning], **arguments: Any) -> Conditioning:

@@ -15,8 +15,8 @@ from rollout.request import Request, attention_scale
 from rollout.sampling.schedule import MEDIA_ALONE
 
 
-def refuse(denoisers: Mapping[str, nn.Module]) -> None:
-    """For a loop whose steps the trainer replays one at a time."""
+def refuse_step_caches(denoisers: Mapping[str, nn.Module]) -> None:
+    """Refuse denoisers that have one of diffusers' step caches, as the trainer replays each step alone."""
     for name, denoiser in denoisers.items():
         for _, key, hook in _stateful_hooks(denoiser):
             if getattr(denoiser, "is_cache_enabled", False):
@@ -32,8 +32,8 @@ def refuse(denoisers: Mapping[str, nn.Module]) -> None:
 
 
 @contextlib.contextmanager
-def emptied(components: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Before and after a call. A stock pipeline empties them only if it runs to its end."""
+def step_caches_emptied(components: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Empty the step caches before and after a call. A stock pipeline empties them only if it runs to its end."""
     hooks = [found for component in components.values() for found in _stateful_hooks(component)]
 
     def empty() -> None:
@@ -47,14 +47,11 @@ def emptied(components: Mapping[str, nn.Module]) -> Iterator[None]:
         empty()
 
 
-def _stateful_hooks(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
-    for module in model.modules():
-        if registry := vars(module).get("_diffusers_hook"):
-            yield from ((module, key, hook) for key, hook in registry.hooks.items() if hook._is_stateful)
+def call_defaults(pipeline: Any) -> dict[str, Any]:
+    """Return the default of each argument that the pipeline's call names, or None for one that it requires.
 
-
-def defaults(pipeline: Any) -> dict[str, Any]:
-    """The arguments that it names, with `None` for those that it requires. What `**kwargs` takes, it may drop."""
+    What `**kwargs` takes is left out, as the pipeline may drop it.
+    """
     return {
         name: None if parameter.default is parameter.empty else parameter.default
         for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
@@ -77,7 +74,7 @@ def refuse_scaled_peft_layers(pipeline: Any, request: Request) -> None:
         )
 
 
-def before(request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
+def check_arguments(request: Request, arguments: Mapping[str, Any], adapted: bool) -> None:
     """Refuse what one prompt's `arguments` would leave ignored. `adapted` says whether a pushed adapter applies."""
     if adapted and attention_scale(arguments) != attention_scale(request.inputs):
         raise ValueError('a scale under "per_prompt" or "shared" would be ignored by the adapter; use lora_scale')
@@ -87,15 +84,15 @@ def before(request: Request, arguments: Mapping[str, Any], adapted: bool) -> Non
             raise ValueError(f"steps={request.steps} would be ignored, as {key} has {len(value)}; make them agree")
 
 
-def after(
+def check_output(
     pipeline: Any, arguments: Mapping[str, Any], size: tuple[int | None, int | None], shape: Sequence[int]
 ) -> None:
-    """What only the call shows. `size` is the request's height and width, and `shape` is the media's."""
+    """Refuse media whose `shape` lacks the height and width in `size`, and warn of another number of frames."""
     name = type(pipeline).__name__
-    for edge, asked, made in zip(("height", "width"), size, shape[-3:-1], strict=True):
-        if asked not in (None, made):
+    for edge, asked, actual in zip(("height", "width"), size, shape[-3:-1], strict=True):
+        if asked not in (None, actual):
             raise ValueError(
-                f"{edge}={asked} would be ignored: {name} made {made} of it. Ask for a size that it keeps, "
+                f"{edge}={asked} would be ignored: {name} made {actual} of it. Ask for a size that it keeps, "
                 f"or put {edge} in inputs to take whatever it makes"
             )
     frames = arguments.get("num_frames")
@@ -103,7 +100,13 @@ def after(
         executor.warn(f"{name} made {shape[1]} frames for num_frames={quoted(frames)}")
 
 
+def _stateful_hooks(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    for module in model.modules():
+        if registry := vars(module).get("_diffusers_hook"):
+            yield from ((module, key, hook) for key, hook in registry.hooks.items() if hook._is_stateful)
+
+
 def _has_peft_layers(pipeline: Any) -> bool:
-    """Of a LoRA that was loaded into it and not fused. diffusers scales those."""
+    """Return whether the pipeline has a LoRA that was loaded and not fused. diffusers scales those."""
     modules = (module for component in components_of(pipeline).values() for module in component.modules())
     return any(hasattr(module, "scale_layer") and not module.merged for module in modules)

@@ -19,20 +19,45 @@ from rollout.families import Denoisers
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+NAMES = ("fold", "compile", "cache", "merge")
+_ON_COPIES = frozenset({"fold", "compile"})
+_FOLD_FRACTION = 1 / 2  # of the free memory, for folded weights
+_RECOMPILE_LIMIT = 64  # for one class. Its kinds of block times a few shapes soon pass torch's own limit of 8
+# Where AutoencoderKL's decoder is. A causal one counts through its cached frames, so it would compile over and over.
+_PICTURE_DECODER = "diffusers.models.autoencoders.vae"
+
+
+def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
+    """Return the shortcuts that an engine takes. `True` means all that suit it, and naming another is a ValueError."""
+    asked = config.shortcuts
+    option, suited = "", frozenset(NAMES)
+    if offloaded:
+        option, suited = "offloading", frozenset({"cache"})
+    elif config.backend_options.get("compile"):
+        option, suited = "compile=True", frozenset({"cache", "merge"})
+    if isinstance(asked, bool):
+        return suited if asked else frozenset()
+    if not isinstance(asked, list | tuple | set | frozenset) or not all(name in NAMES for name in asked):
+        raise ValueError(f"shortcuts must be True, False or a list of some of {NAMES}, not {quoted(asked)}")
+    if others := sorted(set(asked) - suited):
+        raise ValueError(f"the shortcut {others[0]!r} cannot go with {option}; only {sorted(suited)} can")
+    return frozenset(asked)
 
 
 class MemoryBudget:
+    """The device's free memory, which may be spent on speed until that makes the device run out."""
+
     def __init__(self, device: torch.device) -> None:
         self.allowed = True
         self.device = device
 
     def share(self, fraction: float) -> Callable[[int], bool]:
-        """Says whether so many bytes are within that fraction of what is free when it is first asked."""
+        """Return a test of whether so many bytes fit in that fraction of what is free when the test is first made."""
         free = functools.cache(self._free)
         return lambda nbytes: self.allowed and nbytes <= fraction * free()
 
-    def or_without(self, work: Callable[[], Result], release: Callable[[], None]) -> Result:
-        """If `work` fills the device it is done again with no spare memory. If that helps, it stays so."""
+    def retry_without(self, work: Callable[[], Result], release: Callable[[], None]) -> Result:
+        """Do `work`. If it fills the device, `release` the spare memory and retry; if that helps, spend no more."""
         try:
             return work()
         except RuntimeError as error:
@@ -53,30 +78,6 @@ class MemoryBudget:
             return psutil.virtual_memory().available
         cached = torch.accelerator.memory_reserved(self.device) - torch.accelerator.memory_allocated(self.device)
         return torch.accelerator.get_memory_info(self.device)[0] + cached
-
-
-NAMES = ("fold", "compile", "cache", "merge")
-_ON_COPIES = frozenset({"fold", "compile"})
-_SHARE = 1 / 2  # of the free memory, for folded weights
-_GRAPHS = 64  # for one class. Its kinds of block times a few shapes soon pass torch's own limit, which is 8
-# Where AutoencoderKL's decoder is. A causal one counts through its cached frames, so it would compile over and over.
-_PICTURE_DECODER = "diffusers.models.autoencoders.vae"
-
-
-def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
-    """The shortcuts that this engine takes. `True` means all that suit it, and naming another is a ValueError."""
-    asked, option, suited = config.shortcuts, "", frozenset(NAMES)
-    if offloaded:
-        option, suited = "offloading", frozenset({"cache"})
-    elif config.backend_options.get("compile"):
-        option, suited = "compile=True", frozenset({"cache", "merge"})
-    if isinstance(asked, bool):
-        return suited if asked else frozenset()
-    if not isinstance(asked, list | tuple | set | frozenset) or not all(name in NAMES for name in asked):
-        raise ValueError(f"shortcuts must be True, False or a list of some of {NAMES}, not {quoted(asked)}")
-    if others := sorted(set(asked) - suited):
-        raise ValueError(f"the shortcut {others[0]!r} cannot go with {option}; only {sorted(suited)} can")
-    return frozenset(asked)
 
 
 class Shortcuts:
@@ -117,7 +118,7 @@ class Shortcuts:
             self.release()
 
     def denoisers(self, plain: Denoisers) -> Denoisers:
-        """The denoisers for the steps outside the window."""
+        """Return the denoisers for the steps outside the window."""
         if not self.on_copies:
             return plain
         if self._quick is None:
@@ -128,7 +129,7 @@ class Shortcuts:
         return self._quick
 
     def for_decoding(self, pipeline: Any) -> Any:
-        """A view of the pipeline with a quicker decoder, unless its owner has hooked, wrapped or compiled that."""
+        """Return a view of the pipeline with a quicker decoder, unless its owner hooked, wrapped or compiled that."""
         vae: Any = getattr(pipeline, "vae", None)
         decoder: Any = getattr(vae, "_modules", {}).get("decoder")
         if not self.on_copies or type(decoder).__module__ != _PICTURE_DECODER or "decode" in vars(vae):
@@ -148,19 +149,21 @@ class Shortcuts:
         self._scratch.forget_modules()  # the pipeline's owner may have hooked or switched something since
         self._at_work = True
         try:
-            return self.spare.or_without(lambda: self._or_uncompiled(work), self.release)
+            return self.spare.retry_without(lambda: self._or_uncompiled(work), self.release)
         finally:
             self._at_work = False
 
     def _new_scratch(self) -> FoldedModel:
-        return FoldedModel(self.spare.share(_SHARE if "fold" in self.names else 0))
+        return FoldedModel(self.spare.share(_FOLD_FRACTION if "fold" in self.names else 0))
 
     def _or_uncompiled(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again uncompiled if the machine has no compiler or the model does not compile."""
         if "compile" not in self.names:
             return work()
         try:
-            with torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, _GRAPHS)):
+            with torch._dynamo.config.patch(
+                recompile_limit=max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
+            ):
                 return work()
         except torch._dynamo.exc.TorchDynamoException as error:
             why = str(error).strip().partition("\n")[0]
@@ -180,5 +183,5 @@ def _compile_blocks(models: Collection[nn.Module], scratch: FoldedModel) -> None
 
 def _compile(copies: Iterable[nn.Module]) -> None:
     """Compile each module that has nobody else's hook inside. Code that was compiled without a hook would skip it."""
-    for module in [one for one in copies if all(map(runs_only_adapters, one.modules()))]:
+    for module in [candidate for candidate in copies if all(map(runs_only_adapters, candidate.modules()))]:
         module.compile()

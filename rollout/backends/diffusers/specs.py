@@ -1,4 +1,4 @@
-"""Checking a request against a model's family, before any work."""
+"""Checking a request against a model's family before any work, to give its sampling spec and starting latents."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from rollout.sampling.spec import SamplingSpec, Start, spread
 
 
 def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> tuple[SamplingSpec, tuple[int, ...]]:
-    """How the request is to be sampled, and the shape of one latent. A back end that is exact has to say so."""
+    """Return how a request is to be sampled, and the shape of one latent. A back end that is exact has to say so."""
     settings = settings_for(family, pipeline, request)
     shape = tuple(family.latent_shape(pipeline, settings))
     _check_size(request, shape, samples)
@@ -31,7 +31,10 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
 
 
 def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
-    """A tail of the parent's length has the parent's steps, even if the window ends sooner than that one did."""
+    """Return how a branch is to be sampled from `start`.
+
+    A tail of the parent's length has the parent's steps, even if the window ends sooner than that one did.
+    """
     if start.family != family.name:
         raise ValueError(f"the rollout is of the family {start.family!r}, and this engine's is {family.name!r}")
     shape = tuple(family.latent_shape(pipeline, start.settings))
@@ -42,6 +45,60 @@ def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, s
     if len(spec.tail) == len(start.tail) > 0 and spec.window[1] <= start.tail[0]:
         return dataclasses.replace(spec, tail=start.tail)
     return spec
+
+
+def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:
+    """Return the family's settings for a request, or raise `ValueError` if it cannot take the request."""
+    family.check_inputs(pipeline, request)
+    return family.settings(pipeline, request)
+
+
+def drawn_latents(
+    family: Family, pipeline: Any, request: Request, settings: Settings, device: torch.device, dtype: torch.dtype
+) -> Tensor | None:
+    """Return the noise that the stock call would draw from the request's generator, if it has one.
+
+    `device` and `dtype` are the denoiser's. The noise is on the host, in the dtype in which it was drawn.
+    """
+    saved = (request.inputs or {}).get("generator")
+    if saved is None:
+        return None
+    rows = request.groups if request.shared_noise else request.size
+    if 4 * rows * math.prod(family.latent_shape(pipeline, settings)) > limits.SAMPLE_BYTES:
+        raise ValueError(
+            f"a generator draws all {rows:,} starting latents at once, which would take more than "
+            f"{limits.SAMPLE_BYTES >> 30} GiB; use seed, or make smaller requests"
+        )
+    restored = saved.restore(device)
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        return noise.draw(restored, (rows, *shape), family.noise_dtype or dtype)
+
+    return family.stock_noise(pipeline, settings, draw).contiguous()
+
+
+def given_latents(
+    family: Family, pipeline: Any, request: Request, settings: Settings, shape: tuple[int, ...]
+) -> Tensor | None:
+    """Return the request's own starting latents, if it has any, in float32 on the host."""
+    latents = family.given_latents(pipeline, request, settings)
+    if latents is None:
+        return None
+    wanted = (request.groups if request.shared_noise else request.size, *shape)
+    if not isinstance(latents, Tensor) or latents.shape != wanted:
+        each = "group, as the noise is shared" if request.shared_noise else "sample"
+        raise ValueError(
+            f"latents must have the shape {wanted}, one for each {each}, not {tuple(getattr(latents, 'shape', ()))}"
+        )
+    return latents.detach().to("cpu", torch.float32).contiguous()
+
+
+def latents_of_group(given: Tensor, request: Request, group: int, members: Sequence[int]) -> dict[int, Tensor]:
+    """Return a group's starting latents in float32, by member. Views would take all the rows to another process."""
+    if request.shared_noise:
+        return {0: given[group].to(torch.float32, copy=True)}
+    first = group * request.group_size
+    return {member: given[first + member].to(torch.float32, copy=True) for member in members}
 
 
 def _ending_early(request: Request, steps: int) -> Request:
@@ -88,56 +145,3 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
                 "it must be a finite number, not negative, and 0 where eta is"
             )
     return dataclasses.replace(spec, drawn_stds=tuple(map(float, spec.stds())))
-
-
-def drawn_latents(
-    family: Family, pipeline: Any, request: Request, settings: Settings, device: torch.device, dtype: torch.dtype
-) -> Tensor | None:
-    """Return the noise that the stock call would draw from the request's generator, if it has one.
-
-    `device` and `dtype` are the denoiser's. The noise is on the host, in the dtype in which it was drawn.
-    """
-    saved = (request.inputs or {}).get("generator")
-    if saved is None:
-        return None
-    rows = request.groups if request.shared_noise else request.size
-    if 4 * rows * math.prod(family.latent_shape(pipeline, settings)) > limits.SAMPLE_BYTES:
-        raise ValueError(
-            f"a generator draws all {rows:,} starting latents at once, which would take more than "
-            f"{limits.SAMPLE_BYTES >> 30} GiB; use seed, or make smaller requests"
-        )
-    restored = saved.restore(device)
-
-    def draw(shape: Sequence[int]) -> Tensor:
-        return noise.draw(restored, (rows, *shape), family.noise_dtype or dtype)
-
-    return family.stock_noise(pipeline, settings, draw).contiguous()
-
-
-def given_latents(
-    family: Family, pipeline: Any, request: Request, settings: Settings, shape: tuple[int, ...]
-) -> Tensor | None:
-    latents = family.given_latents(pipeline, request, settings)
-    if latents is None:
-        return None
-    wanted = (request.groups if request.shared_noise else request.size, *shape)
-    if not isinstance(latents, Tensor) or latents.shape != wanted:
-        each = "group, as the noise is shared" if request.shared_noise else "sample"
-        raise ValueError(
-            f"latents must have the shape {wanted}, one for each {each}, not {tuple(getattr(latents, 'shape', ()))}"
-        )
-    return latents.detach().to("cpu", torch.float32).contiguous()
-
-
-def latents_of_group(given: Tensor, request: Request, group: int, members: Sequence[int]) -> dict[int, Tensor]:
-    """Return a group's starting latents in float32, by member. Views would take all the rows to another process."""
-    if request.shared_noise:
-        return {0: given[group].to(torch.float32, copy=True)}
-    first = group * request.group_size
-    return {member: given[first + member].to(torch.float32, copy=True) for member in members}
-
-
-def settings_for(family: Family, pipeline: Any, request: Request) -> Settings:
-    """A `ValueError` if the family cannot take the request."""
-    family.check_inputs(pipeline, request)
-    return family.settings(pipeline, request)
