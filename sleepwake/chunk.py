@@ -1,7 +1,7 @@
 """The one off-device copy of a run of regions: in shared memory if the model fits, in private memory, or on disk.
 
 Its bytes never change. Tensors point at a private mapping of them, so a write to a tensor reaches no other holder, and
-can be found by comparison.
+can be found by comparison. A twin is another process's file with the same bytes, which can be mapped in place of ours.
 """
 
 import contextlib
@@ -22,39 +22,30 @@ from sleepwake.errors import SleepError
 from sleepwake.regions import Region, View, checksums
 from sleepwake.shared_memory import BLOCK, SharedFile, being_written, offered, room_in
 
+logger = logging.getLogger(__name__)
+
 SHARED_MEMORY = Path("/dev/shm")
 # Large enough to copy at full speed; small enough that the duplicate that exists until a replica finds its twin, and
 # each allocation on the device, stay modest.
 CHUNK_BYTES = 512 << 20
-_LINE = 64
+_CACHE_LINE = 64
 _TWIN_SECONDS = 10.0
 
 BytesOf = Callable[[Region], Iterable[np.ndarray]]
 
 
-def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
-    run: list[Region] = []
-    size = 0
-    for region in regions:
-        if run and size + region.nbytes > CHUNK_BYTES:
-            yield run
-            run, size = [], 0
-        run.append(region)
-        size += region.nbytes
-    if run:
-        yield run
-
-
 class Chunk:
+    """The stored bytes of a run of regions, on the host, on disk or both."""
+
     def __init__(self, regions: Sequence[Region]) -> None:
-        """Lay the regions out. Nothing is copied yet."""
+        """Give each region its place in the chunk. Nothing is copied yet."""
         self.regions = list(regions)
         self.home = regions[0].home
         self.nbytes = 0
         # Kernels are chosen by alignment. CUDA's allocator gives 256 or more; on a CPU, keep whatever a weight had.
-        alignment = 256 if self.home.type == "cuda" else _LINE
+        alignment = 256 if self.home.type == "cuda" else _CACHE_LINE
         for region in regions:
-            skew = region.address % _LINE if self.home.type == "cpu" else 0
+            skew = region.address % _CACHE_LINE if self.home.type == "cpu" else 0
             region.start = self.nbytes + (skew - self.nbytes) % alignment
             self.nbytes = region.start + region.nbytes
         self.digest = ""
@@ -66,7 +57,7 @@ class Chunk:
         self._pinned: torch.Tensor | None = None
         self._shared: SharedFile | None = None
         self._disk: SharedFile | None = None
-        self._written = (0, 0)
+        self._stamp_when_written = (0, 0)
 
     @property
     def on_disk(self) -> bool:
@@ -74,6 +65,7 @@ class Chunk:
 
     @property
     def private(self) -> bool:
+        """Whether it has a host copy that is not in shared memory."""
         return self.host is not None and self._shared is None
 
     @property
@@ -81,7 +73,7 @@ class Chunk:
         return self._pinned is not None
 
     def seems_shared(self) -> bool:
-        """Whether another holder has these bytes in shared memory, judged by a few of them while they are unread."""
+        """Tell whether another holder has these bytes in shared memory. Until they are hashed, a sample decides."""
         paths = offered(SHARED_MEMORY, self.nbytes)
         if self.digest:
             return any(path.name.endswith(self.digest) for path in paths)
@@ -93,11 +85,11 @@ class Chunk:
         return False
 
     def copy_to_host(self, share: bool) -> None:
-        """The regions' tensors are not yet touched."""
+        """Copy the regions' bytes to the host, into shared memory if `share`. No tensor is touched."""
         self._fill(self._laid_out(Region.blocks), share)
 
     def fill(self, bytes_of: BytesOf, folder: Path | None) -> None:
-        """With these bytes and not its regions': on disk alone if there is a `folder`. No tensor is touched."""
+        """Store what `bytes_of` gives for each region, on disk alone if there is a `folder`. No tensor is touched."""
         if folder:
             self._store(folder, None, self._laid_out(bytes_of))
             self._drop_cached_pages()
@@ -105,7 +97,10 @@ class Chunk:
             self._fill(self._laid_out(bytes_of), share=True)
 
     def pinned(self) -> torch.Tensor:
-        """The bytes to upload. Pinning waits until now: it makes a CUDA context, for which a card may be too full."""
+        """Return the pinned bytes to upload.
+
+        Pinning waits until now because it makes a CUDA context, for which a card may be too full.
+        """
         if self._pinned is None:
             assert self._original is not None
             transfer.pin(self._original, self.home)
@@ -113,15 +108,22 @@ class Chunk:
         return self._pinned
 
     def changed(self, regions: Sequence[Region]) -> set[View]:
-        """The views, of these regions of its own, whose tensors no longer have its bytes."""
-        edited = {view for region in regions for view in region.views if view.edited}
-        places = {view: region.place_of(view) for region in regions for view in region.views if view not in edited}
+        """Return the views, among these regions of the chunk, whose tensors no longer have the stored bytes."""
+        edited: set[View] = set()
+        places: dict[View, slice] = {}
+        for region in regions:
+            for view in region.views:
+                if view.edited:
+                    edited.add(view)
+                else:
+                    places[view] = region.place_of(view)
         suspects = self._perhaps_written(places)
         if not suspects:
             return edited
         if self.host is None and self._stamp()[0] != self.nbytes:  # cut short, as reading it back will say
             return edited
-        if unknown := [view for view in suspects if view not in self._checksums]:
+        unknown = [view for view in suspects if view not in self._checksums]
+        if unknown:
             original = self._bytes()
             self._checksums.update(zip(unknown, checksums([original[places[view]] for view in unknown]), strict=True))
         present = checksums([view.present_bytes() for view in suspects])
@@ -134,6 +136,7 @@ class Chunk:
         self.point_at_stored()
 
     def point_at_host(self, regions: Sequence[Region] | None = None) -> None:
+        """Point the tensors of these regions, or of all, at the host copy."""
         assert self.host is not None
         for region in regions or self.regions:
             region.point_into(self.host.untyped_storage())
@@ -141,7 +144,7 @@ class Chunk:
     def write(self, folder: Path) -> None:
         """Make sure that the disk has these bytes. It gets them at most once."""
         if self._disk is not None:
-            if self._stamp() != self._written and self._disk.digest() != self.digest:
+            if self._stamp() != self._stamp_when_written and self._disk.digest() != self.digest:
                 path = self._disk.path
                 self._disk = None
                 raise SleepError(f"{path} has changed since it was written; sleep again to write it anew")
@@ -150,13 +153,13 @@ class Chunk:
         self._store(folder, SharedFile.join(folder, self.digest), [self._original])
 
     def stored(self) -> torch.Tensor:
-        """Its bytes, wherever they are. Those on disk are checked first."""
+        """Return the chunk's bytes, wherever they are. Those on disk are checked first."""
         if self.host is None and self._disk and self._disk.digest() != self.digest:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
         return self._bytes()
 
     def point_at_stored(self) -> None:
-        """Those of its tensors that are not on a device."""
+        """Point the tensors that are not on a device at the host copy, or else at the file on disk."""
         memory = self.host
         if memory is None:
             memory = self._stand_in = self._mapped()
@@ -165,7 +168,7 @@ class Chunk:
                 region.point_into(memory.untyped_storage())
 
     def close(self) -> None:
-        """Let its files go. Tensors keep what they point at."""
+        """Release the chunk's files. Tensors keep what they point at."""
         self.free_host()
         self.forget_disk()
 
@@ -195,7 +198,7 @@ class Chunk:
         self.host = self._original = self._pinned = self._shared = None
 
     def _perhaps_written(self, places: Mapping[View, slice]) -> list[View]:
-        """All but those that lie where they were put, in pages that nothing has written to."""
+        """Return the views that may have been written to: all but those still in place, in unwritten pages."""
         memory = self._stand_in if self.host is None else self.host
         if memory is None:
             return list(places)
@@ -203,25 +206,26 @@ class Chunk:
         placed = {view: at for view, at in places.items() if view.ref.tensor.data_ptr() == base + at.start}
         if not placed:
             return list(places)
-        start, stop = min(at.start for at in placed.values()), max(at.stop for at in placed.values())
+        start = min(at.start for at in placed.values())
+        stop = max(at.stop for at in placed.values())
         written = shared_memory.WrittenPages(base + start, base + stop)
         untouched = {view for view, at in placed.items() if not written.any_between(base + at.start, base + at.stop)}
         return [view for view in places if view not in untouched]
 
     def _store(self, folder: Path, file: SharedFile | None, blocks: Iterable[np.ndarray]) -> None:
-        """`file` is a twin's, which has the bytes already."""
+        """Write the blocks to a file in `folder`, unless `file` is given: a twin, which has the bytes already."""
         try:
             if not file:
                 folder.mkdir(parents=True, exist_ok=True)
-                file = self._written_to(SharedFile.create(folder, self.nbytes), blocks)
+                file = self._write_and_share(SharedFile.create(folder, self.nbytes), blocks)
         except OSError as error:
             raise SleepError(
                 f"cannot write {self.nbytes:,} bytes of weights to the disk at {folder}: {error}"
             ) from None
         self._disk = file
-        self._written = self._stamp()
+        self._stamp_when_written = self._stamp()
 
-    def _written_to(self, file: SharedFile, blocks: Iterable[np.ndarray]) -> SharedFile:
+    def _write_and_share(self, file: SharedFile, blocks: Iterable[np.ndarray]) -> SharedFile:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(file.close)
             shared_memory.write_all(file.descriptor, blocks)
@@ -231,7 +235,7 @@ class Chunk:
         return file
 
     def _laid_out(self, bytes_of: BytesOf) -> Iterator[np.ndarray]:
-        """All its bytes, with zeros between the regions. Once they have ended, it has their digest."""
+        """Yield all the chunk's bytes, with zeros between the regions, and then set its digest."""
         hasher, end = xxhash.xxh3_128(), 0
         for region in self.regions:
             for data in chain([np.zeros(region.start - end, dtype=np.uint8)], bytes_of(region)):
@@ -260,7 +264,10 @@ class Chunk:
         return status.st_size, status.st_mtime_ns
 
     def _read_disk(self) -> Iterator[np.ndarray]:
-        """Through the descriptor, which has the bytes even if a cleaner of temporary files has taken their name."""
+        """Yield the bytes on disk, and raise at the end if they have changed.
+
+        They are read through the descriptor, which works even if a cleaner of temporary files has taken their name.
+        """
         assert self._disk is not None
         hasher, nbytes = xxhash.xxh3_128(), 0
         try:
@@ -276,6 +283,7 @@ class Chunk:
             raise SleepError(f"{self._disk.path} has changed since the weights were written to it")
 
     def _fill(self, blocks: Iterator[np.ndarray], share: bool) -> None:
+        """Make the host copy from these blocks: in a twin if there is one, else shared if allowed and there is room."""
         if share and self._fill_shared(blocks):
             return
         self._fill_private(blocks)
@@ -294,17 +302,21 @@ class Chunk:
             raise SleepError(f"cannot write {self.nbytes:,} bytes of weights to the host's memory: {error}") from None
 
     def _fill_shared(self, blocks: Iterable[np.ndarray]) -> bool:
-        """False if there is no room, and then no block has been read."""
+        """Write the blocks to shared memory. Return False, having read none, if there is no room."""
         if file := _new_shared_file(self.nbytes):
-            self._adopt(self._written_to(file, blocks))
+            self._adopt(self._write_and_share(file, blocks))
         return file is not None
 
-    def _twin(self, patience: float) -> SharedFile | None:
-        """Replicas that sleep together each write a chunk before they find it equal, so the room may be a twin's."""
-        end = time.monotonic() + patience
+    def _twin(self, timeout: float) -> SharedFile | None:
+        """Return a twin, if there is one. While any shared file is being written, wait up to `timeout` seconds.
+
+        Replicas that sleep together each write a chunk before they find it equal, so the room may be a twin's.
+        """
+        deadline = time.monotonic() + timeout
         while True:
-            more_to_come = time.monotonic() < end and being_written(SHARED_MEMORY)
-            if (twin := SharedFile.join(SHARED_MEMORY, self.digest)) or not more_to_come:
+            more_to_come = time.monotonic() < deadline and being_written(SHARED_MEMORY)
+            twin = SharedFile.join(SHARED_MEMORY, self.digest)
+            if twin or not more_to_come:
                 return twin
             time.sleep(0.02)
 
@@ -319,8 +331,48 @@ class Chunk:
         self._original, self.host, self._stand_in = original, host, None
 
 
+def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    """Split the regions, in order, into runs of at most `CHUNK_BYTES`. A larger region is a run by itself."""
+    run: list[Region] = []
+    size = 0
+    for region in regions:
+        if run and size + region.nbytes > CHUNK_BYTES:
+            yield run
+            run, size = [], 0
+        run.append(region)
+        size += region.nbytes
+    if run:
+        yield run
+
+
+def fill_all(chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None], may_share: bool) -> None:
+    """Call `fill(chunk, share)` on each. If another process takes the room meanwhile, what was taken is given back."""
+    share = may_share and bool(chunks) and fit(chunks)
+    for number, chunk in enumerate(chunks):
+        fill(chunk, share)
+        if share and chunk.private:
+            share = False
+            _log_private(sum(other.nbytes for other in chunks[number:]))
+            for earlier in chunks[:number]:
+                earlier.unshare()
+
+
+def fit(chunks: Sequence[Chunk]) -> bool:
+    """Tell whether shared memory has room for the chunks that are not there yet, and log a warning if not."""
+    spare = max(room_in(SHARED_MEMORY).spare, 0)
+    needed = sum(chunk.nbytes for chunk in chunks)
+    if needed > spare:
+        needed = sum(chunk.nbytes for chunk in chunks if not chunk.seems_shared())
+    if needed > spare:
+        _log_private(needed)
+    return needed <= spare
+
+
 def _new_shared_file(nbytes: int) -> SharedFile | None:
-    """None if there is no room. That is asked again afterwards, as others may be taking it at the same moment."""
+    """Create a file in shared memory, or return None if there is no room.
+
+    The room is checked again afterwards, as others may be taking it at the same moment.
+    """
     with contextlib.suppress(OSError):
         if nbytes <= room_in(SHARED_MEMORY).spare:
             file = SharedFile.create(SHARED_MEMORY, nbytes)
@@ -333,30 +385,6 @@ def _new_shared_file(nbytes: int) -> SharedFile | None:
 @torch.inference_mode(False)
 def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
-
-
-logger = logging.getLogger(__name__)
-
-
-def fill_all(chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None], may_share: bool) -> None:
-    """Call `fill(chunk, share)` on each. If another process takes the room meanwhile, what was taken is given back."""
-    share = may_share and bool(chunks) and fit(chunks)
-    for number, one in enumerate(chunks):
-        fill(one, share)
-        if share and one.private:
-            share = False
-            _log_private(sum(other.nbytes for other in chunks[number:]))
-            for earlier in chunks[:number]:
-                earlier.unshare()
-
-
-def fit(chunks: Sequence[Chunk]) -> bool:
-    spare, needed = max(room_in(SHARED_MEMORY).spare, 0), sum(one.nbytes for one in chunks)
-    if needed > spare:
-        needed = sum(one.nbytes for one in chunks if not one.seems_shared())
-    if needed > spare:
-        _log_private(needed)
-    return needed <= spare
 
 
 def _log_private(needed: int) -> None:

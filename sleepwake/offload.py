@@ -22,26 +22,32 @@ _OUR_PACKAGES = ("lora.", "rollout.")  # whose hooks write to no weight
 _never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, which waits for the first call to import Dynamo
 
 
-class _Hook(ModelHook):
-    def __init__(self, device: torch.device, enter: Callable[[], None], cross: Callable[[], None]) -> None:
-        """`cross` is called as control comes from the component's caller, and as it goes back."""
+class _ComponentHook(ModelHook):
+    """The hook on a component, which calls `enter` to load it before each forward pass.
+
+    `note_caller` is called as control comes from the component's caller, and as it goes back.
+    """
+
+    def __init__(self, device: torch.device, enter: Callable[[], None], note_caller: Callable[[], None]) -> None:
         self.execution_device = device
         self._enter = enter
-        self._cross = cross
+        self._note_caller = note_caller
 
     @_never_compiled
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._cross()
+        self._note_caller()
         self._enter()
         return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
 
     @_never_compiled
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        self._cross()
+        self._note_caller()
         return output
 
 
 class _BlockHook(ModelHook):
+    """The hook on a block, which calls `enter` to load it before each forward pass."""
+
     def __init__(self, enter: Callable[[], None]) -> None:
         self._enter = enter
 
@@ -52,7 +58,7 @@ class _BlockHook(ModelHook):
 
 
 class Offloader:
-    """One component at a time; and with `layerwise`, of that one's blocks only the running one and the next."""
+    """Hooks that keep one component on the device, and with `layerwise` only its running block and the next."""
 
     def __init__(self, roots: Mapping[str, nn.Module], layerwise: bool) -> None:
         self._roots = roots
@@ -67,6 +73,7 @@ class Offloader:
         self._has_callers_hooks = False
 
     def offload_group_of(self, members: Sequence[TensorRef]) -> object:
+        """Return the offload group of tensors that share memory: their block, else their component, else `SHARED`."""
         components = {ref.component for ref in members}
         if len(components) > 1:
             return SHARED
@@ -75,7 +82,10 @@ class Offloader:
         return owner or components.pop()
 
     def attach(self, weights: Weights, device: torch.device, update: Callable[[], None]) -> None:
-        """`update` is called before a move that would lose a write. It copies that to the host, or raises."""
+        """Hook every component and block.
+
+        `update` is called before a move that would lose a write. It copies that to the host, or raises.
+        """
 
         def enter(*offload_groups: object, prefetch: object = None) -> Callable[[], None]:
             def run() -> None:
@@ -94,21 +104,23 @@ class Offloader:
             return run
 
         for name, root in self._roots.items():
-            self._hook(root, _Hook(device, enter(name, prefetch=(name, 0)), self._note_caller))
+            self._hook(root, _ComponentHook(device, enter(name, prefetch=(name, 0)), self._note_caller))
             blocks = self._blocks[name]
             for number, block in enumerate(blocks):
                 enter_block = enter(name, (name, number), prefetch=(name, number + 1))
                 self._hook(block, _BlockHook(enter_block))
 
     def eviction_would_lose(self, weights: Weights) -> bool:
+        """Tell whether evicting everything now would lose a write to a tensor."""
         self._note_caller()
         return self._would_lose(weights, ())
 
     @contextlib.contextmanager
     def caller_away(self) -> Iterator[None]:
-        """In here nothing but forward passes reaches the model, even between them."""
+        """Assume, within the block, that nothing but forward passes reaches the model, even between them."""
         self._note_caller()
-        before, self._caller_is_away = self._caller_is_away, True
+        before = self._caller_is_away
+        self._caller_is_away = True
         try:
             yield
         finally:
@@ -120,7 +132,10 @@ class Offloader:
             remove_hook_from_module(self._hooked.pop())
 
     def _would_lose(self, weights: Weights, wanted: Sequence[object]) -> bool:
-        """With a hook of the caller's, their code runs within forward passes too, and may reach any weight."""
+        """Tell whether keeping only the `wanted` groups on the device would lose a write.
+
+        With a hook of the caller's, their code runs within forward passes too, and may reach any weight.
+        """
         return weights.would_lose(wanted, () if self._has_callers_hooks else self._unreached)
 
     def _note_caller(self) -> None:
@@ -140,6 +155,20 @@ class Offloader:
             self._claim(child, owner, blocks)
 
 
+def foreign_offload(root: nn.Module) -> Callable[[], object] | None:
+    """Return a call that evicts this component's weights if accelerate or diffusers offloads them, and else None."""
+    for module in root.modules():
+        hook = module.__dict__.get("_hf_hook")
+        for part in getattr(hook, "hooks", [hook]):
+            if isinstance(part, CpuOffload):
+                return lambda: root.to("cpu")
+            if getattr(part, "offload", False):
+                return lambda: None  # each layer has already put its own away
+        if "group_offloading" in getattr(module.__dict__.get("_diffusers_hook"), "hooks", ()):
+            return lambda: None
+    return None
+
+
 def _has_callers_hook(module: nn.Module) -> bool:
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         function = getattr(hook, "func", hook)  # of a partial
@@ -149,23 +178,9 @@ def _has_callers_hook(module: nn.Module) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost module lists."""
+    """Yield the members of the outermost module lists."""
     for child in dict.fromkeys(module.children()):
         if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
             yield child
         else:
             yield from _blocks(child)
-
-
-def foreign_offload(root: nn.Module) -> Callable[[], object] | None:
-    """If accelerate or diffusers moves this component's weights, how to get them off the device now."""
-    for module in root.modules():
-        hook = module.__dict__.get("_hf_hook")
-        for one in getattr(hook, "hooks", [hook]):
-            if isinstance(one, CpuOffload):
-                return lambda: root.to("cpu")
-            if getattr(one, "offload", False):
-                return lambda: None  # each layer has already put its own away
-        if "group_offloading" in getattr(module.__dict__.get("_diffusers_hook"), "hooks", ()):
-            return lambda: None
-    return None

@@ -17,26 +17,14 @@ import xxhash
 
 from sleepwake.tensors import TensorRef, is_recast
 
-_DOWNLOAD = 4 << 20  # long enough to hide a copy's latency, and short enough for the allocator to reuse its pages
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
-def _raw(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    """The bytes between two addresses in the tensor's storage."""
-    storage = tensor.untyped_storage()
-    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
-
-
-def _edits(ref: TensorRef) -> int:
-    return sum(tensor._version for tensor in (ref.tensor, ref.outer) if not tensor.is_inference())
+_DOWNLOAD_BYTES = 4 << 20  # long enough to hide a copy's latency, and short enough for the allocator to reuse its pages
+_WORD_BYTES = 8
+_MIN_SUMMED_BYTES = 512
 
 
 class View:
+    """One tensor's place and form within a region, as they were when the region was made."""
+
     def __init__(self, ref: TensorRef, region_start: int) -> None:
         tensor = ref.tensor
         self.ref = ref
@@ -55,22 +43,24 @@ class View:
 
     @property
     def dropped(self) -> bool:
+        """Whether it was a parameter or a buffer, and its module no longer holds it."""
         ref = self.ref
         table = ref.module._parameters if ref.weight else ref.module._buffers
         return ref.registered and not any(held is ref.outer for held in table.values())
 
     def present_bytes(self) -> torch.Tensor:
-        """From its first value to its last, wherever it now is."""
+        """Return the tensor's bytes from its first value to its last, wherever it now is."""
         tensor = self.ref.tensor
         if tensor.dtype != self.form[0]:
             tensor = tensor.detach().to(self.form[0])
         return _raw(tensor, tensor.data_ptr(), tensor.data_ptr() + self.nbytes)
 
     def fills(self, region: "Region") -> bool:
-        """Whether its values, in order, are all the region's bytes."""
+        """Tell whether the tensor's values, in order, are all the region's bytes."""
         return self.ref.tensor.is_contiguous() and self.ref.tensor.nbytes == region.nbytes
 
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """Return a new tensor of this form and offset in `storage`."""
         dtype, shape, stride = self.form
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, self.offset, shape, stride)
 
@@ -99,50 +89,58 @@ class Region:
 
     @property
     def kind(self) -> tuple[str, torch.device, bool]:
-        """A chunk holds one kind. Buffers lie apart, so that one that changes leaves the weights' chunks shared."""
+        """The key by which regions are grouped into chunks.
+
+        Buffers lie apart, so that one that changes leaves the weights' chunks shared.
+        """
         return self.views[0].ref.component, self.home, self.weight
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """Its present bytes in order, each once. On the host they are the tensors' own memory."""
+        """Yield the region's present bytes in order, each once. On the host they are the tensors' own memory."""
         done = self.address
         for tensor in sorted((view.ref.tensor for view in self.views), key=torch.Tensor.data_ptr):
             start, stop = _extent(tensor)
             if start > done:
                 yield np.zeros(start - done, dtype=np.uint8)
-            for at in range(max(start, done), stop, _DOWNLOAD):
-                yield _raw(tensor, at, min(at + _DOWNLOAD, stop)).cpu().numpy()
+            for at in range(max(start, done), stop, _DOWNLOAD_BYTES):
+                yield _raw(tensor, at, min(at + _DOWNLOAD_BYTES, stop)).cpu().numpy()
             done = max(done, stop)
 
     def place_of(self, view: View) -> slice:
-        """Where the view's bytes are in the chunk."""
+        """Return where the view's bytes are in the chunk."""
         start = self.start + view.offset * view.form[0].itemsize
         return slice(start, start + view.nbytes)
 
     def write_from(self, memory: torch.Tensor) -> None:
-        """Give its tensors the bytes that it has in `memory`, a whole chunk, where they are and as no edit."""
+        """Copy the region's bytes from `memory`, a whole chunk, into its tensors in place. This counts as no edit."""
         shortest_first = sorted(self.views, key=lambda view: view.nbytes)
-        for view in {view.ref.tensor.data_ptr(): view for view in shortest_first}.values():
+        longest_by_address = {view.ref.tensor.data_ptr(): view for view in shortest_first}
+        for view in longest_by_address.values():
             tensor = view.ref.tensor
             _raw(tensor, *_extent(tensor)).copy_(memory[self.place_of(view)])
 
     def sample(self) -> tuple[int, bytes]:
-        """A few of its present bytes, and their place in the chunk."""
+        """Return a place in the chunk, and a few of the region's present bytes from there."""
         tensor = self.views[0].ref.tensor
         start, stop = _extent(tensor)
         return self.start + start - self.address, _raw(tensor, start, min(stop, start + 4096)).cpu().numpy().tobytes()
 
     def storage_in(self, memory: torch.UntypedStorage, origin: int = 0) -> torch.UntypedStorage:
-        """Its own storage within `memory`, which holds the chunk from byte `origin`. Saving it saves nothing else."""
+        """Return the region's own storage within `memory`, which holds the chunk from byte `origin`.
+
+        Saving a tensor in that storage saves nothing else.
+        """
         return memory[self.start - origin : self.start - origin + self.nbytes]
 
     def point_into(self, memory: torch.UntypedStorage, origin: int = 0) -> None:
+        """Point the region's tensors into `memory`, which holds the chunk from byte `origin`."""
         storage = self.storage_in(memory, origin)
         for view in self.views:
             view.point_at(storage)
 
 
 def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:
-    """In the model's own order, which makes replicas lay their weights out alike."""
+    """Group overlapping tensors into regions, in the model's order, so that replicas lay their weights out alike."""
     refs = list(tensors)
     by_device: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
     for number, ref in enumerate(refs):
@@ -157,8 +155,41 @@ def regions_of(tensors: Iterable[TensorRef]) -> list[Region]:
     return regions
 
 
+def checksums(stretches: Sequence[torch.Tensor]) -> list[int]:
+    """Return a checksum of each flat tensor of bytes, with one download from each device."""
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for number, stretch in enumerate(stretches):
+        by_device[stretch.device].append(number)
+    by_number: dict[int, int] = {}
+    for numbers in by_device.values():
+        together = [stretches[number] for number in numbers]
+        try:
+            values = _device_checksums(together)
+        except torch.OutOfMemoryError:  # sleep is how a full device is emptied, so it must need no room there
+            values = [_device_checksums([stretch.cpu()])[0] for stretch in together]
+        by_number.update(zip(numbers, values, strict=True))
+    return [by_number[number] for number in range(len(stretches))]
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the addresses at which the tensor's values start and stop."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _raw(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """Return the bytes between two addresses in the tensor's storage."""
+    storage = tensor.untyped_storage()
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(storage, start - storage.data_ptr(), (stop - start,), (1,))
+
+
+def _edits(ref: TensorRef) -> int:
+    return sum(tensor._version for tensor in (ref.tensor, ref.outer) if not tensor.is_inference())
+
+
 def _overlapping(extents: Iterable[tuple[int, int, int]]) -> list[list[int]]:
-    """From each tensor's (start, stop, number), the numbers of those that overlap, directly or through others."""
+    """Group the numbers of the (start, stop, number) extents that overlap, directly or through others."""
     groups: list[list[int]] = []
     reach = 0
     for start, stop, number in sorted(extents):
@@ -169,45 +200,25 @@ def _overlapping(extents: Iterable[tuple[int, int, int]]) -> list[list[int]]:
     return groups
 
 
-_WORD = 8
-_LEAST_SUMMED = 512  # bytes
-
-
-def checksums(stretches: Sequence[torch.Tensor]) -> list[int]:
-    """One for each row of bytes, with one download from each device."""
-    by_device: dict[torch.device, list[int]] = defaultdict(list)
-    for number, stretch in enumerate(stretches):
-        by_device[stretch.device].append(number)
-    found: dict[int, int] = {}
-    for numbers in by_device.values():
-        together = [stretches[number] for number in numbers]
-        try:
-            values = _on_one_device(together)
-        except torch.OutOfMemoryError:  # sleep is how a full device is emptied, so it must need no room there
-            values = [_on_one_device([stretch.cpu()])[0] for stretch in together]
-        found.update(zip(numbers, values, strict=True))
-    return [found[number] for number in range(len(stretches))]
-
-
-def _on_one_device(stretches: Sequence[torch.Tensor]) -> list[int]:
+def _device_checksums(stretches: Sequence[torch.Tensor]) -> list[int]:
     sums = [_sums(stretch) for stretch in stretches]
     downloaded = torch.cat([part for parts in sums for part in parts]).cpu()
     lengths = [sum(map(len, parts)) for parts in sums]
-    return [xxhash.xxh3_64_intdigest(one.numpy().data) for one in downloaded.split(lengths)]
+    return [xxhash.xxh3_64_intdigest(own_sums.numpy().data) for own_sums in downloaded.split(lengths)]
 
 
 def _sums(stretch: torch.Tensor) -> list[torch.Tensor]:
-    """The sums of the rows and of the columns of a square of 64-bit words, and the bytes left over.
+    """Return the sums of the rows and of the columns of a square of 64-bit words, and the bytes left over.
 
     Sums of integers are exact in any order. With both kinds, values that only change places show too.
     """
-    if len(stretch) < _LEAST_SUMMED:
+    if len(stretch) < _MIN_SUMMED_BYTES:
         return [stretch]
-    words = len(stretch) // _WORD
+    words = len(stretch) // _WORD_BYTES
     width = math.isqrt(words) | 1  # odd, so that it is out of step with the weight's own rows
-    end = words // width * width * _WORD
+    end = words // width * width * _WORD_BYTES
     body = stretch[:end]
-    if body.data_ptr() % _WORD or body.storage_offset() % _WORD:
+    if body.data_ptr() % _WORD_BYTES or body.storage_offset() % _WORD_BYTES:
         body = body.clone()
     square = body.view(torch.int64).view(-1, width)
     return [square.sum(0).view(torch.uint8), square.sum(1).view(torch.uint8), stretch[end:]]

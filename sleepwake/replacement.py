@@ -2,7 +2,7 @@
 
 The old chunks are never written to, as other replicas map them, and on CUDA map them shared.
 
-    made (the new chunks are whole; the model has not changed) -> committed, or discarded
+    made (the new chunks are complete; the model has not changed) -> committed, or discarded
 """
 
 import copy
@@ -28,9 +28,10 @@ _WASTE = 16  # a chunk is built anew once this part of it is outdated, or if it 
 
 
 class Replacement:
-    """The chunks go to `folder` if there is one, and otherwise to the host. No device memory is taken.
+    """New chunks that hold new values for the `targets`, ready to be swapped in. No device memory is taken.
 
-    `values` is called once for each target, in about the model's order, from up to `threads` threads.
+    The chunks go to `folder` if there is one, and otherwise to the host. `values` is called once for each target, in
+    about the model's order, from up to `threads` threads.
     """
 
     def __init__(
@@ -46,11 +47,11 @@ class Replacement:
         self._targets = {id(tensor) for tensor in targets if tensor.numel()}
         if self._targets - {id(ref.tensor) for ref in present}:
             raise SleepError("some of these weights are not this sleeper's to replace")
-        self._homes = {region: chunk for chunk in weights.chunks for region in chunk.regions}
+        self._old_chunks = {region: chunk for chunk in weights.chunks for region in chunk.regions}
         copied = {id(view.ref.tensor) for view in weights.views()}
         uncopied = regions_of(ref for ref in present if id(ref.tensor) not in copied)
-        changed = [region for region in (*self._homes, *uncopied) if self._targets_in(region)]
-        weights.settle([region for region in changed if region not in self._homes], {})
+        changed = [region for region in (*self._old_chunks, *uncopied) if self._targets_in(region)]
+        weights.settle([region for region in changed if region not in self._old_chunks], {})
 
         # In the model's order, so that replicas lay them out alike whatever they have been through.
         places = {id(ref.tensor): place for place, ref in enumerate(present)}
@@ -68,7 +69,8 @@ class Replacement:
             self.discard()
             raise
         del self._values  # which may hold an update's bytes
-        if private := sum(chunk.nbytes for chunk in self.chunks if chunk.private):
+        private = sum(chunk.nbytes for chunk in self.chunks if chunk.private)
+        if private:
             logger.warning(
                 "%s has no room for %.0f MiB of new weights beside the old, so this process keeps a copy of its own",
                 *(chunks.SHARED_MEMORY, private / 2**20),
@@ -93,17 +95,19 @@ class Replacement:
         if len(targets) == 1 and targets[0].fills(region):
             return self._values(targets[0].ref.tensor)
         memory = self._old_bytes(self._originals[region], stored)
-        return [(self._overwritten(memory.clone(), targets) if targets else memory).numpy()]
+        if targets:
+            memory = self._overwritten(memory.clone(), targets)
+        return [memory.numpy()]
 
     def _old_bytes(self, region: Region, stored: dict[Chunk, torch.Tensor]) -> torch.Tensor:
-        if home := self._homes.get(region):
-            if home not in stored:
-                stored[home] = home.stored()
-            return stored[home][region.start : region.start + region.nbytes]
+        if chunk := self._old_chunks.get(region):
+            if chunk not in stored:
+                stored[chunk] = chunk.stored()
+            return stored[chunk][region.start : region.start + region.nbytes]
         return torch.from_numpy(np.concatenate(list(region.blocks())))
 
     def _overwritten(self, memory: torch.Tensor, targets: Sequence[View]) -> torch.Tensor:
-        """For weights that are strided, or share their memory with others."""
+        """Write the targets' new values into `memory`, for weights that are strided or share memory with others."""
         for view in targets:
             dtype, shape, _ = view.form
             data = np.concatenate(list(self._values(view.ref.tensor)))
@@ -116,17 +120,18 @@ class Replacement:
 
 
 def at_risk(regions: Iterable[Region], targets: Iterable[torch.Tensor]) -> set[Region]:
-    """Those in which a replacement could lose a write. On a device it writes only to the regions of its targets."""
-    target_ids, found = set(map(id, targets)), set()
+    """Return the regions in which a replacement could lose a write. On a device it writes only to its targets'."""
+    target_ids = set(map(id, targets))
+    risky = set()
     for region in regions:
         replaced = [id(view.ref.tensor) in target_ids for view in region.views]
         if region.views[0].ref.tensor.is_cpu or (any(replaced) and not all(replaced)):
-            found.add(region)
-    return found
+            risky.add(region)
+    return risky
 
 
 def _carried_along(old: Sequence[Chunk], changed: set[Region]) -> Iterator[Region]:
-    """Unchanged regions that move too, so that neither outdated bytes nor small chunks pile up."""
+    """Yield the unchanged regions that move too, so that neither outdated bytes nor small chunks pile up."""
     kinds = {region.kind for region in changed}
     for chunk in old:
         staying = [region for region in chunk.regions if region not in changed]

@@ -1,14 +1,4 @@
-"""Files that processes share by content, their mappings, and how much room there is for them.
-
-Ray's object store is one sparse file there. The file system counts its unwritten pages as free, and if they are taken,
-the next process to write to the store dies of SIGBUS.
-
-Each holder keeps a shared lock, which the kernel drops if it dies. Whoever can get the exclusive lock is the last.
-Where there are no locks, as on some Lustre and NFS mounts, a file has no name: it is neither shared nor left behind.
-
-Python's own `mmap` keeps a descriptor open for each mapping, and a large model has hundreds. Some builds of Python also
-lack `os.memfd_create`.
-"""
+"""Files that processes share by content, their mappings, and how much room there is for them."""
 
 import contextlib
 import ctypes
@@ -25,12 +15,21 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+BLOCK = 256 << 10  # stays in a core's cache while it is read, hashed and written
 _PROCESSES = Path("/proc")
-_MOST_MARGIN = 1 << 30
+_PAGE_MAP = "/proc/self/pagemap"
+_MAX_MARGIN = 1 << 30
+
+# Python's own `mmap` keeps a descriptor open for each mapping, and a large model has hundreds. Some builds of Python
+# also lack `os.memfd_create`.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Room(NamedTuple):
-    """In bytes."""
+    """The space in a file system, in bytes."""
 
     size: int
     free: int  # as the file system says
@@ -39,10 +38,15 @@ class Room(NamedTuple):
     @property
     def spare(self) -> int:
         """What weights may take; negative if too much is gone already. NCCL and data loaders are left a margin."""
-        return self.free - self.promised - min(self.size // 20, _MOST_MARGIN)
+        return self.free - self.promised - min(self.size // 20, _MAX_MARGIN)
 
 
 def room_in(folder: Path) -> Room:
+    """Return the room in the folder's file system, or none if it cannot be read.
+
+    Ray's object store is one sparse file in /dev/shm. The file system counts its unwritten pages as free, and if they
+    are taken, the next process to write to the store dies of SIGBUS.
+    """
     try:
         system, device = os.statvfs(folder), folder.stat().st_dev
     except OSError:
@@ -54,7 +58,7 @@ def room_in(folder: Path) -> Room:
 
 
 def _object_stores() -> Iterator[os.stat_result]:
-    """Ray deletes the file's name at once, so it is found through the process that has it open."""
+    """Yield the status of each Ray object store's file. Ray unlinks it at once, so it is found through its process."""
     for process in _PROCESSES.glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it has ended, or is another user's
             if (process / "comm").read_bytes() == b"raylet\n":
@@ -64,14 +68,14 @@ def _object_stores() -> Iterator[os.stat_result]:
                             yield descriptor.stat()
 
 
-BLOCK = 256 << 10  # stays in a core's cache while it is read, hashed and written
-
-
-def _prefix() -> str:
-    return f"lorasync-weights-1-{os.getuid()}-"  # 1 is the format: raw bytes, named by their xxh3_128 hash
-
-
 class SharedFile:
+    """An open file, named by its contents, that the last process to hold it deletes.
+
+    Each holder keeps a shared lock, which the kernel drops if it dies. Whoever can get the exclusive lock is the last.
+    Where there are no locks, as on some Lustre and NFS mounts, a file has no name: it is neither shared nor left
+    behind.
+    """
+
     def __init__(self, descriptor: int, path: Path) -> None:
         self.descriptor = descriptor
         self._paths = [path]
@@ -83,9 +87,10 @@ class SharedFile:
 
     @classmethod
     def create(cls, folder: Path, nbytes: int) -> "SharedFile":
-        """With its space reserved, so that a full disk is an error now and not a SIGBUS later."""
-        while not (file := cls._open(folder / f"{_prefix()}new-{uuid.uuid4().hex}", os.O_CREAT | os.O_EXCL)):
-            pass  # another process's sweep took it before we had the lock
+        """Create a file with its space reserved, so that a full disk is an error now and not a SIGBUS later."""
+        file = None
+        while file is None:  # another process's sweep may take it before we have the lock
+            file = cls._open(folder / f"{_prefix()}new-{uuid.uuid4().hex}", os.O_CREAT | os.O_EXCL)
         try:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.descriptor, 0, nbytes)
@@ -98,7 +103,7 @@ class SharedFile:
 
     @classmethod
     def join(cls, folder: Path, digest: str) -> "SharedFile | None":
-        """Another holder's file, if there is one and it really has these contents."""
+        """Open another holder's file, if there is one and it really has these contents."""
         try:
             file = cls._open(folder / f"{_prefix()}{digest}", 0)
         except OSError:
@@ -120,14 +125,14 @@ class SharedFile:
                 return cls(descriptor, path)
             os.close(descriptor)
             raise
-        if _names(path, descriptor):
+        if _is_name_of(path, descriptor):
             return cls(descriptor, path)
         os.close(descriptor)
         return None
 
     def share(self, digest: str) -> "SharedFile":
         """Offer this file to others, or give it up for the equal one that they already hold."""
-        if not _names(self.path, self.descriptor):
+        if not _is_name_of(self.path, self.descriptor):
             return self
         path = self.path.with_name(f"{_prefix()}{digest}")
         try:
@@ -142,7 +147,7 @@ class SharedFile:
         return self
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """Its bytes in order. Each block is overwritten by the next."""
+        """Yield the file's bytes in order. Each block is overwritten by the next."""
         buffer, at = np.empty(BLOCK, dtype=np.uint8), 0
         while count := os.preadv(self.descriptor, [buffer.data], at):
             yield buffer[:count]
@@ -156,16 +161,17 @@ class SharedFile:
 
 
 def offered(folder: Path, nbytes: int) -> list[Path]:
-    """The files of this size that are there now."""
-    found = []
+    """Return the shared files of this size that are in the folder now."""
+    paths = []
     for path in folder.glob(f"{_prefix()}*"):
         with contextlib.suppress(OSError):
             if path.stat().st_size == nbytes:
-                found.append(path)
-    return found
+                paths.append(path)
+    return paths
 
 
 def being_written(folder: Path) -> bool:
+    """Tell whether any process is still writing a shared file in the folder."""
     return any(folder.glob(f"{_prefix()}new-*"))
 
 
@@ -176,14 +182,21 @@ def sweep(folder: Path) -> None:
             _release(os.open(path, os.O_RDWR | os.O_NOFOLLOW), [path], os.getpid())
 
 
+def _prefix() -> str:
+    return f"lorasync-weights-1-{os.getuid()}-"  # 1 is the format: raw bytes, named by their xxh3_128 hash
+
+
 def _allow_more_files(descriptor: int) -> None:
-    """Each 512 MiB of weights holds one or two open, and the usual soft limit is 1,024. It is raised only when near."""
+    """Raise the soft limit on open files when it is near.
+
+    Each 512 MiB of weights holds one or two open, and the usual limit is 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor > soft * 3 // 4:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))
 
 
-def _names(path: Path, descriptor: int) -> bool:
+def _is_name_of(path: Path, descriptor: int) -> bool:
     try:
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     except FileNotFoundError:
@@ -191,24 +204,18 @@ def _names(path: Path, descriptor: int) -> bool:
 
 
 def _release(descriptor: int, paths: list[Path], owner: int) -> None:
+    """Close the descriptor, and delete the file if no other process holds it."""
     if os.getpid() == owner:  # a forked child shares its parent's lock, and must leave it be
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _names(paths[0], descriptor):
+            if _is_name_of(paths[0], descriptor):
                 paths[0].unlink()
     os.close(descriptor)
 
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_PAGE_MAP = "/proc/self/pagemap"
-
-
 def memory_file() -> int:
-    """The descriptor of an empty file that has no name, and takes no room in /dev/shm."""
+    """Return the descriptor of a new, empty file that has no name and takes no room in /dev/shm."""
     return _checked(_libc.memfd_create(b"lorasync-weights", 1))  # 1: closed on exec
 
 
@@ -219,7 +226,7 @@ def write_all(descriptor: int, blocks: Iterable[np.ndarray]) -> None:
 
 
 def mapped(descriptor: int, nbytes: int, *, shared: bool = False) -> np.ndarray:
-    """A file's bytes, which outlive the descriptor. Unless they are `shared`, a write to them reaches nobody else."""
+    """Map a file's bytes, which outlive the descriptor. Unless they are `shared`, a write reaches nobody else."""
     flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
     address = _checked(_libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0))
     memory = (ctypes.c_uint8 * nbytes).from_address(address)

@@ -22,9 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 class Sleeper:
-    """Puts a module, or a pipeline of them, to sleep. Wake returns each tensor to where it was, or to `device`.
+    """A model's weights, which it can put to sleep on the host or on disk, and wake again.
 
-    `offload` is "none", "model" or "layerwise". Level 2 writes under `directory`, by default the temporary one.
+    `model` is a module, or a pipeline or a mapping of them. Wake returns each tensor to where it was. If `device` is
+    given, parameters and buffers that were on the host go there instead.
+
+    `offload` says how much is on the device while awake: everything ("none"), one component at a time ("model"), or of
+    that component's blocks only the running one and the next ("layerwise"). Level 2 writes under `directory`, by
+    default the temporary one.
+
     `keep_trainable` is for a trainer's model: PEFT's adapters and whatever requires grad stay on the device, and are
     free to change. If the model is still on the host, they go to `device` now, and the rest starts asleep.
     """
@@ -74,16 +80,16 @@ class Sleeper:
 
     @property
     def asleep(self) -> bool:
-        """True from when `sleep` moves the weights until a successful `wake`."""
+        """Whether the weights are asleep: from when `sleep` moves them until a successful `wake`."""
         return self._level > 0
 
     @property
     def level(self) -> int:
-        """0 when awake, 1 when the weights sleep on the host, and 2 when they sleep on disk."""
+        """The sleep level: 0 when awake, 1 when the weights sleep on the host, and 2 when they sleep on disk."""
         return self._level
 
     def sleep(self, level: int = 1) -> dict[str, int]:
-        """Free the weights' device memory, and at level 2 their host memory. Asleep at level 1, it can go deeper.
+        """Free the weights' device memory, and at `level` 2 their host memory. Asleep at level 1, it can go deeper.
 
         Returns the bytes freed on the "device" and on the "host". Raises `SleepError` if a base weight has changed
         since it was copied to the host, or if level 2 cannot write the weights.
@@ -112,13 +118,13 @@ class Sleeper:
         }
         try:
             self._go_down(level, foreign.values())
-        except BaseException:  # weights have begun to move, so the only whole state is the new one
+        except BaseException:  # weights have begun to move, so the only consistent state is the new one
             self._go_down(level, foreign.values())
             raise
         return freed
 
     def wake(self) -> None:
-        """Bring everything back, or raise and stay asleep."""
+        """Bring the weights back, or raise and stay asleep."""
         if not self._level:
             return
         if self._weights.disturbed(set(self._weights.regions())):
@@ -126,7 +132,7 @@ class Sleeper:
         self._come_up(0)
 
     def evict(self) -> None:
-        """Under an offload strategy, take whatever is on the device off it now."""
+        """Take whatever an offload strategy has on the device off it now. With no strategy, do nothing."""
         if self._offloader is not None:
             if self._offloader.eviction_would_lose(self._weights):
                 self._update()
@@ -141,7 +147,7 @@ class Sleeper:
             self._weights.evict_all()
 
     def memory(self) -> dict[str, int]:
-        """Bytes of weights on the "device" (never the CPU), on the "host" and on "disk"."""
+        """Return the bytes of weights on the "device" (never the CPU), on the "host" and on "disk"."""
         chunks = self._weights.chunks
         memory = {
             "device": 0,
@@ -173,7 +179,10 @@ class Sleeper:
         self._weights.close()
 
     def _go_down(self, level: int, foreign: Collection[Callable[[], object]] = ()) -> None:
-        """`foreign` evicts what other libraries offload. It can be repeated, and `wake` undoes any part of it."""
+        """Move the weights to this sleep level. It can be repeated, and `wake` undoes any part of it.
+
+        The calls in `foreign` evict what other libraries offload.
+        """
         self._level = level
         for evict in foreign:
             evict()
@@ -189,6 +198,7 @@ class Sleeper:
         transfer.return_device_memory(devices)
 
     def _come_up(self, level: int) -> None:
+        """Bring the weights up to this level, or raise and go back to the present one."""
         before = self._level
         try:
             self._weights.restore_host()
@@ -206,7 +216,7 @@ class Sleeper:
         self._weights.update(self._tensors())
 
     def _tensors(self) -> list[tensors.TensorRef]:
-        """Those of every component that no other library offloads, less what is being trained."""
+        """Return the tensors of every component that no other library offloads, less what is being trained."""
         kept = set(map(id, self._trainable()))
         refs: list[tensors.TensorRef] = []
         for name, root in tensors.components_of(self._model).items():
@@ -224,14 +234,17 @@ class Sleeper:
             raise ValueError("every parameter of this model requires grad, so with keep_trainable=True none can sleep")
 
     def _bring_trainable(self) -> None:
-        """PEFT puts an adapter that is added during sleep where the base weights then are."""
+        """Move the trainable parameters to the device.
+
+        PEFT puts an adapter that is added during sleep where the base weights then are.
+        """
         if home := self._home or next(iter(self._weights.devices), None):
             tensors.bring(self._trainable(), home)
 
 
 @contextlib.contextmanager
 def computing(sleeper: Sleeper) -> Iterator[None]:
-    """For a run of forward passes between which nobody writes to a parameter. It ends with an eviction.
+    """Wrap a run of forward passes between which nobody writes to a parameter, and evict at its end.
 
     Offloading then looks for writes to each weight once, on the host, and need not wait for the device to check it.
     """
@@ -243,14 +256,15 @@ def computing(sleeper: Sleeper) -> Iterator[None]:
 
 
 def back_to_host(sleeper: Sleeper) -> None:
-    """From level 2 to level 1 without touching the device, to undo a deeper sleep."""
+    """Go from level 2 to level 1 without touching the device, to undo a deeper sleep."""
     if sleeper.level == 2:
         sleeper._come_up(1)
 
 
 def prepare_replacement(sleeper: Sleeper, targets: Iterable[torch.Tensor], values: Values, threads: int) -> Replacement:
-    """New values for these weights, ready to be committed at the present level. The model does not change."""
-    present, targets = sleeper._tensors(), list(targets)
+    """Build new values for these weights, ready to be committed at the present level. The model does not change."""
+    present = sleeper._tensors()
+    targets = list(targets)
     if sleeper._weights.disturbed(at_risk(sleeper._weights.regions(), targets)):
         sleeper._weights.update(present)
     folder = sleeper._directory if sleeper.level == 2 else None
@@ -258,9 +272,10 @@ def prepare_replacement(sleeper: Sleeper, targets: Iterable[torch.Tensor], value
 
 
 def commit_replacement(sleeper: Sleeper, replacement: Replacement) -> None:
-    """The new values stand. Weights on a device take them in place; if that fails, the sleeper is left at level 1."""
+    """Swap the new values in. Weights on a device take them in place; if that fails, the sleeper is left at level 1."""
     sleeper.evict()
-    new, replacement.chunks = replacement.chunks, []
+    new = replacement.chunks
+    replacement.chunks = []
     sleeper._weights.swap(replacement.moving, new)
     for root in tensors.components_of(sleeper._model).values():
         tensors.clear_caches(root)
@@ -277,4 +292,5 @@ def commit_replacement(sleeper: Sleeper, replacement: Replacement) -> None:
 
 
 def host_copy_of(sleeper: Sleeper) -> list[Chunk]:
+    """Return the chunks that hold the sleeper's off-device copy of the weights."""
     return list(sleeper._weights.chunks)

@@ -26,16 +26,18 @@ class TensorRef(NamedTuple):
 
 
 def components_of(model: Any) -> dict[str, nn.Module]:
+    """Return a pipeline's or a mapping's modules by name. A lone module has the name ""."""
     if isinstance(model, nn.Module):
         return {"": model}
     members = model if isinstance(model, Mapping) else getattr(model, "__dict__", {})
-    found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
-    if not found:
+    components = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
+    if not components:
         raise TypeError(f"expected an nn.Module or a pipeline of them, got {type(model).__name__}")
-    return found
+    return components
 
 
 def tensors_in(component: str, root: nn.Module) -> Iterator[TensorRef]:
+    """Yield every plain tensor under `root`: parameters, buffers, and those in other attributes."""
     for path, module in root.named_modules(prefix=component):
         attributes = {name: value for name, value in vars(module).items() if name not in _PASSED_OVER}
         for table in (module._parameters, module._buffers, attributes):
@@ -47,7 +49,7 @@ def tensors_in(component: str, root: nn.Module) -> Iterator[TensorRef]:
 
 
 def _in_table(table: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """Each plain tensor's name, the tensor that the table holds it in, and itself."""
+    """Yield each plain tensor's name, the tensor that the table holds it in, and itself."""
     for name, value in table.items():
         for suffix, outer in _held(value, 3):
             for inner, tensor in _plain(outer):
@@ -55,6 +57,7 @@ def _in_table(table: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor, tor
 
 
 def _held(value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors in `value`, through `depth` levels of containers, each with the suffix of its name."""
     if isinstance(value, torch.Tensor):
         yield "", value
     elif depth and isinstance(value, list | tuple | dict):
@@ -62,9 +65,8 @@ def _held(value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
         for key, item in items:
             for suffix, tensor in _held(item, depth - 1):
                 yield f"[{key}]{suffix}", tensor
-    elif (
-        depth and type(value).__dictoffset__ and not isinstance(value, _NOT_HELPERS)
-    ):  # such as Z-Image's rotary tables
+    elif depth and type(value).__dictoffset__ and not isinstance(value, _NOT_HELPERS):
+        # A helper object, such as Z-Image's rotary tables.
         for name, item in vars(value).items():
             for suffix, tensor in _held(item, depth - 1):
                 yield f".{name}{suffix}", tensor
@@ -82,13 +84,16 @@ def _plain(tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def is_recast(module: nn.Module) -> bool:
-    """diffusers' layerwise casting gives the layer's weights new storage on every forward pass."""
+    """Tell whether diffusers' layerwise casting gives the layer's weights new storage on every forward pass."""
     registry = module.__dict__.get("_diffusers_hook")
     return registry is not None and "layerwise_casting" in registry.hooks
 
 
 def clear_caches(root: nn.Module) -> None:
-    """Rotary embeddings memoise device tensors on their class, where no walk of the model finds them."""
+    """Clear the `lru_cache`s on the classes of the model's modules.
+
+    Rotary embeddings memoise device tensors on their class, where no walk of the model finds them.
+    """
     classes: set[type] = {type(module) for module in root.modules()}
     for cls in classes:
         for cache in _memoised(cls):
@@ -97,33 +102,36 @@ def clear_caches(root: nn.Module) -> None:
 
 @functools.cache
 def _memoised(cls: type) -> list[Any]:
-    found = []
+    caches = []
     for member in vars(cls).values():
         cells = getattr(member, "__closure__", None) or ()  # diffusers wraps its caches in a plain function
         for candidate in (member, *(cell.cell_contents for cell in cells)):
             if isinstance(candidate, functools._lru_cache_wrapper):
-                found.append(candidate)
-    return found
+                caches.append(candidate)
+    return caches
 
 
 def trainable_in(roots: Mapping[str, nn.Module]) -> list[nn.Parameter]:
-    """What requires grad, and all of PEFT's adapters: a frozen one may be an average, or be switched off for now."""
-    found = []
+    """Return the parameters that require grad, and those of all PEFT's adapters.
+
+    A frozen adapter may be an average, or be switched off for now.
+    """
+    trainable = []
     for root in roots.values():
         for module in root.modules():
             if hasattr(module, "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules:
                 raise ValueError(
                     "FSDP holds this model's shards itself, so sleep cannot free them; give FSDP its own CPU offload"
                 )
-            found += [one for one in module._parameters.values() if one is not None and one.requires_grad]
+            trainable += [own for own in module._parameters.values() if own is not None and own.requires_grad]
             for name in getattr(type(module), "adapter_layer_names", ()):
                 if name in module._modules:
-                    found += module.get_submodule(name).parameters()
-    return found
+                    trainable += module.get_submodule(name).parameters()
+    return trainable
 
 
 def bring(parameters: list[nn.Parameter], device: torch.device) -> None:
-    """Those that are on the host go to the device, with their gradients, and stay the same objects."""
+    """Move the parameters that are on the host to the device, with their gradients. They stay the same objects."""
     for parameter in parameters:
         if parameter.is_cpu and device.type != "cpu":
             moved = parameter.data.to(device)

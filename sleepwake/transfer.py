@@ -12,8 +12,9 @@ import torch
 
 
 def indexed(device: torch.device | str) -> torch.device:
-    """`device` as its tensors will report it. The accelerator is not touched, as that could make a context on it."""
-    device, accelerator = torch.device(device), torch.accelerator.current_accelerator(check_available=True)
+    """Return `device` as its tensors will report it. The accelerator is not touched, as that could make a context."""
+    device = torch.device(device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count():
         index = torch.accelerator.current_device_index() if device.index is None else device.index
         return torch.device(device.type, index)
@@ -21,12 +22,12 @@ def indexed(device: torch.device | str) -> torch.device:
 
 
 def in_use(device: torch.device) -> bool:
-    """Whether torch holds memory there. Until then, even to ask for its stream could make a context."""
+    """Tell whether torch holds memory on the device. Until then, even to ask for its stream could make a context."""
     return device.type != "cpu" and torch.accelerator.memory_reserved(device) > 0
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Makes it the thread's device for a while, as every call on an accelerator here must.
+    """Make it the thread's device within the block, as every call on an accelerator here must.
 
     On CUDA, events and `synchronize` end by setting the old device, and other calls act on that one whichever they are
     about. Either makes a context there. This way back to it makes none.
@@ -35,11 +36,12 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 
 def pins(device: torch.device) -> bool:
+    """Tell whether host memory can be pinned for this kind of device."""
     return hasattr(getattr(torch, device.type, None), "cudart")
 
 
 def pin(array: np.ndarray, device: torch.device) -> None:
-    """Register our own pages, as torch's pinned allocator rounds sizes up to a power of two and cannot share."""
+    """Pin the array's own pages, as torch's pinned allocator rounds sizes up to a power of two and cannot share."""
     if not pins(device):
         return
     with _current(device):
@@ -92,6 +94,7 @@ class Upload:
 
 
 def _land(device: torch.device, memory: list[torch.Tensor], sources: object) -> None:
+    """Make the compute stream wait for an upload. `sources` is passed only to keep them alive until then."""
     with _current(device):
         torch.accelerator.current_stream(device).wait_stream(_side_stream(device))
     memory.clear()
@@ -105,7 +108,7 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 
 def return_device_memory(devices: Iterable[torch.device]) -> None:
-    """Torch keeps freed blocks for itself; another process can have them only after this."""
+    """Release the freed blocks that torch keeps for itself, so that another process can have them."""
     for device in filter(in_use, devices):
         with _current(device):
             if device.type == "cuda":
@@ -114,6 +117,6 @@ def return_device_memory(devices: Iterable[torch.device]) -> None:
 
 
 def return_host_memory() -> None:
-    """glibc does the same with freed host memory."""
+    """Release the freed host memory that glibc keeps for itself."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -28,7 +28,7 @@ class Slab(NamedTuple):
         return self.chunk.pinned()[first.start : last.start + last.nbytes]
 
     def point_at(self, memory: torch.Tensor) -> None:
-        """`memory` is a copy of `host_bytes()`."""
+        """Point the regions' tensors into `memory`, a copy of `host_bytes()`."""
         origin = self.regions[0].start
         for region in self.regions:
             region.point_into(memory.untyped_storage(), origin)
@@ -38,9 +38,10 @@ class Slab(NamedTuple):
 
 
 class Weights:
-    """`device`, if given, is the home of parameters and buffers that are found on the host.
+    """The host copy of a model's tensors, in chunks, and which of them are loaded on a device.
 
-    `offload_group_of` names a region's offload group: the regions that are loaded and evicted together.
+    `device`, if given, is the home of parameters and buffers that are found on the host. `offload_group_of` names a
+    region's offload group: the regions that are loaded and evicted together.
     """
 
     def __init__(self, device: torch.device | None, offload_group_of: Callable[[Sequence[TensorRef]], object]) -> None:
@@ -107,7 +108,7 @@ class Weights:
             region.offload_group = self._offload_group_of(members)
 
     def swap(self, leaving: Collection[Region], new: Sequence[Chunk]) -> None:
-        """`new` holds those regions' tensors from now on. Any that are on a device keep the values that they have."""
+        """Replace the `leaving` regions with the `new` chunks. Tensors on a device keep the values that they have."""
         transfer.synchronize(self.devices)
         pinned = {chunk.home for chunk in self.chunks if chunk.is_pinned}
         for chunk in new:
@@ -129,11 +130,11 @@ class Weights:
                     chunk.pinned()
 
     def disturbed(self, regions: Collection[Region]) -> bool:
-        """Whether `update` might have work to do. It reads only these regions, and does not walk the model."""
+        """Tell whether `update` might have work to do. It reads only these regions, and does not walk the model."""
         return any(view.edited or view.dropped for view in self.views()) or bool(self._written(regions))
 
     def would_lose(self, wanted: Iterable[object], unreached: Collection[object]) -> bool:
-        """Whether a tensor has been written to that must move for these offload groups alone to be loaded.
+        """Tell whether loading only the `wanted` offload groups would move a tensor that has been written to.
 
         Only forward passes have had the `unreached` groups since they were last read. Those write to no parameter, and
         to no tensor on the host, and to read a device is to wait for it.
@@ -169,10 +170,12 @@ class Weights:
                 slab.point_at(memory)
 
     def wait(self, offload_group: object) -> None:
+        """Make the compute stream wait until the group's copy has reached the device."""
         for upload in self._loaded.get(offload_group, ()):
             upload.wait()
 
     def evict(self, offload_group: object) -> None:
+        """Point the group's tensors back at the host copy. Nothing is copied."""
         self.wait(offload_group)
         self._loaded.pop(offload_group, None)
         for slab in self._slabs.get(offload_group, ()):
@@ -190,6 +193,7 @@ class Weights:
                 chunk.point_at_host()
 
     def write(self, folder: Path) -> None:
+        """Make sure that every chunk is on disk. If that fails, the files that are new are released."""
         fresh = [chunk for chunk in self.chunks if not chunk.on_disk]
         try:
             for chunk in self.chunks:
@@ -214,7 +218,7 @@ class Weights:
         self._fill([chunk for chunk in self.chunks if chunk.host is None], restore)
 
     def close(self) -> None:
-        """Let the files go. Tensors keep what they point at."""
+        """Release the files. Tensors keep what they point at."""
         transfer.synchronize(self.devices)
         for chunk in self.chunks:
             chunk.close()
@@ -237,7 +241,7 @@ class Weights:
         transfer.return_host_memory()
 
     def _fill(self, chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None]) -> None:
-        """What comes later follows a model that did not fit."""
+        """Call `fill` on each chunk. Once any chunk of the model is in private memory, later ones are too."""
         fill_all(chunks, fill, may_share=not any(chunk.private for chunk in self.chunks))
 
     def _add_chunk(self, chunk: Chunk, share: bool) -> None:
@@ -260,15 +264,18 @@ class Weights:
 
 
 def chunks_of(regions: Iterable[Region]) -> list[Chunk]:
-    """Laid out, and still empty."""
+    """Lay the regions out in chunks, which are still empty."""
     alike: dict[object, list[Region]] = defaultdict(list)
     for region in regions:
         alike[region.kind].append(region)
-    return [Chunk(run) for kind in alike.values() for run in runs(_by_offload_group(kind))]
+    chunks: list[Chunk] = []
+    for same_kind in alike.values():
+        chunks += [Chunk(run) for run in runs(_by_offload_group(same_kind))]
+    return chunks
 
 
 def _by_offload_group(regions: Iterable[Region]) -> list[Region]:
-    """The same regions, with those of each offload group side by side."""
+    """Return the same regions, with those of each offload group side by side."""
     groups: dict[object, list[Region]] = defaultdict(list)
     for region in regions:
         groups[region.offload_group].append(region)
@@ -291,12 +298,12 @@ def _travel_together(one: Region, other: Region) -> bool:
 
 
 def _current_tensor(view: View, parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The parameter that now has the view's name, or else the view's own tensor."""
+    """Return the parameter that now has the view's name, or else the view's own tensor."""
     return parameters.get(view.ref.name, view.ref.tensor)
 
 
 def _first_changed(region: Region, parameters: Mapping[str, torch.Tensor], written: Collection[View]) -> View | None:
-    """A view whose tensor has been replaced, or failing that one whose values are no longer the host copy's."""
+    """Return a view whose tensor has been replaced, or else one whose values are no longer the host copy's."""
     for view in region.views:
         if _current_tensor(view, parameters) is not view.ref.tensor:
             return view
