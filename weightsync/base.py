@@ -17,9 +17,15 @@ from lora.placement import offloaded_tensor
 
 _PEFT_WRAPPERS = ("base_layer", "original_module")
 _PEFT_COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+")
+_SKETCH_VALUES = 16
+_SKETCH_STRIDE = 2654435761  # a prime, so that the values come from all over a tensor of any shape
+_NARROW = (torch.bfloat16, torch.float16)
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
 class BaseTensor(NamedTuple):
+    """A parameter or a buffer of the base model."""
+
     name: str  # as the engine has it, from its component on
     dtype: torch.dtype  # as a forward pass sees it
     trained: bool
@@ -40,7 +46,7 @@ class BaseTensor(NamedTuple):
         return self.attribute in self.module._buffers
 
     def digest(self) -> str | None:
-        """This reads every byte, and under FSDP2 gathers them."""
+        """Return the tensor's hash, or None if it is not stored. It reads every byte, and under FSDP2 gathers them."""
         if self.stored is None:
             return None
         tensor = self.stored.detach()
@@ -54,11 +60,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def hasher_for(shape: Sequence[int]) -> "xxhash.xxh3_64":
-    """Fed a tensor's bytes in order, it gives that tensor's digest."""
+    """Return a hasher that gives a tensor's digest once it is fed that tensor's bytes in order."""
     return xxhash.xxh3_64(str(tuple(shape)).encode())
 
 
 def digest_of(tensor: Tensor) -> str:
+    """Return the hash of a tensor's shape and bytes."""
     hasher = hasher_for(tensor.shape)
     for plain in _plain(tensor):
         hasher.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -66,17 +73,18 @@ def digest_of(tensor: Tensor) -> str:
 
 
 def base_name(path: str) -> str:
-    """A module's or a tensor's name as it reads with no wrapper of torch's or PEFT's."""
+    """Return a module's or a tensor's name as it reads with no wrapper of torch's or PEFT's."""
     parts = _PEFT_COPY.sub("", unwrapped(path)).split(".")
     return joined(*(part for part in parts if part not in _PEFT_WRAPPERS))
 
 
 def is_loras(module_name: str) -> bool:
+    """Tell whether the name is that of a LoRA's module or tensor."""
     return any(part.startswith("lora_") for part in module_name.split("."))
 
 
 def base_tensors(components: Mapping[str, nn.Module], *, aliases: bool = False) -> Iterator[BaseTensor]:
-    """Every parameter and buffer but LoRA's. No value is read, and no collective is involved.
+    """Yield every parameter and buffer but LoRA's. No value is read, and no collective is involved.
 
     With `aliases`, a module that has several names is listed under each. Where PEFT's `modules_to_save` has copied a
     module, the version that a forward pass uses is listed, under the original's name.
@@ -96,7 +104,7 @@ def base_tensors(components: Mapping[str, nn.Module], *, aliases: bool = False) 
 
 
 def innermost(denoiser: nn.Module) -> nn.Module:
-    """The diffusers model inside any wrappers."""
+    """Return the diffusers model inside any wrappers."""
     models = (module for module in denoiser.modules() if isinstance(getattr(type(module), "dtype", None), property))
     return next(models, denoiser)
 
@@ -117,7 +125,7 @@ def _own_tensors(path: str, module: nn.Module, shards: Mapping[str, fsdp.Sharded
 
 
 def _plain(tensor: Any) -> Iterator[Tensor]:
-    """A quantised weight is several plain tensors."""
+    """Yield the plain tensors that make up this one. A quantised weight has several."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _plain(getattr(tensor, name))
@@ -125,13 +133,9 @@ def _plain(tensor: Any) -> Iterator[Tensor]:
         yield tensor.as_subclass(Tensor)
 
 
-_VALUES = 16
-_STRIDE = 2654435761  # a prime, so that the values come from all over a tensor of any shape
-_NARROW = (torch.bfloat16, torch.float16)
-_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-
-
 class Sketch(NamedTuple):
+    """Enough of a weight to recognise it, even in another precision."""
+
     dtype: str
     shape: list[int]
     digest: str
@@ -141,49 +145,54 @@ class Sketch(NamedTuple):
     def of(cls, tensor: torch.Tensor, digest: str) -> Self:
         values = []
         if tensor.is_floating_point() and tensor.numel() and not hasattr(tensor, "__tensor_flatten__"):
-            places = [number * _STRIDE % tensor.numel() for number in range(_VALUES)]
+            places = [number * _SKETCH_STRIDE % tensor.numel() for number in range(_SKETCH_VALUES)]
             values = tensor.detach().reshape(-1)[places].cpu().double().tolist()
         return cls(dtype_name(tensor.dtype), list(tensor.shape), digest, values)
 
     def matches(self, other: "Sketch") -> bool:
-        """To the bit if both have one precision, and otherwise as far as the coarser can tell."""
+        """Tell whether both are one weight: to the bit at one precision, and else as far as the coarser can tell."""
         if self.digest == other.digest:
             return True
         if self.shape != other.shape or not (self.values and other.values) or self._precision() == other._precision():
             return False
         formats = [torch.finfo(dtype) for dtype in (*_NARROW, getattr(torch, self.dtype), getattr(torch, other.dtype))]
-        relative, absolute = max(one.eps for one in formats), max(one.tiny * one.eps for one in formats)
+        relative = max(info.eps for info in formats)
+        absolute = max(info.tiny * info.eps for info in formats)
         pairs = zip(self.values, other.values, strict=True)
         return all(math.isclose(*pair, rel_tol=relative, abs_tol=absolute) for pair in pairs)
 
     def _precision(self) -> tuple[object, ...]:
-        """A float32 tensor may have been loaded from a narrower file."""
+        """Return the dtype, and which narrow ones hold the values: float32 may have come from a narrower file."""
         values = torch.tensor(self.values, dtype=torch.float64, device="cpu")
         return self.dtype, *(values.to(dtype).double().equal(values) for dtype in _NARROW)
 
 
 @dataclass(frozen=True)
 class BaseRecord:
+    """A sketch of each base weight, by which a checkpoint knows the model that it was trained on."""
+
     layout: str  # back ends, and numbers of ranks, fuse and cut the same weights in different ways
     weights: Mapping[str, Sketch]
 
     def encode(self) -> dict[str, Any]:
-        """The keys, and the order of each weight's values, are the format."""
+        """Return the record as JSON data. The keys, and the order of each weight's values, are the format."""
         weights = {name: [one.dtype, one.shape, one.digest, one.values] for name, one in self.weights.items()}
         return {"layout": self.layout, "weights": weights}
 
     @classmethod
     def decode(cls, row: Mapping[str, Any]) -> Self:
+        """Read what `encode` wrote."""
         weights = {
             name: Sketch(dtype=dtype, shape=shape, digest=digest, values=values)
             for name, (dtype, shape, digest, values) in dict(row["weights"]).items()
         }
-        if unknown := {one.dtype for one in weights.values() if one.values} - _DTYPES:
+        unknown = {sketch.dtype for sketch in weights.values() if sketch.values} - _DTYPES
+        if unknown:
             raise ValueError(f"its base has the unknown dtype {min(unknown)!r}")
         return cls(row["layout"], weights)
 
     def differences(self, other: "BaseRecord") -> list[str]:
-        """The weights that differ. Across layouts, only those that have one name and shape in both can be compared."""
+        """Return the names of the weights that differ. Across layouts, only those alike in name and shape count."""
         ours, theirs = self.weights, other.weights
         names = sorted(ours.keys() | theirs.keys())
         shared = [name for name in names if name in ours and name in theirs and ours[name].shape == theirs[name].shape]

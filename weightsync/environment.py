@@ -13,12 +13,12 @@ _LAUNCHERS = re.compile(
 
 
 def launcher_variables() -> list[str]:
-    """The names of the variables with which torchrun, accelerate, DeepSpeed, MPI or Slurm made this process a rank."""
+    """Return the variables' names with which torchrun, accelerate, DeepSpeed, MPI or Slurm made this process a rank."""
     return [name for name in os.environ if _LAUNCHERS.fullmatch(name)]
 
 
 def visibility_variable() -> str:
-    """The name of the variable that says which cards this process sees."""
+    """Return the name of the variable that says which cards this process sees."""
     if torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ:
         return "HIP_VISIBLE_DEVICES"
     return "CUDA_VISIBLE_DEVICES"

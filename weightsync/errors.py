@@ -2,4 +2,4 @@
 
 
 class UpdateError(RuntimeError):
-    """An update is stale, corrupt or lost. Whatever was serving still is."""
+    """An error raised for an update that is stale, corrupt or lost. Whatever was serving still is."""

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class Staged(NamedTuple):
+    """An adapter that has been verified and bound, and is ready to be committed."""
+
     adapter: Adapter
     receipt: Receipt
     components: frozenset[str]
@@ -35,7 +37,7 @@ class Receiver:
         self._numbers = itertools.count()
 
     def stage(self, update: Update, *, versioned: bool) -> Staged:
-        """Verify and bind it. This changes nothing, and may run beside a forward pass."""
+        """Verify and bind an update. This changes nothing, and may run beside a forward pass."""
         manifest, adapter = unpack(update)
         plan = plan_for(self._manager, adapter)
         version = manifest.version if versioned else None
@@ -43,7 +45,7 @@ class Receiver:
         return Staged(adapter, receipt, plan.components)
 
     def commit(self, staged: Staged, replaced: Receipt | None, *, on_host: bool) -> None:
-        """Copy it in, over `replaced` if that is given. If the device is full, it waits on the host.
+        """Copy the staged adapter in, over `replaced` if that is given. If the device is full, it waits on the host.
 
         If this raises, nothing has changed.
         """
@@ -59,7 +61,7 @@ class Receiver:
         except Exception as error:
             if not replaced or key in self._manager.names():
                 raise
-            # The old values are spoilt, so the only whole state is the new one.
+            # The old values are spoilt, so the only consistent state is the new one.
             logger.warning("version %s will be copied in again at its first use: %.500r", receipt.version, error)
             slot = slot._replace(due=staged.adapter)
         if replaced:
@@ -67,7 +69,7 @@ class Receiver:
         self._slots[receipt] = slot
 
     def activate(self, scales: Mapping[Receipt, float]) -> None:
-        """These and no others, added in this order."""
+        """Activate these adapters and no others. Their outputs are added in this order."""
         for receipt in scales:
             slot = self._slots[receipt]
             if slot.due:
@@ -76,7 +78,7 @@ class Receiver:
         self._manager.activate({self._slots[receipt].key: scale for receipt, scale in scales.items()})
 
     def components(self, receipt: Receipt) -> frozenset[str]:
-        """Those that the adapter reaches."""
+        """Return the components that the adapter reaches."""
         return self._slots[receipt].components
 
     def remove(self, receipt: Receipt) -> None:

@@ -73,7 +73,7 @@ def sealed(format: int, fields: dict[str, Any], covered: bytes) -> bytes:
 
 @contextlib.contextmanager
 def unsealed(encoded: bytes, newest_format: int, covered: Callable[[Any], bytes]) -> Iterator[dict[str, Any]]:
-    """Give the fields of what `sealed` wrote. Any fault in them, here or in the block, raises `UpdateError`."""
+    """Yield the fields of what `sealed` wrote. Any fault in them, here or in the block, raises `UpdateError`."""
     try:
         fields = msgpack.unpackb(encoded)
         if fields["format"] not in range(1, newest_format + 1):
@@ -115,7 +115,10 @@ def _checksummed(fields: dict[str, Any]) -> bytes:
 @brief_errors
 @dataclass(frozen=True, eq=False)
 class Update(AnyUpdate):
-    """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte."""
+    """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte.
+
+    `buffer` holds the tensors' bytes, and `manifest` describes them.
+    """
 
     manifest: bytes = field(repr=False)
     buffer: np.ndarray = field(repr=False)  # uint8
@@ -146,7 +149,8 @@ class Update(AnyUpdate):
 class UpdateRefs(AnyUpdate):
     """An update in Ray's object store, as `publish` makes it, and small enough to pass anywhere.
 
-    The bytes live while it does, and while the process that published it does.
+    `manifest` and `buffer` are refs to those of an `Update`, and `header` has its name, version and digest. The bytes
+    live while this object does, and while the process that published it does, whose Ray worker id is `owner`.
     """
 
     manifest: Any  # ray.ObjectRef
@@ -164,9 +168,10 @@ class UpdateRefs(AnyUpdate):
 
 @brief_errors
 def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
-    """Make an update that shares the adapter's buffer, read-only.
+    """Make an update that shares the buffer of `adapter`, read-only.
 
-    `version` is a whole number from 0, and should rise with each update of the same `name`.
+    An engine serves the adapter under `name`. `version` is an integer from 0, and should rise with each update of the
+    same `name`.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
@@ -179,7 +184,10 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
 
 @brief_errors
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
-    """`pack` the adapter and put it in Ray's object store, where any process of the cluster can fetch it."""
+    """Pack `adapter` and put it in Ray's object store, where any process of the cluster can fetch it.
+
+    `version` and `name` are as for `pack`.
+    """
     return pack(adapter, version=version, name=name).published()
 
 
@@ -192,7 +200,7 @@ def checked_adapter(source: Any) -> Update | UpdateRefs:
 
 
 def unpack(update: Update) -> tuple[Manifest, Adapter]:
-    """Verify every byte, or raise `UpdateError`. The adapter reads from the update's buffer."""
+    """Verify every byte of an update, or raise `UpdateError`. The adapter reads from the update's buffer."""
     manifest = Manifest.decode(update.manifest)
     try:
         return manifest, from_bytes(manifest.layout, _as_bytes(update.buffer), manifest.digest)

@@ -14,18 +14,22 @@ WEIGHTS = "weights"
 
 @dataclass(frozen=True)
 class Receipt:
-    """An adapter that an engine holds, or the last update of its other weights."""
+    """The record of an adapter that an engine holds, or of the last update of its other weights.
+
+    `name`, `version` and `digest` are the update's. `version` is None for the adapter that an engine was started with.
+    `layers` counts the layers that were bound, which is all of them, or for weights the tensors.
+    """
 
     name: str
-    version: int | None  # None for the adapter that an engine was started with
+    version: int | None
     digest: str
-    layers: int  # how many bound, which is all of them
+    layers: int
     is_weights: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
 class WeightsReceipt(Receipt):
-    """Its name is `WEIGHTS`, which an adapter may have too, and its `layers` are tensors."""
+    """The receipt of an update of weights. Its name is `WEIGHTS`, which an adapter may have too."""
 
     is_weights: ClassVar[bool] = True
 
@@ -51,6 +55,7 @@ class VersionId(NamedTuple):
     digest: str | None  # None where only the number is known
 
     def describes(self, other: "VersionId") -> bool:
+        """Tell whether `other` has this number, and this digest if that is known."""
         return self.version == other.version and self.digest in (None, other.digest)
 
 
@@ -107,7 +112,8 @@ class Versions:
         """Note an update that has been committed."""
         if receipt.version is None:
             return
-        key, stamp = (receipt.name, receipt.is_weights), VersionId(receipt.version, receipt.digest)
+        key = (receipt.name, receipt.is_weights)
+        stamp = VersionId(receipt.version, receipt.digest)
         previous = self._latest.get(key)
         if receipt.name == POLICY and stamp != previous:
             self.abandoned.update(self.abandoned_by(receipt))
@@ -128,6 +134,7 @@ class Versions:
 
 
 def warn_if_unchanged(before: Receipt | None, receipt: Receipt) -> None:
+    """Warn if a new version has the same digest as the one before it."""
     if before and before.digest == receipt.digest and before.version not in (None, receipt.version):
         warn_user(
             f"version {receipt.version} of {receipt.name!r} has the same digest as version {before.version}: "

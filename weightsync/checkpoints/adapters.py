@@ -1,7 +1,8 @@
-"""Accepted versions on disk: for each name a folder, and in it a safetensors file and a manifest for each version.
+"""Adapters' checkpoints, and the handling of a folder of versions, which the weights' checkpoints share.
 
-The manifest is renamed into place last, and is the mark that a version is whole. A version that is rewound from
-or removed has its manifest renamed aside. Only `keep` deletes versions.
+Each name has a folder, and in it a safetensors file and a manifest for each version. The manifest is renamed into place
+last, and is the mark that a version is complete. A version that is rewound from or removed has its manifest renamed
+aside. Only `keep` deletes versions.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ TENSORS = re.compile(r"v[0-9]+-[0-9a-f]{32}\.safetensors")
 _ASIDE = re.compile(r"v([0-9]+)\.([0-9]+)\.aside")  # the version, and when it was set aside
 # What a write that was killed leaves: ours, and the safetensors library's.
 _UNFINISHED = re.compile(rf"manifest\.partial|{TENSORS.pattern}(\.[0-9]+)?\.partial|\.tmp[0-9A-Za-z]{{6}}")
-_READINGS = 5
+_READ_ATTEMPTS = 5
 DAMAGE = (ValueError, KeyError, TypeError, RecursionError, OSError)
 
 T = TypeVar("T")
@@ -50,6 +51,8 @@ class Checkpoint(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The adapters' checkpoints under `root`, with up to `keep` versions of each."""
+
     root: Path
     keep: int = 3
 
@@ -61,7 +64,7 @@ class Checkpoints:
         return sorted(unquote(folder.name.removeprefix(_PREFIX)) for folder in folders if has_versions(folder))
 
     def files(self, name: str | None = None) -> set[Path]:
-        """The manifests and tensors of one adapter or of all. Their names hold each version and digest."""
+        """Return the manifests and tensor files of one adapter or of all. Their names hold each version and digest."""
         if name is None:
             folders = [path for path in _listed(self.root) if path.name.startswith(_PREFIX) and not path.is_file()]
         else:
@@ -69,6 +72,7 @@ class Checkpoints:
         return {path for folder in folders for path in files_in(folder)}
 
     def files_for(self, update: Update) -> tuple[Path, Path]:
+        """Return the manifest and the tensor file that the update's draft would write."""
         folder = self.folder(update.name)
         return manifest_path(folder, update.version), tensors_path(folder, update.version, update.digest)
 
@@ -76,7 +80,7 @@ class Checkpoints:
         return _AdapterDraft(self.folder(update.name), self.keep, update, base)
 
     def save(self, update: Update, base: BaseRecord | None = None) -> None:
-        """All of a draft's steps."""
+        """Draft, publish and tidy an update in one call."""
         draft = self.draft(update, base)
         draft.publish()
         draft.tidy()
@@ -85,13 +89,15 @@ class Checkpoints:
         return self.read(name).update
 
     def read(self, name: str) -> Checkpoint[Update]:
+        """Return the adapter's newest undamaged checkpoint."""
         return newest_whole(self.folder(name), lambda: self.each_whole(name))
 
     def each_whole(self, name: str, among: Container[int] | None = None) -> Iterator[Checkpoint[Update]]:
+        """Yield the adapter's undamaged checkpoints, newest first, of the versions `among` if given."""
         return whole_versions(self.folder(name), lambda path, version: _read(path, name, version), among)
 
     def remove(self, name: str) -> None:
-        """Its files stay, and none of its versions is read again."""
+        """Set all the adapter's versions aside. Its files stay, and none is read again."""
         set_aside(self.folder(name))
 
     def folder(self, name: str) -> Path:
@@ -113,18 +119,21 @@ class Draft:
         self._displaced: dict[Path, Path] = {}  # where each manifest that it has set aside is, the oldest first
 
     def publish(self) -> None:
-        """Any versions that it rewinds from are set aside."""
-        with self._or_withdrawn():
-            if self._manifest.exists() and (content := self._manifest.read_bytes()) != self._partial.read_bytes():
-                copy = _aside(self._manifest)
-                self._own.append(copy)
-                copy.write_bytes(content)
-                self._displaced[self._manifest] = copy
+        """Make this version the newest, and set aside any that it rewinds from."""
+        with self._withdrawing_on_error():
+            if self._manifest.exists():
+                content = self._manifest.read_bytes()
+                if content != self._partial.read_bytes():
+                    copy = _aside(self._manifest)
+                    self._own.append(copy)
+                    copy.write_bytes(content)
+                    self._displaced[self._manifest] = copy
             self._partial.replace(self._manifest)
             flush(self.folder)
             set_aside(self.folder, self._version, self._displaced)
 
     def withdraw(self) -> None:
+        """Delete the draft's files, and put back what it set aside. A failure is only logged."""
         try:
             put_back(self._displaced)
             for path in (*self._own, self._partial):
@@ -135,7 +144,7 @@ class Draft:
             )
 
     def tidy(self, at_least: int = 1) -> None:
-        """Keep the newest versions, and as room allows those last set aside. They stand, whatever becomes of this."""
+        """Delete all but the newest versions and, as room allows, those last set aside. A failure is only logged."""
         keep = max(self._keep, at_least)
         try:
             manifests = [*manifests_in(self.folder).values(), *_set_aside_in(self.folder)]
@@ -148,27 +157,28 @@ class Draft:
                 written.setdefault(_version_in(path), []).append(path)
             needed = self.needed({path: written.get(_version_in(path), []) for path in manifests[:keep]})
             unfinished = [path for path in present if _UNFINISHED.fullmatch(path.name)]
-            for path in (*unfinished, *(path for path in tensors if path not in needed)):
+            unneeded = [path for path in tensors if path not in needed]
+            for path in (*unfinished, *unneeded):
                 path.unlink()
         except (OSError, UpdateError) as error:
             logger.warning("old checkpoints could not be cleared from %s: %s", self.folder, error)
 
     def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
-        """The files of tensors that these manifests need. Each comes with the files that bear its version."""
+        """Return the tensor files that the `kept` manifests need. Each comes with the files that bear its version."""
         raise NotImplementedError
 
     @contextlib.contextmanager
     def making(self, tensors: Iterable[Path], fields: Mapping[str, Any]) -> Iterator[None]:
-        """Around the writing of `tensors`. `fields` are the manifest's."""
+        """Wrap the writing of `tensors`, and then write the unpublished manifest, which has these `fields`."""
         self.tidy()  # what a killed push left may be what fills the disk
-        with self._or_withdrawn():
+        with self._withdrawing_on_error():
             self._own = [path for path in (self._manifest, *tensors) if not path.exists()]
             yield
             self._partial.write_bytes(json.dumps(fields).encode())
             flush(self._partial)
 
     @contextlib.contextmanager
-    def _or_withdrawn(self) -> Iterator[None]:
+    def _withdrawing_on_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError, UpdateError) as error:
@@ -191,15 +201,14 @@ class _AdapterDraft(Draft):
         for manifest, files in kept.items():
             if len(files) > 1:  # a version that was written twice
                 with contextlib.suppress(*DAMAGE):
-                    files = [
-                        tensors_path(self.folder, _version_in(manifest), read_manifest(manifest, FORMAT)["digest"])
-                    ]
+                    digest = read_manifest(manifest, FORMAT)["digest"]
+                    files = [tensors_path(self.folder, _version_in(manifest), digest)]
             needed.update(files)
         return needed
 
 
 def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Container[int] | None) -> Iterator[T]:
-    """What `read` makes of each manifest and version that it does not find damaged, newest first.
+    """Yield `read(manifest, version)` for each version that it does not find damaged, newest first.
 
     One that is only out of reach is not passed over, as a push would then displace it.
     """
@@ -207,7 +216,7 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
         if among is not None and version not in among:
             continue
         try:
-            found = read(path, version)
+            checkpoint = read(path, version)
         except DAMAGE as error:
             cause = error.__cause__ or error
             if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
@@ -215,13 +224,15 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
             if path.exists():  # or else a writer has tidied it away
                 warn_user(f"passing over the damaged checkpoint {path}: {error}")
         else:
-            yield found
+            yield checkpoint
 
 
 def newest_whole(folder: Path, each_whole: Callable[[], Iterator[T]]) -> T:
+    """Return the first checkpoint that `each_whole` yields, or raise `UpdateError` if all are damaged."""
+
     def first() -> T:
-        for found in each_whole():
-            return found
+        for checkpoint in each_whole():
+            return checkpoint
         raise all_damaged(folder)
 
     return beside_a_writer(first, lambda: files_in(folder))
@@ -232,8 +243,8 @@ def all_damaged(folder: Path) -> UpdateError:
 
 
 def beside_a_writer(read: Callable[[], T], files: Callable[[], set[Path]]) -> T:
-    """What `read` returns. If it fails, and a writer has meanwhile deleted some of the files, it starts again."""
-    for _ in range(_READINGS):
+    """Return `read()`, and try again if it fails while a writer has deleted some of the files."""
+    for _ in range(_READ_ATTEMPTS):
         before = files()
         try:
             return read()
@@ -259,12 +270,14 @@ def set_aside(folder: Path, after: int = -1, moved: dict[Path, Path] | None = No
 
 
 def put_back(moved: dict[Path, Path]) -> None:
+    """Undo `set_aside`."""
     while moved:
         path, aside = moved.popitem()
         aside.replace(path)
 
 
 def read_manifest(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read a JSON manifest, and refuse one of a newer format."""
     manifest = json.loads(path.read_bytes())
     if manifest["format"] not in range(1, newest_format + 1):
         raise UpdateError(f"{path} has format version {quoted(manifest['format'])}; upgrade lorasync to read it")
@@ -272,11 +285,12 @@ def read_manifest(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def files_in(folder: Path) -> set[Path]:
+    """Return the folder's manifests and tensor files."""
     return {path for path in _listed(folder) if _MANIFEST.fullmatch(path.name) or TENSORS.fullmatch(path.name)}
 
 
 def has_versions(folder: Path) -> bool:
-    """Of a folder that has files, so that there is a warning if it has lost them."""
+    """Tell whether a folder that has files has any version, and warn if it has lost its manifests."""
     manifests = manifests_in(folder)
     if not (manifests or _set_aside_in(folder)):
         warn_user(f"passing over {folder}, which has tensors but no manifest")
@@ -284,7 +298,7 @@ def has_versions(folder: Path) -> bool:
 
 
 def manifests_in(folder: Path) -> dict[int, Path]:
-    """By version, newest first."""
+    """Return the folder's manifests by version, newest first."""
     paths = [path for path in _listed(folder) if _MANIFEST.fullmatch(path.name)]
     return dict(sorted(((_version_in(path), path) for path in paths), reverse=True))
 
@@ -297,6 +311,15 @@ def tensors_path(folder: Path, version: int, digest: str) -> Path:
     return folder / f"v{version:08}-{digest}.safetensors"
 
 
+def flush(path: Path) -> None:
+    """Sync a file or a folder to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _read(path: Path, name: str, version: int) -> Checkpoint[Update]:
     manifest = read_manifest(path, FORMAT)
     adapter = Adapter.load(path.with_name(f"{path.stem}-{manifest['digest']}.safetensors"))
@@ -307,7 +330,7 @@ def _read(path: Path, name: str, version: int) -> Checkpoint[Update]:
 
 
 def _listed(folder: Path) -> list[Path]:
-    """Not `glob`, which takes a folder that it may not read for an empty one."""
+    """List the folder. `glob` would take one that it may not read for an empty one."""
     try:
         return list(folder.iterdir())
     except FileNotFoundError:
@@ -325,15 +348,7 @@ def _aside(manifest: Path) -> Path:
 
 
 def _set_aside_in(folder: Path) -> list[Path]:
-    """The manifests that were set aside, the last first."""
+    """Return the manifests that were set aside, the last first."""
     matches = filter(None, (_ASIDE.fullmatch(path.name) for path in _listed(folder)))
     ordered = sorted(matches, key=lambda match: (int(match[2]), int(match[1])), reverse=True)
     return [folder / match[0] for match in ordered]
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

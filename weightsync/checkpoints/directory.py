@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class CheckpointDir:
-    """Any number may resume from a directory. The first to write to it is its writer, until it closes or dies."""
+    """A checkpoint directory from which any number may resume. The first to write holds it until it closes or dies."""
 
     def __init__(self, checkpoints: Checkpoints, allow_other_base: bool) -> None:
         self.checkpoints = checkpoints
@@ -44,7 +44,7 @@ class CheckpointDir:
         self._unlock: weakref.finalize | None = None
 
     def resume(self, base: BaseRecord, take: Callable[[Update | WeightsUpdate], T]) -> list[T]:
-        """What `take` makes of the sum of the weights, and then of each adapter.
+        """Return `take(update)` for the stored sum of the weights, and then for each adapter.
 
         `base` is the engine's, and goes into all that it stores.
         """
@@ -75,7 +75,7 @@ class CheckpointDir:
         """Write an update where no reader sees it yet. Publishing it sets aside the `abandoned` adapters."""
         stamp = VersionId(update.version, update.digest)
         for name in abandoned:
-            self._may_write(self.checkpoints.folder(name))
+            self._prepare_write(self.checkpoints.folder(name))
         store: Any
         if update.is_weights:
             store, folder = self._weights, self._weights.folder
@@ -83,14 +83,14 @@ class CheckpointDir:
         else:
             store, folder = self.checkpoints, self.checkpoints.folder(update.name)
             served = self.served.with_adapter(update.name, stamp)
-        self._may_write(folder)
+        self._prepare_write(folder)
         self._known.update(store.files_for(update))
         served = served.without(abandoned).trimmed(self.checkpoints.keep)
         return Push(self, store.draft(update, self._base), served, abandoned)
 
     def remove(self, name: str) -> None:
-        """It will not be resumed. Its files stay."""
-        self._may_write(self.checkpoints.folder(name))
+        """Set an adapter's checkpoints aside, so that it will not be resumed. Its files stay."""
+        self._prepare_write(self.checkpoints.folder(name))
         try:
             self.checkpoints.remove(name)
         except OSError as error:
@@ -98,7 +98,7 @@ class CheckpointDir:
         self.served = self.served.without([name])
 
     def close(self) -> None:
-        """A writer that ends in order has no step still to finish, so what it last served is what resumes."""
+        """Stop being the writer. An orderly close leaves no step to finish, so what was last served is what resumes."""
         try:
             if self._unlock and self.served.is_halfway and self._files() <= self._known:
                 resuming.write(self.checkpoints.root, self.served.finished())
@@ -115,7 +115,8 @@ class CheckpointDir:
 
     def _check_base(self, title: str, base: BaseRecord, recorded: BaseRecord | None) -> None:
         what = f"{title} in {self.checkpoints.root}"
-        if recorded and not self._allow_other_base and (differences := base.differences(recorded)):
+        differences = base.differences(recorded) if recorded and not self._allow_other_base else []
+        if differences:
             raise UpdateError(
                 f"{what} was trained on other base weights than this model's. Use another checkpoint_dir, or pass "
                 f"allow_other_base=True to take it all the same. These differ:{listing(differences, 4)}"
@@ -125,9 +126,13 @@ class CheckpointDir:
     def _files(self) -> set[Path]:
         return self.checkpoints.files() | self._weights.files()
 
-    def _may_write(self, folder: Path) -> None:
-        """Each write looks for another's files, as a lock can be deleted, or hold only within a node."""
-        root, first = self.checkpoints.root, not self._unlock
+    def _prepare_write(self, folder: Path) -> None:
+        """Become the directory's writer, and refuse if another engine has written there.
+
+        Each write looks for another's files, as a lock can be deleted, or hold only within a node.
+        """
+        root = self.checkpoints.root
+        first = not self._unlock
         try:
             if first:
                 root.mkdir(parents=True, exist_ok=True)
@@ -151,7 +156,7 @@ class CheckpointDir:
             self._set_aside_unserved()
 
     def _set_aside_unserved(self) -> None:
-        """The versions that it passed over when it resumed must not outrank those that it writes."""
+        """Set aside the versions that were passed over at resume, which must not outrank those written next."""
         served = {self.checkpoints.folder(name): stamp for name, stamp in self.served.adapters.items()}
         if self.served.weights:
             served[self._weights.folder] = self.served.weights
@@ -163,7 +168,7 @@ class CheckpointDir:
             raise UpdateError(f"the change could not be stored in {self.checkpoints.root}: {error}") from None
 
     def _lock(self, descriptor: int) -> None:
-        """The kernel lets go of it if this process dies."""
+        """Take the writer's lock, which the kernel releases if this process dies."""
         self._unlock = weakref.finalize(self, _unlock, descriptor, os.getpid())
         _WRITERS.add(self)
         try:
@@ -193,7 +198,10 @@ class Push:
         self._moved: dict[Path, Path] = {}
 
     def publish(self) -> None:
-        """The draft goes last, so that no reader sees a version without its pairings."""
+        """Set the abandoned adapters aside, record the pairings, and publish the draft.
+
+        The draft goes last, so that no reader sees a version without its pairings.
+        """
         checkpoints = self._directory.checkpoints
         try:
             for name in self._abandoned:
@@ -206,7 +214,8 @@ class Push:
 
     def withdraw(self) -> None:
         self._draft.withdraw()
-        root, published = self._directory.checkpoints.root, self._directory.served is self._after
+        root = self._directory.checkpoints.root
+        published = self._directory.served is self._after
         self._directory.served = self._before
         try:
             if published:
@@ -216,7 +225,7 @@ class Push:
             logger.warning(brief(f"a refused push could not be cleared from {root}: {error}"))
 
     def tidy(self) -> None:
-        """Halfway through a step, the version before is the one that would be resumed."""
+        """Delete old versions. Halfway through a step the version before is kept, as that one would be resumed."""
         self._draft.tidy(at_least=2 if self._after.is_halfway else 1)
 
 
@@ -228,7 +237,7 @@ def _unlock(descriptor: int, owner: int) -> None:
 
 
 def _close_in_child() -> None:
-    """A forked child, such as a data loader's, would keep the lock after its parent was killed."""
+    """Drop the locks in a forked child, such as a data loader's, which would keep them if its parent died."""
     for writer in list(_WRITERS):
         writer.release()
 

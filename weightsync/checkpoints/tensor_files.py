@@ -26,11 +26,13 @@ _CODES = {
     "int32": "I32",
     "int64": "I64",
 }
-_LENGTH = 8  # the bytes that give a header's length
+_LENGTH_BYTES = 8  # the bytes that give a header's length
 _LONGEST_HEADER = 100_000_000  # as the library has it
 
 
 class Stored(NamedTuple):
+    """A tensor, and where its bytes begin in a file."""
+
     entry: Entry  # its pieces mean nothing
     path: Path
     offset: int
@@ -44,7 +46,7 @@ class FileRange(NamedTuple):
     nbytes: int
 
     def read(self) -> np.ndarray:
-        """It is short if the file is."""
+        """Read the bytes, which are fewer than `nbytes` if the file is short."""
         data = np.empty(self.nbytes, np.uint8)
         try:
             with open(self.path, "rb") as file:
@@ -55,7 +57,7 @@ class FileRange(NamedTuple):
 
 
 class FileBuckets(Sequence[Bucket]):
-    """Any thread may read it."""
+    """Buckets whose arrays are stretches of files. Any thread may read them."""
 
     def __init__(self, spans: Iterable[Sequence[FileRange]]) -> None:
         self._spans = list(spans)
@@ -68,7 +70,7 @@ class FileBuckets(Sequence[Bucket]):
 
 
 class _FileBucket(Sequence[np.ndarray]):
-    """Each array is read when it is asked for, so that taking tensors in any order reads each byte once."""
+    """A bucket that reads each array when asked, so that taking tensors in any order reads each byte once."""
 
     def __init__(self, spans: Sequence[FileRange]) -> None:
         self._spans = spans
@@ -80,17 +82,17 @@ class _FileBucket(Sequence[np.ndarray]):
         return self._spans[slot].read()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels as any bucket does, with its bytes."""
+        """Pickle it with its bytes, as any bucket is."""
         return list, (list(self),)
 
 
 def bucketed(tensors: Iterable[Stored]) -> tuple[tuple[Entry, ...], FileBuckets]:
-    """Nothing is read."""
-    filler = BucketWriter(len)
+    """Cut stored tensors into buckets, and return their entries and those buckets. Nothing is read."""
+    writer = BucketWriter(len)
     entries = []
     spans: dict[int, list[FileRange]] = {}
     for entry, path, offset in tensors:
-        pieces = filler.add(np.broadcast_to(np.uint8(0), entry.nbytes))  # of its size, in no memory
+        pieces = writer.add(np.broadcast_to(np.uint8(0), entry.nbytes))  # of its size, in no memory
         entries.append(entry._replace(pieces=tuple(pieces)))
         for piece in pieces:
             spans.setdefault(piece.bucket, []).append(FileRange(str(path), offset, piece.nbytes))
@@ -99,22 +101,23 @@ def bucketed(tensors: Iterable[Stored]) -> tuple[tuple[Entry, ...], FileBuckets]
 
 
 def laid_out(entries: Iterable[Entry]) -> tuple[bytes, dict[str, int]]:
-    """A new file's header, and each tensor's offset in it. The widest dtypes go first, which aligns them all."""
+    """Return a new file's header, and each tensor's offset in it. The widest dtypes go first, which aligns all."""
     rows, end = {}, 0
     for entry in sorted(entries, key=lambda entry: -DTYPES[entry.dtype].itemsize):
         rows[entry.full_name] = _row(entry, end)
         end += entry.nbytes
     text = json.dumps({"__metadata__": {"format": "pt"}, **rows}, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH)
-    header = len(text).to_bytes(_LENGTH, "little") + text
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return header, {name: len(header) + row["data_offsets"][0] for name, row in rows.items()}
 
 
 def offsets_in(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
-    """Of a file that should hold these tensors and no more, or `ValueError`. Only its header is read."""
+    """Return each tensor's offset, from the file's header. Raise `ValueError` unless it holds these and no more."""
     with path.open("rb") as file:
-        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(_LENGTH), "little")
-        if length > _LONGEST_HEADER or size != _LENGTH + length + sum(entry.nbytes for entry in entries):
+        size = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > _LONGEST_HEADER or size != _LENGTH_BYTES + length + sum(entry.nbytes for entry in entries):
             raise ValueError(f"{path.name} is not of the size that its tensors have")
         rows = json.loads(file.read(length))
     offsets = {}
@@ -122,7 +125,7 @@ def offsets_in(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
         start, _ = rows[entry.full_name]["data_offsets"]
         if rows[entry.full_name] != _row(entry, start) or not 0 <= start <= size:
             raise ValueError(f"the header of {path.name} is wrong about {entry.full_name}")
-        offsets[entry.full_name] = _LENGTH + length + start
+        offsets[entry.full_name] = _LENGTH_BYTES + length + start
     return offsets
 
 

@@ -47,7 +47,7 @@ class Sum(NamedTuple):
     files: Files
 
     def opened(self) -> WeightsUpdate:
-        """Only the files' headers are read."""
+        """Return the sum as an update that reads its files when asked. Only their headers are read now."""
         tensors = []
         for path, entries in self.files.items():
             offsets = offsets_in(path, entries)
@@ -56,6 +56,7 @@ class Sum(NamedTuple):
         return WeightsUpdate(WeightsManifest(self.version, self.digest, placed).encode(), held)
 
     def verified(self) -> WeightsUpdate:
+        """Return the sum as an update, having read every byte. Raises `ValueError` if any is wrong."""
         update = self.opened()
         manifest = WeightsManifest.decode(update.manifest)
         reader = Reader(manifest, update.buckets)
@@ -68,7 +69,7 @@ class Sum(NamedTuple):
 
 
 class WeightsCheckpoints:
-    """For one writer, with one draft at a time."""
+    """The checkpoints of the weights under `root`, for one writer with one draft at a time."""
 
     def __init__(self, root: Path, keep: int) -> None:
         self.folder, self.keep = root / "weights", keep
@@ -80,29 +81,29 @@ class WeightsCheckpoints:
         return set() if self.folder.is_file() else files_in(self.folder)
 
     def files_for(self, update: WeightsUpdate) -> set[Path]:
-        """Those that its draft would write."""
-        plan = _plan(self.folder, self._current(), WeightsManifest.decode(update.manifest))
+        """Return the files that the update's draft would write."""
+        plan = _plan_files(self.folder, self._current(), WeightsManifest.decode(update.manifest))
         return {manifest_path(self.folder, update.version), *plan.fresh, *plan.carried}
 
     def versions(self) -> list[int]:
-        """Newest first."""
+        """Return the stored versions, newest first."""
         return list(manifests_in(self.folder)) if self.files() and has_versions(self.folder) else []
 
     def resume(self) -> Checkpoint[WeightsUpdate] | None:
-        """The newest that is whole, if there are any."""
+        """Return the newest undamaged checkpoint, or None if there are no checkpoints."""
         self.current = None
         checkpoint = newest_whole(self.folder, self.each_whole) if self.versions() else None
         self._resumed = True
         return checkpoint
 
     def each_whole(self, among: Container[int] | None = None) -> Iterator[Checkpoint[WeightsUpdate]]:
-        """Newest first, with every byte read. Later sums build on the last that was taken."""
+        """Yield the undamaged checkpoints, newest first, with every byte read. Later sums build on the last taken."""
         for total, checkpoint in whole_versions(self.folder, _read, among):
             self.current, self._resumed = total, True
             yield checkpoint
 
     def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
-        """As `Draft.needed`. A manifest is as long as the model has tensors, so each is read once."""
+        """Return what `Draft.needed` does. A manifest is as long as the model has tensors, so each is read once."""
         listings = {}
         for path, own in kept.items():
             status = path.stat()
@@ -112,7 +113,7 @@ class WeightsCheckpoints:
         return set(self.current.files if self.current else ()).union(*listings.values())
 
     def newest(self) -> WeightsUpdate | None:
-        """The sum that it resumed from or last published, verified. It never falls back from that to an older one."""
+        """Return the sum last resumed or published, verified. It never falls back from that to an older one."""
         if not self._resumed:
             checkpoint = self.resume()
             return checkpoint.update if checkpoint else None
@@ -122,7 +123,7 @@ class WeightsCheckpoints:
             raise UpdateError(f"the newest checkpoint in {self.folder} cannot be used: {error}") from None
 
     def draft(self, update: WeightsUpdate, base: BaseRecord | None) -> "WeightsDraft":
-        """Of the sum with `update`, whose tensors have the engine's own names."""
+        """Write a draft of the sum with `update`, whose tensors have the engine's own names."""
         return WeightsDraft(self, self._current(), update, base)
 
     def _current(self) -> Sum | None:
@@ -132,12 +133,14 @@ class WeightsCheckpoints:
 
 
 class WeightsDraft(Draft):
+    """A draft of the earlier sum with one more update."""
+
     def __init__(
         self, store: WeightsCheckpoints, earlier: Sum | None, update: WeightsUpdate, base: BaseRecord | None
     ) -> None:
         manifest = WeightsManifest.decode(update.manifest)
         super().__init__(store.folder, store.keep, manifest.version, manifest.title)
-        plan = _plan(store.folder, earlier, manifest)
+        plan = _plan_files(store.folder, earlier, manifest)
         self._store, self._earlier = store, earlier
         self._sum = Sum(manifest.version, manifest.digest, {**plan.kept, **plan.carried, **plan.fresh})
         with self.making([*plan.fresh, *plan.carried], _fields(self._sum, base)):
@@ -163,9 +166,9 @@ class WeightsDraft(Draft):
     def needed(self, kept: Mapping[Path, Sequence[Path]]) -> set[Path]:
         return self._store.needed(kept)
 
-    def _carry_over(self, earlier: Sum, plan: "_Plan") -> None:
-        """A version that is known to lack tensors must not displace the older ones."""
-        wanted = {entry.full_name for files in (plan.kept, plan.carried) for entry in _entries(files)}
+    def _carry_over(self, earlier: Sum, plan: "_FilePlan") -> None:
+        """Copy the earlier tensors that change files. Refuse if any is lost, so as not to displace older versions."""
+        wanted = {entry.full_name for entry in _entries(plan.kept) + _entries(plan.carried)}
         sources: Files = {}
         for path, entries in earlier.files.items():
             names = [entry.full_name for entry in entries if entry.full_name in wanted]
@@ -180,7 +183,7 @@ class WeightsDraft(Draft):
         self._write(plan.carried, earlier._replace(files=sources).opened())
 
     def _write(self, files: Files, source: WeightsUpdate) -> None:
-        """In the order of the source's tensors, so that each of its buckets is fetched once."""
+        """Write the files in the order of the source's tensors, so that each of its buckets is fetched once."""
         places = {}
         for path, entries in files.items():
             header, offsets = laid_out(entries)
@@ -197,13 +200,15 @@ class WeightsDraft(Draft):
             path.unlink()
 
 
-class _Plan(NamedTuple):
+class _FilePlan(NamedTuple):
+    """The files of a new version."""
+
     kept: Files  # as they are
     carried: Files  # new files of earlier tensors
     fresh: Files  # the update's, apart from those, since the next update is likely to have the same names
 
 
-def _plan(folder: Path, earlier: Sum | None, manifest: WeightsManifest) -> _Plan:
+def _plan_files(folder: Path, earlier: Sum | None, manifest: WeightsManifest) -> _FilePlan:
     names = {entry.full_name for entry in manifest.entries}
     kept: Files = {}
     small: Files = {}
@@ -212,7 +217,7 @@ def _plan(folder: Path, earlier: Sum | None, manifest: WeightsManifest) -> _Plan
         live = [entry for entry in entries if entry.full_name not in names]
         if len(live) < len(entries):
             loose += live
-        elif _is_enough(sum(entry.nbytes for entry in entries)):
+        elif _fills_a_file(sum(entry.nbytes for entry in entries)):
             kept[path] = entries
         else:
             small[path] = entries
@@ -221,19 +226,21 @@ def _plan(folder: Path, earlier: Sum | None, manifest: WeightsManifest) -> _Plan
     else:
         kept.update(small)
     fresh = _distinct(manifest.entries)
-    return _Plan(kept, _filed(folder, manifest.version, loose), _filed(folder, manifest.version, fresh))
+    return _FilePlan(
+        kept, _group_into_files(folder, manifest.version, loose), _group_into_files(folder, manifest.version, fresh)
+    )
 
 
-def _filed(folder: Path, version: int, entries: Iterable[Entry]) -> Files:
-    """A large tensor has a file to itself, and so is never carried over. A file's name follows from its bytes."""
+def _group_into_files(folder: Path, version: int, entries: Iterable[Entry]) -> Files:
+    """Assign the tensors to files, each named by its contents. A large one is alone, and so is never carried over."""
     groups: list[list[Entry]] = []
     joined: list[Entry] = []
     nbytes = 0
     for entry in entries:
-        if _is_enough(entry.nbytes):
+        if _fills_a_file(entry.nbytes):
             groups.append([entry])
             continue
-        if not joined or _is_enough(nbytes):
+        if not joined or _fills_a_file(nbytes):
             joined, nbytes = [], 0
             groups.append(joined)
         joined.append(entry)
@@ -245,12 +252,12 @@ def _filed(folder: Path, version: int, entries: Iterable[Entry]) -> Files:
     return files
 
 
-def _is_enough(nbytes: int) -> bool:
+def _fills_a_file(nbytes: int) -> bool:
     return nbytes >= buckets.BUCKET_BYTES // 2
 
 
 def _distinct(entries: Iterable[Entry]) -> list[Entry]:
-    """Tied tensors come under one name."""
+    """Return the first entry of each name. Tied tensors come under one name."""
     first: dict[str, Entry] = {}
     for entry in entries:
         first.setdefault(entry.full_name, entry)
@@ -266,12 +273,12 @@ def _partial(path: Path) -> Path:
 
 
 def _fields(total: Sum, base: BaseRecord | None) -> dict[str, Any]:
-    """The keys are the format."""
-    tensors = {
-        entry.full_name: {"dtype": entry.dtype, "shape": entry.shape, "digest": entry.digest, "file": path.name}
-        for path, entries in total.files.items()
-        for entry in entries
-    }
+    """Return the fields of a sum's manifest. The keys are the format."""
+    tensors = {}
+    for path, entries in total.files.items():
+        for entry in entries:
+            row = {"dtype": entry.dtype, "shape": entry.shape, "digest": entry.digest, "file": path.name}
+            tensors[entry.full_name] = row
     fields = {"format": FORMAT, "version": total.version, "digest": total.digest, "tensors": tensors}
     fields["base"] = base and base.encode()
     return {**fields, "checksum": _checksum(fields)}
@@ -290,7 +297,7 @@ def _sum_of(path: Path, fields: Mapping[str, Any]) -> Sum:
 
 
 def _listed_in(manifest: Path) -> set[Path]:
-    """Its files of tensors, unless it is damaged."""
+    """Return the tensor files that a manifest lists, or none if it is damaged."""
     try:
         return set(_sum_of(manifest, read_manifest(manifest, FORMAT)).files)
     except OSError:

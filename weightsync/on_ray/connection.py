@@ -20,14 +20,14 @@ _LOANS_BETWEEN_SWEEPS = 8
 
 
 def imported_ray() -> ModuleType:
-    """The `ray` module, which may not be connected. Importing it here leaves the program's environment as it was."""
+    """Return the `ray` module, which may not be connected, and leave the program's environment as it was."""
     with _keeping("RAY_CLIENT_MODE"):
         import ray
     return ray
 
 
 def connected_ray() -> ModuleType:
-    """The `ray` module, connected: as the program has already, to RAY_ADDRESS, or to a new instance on loopback."""
+    """Return the `ray` module, connected: as the program has already, to RAY_ADDRESS, or to a new Ray on loopback."""
     ray = imported_ray()
     if ray.is_initialized():
         return ray
@@ -53,7 +53,7 @@ def join_ray(address: str, **options: Any) -> None:
 
 @contextlib.contextmanager
 def _keeping(variable: str) -> Iterator[None]:
-    """Afterwards the environment variable is as it was."""
+    """Restore the environment variable after the block."""
     before = os.environ.get(variable)
     try:
         yield
@@ -83,9 +83,10 @@ def _join_private_ray() -> None:
 
 
 class _Loans:
-    """Ray keeps an owner's entry for an object, and a small object's bytes, for ever if a borrower is last to let go.
+    """The ids of the objects that this process has lent, kept so that their entries in Ray can be freed.
 
-    It drops them when the owner is last. So once Ray counts no ref to an object, this makes one more and drops it.
+    Ray keeps an owner's entry for an object, and a small object's bytes, for ever if a borrower is last to let go. It
+    drops them when the owner is last. So once Ray counts no ref to an object, this makes one more and drops it.
     """
 
     def __init__(self) -> None:
@@ -106,7 +107,7 @@ class _Loans:
         counted = global_worker.core_worker.get_all_reference_counts()
         for ended in set(self._ids).difference(counted):
             ray.ObjectRef(bytes.fromhex(ended.decode()))
-        self._ids = [one for one in self._ids if one in counted]
+        self._ids = [object_id for object_id in self._ids if object_id in counted]
         self._sweep_at = len(self._ids) + max(len(counted), _LOANS_BETWEEN_SWEEPS)  # a constant cost for each loan
 
 

@@ -17,12 +17,14 @@ QUANTISED = "it is quantised on the engine, which cannot take new values for it"
 
 
 class WeightsBinding(NamedTuple):
+    """An update's entry, and the model's tensor that it is for."""
+
     entry: Entry
     target: BaseTensor  # under its first name, if it is tied
 
 
 def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> list[WeightsBinding]:
-    """One for each entry, or `UpdateError`. A name with no component is sought in `denoiser` first."""
+    """Bind each entry to a tensor, or raise `UpdateError`. A name with no component is sought in `denoiser` first."""
     refuse_unplaced(manifest, components, denoiser)
     own = {tensor.name: tensor for tensor in base_tensors(components, aliases=True) if tensor.stored is not None}
     first: dict[object, BaseTensor] = {}
@@ -37,18 +39,20 @@ def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoise
             continue
         tied = first[_identity(target)]
         other = claimed.setdefault(tied.name, entry)
-        if fault := _misfit(entry, target) or conflict(entry, other):
+        fault = _misfit(entry, target) or conflict(entry, other)
+        if fault:
             faults.append(f"{entry.full_name}: {fault}")
         bindings.append(WeightsBinding(entry, tied))
     for name, entry in claimed.items():
-        if (fused := _copy_of(name, own)) and fused not in claimed:
+        fused = _fused_copy_of(name, own)
+        if fused and fused not in claimed:
             faults.append(f"{entry.full_name}: the engine computes with a copy, {fused}; do not fuse its projections")
     refuse(manifest, faults)
     return bindings
 
 
 def spellings(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> list[str]:
-    """The full names that it may have on the engine, likeliest first."""
+    """Return the full names that the entry may have on the engine, likeliest first."""
     if not entry.component:
         return [f"{denoiser}.{entry.name}", entry.name]
     stands_in = entry.component in DENOISERS and entry.component not in components
@@ -60,7 +64,7 @@ def spellings(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) 
 
 
 def refuse_unplaced(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoiser: str) -> None:
-    """Names with no component, where they would fit several denoisers."""
+    """Refuse names with no component, where they would fit several denoisers."""
     kinds = {name: type(innermost(root)) for name, root in components.items()}
     alike = [name for name, kind in kinds.items() if kind is kinds[denoiser] and name.startswith(DENOISERS)]
     unplaced = [one.name for one in manifest.entries if not one.component and one.name.partition(".")[0] not in kinds]
@@ -70,6 +74,7 @@ def refuse_unplaced(manifest: WeightsManifest, components: Mapping[str, nn.Modul
 
 
 def why_unknown(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> str:
+    """Return the reason to give for an entry that names none of the engine's tensors."""
     component = entry.component or entry.name.partition(".")[0]
     if is_loras(entry.name):
         return "it is a LoRA's, and goes to update_lora"
@@ -81,13 +86,21 @@ def why_unknown(entry: Entry, components: Mapping[str, nn.Module], denoiser: str
 
 
 def refuse(manifest: WeightsManifest, faults: list[str]) -> None:
+    """Raise `UpdateError` with these faults, if there are any."""
     if faults:
         count = f"{len(faults)} of its {len(manifest.entries)} tensors"
         raise UpdateError(f"{manifest.title} is refused, as {count} cannot be taken:{listing(faults)}")
 
 
+def conflict(entry: Entry, other: Entry) -> str | None:
+    """Return the fault of two entries that mean one tensor, or None if they have the same values."""
+    if (entry.dtype, entry.digest) == (other.dtype, other.digest):
+        return None
+    return f"on the engine it is one tensor with {other.full_name}, for which this update has other values"
+
+
 def _identity(tensor: BaseTensor) -> object:
-    """Alike for tied weights, whether they are one object or two over the same memory."""
+    """Return a key that is equal for tied weights, whether they are one object or two over the same memory."""
     stored = tensor.stored
     if hasattr(stored, "__tensor_flatten__") or not stored.data_ptr():
         return id(stored)
@@ -95,6 +108,7 @@ def _identity(tensor: BaseTensor) -> object:
 
 
 def _misfit(entry: Entry, target: BaseTensor) -> str | None:
+    """Return why the target cannot take the entry's values, or None if it can."""
     attribute = target.attribute
     held = attribute in target.module._parameters or target.is_buffer
     has_codes = is_quantised(target.module, "weight") and attribute != "bias"
@@ -107,16 +121,9 @@ def _misfit(entry: Entry, target: BaseTensor) -> str | None:
     return None
 
 
-def _copy_of(name: str, own: Mapping[str, BaseTensor]) -> str | None:
-    """`fuse_qkv_projections` leaves the members in place, unused."""
+def _fused_copy_of(name: str, own: Mapping[str, BaseTensor]) -> str | None:
+    """Return the name of this weight's fused copy, if any. `fuse_qkv_projections` leaves the members, unused."""
     module, _, attribute = name.rpartition(".")
     parent, _, layer = module.rpartition(".")
     copies = (f"{parent}.{packing.fused}.{attribute}" for packing in DIFFUSERS if layer in packing.members)
     return next((copy for copy in copies if copy in own), None)
-
-
-def conflict(entry: Entry, other: Entry) -> str | None:
-    """For two entries that mean one tensor."""
-    if (entry.dtype, entry.digest) == (other.dtype, other.digest):
-        return None
-    return f"on the engine it is one tensor with {other.full_name}, for which this update has other values"

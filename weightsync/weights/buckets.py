@@ -12,13 +12,14 @@ from weightsync.weights.manifest import FLOATS, Piece
 
 BUCKET_BYTES = 64 << 20
 _GRAIN = 64  # no cut falls inside a value
+_BLOCK = 1 << 20
 
 Bucket = list[np.ndarray]
 Held = TypeVar("Held")  # a bucket, or a ref to one
 
 
 class BucketWriter(Generic[Held]):
-    """Each full bucket goes to `put`, and what that returns is appended to `held`.
+    """A cutter of bytes into buckets. Each full one goes to `put`, and what that returns is appended to `held`.
 
     The arrays are not copied here, so they must keep their values until then.
     """
@@ -30,7 +31,7 @@ class BucketWriter(Generic[Held]):
         self._room = BUCKET_BYTES
 
     def add(self, data: np.ndarray) -> list[Piece]:
-        """Where these bytes will be."""
+        """Append the bytes, and return the pieces that say where they will be."""
         pieces = []
         while len(data):
             size = len(data) if len(data) <= self._room else self._room - self._room % _GRAIN
@@ -49,11 +50,8 @@ class BucketWriter(Generic[Held]):
         self._open, self._room = [], BUCKET_BYTES
 
 
-_BLOCK = 1 << 20
-
-
 class TensorHasher:
-    """For one tensor, whose bytes it is shown in order."""
+    """The digest of one tensor and whether it is finite, from bytes that are passed to `see` in order."""
 
     def __init__(self, dtype: str, shape: Sequence[int]) -> None:
         self.finite = True
@@ -75,5 +73,5 @@ def blocks(data: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    """Of a host tensor, in order. They are its own memory if it is contiguous."""
+    """Return a host tensor's bytes in order. They are its own memory if it is contiguous."""
     return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()

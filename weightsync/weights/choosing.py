@@ -22,6 +22,8 @@ _PARTITIONED = (
 
 
 class ChosenTensor(NamedTuple):
+    """A tensor to send, under its name on an engine."""
+
     component: str
     name: str
     tensor: Tensor  # perhaps a DTensor
@@ -30,22 +32,31 @@ class ChosenTensor(NamedTuple):
 
 
 class TensorChoice(NamedTuple):
+    """All the tensors that a source means."""
+
     tensors: list[ChosenTensor]
     copies: list[nn.Module]  # PEFT's modules_to_save that are among them
 
 
 def choose(source: Any, component: str | None) -> TensorChoice:
+    """Return the tensors that `source` means, as `pack_weights` describes, or raise if any cannot be sent."""
     if component is not None and not isinstance(component, str):
         raise TypeError(f"component must be a name such as 'text_encoder', got {quoted(component)}")
     if isinstance(source, Mapping):
         source = dict(source)
-        if others := [quoted(key) for key in source if not isinstance(key, str)]:
+        others = [quoted(key) for key in source if not isinstance(key, str)]
+        if others:
             raise TypeError(f"the mapping's keys must be strings, and these are not:{listing(others)}")
     if isinstance(source, dict) and not _is_of_modules(source):
         choice = TensorChoice(_from_mapping(source, component or ""), [])
     else:
         choice = _from_modules(_roots(source, component))
-    _refuse([f"{one.label}: {fault}" for one in choice.tensors if (fault := _fault(one))])
+    faults = []
+    for chosen in choice.tensors:
+        fault = _fault(chosen)
+        if fault:
+            faults.append(f"{chosen.label}: {fault}")
+    _refuse(faults)
     return choice._replace(tensors=_distinct(choice.tensors))
 
 
@@ -55,7 +66,7 @@ def _refuse(faults: Sequence[str]) -> None:
 
 
 def _is_of_modules(mapping: dict[str, Any]) -> bool:
-    """A pipeline's `components` has tokenizers and a scheduler too."""
+    """Tell whether the mapping has modules and no tensors. A pipeline's `components` has tokenizers and more too."""
     values = mapping.values()
     return any(isinstance(one, nn.Module) for one in values) and not any(isinstance(one, Tensor) for one in values)
 
@@ -63,15 +74,19 @@ def _is_of_modules(mapping: dict[str, Any]) -> bool:
 def _from_mapping(mapping: dict[str, Any], component: str) -> list[ChosenTensor]:
     if not mapping:
         raise UpdateError("the mapping is empty, so there are no weights to send")
-    if others := [f"{key}: {type(one).__name__}" for key, one in mapping.items() if not isinstance(one, Tensor)]:
+    others = [f"{key}: {type(value).__name__}" for key, value in mapping.items() if not isinstance(value, Tensor)]
+    if others:
         raise TypeError(f"the mapping's values must be tensors, and these are not:{listing(others)}")
-    found = [ChosenTensor(component, _name_of(key, component), one, one.dtype, key) for key, one in mapping.items()]
-    copied = {one.name for one in found if "modules_to_save" in one.label.split(".")}
-    return [one for one in found if one.name not in copied or "original_module" not in one.label.split(".")]
+    chosen = [ChosenTensor(component, _name_of(key, component), one, one.dtype, key) for key, one in mapping.items()]
+    copied = {one.name for one in chosen if "modules_to_save" in one.label.split(".")}
+    return [one for one in chosen if one.name not in copied or "original_module" not in one.label.split(".")]
 
 
 def _name_of(key: str, component: str) -> str:
-    """Wrappers' prefixes may come before a component's name, or after it. That name stays: it may be a part's too."""
+    """Return a key without wrappers' prefixes, which may come before a component's name or after it.
+
+    The component's name stays, as it may be a part's too.
+    """
     name = base_name(key)
     head, _, rest = name.partition(".")
     return joined(head, base_name(rest)) if head in (component, *COMPONENTS) else name
@@ -107,7 +122,7 @@ def _from_modules(roots: Mapping[str, nn.Module]) -> TensorChoice:
 
 
 def _from_module(component: str, root: nn.Module) -> TensorChoice:
-    """What requires grad, and all of any active `modules_to_save`, which the engine lacks even if it is frozen now.
+    """Choose what requires grad, and all of any active `modules_to_save`, which the engine lacks even if it is frozen.
 
     If there is any of that, the buffers that a checkpoint would hold go with it.
     """
@@ -124,7 +139,8 @@ def _from_module(component: str, root: nn.Module) -> TensorChoice:
         if tensor.name not in wanted:
             continue
         name = tensor.name.removeprefix(f"{component}.")
-        label, attribute = joined(component, name), tensor.attribute
+        label = joined(component, name)
+        attribute = tensor.attribute
         chosen.append(ChosenTensor(component, name, tensor.stored, tensor.dtype, label))
         seen.add((tensor.module, attribute))
         if tensor.module in adapters:
@@ -140,7 +156,7 @@ def _from_module(component: str, root: nn.Module) -> TensorChoice:
 
 
 def _is_plain_buffer(tensor: BaseTensor) -> bool:
-    """A quantised layer keeps its codes and scales as buffers, and those belong to its frozen weight."""
+    """Tell whether it is a buffer, other than the codes and scales of a quantised layer's frozen weight."""
     return tensor.is_buffer and not quantised.is_quantised(tensor.module, "weight")
 
 
@@ -155,15 +171,13 @@ def _check_readable(root: nn.Module) -> None:
 
 
 def _passed_over(component: str, root: nn.Module, seen: set[tuple[nn.Module, str]]) -> Iterator[str]:
-    """Trained parameters that have no name on an engine."""
+    """Yield a fault for each trained parameter that has no name on an engine."""
     inner = innermost(root)
     inside = set(inner.modules())
-    idle = {
-        module
-        for wrapper in inside
-        for path in idle_versions(wrapper)
-        for module in wrapper.get_submodule(path).modules()
-    }
+    idle: set[nn.Module] = set()
+    for wrapper in inside:
+        for path in idle_versions(wrapper):
+            idle.update(wrapper.get_submodule(path).modules())
     for path, module in root.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if not parameter.requires_grad or (module, name) in seen or module in idle or is_loras(base_name(path)):
@@ -175,9 +189,9 @@ def _passed_over(component: str, root: nn.Module, seen: set[tuple[nn.Module, str
                 yield f"{label}: it is trained, but is outside the {type(inner).__name__}; pass that, or a mapping"
 
 
-def _fault(one: ChosenTensor) -> str | None:
-    tensor: Any = one.tensor
-    if not one.name:
+def _fault(chosen: ChosenTensor) -> str | None:
+    tensor: Any = chosen.tensor
+    if not chosen.name:
         return "it has no name"
     if fsdp.is_partitioned(tensor):
         return _PARTITIONED
@@ -189,8 +203,8 @@ def _fault(one: ChosenTensor) -> str | None:
         return "it is sparse or nested, and only dense tensors can be sent"
     if quantised.holds_codes(tensor):
         return _QUANTISED
-    if one.dtype not in DTYPES.values():
-        return f"it is {dtype_name(one.dtype)}, which is none of {', '.join(DTYPES)}"
+    if chosen.dtype not in DTYPES.values():
+        return f"it is {dtype_name(chosen.dtype)}, which is none of {', '.join(DTYPES)}"
     if fsdp.is_distributed(tensor) and tensor.device_mesh.get_coordinate() is None:
         return "this rank is not in its device mesh"
     return None
@@ -199,16 +213,18 @@ def _fault(one: ChosenTensor) -> str | None:
 def _distinct(tensors: Sequence[ChosenTensor]) -> list[ChosenTensor]:
     first: dict[tuple[str, str], ChosenTensor] = {}
     faults = []
-    for one in tensors:
-        other = first.setdefault((one.component, one.name), one)
-        if not _alike(one.tensor, other.tensor):
-            faults.append(f"{one.label}: it and {other.label} both mean {one.name}, and are not the same; keep one")
+    for chosen in tensors:
+        other = first.setdefault((chosen.component, chosen.name), chosen)
+        if not _alike(chosen.tensor, other.tensor):
+            faults.append(
+                f"{chosen.label}: it and {other.label} both mean {chosen.name}, and are not the same; keep one"
+            )
     _refuse(faults)
     return list(first.values())
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
-    """Shards are not compared, as the ranks might disagree."""
+    """Tell whether two tensors are equal. Shards are not compared, as the ranks might disagree."""
     if one is other or fsdp.is_distributed(one) or fsdp.is_distributed(other):
         return one is other
     return one.dtype == other.dtype and one.detach().cpu().equal(other.detach().cpu())

@@ -26,6 +26,8 @@ class Piece(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One tensor of an update."""
+
     component: str  # empty where the source did not say
     name: str
     dtype: str
@@ -47,7 +49,7 @@ class Entry(NamedTuple):
 
 
 class WeightsManifest(NamedTuple):
-    """A sum of several updates has the `version` and the `digest` of the last."""
+    """The description of an update of weights. A sum of several has the `version` and the `digest` of the last."""
 
     version: int
     digest: str
@@ -55,7 +57,7 @@ class WeightsManifest(NamedTuple):
 
     @classmethod
     def of(cls, version: int, entries: Iterable[Entry]) -> Self:
-        """The digest does not depend on the tensors' order, or on how they were cut."""
+        """Make the manifest of these entries. Its digest depends on neither their order nor how they were cut."""
         entries = tuple(entries)
         rows = sorted((entry.full_name, entry.dtype, entry.digest) for entry in entries)
         return cls(version, xxhash.xxh3_128_hexdigest(msgpack.packb(rows)), entries)
@@ -77,16 +79,16 @@ class WeightsManifest(NamedTuple):
         return WeightsReceipt(WEIGHTS, self.version, self.digest, len(self.entries))
 
     def renamed(self, full_names: Iterable[str]) -> Self:
-        """With the name that each entry has on an engine."""
+        """Return the manifest with the name that each entry has on an engine."""
         pairs = zip(self.entries, full_names, strict=True)
         return self._replace(entries=tuple(entry.renamed(name) for entry, name in pairs))
 
     def encode(self) -> bytes:
-        """The keys, and the order of the values in the body, are the format."""
-        rows = [
-            [one.component, one.name, one.dtype, one.shape, one.digest, [list(piece) for piece in one.pieces]]
-            for one in self.entries
-        ]
+        """Return the bytes that `decode` reads. The keys, and the order of the values in the body, are the format."""
+        rows = []
+        for entry in self.entries:
+            pieces = [list(piece) for piece in entry.pieces]
+            rows.append([entry.component, entry.name, entry.dtype, entry.shape, entry.digest, pieces])
         body = msgpack.packb([self.version, self.digest, rows])
         return sealed(FORMAT, {"weights": body}, body)
 

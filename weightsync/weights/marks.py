@@ -18,6 +18,8 @@ from weightsync.weights.manifest import WeightsManifest
 
 
 class WeightsMark(NamedTuple):
+    """What this rank held when it pushed one version of sharded weights."""
+
     version: int
     sent: frozenset[str]  # the digests of the whole tensors
     shards: Mapping[str, str]  # each one's digest, and the dtype in which its tensor was sent
@@ -38,7 +40,7 @@ class Trained(NamedTuple):
         return int((self.tensor.stored if self.shard is None else self.shard).numel())
 
     def is_as_pushed(self, dtype: str, digest: str | None, version: int | None) -> bool:
-        """Whether it gives what an engine held, in `dtype`, at weights `version`. This reads this rank's part."""
+        """Tell whether it gives what an engine held, in `dtype`, at weights `version`. This reads this rank's part."""
         if self.shard is None:
             return digest_of(self.tensor.stored.detach().to(self.tensor.dtype).to(getattr(torch, dtype))) == digest
         own = digest_of(self.shard)
@@ -48,25 +50,25 @@ class Trained(NamedTuple):
 
 
 def trained_in(components: Mapping[str, nn.Module]) -> list[Trained]:
-    """No value is read."""
+    """Return the components' weights that require grad, LoRA's aside. No value is read."""
     shards: fsdp.Shards = {}
     for root in components.values():
         shards |= fsdp.shards_of(root)
-    found = []
+    trained = []
     for tensor in base_tensors(components):
         if tensor.trained:
             shard = shards.get((tensor.module, tensor.attribute))
-            found.append(Trained(tensor, shard.local if shard else _part_of(tensor.stored)))
-    return found
+            trained.append(Trained(tensor, shard.local if shard else _local_shard(tensor.stored)))
+    return trained
 
 
 def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None:
-    """`manifest` has just been made from `source`. Where nothing is sharded, nothing is read."""
+    """Leave the mark of `manifest`, which has just been made from `source`. Only shards are read."""
     if not torch.distributed.is_initialized():
         return
     source = dict(source) if isinstance(source, Mapping) else source
     if isinstance(source, dict) and all(isinstance(one, Tensor) for one in source.values()):
-        parts = [(_part_of(tensor), tensor.dtype) for tensor in source.values()]
+        parts = [(_local_shard(tensor), tensor.dtype) for tensor in source.values()]
     else:
         trained = trained_in(chosen_components(source, component))
         parts = [(weight.shard, weight.tensor.dtype) for weight in trained]
@@ -75,5 +77,5 @@ def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None
         _marks.append(WeightsMark(manifest.version, frozenset(entry.digest for entry in manifest.entries), shards))
 
 
-def _part_of(tensor: Any) -> Tensor | None:
+def _local_shard(tensor: Any) -> Tensor | None:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else None

@@ -23,59 +23,6 @@ from weightsync.weights.buckets import Bucket, BucketWriter, Held, TensorHasher,
 from weightsync.weights.manifest import DTYPES, Entry, Piece, WeightsManifest
 
 
-class Term(NamedTuple, Generic[Held]):
-    """An update under the engine's own names."""
-
-    manifest: WeightsManifest
-    held: Sequence[Held]
-    buckets: Sequence[Bucket]  # what each of `held` holds
-
-
-def summed(terms: Sequence[Term[Held]], put: Callable[[Bucket], Held]) -> tuple[WeightsManifest, list[Held]]:
-    """Of updates in their order. Buckets are kept as they are, unless they are partly outdated or could be joined."""
-    newest: dict[str, Entry] = {}
-    sizes: Counter[int] = Counter()
-    places: list[tuple[Term[Held], int]] = []  # each bucket's term, and its number there
-    for term in terms:
-        for entry in term.manifest.entries:
-            pieces = tuple(piece._replace(bucket=len(places) + piece.bucket) for piece in entry.pieces)
-            newest.pop(entry.full_name, None)  # so that the entries stay in the order of their bytes
-            newest[entry.full_name] = entry._replace(pieces=pieces)
-            for piece in pieces:
-                sizes[piece.bucket] += piece.nbytes
-        places += [(term, number) for number in range(len(term.held))]
-
-    kept = {bucket: number for number, bucket in enumerate(_worth_keeping(list(newest.values()), sizes))}
-    filler = BucketWriter(put, [places[bucket][0].held[places[bucket][1]] for bucket in kept])
-    opened: dict[int, Bucket] = {}
-    entries = []
-    for entry in newest.values():
-        moved: list[Piece] = []
-        for piece in entry.pieces:
-            if piece.bucket in kept:
-                moved.append(piece._replace(bucket=kept[piece.bucket]))
-                continue
-            if piece.bucket not in opened:
-                term, number = places[piece.bucket]
-                opened.clear()  # before the next is fetched
-                opened[piece.bucket] = term.buckets[number]
-            moved += filler.add(opened[piece.bucket][piece.slot].copy())  # a view would hold its whole bucket
-        entries.append(entry._replace(pieces=tuple(moved)))
-    filler.flush()
-    return terms[-1].manifest._replace(entries=tuple(entries)), filler.held
-
-
-def _worth_keeping(entries: Sequence[Entry], sizes: Counter[int]) -> list[int]:
-    live: Counter[int] = Counter()
-    for entry in entries:
-        for piece in entry.pieces:
-            live[piece.bucket] += piece.nbytes
-    full = [bucket for bucket in live if live[bucket] == sizes[bucket] >= buckets.BUCKET_BYTES // 2]
-    others = live.keys() - set(full)
-    alone = len(others) == 1 and all(live[bucket] == sizes[bucket] for bucket in others)
-    return sorted(live if alone else full)
-
-
 @dataclass(frozen=True, eq=False)
 class _AnyWeights(AnyUpdate):
     manifest: bytes = field(repr=False)
@@ -145,6 +92,67 @@ class _LazyBuckets(Sequence[Bucket]):
         return refs.get([self._source.buckets[number]], self._source.header.title, self._timeout)[0]
 
 
+class Term(NamedTuple, Generic[Held]):
+    """One update in a sum, under the engine's own names."""
+
+    manifest: WeightsManifest
+    held: Sequence[Held]
+    buckets: Sequence[Bucket]  # what each of `held` holds
+
+
+def summed(terms: Sequence[Term[Held]], put: Callable[[Bucket], Held]) -> tuple[WeightsManifest, list[Held]]:
+    """Return the manifest and the buckets of the sum of these updates, in which each tensor's last values win.
+
+    Buckets are kept as they are, unless they are partly outdated or could be joined. New ones go to `put`.
+    """
+    newest: dict[str, Entry] = {}
+    sizes: Counter[int] = Counter()
+    places: list[tuple[Term[Held], int]] = []  # each bucket's term, and its number there
+    for term in terms:
+        for entry in term.manifest.entries:
+            pieces = tuple(piece._replace(bucket=len(places) + piece.bucket) for piece in entry.pieces)
+            newest.pop(entry.full_name, None)  # so that the entries stay in the order of their bytes
+            newest[entry.full_name] = entry._replace(pieces=pieces)
+            for piece in pieces:
+                sizes[piece.bucket] += piece.nbytes
+        places += [(term, number) for number in range(len(term.held))]
+
+    kept = {bucket: number for number, bucket in enumerate(_worth_keeping(list(newest.values()), sizes))}
+    kept_places = [places[bucket] for bucket in kept]
+    writer = BucketWriter(put, [term.held[number] for term, number in kept_places])
+    opened: dict[int, Bucket] = {}
+    entries = []
+    for entry in newest.values():
+        moved: list[Piece] = []
+        for piece in entry.pieces:
+            if piece.bucket in kept:
+                moved.append(piece._replace(bucket=kept[piece.bucket]))
+                continue
+            if piece.bucket not in opened:
+                term, number = places[piece.bucket]
+                opened.clear()  # before the next is fetched
+                opened[piece.bucket] = term.buckets[number]
+            moved += writer.add(opened[piece.bucket][piece.slot].copy())  # a view would hold its whole bucket
+        entries.append(entry._replace(pieces=tuple(moved)))
+    writer.flush()
+    return terms[-1].manifest._replace(entries=tuple(entries)), writer.held
+
+
+def _worth_keeping(entries: Sequence[Entry], sizes: Counter[int]) -> list[int]:
+    """Return the buckets that need no repacking: those with nothing outdated that are at least half full.
+
+    If there is only one other, and nothing in it is outdated, it is kept too.
+    """
+    live: Counter[int] = Counter()
+    for entry in entries:
+        for piece in entry.pieces:
+            live[piece.bucket] += piece.nbytes
+    full = [bucket for bucket in live if live[bucket] == sizes[bucket] >= buckets.BUCKET_BYTES // 2]
+    others = live.keys() - set(full)
+    alone = len(others) == 1 and all(live[bucket] == sizes[bucket] for bucket in others)
+    return sorted(live if alone else full)
+
+
 def published_sum(updates: Sequence[WeightsRefs]) -> WeightsRefs:
     """Return the sum of updates that have the engine's names, and whose buckets last as long as this process."""
     terms = [
@@ -166,7 +174,7 @@ def checked_weights(source: Any) -> WeightsUpdate | WeightsRefs:
 
 
 class Reader:
-    """Reads and verifies an update's tensors. It holds one bucket at a time, and each thread needs its own."""
+    """A reader that verifies an update's tensors. It holds one bucket at a time, and each thread needs its own."""
 
     def __init__(self, manifest: WeightsManifest, buckets: Sequence[Bucket]) -> None:
         self.digests: dict[Entry, str] = {}  # of those that it has read to the end, in the dtype that it gave them in
@@ -174,7 +182,7 @@ class Reader:
         self._open: dict[int, Bucket] = {}
 
     def read(self, entry: Entry, dtype: torch.dtype | None = None) -> Iterator[np.ndarray]:
-        """The tensor's bytes in order, cast to `dtype`. They are known to be right only once this has ended."""
+        """Yield the tensor's bytes in order, cast to `dtype`. They are known to be right only once this has ended."""
         own = DTYPES[entry.dtype]
         dtype = dtype or own
         sent = TensorHasher(entry.dtype, entry.shape)
@@ -201,7 +209,7 @@ class Reader:
             pass
 
     def tensor(self, entry: Entry, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A verified copy of the whole."""
+        """Return a verified copy of the tensor, on the host."""
         whole = torch.empty(entry.shape, dtype=dtype or DTYPES[entry.dtype], device="cpu")
         into, at = bytes_of(whole), 0
         for block in self.read(entry, dtype):
