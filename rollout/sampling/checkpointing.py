@@ -24,7 +24,7 @@ _unwrap = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def recomputing_in(environment: Environment) -> Iterator[None]:
-    """Checkpoints made in here will recompute inside `environment()`, with the context variables that they had."""
+    """Make the checkpoints of this block recompute inside `environment()`, with the context variables they had."""
     global _users
     with _lock:
         if not _users:
@@ -44,7 +44,7 @@ def recomputing_in(environment: Environment) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """For work that a checkpoint's other pass will not repeat, and through which no gradient will go."""
+    """Hide work from checkpoints. It must be work that their other pass will not repeat, and that needs no gradient."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(saved_tensors_hooks(lambda _: None, lambda nothing: nothing))
         # A selective checkpoint counts operations, with a mode of its own.
@@ -54,7 +54,7 @@ def unrecorded() -> Iterator[None]:
 
 
 def _wrap(owner: type, name: str) -> None:
-    """Both methods take, after the object that lasts until the backward pass, the function to run then."""
+    """Patch a checkpoint's method, whose arguments are the object that lasts until backward and the function to run."""
     original = getattr(owner, name)
 
     def wrapper(holder: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +65,7 @@ def _wrap(owner: type, name: str) -> None:
 
 
 def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, made to recompute in the current environment and context variables."""
     environment = _environment.get()
     if environment is None:
         return function

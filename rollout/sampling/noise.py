@@ -16,34 +16,35 @@ from lora.errors import quoted
 
 START = -1  # the draw for the starting latent; a step's draw is its index
 UNSEEDED = -2  # for whatever a stock pipeline draws without the generator that it was given
+_NEXT = -1  # in the place of a row, for the seed with which the caller's generator goes on
 
 
 class NoiseKey(NamedTuple):
+    """The numbers that decide one sample's seeded noise."""
+
     seed: int
     group: int
     member: int
 
     @classmethod
     def of(cls, seed: int, own_seed: bool, group: int, member: int) -> "NoiseKey":
-        """A prompt that has a seed to itself is the first prompt of a request with that seed."""
+        """Return a sample's key. A prompt with a seed to itself counts as the first of a request with that seed."""
         return cls(seed, 0 if own_seed else group, member)
 
 
 def key(seed: int, group: int, member: int, draw: int) -> int:
+    """Return the 128-bit seed of one draw of one sample."""
     text = f"lorasync noise 1: {seed} {group} {member} {draw}"
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
 
 
 def normal(samples: Sequence[tuple[int, int, int]], draw: int, shape: Sequence[int]) -> torch.Tensor:
-    """One float32 draw on the host for each (seed, group, member)."""
+    """Draw float32 normal noise on the host, with one row for each (seed, group, member)."""
     noise = np.empty((len(samples), *shape), dtype=np.float32)
     for row, (seed, group, member) in enumerate(samples):
         # NumPy has frozen RandomState's streams. Torch's keep only 32 bits of a seed, and vary with the processor.
         noise[row] = np.random.RandomState(np.random.PCG64(key(seed, group, member, draw))).standard_normal(shape)
     return torch.from_numpy(noise)
-
-
-_NEXT = -1  # in the place of a row, for the seed with which the caller's generator goes on
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,13 @@ class SavedGenerators:
 
     @classmethod
     def _save(cls, generators: Sequence[Any]) -> "SavedGenerators":
-        if not generators or not all(isinstance(one, torch.Generator) for one in generators):
+        if not generators or not all(isinstance(generator, torch.Generator) for generator in generators):
             raise ValueError(f"generator must be a torch.Generator or a list of them, not {quoted(generators)}")
-        device_types = sorted({one.device.type for one in generators})
+        device_types = sorted({generator.device.type for generator in generators})
         if len(device_types) > 1:
             raise ValueError(f"the generators must be on one kind of device, not on {' and '.join(device_types)}")
         firsts: dict[int, int] = {}
-        first_uses = tuple(firsts.setdefault(id(one), row) for row, one in enumerate(generators))
+        first_uses = tuple(firsts.setdefault(id(generator), row) for row, generator in enumerate(generators))
         states = {row: _state(generators[row]) for row in firsts.values()}
         return cls(device_types[0], tuple(states[first] for first in first_uses), first_uses)
 
@@ -86,8 +87,8 @@ class SavedGenerators:
 
     def restore(self, device: torch.device) -> list[torch.Generator]:
         """Return new generators in the saved states, for a model on `device`."""
-        made = {first: self._restored(first, device) for first in set(self.first_uses)}
-        return [made[first] for first in self.first_uses]
+        restored = {first: self._restored(first, device) for first in set(self.first_uses)}
+        return [restored[first] for first in self.first_uses]
 
     def for_sample(self, row: int, device: torch.device) -> torch.Generator:
         """Return a generator for a call that makes only that sample.

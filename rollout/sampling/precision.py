@@ -13,6 +13,8 @@ from weightsync.base import dtype_name
 
 
 class Switch(NamedTuple):
+    """The getter and setter of one process-wide setting."""
+
     read: Callable[[], Any]  # gives a JSON value
     write: Callable[[Any], Any]
 
@@ -22,7 +24,7 @@ def _attribute(owner: Any, name: str) -> Switch:
 
 
 def _reduction(name: str) -> Switch:
-    """Newer releases of torch keep a second flag here, which setting the first alone would reset."""
+    """Return a reduced-precision switch. Newer torch has a second flag, which setting the first alone would reset."""
 
     def read() -> list[bool]:
         return [getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k", True)]
@@ -52,7 +54,7 @@ def _set_blas(name: str) -> None:
 
 
 def _blas_workspace() -> str:
-    """cuBLAS picks its algorithms by the room that it has."""
+    """Return the variables that size cuBLAS's workspace, by which it picks its algorithms."""
     names = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
     return " ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
 
@@ -81,21 +83,23 @@ _SWITCHES = {
 
 
 def read_switches() -> dict[str, Any]:
+    """Return every switch's current value, by name."""
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
 def of_attention() -> tuple[Any, ...]:
-    """Those that `sdpa_kernel` sets, as a model may do in the middle of its forward pass."""
+    """Return the settings that `sdpa_kernel` changes, as a model may do in the middle of its forward pass."""
     kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     return *kernels, cuda.math_sdp_enabled(), *torch._C._get_sdp_priority_order()
 
 
 def repeatable_switches(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """Without an attention back end from another library: a trainer may lack it, and it may have no backward pass."""
+    """Drop an attention back end from another library: a trainer may lack it, and it may have no backward pass."""
     return {name: value for name, value in recorded.items() if name != "diffusers_attention" or "native" in value}
 
 
 def write_switches(wanted: Mapping[str, Any]) -> None:
+    """Set each switch in `wanted` whose value differs now."""
     for name, switch in _SWITCHES.items():  # in this order, as a reduction without split-k needs cuBLASLt
         if name in wanted and switch.read() != wanted[name]:
             switch.write(wanted[name])
@@ -103,6 +107,8 @@ def write_switches(wanted: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Precision:
+    """The numerical settings under which a sample was made, and under which it is replayed."""
+
     autocast: str | None
     tf32_matmul: bool
     tf32_convolution: bool
@@ -112,6 +118,7 @@ class Precision:
 
     @classmethod
     def current(cls, autocast: torch.dtype | None = None) -> Self:
+        """Return this process's settings, with `autocast` as the denoiser's autocast dtype."""
         return cls(
             None if autocast is None else dtype_name(autocast),
             torch.backends.cuda.matmul.fp32_precision == "tf32",
@@ -122,7 +129,7 @@ class Precision:
         )
 
     def install(self, *, threads: bool = True) -> None:
-        """Set only what differs: torch has two interfaces to TF32, and objects when a program mixes them."""
+        """Set the settings that differ, and no others: torch objects when a program mixes its two TF32 interfaces."""
         now = Precision.current()
         write_switches(self.switches)
         if (self.tf32_matmul, self.cpu_matmul) != (now.tf32_matmul, now.cpu_matmul):
@@ -136,8 +143,9 @@ class Precision:
 
     @contextlib.contextmanager
     def installed(self, device: torch.device) -> Iterator[None]:
-        """Afterwards only the switches that were changed here go back, as torch sets some itself at first use."""
-        before, cuda_matmul = Precision.current(), torch.backends.cuda.matmul.fp32_precision
+        """Use these settings in a block. Only switches changed here go back, as torch sets some itself at first use."""
+        before = Precision.current()
+        cuda_matmul = torch.backends.cuda.matmul.fp32_precision
         wanted = repeatable_switches(self.switches)
         changed = {name: before.switches[name] for name, value in wanted.items() if value != before.switches[name]}
         try:
@@ -153,11 +161,12 @@ class Precision:
 
     @contextlib.contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
-        """These settings, with the caller's autocast off. `autocasting` turns ours on for the denoiser alone."""
+        """Use these settings with the caller's autocast off. `autocasting` turns ours on for the denoiser alone."""
         with self.installed(device), torch.autocast(device.type, enabled=False):
             yield
 
     def autocasting(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """Return the autocast context for a call of the denoiser."""
         if self.autocast is None:
             return contextlib.nullcontext()
         # A cast that is cached would sum its weight's gradients, from both sides of guidance, in 16 bits.

@@ -23,54 +23,10 @@ from rollout.sampling.invariance import Surveys, by_row
 from rollout.sampling.spec import Conditioning, SamplingSpec
 
 
-def frozen_factors(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """The linear A of each adapter that is on and frozen."""
-    found = [lora_factors(layer, name)[0] for model in models for layer, name in selected_loras(model)]
-    return [factor for factor in found if isinstance(factor, nn.Linear) and not _is_trained(factor)]
-
-
-def trained_layers(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """The plain linear layers, LoRA's aside, that are trained. So may one be whose weight FSDP1 has taken away."""
-    found = []
-    for model in models:
-        for name, layer in model.named_modules():
-            # Offloading and layerwise casting replace a layer's `forward`, and put its weight away as that ends.
-            plain = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
-            if plain and ".lora_" not in name and (_is_trained(layer) or not hasattr(layer, "weight")):
-                found.append(layer)
-    return found
-
-
-def _is_trained(factor: nn.Module) -> bool:
-    """FSDP1 may have taken its weight away until the forward pass. Folding for a trained one is harmless."""
-    return hasattr(factor, "weight") and bool(factor.weight.requires_grad)
-
-
-@contextlib.contextmanager
-def folding(factors: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for factor in factors:
-            stack.enter_context(factor.register_forward_pre_hook(_fold))
-        for layer in layers:  # ahead of any hook that reads the output, or that shards the weight again
-            stack.enter_context(layer.register_forward_hook(_as_frozen, prepend=True))
-        yield
-
-
-def _fold(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return foldable(*inputs)
-
-
-def _as_frozen(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """The frozen layer's values, with the trained one's gradients. Only a strided input runs it twice."""
-    if not inputs or inputs[0].dim() < 3 or inputs[0].is_contiguous() or not layer.weight.requires_grad:
-        return output
-    with torch.no_grad():
-        frozen = functional.linear(inputs[0], layer.weight.detach(), layer.bias)
-    return frozen + (output - output.detach())
-
-
 @dataclass(frozen=True)
 class Predictor:
+    """A family's `predict` for one batch, under the precision and batch invariance of its spec."""
+
     family: Family
     denoisers: Denoisers
     spec: SamplingSpec
@@ -87,37 +43,88 @@ class Predictor:
             return self.family.predict(self.denoisers, latents, timesteps, conditioning, spec.settings)
 
     def once_each(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
-        """Rows with equal keys have equal inputs, and share one prediction."""
+        """Predict once for each distinct key. Rows with equal keys have equal inputs, and share the result."""
         distinct = list(dict.fromkeys(keys))
         if len(distinct) == len(keys):
             return self(latents, timesteps)
         firsts = [keys.index(key) for key in distinct]
-        once = replace(self, conditionings=[self.conditionings[row] for row in firsts])
-        prediction = once(torch.stack([latents[row] for row in firsts]), timesteps[firsts])
+        deduplicated = replace(self, conditionings=[self.conditionings[row] for row in firsts])
+        prediction = deduplicated(torch.stack([latents[row] for row in firsts]), timesteps[firsts])
         return torch.stack([prediction[distinct.index(key)] for key in keys])
 
     @functools.cached_property
     def conditioning(self) -> Conditioning:
-        """The rows' as one batch, on the device."""
+        """The rows' conditioning as one batch, on the device."""
         batch = self.family.collate(self.conditionings)
-        return {name: one if name.startswith("host_") else self.denoisers.upload(one) for name, one in batch.items()}
+        return {
+            name: value if name.startswith("host_") else self.denoisers.upload(value) for name, value in batch.items()
+        }
+
+
+def frozen_factors(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return the linear A of each adapter that is on and frozen."""
+    factors = []
+    for model in models:
+        factors += [lora_factors(layer, name)[0] for layer, name in selected_loras(model)]
+    return [factor for factor in factors if isinstance(factor, nn.Linear) and not _is_trained(factor)]
+
+
+def trained_layers(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return the plain linear layers, LoRA's aside, that are trained or whose weight FSDP1 has taken away."""
+    layers = []
+    for model in models:
+        for name, layer in model.named_modules():
+            # Offloading and layerwise casting replace a layer's `forward`, and put its weight away as that ends.
+            plain = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+            if plain and ".lora_" not in name and (_is_trained(layer) or not hasattr(layer, "weight")):
+                layers.append(layer)
+    return layers
+
+
+def _is_trained(factor: nn.Module) -> bool:
+    """Return whether a layer is trained, or False while FSDP1 has its weight. Folding for a trained one is harmless."""
+    return hasattr(factor, "weight") and bool(factor.weight.requires_grad)
+
+
+@contextlib.contextmanager
+def _folding(factors: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Hook frozen factors and trained layers so that each takes the same kernel on an engine and a trainer."""
+    with contextlib.ExitStack() as stack:
+        for factor in factors:
+            stack.enter_context(factor.register_forward_pre_hook(_fold_input))
+        for layer in layers:  # ahead of any hook that reads the output, or that shards the weight again
+            stack.enter_context(layer.register_forward_hook(_as_frozen, prepend=True))
+        yield
+
+
+def _fold_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return foldable(*inputs)
+
+
+def _as_frozen(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Return the frozen layer's values, with the trained one's gradients. Only a strided input runs it twice."""
+    if not inputs or inputs[0].dim() < 3 or inputs[0].is_contiguous() or not layer.weight.requires_grad:
+        return output
+    with torch.no_grad():
+        frozen = functional.linear(inputs[0], layer.weight.detach(), layer.bias)
+    return frozen + (output - output.detach())
 
 
 @contextlib.contextmanager
 def _rowwise(spec: SamplingSpec, denoisers: Denoisers, surveys: Surveys | None = None) -> Iterator[None]:
-    """Compiled code has kernels of its own, so a batch-invariant pass goes round it."""
+    """Choose the kernels of a pass. A batch-invariant one runs eagerly, as compiled code has kernels of its own."""
     eager = spec.batch_invariant and denoisers.compiled
     stance = torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext()
     # A row is a matrix already, and a hook would have compiled code compiled again.
     factors, layers = denoisers.frozen_factors, denoisers.trained_layers
-    plain = (factors or layers) and not (spec.batch_invariant or denoisers.compiled)
-    folded = folding(factors, layers) if plain else contextlib.nullcontext()
+    needs_hooks = (factors or layers) and not (spec.batch_invariant or denoisers.compiled)
+    folded = _folding(factors, layers) if needs_hooks else contextlib.nullcontext()
     with stance, by_row(spec.batch_invariant, surveys), folded:
         yield
 
 
 @contextlib.contextmanager
 def _recomputing(spec: SamplingSpec, denoisers: Denoisers) -> Iterator[None]:
-    """A checkpoint restores autocast by itself."""
+    """Restore a pass's settings for a checkpoint's recomputation. The checkpoint restores autocast by itself."""
     with spec.precision.installed(denoisers.device), _rowwise(spec, denoisers):
         yield

@@ -12,9 +12,11 @@ from torch import Tensor
 from lora.errors import brief_errors, quoted
 from rollout.sampling.schedule import Schedule
 
+Eta = float | tuple[float, ...]  # one for all the steps, or one for each
+
 
 class StepInfo(NamedTuple):
-    """Where a step starts."""
+    """One step's place in its schedule, and its `eta`."""
 
     schedule: Schedule
     step: int
@@ -30,9 +32,10 @@ class StepInfo(NamedTuple):
 
 
 class Sampler(ABC):
-    """A Gaussian step. Its methods run on the engine and on the trainer, and must depend on their arguments alone.
+    """A Gaussian step x′ = μ + s·ε. Subclass it, and give an instance to `register_sampler`.
 
-    `info` has the step's `sigma`, `next_sigma` and `eta`, its number as `step`, and the whole `schedule`.
+    Its methods run on the engine and on the trainer, and must depend on their arguments alone. Their `info` has the
+    step's `sigma`, `next_sigma` and `eta`, its number as `step`, and the whole `schedule`.
     """
 
     suits: ClassVar[tuple[str, ...]] = ("flow",)  # "flow" models, "noise" models, or both
@@ -42,11 +45,14 @@ class Sampler(ABC):
 
     @abstractmethod
     def std(self, info: StepInfo) -> float:
-        """s, which is 0 where `info.eta` is."""
+        """Return the standard deviation s of the step `info`. It must be 0 where `info.eta` is."""
 
     @abstractmethod
     def mean(self, info: StepInfo, latents: Tensor, prediction: Tensor) -> Tensor:
-        """μ, for a float32 batch. A flow model's `prediction` is the velocity; see `info.schedule.prediction`."""
+        """Return the mean μ of the step `info`, from a float32 batch of `latents` and the model's `prediction`.
+
+        A flow model's `prediction` is the velocity. For other models, see `info.schedule.prediction`.
+        """
 
 
 class Solver(ABC):
@@ -61,10 +67,12 @@ class Solver(ABC):
 
     @abstractmethod
     def solve(self, info: StepInfo, x: Tensor, prediction: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The next latents, and what to remember as `earlier`."""
+        """Return the next latents, and what the next step is to get as `earlier`."""
 
 
 class Step(NamedTuple):
+    """The result of one step, for a batch."""
+
     latents: Tensor
     log_prob: Tensor
     mean: Tensor
@@ -86,18 +94,18 @@ def take_step(
     else:
         mean, solver_state = sampler.mean(info, latents, prediction), None
     if not isinstance(mean, Tensor) or (mean.shape, mean.dtype) != (latents.shape, latents.dtype):
-        found = f"{mean.dtype} of {list(mean.shape)}" if isinstance(mean, Tensor) else f"a {type(mean).__name__}"
-        raise ValueError(f"{type(sampler).__name__}.mean must give float32 of {list(latents.shape)}, not {found}")
+        returned = f"{mean.dtype} of {list(mean.shape)}" if isinstance(mean, Tensor) else f"a {type(mean).__name__}"
+        raise ValueError(f"{type(sampler).__name__}.mean must give float32 of {list(latents.shape)}, not {returned}")
     std = sampler.std(info)
     if std == 0:
         return Step(mean, mean.new_zeros(len(mean)), mean, solver_state)
-    landed = next_sample(mean, std)
-    squared = (landed.detach() - mean).square().flatten(1).mean(1)
-    return Step(landed, squared * (-0.5 / std**2) - math.log(std * math.sqrt(2 * math.pi)), mean, solver_state)
+    next_latents = next_sample(mean, std)
+    squared = (next_latents.detach() - mean).square().flatten(1).mean(1)
+    return Step(next_latents, squared * (-0.5 / std**2) - math.log(std * math.sqrt(2 * math.pi)), mean, solver_state)
 
 
 def clean_and_noise(info: StepInfo, x: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
-    """x̂₀ and ε̂ of a noise model. Coefficients are rounded to float32 as DDIMScheduler's are."""
+    """Return x̂₀ and ε̂ of a noise model. Coefficients are rounded to float32 as DDIMScheduler's are."""
     schedule = info.schedule
     alpha = np.float32(schedule.alphas[info.step][0])
     signal, noise = float(np.sqrt(alpha)), float(np.sqrt(np.float32(1) - alpha))
@@ -110,10 +118,9 @@ def clean_and_noise(info: StepInfo, x: Tensor, prediction: Tensor) -> tuple[Tens
     return clean if schedule.clip is None else clean.clamp(-schedule.clip, schedule.clip), epsilon
 
 
-Eta = float | tuple[float, ...]  # one for all the steps, or one for each
-
-
 class Dance(Sampler):
+    """DanceGRPO's SDE step, whose diffusion coefficient is `eta` itself."""
+
     default_eta = 0.3
     quiet_last_step = True  # its noise does not shrink with σ, and no later step would remove it
 
@@ -124,12 +131,15 @@ class Dance(Sampler):
         return self.diffusion(info) * math.sqrt(info.sigma - info.next_sigma)
 
     def mean(self, info: StepInfo, x: Tensor, v: Tensor) -> Tensor:
-        if g := self.diffusion(info):
+        g = self.diffusion(info)
+        if g:
             v = v + (g * g / (2 * info.sigma)) * (x + (1 - info.sigma) * v)
         return x + (info.next_sigma - info.sigma) * v
 
 
 class Flow(Dance):
+    """Flow-GRPO's SDE step, whose diffusion coefficient is `eta` times √(σ / (1 − σ))."""
+
     default_eta = 0.7
     quiet_last_step = False
 
@@ -139,6 +149,8 @@ class Flow(Dance):
 
 
 class Cps(Sampler):
+    """Coefficients-preserving sampling, which replaces a part of the predicted noise by new noise."""
+
     default_eta = 0.8
     max_eta = 1.0
 
@@ -153,6 +165,8 @@ class Cps(Sampler):
 
 
 class Ddim(Sampler):
+    """DDIM's step, for noise models."""
+
     suits = ("noise",)
     max_eta = 1.0
 
@@ -171,7 +185,8 @@ class Dpm2(Solver):
     """DPM-Solver++(2M): second order from the last step's x̂₀, at one call of the denoiser a step."""
 
     def solve(self, info: StepInfo, x: Tensor, prediction: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-        flow, signal = info.schedule.prediction == "flow", info.schedule.signal
+        flow = info.schedule.prediction == "flow"
+        signal = info.schedule.signal
 
         def log_ratio(sigma: float) -> float:
             return math.log(signal(sigma) / sigma) if signal(sigma) else -math.inf
@@ -191,9 +206,10 @@ _registered: dict[str, Sampler] = {}
 
 @brief_errors
 def register_sampler(name: str, sampler: Sampler) -> None:
-    """Add a sampler, or replace yours of that name. Call it on the trainer; `launch` carries it to the replicas.
+    """Add `sampler` under `name`, or replace yours of that name. Requests then choose it by `sampler=name`.
 
-    They keep the one that they were launched with.
+    Call it on the trainer before `launch`, which carries it to the replicas. They keep the one that they were launched
+    with.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected a name and then a sampler, but the first is {name!r}")
@@ -209,12 +225,16 @@ def register_sampler(name: str, sampler: Sampler) -> None:
 
 
 def registered() -> dict[str, Sampler]:
+    """Return the samplers that users have registered, by name."""
     return dict(_registered)
 
 
 def sampler_named(name: str) -> Sampler | Solver:
-    if isinstance(name, str) and (sampler := BUILT_IN.get(name) or _registered.get(name)):
-        return sampler
+    """Return the built-in or registered sampler of that name."""
+    if isinstance(name, str):
+        sampler = BUILT_IN.get(name) or _registered.get(name)
+        if sampler:
+            return sampler
     raise ValueError(
         f"unknown sampler {name!r}; choose from {[*BUILT_IN, *_registered]}. For one of your own, call "
         "register_sampler in each process that uses it, and before launch"
@@ -222,15 +242,17 @@ def sampler_named(name: str) -> Sampler | Solver:
 
 
 def choose(name: str | None, eta: Eta | None, schedule: Schedule) -> tuple[str, Eta]:
+    """Return a request's sampler name and eta, with defaults filled in. Refuse any that do not suit the schedule."""
     kind = "flow" if schedule.prediction == "flow" else "noise"
     suitable = [candidate for candidate, sampler in (BUILT_IN | _registered).items() if kind in sampler.suits]
-    sampler = sampler_named(name := name or suitable[0])
+    name = name or suitable[0]
+    sampler = sampler_named(name)
     if name not in suitable:
         raise ValueError(f"the sampler {name!r} does not suit a {kind} model; choose from {suitable}")
-    if eta is not None and (most := np.max(eta)) > sampler.max_eta:
-        raise ValueError(f"eta can be at most {sampler.max_eta:g} with the sampler {name!r}, not {most}")
     if eta is None:
         eta = float(sampler.default_eta)
+    elif np.max(eta) > sampler.max_eta:
+        raise ValueError(f"eta can be at most {sampler.max_eta:g} with the sampler {name!r}, not {np.max(eta)}")
     if sampler.quiet_last_step and eta and not isinstance(eta, tuple):
         eta = (eta,) * (len(schedule.timesteps) - 1) + (0.0,)
     return name, eta

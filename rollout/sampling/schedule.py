@@ -50,8 +50,91 @@ _NOISE_OPTIONS: Followed = _RESPACING | {
 MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
 
 
-def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
-    """`options` are for its `set_timesteps`."""
+@brief_errors
+@dataclass(frozen=True)
+class Schedule:
+    """The timesteps and noise levels of a trajectory. Make one with `Schedule.flow` or `Schedule.ddim`.
+
+    `sigmas` has one more entry than `timesteps`. σ is the noise's weight in a latent, √(1 − ᾱ) for noise models.
+    """
+
+    timesteps: tuple[float, ...]  # what the denoiser is told; whole numbers where its scheduler's are
+    sigmas: tuple[float, ...]
+    prediction: str = "flow"  # or diffusers' "epsilon", "v_prediction" or "sample"
+    train_steps: int = 1000
+    # Noise models only: each step's ᾱ and ᾱ′, ᾱ at every training timestep, and the bound on x̂₀.
+    alphas: tuple[tuple[float, float], ...] = ()
+    all_alphas: tuple[float, ...] = ()
+    clip: float | None = None
+    # What a stock call's starting noise is multiplied by. It is not stored, as a rollout has the product.
+    start_scale: float = field(default=1.0, compare=False)
+
+    @classmethod
+    def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
+        """Read a flow scheduler's `set_timesteps(steps, **options)`, or refuse a scheduler that we cannot follow."""
+        options = {name: value for name, value in options.items() if value is not None}
+        _check_flow_scheduler(scheduler, options)
+        scheduler = copy.deepcopy(scheduler)
+        if "sigmas" in options:
+            options["sigmas"] = np.array(options["sigmas"])
+        with np.errstate(all="ignore"):
+            scheduler.set_timesteps(steps, **options)
+        sigmas = tuple(scheduler.sigmas.tolist())
+        if len(sigmas) != steps + 1 or not all(1 >= high > low >= 0 for high, low in itertools.pairwise(sigmas)):
+            raise ValueError(
+                f"for steps={steps} the scheduler gives the sigmas {quoted(sigmas)}, which do not fall from 1 to 0"
+            )
+        return cls(tuple(scheduler.timesteps.tolist()), sigmas, train_steps=scheduler.config.num_train_timesteps)
+
+    @classmethod
+    def ddim(cls, scheduler: Any, steps: int, **options: Any) -> Self:
+        """Read `steps` timesteps from a noise model's scheduler, and the levels at which each step begins and ends.
+
+        `options` may be the `timesteps` or `sigmas` of its `set_timesteps`. One that we cannot follow is refused.
+        """
+        options = {name: value for name, value in options.items() if value is not None}
+        _check_noise_scheduler(scheduler, steps, options)
+        config = scheduler.config
+        table = scheduler.alphas_cumprod.tolist()
+        scheduler = _with_timesteps(scheduler, steps, options)
+        timesteps, alphas = _noise_steps(scheduler, steps)
+        starts = [alpha for alpha, _ in alphas]
+        sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*starts, alphas[-1][1]))
+        return cls(
+            tuple(timesteps),
+            sigmas,
+            prediction=config.prediction_type,
+            train_steps=len(table),
+            alphas=tuple(alphas),
+            all_alphas=tuple(table),
+            clip=_clip_range(scheduler),
+            start_scale=_start_scale(scheduler),
+        )
+
+    def signal(self, sigma: float) -> float:
+        """Return the clean sample's weight in a latent whose noise has the weight `sigma`."""
+        return 1 - sigma if self.prediction == "flow" else math.sqrt(1 - sigma * sigma)
+
+    def at_step(self, step: int, size: int) -> torch.Tensor:
+        """Return the timestep of `step` for each of `size` rows, on the host."""
+        timestep = self.timesteps[step]
+        dtype = torch.int64 if isinstance(timestep, int) else torch.float32
+        return torch.full((size,), timestep, dtype=dtype, device="cpu")
+
+    def at_sigmas(self, sigmas: torch.Tensor) -> torch.Tensor:
+        """Return timesteps for any `sigmas`. One of the schedule's own gets the very timestep that the engine used."""
+        if self.prediction == "flow":
+            timesteps = sigmas * self.train_steps
+        else:
+            levels = np.sqrt(1 - np.array(self.all_alphas))
+            timesteps = torch.from_numpy(np.interp(sigmas.numpy(), levels, np.arange(len(levels)))).float()
+        for sigma, timestep in zip(self.sigmas, self.timesteps, strict=False):
+            timesteps = timesteps.masked_fill(sigmas == torch.tensor(sigma, dtype=torch.float32), timestep)
+        return timesteps
+
+
+def _check_flow_scheduler(scheduler: Any, options: dict[str, Any]) -> None:
+    """Refuse a flow scheduler that we cannot follow. `options` are for its `set_timesteps`."""
     name = type(scheduler).__name__
     instead = f"the model's own scheduler, a {_FLOW_EULER}, or UniPC or DPM-Solver with use_flow_sigmas=True"
     stock = _stock_class(scheduler, (_FLOW_EULER, *_SOLVERS), "flow", instead)
@@ -73,8 +156,8 @@ def check_flow(scheduler: Any, options: dict[str, Any]) -> None:
                 raise ValueError(f"sigmas would be ignored: {name} replaces them, as it has {option}=True; drop one")
 
 
-def check_noise(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
-    """`options` are for its `set_timesteps`, in place of `steps`."""
+def _check_noise_scheduler(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
+    """Refuse a noise scheduler that we cannot follow. `options` are for its `set_timesteps`, in place of `steps`."""
     _check_options(scheduler, _noise_class(scheduler), _NOISE_OPTIONS, "noise")
     _check_taken(scheduler, options, "EulerDiscreteScheduler")
     last = scheduler.config.num_train_timesteps - 1
@@ -88,7 +171,7 @@ def check_noise(scheduler: Any, steps: int, options: dict[str, Any]) -> None:
             )
 
 
-def with_timesteps(scheduler: Any, steps: int, options: dict[str, Any]) -> Any:
+def _with_timesteps(scheduler: Any, steps: int, options: dict[str, Any]) -> Any:
     """Return a copy of a noise scheduler whose timesteps are set."""
     most = len(scheduler.alphas_cumprod)
     if steps > most - scheduler.config.get("steps_offset", 0):
@@ -99,8 +182,8 @@ def with_timesteps(scheduler: Any, steps: int, options: dict[str, Any]) -> Any:
     return scheduler
 
 
-def noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[float, float]]]:
-    """Return each step's timestep, and ᾱ before and after it, for a scheduler from `with_timesteps`."""
+def _noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[float, float]]]:
+    """Return each step's timestep, and ᾱ before and after it, for a scheduler from `_with_timesteps`."""
     table = scheduler.alphas_cumprod.tolist()
     # A second-order scheduler has timesteps within steps, and PNDM repeats one. Rounding can give "trailing" one more.
     timesteps = list(dict.fromkeys(scheduler.timesteps[:: scheduler.order].tolist()))[:steps]
@@ -108,7 +191,8 @@ def noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[flo
         raise ValueError(f"steps={steps} is more than the model's {len(table)} timesteps allow: two would be the same")
 
     if hasattr(scheduler, "final_alpha_cumprod"):  # DDIM and PNDM go a fixed stride, wherever the next step begins
-        stride, final = len(table) // steps, float(scheduler.final_alpha_cumprod)
+        stride = len(table) // steps
+        final = float(scheduler.final_alpha_cumprod)
         return timesteps, [(table[t], table[t - stride] if t >= stride else final) for t in timesteps]
     if hasattr(scheduler, "sigmas"):  # of latents that are x₀ + σ·ε
         sigmas = [*scheduler.sigmas[:: scheduler.order][:steps].tolist(), float(scheduler.sigmas[-1])]
@@ -118,7 +202,7 @@ def noise_steps(scheduler: Any, steps: int) -> tuple[list[float], list[tuple[flo
     return timesteps, list(itertools.pairwise(levels))
 
 
-def start_scale(scheduler: Any) -> float:
+def _start_scale(scheduler: Any) -> float:
     """Return the factor between a stock call's `latents` and what its denoiser first sees.
 
     The call multiplies them by `init_noise_sigma`, and `scale_model_input` does not always undo that.
@@ -127,8 +211,8 @@ def start_scale(scheduler: Any) -> float:
     return float(scheduler.scale_model_input(start, scheduler.timesteps[0]))
 
 
-def clip_range(scheduler: Any) -> float | None:
-    """A noise scheduler's bound on x̂₀. One that cannot clip may still carry the option, from a saved config."""
+def _clip_range(scheduler: Any) -> float | None:
+    """Return a noise scheduler's bound on x̂₀. One that cannot clip may still have the option, from a saved config."""
     clips = "clip_sample" in _defaults(_noise_class(scheduler)) and scheduler.config.clip_sample
     return scheduler.config.clip_sample_range if clips else None
 
@@ -138,6 +222,7 @@ def _noise_class(scheduler: Any) -> type:
 
 
 def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str) -> type:
+    """Return the class in `names` that the scheduler derives from, or refuse the scheduler."""
     for cls in type(scheduler).__mro__:
         if cls.__name__ in names:
             return cls
@@ -148,11 +233,12 @@ def _stock_class(scheduler: Any, names: tuple[str, ...], kind: str, instead: str
 
 
 def _check_options(scheduler: Any, stock: type, followed: Followed, kind: str) -> None:
-    """A config also carries the options of schedulers that it was made from, which this one does not read."""
+    """Refuse an option that we do not follow. Those that a config only inherited from other schedulers do not count."""
     for option in _defaults(stock):
         value = scheduler.config.get(option)
         if option in followed and value is not None and value not in followed[option]:
-            name, allowed = type(scheduler).__name__, " or ".join(map(repr, followed[option]))
+            name = type(scheduler).__name__
+            allowed = " or ".join(map(repr, followed[option]))
             raise NoTrajectory(
                 f"the engine cannot follow {name}'s {option}={quoted(value)} on a {kind} model; "
                 f"set it to {allowed}. {MEDIA_ALONE}"
@@ -172,84 +258,6 @@ def _defaults(stock: type) -> dict[str, Any]:
 
 
 def _left_to_default(scheduler: Any, stock: type, option: str) -> bool:
-    """diffusers goes on listing an option as such after it is changed."""
+    """Return whether an option was never set. diffusers goes on listing it as a default after it is changed."""
     config = scheduler.config
     return option in config.get("_use_default_values", ()) and config[option] == _defaults(stock)[option]
-
-
-@brief_errors
-@dataclass(frozen=True)
-class Schedule:
-    """`sigmas` has one more entry than `timesteps`. σ is the noise's weight in a latent, √(1 − ᾱ) for noise models."""
-
-    timesteps: tuple[float, ...]  # what the denoiser is told; whole numbers where its scheduler's are
-    sigmas: tuple[float, ...]
-    prediction: str = "flow"  # or diffusers' "epsilon", "v_prediction" or "sample"
-    train_steps: int = 1000
-    # Noise models only: each step's ᾱ and ᾱ′, ᾱ at every training timestep, and the bound on x̂₀.
-    alphas: tuple[tuple[float, float], ...] = ()
-    all_alphas: tuple[float, ...] = ()
-    clip: float | None = None
-    # What a stock call's starting noise is multiplied by. It is not stored, as a rollout has the product.
-    start_scale: float = field(default=1.0, compare=False)
-
-    @classmethod
-    def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
-        """From a flow scheduler's `set_timesteps(steps, **options)`. One that we cannot follow is refused."""
-        options = {name: value for name, value in options.items() if value is not None}
-        check_flow(scheduler, options)
-        scheduler = copy.deepcopy(scheduler)
-        if "sigmas" in options:
-            options["sigmas"] = np.array(options["sigmas"])
-        with np.errstate(all="ignore"):
-            scheduler.set_timesteps(steps, **options)
-        sigmas = tuple(scheduler.sigmas.tolist())
-        if len(sigmas) != steps + 1 or not all(1 >= one > then >= 0 for one, then in itertools.pairwise(sigmas)):
-            raise ValueError(
-                f"for steps={steps} the scheduler gives the sigmas {quoted(sigmas)}, which do not fall from 1 to 0"
-            )
-        return cls(tuple(scheduler.timesteps.tolist()), sigmas, train_steps=scheduler.config.num_train_timesteps)
-
-    @classmethod
-    def ddim(cls, scheduler: Any, steps: int, **options: Any) -> Self:
-        """From a noise model's scheduler: its timesteps, and the levels at which it begins and ends each step.
-
-        `options` may be the `timesteps` or `sigmas` of its `set_timesteps`. One that we cannot follow is refused.
-        """
-        options = {name: value for name, value in options.items() if value is not None}
-        check_noise(scheduler, steps, options)
-        config, table = scheduler.config, scheduler.alphas_cumprod.tolist()
-        scheduler = with_timesteps(scheduler, steps, options)
-        timesteps, alphas = noise_steps(scheduler, steps)
-        sigmas = tuple(math.sqrt(1 - alpha) for alpha in (*(alpha for alpha, _ in alphas), alphas[-1][1]))
-        return cls(
-            tuple(timesteps),
-            sigmas,
-            prediction=config.prediction_type,
-            train_steps=len(table),
-            alphas=tuple(alphas),
-            all_alphas=tuple(table),
-            clip=clip_range(scheduler),
-            start_scale=start_scale(scheduler),
-        )
-
-    def signal(self, sigma: float) -> float:
-        """The clean sample's weight in a latent whose noise has the weight `sigma`."""
-        return 1 - sigma if self.prediction == "flow" else math.sqrt(1 - sigma * sigma)
-
-    def at_step(self, step: int, size: int) -> torch.Tensor:
-        """That step's timestep for each of `size` rows, on the host."""
-        timestep = self.timesteps[step]
-        dtype = torch.int64 if isinstance(timestep, int) else torch.float32
-        return torch.full((size,), timestep, dtype=dtype, device="cpu")
-
-    def at_sigmas(self, sigmas: torch.Tensor) -> torch.Tensor:
-        """Timesteps for any noise levels. One of the schedule's own gets the very timestep that the engine used."""
-        if self.prediction == "flow":
-            timesteps = sigmas * self.train_steps
-        else:
-            levels = np.sqrt(1 - np.array(self.all_alphas))
-            timesteps = torch.from_numpy(np.interp(sigmas.numpy(), levels, np.arange(len(levels)))).float()
-        for sigma, timestep in zip(self.sigmas, self.timesteps, strict=False):
-            timesteps = timesteps.masked_fill(sigmas == torch.tensor(sigma, dtype=torch.float32), timestep)
-        return timesteps

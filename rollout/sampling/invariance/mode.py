@@ -24,7 +24,7 @@ _active: ContextVar["_ByRow | None"] = ContextVar("by_row", default=None)
 
 @contextlib.contextmanager
 def by_row(enabled: bool, surveys: Surveys | None = None) -> Iterator[None]:
-    """In here, each row of a batch gets the bits that it would get alone.
+    """Give each row of a batch, within this block, the bits that it would get alone.
 
     `call_model` is quicker where it finds its call in `surveys`, to which it adds.
     """
@@ -41,7 +41,7 @@ def by_row(enabled: bool, surveys: Surveys | None = None) -> Iterator[None]:
 
 
 def call_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`model(*args, **kwargs)`."""
+    """Return `model(*args, **kwargs)`. Under `by_row`, survey the call, or intercept only where its survey says."""
     mode = _active.get()
     if mode is None or mode.surveys is None:
         return model(*args, **kwargs)
@@ -63,7 +63,7 @@ def call_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 @contextlib.contextmanager
 def padded_text(embeds: Tensor, mask: Tensor | None, others: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """For a call in which text of unequal length comes before `others` tokens, in joint attention.
+    """Declare the padding of a call in which text of unequal length comes before `others` tokens, in joint attention.
 
     `mask` is on the host. This gives the embeddings and the mask to call with. By row, padding is left out of every
     operation, so that how much of it a row's neighbours cause does not matter.
@@ -78,7 +78,7 @@ def padded_text(embeds: Tensor, mask: Tensor | None, others: int) -> Iterator[tu
 
 @contextlib.contextmanager
 def listed_text(texts: list[Tensor], others: int, multiple: int) -> Iterator[list[Tensor]]:
-    """For a model that takes a list of texts, [tokens, features], and lays out the batch itself.
+    """Declare the padding of a model that takes a list of texts, [tokens, features], and lays out the batch itself.
 
     It fills each text, and each sample's `others` tokens, up to a `multiple`. It embeds either kind with the samples
     joined in one matrix, and pads the texts at the end, both alone and after the others.
@@ -90,17 +90,20 @@ def listed_text(texts: list[Tensor], others: int, multiple: int) -> Iterator[lis
         yield texts
         return
     others += -others % multiple
-    own = [len(text) + -len(text) % multiple for text in texts]
-    lengths, spare = own, 0
+    filled = [len(text) + -len(text) % multiple for text in texts]
+    lengths = filled
+    spare = 0
     while min(lengths) < max(lengths) and (max(lengths) == others or sum(lengths) == others * len(lengths)):
         spare += multiple
-        lengths = [*own, spare]
+        lengths = [*filled, spare]
     joint = [others + length for length in lengths]
     with rows.laid_out(rows.with_lengths(padded=[lengths, joint], joined=[lengths, [others] * len(lengths)])):
         yield [*texts, texts[0].new_zeros(spare, texts[0].shape[1])] if spare else texts
 
 
 class _ByRow(TorchFunctionMode):
+    """The mode that intercepts torch's functions and routes those that have a rule."""
+
     def __init__(self, surveys: Surveys | None) -> None:
         self.surveys = surveys
         self.survey: Survey | None = None  # of the call that is under way
@@ -127,7 +130,7 @@ class _ByRow(TorchFunctionMode):
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def _no_batch(self, function: trials.Function, args: trials.Arguments, kwargs: trials.Keywords) -> Tensor:
-        """DoRA sends an identity matrix through its layers, whose thousands of rows are not samples."""
+        """Run a call unsplit and mark its result. The thousands of rows of DoRA's identity matrix are not samples."""
         result = function(*args, **kwargs)
         setattr(result, _NO_BATCH, True)
         self._has_no_batch = True

@@ -33,16 +33,21 @@ _READERS = frozenset(
     if hasattr(owner, name)
 )
 
+Switches = list[tuple["weakref.ref[nn.Module]", bool]]
+Surveys = dict[Hashable, Switches]  # by model and layout of inputs
+
+_trainers: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Surveys]]" = weakref.WeakKeyDictionary()
+
 
 class Survey:
-    """What one call of a model needed."""
+    """The record of which modules needed interception in one call of a model."""
 
     def __init__(self) -> None:
         self._needing: set[nn.Module] = set()  # those whose own code, or hooks, took a route other than the whole
         self._reads_values = False  # then its next call may have other operations, as a mixture of experts does
 
     def note_route(self) -> None:
-        """The module that is running has an operation that does not run whole."""
+        """Record that the running module has an operation that cannot run on the whole batch."""
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not _CALL:
             frame = frame.f_back
@@ -50,6 +55,7 @@ class Survey:
         self._needing.add(frame.f_locals["self"])
 
     def note_function(self, function: Any, args: tuple[Any, ...]) -> None:
+        """Record whether a function that has no rule reads a tensor's values."""
         if function is Tensor.__getitem__:
             indices = args[1] if isinstance(args[1], tuple) else args[1:]
             self._reads_values |= any(isinstance(one, Tensor) and one.dtype == torch.bool for one in indices)
@@ -57,36 +63,40 @@ class Survey:
             self._reads_values = True
 
     def switches(self, model: nn.Module) -> "Switches":
-        """The modules in which interception is to be switched on or off."""
+        """Return the modules in which interception is to be switched on or off."""
         # No switch would reach a module that was compiled in place, or one that is made afresh in each call.
         reached = {module for module in modules_in(model) if module._compiled_call_impl is None}
         if self._reads_values or not self._needing <= reached:
             return []
-        quiet = [model, *(child for module in self._needing for child in _called_children(module))]
-        found = dict.fromkeys(quiet, False) | dict.fromkeys(self._needing, True)
-        return [(weakref.ref(module), on) for module, on in found.items()]
-
-
-Switches = list[tuple["weakref.ref[nn.Module]", bool]]
-Surveys = dict[Hashable, Switches]  # by model and layout of inputs
-
-_trainers: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Surveys]]" = weakref.WeakKeyDictionary()
+        quiet = [model]
+        for module in self._needing:
+            quiet.extend(_called_children(module))
+        intercepted = dict.fromkeys(quiet, False) | dict.fromkeys(self._needing, True)
+        return [(weakref.ref(module), on) for module, on in intercepted.items()]
 
 
 def trainers_surveys(layers: Sequence[nn.Module], scope: Hashable) -> Surveys:
-    """Those for a model with these `layers`, as it is now. `scope` has the policy's version and its settings."""
+    """Return the surveys of a model with these `layers`, as it is now. `scope` has the version and its settings."""
     state: list[Any] = [scope]
     for layer in layers:
-        own = layer.__dict__
+        attributes = layer.__dict__
         state.append(id(layer))
-        if own["_parameters"]:
-            state += [(one.dtype, one.requires_grad) for one in own["_parameters"].values() if one is not None]
-        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
-            state += *own["_forward_hooks"], *own["_forward_pre_hooks"]
-        if "processor" in own:
-            state += id(own["processor"]), getattr(own["processor"], "_attention_backend", None)
-        if "_active_adapter" in own:  # PEFT's
-            state += repr(own["_active_adapter"]), own.get("_disable_adapters"), len(own.get("merged_adapters", ()))
+        if attributes["_parameters"]:
+            state += [
+                (weight.dtype, weight.requires_grad)
+                for weight in attributes["_parameters"].values()
+                if weight is not None
+            ]
+        if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
+            state += *attributes["_forward_hooks"], *attributes["_forward_pre_hooks"]
+        if "processor" in attributes:
+            state += id(attributes["processor"]), getattr(attributes["processor"], "_attention_backend", None)
+        if "_active_adapter" in attributes:  # PEFT's
+            state += (
+                repr(attributes["_active_adapter"]),
+                attributes.get("_disable_adapters"),
+                len(attributes.get("merged_adapters", ())),
+            )
     known = _trainers.setdefault(layers[0], {})
     surveys = known.setdefault(tuple(state), {})
     if len(known) > _STATES:
@@ -96,20 +106,23 @@ def trainers_surveys(layers: Sequence[nn.Module], scope: Hashable) -> Surveys:
 
 @contextlib.contextmanager
 def switching(mode: TorchFunctionMode, switches: Switches) -> Iterator[None]:
-    """Hooks would do, but registering them at each call costs half of what they save."""
+    """Switch `mode` on or off in each listed module. Registering hooks at each call would cost half of the saving."""
     before = []
     try:
         for reference, on in switches:
-            if (module := reference()) is not None:
-                own = vars(module)
-                before.append((own, own.get("_call_impl")))
-                own["_call_impl"] = functools.partial(_with_mode if on else _without_mode, mode, module._call_impl)
+            module = reference()
+            if module is not None:
+                attributes = vars(module)
+                before.append((attributes, attributes.get("_call_impl")))
+                attributes["_call_impl"] = functools.partial(
+                    _with_mode if on else _without_mode, mode, module._call_impl
+                )
         yield
     finally:
-        for own, call in before:
-            own.pop("_call_impl", None)
+        for attributes, call in before:
+            attributes.pop("_call_impl", None)
             if call:
-                own["_call_impl"] = call
+                attributes["_call_impl"] = call
 
 
 def _with_mode(mode: TorchFunctionMode, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,7 @@ ragged: ContextVar[Ragged | None] = ContextVar("ragged", default=None)
 
 @contextlib.contextmanager
 def laid_out(layout: Ragged | None) -> Iterator[None]:
+    """Make `layout` the current layout of tokens within this block."""
     token = ragged.set(layout)
     try:
         yield
@@ -41,63 +42,71 @@ def laid_out(layout: Ragged | None) -> Iterator[None]:
 
 
 def with_mask(text: Tensor, others: int) -> Ragged:
-    """`text` is a mask of real tokens. It applies to any batch as long as it, or as it and `others` tokens after it."""
+    """Return the layout for `text`, a mask of real tokens. It fits a batch as long as it, or `others` tokens longer."""
     runs = tuple(_runs(row) for row in text.tolist())
     joint = tuple((*own[:-1], own[-1] + others) for own in runs)
     return Ragged({text.shape[1]: runs, text.shape[1] + others: joint}, {})
 
 
 def with_lengths(*, padded: Sequence[list[int]], joined: Sequence[list[int]]) -> Ragged:
-    """Each list has every sample's number of tokens, in one kind of tensor.
+    """Return the layout for lists that each have every sample's number of tokens, in one kind of tensor.
 
     Those `padded` apply to any batch as long as their longest, and those `joined` to any matrix as long as their sum.
     """
-    unequal = [own for own in padded if min(own) < max(own)]
-    runs = {max(own): tuple((length, max(own) - length, 0) for length in own) for own in unequal}
-    return Ragged(runs, {sum(own): tuple(own) for own in joined})
+    runs: dict[int, Padding] = {}
+    for lengths in padded:
+        longest = max(lengths)
+        if min(lengths) < longest:
+            runs[longest] = tuple((length, longest - length, 0) for length in lengths)
+    return Ragged(runs, {sum(lengths): tuple(lengths) for lengths in joined})
 
 
 def padding_of(batch: Tensor) -> Padding | None:
+    """Return each row's padding, if the current layout has any for a batch of this shape."""
     layout = ragged.get()
     padding = layout.padded.get(batch.shape[1]) if layout and batch.dim() > 2 else None
     return padding if padding and len(padding) == len(batch) else None
 
 
 def joined_lengths(batch: Tensor) -> tuple[int, ...] | None:
-    """Each sample's number of tokens, if this is a matrix in which they follow one another."""
+    """Return each sample's number of tokens, if this is a matrix in which they follow one another."""
     layout = ragged.get()
     return layout.joined.get(len(batch)) if layout and batch.dim() == 2 else None
 
 
 def real_tokens(padding: Padding) -> Tensor:
-    """[B, tokens], bool, on the host."""
+    """Return the mask of real tokens, as [B, tokens] bools on the host."""
     flags = [[place % 2 == 0 for place, run in enumerate(runs) for _ in range(run)] for runs in padding]
     return torch.tensor(flags, device="cpu")
 
 
 def split(batch: Tensor) -> list[Tensor]:
-    """Each row as a batch of one, without padding, and with the strides and alignment of a new tensor."""
-    if samples := _joined_samples(batch):
+    """Return each row as a batch of one, without padding, and with the strides and alignment of a new tensor."""
+    samples = _joined_samples(batch)
+    if samples:
         return [aligned(sample) for sample in samples]
-    if padding := padding_of(batch):
+    padding = padding_of(batch)
+    if padding:
         pieces = (row.split(list(runs), 1)[::2] for row, runs in zip(batch.split(1), padding, strict=True))
         return [split_whole(torch.cat(real, 1))[0] for real in pieces]
     return split_whole(batch)
 
 
 def split_whole(batch: Tensor) -> list[Tensor]:
+    """Return each row as an aligned, contiguous batch of one, with any padding left in."""
     shape = (1, *batch.shape[1:])
     rows = batch.contiguous().view(len(batch), math.prod(batch.shape[1:])).unbind()
     return [aligned(row).view(shape) for row in rows]
 
 
 def each(function: Callable[..., Tensor], *batches: Tensor, by: Callable[[Tensor], list[Tensor]] = split) -> Tensor:
-    """`function` of each row of the batches, joined, and padded as the first is."""
+    """Apply `function` to each row of the batches. Join the results, and pad them as the first batch is padded."""
     first = batches[0]
     if not first.numel():
         return function(*batches)
-    results = [function(*own) for own in zip(*map(by, batches), strict=True)]
-    if not (padding := padding_of(first)):
+    results = [function(*operands) for operands in zip(*map(by, batches), strict=True)]
+    padding = padding_of(first)
+    if not padding:
         return torch.cat(results) if len(results) > 1 else results[0]
     pieces = []
     for row, runs in zip(results, padding, strict=True):
@@ -107,34 +116,34 @@ def each(function: Callable[..., Tensor], *batches: Tensor, by: Callable[[Tensor
 
 
 def can_fill(batch: Tensor) -> bool:
-    """Whether each row's real tokens lie together, at its start."""
+    """Return whether `fill` can take this batch: each row's real tokens must lie together, at its start."""
     return batch.dim() > 1 and batch.numel() > 0 and not any(any(runs[2::2]) for runs in padding_of(batch) or ())
 
 
 def fill(function: Callable[..., Tensor], shape: Sequence[int], *batches: Tensor) -> Tensor:
-    """As `each`, but with no copy of the result, for a function that has an `out`. Rows have no batch dimension."""
+    """Do as `each` does, with no copy of the result, for a function that has an `out`. Rows have no batch dimension."""
     result = batches[0].new_zeros(shape) if padding_of(batches[0]) else batches[0].new_empty(shape)
-    for target, *own in zip(*map(_real_parts, (result, *batches)), strict=True):
-        own = [aligned(row) for row in own]
+    for target, *operands in zip(*map(_real_parts, (result, *batches)), strict=True):
+        operands = [aligned(row) for row in operands]
         if misalignment(target):
-            target.copy_(function(*own, out=torch.empty_like(target)))
+            target.copy_(function(*operands, out=torch.empty_like(target)))
         else:
-            function(*own, out=target)
+            function(*operands, out=target)
     return result
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Itself, or a copy that starts where a new tensor would. Kernels are chosen by that too."""
+    """Return the tensor, or a copy that starts where a new tensor would. Kernels are chosen by alignment too."""
     return tensor.clone() if misalignment(tensor) else tensor
 
 
 def misalignment(tensor: Tensor) -> int:
-    """In bytes."""
+    """Return how many bytes past the alignment of a new tensor this one starts."""
     return tensor.data_ptr() % (HOST_ALIGNMENT if tensor.is_cpu else DEVICE_ALIGNMENT)
 
 
 def _joined_samples(batch: Tensor) -> Sequence[Tensor]:
-    """Of a matrix in which samples' tokens follow one another, each sample's. Of any other tensor, none."""
+    """Return each sample's tokens, if this is a matrix in which they follow one another, and else nothing."""
     lengths = joined_lengths(batch)
     return batch.contiguous().split(list(lengths)) if lengths else ()
 

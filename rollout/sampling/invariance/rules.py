@@ -30,7 +30,7 @@ def _dense(function: Function, args: Arguments, kwargs: Keywords) -> Any:
 
 
 class _FirstArgument(Rule):
-    """Its first argument has the batch."""
+    """The rule for an operation whose first argument has the batch."""
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
         return super().choose(function, args, kwargs) if args[0].dim() > 1 else whole
@@ -55,7 +55,8 @@ class _Convolution(_FirstArgument):
 
     def quicker(self, function: Function, args: Arguments, kwargs: Keywords) -> Sequence[Route]:
         native = function is torch.conv2d and args[0].is_cpu and args[5:] == ((1, 1), 1)  # no dilation, one group
-        return [*super().quicker(function, args, kwargs), *[_native] * native]
+        routes = list(super().quicker(function, args, kwargs))
+        return [*routes, _native] if native else routes
 
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: Draw) -> Iterator[Example]:
         batch, weight = args[0], args[1] if len(args) > 1 else kwargs["weight"]
@@ -88,18 +89,18 @@ class _Linear(_Convolution):
 
 
 def _noise_too(args: Arguments, terms: int) -> list[Example]:
-    """Plain noise shows an extra rounding to 16 bits, and how a short sum is fused. Cancelling shows all else."""
+    """Return an example of plain noise where it shows what cancelling cannot: 16-bit rounding, or a fused short sum."""
     return [{}] if terms < 32 or _autocast(args[:1])[0].element_size() < 4 else []
 
 
 def _native(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
-    """On a CPU, torch takes this kernel for one small picture, and oneDNN's for several."""
+    """Convolve with the CPU kernel that torch takes for one small picture. For several it would take oneDNN's."""
     batch, weight, bias, stride, padding = _autocast(args[:5])
     return torch.ops.aten.thnn_conv2d(batch.contiguous(), weight, weight.shape[2:], bias, stride, padding)
 
 
 def _cancelling(args: Arguments, kwargs: Keywords, draw: Draw, batch: Tensor, weight: Tensor) -> Example:
-    """A layer's operands. The bias is as small as the rounding errors, so that when it is added shows too."""
+    """Return a layer's operands, with a bias as small as the rounding errors, so that when it is added shows too."""
     example: Example = {0: batch, 1 if len(args) > 1 else "weight": weight}
     bias = args[2] if len(args) > 2 else kwargs.get("bias")
     if bias is not None:
@@ -108,7 +109,7 @@ def _cancelling(args: Arguments, kwargs: Keywords, draw: Draw, batch: Tensor, we
 
 
 def _autocast(args: Arguments) -> Arguments:
-    """Cast now, or autocast would copy the weights again for each row."""
+    """Cast the operands now, or autocast would copy the weights again for each row."""
     if not torch.is_autocast_enabled(args[0].device.type):
         return args
     dtype = torch.get_autocast_dtype(args[0].device.type)
@@ -120,7 +121,7 @@ def _aligned_product(function: Function, args: Arguments, kwargs: Keywords) -> T
 
 
 def _stacked(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
-    """A product for each row, in one call. It suits rows of one token, such as the time embedding."""
+    """Make each row's product in one batched call. It suits rows of one token, such as the time embedding."""
     args = _autocast(args)
     if args[1].requires_grad:  # autograd would make a gradient of the weight for each row
         return _Product.apply(_stacked_products, *args)
@@ -146,7 +147,7 @@ def _matrix(row: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """Only the forward pass has to be invariant, so the backward one takes the whole batch."""
+    """A linear layer with an invariant forward pass. The backward pass need not be, and takes the whole batch."""
 
     @staticmethod
     def forward(context: Any, multiply: Function, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -167,21 +168,21 @@ class _Product(torch.autograd.Function):
 
 
 class _MatrixProduct(Rule):
-    """Operands with the most dimensions have the batch; a plain matrix is a weight."""
+    """The rule for matrix products. Operands with the most dimensions have the batch; a plain matrix is a weight."""
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
         return super().choose(function, args, kwargs) if _most_dims(args) > 2 else whole
 
     def by_row(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         most = _most_dims(args)
-        places = [at for at, one in enumerate(args) if isinstance(one, Tensor) and one.dim() == most]
-        size = max(len(args[at]) for at in places)
+        places = [place for place, operand in enumerate(args) if isinstance(operand, Tensor) and operand.dim() == most]
+        size = max(len(args[place]) for place in places)
 
         def product(*batched: Tensor) -> Tensor:
-            own = dict(zip(places, batched, strict=True))
-            return function(*(own.get(at, one) for at, one in enumerate(args)), **kwargs)
+            replaced = dict(zip(places, batched, strict=True))
+            return function(*(replaced.get(place, operand) for place, operand in enumerate(args)), **kwargs)
 
-        return rows.each(product, *(args[at].expand(size, *args[at].shape[1:]) for at in places))
+        return rows.each(product, *(args[place].expand(size, *args[place].shape[1:]) for place in places))
 
     def quicker(self, function: Function, args: Arguments, kwargs: Keywords) -> Sequence[Route]:
         return [whole] if len(args) > 1 and all(one.is_floating_point() for one in args[-2:]) else []
@@ -199,7 +200,7 @@ def _most_dims(args: Arguments) -> int:
 
 
 class _Norm(_FirstArgument):
-    """Squares cannot cancel, and 16 bits hide their order. So the same layout is tried in float32 too."""
+    """The rule for norms. Squares cannot cancel, and 16 bits hide their order, so it is tried in float32 too."""
 
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: Draw) -> Iterator[Example]:
         yield {}
@@ -210,14 +211,15 @@ class _Norm(_FirstArgument):
 
 
 class _Reduction(_Norm):
-    """For functions whose `dim` is the argument at `position`."""
+    """The rule for a reduction whose `dim` is the argument at `position`."""
 
     def __init__(self, position: int) -> None:
         self._position = position
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
-        dims, count = self._dims(args, kwargs), args[0].dim()
-        within_rows = count > 1 and dims and all(type(one) is int and one % count for one in dims)
+        dims = self._dims(args, kwargs)
+        count = args[0].dim()
+        within_rows = count > 1 and dims and all(type(dim) is int and dim % count for dim in dims)
         return super().choose(function, args, kwargs) if within_rows else whole
 
     def _dims(self, args: Arguments, kwargs: Keywords) -> Sequence[Any]:
@@ -234,7 +236,10 @@ class _Sum(_Reduction):
 
 
 class _Pointwise(_FirstArgument):
-    """On a CPU these round a vector's tail in another way than its body. Sines, exponentials and logarithms do not."""
+    """The rule for functions that, on a CPU, round a vector's tail differently from its body.
+
+    Sines, exponentials and logarithms do not, and need no rule.
+    """
 
     def by_row(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         if function is functional.gelu and len(args) == 1 and rows.can_fill(args[0]) and not args[0].requires_grad:
@@ -255,7 +260,7 @@ class _Pointwise(_FirstArgument):
 
 
 def _apart(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
-    """With a gap after each row, a kernel starts afresh on each."""
+    """Call the function with a gap after each row, so that its kernel starts afresh on each."""
     spaced = functional.pad(args[0].flatten(1), (0, 1))[:, :-1]
     return function(spaced, *args[1:], **kwargs).reshape(args[0].shape)
 
@@ -264,7 +269,7 @@ def _apart(function: Function, args: Arguments, kwargs: Keywords) -> Tensor:
 def _telling(
     function: Function, args: Arguments, keywords: Arguments, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """On the host, values that the function rounds in one way in a long row and in another in a short one."""
+    """Return, on the host, values that the function rounds differently in a long row and in a short one."""
     if dtype.itemsize == 2:  # all that there are
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cpu").view(dtype)
     else:
@@ -275,7 +280,7 @@ def _telling(
 
 
 class _Multiplication(Rule):
-    """A complex product, as in rotary embeddings, is fused in a vector's tail and not in its body."""
+    """The rule for complex products, as in rotary embeddings, which are fused in a vector's tail but not its body."""
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
         is_complex = len(args) == 2 and all(isinstance(one, Tensor) and one.is_complex() for one in args)
@@ -293,13 +298,14 @@ class _Multiplication(Rule):
         return [whole]
 
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: Draw) -> Iterator[Example]:
-        """In each element one part is ab − ab, which is 0 unless it is fused."""
+        """Yield operands for which one part of each element is ab − ab, which is 0 unless it is fused."""
         yield {}
         for right in (complex(0.7, 0.3), complex(0.3, -0.7)):
             yield {0: torch.full_like(args[0], complex(0.3, 0.7)), 1: torch.full_like(args[1], right)}
 
 
 def _spellings(*names: str) -> list[Function]:
+    """Return the functions of these names in `torch`, `Tensor` and `functional`."""
     return [getattr(owner, name) for name in names for owner in (torch, Tensor, functional) if hasattr(owner, name)]
 
 

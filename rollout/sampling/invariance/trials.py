@@ -40,35 +40,35 @@ _verdicts: ContextVar[dict[Hashable, Route]] = ContextVar("verdicts")
 
 
 def whole(function: Function, args: Arguments, kwargs: Keywords) -> Any:
-    """The route that changes nothing."""
+    """Call the function on the whole batch. This is the route that changes nothing."""
     return function(*args, **kwargs)
 
 
 class Rule(ABC):
-    """One kind of operation. Its first argument is a tensor."""
+    """How to make one kind of operation batch-invariant. The operation's first argument is a tensor."""
 
-    any_strides = False  # whether a route's result may lie otherwise in memory. Later kernels could go by that
+    any_strides = False  # whether a route's result may lie differently in memory. Later kernels could go by that
     switches: Callable[[], Hashable] | None = None  # reads any settings that a model may change as it runs
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
-        """The route for all calls with this one's layout."""
+        """Return the route for all calls with this one's layout."""
         return _quickest(self, function, args, kwargs)
 
     def lengths(self, args: Arguments) -> tuple[Hashable, ...]:
-        """Where each operand has its samples' tokens, or None for one that is not ragged."""
+        """Return where each operand has its samples' tokens, or None for one that is not ragged."""
         return tuple(rows.padding_of(one) or rows.joined_lengths(one) for one in args if isinstance(one, Tensor))
 
     @abstractmethod
     def by_row(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """The definition. Stored rollouts depend on its bits, so they must never change."""
+        """Run the operation one row at a time. This defines its bits, which stored rollouts need never to change."""
 
     @abstractmethod
     def quicker(self, function: Function, args: Arguments, kwargs: Keywords) -> Sequence[Route]:
-        """The routes to try, best first."""
+        """Return the routes to try, best first."""
 
     @abstractmethod
     def examples(self, function: Function, args: Arguments, kwargs: Keywords, draw: "Draw") -> Iterator[Example]:
-        """Values on which two kernels that can differ at all are nearly sure to."""
+        """Yield values on which two kernels that can differ at all are nearly sure to."""
 
 
 class Draw:
@@ -84,19 +84,21 @@ class Draw:
         self._pairing = self._random.getrandbits(32)
 
     def noise(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Return normal noise in the shape of `like`."""
         if like.is_complex():
             parts = torch.view_as_real(like.resolve_conj())
             return torch.view_as_complex(self.noise(parts).clone())
         return self.tiled(self._normal, like.shape, dtype or like.dtype)
 
     def tiled(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor of that shape, filled by repeating `values` from a random start."""
         start, count = self._random.randrange(len(values)), math.prod(shape)
         if start + count > len(values):
             values = values.to(self._where, dtype).repeat((start + count) // len(values) + 1)
         return values[start : start + count].to(self._where, dtype).view(shape)
 
     def paired(self, like: Tensor, dim: int, sign: int, scale: float = 4.0) -> Tensor:
-        """Values of many sizes, each of which is there again along `dim`, times `sign`.
+        """Return values of many sizes, each of which is there again along `dim`, times `sign`.
 
         Within a round, dimensions of one length have the same pairs. So a sum over them is 0 but for its rounding
         errors, which depend on its order, and which even bf16 then shows.
@@ -111,7 +113,7 @@ class Draw:
 
 @contextlib.contextmanager
 def under_current_settings() -> Iterator[None]:
-    """Verdicts are reached and looked up in here."""
+    """Look up and store verdicts, within this block, under the process's current precision settings."""
     token = _verdicts.set(_by_settings.setdefault(repr(Precision.current()), {}))
     try:
         yield
@@ -120,23 +122,31 @@ def under_current_settings() -> Iterator[None]:
 
 
 def route_for(rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
-    """How to make this call. It runs for a third of a model's operations, so it calls little else."""
+    """Return the route for this call. This runs for a third of a model's operations, so it calls little else."""
     device = args[0].device
     alignment = rows.HOST_ALIGNMENT if args[0].is_cpu else rows.DEVICE_ALIGNMENT
     parts = [function, device, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast_dtype(device)]
-    for one in args:
-        if type(one) in PLAIN:
-            parts += one.shape, one.stride(), one.dtype, one.requires_grad, one.data_ptr() % alignment
+    for operand in args:
+        if type(operand) in PLAIN:
+            parts += (
+                operand.shape,
+                operand.stride(),
+                operand.dtype,
+                operand.requires_grad,
+                operand.data_ptr() % alignment,
+            )
         else:
-            parts.append(one if one is None else layout(one))
+            parts.append(operand if operand is None else layout(operand))
     if kwargs:
         parts.append(layout(kwargs))
     if rule.switches:
         parts.append(rule.switches())
-    key, ragged = tuple(parts), rows.ragged.get()
+    key = tuple(parts)
+    ragged = rows.ragged.get()
     if ragged is None:
         return _verdicts.get().get(key) or _verdict(key, rule, function, args, kwargs)
-    if (route := ragged.kept.get(key)) is None:
+    route = ragged.kept.get(key)
+    if route is None:
         lengths = rule.lengths(args)
         route = ragged.kept[key] = _verdict((key, lengths) if any(lengths) else key, rule, function, args, kwargs)
     return route
@@ -153,7 +163,7 @@ def _verdict(key: Hashable, rule: Rule, function: Function, args: Arguments, kwa
 
 
 def layout(value: Any) -> Hashable:
-    """All of an argument but its tensors' values."""
+    """Return a key that has all of an argument but its tensors' values."""
     if type(value) in PLAIN:
         return value.shape, value.stride(), value.dtype, value.requires_grad, rows.misalignment(value)
     if isinstance(value, (list, tuple)):
@@ -170,9 +180,10 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def _quickest(rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> Route:
+    """Return the first of the rule's quicker routes that passes a trial, or else its definition."""
     tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
-    made_up = all(type(one) in PLAIN and one.numel() for one in tensors)  # a quantised weight cannot be
-    if made_up and "out" not in kwargs and math.prod(args[0].shape[1:]) < _LARGE_ROW:
+    can_make_up = all(type(one) in PLAIN and one.numel() for one in tensors)  # a quantised weight cannot be
+    if can_make_up and "out" not in kwargs and math.prod(args[0].shape[1:]) < _LARGE_ROW:
         for route in rule.quicker(function, args, kwargs):
             try:
                 with checkpointing.unrecorded():
@@ -184,19 +195,23 @@ def _quickest(rule: Rule, function: Function, args: Arguments, kwargs: Keywords)
 
 
 def _agrees(route: Route, rule: Rule, function: Function, args: Arguments, kwargs: Keywords) -> bool:
-    """The definition runs as on an engine, and the route with the caller's gradients."""
+    """Return whether `route`, with the caller's gradients, has the bits of the definition as an engine runs it."""
     operands: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    fractional = {name: one for name, one in operands.items() if isinstance(one, Tensor) and _has_fractions(one)}
+    fractional = {
+        name: operand for name, operand in operands.items() if isinstance(operand, Tensor) and _has_fractions(operand)
+    }
     draw = Draw(args[0].device)
 
     def run(how: Route, values: Example) -> Tensor:
         given = operands | {name: _placed(values[name], operands[name]) for name in values}
-        return how(function, tuple(given[at] for at in range(len(args))), {name: given[name] for name in kwargs})
+        return how(function, tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs})
 
     done, rounds = 0, 1
     while done < rounds:
         for example in rule.examples(function, args, kwargs, draw):
-            values = example | {name: draw.noise(one) for name, one in fractional.items() if name not in example}
+            values = example | {
+                name: draw.noise(operand) for name, operand in fractional.items() if name not in example
+            }
             with torch.no_grad():
                 expected = run(rule.by_row, values)
             if not _same(run(route, values).detach(), expected, rule.any_strides):
@@ -213,7 +228,7 @@ def _has_fractions(tensor: Tensor) -> bool:
 
 
 def _placed(values: Tensor, like: Tensor) -> Tensor:
-    """The values, with `like`'s strides, alignment and need of gradients."""
+    """Return the values, with `like`'s strides, alignment and need of gradients."""
     offset = rows.misalignment(like) // like.element_size()
     extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
     memory = torch.empty(extent, dtype=values.dtype, device=like.device)
