@@ -46,7 +46,7 @@ _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
 
 @brief_errors
 def register_family(family: Family) -> None:
-    """Add a family, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
+    """Add `family`, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
     if not isinstance(family, Family):
         raise TypeError(f"expected an instance of a Family subclass, got {quoted(family)}")
     if not isinstance(getattr(family, "name", None), str) or not hasattr(family, "pipelines"):
@@ -56,10 +56,12 @@ def register_family(family: Family) -> None:
 
 
 def registered() -> list[Family]:
+    """Return the families that users have registered."""
     return [family for family in _families.values() if type(family) not in _BUILT_IN]
 
 
 def family_for(pipeline: Any) -> Family | None:
+    """Return the latest family that names the pipeline's class or, for a user's subclass, one of its bases."""
     for cls in type(pipeline).__mro__:
         for family in reversed(_families.values()):
             if cls.__name__ in family.pipelines:
@@ -70,6 +72,7 @@ def family_for(pipeline: Any) -> Family | None:
 
 
 def family_named(name: str) -> Family:
+    """Return the family that a rollout names."""
     if name not in _families:
         raise ValueError(f"the rollout is of the family {name!r}, which this process lacks; call register_family first")
     return _families[name]

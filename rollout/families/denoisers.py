@@ -17,16 +17,21 @@ from weightsync.base import innermost
 
 
 class Denoisers:
-    """Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile.
+    """A pipeline's denoisers, as a family's `predict` receives them.
 
-    Families use `device`, `dtype`, `upload`, `outputs`, `routed`, `needs_call` and the call itself.
+    Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile. Families use `device`,
+    `dtype`, `upload`, `outputs`, `routed`, `needs_call` and the call itself.
     """
 
     def __init__(
         self, pipeline: Any, names: Sequence[str], device: torch.device | None = None, *, compile: bool = False
     ) -> None:
+        """Take the modules `names` from `pipeline`, which may also be a mapping or the first denoiser alone.
+
+        `device` is by default where the first one runs. With `compile`, each goes through `torch.compile`.
+        """
         members = pipeline if isinstance(pipeline, Mapping) else {name: getattr(pipeline, name, None) for name in names}
-        found = {name: module for name in names if isinstance(module := members.get(name), nn.Module)}
+        found = {name: members[name] for name in names if isinstance(members.get(name), nn.Module)}
         if not found and isinstance(pipeline, nn.Module):
             found = {names[0]: pipeline}
         if not found:
@@ -40,13 +45,13 @@ class Denoisers:
         hooked = any("_diffusers_hook" in layer.__dict__ for layer in self.layers)
         self._dtypes = {name: _dtype_of(module, hooked) for name, module in found.items()}
         self.wide_outputs = False  # whether one has given float32 from narrower arithmetic
-        self.frozen_factors: Sequence[nn.Module] = ()  # of a stack's PEFT adapters; see sampling/folding.py
+        self.frozen_factors: Sequence[nn.Module] = ()  # of a stack's PEFT adapters; see sampling/predictor.py
         self.trained_layers: Sequence[nn.Module] = ()  # a trainer's, but for LoRA's; likewise
         self._narrow = False
         self._lockstep = False
 
     def replaying(self, *, wide_outputs: bool | None, lockstep: bool) -> Self:
-        """A view for a trainer. With `lockstep`, which denoisers are called does not depend on the samples.
+        """Return a view for a trainer. With `lockstep`, which denoisers are called does not depend on the samples.
 
         accelerate widens a model's output, and guidance would then be combined in float32. Unless the engine had
         `wide_outputs` too, the view narrows it again, which loses nothing. Files of format 1 do not say.
@@ -57,21 +62,22 @@ class Denoisers:
         return view
 
     def dtype(self, name: str) -> torch.dtype:
-        """What the denoiser `name` takes its inputs in."""
+        """Return the dtype in which the denoiser `name` takes its inputs."""
         return self._dtypes[self._present(name)]
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
-        """The first output of the denoiser `name`."""
+        """Call the denoiser `name` with the other arguments, and return its first output."""
         return self._as_computed(name, self._run(name, args, kwargs)[0])
 
     def outputs(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """All its outputs, for a model with more than one kind of latent."""
+        """Call the denoiser `name` likewise, and return all its outputs, for a model with several kinds of latent."""
         return self._as_computed(name, self._run(name, args, kwargs))
 
     def _run(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return call_model(self.modules[self._present(name)], args, {**kwargs, "return_dict": False})
 
     def _as_computed(self, name: str, output: Any) -> Any:
+        """Narrow a float32 output of narrower arithmetic if this view does so, or else record that it was wide."""
         if isinstance(output, list | tuple):
             return type(output)(self._as_computed(name, one) for one in output)
         kind = self.device.type
@@ -84,7 +90,7 @@ class Denoisers:
         return output
 
     def routed(self, routes: Mapping[str, list[int]], run: Callable[[str, list[int]], Tensor]) -> Tensor:
-        """`run(name, rows)` for each denoiser's rows, as one float32 batch in the rows' order."""
+        """Call `run(name, rows)` for each denoiser's rows in `routes`, and return one float32 batch in row order."""
         parts, idle = [], []
         for name, rows in routes.items():
             if rows:
@@ -95,11 +101,11 @@ class Denoisers:
         return functools.reduce(tied, idle, joined)
 
     def needs_call(self, wanted: Tensor) -> bool:
-        """Whether to make a call that only the `wanted` rows need. Among ranks it is always made, as they may."""
+        """Return whether to make a call that only the `wanted` rows need. Among ranks, always: another may need it."""
         return self._lockstep or bool(wanted.any())
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """A host tensor on the device, without waiting for the device."""
+        """Return a host `tensor` on the device, without waiting for the device."""
         return tensor.to(self.device, non_blocking=True)
 
     @functools.cached_property
@@ -120,7 +126,7 @@ class Denoisers:
 
 
 def in_order(parts: Sequence[Tensor], order: list[int]) -> Tensor:
-    """Joined and sorted, where `order` has the place of each of their rows."""
+    """Join `parts` and sort their rows. `order` has the place of each row."""
     joined = torch.cat(list(parts))
     if order == sorted(order):
         return joined
@@ -128,23 +134,26 @@ def in_order(parts: Sequence[Tensor], order: list[int]) -> Tensor:
 
 
 def tied(result: Tensor, unused: Tensor) -> Tensor:
-    """`result`, whose backward pass now goes through `unused` too, with zeros. DDP and FSDP wait for it to."""
+    """Return `result`, with a backward pass that sends zeros through `unused` too, as DDP and FSDP wait for it to."""
     return result + unused[:0].sum().to(result.dtype)
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    own = module.__dict__
-    wrapped = "_orig_mod" in own["_modules"] or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
-    return wrapped or own.get("_compiled_call_impl") is not None
+    attributes = module.__dict__
+    wrapped = "_orig_mod" in attributes["_modules"] or hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+    return wrapped or attributes.get("_compiled_call_impl") is not None
 
 
 def _dtype_of(model: nn.Module, hooked: bool) -> torch.dtype:
+    """Return the dtype in which a model computes. `hooked` says whether any layer has a diffusers hook."""
     # Under FSDP's mixed precision, the stored dtype is not the one computed in.
     inner = innermost(model)
-    if dtype := fsdp.param_dtype(model) or fsdp.param_dtype(inner):
+    dtype = fsdp.param_dtype(model) or fsdp.param_dtype(inner)
+    if dtype:
         return dtype
     # diffusers' own answer knows of fp8 storage, which has a hook. It is slow, as it searches every module for one.
-    if hooked and isinstance(dtype := getattr(inner, "dtype", None), torch.dtype):
+    dtype = getattr(inner, "dtype", None) if hooked else None
+    if isinstance(dtype, torch.dtype):
         return dtype
     kept_wide = getattr(inner, "_keep_in_fp32_modules", None) or ()
     for name, weight in inner.named_parameters():

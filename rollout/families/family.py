@@ -19,14 +19,20 @@ Draw = Callable[[Sequence[int]], Tensor]  # from one sample's shape to noise for
 
 
 class Family(ABC):
-    """`predict` and `collate` also run on the trainer, which has only the denoisers."""
+    """How the sampling loop calls one kind of model. Subclass it, and give an instance to `register_family`.
+
+    `predict` and `collate` also run on the trainer, which has only the denoisers. The methods share these arguments:
+
+    - `pipeline` is the diffusers pipeline, and `request` the `Request` that is being served.
+    - `group` is the index of one of the request's prompts.
+    - `settings` is what the method `settings` returned for the request.
+    - `conditioning` is what `condition` returned for a prompt. In `predict` it is a batch, from `collate`.
+    """
 
     name: ClassVar[str]  # stored in rollouts
     pipelines: ClassVar[tuple[str, ...]]  # class names
     denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
-    inputs: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the names that `Request.inputs` may have, besides "latents" and "generator"
+    inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides latents and generator
     unused: ClassVar[tuple[str, ...]] = ()  # stock arguments that change none of its samples
     refused: ClassVar[dict[str, str]] = {}  # stock arguments that it cannot follow unless they are off, and why
     # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
@@ -39,7 +45,7 @@ class Family(ABC):
         """Adjust the pipeline once, before its weights are frozen."""
 
     def inputs_of(self, pipeline: Any) -> tuple[str, ...]:
-        """The `inputs` that it follows on this pipeline."""
+        """Return the `inputs` that the family follows on this pipeline."""
         return self.inputs
 
     def check_inputs(self, pipeline: Any, request: Request) -> None:
@@ -53,16 +59,16 @@ class Family(ABC):
 
     @abstractmethod
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        """Of one sample."""
+        """Return the shape of one sample's latents."""
 
     @abstractmethod
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        """The noise levels and timesteps of that many steps."""
+        """Return the noise levels and timesteps for that many `steps`."""
 
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        """One prompt's tensors, without a batch dimension. Those whose names start with "host_" stay on the host.
+        """Return one prompt's tensors, without a batch dimension. Names that start with "host_" stay on the host.
 
         `cached(function, **arguments)` is `function(pipeline, **arguments)`, remembered and moved to the host.
         """
@@ -72,30 +78,36 @@ class Family(ABC):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        """The guided prediction. `latents` is float32 on the device; `timesteps`, one a sample, is on the host."""
+        """Return the guided prediction of `denoisers` for a batch.
+
+        `latents` is float32 on the device. `timesteps` has one entry for each sample, and is on the host.
+        """
 
     def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
-        """What is kept and decoded of one sample, from its latents after the last step. On the host, with no batch."""
+        """Return what is kept and decoded of one sample's last `latents`, which are on the host with no batch."""
         return latents
 
     @abstractmethod
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        """Pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
+        """Decode a batch of `latents` to pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
 
     def decode_audio(self, pipeline: Any, latents: Tensor, settings: Settings) -> tuple[Tensor, int] | None:
-        """For a model with sound: waveforms, as [B, channels, samples], and their samples a second."""
+        """Decode `latents` to waveforms, [B, channels, samples], and their sample rate. A silent model gives None."""
         return None
 
     def given_latents(self, pipeline: Any, request: Request, settings: Settings) -> Tensor | None:
-        """The request's own starting latents, if it has any, with rows of `latent_shape`."""
+        """Return the request's own starting latents, if it has any, with rows of `latent_shape`."""
         return (request.inputs or {}).get("latents")
 
     def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
-        """Draw the starting latents from a request's generator, in the layout and order of the stock pipeline."""
+        """Draw the starting latents from a request's generator, in the layout and order of the stock pipeline.
+
+        `draw(shape)` takes one sample's shape, and returns noise for all the samples.
+        """
         return draw(self.latent_shape(pipeline, settings))
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        """For `check_family`: the stock pipeline's call for one sample of that prompt, from `latents`, [1, ...]."""
+        """Return the stock call's arguments for one sample, from `latents`, [1, ...]. `check_family` uses them."""
         fields = {
             "prompt": request.prompts and request.prompts[group],
             "num_inference_steps": request.steps,
@@ -109,17 +121,17 @@ class Family(ABC):
         return {**given, **inputs, "latents": latents}
 
     def takes_tail(self, settings: Settings) -> bool:
-        """False for a model that is told where each step ends, so that none can be skipped."""
+        """Return whether `tail_steps` may skip steps. It may not for a model that is told where each step ends."""
         return True
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
-        """Settings with which `predict` has the unconditional branch "detached" from the gradient, or "off"."""
+        """Return settings for `guidance`, which has the unconditional branch "detached" from the gradient, or "off"."""
         raise ValueError(f"the family {self.name!r} cannot do guidance={guidance!r}; it needs a `with_guidance` method")
 
     def batch_key(self, conditioning: Conditioning) -> object:
-        """Samples share a batch only where this is equal."""
+        """Return a value that must be equal for samples to share a batch."""
         return [tensor.tolist() if name.startswith("host_") else tensor.shape for name, tensor in conditioning.items()]
 
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
-        """Several samples' conditioning as one batch. They have the same `batch_key`."""
+        """Join the `conditionings` of several samples, which have the same `batch_key`, into one batch."""
         return {name: torch.stack([one[name] for one in conditionings]) for name in conditionings[0]}

@@ -12,7 +12,10 @@ NEGATIVE = "negative_"
 
 
 def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Tensor:
-    """Classifier-free guidance. `run` gives one side's prediction, by the prefix of its conditioning's names."""
+    """Apply classifier-free guidance at `scale`, if `settings` ask for it.
+
+    `run(side)` returns one side's prediction. A side is the prefix of its conditioning's names: "" or "negative_".
+    """
     positive = run("")
     if not settings["guided"]:
         return positive
@@ -25,7 +28,7 @@ def guide(run: Callable[[str], Tensor], settings: Settings, scale: float) -> Ten
 
 
 def both_sides(conditioning: Conditioning, name: str, guided: bool) -> Tensor:
-    """Classifier-free guidance in one pass: the negative half, then the positive."""
+    """Return `conditioning[name]`, after its negative twin if `guided`, for guidance in one pass."""
     if not guided:
         return conditioning[name]
     negative, positive = conditioning[NEGATIVE + name], conditioning[name]

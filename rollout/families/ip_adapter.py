@@ -16,7 +16,7 @@ IMAGE, EMBEDS = INPUTS = ("ip_adapter_image", "ip_adapter_image_embeds")
 
 
 def count(denoiser: Any) -> int:
-    """How many IP-Adapters a UNet or Flux's transformer has."""
+    """Return how many IP-Adapters a UNet or Flux's transformer has."""
     return getattr(getattr(denoiser, "encoder_hid_proj", None), "num_ip_adapters", 0)
 
 
@@ -28,7 +28,8 @@ def check(pipeline: Any, request: Request, adapters: int, *, side: str = "", hal
         return False
     if len(given) > 1:
         raise ValueError(f"pass either {given[0]} or {given[1]}, not both")
-    name, entries = given[0], listed(inputs[given[0]])
+    name = given[0]
+    entries = listed(inputs[name])
     if not adapters:
         raise ValueError(f"{name} needs an IP-Adapter; call the pipeline's load_ip_adapter before making the engine")
     if len(entries) != adapters:
@@ -46,23 +47,23 @@ def check(pipeline: Any, request: Request, adapters: int, *, side: str = "", hal
 
 
 def check_needed(adapters: int, given: bool) -> None:
-    """A UNet or Flux's transformer cannot run without an image prompt once it has an IP-Adapter."""
+    """Refuse a request with no image prompt, which a UNet or Flux's transformer needs once it has an IP-Adapter."""
     if adapters and not given:
         raise ValueError(f"this pipeline has an IP-Adapter, so it needs {IMAGE} or {EMBEDS} in inputs")
 
 
 def listed(value: Any) -> list[Any]:
-    """An input's entry for each adapter."""
+    """Return an input as a list, with an entry for each adapter."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def named(embeddings: Any) -> Conditioning:
-    """Each adapter's embeddings, under the names that a conditioning has for them."""
+    """Return each adapter's embeddings, under the names that a conditioning has for them."""
     return {f"{EMBEDS}_{adapter}": embeds for adapter, embeds in enumerate(listed(embeddings))}
 
 
 def of_prompt(embeddings: Conditioning, group: int, sides: tuple[str, ...]) -> Conditioning:
-    """One prompt's rows of `named` embeddings, whose equal parts belong to those sides."""
+    """Return one prompt's rows of `named` embeddings, whose equal parts belong to `sides`."""
     conditioning = {}
     for name, embeds in embeddings.items():
         for side, part in zip(sides, embeds.chunk(len(sides)), strict=True):
@@ -71,12 +72,12 @@ def of_prompt(embeddings: Conditioning, group: int, sides: tuple[str, ...]) -> C
 
 
 def names(conditioning: Conditioning) -> Iterator[str]:
-    """The names of a conditioning's positive embeddings, in the adapters' order."""
+    """Return the names of a conditioning's positive embeddings, in the adapters' order."""
     return itertools.takewhile(conditioning.__contains__, (f"{EMBEDS}_{adapter}" for adapter in itertools.count()))
 
 
 def with_halves(request: Request, group: int, guided: bool, cached: Cached) -> Conditioning:
-    """One prompt's embeddings, for a pipeline that makes both sides of guidance in one pass."""
+    """Return one prompt's embeddings, for a pipeline that makes both sides of guidance in one pass."""
     inputs = request.inputs or {}
     if IMAGE in inputs:
         embeddings = cached(_encode_halves, image=inputs[IMAGE], guided=guided)

@@ -18,6 +18,8 @@ from rollout.sampling.spec import Conditioning
 
 
 class PackedFamily(TextFamily):
+    """A family whose latents are tokens of 2 × 2, on the grid that its setting "grid" gives."""
+
     solvers_choose_sigmas: ClassVar[bool] = False  # the stock pipeline gives none to UniPC or DPM-Solver
     widths: ClassVar = {"prompt_embeds": "joint_attention_dim", "pooled_prompt_embeds": "pooled_projection_dim"}
     decodes_batches = True
@@ -26,6 +28,7 @@ class PackedFamily(TextFamily):
         return pair(pipeline.default_sample_size * pipeline.vae_scale_factor)
 
     def grid_settings(self, pipeline: Any, request: Request) -> Settings:
+        """Return the image's size, its "grid" of tokens as [rows, columns], and any explicit "sigmas"."""
         token = 2 * pipeline.vae_scale_factor
         size = self.image_size(request, self.default_size(pipeline, request), token, rounded=True)
         return size | {"grid": [edge // token for edge in size.values()], "sigmas": self.explicit_sigmas(request)}
@@ -48,19 +51,20 @@ class PackedFamily(TextFamily):
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)
 
     def shift(self, pipeline: Any, tokens: int, steps: int) -> float:
+        """Return the scheduler's `mu`."""
         return self.resolution_shift(pipeline.scheduler, tokens)
 
     def with_images(
         self, tokens: Tensor, conditioning: Conditioning, settings: Settings
     ) -> tuple[Tensor, list[list[int]]]:
-        """The tokens followed by those of any input images, and the grids that they all come from."""
+        """Return the tokens followed by those of any input images, and the grids that they all come from."""
         if "image_latents" not in conditioning:
             return tokens, [settings["grid"]]
         joined = torch.cat([tokens, conditioning["image_latents"].to(tokens.dtype)], dim=1)
         return joined, [settings["grid"], *conditioning["host_image_grids"][0].tolist()]
 
     def positions(self, grids: list[list[int]]) -> Tensor:
-        """Each token's grid, row and column, on the host."""
+        """Return each token's grid, row and column, on the host."""
         parts = []
         for index, grid in enumerate(grids):
             rows, columns = (torch.arange(size, device="cpu") for size in grid)
@@ -71,5 +75,6 @@ class PackedFamily(TextFamily):
         return pipeline._unpack_latents(latents, settings["height"], settings["width"], pipeline.vae_scale_factor)
 
     def embedded_guidance(self, latents: Tensor, settings: Settings) -> Tensor | None:
+        """Return the guidance scale for each row, if the model takes it as an input."""
         scale = settings["guidance_scale"]
         return None if scale is None else latents.new_full((len(latents),), scale)

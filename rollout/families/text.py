@@ -19,15 +19,17 @@ from rollout.request import Request
 from rollout.sampling import invariance
 from rollout.sampling.spec import Conditioning
 
+_RAGGED = ("prompt_embeds", "negative_prompt_embeds")  # padded in a batch, with `unequal_prompts`
+
 
 def decode_scaled(vae: Any, latents: Tensor) -> Tensor:
-    """For VAEs with one scale, and perhaps one shift."""
+    """Decode `latents` with a `vae` that has one scale, and perhaps one shift."""
     latents = latents / vae.config.scaling_factor + (vae.config.get("shift_factor") or 0.0)
     return vae.decode(latents.to(vae.dtype), return_dict=False)[0]
 
 
 def decode_per_channel(vae: Any, latents: Tensor, scaling: float = 1.0) -> Tensor:
-    """For VAEs with a mean and deviation for each channel."""
+    """Decode `latents`, divided by `scaling`, with a `vae` that has a mean and deviation for each channel."""
     mean, deviation = (
         torch.tensor(values).view(-1, *[1] * (latents.dim() - 2)).to(latents.device)
         for values in (vae.config.latents_mean, vae.config.latents_std)
@@ -37,9 +39,6 @@ def decode_per_channel(vae: Any, latents: Tensor, scaling: float = 1.0) -> Tenso
     finally:
         if hasattr(vae, "clear_cache"):
             vae.clear_cache()  # a causal VAE that fails halfway keeps its frames on the device
-
-
-_RAGGED = ("prompt_embeds", "negative_prompt_embeds")
 
 
 class TextFamily(Family):
@@ -77,11 +76,17 @@ class TextFamily(Family):
 
     @abstractmethod
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
-        """The embeddings of one prompt, as a batch of one. `arguments` are its `texts` and the `encoding` inputs."""
+        """Return one prompt's embeddings, as a batch of one. `arguments` are its `texts` and the `encoding` inputs."""
 
     def text_settings(self, pipeline: Any, request: Request, guided: bool, needs: str) -> Settings:
-        """Check the prompts and embeddings. `guided` says if there is a negative pass, and `needs` what turns it on."""
-        inputs = {**(request.inputs or {}), **({"prompt": request.prompts} if request.prompts else {})}
+        """Check the prompts and embeddings, and return "guided" and the `encoding` inputs as settings.
+
+        `guided` says if there is a negative pass. `needs` names what turns that on, for the warning about a negative
+        prompt that does nothing.
+        """
+        inputs = dict(request.inputs or {})
+        if request.prompts:
+            inputs["prompt"] = request.prompts
         if not guided and any(name.startswith("negative_prompt") for name in inputs):
             note(f"the negative prompt does nothing: it needs {needs}")
         if "prompt" not in inputs and "prompt_embeds" not in inputs:
@@ -90,7 +95,8 @@ class TextFamily(Family):
             texts = [side + name for name in self.texts if side + name in inputs]
             if self._given(side, request):
                 self._check_embeddings(pipeline, request, side)
-                if unread := [name for name in texts if name != "prompt"]:  # prompts still label the samples
+                unread = [name for name in texts if name != "prompt"]  # prompts still label the samples
+                if unread:
                     note(f"{unread[0]} does nothing beside {side}prompt_embeds")
             elif not self.can_encode(pipeline, side, inputs):
                 raise ValueError(f"this pipeline has no text encoder, so it needs {side}prompt_embeds in inputs")
@@ -107,30 +113,32 @@ class TextFamily(Family):
         return {"guided": guided, **settings}
 
     def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
-        """The last dimension that each embedding must have, where it is known."""
+        """Return the last dimension that each embedding must have, where it is known."""
         if not self.widths:
             return {}
         config = self.denoiser_config(pipeline)
         return {name: getattr(config, entry, None) for name, entry in self.widths.items()}
 
     def denoiser_config(self, pipeline: Any) -> Any:
-        """The config of the first denoiser that the pipeline has."""
-        return next(one.config for name in self.denoisers if (one := getattr(pipeline, name, None)) is not None)
+        """Return the config of the first denoiser that the pipeline has."""
+        models = (getattr(pipeline, name, None) for name in self.denoisers)
+        return next(model.config for model in models if model is not None)
 
     def scale_guidance(self, pipeline: Any, request: Request, default: float) -> Settings:
-        """`text_settings` for pipelines in which `guidance_scale` above 1 means classifier-free guidance."""
+        """Return `text_settings` where a `guidance_scale` above 1 is classifier-free. `default` is the stock scale."""
         scale = default if request.guidance_scale is None else request.guidance_scale
         return {"guidance_scale": scale, **self.text_settings(pipeline, request, scale > 1, "guidance_scale above 1")}
 
     def true_guidance(self, pipeline: Any, request: Request, embedded: float | None, true: float) -> Settings:
-        """For those whose model takes `guidance_scale` as an input; `true_cfg_scale` is then classifier-free guidance.
+        """Return `text_settings` where the model takes `guidance_scale` as an input.
 
-        `embedded` and `true` are their defaults.
+        `true_cfg_scale` is then classifier-free guidance. `embedded` and `true` are the defaults of the two scales.
         """
         inputs = request.inputs or {}
         scale = request.guidance_scale
         if pipeline.transformer.config.guidance_embeds:
-            if (scale := embedded if scale is None else scale) is None:
+            scale = embedded if scale is None else scale
+            if scale is None:
                 raise ValueError("this model is guidance-distilled, and needs a guidance_scale")
         else:
             if scale is not None and scale > 1:
@@ -140,35 +148,34 @@ class TextFamily(Family):
         negative = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
         if true > 1 and not negative and "true_cfg_scale" in inputs:
             note('true_cfg_scale does nothing: it needs a negative_prompt, even if only " "')
-        texts = self.text_settings(
-            pipeline, request, true > 1 and negative, "true_cfg_scale above 1 and a negative_prompt"
-        )
+        guided = true > 1 and negative
+        texts = self.text_settings(pipeline, request, guided, "true_cfg_scale above 1 and a negative_prompt")
         return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
 
     def images(self, request: Request, name: str = "image") -> list[list[Image]]:
-        """Each prompt's PIL images, from that input: one image for all the prompts, or a list with one for each.
+        """Return each prompt's PIL images from the input `name`: one image for all, or a list with one for each.
 
         With `several_images`, a list is for all the prompts, and a list of lists has one list for each.
         """
         return [self.prompt_images(request, group, name) for group in range(request.groups)]
 
     def prompt_images(self, request: Request, group: int, name: str = "image") -> list[Image]:
-        """One prompt's entry of `images`. Arrays and tensors become PIL images."""
+        """Return one prompt's entry of `images`. Arrays and tensors become PIL images."""
         pictures = of_prompt(request, group, name, several=self.several_images)
         return [as_pil(picture) for picture in pictures]
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
-        """Settings that `guide` heeds."""
+        """Return settings with which `guide` has the negative side "detached" or "off", as `guidance` says."""
         return settings | ({"guided": False, "guidance_rescale": 0.0} if guidance == "off" else {"detached": True})
 
     def can_encode(self, pipeline: Any, side: str, inputs: dict[str, Any]) -> bool:
-        """Whether a request may leave out that side's embeddings."""
+        """Return whether a request with these `inputs` may leave out the embeddings of `side`."""
         return any(getattr(pipeline, name, None) is not None for name in ("text_encoder", "text_encoder_2"))
 
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        """Both sides' embeddings. Extend it to add a prompt's images."""
+        """Return the embeddings of both sides. Extend it to add a prompt's images."""
         conditioning = self.side("", request, group, settings, cached)
         if settings["guided"]:
             conditioning |= self.side(NEGATIVE, request, group, settings, cached)
@@ -177,9 +184,10 @@ class TextFamily(Family):
     def side(
         self, side: str, request: Request, group: int, settings: Settings, cached: Cached, **more: Any
     ) -> Conditioning:
-        """One side's embeddings, as given or as encoded. `more` goes to `encode`."""
+        """Return the embeddings of one `side`, as given or as encoded. `more` goes to `encode`."""
         inputs = {**(request.inputs or {}), "prompt": request.prompts}
-        if given := self._given(side, request):
+        given = self._given(side, request)
+        if given:
             return {name: of_group(inputs[name], group).detach().to("cpu", copy=True) for name in given}
         texts = {name: of_group(inputs.get(side + name), group) for name in self.texts}
         options = {name: settings[name] for name in self.encoding}
@@ -189,16 +197,17 @@ class TextFamily(Family):
         return {side + name: tensor[0] for name, tensor in encoded.items()}
 
     def batch_key(self, conditioning: Conditioning) -> object:
-        """With `unequal_prompts`, their lengths do not count."""
+        """Return the key of `Family`, in which prompts' lengths do not count if `unequal_prompts` is set."""
         return super().batch_key(self._unpadded(conditioning))
 
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
-        """With `unequal_prompts`, they are padded to the longest; take them out with `padded_text`."""
-        batch = super().collate([self._unpadded(one) for one in conditionings])
+        """Join `conditionings` into a batch. `unequal_prompts` are padded to the longest, for `padded_text`."""
+        batch = super().collate([self._unpadded(sample) for sample in conditionings])
         for name in (conditionings[0].keys() - batch.keys()).intersection(_RAGGED):
-            batch[name] = pad_sequence([one[name] for one in conditionings], batch_first=True)
-            masks = [one.get(f"{name}_mask", torch.ones(len(one[name]))).bool() for one in conditionings]
-            if not (mask := pad_sequence(masks, batch_first=True)).all():  # without one, attention has faster kernels
+            batch[name] = pad_sequence([sample[name] for sample in conditionings], batch_first=True)
+            masks = [sample.get(f"{name}_mask", torch.ones(len(sample[name]))).bool() for sample in conditionings]
+            mask = pad_sequence(masks, batch_first=True)
+            if not mask.all():  # without a mask, attention has faster kernels
                 batch[f"host_{name}_mask"] = mask
         return batch
 
@@ -206,16 +215,16 @@ class TextFamily(Family):
     def padded_text(
         conditioning: Conditioning, side: str, dtype: torch.dtype, others: int
     ) -> contextlib.AbstractContextManager[tuple[Tensor, Tensor | None]]:
-        """Call the denoiser within this, on the embeddings and the mask that it gives. The mask is None if all is text.
+        """Return a context that gives the embeddings of `side`, in `dtype`, and their mask. Call the denoiser in it.
 
-        Padding then changes no bit of a batch-invariant sample. The text is attended to by itself, or followed by
-        `others` tokens in joint attention.
+        Padding then changes no bit of a batch-invariant sample. The mask is None if there is no padding. The text is
+        attended to by itself, or followed by `others` tokens in joint attention.
         """
         name = f"{side}prompt_embeds"
         return invariance.padded_text(conditioning[name].to(dtype), conditioning.get(f"host_{name}_mask"), others)
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        """With that prompt's own texts, embeddings and images."""
+        """Return the stock call's arguments, with that prompt's own texts, embeddings and images."""
         arguments = super().stock_arguments(pipeline, request, group, latents)
         for side in ("", NEGATIVE):
             texts = [side + name for name in self.texts if side + name in arguments]
@@ -229,13 +238,15 @@ class TextFamily(Family):
         return arguments
 
     def stock_image(self, request: Request, group: int, name: str) -> Any:
-        """For `check_family`: one prompt's input images, as the stock pipeline takes them."""
+        """Return one prompt's images from the input `name` as the stock pipeline takes them, for `check_family`."""
         own = self.prompt_images(request, group, name)
         return own if self.several_images else own[0]
 
     def _check_embeddings(self, pipeline: Any, request: Request, side: str) -> None:
-        inputs, given = request.inputs or {}, self._given(side, request)
-        if missing := [side + name for name in self.embeddings if side + name not in inputs]:
+        inputs = request.inputs or {}
+        given = self._given(side, request)
+        missing = [side + name for name in self.embeddings if side + name not in inputs]
+        if missing:
             raise ValueError(f"{given[0]} needs {missing[0]} beside it")
         widths = self.embedding_widths(pipeline)
         for name in given:
@@ -246,6 +257,7 @@ class TextFamily(Family):
                 raise ValueError(f"{mask} must be as long as {embeds}, which has {inputs[embeds].shape[1]} tokens")
 
     def _given(self, side: str, request: Request) -> list[str]:
+        """Return the names of that side's embeddings that the request has in its inputs."""
         names = [side + name for name in (*self.embeddings, *self.optional_embeddings)]
         return [name for name in names if name in (request.inputs or {})]
 

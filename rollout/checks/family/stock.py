@@ -1,4 +1,4 @@
-"""A family against the stock pipeline's own call, stepped as our sampler steps."""
+"""Checking a family against the stock pipeline's own call, stepped as our sampler steps."""
 
 import copy
 import dataclasses
@@ -33,9 +33,9 @@ def check(subject: FamilySubject, request: Request, group: int, tolerance: float
         inputs = without_noise(inputs) | {"generator": [torch.Generator().manual_seed(group) for _ in range(rows)]}
     request = dataclasses.replace(request, eta=0.0, inputs=inputs)
     with recording(denoisers.modules) as ours:
-        made = subject.generate(request, [group * request.group_size], before_step=ours.next_step)
-    spec = spec_of(samples_of(made)[0])
-    start = (made.latents[:, 0] / spec.schedule.start_scale).to(denoisers.device, subject.dtype)
+        rollout = subject.generate(request, [group * request.group_size], before_step=ours.next_step)
+    spec = spec_of(samples_of(rollout)[0])
+    start = (rollout.latents[:, 0] / spec.schedule.start_scale).to(denoisers.device, subject.dtype)
     arguments = subject.family.stock_arguments(pipeline, request, group, start)
     if by_generator:
         arguments = without_noise(arguments) | {"generator": torch.Generator().manual_seed(group)}
@@ -43,9 +43,9 @@ def check(subject: FamilySubject, request: Request, group: int, tolerance: float
     if group == 0:  # given our latents, it would take on their size
         with torch.random.fork_rng(devices=[]):
             size = _run(pipeline, without_noise(arguments), spec, denoisers.device)[0].shape
-        if size != made.media.shape:
+        if size != rollout.media.shape:
             raise subject.parts(
-                f"{where}: `decode` gives {list(made.media.shape)}, and it {list(size)}. Look at `latent_shape` too"
+                f"{where}: `decode` gives {list(rollout.media.shape)}, and it {list(size)}. Look at `latent_shape` too"
             )
     with recording(denoisers.modules) as theirs:
         media, audio = _run(pipeline, arguments, spec, denoisers.device)
@@ -55,19 +55,20 @@ def check(subject: FamilySubject, request: Request, group: int, tolerance: float
         hint = "\nBoth drew from a generator, so if they start apart, look at `stock_noise`" if by_generator else ""
         raise subject.parts(f"{where}, {parting}{hint}")
     where += ", after the denoiser had agreed at every step"
-    gaps = {"denoiser": gap, "pixels": (made.media - media).abs().max().item()}
+    gaps = {"denoiser": gap, "pixels": (rollout.media - media).abs().max().item()}
     if not gaps["pixels"] <= max(1, 255 * tolerance):
         raise subject.parts(
             f"{where}: pixels differ by up to {gaps['pixels']:g} of 255. Look at `decode`, then at the last sigma"
         )
-    if audio is not None or made.audio is not None:
-        gaps["audio"] = gap_between(made.audio, audio)
+    if audio is not None or rollout.audio is not None:
+        gaps["audio"] = gap_between(rollout.audio, audio)
         if not gaps["audio"] <= tolerance:
-            raise subject.parts(f"{where}: `decode_audio` gives {shown(made.audio)}, and it {shown(audio)}")
+            raise subject.parts(f"{where}: `decode_audio` gives {shown(rollout.audio)}, and it {shown(audio)}")
     return gaps
 
 
 def without_noise(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments without those that decide the starting noise."""
     return {name: value for name, value in arguments.items() if name not in ("latents", "audio_latents", "generator")}
 
 
@@ -79,7 +80,7 @@ def _takes_latents(pipeline: Any) -> bool:
 def _run(
     pipeline: Any, arguments: dict[str, Any], spec: SamplingSpec, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
-    """Its pixels, from 0 to 255, and any sound."""
+    """Call the stock pipeline, and return its pixels, from 0 to 255, and any sound."""
     arguments = map_nested(lambda one: one.to(device) if isinstance(one, Tensor) else one, dict(arguments))
     scheduler, guider = pipeline.scheduler, getattr(pipeline, "guider", None)
     try:
@@ -101,7 +102,7 @@ def _run(
 
 
 def _first_order(scheduler: Any, spec: SamplingSpec, arguments: Mapping[str, Any]) -> Any:
-    """Its own noise levels, stepped by Euler or DDIM."""
+    """Return a scheduler with the same noise levels, stepped by Euler or DDIM."""
     if spec.schedule.prediction != "flow":
         given = {name: arguments.get(name) for name in ("timesteps", "sigmas")}
         return _ddim_through(Schedule.ddim(scheduler, len(spec.schedule.timesteps), **given))
@@ -111,7 +112,7 @@ def _first_order(scheduler: Any, spec: SamplingSpec, arguments: Mapping[str, Any
 
 
 def _ddim_through(schedule: Schedule) -> Any:
-    """diffusers' DDIM step between another scheduler's levels: each is the step from 1 to 0 in a table of two."""
+    """Return diffusers' DDIM between a schedule's levels. Each step is the one from 1 to 0 in a table of two."""
     from diffusers import DDIMScheduler
 
     class Through(DDIMScheduler):

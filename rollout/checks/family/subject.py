@@ -27,6 +27,8 @@ from rollout.runtime.work import BatchRows, Control, Share, Stack, Work, batches
 
 
 class FamilySubject:
+    """The pipeline and the family that are under check."""
+
     def __init__(self, pipeline: Any, family: Family) -> None:
         family.prepare(pipeline)
         self.pipeline, self.family = pipeline, family
@@ -42,23 +44,29 @@ class FamilySubject:
         invariant: bool = False,
         before_step: Callable[[], None] | None = None,
     ) -> Rollout:
-        """By an engine's own runner, without an engine, which would take the pipeline over."""
+        """Generate `samples`, or all, with an engine's own runner. An engine itself would take the pipeline over."""
         samples = samples or range(request.size)
-        plain = Shortcuts((), MemoryBudget(self.denoisers.device))
-        runner = FamilyRunner(self.pipeline, self.family, self.denoisers, None, None, True, invariant, False, plain)
+        no_shortcuts = Shortcuts((), MemoryBudget(self.denoisers.device))
+        runner = FamilyRunner(
+            self.pipeline, self.family, self.denoisers, None, None, True, invariant, False, no_shortcuts
+        )
         ticket = Ticket.issue(request, samples)
         share = Share(ticket, samples, len(samples), Stack())
         plan, inputs = runner.prepare(request, share, Control({ticket.call}, set()), self._cached)
         cut = batches(samples, None, lambda sample: plan.kinds[sample // request.group_size])
-        work = Work([[BatchRows(ticket.call, samples.index(own[0]), own, request.group_size)] for own in cut], Stack())
+        rows = [BatchRows(ticket.call, samples.index(batch[0]), batch, request.group_size) for batch in cut]
+        work = Work([[batch_rows] for batch_rows in rows], Stack())
         parts = runner.run(work, inputs, Control({ticket.call}, set(), before_step), Policy(None, ()))
         return Rollout.concat(part for part in parts if part)
 
     def parts(self, where: str) -> AssertionError:
+        """Return the error that says where the family differs from what it is compared with."""
         return AssertionError(f"the family {self.family.name!r} parts {where}")
 
 
 class Call(NamedTuple):
+    """One recorded call of a denoiser."""
+
     step: int
     denoiser: str
     arguments: dict[str, Any]
@@ -66,6 +74,8 @@ class Call(NamedTuple):
 
 
 class CallLog:
+    """The denoiser calls of one run, each with its step."""
+
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._step = -1
@@ -74,24 +84,29 @@ class CallLog:
         self._step += 1
 
     def note(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        """Record one call, as a forward hook of the denoiser `name`."""
         bound = inspect.signature(module.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = {key: _on_host(value) for key, value in bound.arguments.items() if key != "return_dict"}
-        rows = [row for one in _on_host(output[:]) if isinstance(one, Tensor | list) for row in one]
+        rows: list[Tensor] = []
+        for batch in _on_host(output[:]):
+            if isinstance(batch, Tensor | list):
+                rows.extend(batch)
         self.calls.append(Call(self._step, name, arguments, rows))
 
 
 @contextlib.contextmanager
 def recording(denoisers: Mapping[str, nn.Module]) -> Iterator[CallLog]:
-    made = CallLog()
+    """Record every call of the denoisers within this block."""
+    log = CallLog()
     with contextlib.ExitStack() as stack:
         for name, module in denoisers.items():
-            stack.enter_context(module.register_forward_hook(functools.partial(made.note, name), with_kwargs=True))
-        yield made
+            stack.enter_context(module.register_forward_hook(functools.partial(log.note, name), with_kwargs=True))
+        yield log
 
 
 def compare(ours: Sequence[Call], theirs: Sequence[Call], steps: int, tolerance: float) -> tuple[float, str | None]:
-    """The largest gap between the outputs, and where that first passes `tolerance`, if it does."""
+    """Return the largest gap between two runs' outputs, and where it first passes `tolerance`, if it does."""
     rows = [row for call in theirs for row in call.rows]
     worst = 0.0
     for call in ours:
@@ -104,7 +119,7 @@ def compare(ours: Sequence[Call], theirs: Sequence[Call], steps: int, tolerance:
 
 
 def gap_between(ours: Tensor | None, theirs: Tensor | None) -> float:
-    """Relative to the largest value, where that is above 1."""
+    """Return the largest difference, relative to the largest value where that is above 1."""
     if ours is None or theirs is None or ours.squeeze().shape != theirs.squeeze().shape:
         return math.inf
     if not ours.numel():
@@ -114,6 +129,7 @@ def gap_between(ours: Tensor | None, theirs: Tensor | None) -> float:
 
 
 def shown(value: Any) -> str:
+    """Describe a value briefly, for a message."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         return f"a list that starts with {shown(value[0])}"
     if not isinstance(value, Tensor):
@@ -124,6 +140,7 @@ def shown(value: Any) -> str:
 
 
 def _parting(call: Call, theirs: Sequence[Call], gap: float, tolerance: float) -> str:
+    """Describe how `call` differs from the stock calls of its step, and where to look for the cause."""
     size = f"by {gap:.2g}" if math.isfinite(gap) else "in shape, or by NaN"
     lines = [f"at step {call.step}: the output of {call.denoiser} differs {size}."]
     alike = [other for other in theirs if other.denoiser == call.denoiser]
@@ -147,15 +164,16 @@ def _parting(call: Call, theirs: Sequence[Call], gap: float, tolerance: float) -
 
 
 def _is_among(value: Any, others: Sequence[Any], tolerance: float) -> bool:
+    """Return whether each part of an argument is close to a part of one of the stock calls' arguments."""
     if isinstance(value, Mapping):
-        found = [other for other in others if isinstance(other, Mapping)]
-        return all(_is_among(one, [other.get(key) for other in found], tolerance) for key, one in value.items())
-    if (
-        isinstance(value, Tensor)
-        and _gap_from([value], [one for one in others if isinstance(one, Tensor)]) <= tolerance
-    ):
-        return True
-    if rows := _rows(value):
+        mappings = [other for other in others if isinstance(other, Mapping)]
+        return all(_is_among(one, [other.get(key) for other in mappings], tolerance) for key, one in value.items())
+    if isinstance(value, Tensor):
+        tensors = [other for other in others if isinstance(other, Tensor)]
+        if _gap_from([value], tensors) <= tolerance:
+            return True
+    rows = _rows(value)
+    if rows:
         return _gap_from(rows, [row for other in others for row in _rows(other)]) <= tolerance
     return any(not _rows(other) and repr(other or None) == repr(value or None) for other in others)
 
@@ -167,7 +185,7 @@ def _rows(value: Any) -> list[Tensor]:
 
 
 def _gap_from(rows: Sequence[Tensor], others: Sequence[Tensor]) -> float:
-    """The furthest that any of `rows` is from the nearest of `others`."""
+    """Return the furthest that any of `rows` is from the nearest of `others`."""
     return max(min((gap_between(row, other) for other in others), default=math.inf) for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""A family against what a trainer needs of it."""
+"""Checking that a family has what a trainer needs: exact replay, a gradient, and independent rows."""
 
 import tempfile
 from pathlib import Path
@@ -16,15 +16,19 @@ from rollout.trainer.scoring import Scorer, spec_of
 
 
 def check_replay(subject: FamilySubject, request: Request) -> None:
-    made, trainer = subject.generate(request), SimpleNamespace(**subject.denoisers.modules)
-    if cell := _first_difference(replay(trainer, made), made.log_probs):
+    """Check that a rollout replays exactly, before and after saving, and that `predict` has a gradient."""
+    rollout = subject.generate(request)
+    trainer = SimpleNamespace(**subject.denoisers.modules)
+    where = _first_difference(replay(trainer, rollout), rollout.log_probs)
+    if where:
         raise subject.parts(
-            f"from its own replay at {cell}. `predict` must draw no random numbers, keep no state and change none "
+            f"from its own replay at {where}. `predict` must draw no random numbers, keep no state and change none "
             "of its arguments"
         )
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "rollout.safetensors"
         try:
-            made.save(path := Path(folder) / "rollout.safetensors")
+            rollout.save(path)
         except TypeError as error:
             raise subject.parts(f"from its saved rollout, as `settings` must be JSON values: {error}") from None
         loaded = Rollout.load(path)
@@ -35,23 +39,27 @@ def check_replay(subject: FamilySubject, request: Request) -> None:
         again = replay(trainer, loaded)
     except KeyError as error:
         raise subject.parts(f"from its `request_settings`: `predict` reads {error}, so it cannot be one") from None
-    if cell := _first_difference(again, made.log_probs):
+    where = _first_difference(again, rollout.log_probs)
+    if where:
         raise subject.parts(
-            f"from its saved rollout at {cell}. Tuples in `settings` come back as lists, and `predict` must read none "
+            f"from its saved rollout at {where}. Tuples in `settings` come back as lists, and `predict` must read none "
             "of the `request_settings`"
         )
-    one = made[0]
+    first = rollout[0]
     with torch.enable_grad():
-        prediction = predict(trainer, one, one.latents[:, 0].clone().requires_grad_(), one.sigmas[:, 0])
+        prediction = predict(trainer, first, first.latents[:, 0].clone().requires_grad_(), first.sigmas[:, 0])
     if not prediction.requires_grad:
         raise subject.parts("from any trainer: what `predict` returns has no gradient")
 
 
 def check_batching(subject: FamilySubject, request: Request, tolerance: float, *, exact: bool) -> None:
-    together, trainer = subject.generate(request, invariant=True), SimpleNamespace(**subject.denoisers.modules)
+    """Check that samples are the same alone and in a batch: bit for bit if `exact`, else within `tolerance`."""
+    together = subject.generate(request, invariant=True)
+    trainer = SimpleNamespace(**subject.denoisers.modules)
     alone = Rollout.concat(subject.generate(request, [row], invariant=True) for row in range(request.size))
-    if cell := _first_difference(together.latents[:, 1:], alone.latents[:, 1:]):
-        where = f"from itself when samples share a batch, with batch_invariant=True, at {cell}"
+    difference = _first_difference(together.latents[:, 1:], alone.latents[:, 1:])
+    if difference:
+        where = f"from itself when samples share a batch, with batch_invariant=True, at {difference}"
         if not gap_between(together.latents, alone.latents) <= tolerance:
             raise subject.parts(
                 f"{where}. Each row must use its own conditioning, nothing may be reduced across rows, and "
@@ -71,8 +79,10 @@ def check_batching(subject: FamilySubject, request: Request, tolerance: float, *
 
 
 def _check_mixed_steps(subject: FamilySubject, trainer: object, batch: Rollout, steps: int, tolerance: float) -> None:
+    """Check that rows replay at different steps in one batch, with the same denoiser calls at any steps."""
     rows = torch.arange(len(batch))[:, None]
-    everyone, counts = list(range(len(batch))), []
+    everyone = list(range(len(batch)))
+    counts = []
     scorer = Scorer(denoisers_for(trainer, batch, everyone), batch, everyone, "full", lockstep=True, among_ranks=True)
     for columns in (rows * 0, rows * 0 + steps - 1, -rows % steps):
         with recording(subject.denoisers.modules) as seen:
@@ -88,7 +98,7 @@ def _check_mixed_steps(subject: FamilySubject, trainer: object, batch: Rollout, 
 
 
 def _first_difference(found: Tensor, expected: Tensor) -> str | None:
-    """Of two tensors of [samples, steps, ...]."""
+    """Describe where two tensors of [samples, steps, ...] first differ, if they do."""
     gaps = (found.cpu() - expected).abs().reshape(*expected.shape[:2], -1).amax(2)
     for step, sample in (gaps != 0).T.nonzero().tolist():
         return f"step {step} of sample {sample}, by {gaps[sample, step]:.2g}"

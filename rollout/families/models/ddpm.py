@@ -14,6 +14,8 @@ from rollout.sampling.spec import Conditioning
 
 
 class Ddpm(Family):
+    """An unconditional UNet that denoises pixels."""
+
     name = "ddpm"
     pipelines = ("DDPMPipeline", "DDIMPipeline")
     denoisers = ("unet",)

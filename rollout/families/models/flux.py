@@ -24,6 +24,8 @@ _IMAGE_PROMPTS = tuple(side + name for side in ("", NEGATIVE) for name in ip_ada
 
 
 class Flux(PackedFamily):
+    """FLUX.1 dev and schnell, with any IP-Adapters."""
+
     name = "flux"
     pipelines: ClassVar[tuple[str, ...]] = ("FluxPipeline",)
     texts = ("prompt", "prompt_2")
@@ -47,7 +49,8 @@ class Flux(PackedFamily):
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
         conditioning = super().condition(pipeline, request, group, settings, cached)
-        if adapters := ip_adapter.count(pipeline.transformer):
+        adapters = ip_adapter.count(pipeline.transformer)
+        if adapters:
             inputs = request.inputs or {}
             black = [np.zeros((settings["width"], settings["height"], 3), np.uint8)] * adapters  # as stock has it
             for side in ("", NEGATIVE) if settings["guided"] else ("",):
@@ -89,7 +92,7 @@ class Flux(PackedFamily):
 
 
 class FluxKontext(Flux):
-    """`image` is optional: one for all the prompts, or a list with one for each."""
+    """FLUX.1 Kontext. `image` is optional: one for all the prompts, or a list with one for each."""
 
     name = "flux-kontext"
     pipelines = ("FluxKontextPipeline",)
@@ -120,7 +123,7 @@ class FluxKontext(Flux):
         return of_prompt(request, group, name)[0]
 
     def _output_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
-        """As in the stock pipeline, `height` and `width` give only the aspect ratio, and the image has no say."""
+        """Return the output's size. As in stock, `height` and `width` give only its shape, and the image has no say."""
         area = check_int("max_area", (request.inputs or {}).get("max_area", 1024 * 1024), 1)
         asked = self.image_size(request, self.default_size(pipeline, request), 1)
         ratio = asked["width"] / asked["height"]
@@ -143,14 +146,15 @@ def _encode_image_prompt(pipeline: Any, image: Any) -> Conditioning:
 
 
 def _image(pipeline: Any, request: Request, group: int) -> Picture:
-    """That prompt's image in RGB, or its latents, which the stock pipeline takes in its place."""
+    """Return that prompt's image in RGB, or its latents, which the stock pipeline takes in its place."""
     (image,) = of_prompt(request, group)
     height, width = image.shape[2:] if isinstance(image, Tensor) else (image.height, image.width)
     if _is_latents(pipeline, image):
         if height % 2 or width % 2:
             raise ValueError(f"the latents given as image must have even sides, not {width} × {height}")
         return image
-    image, token = as_rgb(image), 2 * pipeline.vae_scale_factor
+    image = as_rgb(image)
+    token = 2 * pipeline.vae_scale_factor
     if min(height, width) < token:
         raise ValueError(f"image must be at least {token} pixels on each side, not {width} × {height}")
     return image

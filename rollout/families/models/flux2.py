@@ -26,7 +26,10 @@ _MAX_AREA = 1024 * 1024
 
 
 class Flux2Family(PackedFamily):
-    """`image` is optional: one image or a list of them, for all the prompts; or a list of lists, one for each."""
+    """What FLUX.2 dev and klein share.
+
+    `image` is optional: one image or a list of them, for all the prompts; or a list of lists, one for each.
+    """
 
     options = ("sigmas", "image")
     request_settings = (*PackedFamily.request_settings, "text_encoder_out_layers")
@@ -38,9 +41,10 @@ class Flux2Family(PackedFamily):
         """Return `text_settings`, with the model's input "guidance_scale" and the "true_cfg_scale"."""
 
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        for group in range(request.groups if "image" in (request.inputs or {}) else 0):
-            for image in self.prompt_images(request, group):
-                pipeline.image_processor.check_image_input(image)
+        if "image" in (request.inputs or {}):
+            for group in range(request.groups):
+                for image in self.prompt_images(request, group):
+                    pipeline.image_processor.check_image_input(image)
         return self.grid_settings(pipeline, request) | self.prompt_settings(pipeline, request)
 
     def default_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
@@ -74,8 +78,8 @@ class Flux2Family(PackedFamily):
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
         dtype = denoisers.dtype("transformer")
-        own = latents.flatten(2).transpose(1, 2).to(dtype)
-        tokens, grids = self.with_images(own, conditioning, settings)
+        latent_tokens = latents.flatten(2).transpose(1, 2).to(dtype)
+        tokens, grids = self.with_images(latent_tokens, conditioning, settings)
         positions = functional.pad(self.positions(grids), (0, 1))  # the fourth axis is the text's
         positions[:, 0] *= _IMAGE_SPACING
         shared = {
@@ -88,7 +92,8 @@ class Flux2Family(PackedFamily):
         def run(side: str) -> Tensor:
             embeds = conditioning[f"{side}prompt_embeds"].to(dtype)
             places = functional.pad(torch.arange(embeds.shape[1], device=embeds.device)[None, :, None], (3, 0))
-            return denoisers("transformer", encoder_hidden_states=embeds, txt_ids=places, **shared)[:, : own.shape[1]]
+            output = denoisers("transformer", encoder_hidden_states=embeds, txt_ids=places, **shared)
+            return output[:, : latent_tokens.shape[1]]
 
         return self.guide(run, settings, settings["true_cfg_scale"]).transpose(1, 2).contiguous().view(latents.shape)
 
@@ -101,6 +106,8 @@ class Flux2Family(PackedFamily):
 
 
 class Flux2(Flux2Family):
+    """FLUX.2 dev, which has no classifier-free guidance."""
+
     name = "flux2"
     pipelines = ("Flux2Pipeline",)
     encoding: ClassVar = {"max_sequence_length": 512, "text_encoder_out_layers": (10, 20, 30)}
@@ -116,7 +123,7 @@ class Flux2(Flux2Family):
 
 
 class Flux2Klein(Flux2Family):
-    """A base model is guided away from the empty prompt, or from `negative_prompt_embeds`. A distilled one is not."""
+    """FLUX.2 klein. Only a base model is guided, away from the empty prompt or from `negative_prompt_embeds`."""
 
     name = "flux2-klein"
     pipelines = ("Flux2KleinPipeline",)

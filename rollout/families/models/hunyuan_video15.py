@@ -36,6 +36,8 @@ _FOLLOWED_OPTIONS = ("guidance_scale", "guidance_rescale", "use_original_formula
 
 
 class HunyuanVideo15(TextFamily):
+    """HunyuanVideo 1.5, from text."""
+
     name = "hunyuan-video-1.5"
     pipelines: ClassVar[tuple[str, ...]] = ("HunyuanVideo15Pipeline",)
     embeddings = tuple(_EMBEDDINGS)
@@ -94,7 +96,7 @@ class HunyuanVideo15(TextFamily):
     def shared_inputs(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> dict[str, Tensor]:
-        """What the transformer takes on both sides. Zeros stand for an image's latents, their mask and its tokens."""
+        """Return the transformer's inputs for both sides. Zeros stand for an image's latents, mask and tokens."""
         empty = torch.zeros_like(latents)
         return {
             "hidden_states": torch.cat([latents, empty, empty[:, :1]], dim=1),
@@ -107,7 +109,7 @@ class HunyuanVideo15(TextFamily):
 
 
 class HunyuanVideo15ImageToVideo(HunyuanVideo15):
-    """`image` is one for all the prompts, or a list with one for each."""
+    """HunyuanVideo 1.5 from an `image`, which is one for all the prompts, or a list with one for each."""
 
     name = "hunyuan-video-1.5-image-to-video"
     pipelines = ("HunyuanVideo15ImageToVideoPipeline",)
@@ -148,13 +150,16 @@ class HunyuanVideo15ImageToVideo(HunyuanVideo15):
             "timestep": denoisers.upload(timesteps),
             "image_embeds": conditioning["image_embeds"],
         }
-        if ends := settings["step_ends"]:  # a step-distilled model gives its mean velocity until the next timestep
-            following = [next((end for end in ends if end < timestep), 0.0) for timestep in timesteps.tolist()]
+        ends = settings["step_ends"]
+        if ends:  # a step-distilled model gives its mean velocity until the next timestep
+            following = []
+            for timestep in timesteps.tolist():
+                following.append(next((end for end in ends if end < timestep), 0.0))
             inputs["timestep_r"] = denoisers.upload(torch.tensor(following, device="cpu"))
         return inputs
 
     def _encode_image(self, pipeline: Any, image: Image, height: int, width: int) -> Conditioning:
-        """The "first_frame" is the image's latents, and then their mask."""
+        """Return the image's embeddings, and as "first_frame" its latents followed by their mask."""
         image = pipeline.video_processor.resize(image, height=height, width=width, resize_mode="crop")
         options = {"batch_size": 1, "device": pipeline._execution_device, "dtype": pipeline.transformer.dtype}
         embeds = pipeline.encode_image(image, **options)

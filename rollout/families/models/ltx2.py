@@ -72,10 +72,10 @@ class ConnectedText(TextFamily):
     def side(
         self, side: str, request: Request, group: int, settings: Settings, cached: Cached, **more: Any
     ) -> Conditioning:
-        found = super().side(side, request, group, settings, cached, **more)
-        if f"{side}prompt_embeds" not in found:
-            return found
-        embeds, mask = (found[side + name][None] for name in self.embeddings)
+        embeddings = super().side(side, request, group, settings, cached, **more)
+        if f"{side}prompt_embeds" not in embeddings:
+            return embeddings
+        embeds, mask = (embeddings[side + name][None] for name in self.embeddings)
         return {side + name: tensor[0] for name, tensor in cached(_connect, embeds=embeds, mask=mask).items()}
 
 
@@ -86,6 +86,7 @@ class VideoAndSound(TextFamily):
     """
 
     def shape_settings(self, pipeline: Any, request: Request, frame_rate: float) -> Settings:
+        """Return the "video_shape" and "audio_shape" of a request."""
         if "num_frames" not in (request.inputs or {}) and pipeline.duration_head is not None:
             raise ValueError("put num_frames in inputs: a request has one length, so duration_head is not consulted")
         space, time = pipeline.vae_spatial_compression_ratio, pipeline.vae_temporal_compression_ratio
@@ -93,7 +94,8 @@ class VideoAndSound(TextFamily):
         frames = self.frame_count(request, 121, time)
         rate = pipeline.audio_sampling_rate / pipeline.audio_hop_length / pipeline.audio_vae_temporal_compression_ratio
         asked = (request.inputs or {}).get("num_frames", frames)  # the stock pipeline does not round it for the sound
-        if not (length := round(asked / frame_rate * rate)):
+        length = round(asked / frame_rate * rate)
+        if not length:
             raise ValueError(f"num_frames={asked} at frame_rate={frame_rate} is too short to have any sound")
         audio = pipeline.audio_vae.config
         return {
@@ -106,7 +108,10 @@ class VideoAndSound(TextFamily):
 
     @staticmethod
     def tokens(latents: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-        """The video's and the sound's, each [B, tokens, features]. Copies, as kernels are chosen by alignment."""
+        """Split latents into copies of the video's and the sound's tokens, each [B, tokens, features].
+
+        They are copies because kernels are chosen by alignment.
+        """
         parts = latents.tensor_split([math.prod(settings["video_shape"])], dim=1)
         video, audio = (part.clone(memory_format=torch.contiguous_format) for part in parts)
         channels, length = settings["video_shape"][0], settings["audio_shape"][1]
@@ -114,22 +119,23 @@ class VideoAndSound(TextFamily):
 
     @staticmethod
     def joined(video: Tensor, audio: Tensor) -> Tensor:
+        """Join the video's and the sound's tokens into flat latents."""
         return torch.cat([video.flatten(1), audio.flatten(1)], dim=1)
 
     def given_latents(self, pipeline: Any, request: Request, settings: Settings) -> Tensor | None:
-        """A rollout's own flat ones, or the stock pipeline's pair, which it takes as the VAEs do and normalises."""
+        """Return a rollout's flat latents, or join and normalise the stock pair, which is as the VAEs take it."""
         video, audio = ((request.inputs or {}).get(name) for name in ("latents", "audio_latents"))
         if audio is None and getattr(video, "ndim", None) != 5:
             return video
         rows = request.groups if request.shared_noise else request.size
         wanted = (rows, *settings["video_shape"]), (rows, *settings["audio_shape"])
-        found = tuple(tuple(one.shape) if isinstance(one, Tensor) else None for one in (video, audio))
-        if video is None or audio is None or found != wanted:
+        shapes = tuple(tuple(part.shape) if isinstance(part, Tensor) else None for part in (video, audio))
+        if video is None or audio is None or shapes != wanted:
             raise ValueError(
-                f"latents and audio_latents must have the shapes {wanted}, not {found}; "
+                f"latents and audio_latents must have the shapes {wanted}, not {shapes}; "
                 f"or give latents alone, as a rollout has them: {(rows, *self.latent_shape(pipeline, settings))}"
             )
-        video, audio = (one.detach().to("cpu", torch.float32) for one in (video, audio))
+        video, audio = (part.detach().to("cpu", torch.float32) for part in (video, audio))
         video = pipeline._normalize_latents(video, *_statistics(pipeline.vae), pipeline.vae.config.scaling_factor)
         audio = pipeline._normalize_audio_latents(pipeline._pack_audio_latents(audio), *_statistics(pipeline.audio_vae))
         return self.joined(pipeline._pack_latents(video), audio)
@@ -139,7 +145,7 @@ class VideoAndSound(TextFamily):
         return self.joined(video, pipeline._pack_audio_latents(draw(settings["audio_shape"])))
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        """The stock pipeline takes packed video as it is, but normalises even packed sound."""
+        """Return the stock call's arguments. It takes packed video as it is, but normalises even packed sound."""
         video, audio = self.tokens(latents.float(), self.settings(pipeline, request))
         mean, deviation = (one.to(audio) for one in _statistics(pipeline.audio_vae))
         return super().stock_arguments(pipeline, request, group, video) | {"audio_latents": audio * deviation + mean}
@@ -160,6 +166,8 @@ class VideoAndSound(TextFamily):
 
 
 class Ltx2(ConnectedText, VideoAndSound):
+    """LTX-2's family, which adds the schedule and guidance to its prompts and latents."""
+
     name = "ltx2"
     pipelines = ("LTX2Pipeline",)
     options = ("num_frames", "frame_rate", "motion_speed", "sigmas", "audio_latents", *_GUIDANCE_INPUTS, *_NOISES)
@@ -226,7 +234,7 @@ class Ltx2(ConnectedText, VideoAndSound):
         return self.joined(*_guide(run, (video, audio), sigmas, settings))
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
-        """Either applies to all three weaker passes."""
+        """Return settings with all three weaker passes "detached" or "off"."""
         off = {"weights": {}, "rescales": [0.0, 0.0]} if guidance == "off" else {}
         return super().with_guidance(settings, guidance) | off
 
@@ -244,7 +252,8 @@ def _statistics(vae: Any) -> tuple[Tensor, Tensor]:
 
 def _refuse_further_noise(pipeline: Any, request: Request) -> None:
     """Refuse noise that the stock pipeline would draw outside its steps, which a rollout does not keep."""
-    inputs, vae = request.inputs or {}, pipeline.vae.config
+    inputs = request.inputs or {}
+    vae = pipeline.vae.config
     if np.any(vae.decoder_inject_noise):
         raise ValueError("this VAE has decoder_inject_noise, so its video would not follow from the latents alone")
     if inputs.get("noise_scale") and "latents" in inputs:
@@ -255,7 +264,8 @@ def _refuse_further_noise(pipeline: Any, request: Request) -> None:
 
 
 def _positive(request: Request, name: str, default: float) -> float:
-    if (value := check_float(name, (request.inputs or {}).get(name, default))) <= 0:
+    value = check_float(name, (request.inputs or {}).get(name, default))
+    if value <= 0:
         raise ValueError(f"{name} must be above 0, not {value}")
     return value
 
@@ -314,20 +324,21 @@ def _guide(
         "stg_scale": {"side": "", _BLOCKS: settings["perturbed_blocks"]},
         "modality_scale": {"side": "", "isolate_modalities": True},
     }
-    made = [name for name in passes if name in settings["weights"]]
+    needed = [name for name in passes if name in settings["weights"]]
     if settings.get("detached"):
-        whole = run("")
+        unguided = run("")
         with torch.no_grad():
-            weaker = {name: run(**passes[name]) for name in made}
+            weaker = {name: run(**passes[name]) for name in needed}
     else:
-        weaker = {name: run(**passes[name]) for name in made}
-        whole = run("")  # last, as the others skip layers, and DDP looks for unused ones in the last pass alone
+        weaker = {name: run(**passes[name]) for name in needed}
+        unguided = run("")  # last, as the others skip layers, and DDP looks for unused ones in the last pass alone
     velocities = []
-    for stream, (tokens, plain) in enumerate(zip(streams, whole, strict=True)):
+    for stream, (tokens, plain) in enumerate(zip(streams, unguided, strict=True)):
         guided = plain
-        for name in made:
+        for name in needed:
             guided = guided + settings["weights"][name][stream] * (plain - weaker[name][stream])
-        if rescale := settings["rescales"][stream]:
+        rescale = settings["rescales"][stream]
+        if rescale:
             guided = guided + rescale * _to_plain_spread(tokens, plain, guided, sigmas)
         velocities.append(guided)
     return velocities

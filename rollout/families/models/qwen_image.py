@@ -21,6 +21,8 @@ _AREA = 1024 * 1024
 
 
 class QwenImage(PackedFamily):
+    """Qwen-Image, whose guided prediction is scaled to the norm of the positive one."""
+
     name = "qwen-image"
     pipelines: ClassVar[tuple[str, ...]] = ("QwenImagePipeline",)
     optional_embeddings = ("prompt_embeds_mask",)
@@ -70,7 +72,7 @@ class QwenImage(PackedFamily):
 
 
 class QwenImageEdit(QwenImage):
-    """`image` is one for all the prompts, or a list with one for each."""
+    """Qwen-Image-Edit. `image` is one for all the prompts, or a list with one for each."""
 
     name = "qwen-image-edit"
     pipelines = ("QwenImageEditPipeline",)
@@ -114,7 +116,7 @@ class QwenImageEdit(QwenImage):
         return importlib.import_module(f"diffusers.pipelines.qwenimage.{self._stock_module}")
 
     def _areas(self) -> tuple[int, int]:
-        """What the stock pipeline resizes an input to, for the text encoder and for the VAE."""
+        """Return the areas to which the stock pipeline resizes an input, for the text encoder and for the VAE."""
         return _AREA, _AREA
 
     def _fit(self, image: Image, area: int) -> tuple[int, int]:
@@ -123,7 +125,7 @@ class QwenImageEdit(QwenImage):
 
 
 class QwenImageEditPlus(QwenImageEdit):
-    """`image` is one image or a list of them, for all the prompts; or a list of lists, with one list for each."""
+    """Qwen-Image-Edit-Plus. `image` is an image or a list, for all the prompts; or a list of lists, one for each."""
 
     name = "qwen-image-edit-plus"
     pipelines = ("QwenImageEditPlusPipeline",)

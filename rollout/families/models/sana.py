@@ -22,6 +22,8 @@ _INSTRUCTION = "complex_human_instruction"
 
 
 class Sana(TextFamily):
+    """Sana, which makes both sides of guidance in one pass."""
+
     name = "sana"
     pipelines = ("SanaPipeline",)
     embeddings = ("prompt_embeds", "prompt_attention_mask")
@@ -57,14 +59,15 @@ class Sana(TextFamily):
     def side(
         self, side: str, request: Request, group: int, settings: Settings, cached: Cached, **more: Any
     ) -> Conditioning:
-        """A negative prompt goes without the instruction."""
+        """Return one side's embeddings. A negative prompt goes without the instruction."""
         own = settings | {"complex_human_instruction": []} if side else settings
         return super().side(side, request, group, own, cached, **more)
 
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        dtype, guided = denoisers.dtype("transformer"), settings["guided"]
+        dtype = denoisers.dtype("transformer")
+        guided = settings["guided"]
         output = denoisers(
             "transformer",
             hidden_states=torch.cat([latents.to(dtype)] * (1 + guided)),
@@ -113,7 +116,8 @@ def _instruction(request: Request) -> list[str]:
 def _check_text(request: Request, settings: Settings) -> None:
     """Check `clean_caption`, and that both sides are of one length."""
     _flag(request, "clean_caption", False)
-    inputs, lengths = request.inputs or {}, {}
+    inputs = request.inputs or {}
+    lengths = {}
     for name in ("prompt_embeds", f"{NEGATIVE}prompt_embeds")[: 1 + settings["guided"]]:
         if name in inputs:
             lengths[name] = inputs[name].shape[1]

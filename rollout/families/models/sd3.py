@@ -18,6 +18,8 @@ _SKIPPING = {"skip_layer_guidance_scale": 2.8, "skip_layer_guidance_start": 0.01
 
 
 class Sd3(TextFamily):
+    """Stable Diffusion 3, with skip-layer guidance and any IP-Adapter."""
+
     name = "sd3"
     pipelines = ("StableDiffusion3Pipeline",)
     texts = ("prompt", "prompt_2", "prompt_3")
@@ -65,7 +67,8 @@ class Sd3(TextFamily):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        dtype, guided = denoisers.dtype("transformer"), settings["guided"]
+        dtype = denoisers.dtype("transformer")
+        guided = settings["guided"]
 
         def run(both: bool, rows: slice = slice(None), **options: Any) -> Tensor:
             def own(name: str) -> Tensor:
@@ -107,7 +110,7 @@ class Sd3(TextFamily):
         return self.decode_scaled(pipeline.vae, latents)
 
     def _skip_layer_guidance(self, pipeline: Any, request: Request, settings: Settings) -> Settings:
-        """Its settings, if any step has it. The stock pipeline counts steps, and `predict` knows only timesteps."""
+        """Return skip-layer guidance's settings, if any step has it. Stock counts steps; `predict` has timesteps."""
         inputs = request.inputs or {}
         layers = sizes.numbers(request, "skip_guidance_layers")
         if not layers or not settings["guided"]:
@@ -123,6 +126,6 @@ class Sd3(TextFamily):
 
 
 def _has_image_prompt(pipeline: Any, request: Request) -> bool:
-    """The stock pipeline passes over an image while it has no IP-Adapter with a scale above 0."""
+    """Return whether an image prompt is used. Stock ignores an image unless an IP-Adapter has a scale above 0."""
     inputs = request.inputs or {}
     return ip_adapter.EMBEDS in inputs or (ip_adapter.IMAGE in inputs and pipeline.is_ip_adapter_active)

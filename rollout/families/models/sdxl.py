@@ -19,6 +19,8 @@ _GEOMETRY = ("original_size", "crops_coords_top_left", "target_size")
 
 
 class StableDiffusionXl(StableDiffusion):
+    """SDXL, which adds a second encoder, the picture's geometry and `denoising_end` to Stable Diffusion."""
+
     name = "sdxl"
     pipelines = ("StableDiffusionXLPipeline",)
     texts = ("prompt", "prompt_2")
@@ -41,9 +43,10 @@ class StableDiffusionXl(StableDiffusion):
         return settings
 
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        whole, taken = super().schedule(pipeline, steps, settings), settings.get("steps_taken", steps)
+        full = super().schedule(pipeline, steps, settings)
+        taken = settings.get("steps_taken", steps)
         return dataclasses.replace(
-            whole, timesteps=whole.timesteps[:taken], sigmas=whole.sigmas[: taken + 1], alphas=whole.alphas[:taken]
+            full, timesteps=full.timesteps[:taken], sigmas=full.sigmas[: taken + 1], alphas=full.alphas[:taken]
         )
 
     def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
@@ -82,19 +85,20 @@ class StableDiffusionXl(StableDiffusion):
         return super().decode(pipeline, latents, settings)
 
 
-def _early_end(scheduler: Any, whole: Schedule, end: float) -> Settings:
+def _early_end(scheduler: Any, full: Schedule, end: float) -> Settings:
     """Return the settings for `denoising_end`, after which the final latents are in the units that a refiner takes."""
-    cutoff = round(whole.train_steps - end * whole.train_steps)
-    taken = sum(timestep >= cutoff for timestep in whole.timesteps)
+    cutoff = round(full.train_steps - end * full.train_steps)
+    taken = sum(timestep >= cutoff for timestep in full.timesteps)
     if not taken:
         raise ValueError(f"denoising_end={end} leaves no step: the first timestep is below {cutoff}")
     if scheduler.init_noise_sigma == 1:
         return {"steps_taken": taken}
     # Euler and its like hold x₀ + σ·ε, where we hold what the denoiser sees.
-    return {"steps_taken": taken, "final_scale": whole.alphas[taken - 1][1] ** -0.5}
+    return {"steps_taken": taken, "final_scale": full.alphas[taken - 1][1] ** -0.5}
 
 
 def _zero_negative(pipeline: Any, inputs: dict[str, Any]) -> bool:
+    """Return whether the negative embeddings are zeros, as the stock pipeline may have them when none is given."""
     given = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
     return pipeline.config.force_zeros_for_empty_prompt and not given
 

@@ -17,6 +17,8 @@ from rollout.sampling.spec import Conditioning
 
 
 class StableDiffusion(TextFamily):
+    """Stable Diffusion's UNet, which makes both sides of guidance in one pass."""
+
     name = "stable-diffusion"
     pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionPipeline",)
     denoisers = ("unet",)
@@ -71,9 +73,10 @@ class StableDiffusion(TextFamily):
     def beside_text(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        """Any image prompt, and a distilled model's guidance scale."""
+        """Return the rest of a prompt's conditioning: any image prompt, and a distilled model's guidance scale."""
         conditioning = ip_adapter.with_halves(request, group, settings["guided"], cached)
-        if width := pipeline.unet.config.time_cond_proj_dim:
+        width = pipeline.unet.config.time_cond_proj_dim
+        if width:
             scale = torch.tensor([settings["guidance_scale"] - 1])
             conditioning["timestep_cond"] = pipeline.get_guidance_scale_embedding(scale, embedding_dim=width)[0]
         return conditioning
@@ -81,14 +84,16 @@ class StableDiffusion(TextFamily):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        dtype, guided = denoisers.dtype("unet"), settings["guided"]
+        dtype = denoisers.dtype("unet")
+        guided = settings["guided"]
         sides = {
             name: self.both_sides(conditioning, name, guided).to(dtype) for name in conditioning if NEGATIVE not in name
         }
         added: dict[str, Any] = {}
         if "time_ids" in sides:
             added |= {"text_embeds": sides["pooled_prompt_embeds"], "time_ids": sides["time_ids"]}
-        if images := [sides[name] for name in ip_adapter.names(sides)]:
+        images = [sides[name] for name in ip_adapter.names(sides)]
+        if images:
             added["image_embeds"] = images
         halves = denoisers(
             "unet",
@@ -99,7 +104,8 @@ class StableDiffusion(TextFamily):
             added_cond_kwargs=added or None,
         ).chunk(1 + guided)
         prediction = self.guide(lambda side: halves[0 if side else -1], settings, settings["guidance_scale"])
-        if rescale := settings["guidance_rescale"]:
+        rescale = settings["guidance_rescale"]
+        if rescale:
             spread, wanted = (one.std(dim=(1, 2, 3), keepdim=True) for one in (prediction, halves[-1]))
             prediction = rescale * (prediction * (wanted / spread)) + (1 - rescale) * prediction
         return prediction
@@ -109,7 +115,7 @@ class StableDiffusion(TextFamily):
 
 
 def _from_earlier_layer(pipeline: Any, prompt: str, clip_skip: int) -> Tensor:
-    """The stock `clip_skip`, which fails there with a transformers whose CLIP has no `text_model`."""
+    """Encode with `clip_skip`, on which the stock pipeline fails if transformers' CLIP has no `text_model`."""
     encoder, tokenizer = pipeline.text_encoder, pipeline.tokenizer
     text = pipeline.maybe_convert_prompt(prompt, tokenizer)
     tokens = tokenizer(text, padding="max_length", truncation=True, return_tensors="pt").to(pipeline._execution_device)

@@ -23,6 +23,8 @@ _TEXT_TOKENS = 512  # beside CLIP's tokens, the model takes the last so many as 
 
 
 class Wan(TextFamily):
+    """Wan from text, and the 5B model from an optional `image` too."""
+
     name = "wan"
     pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline",)
     denoisers = ("transformer", "transformer_2")
@@ -60,11 +62,11 @@ class Wan(TextFamily):
         return settings
 
     def has_image(self, request: Request) -> bool:
-        """Whether the request's videos begin with an image."""
+        """Return whether the request's videos begin with an image."""
         return "image" in (request.inputs or {})
 
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        """A size that is past the model's rotary table is refused."""
+        """Return the shape of one sample's latents. Refuse a size that is past the model's rotary table."""
         config = self.denoiser_config(pipeline)
         time, space = pipeline.vae_scale_factor_temporal, pipeline.vae_scale_factor_spatial
         positions = getattr(config, "rope_max_seq_len", math.inf)
@@ -116,6 +118,7 @@ class Wan(TextFamily):
     def _velocity(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
+        """Return the guided velocity, from the transformer that each row's timestep belongs to."""
         routes: dict[str, list[int]] = {"transformer": [], "transformer_2": []}
         for row, timestep in enumerate(timesteps):
             late = settings["boundary"] is not None and timestep < settings["boundary"]
@@ -135,15 +138,14 @@ class Wan(TextFamily):
             def run(side: str) -> Tensor:
                 return denoisers(name, encoder_hidden_states=own(conditioning[f"{side}prompt_embeds"]), **shared)
 
-            return self.guide(
-                run, settings, settings["guidance_scale" if name == "transformer" else "guidance_scale_2"]
-            )
+            scale = settings["guidance_scale" if name == "transformer" else "guidance_scale_2"]
+            return self.guide(run, settings, scale)
 
         return denoisers.routed(routes, guided)
 
 
 class WanImageToVideo(Wan):
-    """`image` and `last_image` are each one for all the prompts, or a list with one for each."""
+    """Wan from images. `image` and `last_image` are each one for all the prompts, or a list with one for each."""
 
     name = "wan-image-to-video"
     pipelines = ("WanImageToVideoPipeline",)
@@ -171,13 +173,13 @@ class WanImageToVideo(Wan):
 
 
 def _token_timesteps(timesteps: Tensor, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
-    """The 5B model takes a timestep for each token, frame after frame."""
+    """Return a timestep for each token, frame after frame, as the 5B model takes them."""
     tokens = latents[0, 0].numel() // math.prod(settings["timestep_patch"])
-    each = timesteps.float()[:, None].expand(-1, tokens)
+    per_token = timesteps.float()[:, None].expand(-1, tokens)
     if "image_latents" in conditioning:
-        each = each.clone()
-        each[:, : tokens // latents.shape[2]] = 0  # the image has no noise
-    return each
+        per_token = per_token.clone()
+        per_token[:, : tokens // latents.shape[2]] = 0  # the image has no noise
+    return per_token
 
 
 def _with_first_frame(frame: Tensor, video: Tensor) -> Tensor:
@@ -204,7 +206,8 @@ def _image_conditioning(
     images = _images_of_prompt(pipeline, request, group)
     size = {name: settings[name] for name in ("height", "width", "num_frames")}
     conditioning = cached(_encode_with_vae, images=images, **size)
-    if (given := (request.inputs or {}).get("image_embeds")) is not None:
+    given = (request.inputs or {}).get("image_embeds")
+    if given is not None:
         own = of_group(given.unflatten(0, (-1, len(images))), group)
         return conditioning | {"image_embeds": own.detach().to("cpu", copy=True)}
     return conditioning | cached(_encode_with_clip, images=images) if _has_clip(pipeline) else conditioning
@@ -222,7 +225,8 @@ def _has_clip(pipeline: Any) -> bool:
 
 
 def _check_for_clip(pipeline: Any, request: Request, settings: Settings, images: int) -> None:
-    inputs, config = request.inputs or {}, pipeline.transformer.config
+    inputs = request.inputs or {}
+    config = pipeline.transformer.config
     if images == 1 and config.pos_embed_seq_len is not None:
         raise ValueError("this is a first-and-last-frame model, so it needs last_image in inputs")
     if images == 2 and config.pos_embed_seq_len is None:

@@ -23,6 +23,8 @@ _RESERVED = 96  # positions after a text's: for the image, the model's own paddi
 
 
 class ZImage(TextFamily):
+    """Z-Image, whose guidance may be normalised, and may stop partway."""
+
     name = "z-image"
     pipelines = ("ZImagePipeline",)
     encoding: ClassVar = {"max_sequence_length": 512}
@@ -55,14 +57,16 @@ class ZImage(TextFamily):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        dtype, times, size = denoisers.dtype("transformer"), (1000 - timesteps) / 1000, len(latents)
+        dtype = denoisers.dtype("transformer")
+        times = (1000 - timesteps) / 1000
+        size = len(latents)
         early = [row for row, time in enumerate(times.tolist()) if time <= settings["cfg_truncation"]]
         guided = early if settings["guided"] else []
         texts = [_text(conditioning, "", row).to(dtype) for row in range(size)]
         texts += [_text(conditioning, NEGATIVE, row).to(dtype) for row in guided]
         images = latents.to(dtype).unsqueeze(2).unbind()
         with invariance.listed_text(texts, math.prod(latents.shape[2:]) // 4, _BLOCK) as called:
-            rows = [*range(size), *guided, 0][: len(called)]
+            rows = [*range(size), *guided, 0][: len(called)]  # a spare text goes with the first sample
             outputs = denoisers("transformer", [images[row] for row in rows], denoisers.upload(times[rows]), called)
         predictions = [output.float() for output in outputs[:size]]
         for row, negative in zip(guided, outputs[size:], strict=False):
@@ -104,7 +108,8 @@ def _guidance_settings(request: Request) -> Settings:
 
 def _without_lists(pipeline: Any, request: Request) -> Request:
     """Check each list of embeddings, and replace it by an empty tensor as long, which `text_settings` can take."""
-    inputs, width = dict(request.inputs or {}), pipeline.transformer.config.cap_feat_dim
+    inputs = dict(request.inputs or {})
+    width = pipeline.transformer.config.cap_feat_dim
     for name in _EMBEDDINGS:
         if name not in inputs:
             continue
@@ -119,7 +124,8 @@ def _without_lists(pipeline: Any, request: Request) -> Request:
 
 def _check_lengths(pipeline: Any, request: Request, settings: Settings) -> None:
     """Check that all fits the rotary tables. On a GPU, an index beyond them would leave the process unusable."""
-    inputs, (texts, *edges) = request.inputs or {}, pipeline.transformer.config.axes_lens
+    inputs = request.inputs or {}
+    texts, *edges = pipeline.transformer.config.axes_lens
     needed = _EMBEDDINGS[: 1 + settings["guided"]]
     lengths = {name: max(map(len, inputs[name])) for name in needed if name in inputs}
     if len(lengths) < len(needed):
