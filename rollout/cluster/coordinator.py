@@ -1,4 +1,4 @@
-"""The one place that orders a group's verbs and knows its versions. No request's tensors pass through it."""
+"""The one place that orders a group's calls and knows its versions. No request's tensors pass through it."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,8 @@ _STATUS_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class GroupConfig:
+    """The options of `launch` that the coordinator needs."""
+
     name: str
     max_batch_size: int | None = None
     merges: bool = False  # requests may share batches
@@ -36,9 +38,10 @@ class GroupConfig:
 
 
 class Coordinator:
-    """A verb that takes a `stamp` joins the queue in the order in which its caller sent it.
+    """The actor that queues a group's calls and runs them on its replicas.
 
-    One that is cancelled returns a `Cancelled`, as Ray prints any error that is raised and never fetched.
+    A method that takes a `call_id` joins the queue in the order in which its caller sent it. A cancelled call returns a
+    `Cancelled` instead of raising it, as Ray prints any error that is raised and never fetched.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class Coordinator:
         self._entries: dict[CallNumber, Job | Barrier] = {}
 
     async def push(
-        self, stamp: CallNumber, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None
+        self, call_id: CallNumber, refs: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None
     ) -> Pushed | Cancelled:
         """Take an update of an adapter or of weights, on all the replicas or none."""
         deadline = Deadline(timeout, asyncio.get_running_loop().time)
@@ -67,74 +70,86 @@ class Coordinator:
             return pushed
 
         phase = "update_weights" if refs.is_weights else "update_lora"
-        return await self._change(stamp, phase, take, refs.name, overtake, deadline)
+        return await self._change(call_id, phase, take, refs.name, overtake, deadline)
 
-    async def remove_lora(self, stamp: CallNumber, name: str) -> Cancelled | None:
-        return await self._change(stamp, "remove_lora", lambda: self._replicas.remove(name), name)
+    async def remove_lora(self, call_id: CallNumber, name: str) -> Cancelled | None:
+        return await self._change(call_id, "remove_lora", lambda: self._replicas.remove(name), name)
 
-    async def sleep(self, stamp: CallNumber, level: int, release_lora: bool) -> Cancelled | None:
+    async def sleep(self, call_id: CallNumber, level: int, release_lora: bool) -> Cancelled | None:
         replicas = self._replicas
         return await self._change(
-            stamp, "sleep", lambda: replicas.set_depth(replicas.depth.deepened(level, release_lora))
+            call_id, "sleep", lambda: replicas.set_depth(replicas.depth.deepened(level, release_lora))
         )
 
-    async def wake(self, stamp: CallNumber) -> Cancelled | None:
-        return await self._change(stamp, "wake", lambda: self._replicas.set_depth(SleepDepth()))
+    async def wake(self, call_id: CallNumber) -> Cancelled | None:
+        return await self._change(call_id, "wake", lambda: self._replicas.set_depth(SleepDepth()))
 
-    async def generate(self, stamp: CallNumber, call: GenerateCall) -> list[Any] | Cancelled:
-        """A ref to each batch."""
+    async def generate(self, call_id: CallNumber, call: GenerateCall) -> list[Any] | Cancelled:
+        """Run a request, and return a ref to each of its batches."""
         try:
-            return [ref async for refs in self.stream(stamp, call) for ref in refs]
+            return [ref async for refs in self.stream(call_id, call) for ref in refs]
         except Cancelled as reason:
             return Cancelled(*reason.args)
 
-    async def stream(self, stamp: CallNumber, call: GenerateCall) -> AsyncIterator[list[Any]]:
-        """Each batch's ref, in a list of one so that Ray passes it on and does not fetch it."""
-        await self._sequencer.admit(stamp)
+    async def stream(self, call_id: CallNumber, call: GenerateCall) -> AsyncIterator[list[Any]]:
+        """Yield each batch's ref, in a list of one so that Ray passes it on and does not fetch it."""
+        await self._sequencer.admit(call_id)
         parts: asyncio.Queue[Any] = asyncio.Queue()
         job = Job(call, parts.put_nowait, parts.put_nowait)
-        patience = _after(call.wait or None, lambda: self._dispatcher.expire(job))
-        with self._entered(stamp, "generate", job), patience:
+        expiry = _after(call.wait or None, lambda: self._dispatcher.expire(job))
+        with self._queued(call_id, "generate", job), expiry:
             while (part := await _get_or_raise(parts)) is not None:
                 yield [part]
         assert job.began is not None
         self._metrics.took("generate", time.monotonic() - job.began)
 
-    async def cancel(self, stamp: CallNumber) -> bool:
-        if stamp not in self._entries:
-            await self._sequencer.admitted(stamp)
-        entry = self._entries.get(stamp)
+    async def cancel(self, call_id: CallNumber) -> bool:
+        """Cancel a call, and return whether that was in time."""
+        if call_id not in self._entries:
+            await self._sequencer.admitted(call_id)
+        entry = self._entries.get(call_id)
         return entry is not None and self._dispatcher.cancel(entry, Cancelled("the call was cancelled"))
 
-    async def forget(self, stamp: CallNumber) -> None:
-        """A handle's last call. Those that it made before go on."""
-        await self._sequencer.forget(stamp)
+    async def forget(self, call_id: CallNumber) -> None:
+        """Forget a handle, whose last call this is. The calls that it made before go on."""
+        await self._sequencer.forget(call_id)
 
-    async def progress(self, stamp: CallNumber) -> float:
+    async def progress(self, call_id: CallNumber) -> float:
+        """Return the fraction of a request that is done, or 0 for any other call."""
         await asyncio.wait([spawn(self._dispatcher.refresh_progress())], timeout=_STATUS_SECONDS)
-        job = self._entries.get(stamp)
+        job = self._entries.get(call_id)
         return self._dispatcher.scheduler.progress(job) if isinstance(job, Job) else 0.0
 
-    async def status(self, stamp: CallNumber) -> dict[str, Any]:
-        """It does not queue. A replica that is slow to answer shows its last memory, and the state that it is given."""
-        await self._sequencer.admit(stamp)
-        asked = {life: spawn(life.refresh()) for life in self._roster.lives(Phase.SERVING) if not life.unresponsive}
+    async def status(self, call_id: CallNumber) -> dict[str, Any]:
+        """Describe the group and its replicas, without waiting in the queue.
+
+        A replica that is slow to answer shows the memory that it last reported, and the group's state.
+        """
+        await self._sequencer.admit(call_id)
+        responsive = [process for process in self._roster.processes(Phase.SERVING) if not process.unresponsive]
+        asked = {process: spawn(process.refresh()) for process in responsive}
         await asyncio.wait([*asked.values(), spawn(self._dispatcher.refresh_progress())], timeout=_STATUS_SECONDS)
-        own = self._replicas.state.describe()
-        for life in self._roster.lives(Phase.SERVING):
-            if not (life in asked and asked[life].done() and asked[life].result()):
-                life.report = life.report | own
+        group_state = self._replicas.state.describe()
+        for process in self._roster.processes(Phase.SERVING):
+            if not (process in asked and asked[process].done() and asked[process].result()):
+                process.report = process.report | group_state
         replicas = [handle.describe() for handle in self._roster.handles]
-        sizes = dict.fromkeys(key for replica in replicas for key in replica if key.endswith("_bytes"))
-        totals = {key: sum(replica.get(key, 0) for replica in replicas) for key in sizes}
+        byte_keys = dict.fromkeys(key for replica in replicas for key in replica if key.endswith("_bytes"))
+        totals = {key: sum(replica.get(key, 0) for replica in replicas) for key in byte_keys}
         totals["shortcuts"] = sorted({name for replica in replicas for name in replica.get("shortcuts", ())})
-        return {"name": self._name, **own, **self._dispatcher.scheduler.describe(), **totals, "replicas": replicas}
+        return {
+            "name": self._name,
+            **group_state,
+            **self._dispatcher.scheduler.describe(),
+            **totals,
+            "replicas": replicas,
+        }
 
     async def add_replicas(
-        self, stamp: CallNumber, count: int, placement_group: Any, bundles: Sequence[int] | None
+        self, call_id: CallNumber, count: int, placement_group: Any, bundles: Sequence[int] | None
     ) -> list[str]:
-        """Returns what the caller is to be warned of."""
-        await self._sequencer.admit(stamp)
+        """Start more replicas, and return the warnings for the caller."""
+        await self._sequencer.admit(call_id)
         try:
             return await self._membership.add(count, placement_group, bundles)
         except Exception as error:
@@ -143,13 +158,14 @@ class Coordinator:
             raise
 
     async def actors(self) -> list[Any]:
-        return [handle.life.client.actor for handle in self._roster.handles]
+        return [handle.process.client.actor for handle in self._roster.handles]
 
     async def lifetime(self) -> None:
-        """It never returns, so its caller hears of this actor's death."""
+        """Wait for ever, so that the caller hears of this actor's death."""
         await asyncio.sleep(math.inf)
 
     async def close(self) -> None:
+        """Cancel the queued calls, end the replicas and close the store."""
         self._dispatcher.stop(Cancelled("the engine group is closed"))
         await self._membership.close()
         async with self._replicas.changing:  # a change that had begun is now made, or undone
@@ -157,13 +173,14 @@ class Coordinator:
 
     async def _change(
         self,
-        stamp: CallNumber,
+        call_id: CallNumber,
         phase: str,
         change: Callable[[], Awaitable[Any]],
         adapter: str | None = None,
         overtakes: bool = False,
         deadline: Deadline | None = None,
     ) -> Any:
+        """Queue `change` as a barrier between requests, and return its result. `phase` labels its metrics."""
         deadline = deadline or Deadline()
         ended: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -172,7 +189,8 @@ class Coordinator:
                 return await change()
 
         def expire() -> None:
-            if (error := deadline.expire()) and not self._dispatcher.cancel(barrier, error):
+            error = deadline.expire()
+            if error and not self._dispatcher.cancel(barrier, error):
                 ended.put_nowait(error)  # it has begun, and will undo itself at its next step
 
         def refused(error: BaseException) -> None:
@@ -181,19 +199,19 @@ class Coordinator:
         barrier = Barrier(action, ended.put_nowait, refused, adapter, overtakes)
         try:
             async with asyncio.timeout(deadline.left):
-                await self._sequencer.admit(stamp)
+                await self._sequencer.admit(call_id)
         except TimeoutError as error:
             raise deadline.expire() or error from None
         try:
-            with self._entered(stamp, phase, barrier), _after(deadline.left, expire):
+            with self._queued(call_id, phase, barrier), _after(deadline.left, expire):
                 return await _get_or_raise(ended)
         except Cancelled as reason:
             return Cancelled(*reason.args)
 
     @contextlib.contextmanager
-    def _entered(self, stamp: CallNumber, phase: str, entry: Job | Barrier) -> Iterator[None]:
-        """If Ray cancels the call, so is the entry, unless it is a change that has begun."""
-        self._entries[stamp] = entry
+    def _queued(self, call_id: CallNumber, phase: str, entry: Job | Barrier) -> Iterator[None]:
+        """Keep `entry` queued during the block. If Ray cancels the call, cancel it, unless it is a change under way."""
+        self._entries[call_id] = entry
         self._dispatcher.add(entry)
         try:
             yield
@@ -204,12 +222,12 @@ class Coordinator:
             self._dispatcher.cancel(entry, Cancelled("the call was cancelled"))
             raise
         finally:
-            del self._entries[stamp]
+            del self._entries[call_id]
 
 
 @contextlib.contextmanager
 def _after(seconds: float | None, callback: Callable[[], None]) -> Iterator[None]:
-    """It is called if the block lasts that long."""
+    """Call `callback` if the block lasts for `seconds`."""
     with contextlib.ExitStack() as stack:
         if seconds is not None:
             stack.callback(asyncio.get_running_loop().call_later(seconds, callback).cancel)
@@ -217,7 +235,7 @@ def _after(seconds: float | None, callback: Callable[[], None]) -> Iterator[None
 
 
 def _without_frames(error: BaseException) -> BaseException:
-    """Some of them refer to it, and that cycle would keep their refs in the object store."""
+    """Drop an error's frames. They refer to it, and that cycle would keep their refs in the object store."""
     if error.__traceback__ and not hasattr(error, "__notes__"):
         traceback_to_note(error)
     return shortened(error).with_traceback(None)

@@ -16,26 +16,32 @@ _GATHER_SECONDS = 0.1
 
 
 class Dispatcher:
+    """A scheduler, and the loop that hands its tasks to free replicas and reports their results back."""
+
     def __init__(self, replicas: ReplicaSet, max_batch_size: int | None, merges: bool) -> None:
         self.scheduler = Scheduler(replicas.state, max_batch_size)
         self._replicas = replicas
-        self._small = (max_batch_size or MERGED_SAMPLES) if merges else 0
-        self._running: dict[ReplicaProcess, tuple[Task, int]] = {}  # until reported, as that decides what it does next
-        self._rescue: asyncio.Future[None] | None = None
+        self._merge_below = (max_batch_size or MERGED_SAMPLES) if merges else 0
+        # Each replica's task and its number. It stays here until reported, as that decides what the replica does next.
+        self._running: dict[ReplicaProcess, tuple[Task, int]] = {}
+        self._finding_replica: asyncio.Future[None] | None = None
         self._gathering: tuple[asyncio.TimerHandle, float] | None = None  # and the time at which it must end
 
     def add(self, entry: Job | Barrier) -> None:
-        if isinstance(entry, Job) and len(entry.call.samples) < self._small:
+        """Queue a request or a change."""
+        if isinstance(entry, Job) and len(entry.call.samples) < self._merge_below:
             self._gather()
         self.scheduler.add(entry)
         self.pump()
 
     def cancel(self, entry: Job | Barrier, reason: BaseException) -> bool:
+        """Cancel a request or a change, and return whether that was in time."""
         cancelled = self.scheduler.cancel(entry, reason)
         self.pump()
         return cancelled
 
     def expire(self, job: Job) -> None:
+        """Tell the scheduler that a request's `wait` has run out."""
         self.scheduler.expire(job)
         self.pump()
 
@@ -45,30 +51,36 @@ class Dispatcher:
         if unneeded := scheduler.unneeded_adapters():
             self._replicas.release(unneeded)
         if barrier := scheduler.next_barrier():
-            spawn(self._pass(barrier))
+            spawn(self._run_barrier(barrier))
         if self._gathering:
             return
         roster = self._replicas.roster
-        while scheduler.needs_executor and (life := roster.first_free(self._running)):
+        while scheduler.needs_executor:
+            process = roster.first_free(self._running)
+            if process is None:
+                break
             task = scheduler.next_task(len(roster.serving))
             if task is None:
                 break
-            self._start(task, life)
-        if not roster.serving and self._rescue is None and scheduler.needs_executor:
-            self._rescue = spawn(self._find_a_replica())
+            self._start(task, process)
+        if not roster.serving and self._finding_replica is None and scheduler.needs_executor:
+            self._finding_replica = spawn(self._find_a_replica())
 
     async def refresh_progress(self) -> None:
-        async def ask(life: ReplicaProcess, task: Task, number: int) -> None:
-            with contextlib.suppress(Exception):
-                task.progress = await life.call(lambda client: client.progress(number), aside=True)
+        """Ask each busy replica how far its task has got."""
 
-        await asyncio.gather(*(ask(life, *what) for life, what in self._running.items()))
+        async def ask(process: ReplicaProcess, task: Task, number: int) -> None:
+            with contextlib.suppress(Exception):
+                task.progress = await process.call(lambda client: client.progress(number), aside=True)
+
+        await asyncio.gather(*(ask(process, task, number) for process, (task, number) in self._running.items()))
 
     def stop(self, reason: BaseException) -> None:
+        """Cancel everything in the queue."""
         for entry in self.scheduler.entries():
             self.scheduler.cancel(entry, reason)
 
-    async def _pass(self, barrier: Barrier) -> None:
+    async def _run_barrier(self, barrier: Barrier) -> None:
         try:
             async with self._replicas.changing:
                 barrier.on_done(await barrier.action())
@@ -78,16 +90,16 @@ class Dispatcher:
             self.scheduler.end_barrier()
             self.pump()
 
-    def _start(self, task: Task, life: ReplicaProcess) -> None:
+    def _start(self, task: Task, process: ReplicaProcess) -> None:
         number = next(self._replicas.numbers)
-        self._running[life] = task, number
-        task.on_drop = lambda: life.call(lambda client: client.drop(number, set(task.dropped)), aside=True)
-        answer = life.call(lambda client: _execute(client, number, task))
-        answer.add_done_callback(lambda _: self._report(life, answer))
+        self._running[process] = task, number
+        task.on_drop = lambda: process.call(lambda client: client.drop(number, set(task.dropped)), aside=True)
+        answer = process.call(lambda client: _execute(client, number, task))
+        answer.add_done_callback(lambda _: self._report(process, answer))
 
-    def _report(self, life: ReplicaProcess, answer: "asyncio.Future[Any]") -> None:
-        task, _ = self._running.pop(life)
-        self._replicas.roster.notify(life)
+    def _report(self, process: ReplicaProcess, answer: "asyncio.Future[Any]") -> None:
+        task, _ = self._running.pop(process)
+        self._replicas.roster.notify(process)
         task.on_drop = lambda: None  # it refers to the task
         error = answer.exception()
         if isinstance(error, ReplicaDied | InputLost):
@@ -107,10 +119,11 @@ class Dispatcher:
         except Exception as error:
             self.scheduler.fail_runnable(error)
         finally:
-            self._rescue = None
+            self._finding_replica = None
             self.pump()
 
     def _gather(self) -> None:
+        """Hold tasks back until a lull, if the group is idle or is doing so already."""
         loop = asyncio.get_running_loop()
         if self._gathering:
             timer, deadline = self._gathering

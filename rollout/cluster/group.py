@@ -36,61 +36,14 @@ from weightsync.checkpoints.adapters import Checkpoints
 from weightsync.on_ray.connection import connected_ray, imported_ray, join_ray
 
 T = TypeVar("T")
+NAMESPACE = "lorasync"  # Ray's, for the names of coordinators
 _POLL_SECONDS = 0.1
-
-
-def announce(name: str, address: str) -> None:
-    """Tell the other ranks of this torch.distributed job, if there is one."""
-    if (store := _store()) is not None:
-        store.set(_key(name), address)
-
-
-def joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
-    """The `ray` module, connected: as it is already, or to `address`, RAY_ADDRESS, or where a rank launched `name`."""
-    ray = imported_ray()
-    if ray.is_initialized():
-        return ray
-    named = (one for one in (address, os.environ.get("RAY_ADDRESS")) if one not in (None, "", "local"))
-    address = next(named, None) or until(deadline, lambda: announced(name))
-    if address is None:
-        others = "no rank of this job has launched it" if _store() else "torch.distributed is not initialised"
-        raise LookupError(
-            f"cannot find the engine group {name!r}: this process has joined no Ray cluster, "
-            f"RAY_ADDRESS is not set, and {others}. "
-            "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
-        )
-    join_ray(address)
-    return ray
-
-
-def announced(name: str) -> str | None:
-    store = _store()
-    return store.get(_key(name)).decode() if store is not None and store.check([_key(name)]) else None
-
-
-def until(deadline: float, find: Callable[[], T | None]) -> T | None:
-    while (found := find()) is None and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return found
-
-
-def _store() -> Any:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def _key(name: str) -> str:
-    return f"lorasync/{name}"
-
-
-NAMESPACE = "lorasync"
 _PROBE_SECONDS = 10.0
 
 
 @brief_errors
 class EngineGroup(EngineMethods):
-    """Runs an engine's methods on all the replicas at once.
+    """A handle on a group of replicas, with an engine's methods. `launch` and `connect` return one.
 
     Pass it to any Ray task or actor, or find it with `connect`. `submit` has the same methods, returning at once.
     """
@@ -116,7 +69,10 @@ class EngineGroup(EngineMethods):
     def add_replicas(
         self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
     ) -> None:
-        """Start more replicas, and return once they have the group's weights, adapters and sleep state."""
+        """Start `count` more replicas, and return once they have the group's weights, adapters and sleep state.
+
+        `placement_group` and `bundles` are as in `launch`.
+        """
         self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
 
     def close(self) -> None:
@@ -183,15 +139,36 @@ def launch(
 ) -> EngineGroup:
     """Start engines as Ray actors: on the cluster already joined, the one in RAY_ADDRESS, or a private one.
 
-    The group lives until this handle is closed or this process ends. See docs/clusters.md for the options.
+    The group lives until the returned handle is closed or this process ends. See docs/clusters.md.
+
+    Args:
+        model: What `Engine` takes.
+        replicas: How many engines to start.
+        name: The name by which `connect` finds the group. By default it is random.
+        gpus_per_replica: The GPUs to reserve for each, which may be a fraction. The default is 1, or
+            `tensor_parallel_size`; it is 0 if the cluster has no GPU or `device` is not CUDA.
+        cpus_per_replica: The CPUs to reserve for each.
+        placement_group: A Ray placement group to run in, such as the trainer's. By default the group makes its own.
+        bundles: Each replica's bundle in the placement group. By default replica i goes in bundle i.
+        strategy: Ray's strategy for the group's own placement group.
+        threads: Torch's CPU threads in each replica. The default is this process's number.
+        placement_timeout: The seconds to wait for the group's own placement group.
+        start_timeout: The seconds that a replica has to load, or to come back.
+        stall_timeout: The seconds after which a silent replica is replaced, unless it is computing.
+        step_timeout: The seconds that a replica has for one denoising step, or any other one call.
+        checkpoint_dir: A directory in which each update is stored, and from which the group resumes.
+        keep_checkpoints: How many versions to keep there.
+        allow_other_base: Whether to resume from checkpoints that were made on other base weights.
+        asleep: Whether the group starts asleep.
+        **engine_options: The other options of `Engine`, for every replica.
     """
     check_flags(allow_other_base=allow_other_base, asleep=asleep)
     check_int("replicas", replicas, 1)
-    placement_timeout = _seconds("placement_timeout", placement_timeout)
-    patience = Timeouts(
-        _seconds("start_timeout", start_timeout),
-        _seconds("stall_timeout", stall_timeout),
-        _seconds("step_timeout", step_timeout),
+    placement_timeout = _checked_timeout("placement_timeout", placement_timeout)
+    timeouts = Timeouts(
+        _checked_timeout("start_timeout", start_timeout),
+        _checked_timeout("stall_timeout", stall_timeout),
+        _checked_timeout("step_timeout", step_timeout),
     )
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir).absolute(), keep_checkpoints)
     precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
@@ -199,9 +176,8 @@ def launch(
         precision = dataclasses.replace(precision, threads=check_int("threads", threads, 1))
     ray = connected_ray()
     if gpus_per_replica is None:
-        wants_gpu = str(engine_options.get("device") or "cuda").startswith("cuda") and ray.cluster_resources().get(
-            "GPU"
-        )
+        device = str(engine_options.get("device") or "cuda")
+        wants_gpu = device.startswith("cuda") and ray.cluster_resources().get("GPU")
         if wants_gpu and placement_group is not None:
             raise ValueError("say with gpus_per_replica how much of each bundle's GPU the trainer leaves, such as 0.1")
         gpus_per_replica = engine_options.get("tensor_parallel_size", 1) if wants_gpu else 0
@@ -209,16 +185,19 @@ def launch(
     if _coordinator_named(name):
         raise ValueError(f"an engine group named {name!r} is already running; connect to it, or use another name")
     options = {
-        key: _located(value) if key in ("lora_path", "sleep_dir") else value for key, value in engine_options.items()
+        key: _absolute_if_path(value) if key in ("lora_path", "sleep_dir") else value
+        for key, value in engine_options.items()
     }
-    engine = EngineConfig.of(_located(model), **options)
-    context, this_launch = ray.get_runtime_context(), uuid.uuid4().hex
+    engine = EngineConfig.of(_absolute_if_path(model), **options)
+    context = ray.get_runtime_context()
+    launch_id = uuid.uuid4().hex
     factory = RayReplicas(
         ray.put(ReplicaConfig(engine, families.registered(), samplers.registered(), precision)),
-        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, PlacementGroups(name, this_launch)),
+        Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, PlacementGroups(name, launch_id)),
     )
-    taken = shortcuts.chosen(engine, offloaded=engine.offload != "none")
-    config = GroupConfig(name, engine.max_batch_size, engine.invariant or "merge" in taken, asleep, patience)
+    chosen_shortcuts = shortcuts.chosen(engine, offloaded=engine.offload != "none")
+    merges = engine.invariant or "merge" in chosen_shortcuts
+    config = GroupConfig(name, engine.max_batch_size, merges, asleep, timeouts)
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)
     # On this node, so that losing a node of replicas loses neither the group nor its versions.
     actor = ray.remote(Coordinator).options(
@@ -227,12 +206,12 @@ def launch(
     group = EngineGroup(name, actor.remote(config, factory, store), context.get_worker_id())
     atexit.register(group.close)
     try:
-        probes.free_rooms_after(group._coordinator, name, this_launch, NAMESPACE)
+        probes.free_placement_groups_after(group._coordinator, name, launch_id, NAMESPACE)
         group.add_replicas(replicas, placement_group=placement_group, bundles=bundles)
     except BaseException:
         group.close()
         raise
-    announce(name, group.address)
+    _announce(name, group.address)
     return group
 
 
@@ -245,7 +224,7 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
     another rank of its torch.distributed job launched the group.
     """
     deadline = time.monotonic() + check_float("wait", wait)
-    ray = joined_ray(name, address, deadline)
+    ray = _joined_ray(name, address, deadline)
 
     def running() -> EngineGroup | None:
         if coordinator := _coordinator_named(name):
@@ -253,9 +232,10 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
             return group if not wait or group.actors else None  # it has none while they load
         return None
 
-    if group := until(deadline, running):
+    if group := _poll(deadline, running):
         return group
-    here, elsewhere = ray.get_runtime_context().gcs_address, address or announced(name)
+    here = ray.get_runtime_context().gcs_address
+    elsewhere = address or _announced_address(name)
     message = f"there is no engine group named {name!r} running; the cluster at {here} has {group_names()}"
     if elsewhere not in (None, "auto", here):
         message += f". The group is at {elsewhere}: call connect before anything that starts Ray, such as publish"
@@ -263,6 +243,7 @@ def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> Engi
 
 
 def group_names() -> list[str]:
+    """Return the names of the groups on this cluster."""
     named = connected_ray().util.list_named_actors(all_namespaces=True)
     return sorted(actor["name"] for actor in named if actor["namespace"] == NAMESPACE)
 
@@ -286,7 +267,59 @@ def _coordinator_named(name: str) -> Any:
     return None
 
 
-def _seconds(name: str, value: float | None) -> float:
+def _joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
+    """Return `ray`, connected: as it is already, or to `address`, RAY_ADDRESS, or where a rank launched `name`."""
+    ray = imported_ray()
+    if ray.is_initialized():
+        return ray
+    named = (given for given in (address, os.environ.get("RAY_ADDRESS")) if given not in (None, "", "local"))
+    address = next(named, None) or _poll(deadline, lambda: _announced_address(name))
+    if address is None:
+        others = (
+            "no rank of this job has launched it" if _distributed_store() else "torch.distributed is not initialised"
+        )
+        raise LookupError(
+            f"cannot find the engine group {name!r}: this process has joined no Ray cluster, "
+            f"RAY_ADDRESS is not set, and {others}. "
+            "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
+        )
+    join_ray(address)
+    return ray
+
+
+def _announce(name: str, address: str) -> None:
+    """Tell the other ranks of this torch.distributed job, if there is one, the address of the group's cluster."""
+    store = _distributed_store()
+    if store is not None:
+        store.set(_store_key(name), address)
+
+
+def _announced_address(name: str) -> str | None:
+    """Return the address that a rank of this job has announced for the group, or None."""
+    store = _distributed_store()
+    return store.get(_store_key(name)).decode() if store is not None and store.check([_store_key(name)]) else None
+
+
+def _distributed_store() -> Any:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def _store_key(name: str) -> str:
+    return f"lorasync/{name}"
+
+
+def _poll(deadline: float, find: Callable[[], T | None]) -> T | None:
+    """Call `find` until it gives something or the deadline passes, and return its last result."""
+    found = find()
+    while found is None and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        found = find()
+    return found
+
+
+def _checked_timeout(name: str, value: float | None) -> float:
     return math.inf if value is None else check_seconds(name, value, positive=True)
 
 
@@ -295,6 +328,6 @@ def _warn_of(messages: Sequence[str]) -> None:
         executor.warn(message)
 
 
-def _located(source: Any) -> Any:
+def _absolute_if_path(source: Any) -> Any:
     """Make a path absolute if it exists here, as a replica has its own working directory."""
     return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source

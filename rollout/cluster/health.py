@@ -20,13 +20,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Call = Callable[[ReplicaClient], Awaitable[T]]
-_PROBE_SECONDS = 20.0  # for its node to say what it is doing
+_PROBE_SECONDS = 20.0  # for a silent replica's node to say what it is doing
 _KILL_SECONDS = 20.0
+_CLOSE_SECONDS = 10.0
+_REVIVE_SECONDS = 300.0  # between tries to replace a replica that has failed
+_FALSE_STARTS = 3  # how many processes in a row may die before they have served
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    """The seconds that a replica has for each of these."""
+    """The seconds that a replica is given before it is replaced."""
 
     start: float = 1800.0  # to load
     stall: float = 30.0  # to answer, unless its process is computing
@@ -34,6 +37,8 @@ class Timeouts:
 
 
 class Phase(Enum):
+    """The stage that a replica's process has reached."""
+
     LOADING = auto()
     BEHIND = auto()  # it has loaded, and may lack the group's adapters or sleep state
     SERVING = auto()
@@ -41,10 +46,13 @@ class Phase(Enum):
 
 
 class ReplicaProcess:
-    """`on_change` is called with it whenever it becomes free, falls behind, answers after a silence, or dies."""
+    """One process of a replica: the calls that it has yet to answer, and a watchdog that ends it if it hangs.
+
+    `on_change` is called with it whenever it becomes free, falls behind, answers after a silence, or dies.
+    """
 
     def __init__(
-        self, client: ReplicaClient, patience: Timeouts, on_change: Callable[["ReplicaProcess"], None]
+        self, client: ReplicaClient, timeouts: Timeouts, on_change: Callable[["ReplicaProcess"], None]
     ) -> None:
         self.client = client
         self.phase = Phase.LOADING
@@ -55,33 +63,37 @@ class ReplicaProcess:
         self.silence = 0.0
         self.overdue = False  # no process has answered for it yet, and by now one should have
         self.gone = asyncio.Event()  # it is dead, and has been killed
-        self._patience, self._on_change = patience, on_change
-        self._owed: dict[asyncio.Future[Any], bool] = {}  # oldest first, and whether each was made aside
+        self._timeouts = timeouts
+        self._on_change = on_change
+        self._unanswered: dict[asyncio.Future[Any], bool] = {}  # oldest first, and whether each was made aside
         self._turn = asyncio.Lock()
-        self._reports, self._reported = itertools.count(1), 0
+        self._report_numbers = itertools.count(1)
+        self._newest_report = 0
         self._watching = spawn(self._watch())
 
     @property
     def busy(self) -> bool:
-        return not all(self._owed.values())
+        """Whether a call is unanswered, other than those made aside."""
+        return not all(self._unanswered.values())
 
     @property
     def unresponsive(self) -> bool:
-        return self.silence >= self._patience.stall / 3
+        """Whether it has been silent for too long to be given work."""
+        return self.silence >= self._timeouts.stall / 3
 
     def call(self, call: Call[T], *, aside: bool = False) -> "asyncio.Future[T]":
-        """After the calls before it, or `aside` at once. It is made whether or not anyone awaits it."""
+        """Make a call after those before it, or at once if `aside`. It is made whether or not anyone awaits it."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        answer.add_done_callback(_heard)
+        answer.add_done_callback(_mark_retrieved)
         if self.phase is Phase.DEAD:
             answer.set_exception(ReplicaDied(self.cause))
         else:
-            self._owed[answer] = aside
-            spawn(self._make(call, aside, answer))
+            self._unanswered[answer] = aside
+            spawn(self._run_call(call, aside, answer))
         return answer
 
     def change(self, call: Call[None]) -> "asyncio.Future[None]":
-        """A call that brings it to the group's state. If that fails, it serves nothing until it has caught up."""
+        """Make a call that applies the group's state. If it fails, the replica serves nothing until it catches up."""
 
         async def or_fall_behind(client: ReplicaClient) -> None:
             try:
@@ -96,30 +108,31 @@ class ReplicaProcess:
         return self.call(or_fall_behind)
 
     async def refresh(self) -> bool:
-        """Bring its report up to date. False if it could not give one."""
-        number = next(self._reports)
+        """Bring `report` up to date, and return whether the replica answered."""
+        number = next(self._report_numbers)
         try:
             status = await self.call(lambda client: client.status(), aside=True)
         except Exception:
             return False
-        if number > self._reported:  # answers can pass each other
-            self.report, self._reported = self.report | status, number
+        if number > self._newest_report:  # answers can pass each other
+            self.report = self.report | status
+            self._newest_report = number
         return True
 
     def end(self, cause: str) -> None:
-        """Its calls fail at once, even if the process never dies."""
+        """Mark the process as dead and kill it. Its calls fail at once, even if it never dies."""
         if self.phase is Phase.DEAD:
             return
         self.phase, self.cause = Phase.DEAD, cause
         self._watching.cancel()
-        owed, self._owed = self._owed, {}
-        for answer in owed:
+        unanswered, self._unanswered = self._unanswered, {}
+        for answer in unanswered:
             if not answer.done():
                 answer.set_exception(ReplicaDied(cause))
         spawn(self._kill())
         self._on_change(self)
 
-    async def _make(self, call: Call[T], aside: bool, answer: "asyncio.Future[T]") -> None:
+    async def _run_call(self, call: Call[T], aside: bool, answer: "asyncio.Future[T]") -> None:
         try:
             async with contextlib.nullcontext() if aside else self._turn:
                 if self.phase is not Phase.DEAD:
@@ -131,7 +144,7 @@ class ReplicaProcess:
         except Exception as error:
             if not answer.done():
                 answer.set_exception(error)
-        self._owed.pop(answer, None)
+        self._unanswered.pop(answer, None)
         del answer  # its error refers to this frame, and that cycle would keep the call's refs in the object store
         if not aside:
             self._on_change(self)
@@ -142,33 +155,42 @@ class ReplicaProcess:
         self.gone.set()
 
     async def _watch(self) -> None:
-        """It counts ticks and not the clock, so that a pause of the coordinator's own is held against no replica."""
-        stall, step = self._patience.stall, self._patience.step
+        """End the process if it makes no progress or stops answering.
+
+        This counts ticks and not the clock, so that a pause of the coordinator's own is held against no replica.
+        """
+        stall, step = self._timeouts.stall, self._timeouts.step
         tick = min(1.0, stall / 10, step / 10)
         pulse = self.call(lambda client: client.pulse(), aside=True)
         self.overdue = not (await asyncio.wait([pulse], timeout=stall))[0]
         await asyncio.wait([pulse])  # until then it may have no process
         self.overdue = False
-        steps, mark, stuck, excused = 0, None, 0.0, 0.0
+        steps = 0
+        last_seen = None  # the count of steps and the oldest unanswered call, a tick ago
+        stuck = 0.0  # seconds for which neither has changed
+        excused = 0.0  # seconds of the present silence that the node has explained
         while True:
             await asyncio.sleep(tick)
-            oldest = next(iter(self._owed), None) if self.phase is not Phase.LOADING else None
-            stuck, mark = stuck + tick if oldest and mark == (steps, oldest) else 0.0, (steps, oldest)
+            oldest = next(iter(self._unanswered), None) if self.phase is not Phase.LOADING else None
+            stuck = stuck + tick if oldest and last_seen == (steps, oldest) else 0.0
+            last_seen = steps, oldest
             if stuck >= step:
                 return self.end(f"it made no progress for {step:g} s, which is its step_timeout")
             if pulse.done():
-                steps, excused = steps if pulse.exception() else pulse.result(), 0.0
+                if not pulse.exception():
+                    steps = pulse.result()
+                excused = 0.0
                 pulse = self.call(lambda client: client.pulse(), aside=True)
-                was_unresponsive, self.silence = self.unresponsive, 0.0
+                was_unresponsive = self.unresponsive
+                self.silence = 0.0
                 if was_unresponsive:
                     self._on_change(self)
                 continue
             self.silence += tick
             if self.silence - excused >= stall:
                 condition = await self._condition()
-                if not (
-                    pulse.done() or condition == "computing" or (condition == "idle" and self.phase is Phase.LOADING)
-                ):
+                at_work = condition == "computing" or (condition == "idle" and self.phase is Phase.LOADING)
+                if not (pulse.done() or at_work):
                     seen = f"its process is {condition}" if condition else "nor has its node"
                     return self.end(f"it has not answered for {self.silence:.0f} s, and {seen}")
                 excused = self.silence
@@ -180,133 +202,141 @@ class ReplicaProcess:
             return None
 
 
-def _heard(answer: "asyncio.Future[Any]") -> None:
-    """So that asyncio does not report an error that nobody awaited."""
+def _mark_retrieved(answer: "asyncio.Future[Any]") -> None:
+    """Read a future's error, so that asyncio does not report one that nobody awaited."""
     if not answer.cancelled():
         answer.exception()
-
-
-_FALSE_STARTS = 3  # lives running that end before they have served
-_REVIVE_SECONDS = 300.0
-_CLOSE_SECONDS = 10.0
 
 
 class ReplicaSettings(NamedTuple):
     """What all of a group's handles have in common."""
 
-    patience: Timeouts
+    timeouts: Timeouts
     check_identity: Callable[[Mapping[str, str]], None]
     on_death: Callable[[], None]
     on_change: Callable[[ReplicaProcess], None]  # as a `ReplicaProcess`'s, and also when one has loaded or failed
 
 
 class ReplicaHandle:
-    """A dead replica is replaced by a new one, not restarted by Ray, which would let it take calls before it caught up.
+    """One replica of a group, through all the processes that it has in turn.
 
-    One that cannot be replaced has `failed`. It is tried again now and then, or when `revive` is called.
+    A dead process is replaced by a new one. A restart by Ray would let it take calls before it had caught up. A replica
+    that cannot be replaced has `failed`. It is tried again now and then, or when `revive` is called.
     """
 
     def __init__(
-        self, index: int, place: Callable[[], ReplicaClient], terms: ReplicaSettings, asleep: bool, founder: bool
+        self, index: int, place: Callable[[], ReplicaClient], settings: ReplicaSettings, asleep: bool, founder: bool
     ) -> None:
         self.index = index
         self.restarts = 0
         self.failed = False
         self.notices: Sequence[str] = ()
-        self._place, self._terms = place, terms
-        self._false_start: Exception | None = None
-        self._where: dict[str, Any] = {"node": None, "host": None}
+        self._place = place
+        self._settings = settings
+        self._last_error: Exception | None = None
+        self._location: dict[str, Any] = {"node": None, "host": None}
         self._revived = asyncio.Event()
-        self.life = ReplicaProcess(place(), terms.patience, terms.on_change)
-        self._living = spawn(self._live(asleep, founder))
+        self.process = ReplicaProcess(place(), settings.timeouts, settings.on_change)
+        self._supervisor = spawn(self._supervise(asleep, founder))
 
     @property
     def loading(self) -> bool:
-        return self.life.phase in (Phase.LOADING, Phase.DEAD) and not self.failed and not self._living.done()
+        """Whether a process is on its way."""
+        return self.process.phase in (Phase.LOADING, Phase.DEAD) and not self.failed and not self._supervisor.done()
 
     @property
     def error(self) -> Exception | None:
         """Why it does not serve, if that is more than a matter of time."""
-        return self._false_start if self.failed else self.life.error if self.life.phase is Phase.BEHIND else None
+        if self.failed:
+            return self._last_error
+        return self.process.error if self.process.phase is Phase.BEHIND else None
 
     def revive(self) -> None:
+        """Try a failed replica again now."""
         self.failed = False
         self._revived.set()
 
     async def close(self) -> None:
-        self._living.cancel()
-        await asyncio.wait([self._living])
-        life, self.failed = self.life, False
-        if life.phase in (Phase.BEHIND, Phase.SERVING):
+        """End the replica for good, letting it clean up first if it can."""
+        self._supervisor.cancel()
+        await asyncio.wait([self._supervisor])
+        process = self.process
+        self.failed = False
+        if process.phase in (Phase.BEHIND, Phase.SERVING):
             with contextlib.suppress(Exception):  # busy or dead: it is killed either way
-                await asyncio.wait_for(life.call(lambda client: client.close(), aside=True), _CLOSE_SECONDS)
-        life.end("the engine group is closed")
-        await life.gone.wait()
-        self._terms.on_change(self.life)
+                await asyncio.wait_for(process.call(lambda client: client.close(), aside=True), _CLOSE_SECONDS)
+        process.end("the engine group is closed")
+        await process.gone.wait()
+        self._settings.on_change(self.process)
 
     def describe(self) -> dict[str, Any]:
-        life = self.life
-        known: dict[str, Any] = {"index": self.index, "restarts": self.restarts}
-        if life.phase is Phase.SERVING and not life.unresponsive:
-            return known | life.report
-        known |= self._where | {"adapters": {}}
-        if life.phase is Phase.SERVING:
-            error = f"process {life.report.get('pid')} has not answered for {life.silence:.0f} s"
-            return known | {"state": "unresponsive", "error": error}
+        """Return the replica's entry in `status()`."""
+        process = self.process
+        entry: dict[str, Any] = {"index": self.index, "restarts": self.restarts}
+        if process.phase is Phase.SERVING and not process.unresponsive:
+            return entry | process.report
+        entry |= self._location | {"adapters": {}}
+        if process.phase is Phase.SERVING:
+            error = f"process {process.report.get('pid')} has not answered for {process.silence:.0f} s"
+            return entry | {"state": "unresponsive", "error": error}
         if self.error:
-            return known | {"state": "failed", "error": brief(str(self.error))}
-        if life.overdue:
-            known["error"] = "no process has answered for it yet: Ray has no room for one, or it is slow to import"
-        return known | {"state": "restarting"}
+            return entry | {"state": "failed", "error": brief(str(self.error))}
+        if process.overdue:
+            entry["error"] = "no process has answered for it yet: Ray has no room for one, or it is slow to import"
+        return entry | {"state": "restarting"}
 
-    async def _live(self, asleep: bool, founder: bool) -> None:
+    async def _supervise(self, asleep: bool, founder: bool) -> None:
+        """Start the process, and replace it each time that it dies."""
         tries = 1  # whoever is adding it hears of a failure at once
         while True:
-            life, self._false_start = self.life, await self._until_death(asleep, founder)
-            tries = _FALSE_STARTS if life.has_served else tries - 1
-            if not tries or isinstance(self._false_start, IdentityMismatch):
-                await self._rest()
+            process = self.process
+            self._last_error = await self._until_death(asleep, founder)
+            tries = _FALSE_STARTS if process.has_served else tries - 1
+            if not tries or isinstance(self._last_error, IdentityMismatch):
+                await self._wait_to_retry()
                 tries = 1
-            self.life = ReplicaProcess(self._place(), self._terms.patience, self._terms.on_change)
+            self.process = ReplicaProcess(self._place(), self._settings.timeouts, self._settings.on_change)
             asleep, founder = True, False  # the trainer may have the device just now
 
     async def _until_death(self, asleep: bool, founder: bool) -> Exception:
-        """Returns what ended its present life."""
-        life, limit = self.life, self._terms.patience.start
+        """Load the present process, wait until it is dead, and return what ended it."""
+        process = self.process
+        limit = self._settings.timeouts.start
         try:
-            start = life.call(lambda client: client.start(asleep, founder))
+            start = process.call(lambda client: client.start(asleep, founder))
             if not (await asyncio.wait([start], timeout=limit))[0]:
                 raise TimeoutError(f"the replica did not start within {limit:g} s, which is its start_timeout")
-            life.report, identity, notices = start.result()
-            self._where = {key: life.report.get(key) for key in self._where}
-            self._terms.check_identity(identity)
+            process.report, identity, notices = start.result()
+            self._location = {key: process.report.get(key) for key in self._location}
+            self._settings.check_identity(identity)
             self._take_notices(notices)
         except Exception as error:
-            life.end(str(error))
-            await life.gone.wait()
+            process.end(str(error))
+            await process.gone.wait()
             return RuntimeError(f"the replica died as it loaded: {error}") if isinstance(error, ReplicaDied) else error
-        if life.phase is Phase.LOADING:
-            life.phase = Phase.BEHIND
-            self._terms.on_change(self.life)
-        await life.gone.wait()
-        logger.warning("replica %d died, and is being replaced: %.500s", self.index, life.cause)
+        if process.phase is Phase.LOADING:
+            process.phase = Phase.BEHIND
+            self._settings.on_change(self.process)
+        await process.gone.wait()
+        logger.warning("replica %d died, and is being replaced: %.500s", self.index, process.cause)
         self.restarts += 1
-        self._terms.on_death()
-        return RuntimeError(f"the replica died as it caught up with the group: {life.cause}")
+        self._settings.on_death()
+        return RuntimeError(f"the replica died as it caught up with the group: {process.cause}")
 
     def _take_notices(self, notices: Sequence[str]) -> None:
-        """No caller waits for a replacement, so what is new in its notices goes to the log."""
+        """Keep a process's warnings. No caller waits for a replacement, so its new ones go to the log."""
         for notice in notices:
             if self.restarts and notice not in self.notices:
                 logger.warning("replica %d: %s", self.index, notice)
         self.notices = notices
 
-    async def _rest(self) -> None:
+    async def _wait_to_retry(self) -> None:
+        """Mark the replica as failed until it is time to try again."""
         if self.restarts:
-            logger.error("replica %d could not be replaced: %.500s", self.index, self._false_start)
+            logger.error("replica %d could not be replaced: %.500s", self.index, self._last_error)
         self.failed = True
         self._revived.clear()
-        self._terms.on_change(self.life)
+        self._settings.on_change(self.process)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REVIVE_SECONDS):
                 await self._revived.wait()

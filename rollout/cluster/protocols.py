@@ -11,7 +11,10 @@ from weightsync import Receipt, Update
 from weightsync.base import BaseRecord
 from weightsync.update import AnyUpdate
 
+T = TypeVar("T")
 Condition = Literal["computing", "idle", "stopped"]
+
+_running: set["asyncio.Task[Any]"] = set()  # the tasks of `spawn`, as the loop itself holds them weakly
 
 
 class ReplicaDied(RuntimeError):
@@ -23,19 +26,23 @@ class InputLost(Exception):
 
 
 class ReplicaInfo(NamedTuple):
+    """What a replica reports once it has loaded."""
+
     report: dict[str, Any]  # its status, and where it is
     identity: dict[str, str]
     notices: Sequence[str] = ()  # warnings for whoever is adding it
 
 
 class StagedUpdate(NamedTuple):
+    """What a replica reports once it has staged an update."""
+
     receipt: Receipt
     nbytes: int
     names: Sequence[str] = ()  # for weights, the engine's own for each tensor
 
 
 class ReplicaClient(Protocol):
-    """One life of one replica. Any call may raise `ReplicaDied`.
+    """The calls to one process of one replica. Any of them may raise `ReplicaDied`.
 
     Callers make one call at a time, except that `stage` with `aside`, and those from `drop` on, may be made beside any
     other. Updates and tasks are known by the numbers that the caller gives them.
@@ -48,14 +55,16 @@ class ReplicaClient(Protocol):
         """Load the model, with no adapter. The `founder` first reads `lora_path`, for the whole group."""
 
     async def starting_adapter(self) -> Update | None:
-        """What it read as the founder."""
+        """Return the adapter that the founder read from `lora_path`."""
 
-    async def base_record(self) -> BaseRecord: ...
+    async def base_record(self) -> BaseRecord:
+        """Return the record of the base weights that checkpoints are compared with."""
 
     async def stage(self, number: int, refs: AnyUpdate, timeout: float, versioned: bool, aside: bool) -> StagedUpdate:
-        """It waits up to `timeout` for the bytes."""
+        """Check an update and get it ready to commit, waiting up to `timeout` for its bytes."""
 
-    async def commit(self, number: int, in_use: Collection[Receipt]) -> None: ...
+    async def commit(self, number: int, in_use: Collection[Receipt]) -> None:
+        """Serve a staged update. A version that it displaces is kept if it is `in_use`."""
 
     async def discard(self, number: int) -> None: ...
 
@@ -68,38 +77,40 @@ class ReplicaClient(Protocol):
     async def prepare(
         self, number: int, request: Any, share: Share, group_size: int
     ) -> tuple[BatchPlan, Mapping[int, Any]]:
-        """The plan, and for each group a ref to its inputs."""
+        """Prepare a share of a request. Return the plan, and for each group a ref to its inputs."""
 
     async def run(self, number: int, work: Work, inputs: Sequence[Any]) -> Sequence[Any]:
-        """A ref to the result of each of the work's rows. It may raise `InputLost`."""
+        """Run a batch, and return a ref to the result of each of its rows. It may raise `InputLost`."""
 
     async def drop(self, number: int, calls: Collection[str]) -> None:
-        """These calls' part in that task is no longer wanted."""
+        """Give up these calls' part in the task `number`."""
 
     async def progress(self, number: int) -> float: ...
 
     async def status(self) -> dict[str, Any]: ...
 
     async def pulse(self) -> int:
-        """How many steps it has begun. No work of its own holds this up, unless that keeps Python's lock."""
+        """Return how many steps the replica has begun. Its work delays this only by keeping Python's lock."""
 
     async def condition(self) -> Condition:
-        """As its node's kernel sees it. Only after a `pulse` has been answered."""
+        """Return the process's condition, as its node's kernel sees it. A `pulse` must have been answered first."""
 
     async def close(self) -> None: ...
 
     async def kill(self) -> None:
-        """Returns once it is dead."""
+        """Kill the process, and return once it is dead."""
 
 
 class Reservation(NamedTuple):
-    """Room for some replicas: how to start one in each place, and how to give the room back."""
+    """Resources held for some replicas: a function that starts each one, and one that frees them all."""
 
     places: Sequence[Callable[[], ReplicaClient]]
     release: Callable[[], None]
 
 
 class ReplicaFactory(Protocol):
+    """The source of a group's replicas."""
+
     async def reserve(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> Reservation: ...
 
 
@@ -118,7 +129,7 @@ class UpdateStore(Protocol):
 
     @property
     def has_checkpoints(self) -> bool:
-        """The methods from `resume` to `remove` are only for one that has."""
+        """Whether it has a checkpoint directory. The methods from `resume` to `remove` need one."""
 
     async def keep(self, source: AnyUpdate, timeout: float) -> AnyUpdate:
         """Return the group's own refs to an update."""
@@ -126,25 +137,25 @@ class UpdateStore(Protocol):
     async def added(self, updates: Sequence[Any]) -> AnyUpdate:
         """Return the sum of updates of weights that it keeps. They are left as they are."""
 
-    async def resume(self, base: BaseRecord) -> list[AnyUpdate]: ...
+    async def resume(self, base: BaseRecord) -> list[AnyUpdate]:
+        """Return the stored updates that the group starts with."""
 
     async def newest(self, receipt: Receipt) -> AnyUpdate:
         """Read back the newest checkpoint of that adapter, or of the weights."""
 
     async def draft(self, refs: AnyUpdate, abandoned: Sequence[str]) -> StoredDraft:
-        """If this is cancelled, whatever it goes on to write is withdrawn."""
+        """Write an update's checkpoint, unpublished. If this is cancelled, whatever it writes is withdrawn."""
 
     async def remove(self, name: str) -> None: ...
 
     async def close(self) -> None: ...
 
 
-T = TypeVar("T")
-_running: set["asyncio.Task[Any]"] = set()  # the loop itself holds tasks weakly
-
-
 def spawn(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """In a context of its own: Ray finds a call's children by their context, and `ray.cancel` cancels them too."""
+    """Start a task in a context of its own.
+
+    Ray finds a call's children by their context, and `ray.cancel` would cancel them too.
+    """
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
     _running.add(task)
     task.add_done_callback(_running.discard)

@@ -17,7 +17,7 @@ GpuIds = Sequence[int | str]  # as `ray.get_gpu_ids` gives them: the node's own 
 
 
 def on_assigned_gpu(config: EngineConfig, assigned: GpuIds) -> EngineConfig:
-    """`config` with its device settled, or an error if torch cannot use the GPU that it is meant to have."""
+    """Return `config` with its device settled, or raise if torch cannot use the GPU that it is meant to have."""
     kind, _, index = ("" if config.device is None else str(config.device)).partition(":")
     if kind not in ("", "cuda"):
         return config
@@ -53,11 +53,11 @@ def make_current(device: torch.device | str | None) -> None:
 
 
 def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
-    """Torch's numbers for Ray's ids, in order. `visible` is CUDA_VISIBLE_DEVICES, narrowed by Ray or not."""
-    ids = [str(one).strip() for one in assigned]
-    if visible is None and all(one.isdecimal() for one in ids):
+    """Return torch's numbers for Ray's ids, in order. `visible` is CUDA_VISIBLE_DEVICES, narrowed by Ray or not."""
+    ids = [str(gpu).strip() for gpu in assigned]
+    if visible is None and all(gpu.isdecimal() for gpu in ids):
         return sorted(map(int, ids))
-    shown = [one.strip() for one in (visible or "").split(",")]
+    shown = [gpu.strip() for gpu in (visible or "").split(",")]
     if not set(ids) <= set(shown):
         raise RuntimeError(
             f"Ray gave this replica GPU {_listed(assigned)}, but its {visibility_variable()} is {visible!r}; "
@@ -67,7 +67,7 @@ def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
 
 
 def _show_only(assigned: GpuIds, ranks: object) -> None:
-    """vLLM-Omni's workers take the first cards that they see."""
+    """Hide all but the assigned GPUs, as vLLM-Omni's workers take the first cards that they see."""
     if isinstance(ranks, int) and ranks > len(assigned):
         raise ValueError(
             f"tensor_parallel_size={ranks} needs {ranks} GPUs, but Ray gave this replica {len(assigned)}; "
@@ -80,7 +80,8 @@ def _show_only(assigned: GpuIds, ranks: object) -> None:
 
 
 def _check_seen(index: int, what: str) -> None:
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise RuntimeError(
             f"{what} is cuda:{index}, but this replica's torch sees {count} GPU(s), with {visibility_variable()}="
             f"{os.environ.get(visibility_variable())!r}. Leave the device's index out to use the card "
@@ -103,7 +104,7 @@ def _why_unusable(config: EngineConfig, assigned: GpuIds) -> str:
 
 
 def _cuda_error() -> str:
-    """`is_available` only says no."""
+    """Return why CUDA cannot start, which `is_available` does not say."""
     try:
         torch.cuda.init()
     except Exception as error:

@@ -13,6 +13,8 @@ _SECONDS = [0.001, 0.01, 0.05, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 300]
 
 
 class Metrics:
+    """One group's counters, gauges and histogram."""
+
     def __init__(self, group: str) -> None:
         from ray.util.metrics import Counter, Gauge, Histogram
 
@@ -33,25 +35,29 @@ class Metrics:
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
+        """Record how long the block takes, unless it raises."""
         start = time.perf_counter()
         yield
         self.took(phase, time.perf_counter() - start)
 
     def took(self, phase: str, seconds: float) -> None:
+        """Record the duration of a call."""
         self._phases.observe(seconds, {"phase": phase})
 
     def pushed(self, receipt: Receipt, nbytes: int) -> None:
+        """Count the bytes of an accepted update."""
         if not receipt.is_weights:
             self._update_bytes.inc(nbytes, {"adapter": receipt.name})
         elif nbytes:  # Ray refuses to count nothing
             self._weights_bytes.inc(nbytes)
 
     def refused(self, phase: str, error: BaseException) -> None:
+        """Count a call that ended in an error."""
         kind = error.kind if isinstance(error, RemoteError) else type(error).__name__
         self._refusals.inc(tags={"phase": phase, "error": kind})
 
     def show(self, state: State, reports: Iterable[Mapping[str, Any]]) -> None:
-        """Ray drops a gauge that has not been set for a while, so these are set again and again."""
+        """Set the gauges. Ray drops one that has not been set for a while, so this is called again and again."""
         if state.weights:
             self._weights_version.set(state.weights.version)
         for receipt in state.adapters.values():

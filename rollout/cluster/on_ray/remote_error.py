@@ -9,7 +9,7 @@ from lora.errors import brief, shortened
 
 
 class RemoteError(Exception):
-    """It is plain text and bytes, and only the caller opens it."""
+    """A replica's error as plain text and bytes. Only the caller unpickles it."""
 
     def __init__(self, kind: str, message: str, trace: str, forms: list[bytes]) -> None:
         super().__init__(kind, message, trace, forms)
@@ -17,22 +17,23 @@ class RemoteError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        """It is packed in several forms, from the whole to just a message under one of its base classes."""
+        """Pack an error in several forms, from the error itself to just a message under one of its base classes."""
         message = brief(str(shortened(error)))
         fields = {name: value for name, value in vars(error).items() if _pickled(value)}
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         forms = [error, (kinds[0], error.args, fields), *((kind, (message,), fields) for kind in kinds)]
         trace = "".join(map(brief, traceback.format_exception(error)))
-        return cls(type(error).__name__, message, trace, [packed for form in forms if (packed := _pickled(form))])
+        return cls(type(error).__name__, message, trace, list(filter(None, map(_pickled, forms))))
 
-    def opened(self) -> BaseException:
-        """The fullest form that this process can load, and that says what the error said."""
+    def unpacked(self) -> BaseException:
+        """Return the error in the fullest form that this process can load, and that has the same message."""
         error: BaseException = RuntimeError(f"{self.kind}: {self._message}")
         for packed in self._forms:
             with contextlib.suppress(Exception):
                 form = pickle.loads(packed)
-                if str(found := form if isinstance(form, BaseException) else _unbuilt(*form)) == self._message:
-                    error = found
+                candidate = form if isinstance(form, BaseException) else _without_init(*form)
+                if str(candidate) == self._message:
+                    error = candidate
                     break
         error.add_note(f"Raised in a replica. {self._trace}")
         return error
@@ -53,8 +54,8 @@ def _pickled(value: object) -> bytes | None:
         return None
 
 
-def _unbuilt(kind: type[BaseException], arguments: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
-    """Without its `__init__`, which may take other arguments than those that it keeps."""
+def _without_init(kind: type[BaseException], arguments: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
+    """Make an error without its `__init__`, which may take other arguments than those that it keeps."""
     error = kind.__new__(kind)
     error.args = arguments
     vars(error).update(fields)

@@ -31,30 +31,6 @@ from weightsync.base import BaseRecord
 from weightsync.environment import launcher_variables
 from weightsync.update import AnyUpdate
 
-
-def cached_commit(config: EngineConfig) -> str | None:
-    """The commit of the model that has just been loaded, or None if it did not come from the hub."""
-    import huggingface_hub
-
-    if not isinstance(config.model, str | os.PathLike) or os.path.exists(config.model):
-        return None
-    revision = config.backend_options.get("revision")
-    with contextlib.suppress(huggingface_hub.errors.HFValidationError):  # such as a URI, which vLLM-Omni takes
-        index = huggingface_hub.try_to_load_from_cache(os.fspath(config.model), "model_index.json", revision=revision)
-        if isinstance(index, str):
-            return Path(index).parent.name
-    return None
-
-
-def at_commit(config: EngineConfig, commit: str) -> EngineConfig:
-    """`config` with its hub id replaced by that commit's folder, which holds the files that its back end fetches."""
-    import huggingface_hub
-    from diffusers import DiffusionPipeline
-
-    download = DiffusionPipeline.download if config.backend == "diffusers" else huggingface_hub.snapshot_download
-    return dataclasses.replace(config, model=download(os.fspath(config.model), revision=commit))
-
-
 T = TypeVar("T")
 
 
@@ -68,8 +44,8 @@ class ReplicaConfig:
     precision: Precision
 
 
-def _answering(method: Callable[..., T]) -> Callable[..., T]:
-    """It runs on the replica's device. An error is carried to the caller, unless the coordinator acts on it."""
+def _actor_method(method: Callable[..., T]) -> Callable[..., T]:
+    """Run a method on the replica's device, and wrap its error for the caller unless the coordinator acts on it."""
 
     @functools.wraps(method)
     def answer(self: "Replica", *arguments: Any) -> T:
@@ -89,7 +65,7 @@ def _answering(method: Callable[..., T]) -> Callable[..., T]:
 
 
 class Replica:
-    """Its methods are those of `ReplicaClient`. What the coordinator must not fetch comes as further results."""
+    """The actor behind a `ReplicaClient`. What the coordinator must not fetch is returned as further results."""
 
     def __init__(self) -> None:
         import ray
@@ -105,9 +81,9 @@ class Replica:
         self._running: tuple[int, Control] | None = None
         self._steps = 0
 
-    @_answering
+    @_actor_method
     def start(self, config: ReplicaConfig, asleep: bool, founder: bool, commit: str | None = None) -> ReplicaInfo:
-        """Apart from `__init__`, so that a failure keeps its type."""
+        """Load the model. This is apart from `__init__` so that a failure keeps its type."""
         with executor.collecting() as collected:
             engine = on_assigned_gpu(config.engine, self._gpus)  # first, as importing diffusers asks CUDA for its cards
             self._own_device = engine.device
@@ -120,30 +96,30 @@ class Replica:
             if founder and engine.lora_path is not None:
                 self._starting = starting_adapter(engine.lora_path)
             if commit is not None:
-                engine = at_commit(engine, commit)
+                engine = _at_commit(engine, commit)
             self._executor = start_executor(dataclasses.replace(engine, asleep=asleep, lora_path=None))
         self._monitor = Monitor(self._executor)
         where: dict[str, Any] = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
-        where["revision"] = commit or cached_commit(engine)
+        where["revision"] = commit or _cached_commit(engine)
         return ReplicaInfo(where | self._monitor.status(), self._executor.identity(), collected)
 
     def starting_adapter(self) -> Update | None:
         update, self._starting = self._starting, None
         return update
 
-    @_answering
+    @_actor_method
     def base_record(self) -> BaseRecord:
         with self._monitor.working():
             return self._executor.base_record()
 
-    @_answering
+    @_actor_method
     def stage(self, number: int, refs: AnyUpdate, timeout: float, versioned: bool) -> StagedUpdate:
         update = refs.fetched(timeout)
         with self._monitor.changing() if update.is_weights else contextlib.nullcontext():  # an adapter, beside work
             self._staged[number], names = stage_on(self._executor, update, versioned)
         return StagedUpdate(self._staged[number].receipt, update.nbytes, names)
 
-    @_answering
+    @_actor_method
     def commit(self, number: int, in_use: Collection[Receipt]) -> None:
         with self._monitor.changing():
             staged = self._staged.pop(number)
@@ -153,39 +129,42 @@ class Replica:
                 self._executor.discard(staged)
                 raise
 
-    @_answering
+    @_actor_method
     def discard(self, number: int) -> None:
         if number in self._staged:
             self._executor.discard(self._staged.pop(number))
 
-    @_answering
+    @_actor_method
     def release_all_but(self, retired: Collection[Receipt]) -> None:
         with self._monitor.changing():
             for receipt in set(self._executor.state.retired).difference(retired):
                 self._executor.release(receipt)
 
-    @_answering
+    @_actor_method
     def remove_all_but(self, names: Collection[str]) -> None:
         with self._monitor.changing():
             for name in set(self._executor.state.adapters).difference(names):
                 self._executor.remove(name)
 
-    @_answering
+    @_actor_method
     def set_depth(self, depth: SleepDepth) -> None:
         with self._monitor.changing():
             self._executor.set_depth(depth)
 
-    @_answering
+    @_actor_method
     def prepare(self, number: int, request: Request, share: Share, bundles: Sequence[Sequence[int]]) -> tuple[Any, ...]:
-        """The plan, and then the inputs of each bundle of groups."""
+        """Prepare a share of a request. Return the plan, and then the inputs of each bundle of groups."""
         call = share.ticket.call
         with self._monitor.working():
             plan, inputs = self._executor.prepare(request, share, self._control(number, {call}))
-        return plan, *({(call, group): inputs[call, group] for group in groups} for groups in bundles)
+        results: list[Any] = [plan]
+        for groups in bundles:
+            results.append({(call, group): inputs[call, group] for group in groups})
+        return tuple(results)
 
-    @_answering
+    @_actor_method
     def run(self, number: int, work: Work, refs: Sequence[Any]) -> tuple[Any, ...]:
-        """None, and then each result."""
+        """Run a batch. Return None, for the coordinator to wait on, and then each result."""
         import ray
 
         try:
@@ -202,15 +181,15 @@ class Replica:
         running = self._running
         return running[1].progress if running and running[0] == number else 0.0
 
-    @_answering
+    @_actor_method
     def status(self) -> dict[str, Any]:
         return self._monitor.status()
 
     def pulse(self) -> tuple[int, str, int]:
-        """With where its process is."""
+        """Return how many steps it has begun, its node and its process id."""
         return self._steps, self._node, os.getpid()
 
-    @_answering
+    @_actor_method
     def close(self) -> None:
         with self._monitor.changing():
             for number in list(self._staged):  # new weights are in files, which would outlive this process
@@ -218,6 +197,7 @@ class Replica:
             self._executor.close()
 
     def _control(self, number: int, calls: set[str]) -> Control:
+        """Make the `Control` of the task that now starts, and forget what was dropped from earlier ones."""
         for earlier in [other for other in list(self._dropped) if other < number]:
             del self._dropped[earlier]
         control = Control(calls, self._dropped.setdefault(number, set()), self._count_step)
@@ -226,3 +206,26 @@ class Replica:
 
     def _count_step(self) -> None:
         self._steps += 1
+
+
+def _cached_commit(config: EngineConfig) -> str | None:
+    """Return the commit of the model that has just been loaded, or None if it did not come from the hub."""
+    import huggingface_hub
+
+    if not isinstance(config.model, str | os.PathLike) or os.path.exists(config.model):
+        return None
+    revision = config.backend_options.get("revision")
+    with contextlib.suppress(huggingface_hub.errors.HFValidationError):  # such as a URI, which vLLM-Omni takes
+        index = huggingface_hub.try_to_load_from_cache(os.fspath(config.model), "model_index.json", revision=revision)
+        if isinstance(index, str):
+            return Path(index).parent.name
+    return None
+
+
+def _at_commit(config: EngineConfig, commit: str) -> EngineConfig:
+    """Return `config` with its hub id replaced by that commit's folder, with the files that its back end fetches."""
+    import huggingface_hub
+    from diffusers import DiffusionPipeline
+
+    download = DiffusionPipeline.download if config.backend == "diffusers" else huggingface_hub.snapshot_download
+    return dataclasses.replace(config, model=download(os.fspath(config.model), revision=commit))

@@ -20,9 +20,9 @@ from weightsync.base import BaseRecord
 from weightsync.on_ray.connection import lent
 from weightsync.update import AnyUpdate
 
-_LANES = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
+_CONCURRENCY_GROUPS = {"staging": 1, "control": 2, "pulse": 1}  # an actor's threads, beside the one that does its work
 _BUNDLES = 64  # the most objects that one share's inputs are cut into
-_ROOM_SECONDS = 2.0
+_POLL_SECONDS = 2.0  # between checks that a loading replica's placement group is still there
 
 
 @dataclass
@@ -34,34 +34,37 @@ class Revision:
 
 @dataclass(frozen=True)
 class RayReplicas:
+    """A `ReplicaFactory` whose replicas are Ray actors."""
+
     config: Any  # a ref to a ReplicaConfig, as it can hold a whole pipeline
     placement: Placement
     _revision: Revision = field(default_factory=Revision, init=False)
 
     async def reserve(self, count: int, placement_group: Any, bundles: Sequence[int] | None) -> Reservation:
-        options, release = await self.placement.reserve(count, placement_group, bundles)
-        return Reservation(
-            [functools.partial(RayReplica, self.config, self._revision, one) for one in options], release
-        )
+        each_options, release = await self.placement.reserve(count, placement_group, bundles)
+        places = [functools.partial(RayReplica, self.config, self._revision, options) for options in each_options]
+        return Reservation(places, release)
 
 
 class RayReplica:
-    """A `ReplicaClient`."""
+    """A `ReplicaClient` that calls one `Replica` actor."""
 
     def __init__(self, config: Any, revision: Revision, options: dict[str, Any]) -> None:
         import ray
 
-        self._config, self._room = config, options["scheduling_strategy"].placement_group
+        self._config = config
+        self._placement_group = options["scheduling_strategy"].placement_group
         self._revision = revision
-        self.actor = ray.remote(concurrency_groups=_LANES)(Replica).options(**options).remote()
+        self.actor = ray.remote(concurrency_groups=_CONCURRENCY_GROUPS)(Replica).options(**options).remote()
 
     async def start(self, asleep: bool, founder: bool) -> ReplicaInfo:
-        """Ray lets an actor wait for ever for a placement group that has gone."""
+        """Load the model, and fail if the placement group goes meanwhile. Ray would let the actor wait for ever."""
         import ray
 
         started = spawn(_answer(self.actor.start.remote(self._config, asleep, founder, self._revision.commit)))
-        while not (await asyncio.wait([started], timeout=_ROOM_SECONDS))[0]:
-            if (await asyncio.to_thread(ray.util.placement_group_table, self._room)).get("state") == "REMOVED":
+        while not (await asyncio.wait([started], timeout=_POLL_SECONDS))[0]:
+            table = await asyncio.to_thread(ray.util.placement_group_table, self._placement_group)
+            if table.get("state") == "REMOVED":
                 started.cancel()
                 raise RuntimeError("its placement group has been removed; add_replicas() can start others")
         self._revision.commit = self._revision.commit or started.result().report["revision"]
@@ -136,8 +139,8 @@ class RayReplica:
                 await asyncio.sleep(0.02)
 
 
-def original(error: BaseException) -> BaseException:
-    """The error as it was raised, without the wrappers that each hop through Ray adds."""
+def original_error(error: BaseException) -> BaseException:
+    """Return an error as it was raised, without the wrappers that each hop through Ray adds."""
     import ray
 
     while isinstance(error, ray.exceptions.RayTaskError):
@@ -152,13 +155,16 @@ def _beside_work(method: Any) -> Any:
 
 
 async def _answer(ref: Any, others: Sequence[Any] = ()) -> Any:
-    """The call's `others` results fail with it, and Ray would print each as an error that nobody handled."""
+    """Await a call's result, and turn Ray's errors into the original or `ReplicaDied`.
+
+    The call's `others` results fail with it. They are awaited too, or Ray would print each as an unhandled error.
+    """
     import ray
 
     try:
         return await ref
     except ray.exceptions.RayTaskError as wrapper:
-        error = original(wrapper)
+        error = original_error(wrapper)
     except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as death:
         error = ReplicaDied(f"{type(death).__name__}: {death}")
     except ray.exceptions.RayError as failure:

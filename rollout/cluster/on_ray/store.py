@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class RayStore:
-    """An `UpdateStore`. `launcher` is a Ray worker id."""
+    """An `UpdateStore` on Ray's object store. `launcher` is the Ray worker id of the launching process."""
 
     def __init__(self, launcher: str, checkpoints: Checkpoints | None, allow_other_base: bool) -> None:
         self.has_checkpoints = checkpoints is not None
@@ -41,11 +41,11 @@ class RayStore:
         return await self.on_disk(lambda: self._directory.newest(receipt).published())
 
     async def draft(self, refs: AnyUpdate, abandoned: Sequence[str] = ()) -> "_Draft":
-        made = self._submit(lambda: self._directory.draft(refs.fetched(TIMEOUT), abandoned))
+        drafting = self._submit(lambda: self._directory.draft(refs.fetched(TIMEOUT), abandoned))
         try:
-            return _Draft(self, await asyncio.wrap_future(made))
+            return _Draft(self, await asyncio.wrap_future(drafting))
         except asyncio.CancelledError:
-            self._submit(lambda: made.result().withdraw())  # before any later draft
+            self._submit(lambda: drafting.result().withdraw())  # before any later draft
             raise
 
     async def remove(self, name: str) -> None:
@@ -56,15 +56,18 @@ class RayStore:
             await self.on_disk(self._directory.close)
 
     async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` on the thread that writes checkpoints, and return its result."""
         return await asyncio.wrap_future(self._submit(work, *arguments))
 
     def _submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        """On one thread, so that each step follows the last even if nobody waited for that."""
+        """Queue `work` on one thread, so that each step follows the last even if nobody waited for that."""
         self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
         return self._thread.submit(work, *arguments)
 
 
 class _Draft:
+    """A `StoredDraft` whose steps run on the store's thread."""
+
     def __init__(self, store: RayStore, draft: Push) -> None:
         self._store, self._draft = store, draft
 

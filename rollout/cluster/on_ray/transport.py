@@ -17,7 +17,7 @@ from typing import Any
 
 from lora.buffer import flat
 from rollout.cluster.on_ray.remote_error import RemoteError
-from rollout.cluster.on_ray.replica_client import original
+from rollout.cluster.on_ray.replica_client import original_error
 from rollout.cluster.sequencer import CallNumber
 from rollout.errors import Cancelled
 from rollout.result.rollout import Rollout
@@ -27,12 +27,15 @@ from weightsync.on_ray.connection import connected_ray, lent
 from weightsync.update import AnyUpdate
 
 _WAIT_SECONDS = 0.02
+_GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
 
 
 @dataclass(frozen=True)
 class RemoteOutcome:
+    """The outcome of a call that has been sent to a coordinator, for a `Pending` to wait on."""
+
     coordinator: Any
-    stamp: CallNumber
+    call_id: CallNumber
     ref: Any
     gives_refs: bool = False  # whose values are what the caller wants
 
@@ -41,12 +44,12 @@ class RemoteOutcome:
 
     def get(self, timeout: float | None) -> Any:
         if not self.wait(timeout):
-            raise _going_on(timeout)
+            raise _still_running(timeout)
         answer = _unless_cancelled(fetch(self.ref))
         return fetch(answer) if self.gives_refs else answer
 
     async def get_async(self) -> Any:
-        with _own_errors():
+        with _translating_errors():
             answer = _unless_cancelled(await self.ref)
             return await asyncio.gather(*answer) if self.gives_refs else answer
 
@@ -54,11 +57,11 @@ class RemoteOutcome:
         if _wait([self.ref], 0):
             return False
         with contextlib.suppress(RuntimeError):  # the group has ended, and the call with it
-            return fetch(self.coordinator.cancel.remote(self.stamp))
+            return fetch(self.coordinator.cancel.remote(self.call_id))
         return False
 
     def progress(self) -> float:
-        return fetch(self.coordinator.progress.remote(self.stamp))
+        return fetch(self.coordinator.progress.remote(self.call_id))
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class TimedOutcome(RemoteOutcome):
 
     def get(self, timeout: float | None) -> Any:
         if not self.wait(timeout):
-            raise _going_on(timeout)
+            raise _still_running(timeout)
         if not super().wait(_WAIT_SECONDS):
             raise self._given_up()
         return _unless_cancelled(fetch(self.ref))
@@ -88,81 +91,14 @@ class TimedOutcome(RemoteOutcome):
             raise
 
     def _given_up(self) -> UpdateError:
-        tell(self.coordinator.cancel, self.stamp)
+        _notify(self.coordinator.cancel, self.call_id)
         return UpdateError(
             "the update timed out with no word from the group's coordinator, and may yet be taken; status() will tell"
         )
 
 
-def fetch(refs: Any) -> Any:
-    import ray
-
-    with _own_errors():
-        return ray.get(refs)
-
-
-def streamed(answers: Iterator[Any]) -> Iterator[Rollout]:
-    while _wait([answers], None) and (answer := next(answers, None)) is not None:
-        yield from fetch(fetch(answer))
-
-
-def tell(method: Any, stamp: CallNumber) -> None:
-    """Call a coordinator's method and wait for nothing. Once Ray has shut down, any use of it would start it again."""
-    import ray
-
-    if ray.is_initialized():
-        with contextlib.suppress(Exception):  # the handle may be from a cluster that has ended
-            method.remote(stamp)
-
-
-def _wait(refs: list[Any], timeout: float | None) -> bool:
-    """A little at a time, as inside one wait Ray looks for Ctrl-C only once a second."""
-    import ray
-
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    while not ray.wait(refs, timeout=min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS))[0]:
-        if time.monotonic() >= deadline:
-            return False
-    return True
-
-
-def _going_on(timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the call has not ended after {timeout:g} s, and goes on")
-
-
-def _unless_cancelled(answer: Any) -> Any:
-    if isinstance(answer, Cancelled):
-        raise answer
-    return answer
-
-
-@contextlib.contextmanager
-def _own_errors() -> Iterator[None]:
-    import ray
-
-    try:
-        yield
-    except ray.exceptions.RayTaskError as error:
-        cause = original(error)
-        # Ray's error refers to the original, and that cycle would keep the caller's refs in the object store.
-        raise cause.opened() if isinstance(cause, RemoteError) else copy.copy(cause) from None
-    except ray.exceptions.ObjectLostError as error:
-        raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
-    except ray.exceptions.ActorUnavailableError as error:
-        message = (
-            "the engine group is closed, or its coordinator has ended or is paused; if paused, the call may yet be made"
-        )
-        raise RuntimeError(message) from error
-    except ray.exceptions.RayActorError as error:
-        message = "the engine group is closed, or its coordinator or the process that launched it has ended"
-        raise RuntimeError(message) from error
-
-
-_GRACE_SECONDS = 10.0  # beyond a push's timeout, for the coordinator's answer
-
-
 class RayTransport:
-    """Numbers one handle's calls and sends them to the coordinator. It is a `rollout.methods.Transport`.
+    """A `rollout.methods.Transport` that numbers one handle's calls and sends them to the coordinator.
 
     `launcher` is the Ray worker id of the process that launched the group, if the handle knows it.
     """
@@ -173,13 +109,13 @@ class RayTransport:
         self._caller = uuid.uuid4().hex
         self._sent: collections.Counter[str] = collections.Counter()  # under each name that it has had as a caller
         self._lock = threading.Lock()
-        self._farewell = weakref.finalize(self, _forget, coordinator, self._sent)
-        self._farewell.atexit = False
+        self._finalizer = weakref.finalize(self, _forget, coordinator, self._sent)
+        self._finalizer.atexit = False
 
     def close(self) -> None:
         """Refuse further calls. Those that have been sent go on."""
         with self._lock:
-            self._farewell()
+            self._finalizer()
 
     def push(
         self, update: AnyUpdate, rewind: bool, overtake: bool, timeout: float | None, *, awaited: bool
@@ -188,8 +124,8 @@ class RayTransport:
         if refs.owner != self._launcher and not refs.is_weights:
             flat.free_spare()  # the group will take a copy, so the snapshot's pages would be a third
         end = time.monotonic() + (math.inf if timeout is None else timeout + _GRACE_SECONDS)
-        stamp, answer = self._send(self._coordinator.push, refs, rewind, overtake, timeout)
-        return TimedOutcome(self._coordinator, stamp, answer, end=end)
+        call_id, answer = self._send(self._coordinator.push, refs, rewind, overtake, timeout)
+        return TimedOutcome(self._coordinator, call_id, answer, end=end)
 
     def remove_lora(self, name: str, *, awaited: bool) -> RemoteOutcome:
         return self._call(self._coordinator.remove_lora, name)
@@ -201,12 +137,12 @@ class RayTransport:
         return self._call(self._coordinator.wake)
 
     def generate(self, call: GenerateCall, *, awaited: bool) -> RemoteOutcome:
-        stamp, answer = self._send(self._coordinator.generate, _by_reference(call))
-        return RemoteOutcome(self._coordinator, stamp, answer, gives_refs=True)
+        call_id, answer = self._send(self._coordinator.generate, _by_reference(call))
+        return RemoteOutcome(self._coordinator, call_id, answer, gives_refs=True)
 
     def stream(self, call: GenerateCall) -> tuple[Iterator[Rollout], Callable[[], None]]:
-        stamp, answers = self._send(self._coordinator.stream, _by_reference(call))
-        return streamed(answers), functools.partial(tell, self._coordinator.cancel, stamp)
+        call_id, answers = self._send(self._coordinator.stream, _by_reference(call))
+        return _streamed(answers), functools.partial(_notify, self._coordinator.cancel, call_id)
 
     def status(self) -> RemoteOutcome:
         return self._call(self._coordinator.status)
@@ -219,20 +155,87 @@ class RayTransport:
 
     def _send(self, method: Any, *args: Any) -> tuple[CallNumber, Any]:
         with self._lock:
-            if not self._farewell.alive:
+            if not self._finalizer.alive:
                 raise RuntimeError("this handle on the engine group is closed")
-            stamp = CallNumber(self._caller, self._sent[self._caller])
+            call_id = CallNumber(self._caller, self._sent[self._caller])
             try:
                 self._sent[self._caller] += 1
-                return stamp, method.remote(stamp, *args)
+                return call_id, method.remote(call_id, *args)
             except BaseException:
                 self._caller = uuid.uuid4().hex  # it may or may not have gone; leave no gap to wait on
                 raise
 
 
+def fetch(refs: Any) -> Any:
+    """Return the values of refs as `ray.get` does, but raise this package's errors instead of Ray's."""
+    import ray
+
+    with _translating_errors():
+        return ray.get(refs)
+
+
+def _streamed(answers: Iterator[Any]) -> Iterator[Rollout]:
+    """Yield the batches of a `Coordinator.stream` call as they arrive."""
+    while _wait([answers], None) and (answer := next(answers, None)) is not None:
+        yield from fetch(fetch(answer))
+
+
+def _notify(method: Any, call_id: CallNumber) -> None:
+    """Call a coordinator's method and wait for nothing. Once Ray has shut down, any use of it would start it again."""
+    import ray
+
+    if ray.is_initialized():
+        with contextlib.suppress(Exception):  # the handle may be from a cluster that has ended
+            method.remote(call_id)
+
+
+def _wait(refs: list[Any], timeout: float | None) -> bool:
+    """Return whether a ref is ready in time. Waits are short, as Ray looks for Ctrl-C only once a second in one."""
+    import ray
+
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not ray.wait(refs, timeout=min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS))[0]:
+        if time.monotonic() >= deadline:
+            return False
+    return True
+
+
+def _still_running(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the call has not ended after {timeout:g} s, and goes on")
+
+
+def _unless_cancelled(answer: Any) -> Any:
+    if isinstance(answer, Cancelled):
+        raise answer
+    return answer
+
+
+@contextlib.contextmanager
+def _translating_errors() -> Iterator[None]:
+    """Turn Ray's errors into the original error, or one that says what became of the group."""
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        cause = original_error(error)
+        # Ray's error refers to the original, and that cycle would keep the caller's refs in the object store.
+        raise cause.unpacked() if isinstance(cause, RemoteError) else copy.copy(cause) from None
+    except ray.exceptions.ObjectLostError as error:
+        raise RuntimeError("some samples were lost with their node before they were fetched; ask again") from error
+    except ray.exceptions.ActorUnavailableError as error:
+        message = (
+            "the engine group is closed, or its coordinator has ended or is paused; if paused, the call may yet be made"
+        )
+        raise RuntimeError(message) from error
+    except ray.exceptions.RayActorError as error:
+        message = "the engine group is closed, or its coordinator or the process that launched it has ended"
+        raise RuntimeError(message) from error
+
+
 def _forget(coordinator: Any, sent: Mapping[str, int]) -> None:
     for caller, count in sent.items():
-        tell(coordinator.forget, CallNumber(caller, count))
+        _notify(coordinator.forget, CallNumber(caller, count))
 
 
 def _by_reference(call: GenerateCall) -> GenerateCall:
