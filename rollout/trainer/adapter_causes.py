@@ -42,7 +42,7 @@ class Snapshot(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The finding that the engine's adapter was made of the trainer's."""
+    """The finding that the engine's adapter was made from the trainer's."""
 
     causes: list[str]  # why they compute differently all the same
     misread: bool = False  # something was lost on the way, so the engine's is another adapter
@@ -60,9 +60,9 @@ def take_snapshots(model: Any, denoisers: Denoisers) -> dict[str, Snapshot]:
 
 
 def marks_of(denoisers: Denoisers, trained: Applied) -> dict[nn.Module, marks.Mark]:
-    """The marks that the snapshot of the engine's adapter left on these denoisers."""
-    found = {denoiser: marks.find(denoiser, trained.digest) for denoiser in denoisers.modules.values()}
-    return {denoiser: mark for denoiser, mark in found.items() if mark}
+    """Return the marks that the snapshot of the engine's adapter left on these denoisers."""
+    marked = {denoiser: marks.find(denoiser, trained.digest) for denoiser in denoisers.modules.values()}
+    return {denoiser: mark for denoiser, mark in marked.items() if mark}
 
 
 def match(
@@ -78,9 +78,11 @@ def match(
         causes = _by_digest(denoisers, trained, snapshots)
     if causes is not None:
         return Match(left_out(denoisers, trained) + causes)
-    if not marked and (causes := _by_reading(denoisers, trained, exact)):
-        return Match(causes, misread=True)
-    if any(trained.digest in marks.digests_of(one.computed, None) for one in snapshots.values()):
+    if not marked:
+        causes = _by_reading(denoisers, trained, exact)
+        if causes:
+            return Match(causes, misread=True)
+    if any(trained.digest in marks.digests_of(snapshot.computed, None) for snapshot in snapshots.values()):
         return Match([_GUESSED_SCALE], misread=True)  # read by another process
     return None
 
@@ -100,6 +102,8 @@ def left_out(denoisers: Denoisers, trained: Applied) -> list[str]:
 def _by_marks(
     model: Any, denoisers: Denoisers, trained: Applied, marked: Mapping[nn.Module, marks.Mark]
 ) -> list[str] | None:
+    """Return the causes that remain if the marks show that the trainer has the engine's adapter, or else None."""
+
     def all_hold() -> bool:
         return all(mark.holds(denoiser) for denoiser, mark in marked.items())
 
@@ -115,14 +119,16 @@ def _by_marks(
 
 
 def _by_digest(denoisers: Denoisers, trained: Applied, snapshots: Mapping[str, Snapshot]) -> list[str] | None:
+    """Return the causes that remain if a snapshot has the digest of the engine's adapter, or else None."""
     scale = trained.scale or 1.0
-    if scale != 1 and any(trained.digest in marks.digests_of(one.computed, scale) for one in snapshots.values()):
+    computed = [snapshot.computed for snapshot in snapshots.values()]
+    if scale != 1 and any(trained.digest in marks.digests_of(factors, scale) for factors in computed):
         return []
-    if any(trained.digest in marks.digests_of(one.computed) for one in snapshots.values()):
+    if any(trained.digest in marks.digests_of(factors) for factors in computed):
         return _unapplied_scale(trained)
     first = next(iter(denoisers.modules.values()))
-    for name, one in snapshots.items():
-        if one.stored is not one.computed and trained.digest in marks.digests_of(one.stored):
+    for name, snapshot in snapshots.items():
+        if snapshot.stored is not snapshot.computed and trained.digest in marks.digests_of(snapshot.stored):
             return _other_dtype(first, name, None) + _unapplied_scale(trained)
     return None
 
@@ -130,39 +136,41 @@ def _by_digest(denoisers: Denoisers, trained: Applied, snapshots: Mapping[str, S
 def _by_reading(denoisers: Denoisers, trained: Applied, exact: bool) -> list[str]:
     """Say what a pushed state dict or file lost of an adapter that the trainer has on, if it was made of one.
 
-    A sharded trainer has no whole tensors to compare, so there the layers' names and ranks must show it.
+    A sharded trainer has no full tensors to compare, so there the layers' names and ranks must show it.
     """
     reading = marks.reading_of(trained.digest)
     if reading is None:
         return []
-    sharded, candidates = is_sharded(denoisers), []
+    sharded = is_sharded(denoisers)
+    candidates = []
     for adapter in layers.active_adapters(denoisers.modules):
-        own = {(site.component, unwrapped(site.path)): site.layer for site in adapter.sites}
-        own = {place: layer for place, layer in own.items() if adapter.name in layers.lora_names(layer)}
+        held = {(site.component, unwrapped(site.path)): site.layer for site in adapter.sites}
+        held = {place: layer for place, layer in held.items() if adapter.name in layers.lora_names(layer)}
         pushed = {_place(layer, denoisers): layer for layer in reading.layers}
-        if not all(place in own and _has_rank(own[place], adapter.name, layer) for place, layer in pushed.items()):
+        if not all(place in held and _has_rank(held[place], adapter.name, layer) for place, layer in pushed.items()):
             continue
         first = next(iter(pushed))
-        if not sharded and not reading.is_from(own[first], adapter.name, rounded=True):
+        if not sharded and not reading.is_from(held[first], adapter.name, rounded=True):
             continue
-        found = _missing([joined(*place) for place in own if place not in pushed])
-        found += _rescaled(adapter, {layer: own[place] for place, layer in pushed.items()}, trained)
+        causes = _missing([joined(*place) for place in held if place not in pushed])
+        causes += _rescaled(adapter, {layer: held[place] for place, layer in pushed.items()}, trained)
         if exact:  # another dtype only rounds
             dtype = reading.probe["down"].dtype
-            if pushed[first].follows and (sharded or reading.is_from(own[first], adapter.name, rounded=False)):
+            if pushed[first].follows and (sharded or reading.is_from(held[first], adapter.name, rounded=False)):
                 dtype = denoisers.dtype(first[0])  # nothing was lost, and the engine computes in its layer's
-            found += _other_dtype(denoisers.modules[first[0]], adapter.name, dtype)
-        candidates.append(found)
+            causes += _other_dtype(denoisers.modules[first[0]], adapter.name, dtype)
+        candidates.append(causes)
     return min(candidates, key=len, default=[])
 
 
 def _place(layer: Layer, denoisers: Denoisers) -> tuple[str, str]:
+    """Return the trainer's denoiser that a pushed layer is for, and the layer's name in it."""
     is_main = layer.component in ("", *DENOISERS) and layer.component not in denoisers.modules
     return next(iter(denoisers.modules)) if is_main else layer.component, layer.name
 
 
-def _has_rank(own: Any, adapter_name: str, pushed: Layer) -> bool:
-    return bool(pushed.targets) or own.r[adapter_name] == pushed.rank
+def _has_rank(trainer_layer: Any, adapter_name: str, pushed: Layer) -> bool:
+    return bool(pushed.targets) or trainer_layer.r[adapter_name] == pushed.rank
 
 
 def _missing(paths: list[str]) -> list[str]:
@@ -184,12 +192,12 @@ def _rescaled(adapter: layers.ActiveAdapter, pairs: dict[Layer, Any], trained: A
             if not layer.targets and not math.isclose(layer.scale * factor, own.scaling[adapter.name], rel_tol=1e-6)
         ]
 
-    others = min(map(unlike, (1.0, trained.scale or 1.0, adapter.weight())), key=len)
-    if not others:
+    differing = min(map(unlike, (1.0, trained.scale or 1.0, adapter.weight())), key=len)
+    if not differing:
         return []
     if all(layer.scale == 1 for layer in pairs):
         return [_GUESSED_SCALE]
-    first = others[0]
+    first = differing[0]
     return [
         f"another scale: the engine has {first.path} at {first.scale:g}, and the trainer at "
         f"{pairs[first].scaling[adapter.name]:g}. The config that came with the pushed tensors has another lora_alpha, "
@@ -204,13 +212,13 @@ def _other_dtype(denoiser: nn.Module, adapter_name: str, pushed: torch.dtype | N
         return []
     down = layers.lora_factors(layer, adapter_name)[0]
     stored = layers.local_tensor(down, "weight", fsdp.shards_of(denoiser)).dtype
-    own = layers.fsdp_dtype(denoiser, adapter_name) or stored
-    theirs = pushed or stored
-    if own == theirs:
+    trainer_dtype = layers.fsdp_dtype(denoiser, adapter_name) or stored
+    engine_dtype = pushed or stored
+    if trainer_dtype == engine_dtype:
         return []
     return [
-        f"another dtype: the trainer computes the adapter in {dtype_name(own)}, and the engine was given it in "
-        f"{dtype_name(theirs)}. Push Adapter.from_peft(model, dtype={own})"
+        f"another dtype: the trainer computes the adapter in {dtype_name(trainer_dtype)}, and the engine was given "
+        f"it in {dtype_name(engine_dtype)}. Push Adapter.from_peft(model, dtype={trainer_dtype})"
     ]
 
 

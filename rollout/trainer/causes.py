@@ -23,7 +23,10 @@ from weightsync.weights.marks import Trained, trained_in
 
 
 class AutocastWatch:
-    """Sees the autocast under which a denoiser's layers really run: accelerate turns its own on inside `forward`."""
+    """A record of the autocast under which a denoiser's layers really run.
+
+    It takes a hook to see that, as accelerate turns its own autocast on inside `forward`.
+    """
 
     def __init__(self, denoisers: Denoisers) -> None:
         self.seen: set[str | None] = set()
@@ -31,10 +34,12 @@ class AutocastWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Add to `seen` the autocast of each forward pass in the block."""
         with contextlib.ExitStack() as stack:
             # A hook would have compiled code compiled again.
             for model in () if self._denoisers.compiled else self._denoisers.modules.values():
-                if layer := next((module for module in model.modules() if isinstance(module, nn.Linear)), None):
+                layer = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
+                if layer:
                     stack.enter_context(layer.register_forward_pre_hook(self._look))
             yield
 
@@ -44,22 +49,22 @@ class AutocastWatch:
 
 
 def in_settings(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> list[str]:
-    """Every cause that is found without comparing the values of adapters or weights."""
+    """Return every cause that is found without comparing the values of adapters or weights."""
     base = base_of(rollout, rows)
-    found = [*_dtypes(denoisers, base), *_autocast(rollout, rows, watch), *_fsdp_inputs(denoisers)]
-    found += [*_merged(denoisers), *dropout(denoisers), *_compilation(denoisers, rollout, rows)]
-    return found + _cut_batch(rollout, rows) + _kernels(denoisers, rollout, rows, base)
-
-
-def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
-    return next(filter(None, (samples_of(rollout)[row].policy.base for row in rows)), None)
-
-
-def by_vllm_omni(base: Base | None) -> bool:
-    return base is not None and base.platform == VLLM_OMNI
+    return [
+        *_dtypes(denoisers, base),
+        *_autocast(rollout, rows, watch),
+        *_fsdp_inputs(denoisers),
+        *_merged(denoisers),
+        *dropout(denoisers),
+        *_compilation(denoisers, rollout, rows),
+        *_cut_batch(rollout, rows),
+        *_kernels(denoisers, rollout, rows, base),
+    ]
 
 
 def dropout(denoisers: Denoisers) -> list[str]:
+    """Return the cause that the trainer has dropout on, if it has."""
     if any(isinstance(layer, nn.Dropout) and layer.p and layer.training for layer in denoisers.layers):
         return [
             "the trainer's model has dropout switched on, so it cannot repeat the engine's log-probs; "
@@ -68,23 +73,22 @@ def dropout(denoisers: Denoisers) -> list[str]:
     return []
 
 
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
     tensors = base_tensors(denoisers.modules)
     weights = base.weights if base else {}
-    other = [one for one in tensors if one.name in weights and weights[one.name].dtype != one.dtype_name]
-    if not other:
+    differing = [
+        tensor for tensor in tensors if tensor.name in weights and weights[tensor.name].dtype != tensor.dtype_name
+    ]
+    if not differing:
         return []
-    own, theirs = other[0].dtype_name, weights[other[0].name].dtype
+    own = differing[0].dtype_name
+    theirs = weights[differing[0].name].dtype
     cause = (
         f"the base weights have another dtype: {own} on the trainer and {theirs} on the engine, in "
-        f"{some_of([one.name for one in other])}. Load both with from_pretrained(dtype=...), as .to() and "
+        f"{some_of([tensor.name for tensor in differing])}. Load both with from_pretrained(dtype=...), as .to() and "
         "mixed-precision policies also narrow what it keeps in float32"
     )
-    if any(one.trained for one in other) and own == "float32" and theirs in ("bfloat16", "float16"):
+    if any(tensor.trained for tensor in differing) and own == "float32" and theirs in ("bfloat16", "float16"):
         cause += f". For float32 master weights, give the engine its denoiser in float32, and autocast={theirs!r}"
     return [cause]
 
@@ -116,14 +120,14 @@ def _merged(denoisers: Denoisers) -> list[str]:
 
 def _compilation(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int]) -> list[str]:
     specs = [spec_of(samples_of(rollout)[row]) for row in rows]
-    found = []
-    if not all(spec.exact for spec in specs) and not by_vllm_omni(base_of(rollout, rows)):
-        found.append("compilation or fused kernels on the engine: it has compile=True or fused_lora=True")
+    causes = []
+    if not all(spec.exact for spec in specs) and not _by_vllm_omni(base_of(rollout, rows)):
+        causes.append("compilation or fused kernels on the engine: it has compile=True or fused_lora=True")
     if denoisers.compiled and not all(spec.batch_invariant for spec in specs):
-        found.append(
+        causes.append(
             "compilation: the trainer's model goes through torch.compile, whose kernels round in their own way"
         )
-    return found
+    return causes
 
 
 def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
@@ -138,45 +142,54 @@ def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
 
 
 def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: Base | None) -> list[str]:
-    if by_vllm_omni(base):
+    if _by_vllm_omni(base):
         return [
             "the engine was vLLM-Omni, whose model code rounds in its own way; docs/backends.md has the usual gaps. "
             "Its base weights cannot be compared with the trainer's, so for a larger gap check those and their dtype"
         ]
-    found = []
-    if base and (attention := base_weights.attention(denoisers.modules)) != base.attention:
-        found.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
-    if base and (platform := base_weights.platform(denoisers.device)) != base.platform:
-        found.append(f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}")
-    recorded, own = spec_of(samples_of(rollout)[rows[0]]).precision.switches, precision.read_switches()
+    causes = []
+    if base:
+        attention = base_weights.attention(denoisers.modules)
+        if attention != base.attention:
+            causes.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
+        platform = base_weights.platform(denoisers.device)
+        if platform != base.platform:
+            causes.append(
+                f"another device or release: the trainer is on {platform}, and the engine was on {base.platform}"
+            )
+    recorded = spec_of(samples_of(rollout)[rows[0]]).precision.switches
+    own = precision.read_switches()
     for name in recorded.keys() - precision.repeatable_switches(recorded).keys():
         if recorded[name] != own[name]:
-            found.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
+            causes.append(f"other attention code: the trainer has {own[name]}, and the engine had {recorded[name]}")
     if denoisers.device.type == "cuda" and recorded.get("cudnn_benchmark"):
-        found.append("torch.backends.cudnn.benchmark was on for the engine, so each process picks kernels by timing")
+        causes.append("torch.backends.cudnn.benchmark was on for the engine, so each process picks kernels by timing")
     workspace = recorded.get("blas_workspace", own["blas_workspace"])
     if denoisers.device.type == "cuda" and workspace != own["blas_workspace"]:
-        found.append(
+        causes.append(
             f"another cuBLAS workspace: the trainer has {own['blas_workspace']!r}, and the engine had {workspace!r}. "
             "Start both with the same CUBLAS_WORKSPACE_CONFIG and CUBLASLT_WORKSPACE_SIZE"
         )
-    return found
+    return causes
 
 
 def pushed_weights(denoisers: Denoisers, policy: Policy) -> list[Trained]:
-    """The trained weights that an update had set on the engine. No value is read."""
+    """Return the trained weights that an update had set on the engine. No value is read."""
     if not (policy.base and policy.base.pushed):
         return []
     return [weight for weight in trained_in(denoisers.modules) if weight.tensor.name in policy.base.pushed]
 
 
 def are_unchanged(weights: list[Trained], policy: Policy) -> bool:
-    """Whether the weights are as they were pushed. A rank with no part of any cannot tell, and says no."""
+    """Return whether the weights are as they were pushed. A rank with no part of any cannot tell, and says no."""
     return not weights or (any(weight.size for weight in weights) and not any(moved_names(weights, policy)))
 
 
 def moved_names(weights: list[Trained], policy: Policy) -> Iterator[str]:
-    """The names of those that are not as pushed. Smallest first, so that after an optimiser step little is read."""
+    """Yield the names of the weights that have changed since they were pushed.
+
+    The smallest come first, so that after an optimiser step little is read.
+    """
     assert policy.base is not None
     for weight in sorted((weight for weight in weights if weight.size), key=lambda weight: weight.size):
         held = policy.base.weights[weight.tensor.name]
@@ -185,12 +198,13 @@ def moved_names(weights: list[Trained], policy: Policy) -> Iterator[str]:
 
 
 def unpushed_names(denoisers: Denoisers, base: Base | None) -> list[str]:
-    """The names of the weights that require grad, and that no update had set."""
+    """Return the names of the weights that require grad, and that no update had set."""
     pushed = base.pushed if base else ()
     return [tensor.name for tensor in base_tensors(denoisers.modules) if tensor.trained and tensor.name not in pushed]
 
 
 def unpushed_cause(names: Sequence[str]) -> list[str]:
+    """Return the cause that these trained weights were never pushed, if there are any."""
     if not names:
         return []
     return [
@@ -200,6 +214,7 @@ def unpushed_cause(names: Sequence[str]) -> list[str]:
 
 
 def moved_cause(names: Sequence[str], weights_version: int | None) -> list[str]:
+    """Return the cause that these weights have changed since their push, if there are any."""
     if not names:
         return []
     return [
@@ -208,11 +223,11 @@ def moved_cause(names: Sequence[str], weights_version: int | None) -> list[str]:
     ]
 
 
-def differences(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
+def in_weights(denoisers: Denoisers, base: Base | None, weights_version: int | None) -> list[str]:
     """Name the weights that differ from the engine's. This hashes every weight, and under FSDP2 gathers them."""
     # Read first, whatever the rollout has: the other ranks are gathering too.
     own = {tensor.name: (tensor, tensor.digest()) for tensor in base_tensors(denoisers.modules)}
-    if base is None or by_vllm_omni(base):
+    if base is None or _by_vllm_omni(base):
         return unpushed_cause(unpushed_names(denoisers, base)) if weights_version is None else []
     changed = []
     for name, (tensor, digest) in own.items():
@@ -228,8 +243,23 @@ def differences(denoisers: Denoisers, base: Base | None, weights_version: int | 
     if trained and unfrozen and not base.pushed:  # it may only be as loaded, with nothing frozen yet
         other, trained = other + trained, []
         advice = ". If they are being trained, push them with update_weights"
-    found = moved_cause([name for name in trained if name in base.pushed] + buffers, weights_version)
-    found += unpushed_cause([name for name in trained if name not in base.pushed])
+    causes = moved_cause([name for name in trained if name in base.pushed] + buffers, weights_version)
+    causes += unpushed_cause([name for name in trained if name not in base.pushed])
     if other:
-        found.append(f"other base weights: the trainer's differ from the engine's in {some_of(other)}{advice}")
-    return found
+        causes.append(f"other base weights: the trainer's differ from the engine's in {some_of(other)}{advice}")
+    return causes
+
+
+def some_of(names: Sequence[str]) -> str:
+    """List the first three names for a message, and count the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def base_of(rollout: Rollout, rows: Sequence[int]) -> Base | None:
+    """Return the first base that these samples record, or None."""
+    return next(filter(None, (samples_of(rollout)[row].policy.base for row in rows)), None)
+
+
+def _by_vllm_omni(base: Base | None) -> bool:
+    """Return whether vLLM-Omni was the engine that had this base."""
+    return base is not None and base.platform == VLLM_OMNI

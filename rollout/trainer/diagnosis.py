@@ -15,16 +15,23 @@ from rollout.result.policy import Base, Policy
 from rollout.result.rollout import Rollout, batch_rows, samples_of
 from rollout.sampling.samplers import BUILT_IN
 from rollout.trainer import adapter_causes, causes, stack_causes
-from rollout.trainer.causes import differences
 from rollout.trainer.replaying import check_call, denoisers_for
 from rollout.trainer.scoring import Scorer, most_among_ranks, newest
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    gap: float  # the largest difference from the rollout's log-probs
-    causes: list[str]  # empty when the gap is 0
-    skipped: int = 0  # samples of a mixed rollout that are older than its newest version
+    """What `diagnose` found. Print it for a report.
+
+    Attributes:
+        gap: The largest difference between the trainer's log-probs and the rollout's.
+        causes: A sentence or two for each cause that was found. It is empty when the gap is 0.
+        skipped: How many samples of a mixed rollout were left out as older than its newest version.
+    """
+
+    gap: float
+    causes: list[str]
+    skipped: int = 0
 
     def __str__(self) -> str:
         scope = f" on the newest version ({self.skipped} older samples were left out)" if self.skipped else ""
@@ -36,39 +43,44 @@ class Diagnosis:
 @brief_errors
 @torch.no_grad()
 def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
-    """Replay the whole rollout and compare the trainer's weights, adapter and settings with the engine's.
+    """Replay every step of `rollout`, and compare the trainer's weights, adapter and settings with the engine's.
 
-    `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own.
-    Of a rollout with mixed versions, it takes the newest.
+    `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own. Of a
+    rollout with mixed versions, it takes the newest.
     """
     check_call(rollout)
     if not rollout.log_probs.shape[1]:
         raise ValueError("the rollout's window is empty, so it has no log-probs to compare")
     given = len(rollout)
-    if len(places := newest(rollout, range(given))) < given:
+    places = newest(rollout, range(given))
+    if len(places) < given:
         rollout = rollout[places]
     rows = list(range(len(rollout)))
+    skipped = given - len(rows)
     denoisers = denoisers_for(model, rollout, rows)
     watch = causes.AutocastWatch(denoisers)
     with watch.watching():
-        gap = _gap(denoisers, rollout)
+        gap = _measure_gap(denoisers, rollout)
     for denoiser in denoisers.modules.values():
         fsdp.reshard(denoiser)
     if not most_among_ranks(denoisers, int(gap > 0)):
-        return Diagnosis(gap, [], given - len(rows))
+        return Diagnosis(gap, [], skipped)
     found = causes.in_settings(denoisers, rollout, rows, watch)
-    base, sample = causes.base_of(rollout, rows), samples_of(rollout)[0]
+    base = causes.base_of(rollout, rows)
+    sample = samples_of(rollout)[0]
     with contextlib.ExitStack() as stack:
         for denoiser in denoisers.modules.values():
             stack.enter_context(fsdp.summoned(denoiser))
-        found += differences(denoisers, base, sample.policy.weights_version)
-        lower = stack_causes.differences(model, denoisers, sample, hashing=True)
-        own = _adapter(model, denoisers, sample.policy)
-    found += lower.causes + ([] if lower.lacks_trained else own)
-    return Diagnosis(gap, (found or lower.doubts or [_unexplained(base, rollout)]) if gap else [], given - len(rows))
+        found += causes.in_weights(denoisers, base, sample.policy.weights_version)
+        in_stack = stack_causes.differences(model, denoisers, sample, hashing=True)
+        in_adapter = _adapter_differences(model, denoisers, sample.policy)
+    found += in_stack.causes + ([] if in_stack.lacks_trained else in_adapter)
+    if not gap:  # only another rank has one
+        return Diagnosis(gap, [], skipped)
+    return Diagnosis(gap, found or in_stack.doubts or [_unexplained(base, rollout)], skipped)
 
 
-def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
+def _measure_gap(denoisers: Denoisers, rollout: Rollout) -> float:
     """Measure the gap a batch and a step at a time, to bound the memory. A rank with fewer goes round again."""
     work = [(rows, column) for rows in batch_rows(rollout) for column in range(rollout.log_probs.shape[1])]
     gaps = []
@@ -79,7 +91,7 @@ def _gap(denoisers: Denoisers, rollout: Rollout) -> float:
     return max(gaps)
 
 
-def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
+def _adapter_differences(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
     """Say how the trainer's adapter differs from the one that the engine applied."""
     snapshots = adapter_causes.take_snapshots(model, denoisers)  # first, as the other ranks are gathering too
     trained = policy.trained
@@ -93,16 +105,18 @@ def _adapter(model: Any, denoisers: Denoisers, policy: Policy) -> list[str]:
         return left_out
     if not snapshots:
         return [f"another adapter digest: the engine had {trained.digest}, and the trainer has no PEFT adapter on"]
-    has = " and ".join(f"{marks.digest_of(one.computed)} as {name!r}" for name, one in snapshots.items())
+    digests = " and ".join(f"{marks.digest_of(snapshot.computed)} as {name!r}" for name, snapshot in snapshots.items())
     return [
-        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has {has}. "
+        f"another adapter digest: version {trained.version} was {trained.digest}, and the trainer has {digests}. "
         "Its values or scales have changed since the push, as after an optimiser step or an EMA swap"
     ]
 
 
 def _unexplained(base: Base | None, rollout: Rollout) -> str:
-    if own := [name for name, _ in rollout.samplers if name not in BUILT_IN]:
-        return f"none is known. Look first at the sampler {own[0]!r}: replicas keep what was registered at launch"
+    """Say where to look when no cause is known."""
+    custom = [name for name, _ in rollout.samplers if name not in BUILT_IN]
+    if custom:
+        return f"none is known. Look first at the sampler {custom[0]!r}: replicas keep what was registered at launch"
     if base is None:
         return "none is known: the rollout is from an older file, which does not say what base weights made it"
     return (

@@ -28,7 +28,7 @@ from weightsync.weights.marks import Trained
 
 OnMismatch = Literal["raise", "warn"]
 
-_KEPT = 256
+_KEPT = 256  # outcomes for each model
 _FLOAT32_ROUNDING = 1e-5
 _UNSERVED = (
     f"Push what you train before the first request: an adapter under the name {POLICY!r}, which is the default, and "
@@ -56,7 +56,7 @@ _histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDi
 
 
 class FirstCheck:
-    """Checks one replay, unless such a replay has been checked. One that is not `as_sampled` cannot be exact."""
+    """The check of one replay, skipped if such a replay has been checked. One not `as_sampled` cannot be exact."""
 
     def __init__(
         self,
@@ -69,7 +69,10 @@ class FirstCheck:
         *,
         as_sampled: bool,
     ) -> None:
-        self._pipeline, self._denoisers, self._rollout, self._on_mismatch = pipeline, denoisers, rollout, on_mismatch
+        self._pipeline = pipeline
+        self._denoisers = denoisers
+        self._rollout = rollout
+        self._on_mismatch = on_mismatch
         self._places = newest(rollout, rows)
         self._rows = [rows[place] for place in self._places]
         self._watch = causes.AutocastWatch(denoisers)
@@ -82,8 +85,8 @@ class FirstCheck:
         kernels = spec.precision, spec.batch_invariant, tuple(map(len, batches)), torch.is_grad_enabled()
         self._key = repr((weights, policy.stack, self._exact)), repr(kernels)
         self._pushed: list[Trained] = []
-        self._left_behind: list[str] = []
-        self._active: list[str] = []
+        self._left_behind: list[str] = []  # the cause, if the adapter was pushed again without the weights
+        self._active: list[str] = []  # the names of the LoRAs that the trainer has on
         self._extra = 0  # how many more adapters the trainer has on than the engine had
         self._marks: dict[nn.Module, marks.Mark] = {}
         self._misread: list[str] = []  # how the engine's adapter falls short of the trainer's, of which it was made
@@ -92,6 +95,7 @@ class FirstCheck:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch the replay's forward passes for autocast, if a check is due."""
         with self._watch.watching() if self._due else contextlib.nullcontext():
             yield
 
@@ -106,26 +110,29 @@ class FirstCheck:
             return
         recorded = self._denoisers.upload(self._rollout.log_probs[self._rows].gather(1, columns))
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
-        readings = [largest_gap(log_probs.detach(), recorded), *(one for one in probes if one is not None)]
-        gap, *unmoved = torch.stack([one.to(log_probs.device, torch.float32) for one in readings]).tolist()
+        readings = [largest_gap(log_probs.detach(), recorded), *(probe for probe in probes if probe is not None)]
+        gap, *unmoved = torch.stack([reading.to(log_probs.device, torch.float32) for reading in readings]).tolist()
         if not gap:
             self._settle(_Outcome.PASSED)
-        elif all(unmoved) and (own := self._own_causes()) is not None:
-            self._report(gap, own)
+        elif all(unmoved):
+            in_adapter = self._trained_adapter_causes()
+            if in_adapter is not None:
+                self._report(gap, in_adapter)
 
     def _is_due(self) -> bool:
+        """Return whether to check this replay, and note what the trainer holds for `compare`."""
         denoisers, sample = self._denoisers, self._sample
         outcome, checked_at = self._history.outcomes.get(self._key, (None, 0.0))
         if outcome is _Outcome.WARNED and self._on_mismatch == "warn":
             return False
         newest_time = max(samples_of(self._rollout)[row].policy.time for row in self._rows)
         unchecked = outcome is not _Outcome.PASSED or newest_time > checked_at
-        unvouched = _lacks_policy(sample) and newest_time > self._history.untrained_at
-        if not (unchecked or unvouched):
+        may_be_unserved = _lacks_policy(sample) and newest_time > self._history.untrained_at
+        if not (unchecked or may_be_unserved):
             return False
         self._active = layers.enabled_lora_names(denoisers.modules.values())
         self._extra = len(self._active) - stack_causes.count_applied(denoisers, sample)
-        if unvouched and self._extra > 0 and self._trains_lora():
+        if may_be_unserved and self._extra > 0 and self._trains_lora():
             self._unserved = True
             return True
         if self._exact and unchecked:
@@ -134,7 +141,7 @@ class FirstCheck:
             return self._may_hold(self._trained)
         if self._extra or not self._exact:  # with an adapter more or fewer on, the trainer means another policy
             return False
-        if unvouched and sample.policy.weights_version is None:
+        if may_be_unserved and sample.policy.weights_version is None:
             self._unserved = self._trains_lora() or bool(causes.unpushed_names(denoisers, sample.policy.base))
         return self._unserved or bool(self._pushed)
 
@@ -142,7 +149,7 @@ class FirstCheck:
         return any(map(layers.trains_lora, self._denoisers.modules.values()))
 
     def _may_hold(self, trained: Applied) -> bool:
-        """Whether the trainer could have the engine's adapter, as far as shows without reading any values."""
+        """Return whether the trainer could have the engine's adapter, as far as shows without reading any values."""
         self._marks = adapter_causes.marks_of(self._denoisers, trained)
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
@@ -150,8 +157,8 @@ class FirstCheck:
             return self._adapter_causes(trained) is not None
         return bool(self._active)
 
-    def _own_causes(self) -> list[str] | None:
-        """What is amiss with the trained adapter itself, or None if the trainer is not on-policy."""
+    def _trained_adapter_causes(self) -> list[str] | None:
+        """Return what is wrong with the trained adapter itself, or None if the trainer is not on-policy."""
         policy = self._sample.policy
         if self._misread:
             return None if self._has_passed() else self._misread
@@ -163,19 +170,21 @@ class FirstCheck:
         if self._has_passed():  # so this is a later epoch
             return None
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
-        own = self._adapter_causes(self._trained) if self._trained and self._trains_lora() else None
-        if own is not None:
+        in_adapter = self._adapter_causes(self._trained) if self._trained and self._trains_lora() else None
+        if in_adapter is not None:
             moved = list(causes.moved_names(self._pushed, policy))
             self._left_behind = causes.moved_cause(moved, policy.weights_version)
-        return own if self._left_behind else None
+        return in_adapter if self._left_behind else None
 
     def _has_passed(self) -> bool:
-        """Whether these samples were made before this version passed a check of any kind."""
-        outcomes = (found for (version, _), found in self._history.outcomes.items() if version == self._key[0])
-        return any(outcome is _Outcome.PASSED and self._sample.policy.time <= when for outcome, when in outcomes)
+        """Return whether these samples were made before this version passed a check of any kind."""
+        for (version, _), (outcome, checked_at) in self._history.outcomes.items():
+            if version == self._key[0] and outcome is _Outcome.PASSED and self._sample.policy.time <= checked_at:
+                return True
+        return False
 
     def _adapter_causes(self, trained: Applied) -> list[str] | None:
-        """What is amiss though the trainer has the engine's adapter, or None if it has another."""
+        """Return what is wrong though the trainer has the engine's adapter, or None if it has another."""
         pipeline, denoisers = self._pipeline, self._denoisers
         # Marks make snapshots needless, and a sharded model's would need the other ranks.
         snapshots = {} if self._marks or is_sharded(denoisers) else adapter_causes.take_snapshots(pipeline, denoisers)
@@ -185,15 +194,15 @@ class FirstCheck:
         self._misread = match.causes if match.misread else []
         return match.causes
 
-    def _report(self, gap: float, own: list[str]) -> None:
+    def _report(self, gap: float, in_adapter: list[str]) -> None:
         """Raise or warn of a gap. A replay that cannot be exact always has one, so there only its adapter counts."""
-        if not self._exact and not (own and (self._unserved or self._misread)):
+        if not self._exact and not (in_adapter and (self._unserved or self._misread)):
             self._settle(_Outcome.PASSED)
             return
-        found, doubts = self._causes(own) if self._exact else (own, [])
+        certain, doubts = self._causes(in_adapter) if self._exact else (in_adapter, [])
         lines = [f"{self._heading()} its log-probs differ by up to {gap:.2g}."]
-        lines += [f"- {cause}" for cause in found or doubts]
-        if not found and gap <= self._rounding():
+        lines += [f"- {cause}" for cause in certain or doubts]
+        if not certain and gap <= self._rounding():
             lines.append("That is the size of rounding, and no cause is known. Run `lorasync check` on this machine")
             self._settle(_Outcome.PASSED)
         else:
@@ -205,6 +214,7 @@ class FirstCheck:
         warn_user("\n".join(lines), ReplayMismatch)
 
     def _settle(self, outcome: _Outcome) -> None:
+        """Record this check's outcome in the model's history."""
         outcomes = self._history.outcomes
         outcomes[self._key] = outcome, time.time()
         if len(outcomes) > _KEPT:
@@ -212,20 +222,23 @@ class FirstCheck:
         if self._unserved and outcome is _Outcome.PASSED:
             self._history.untrained_at = time.time()
 
-    def _causes(self, own: list[str]) -> tuple[list[str], list[str]]:
-        """The causes that are certain, and those that are only possible."""
-        denoisers, policy, sharded = self._denoisers, self._sample.policy, is_sharded(self._denoisers)
-        found, doubts = causes.in_settings(denoisers, self._rollout, self._rows, self._watch), []
+    def _causes(self, in_adapter: list[str]) -> tuple[list[str], list[str]]:
+        """Return the causes that are certain, and those that are only possible."""
+        denoisers, policy = self._denoisers, self._sample.policy
+        sharded = is_sharded(denoisers)
+        certain = causes.in_settings(denoisers, self._rollout, self._rows, self._watch)
+        doubts: list[str] = []
         if not (self._unserved and self._extra):
-            lower = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)
-            found, doubts = found + lower.causes, lower.doubts
+            in_stack = stack_causes.differences(self._pipeline, denoisers, self._sample, hashing=not sharded)
+            certain += in_stack.causes
+            doubts = in_stack.doubts
         if sharded:
             unpushed = causes.unpushed_names(denoisers, policy.base)
-            return found + own + self._left_behind + causes.unpushed_cause(unpushed), doubts
-        return found + own + causes.differences(denoisers, policy.base, policy.weights_version), doubts
+            return certain + in_adapter + self._left_behind + causes.unpushed_cause(unpushed), doubts
+        return certain + in_adapter + causes.in_weights(denoisers, policy.base, policy.weights_version), doubts
 
     def _rounding(self) -> float:
-        """The largest gap that another order of summing explains, by the narrowest format that is computed in."""
+        """Return the largest gap that another order of summing explains, in the narrowest format computed in."""
         precision = spec_of(self._sample).precision
         dtypes = [self._denoisers.dtype(name) for name in self._denoisers.modules]
         dtypes += [getattr(torch, precision.autocast)] if precision.autocast else []
@@ -234,6 +247,7 @@ class FirstCheck:
         return max(_FLOAT32_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes))
 
     def _heading(self) -> str:
+        """Return the start of the message, which says what the trainer holds of the engine's policy."""
         policy = self._sample.policy
         if self._unserved:
             pushed = "" if policy.held is None else f" ({list(policy.held) or 'no adapter'} had been pushed)"
@@ -251,6 +265,6 @@ class FirstCheck:
 
 
 def _lacks_policy(sample: Sample) -> bool:
-    """Whether its request asked for the policy, and the engine had none."""
+    """Return whether a sample's request asked for the policy, and the engine had none."""
     asked = sample.unserved and sample.unserved.get(POLICY)
-    return bool(asked) and all(one.name != POLICY for one in sample.policy.adapters)
+    return bool(asked) and all(adapter.name != POLICY for adapter in sample.policy.adapters)

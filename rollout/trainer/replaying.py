@@ -20,6 +20,8 @@ Guidance = Literal["full", "detached", "off"]
 
 
 class Replayed(NamedTuple):
+    """What `replay` returns with `moments=True`: each step's log-prob, mean and standard deviation."""
+
     log_probs: Tensor  # [N, S]
     means: Tensor  # [N, S, ...]
     stds: Tensor  # [N, S]; 0 where a step is not stochastic
@@ -61,18 +63,21 @@ def replay(
     guidance: Guidance = "full",
     on_mismatch: OnMismatch = "raise",
 ) -> Tensor | Replayed:
-    """The rollout's log-probs under the trainer's model, [N, S], on that model's device.
-
-    `pipeline` needs only its denoiser, and may be just that. `steps` picks columns of the window and `samples` picks
-    rows, each by number, slice, list or mask; `steps` of the shape [N, K] gives each sample its own K columns. With
-    `moments`, each step's mean and deviation come too.
+    """Return the rollout's log-probs under the trainer's model, [N, S], on that model's device.
 
     The samples go through the denoiser as one batch. Those of an engine with `batch_invariant=False` go in its own
-    batches, or with `rebatch` as one, to rounding. `guidance` "detached" sends no gradient through the unconditional
-    branch, and "off" leaves that branch out.
+    batches.
 
-    An on-policy replay that is not exact raises `ReplayMismatch`, or warns with it if `on_mismatch` is "warn".
-    Samples with NaN or Inf are a `ValueError`.
+    Args:
+        pipeline: The trainer's pipeline. Only its denoiser is needed, and it may be just that.
+        rollout: The samples to score. One with NaN or Inf is a `ValueError`.
+        steps: The columns of the window to score, by number, slice, list or mask. The shape [N, K] gives each sample
+            its own K columns.
+        samples: The rows to score, by number, slice, list or mask.
+        moments: Return a `Replayed`, which has each step's mean and deviation too.
+        rebatch: Run the samples of an engine with `batch_invariant=False` as one batch, which agrees to rounding.
+        guidance: "detached" sends no gradient through the unconditional branch, and "off" leaves that branch out.
+        on_mismatch: Whether an on-policy replay that is not exact raises `ReplayMismatch`, or warns with it.
     """
     check_flags(moments=moments, rebatch=rebatch)
     check_call(rollout, guidance)
@@ -82,25 +87,28 @@ def replay(
     denoisers = denoisers_for(pipeline, rollout, rows)
     columns = columns_of(steps, len(rows), width)
     for row in rows if moments else ():
-        if isinstance(sampler_named(name := spec_of(samples_of(rollout)[row]).sampler), Solver):
+        name = spec_of(samples_of(rollout)[row]).sampler
+        if isinstance(sampler_named(name), Solver):
             raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
     _refuse_non_finite(rollout, rows)
     batches, together = batches_of(denoisers, rollout, rows, rebatch)
     _warn_of_dropout(denoisers)
 
     scored: list[tuple[Tensor, Tensor | None]] = []
-    found: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
+    scored_rows: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
     as_sampled = not rebatch and guidance != "off"
     check = FirstCheck(pipeline, denoisers, rollout, rows, batches, on_mismatch, as_sampled=as_sampled)
     with check.watching():
         count = 0
         for places in batches:
             scorer = Scorer(denoisers, rollout, [rows[place] for place in places], guidance, lockstep=together)
-            for own in _passes([columns[place] for place in places], together):
-                scored.append(scorer.score(own, moments))
-                found |= {cell: count + at for at, cell in enumerate(zip(places, own, strict=True))}
+            for picked in _passes([columns[place] for place in places], together):
+                scored.append(scorer.score(picked, moments))
+                scored_rows |= {cell: count + index for index, cell in enumerate(zip(places, picked, strict=True))}
                 count += len(places)
-    sources = [found[place, column] for place, own in enumerate(columns) for column in own]
+    sources: list[int] = []
+    for place, picked in enumerate(columns):
+        sources += [scored_rows[place, column] for column in picked]
 
     def gathered(parts: list[Any], shape: tuple[int, ...]) -> Tensor:
         if not parts:
@@ -127,10 +135,10 @@ def predict(
     rebatch: bool = False,
     guidance: Guidance = "full",
 ) -> Tensor:
-    """The guided prediction for `latents`, one for each sample, under the rollout's conditioning. float32.
+    """Return the guided prediction for `latents`, one for each sample, under the rollout's conditioning, in float32.
 
-    `sigma` is the weight of the noise in them, from 0 to 1: one number, or one for each sample. `rebatch` and
-    `guidance` are as in `replay`.
+    `latents` has the shape of `rollout.final_latents`. `sigma` is the weight of the noise in them, from 0 to 1: one
+    number, or one for each sample. `pipeline`, `rebatch` and `guidance` are as in `replay`.
     """
     check_flags(rebatch=rebatch)
     check_call(rollout, guidance)
@@ -155,15 +163,24 @@ def predict(
     return torch.cat(predictions).index_select(0, denoisers.upload(order))
 
 
+def check_call(rollout: Any, guidance: str = "full") -> None:
+    """Refuse a `rollout` that is not one, and an unknown `guidance`."""
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"expected a model and then a rollout.Rollout, but the second is a {type(rollout).__name__}")
+    check_choice("guidance", guidance, ("full", "detached", "off"))
+
+
 def denoisers_for(pipeline: Any, rollout: Rollout, rows: list[int]) -> Denoisers:
+    """Return the trainer's denoisers, as the family of these samples names them."""
     if not rows:
         raise ValueError("there are no samples to replay")
     return Denoisers(pipeline, family_named(spec_of(samples_of(rollout)[rows[0]]).family).denoisers)
 
 
 def _refuse_non_finite(rollout: Rollout, rows: list[int]) -> None:
-    """One such sample would turn every gradient into NaN, whatever weight the loss gave it."""
-    if bad := [row for row, finite in zip(rows, finite_among(rollout, rows), strict=True) if not finite]:
+    """Refuse samples with NaN or Inf. One would turn every gradient into NaN, whatever weight the loss gave it."""
+    bad = [row for row, finite in zip(rows, finite_among(rollout, rows), strict=True) if not finite]
+    if bad:
         raise ValueError(
             f"the samples {quoted(bad)} have NaN or Inf, which would reach every trained weight. Drop them with "
             "batch = batch[batch.finite], before you compute rewards"
@@ -171,16 +188,10 @@ def _refuse_non_finite(rollout: Rollout, rows: list[int]) -> None:
 
 
 def _passes(columns: list[list[int]], together: bool) -> list[list[int]]:
-    """Each sample's column in each pass. One of the engine's batches is exact only with all its samples at one step."""
+    """Return each sample's column in each pass. An engine's batch is exact only with all its samples at one step."""
     if together:
-        return [list(own) for own in zip(*columns, strict=True)]
-    return [[column] * len(columns) for column in dict.fromkeys(column for own in columns for column in own)]
-
-
-def check_call(rollout: Any, guidance: str = "full") -> None:
-    if not isinstance(rollout, Rollout):
-        raise TypeError(f"expected a model and then a rollout.Rollout, but the second is a {type(rollout).__name__}")
-    check_choice("guidance", guidance, ("full", "detached", "off"))
+        return [list(picked) for picked in zip(*columns, strict=True)]
+    return [[column] * len(columns) for column in dict.fromkeys(itertools.chain(*columns))]
 
 
 def _warn_of_dropout(denoisers: Denoisers) -> None:

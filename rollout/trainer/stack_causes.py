@@ -16,13 +16,15 @@ from rollout.trainer.scoring import spec_of
 
 @dataclass
 class Differences:
+    """How the trainer's stack differs from the engine's."""
+
     causes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # worth saying only if no cause of any kind is known
     lacks_trained: bool = False
 
 
 @dataclass(eq=False)
-class _Own:
+class _TrainerAdapter:
     """One of the trainer's adapters. It has no digests where they could not be taken."""
 
     adapter: ActiveAdapter
@@ -31,14 +33,14 @@ class _Own:
     parts: dict[str, str] = field(default_factory=dict)  # by denoiser, without the weight
 
 
-class _Entry(NamedTuple):
+class _EngineAdapter(NamedTuple):
     """One of the engine's adapters."""
 
     applied: Applied
     parts: tuple[tuple[str, str], ...] | None = None  # on the trainer's denoisers, if it was loaded into the pipeline
 
-    def scale_in(self, own: _Own) -> float | None:
-        """The scale at which the trainer applies this very adapter, if `own` is known to be it."""
+    def scale_in(self, own: _TrainerAdapter) -> float | None:
+        """Return the scale at which the trainer applies this very adapter, if `own` is known to be it."""
         if self.parts is None:
             return own.scales.get(self.applied.digest)
         return own.weight if own.parts == dict(self.parts) else None
@@ -49,36 +51,39 @@ def differences(model: Any, denoisers: Denoisers, sample: Sample, *, hashing: bo
 
     `hashing` reads the adapters. Under FSDP2 that gathers, in the same way whatever the sample is.
     """
-    owns = [_own(model, denoisers, adapter, hashing) for adapter in active_adapters(denoisers.modules)]
-    owns = [own for own in owns if own.weight]
-    entries, trained = _entries(denoisers, sample), sample.policy.trained
-    pairs = _paired(denoisers, entries, owns, trained)
+    active = [_trainer_adapter(model, denoisers, adapter, hashing) for adapter in active_adapters(denoisers.modules)]
+    active = [own for own in active if own.weight]
+    entries = _engine_adapters(denoisers, sample)
+    trained = sample.policy.trained
+    pairs = _paired(denoisers, entries, active, trained)
     missing = [entry for entry in entries if entry not in pairs]
-    found = Differences(lacks_trained=bool(owns) and any(entry.applied == trained for entry in missing))
-    stacks = f"the engine applied {[one.applied.name for one in entries]}, and the trainer has {_names(owns)} on"
+    result = Differences(lacks_trained=bool(active) and any(entry.applied == trained for entry in missing))
+    stacks = f"the engine applied {[entry.applied.name for entry in entries]}, and the trainer has {_names(active)} on"
     for entry in missing:
-        if owns or entry.applied != trained:
+        if active or entry.applied != trained:
             elsewhere = entry.applied.digest in (spec_of(sample).encoders or "")  # perhaps on no denoiser at all
-            said = f"a missing adapter: {stacks}, none of which seems to be {entry.applied.name!r}. Use set_adapters"
-            (found.doubts if elsewhere else found.causes).append(said)
-    if (extra := [own for own in owns if own not in pairs.values()]) and entries:
+            cause = f"a missing adapter: {stacks}, none of which seems to be {entry.applied.name!r}. Use set_adapters"
+            (result.doubts if elsewhere else result.causes).append(cause)
+    extra = [own for own in active if own not in pairs.values()]
+    if extra and entries:
         kind = "a second" if len(entries) == 1 else "an extra"
-        found.causes.append(f"{kind} active adapter, {_names(extra)}: {stacks}. Use set_adapters")
-    if _reordered([pairs[entry] for entry in entries if entry in pairs], owns):
-        found.causes.append(f"another order of adapters, whose sum rounds otherwise: {stacks}. Use set_adapters")
+        result.causes.append(f"{kind} active adapter, {_names(extra)}: {stacks}. Use set_adapters")
+    if _reordered([pairs[entry] for entry in entries if entry in pairs], active):
+        result.causes.append(f"another order of adapters, whose sum rounds otherwise: {stacks}. Use set_adapters")
     for entry, own in pairs.items():
         if entry.applied != trained:
-            _compare(entry, own, found)
-    return found
+            _compare(entry, own, result)
+    return result
 
 
 def count_applied(denoisers: Denoisers, sample: Sample) -> int:
-    """How many adapters the engine had on these denoisers."""
-    return len(_entries(denoisers, sample))
+    """Return how many adapters the engine had on these denoisers."""
+    return len(_engine_adapters(denoisers, sample))
 
 
-def _own(model: Any, denoisers: Denoisers, adapter: ActiveAdapter, hashing: bool) -> _Own:
-    own = _Own(adapter, adapter.weight())
+def _trainer_adapter(model: Any, denoisers: Denoisers, adapter: ActiveAdapter, hashing: bool) -> _TrainerAdapter:
+    """Describe one of the trainer's adapters, with its digests if `hashing`."""
+    own = _TrainerAdapter(adapter, adapter.weight())
     if not hashing:
         return own
     roots = list(adapter.roots.values())
@@ -97,67 +102,72 @@ def _own(model: Any, denoisers: Denoisers, adapter: ActiveAdapter, hashing: bool
     return own
 
 
-def _entries(denoisers: Denoisers, sample: Sample) -> list[_Entry]:
-    policy, entries = sample.policy, []
+def _engine_adapters(denoisers: Denoisers, sample: Sample) -> list[_EngineAdapter]:
+    """Return the adapters that the engine applied to these denoisers, in order."""
+    policy = sample.policy
+    entries = []
     for loaded, applied in zip(policy.loaded, policy.stack, strict=False):
         parts = tuple(part for part in loaded.parts if part[0] in denoisers.modules)
         if parts and loaded.scale:
-            entries.append(_Entry(applied, parts))
-    return entries + [_Entry(applied) for applied in policy.adapters]
+            entries.append(_EngineAdapter(applied, parts))
+    return entries + [_EngineAdapter(applied) for applied in policy.adapters]
 
 
 def _paired(
-    denoisers: Denoisers, entries: list[_Entry], owns: list[_Own], trained: Applied | None
-) -> dict[_Entry, _Own]:
+    denoisers: Denoisers, entries: list[_EngineAdapter], active: list[_TrainerAdapter], trained: Applied | None
+) -> dict[_EngineAdapter, _TrainerAdapter]:
     """Pair the engine's adapters with the trainer's. Their names need not agree, so the surest signs go first."""
 
-    def snapshot(entry: _Entry, own: _Own) -> bool:
-        found = (marks.find(model, entry.applied.digest) for model in denoisers.modules.values())
-        return any(mark and mark.adapter_name == own.adapter.name for mark in found)
+    def snapshot(entry: _EngineAdapter, own: _TrainerAdapter) -> bool:
+        marked = (marks.find(model, entry.applied.digest) for model in denoisers.modules.values())
+        return any(mark and mark.adapter_name == own.adapter.name for mark in marked)
 
-    signs: list[Callable[[_Entry, _Own], bool]] = [
+    signs: list[Callable[[_EngineAdapter, _TrainerAdapter], bool]] = [
         lambda entry, own: entry.scale_in(own) is not None,
         snapshot,
         lambda entry, own: entry.applied.name == own.adapter.name,
         lambda entry, own: entry.applied == trained and own.adapter.name == "default",
-        lambda entry, own: entry.applied == trained and own is owns[-1],
+        lambda entry, own: entry.applied == trained and own is active[-1],
         lambda entry, own: True,
     ]
-    pairs: dict[_Entry, _Own] = {}
-    for sign, entry, own in itertools.product(signs, entries, owns):
+    pairs: dict[_EngineAdapter, _TrainerAdapter] = {}
+    for sign, entry, own in itertools.product(signs, entries, active):
         if entry not in pairs and own not in pairs.values() and sign(entry, own):
             pairs[entry] = own
     return pairs
 
 
-def _reordered(wanted: list[_Own], owns: list[_Own]) -> bool:
-    """Whether two adapters that share a layer are added in another order."""
+def _reordered(wanted: list[_TrainerAdapter], active: list[_TrainerAdapter]) -> bool:
+    """Return whether two adapters that share a layer are added in another order."""
     return any(
-        owns.index(first) > owns.index(second) and not set(first.adapter.sites).isdisjoint(second.adapter.sites)
+        active.index(first) > active.index(second) and not set(first.adapter.sites).isdisjoint(second.adapter.sites)
         for first, second in itertools.combinations(wanted, 2)
     )
 
 
-def _compare(entry: _Entry, own: _Own, found: Differences) -> None:
-    applied, name, scale = entry.applied, own.adapter.name, entry.scale_in(own)
+def _compare(entry: _EngineAdapter, own: _TrainerAdapter, result: Differences) -> None:
+    """Add to `result` how an adapter other than the trained one differs in its values or its scale."""
+    applied, name = entry.applied, own.adapter.name
+    scale = entry.scale_in(own)
+    weight = own.weight if scale is None else scale
     if scale is None and own.parts and entry.parts:
-        found.causes.append(
+        result.causes.append(
             f"another lower adapter: the trainer's {name!r} has other values, layers or dtypes than the "
             f"{applied.name!r} that is loaded into the engine's pipeline. Load both in the same way"
         )
     elif scale is None and own.parts:
-        found.doubts.append(
+        result.doubts.append(
             f"perhaps another lower adapter: the trainer's {name!r} does not have the digest of the engine's "
             f"{applied.name!r}, though two readings of one file can differ in that and compute alike. "
             "A float32 file computes in float32 on the engine, and in the layer's dtype under load_lora_weights. "
             f"To be sure, push Adapter.from_peft(model, {name!r})"
         )
-    elif (weight := own.weight if scale is None else scale) != applied.scale:
-        (found.doubts if scale is None else found.causes).append(
+    elif weight != applied.scale:
+        (result.doubts if scale is None else result.causes).append(
             f"another scale of a lower adapter: the engine applied {applied.name!r} at {applied.scale}, and the "
             f"trainer has {name!r} at {weight}. Use set_adapters"
         )
 
 
-def _names(owns: Collection[_Own]) -> list[str]:
-    return [own.adapter.name for own in owns]
+def _names(active: Collection[_TrainerAdapter]) -> list[str]:
+    return [own.adapter.name for own in active]
