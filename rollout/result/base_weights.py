@@ -14,76 +14,6 @@ from rollout.result.policy import Base, Weight
 from weightsync.base import BaseRecord, Sketch, base_tensors
 
 
-def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
-    weights = {tensor.name: Weight(tensor.dtype_name, tensor.digest()) for tensor in base_tensors(denoisers)}
-    return Base(digest_of(weights), weights, attention(denoisers), platform(device))
-
-
-def following(base: Base, digests: Mapping[str, str]) -> Base:
-    """What `describe` would give once these weights have these hashes. Other components' are passed over."""
-    weights = {name: one._replace(digest=digests.get(name, one.digest)) for name, one in base.weights.items()}
-    pushed = frozenset(digests.keys() & weights.keys())
-    return dataclasses.replace(base, digest=digest_of(weights), weights=weights, pushed=pushed)
-
-
-def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, str]:
-    """Each one's own digest."""
-    return {name: describe({name: module}, device).digest for name, module in components.items()}
-
-
-def settings_identity(pipeline: Any) -> dict[str, str]:
-    """A digest of each config and tokenizer, without the place that it was loaded from."""
-    found = {f"the {name}": tokenizer_digest(one) for name, one in tokenizers_of(pipeline).items()}
-    for name, holder in {"pipeline": pipeline, **vars(pipeline)}.items():
-        config = getattr(holder, "config", None)
-        if hasattr(config, "to_dict") or isinstance(config, Mapping):
-            found[f"the {name}'s config"] = _settings_digest(config)
-    return found
-
-
-def tokenizers_of(pipeline: Any) -> dict[str, Any]:
-    """By component. A processor holds one."""
-    inner = {name: getattr(one, "tokenizer", one) for name, one in vars(pipeline).items()}
-    return {name: one for name, one in inner.items() if hasattr(one, "get_vocab")}
-
-
-def tokenizer_digest(tokenizer: Any) -> str:
-    """A digest of its vocabulary, rules and options."""
-    options = ("model_max_length", "padding_side", "truncation_side", "special_tokens_map", "chat_template")
-    settings = {name: getattr(tokenizer, name, None) for name in options}
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # each call sets those two
-    else:
-        rules = tokenizer.get_vocab()
-    return xxhash.xxh3_128_hexdigest(json.dumps([settings, rules], sort_keys=True, default=str).encode())
-
-
-def _settings_digest(config: Any) -> str:
-    def public(value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
-        return {str(name): public(one) for name, one in value.items() if not str(name).startswith("_")}
-
-    settings = public(config.to_dict() if hasattr(config, "to_dict") else config)
-    return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True, default=_plain).encode())
-
-
-def _plain(value: Any) -> Any:
-    """For JSON. The repr of an unknown object may hold its address, which differs between processes."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return str(value) if isinstance(value, torch.dtype) else type(value).__name__
-
-
-def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseRecord:
-    """`base` is their description."""
-    weights = {}
-    for tensor in base_tensors(denoisers):
-        if digest := base.weights[tensor.name].digest:
-            weights[tensor.name] = Sketch.of(tensor.stored, digest)
-    return BaseRecord(layout, weights)
-
-
 @dataclasses.dataclass(frozen=True)
 class ModuleSettings:
     """What diffusers' methods set on the modules of a denoiser, where neither a weight nor a config shows it."""
@@ -93,6 +23,60 @@ class ModuleSettings:
 
     def __str__(self) -> str:
         return ", ".join([*self.processors, *self.strengths])
+
+
+def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
+    """Return the `Base` of these denoisers. This hashes every weight."""
+    weights = {tensor.name: Weight(tensor.dtype_name, tensor.digest()) for tensor in base_tensors(denoisers)}
+    return Base(digest_of(weights), weights, attention(denoisers), platform(device))
+
+
+def following(base: Base, digests: Mapping[str, str]) -> Base:
+    """Return what `describe` would give once these weights have these hashes. Other components' are ignored."""
+    weights = {name: weight._replace(digest=digests.get(name, weight.digest)) for name, weight in base.weights.items()}
+    pushed = frozenset(digests.keys() & weights.keys())
+    return dataclasses.replace(base, digest=digest_of(weights), weights=weights, pushed=pushed)
+
+
+def identity(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, str]:
+    """Return the digest of each component's weights, by its name."""
+    return {name: describe({name: module}, device).digest for name, module in components.items()}
+
+
+def settings_identity(pipeline: Any) -> dict[str, str]:
+    """Return a digest of each config and tokenizer, without the place that it was loaded from."""
+    digests = {f"the {name}": tokenizer_digest(tokenizer) for name, tokenizer in tokenizers_of(pipeline).items()}
+    for name, holder in {"pipeline": pipeline, **vars(pipeline)}.items():
+        config = getattr(holder, "config", None)
+        if hasattr(config, "to_dict") or isinstance(config, Mapping):
+            digests[f"the {name}'s config"] = _settings_digest(config)
+    return digests
+
+
+def tokenizers_of(pipeline: Any) -> dict[str, Any]:
+    """Return a pipeline's tokenizers by component, with any that a processor holds."""
+    inner = {name: getattr(component, "tokenizer", component) for name, component in vars(pipeline).items()}
+    return {name: component for name, component in inner.items() if hasattr(component, "get_vocab")}
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Return a digest of a tokenizer's vocabulary, rules and options."""
+    options = ("model_max_length", "padding_side", "truncation_side", "special_tokens_map", "chat_template")
+    settings = {name: getattr(tokenizer, name, None) for name in options}
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # each call sets those two
+    else:
+        rules = tokenizer.get_vocab()
+    return xxhash.xxh3_128_hexdigest(json.dumps([settings, rules], sort_keys=True, default=str).encode())
+
+
+def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseRecord:
+    """Return the record of the denoisers' weights that a checkpoint keeps. `base` is their description."""
+    weights = {}
+    for tensor in base_tensors(denoisers):
+        if digest := base.weights[tensor.name].digest:
+            weights[tensor.name] = Sketch.of(tensor.stored, digest)
+    return BaseRecord(layout, weights)
 
 
 def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
@@ -116,17 +100,35 @@ def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
 
 
 def attention(denoisers: Mapping[str, nn.Module]) -> str:
-    """Their settings, as `Base.attention` records them."""
+    """Return the denoisers' module settings, as `Base.attention` records them."""
     return str(module_settings(denoisers))
 
 
 def platform(device: torch.device) -> str:
+    """Return the kind of device and the releases of torch and diffusers, as `Base.platform` records them."""
     import diffusers
 
     return f"{device.type} with torch {torch.__version__} and diffusers {diffusers.__version__}"
 
 
 def digest_of(weights: Mapping[str, Weight]) -> str:
-    """One digest of all those that a checkpoint would hold."""
+    """Return one digest of all the weights that a checkpoint would hold."""
     stored = sorted((name, weight.dtype, weight.digest) for name, weight in weights.items() if weight.digest)
     return xxhash.xxh3_128_hexdigest(json.dumps(stored).encode())
+
+
+def _settings_digest(config: Any) -> str:
+    def public(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return {str(name): public(item) for name, item in value.items() if not str(name).startswith("_")}
+
+    settings = public(config.to_dict() if hasattr(config, "to_dict") else config)
+    return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True, default=_plain).encode())
+
+
+def _plain(value: Any) -> Any:
+    """Return a value that JSON can hold. A repr will not do, as an address in it differs between processes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, torch.dtype) else type(value).__name__

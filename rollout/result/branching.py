@@ -18,6 +18,7 @@ from rollout.sampling.spec import Sample, SamplingSpec, Start
 def branch(
     samples: Sequence[Sample], latents: Tensor, column: int, seed: Any, group_size: int, window: Any, eta: Any
 ) -> Request:
+    """Return the request that `Rollout.branch` describes."""
     specs = _specs(samples, "branch from")
     spec = specs[0]
     alike = ["family", "settings", "schedule", "sampler", "window", "tail", *(["eta"] if eta is None else [])]
@@ -29,16 +30,16 @@ def branch(
         raise ValueError(f"column must be one of the {spec.length + 1} of rollout.latents, not {column}")
     column %= spec.length + 1
     step = spec.window[0] + column
-    remembers = step > 0 and isinstance(sampler_named(spec.sampler), Solver)
-    if remembers and column == 0:
+    is_multistep = step > 0 and isinstance(sampler_named(spec.sampler), Solver)
+    if is_multistep and column == 0:
         raise ValueError(
             f"the sampler {spec.sampler!r} needs the latents of the step before, which were not kept; "
             "branch from a later column, or begin the window a step sooner"
         )
-    starts = [
-        _start(sample, spec, step, own[column])._replace(earlier=own[column - 1].clone() if remembers else None)
-        for sample, own in zip(samples, latents, strict=True)
-    ]
+    starts = []
+    for sample, trajectory in zip(samples, latents, strict=True):
+        start = _start(sample, spec, step, trajectory[column])
+        starts.append(start._replace(earlier=trajectory[column - 1].clone() if is_multistep else None))
     request = _request(
         starts,
         seed=seed,
@@ -46,7 +47,7 @@ def branch(
         window=(step, spec.window[1]) if window is None else window,
         sampler=spec.sampler,
         eta=spec.eta if eta is None else eta,
-        **_adapter(samples),
+        **_adapter_fields(samples),
     )
     first, stop = request.window or (step, step)
     meant_to_differ = request.group_size > 1 if eta is None else np.any(request.eta)
@@ -59,38 +60,40 @@ def branch(
 
 
 def decoding(samples: Sequence[Sample], shape: torch.Size, latents: Any) -> Request:
-    """A branch with no step left to take. `shape` is that of the rollout's final latents."""
+    """Return the request that decodes `latents`: a branch with no step left. `shape` is that of the final latents."""
     specs = _specs(samples, "decode")
     if not isinstance(latents, Tensor) or latents.shape != shape:
-        found = list(latents.shape) if isinstance(latents, Tensor) else f"a {type(latents).__name__}"
-        raise ValueError(f"latents must be a tensor of {list(shape)}, one for each sample of the rollout, not {found}")
+        given = list(latents.shape) if isinstance(latents, Tensor) else f"a {type(latents).__name__}"
+        raise ValueError(f"latents must be a tensor of {list(shape)}, one for each sample of the rollout, not {given}")
     if not latents.is_floating_point():
         raise ValueError(f"latents must be floating-point, not {latents.dtype}")
     schedule = specs[0].schedule
     end = len(schedule.timesteps)
     # SDXL's final latents may have been rescaled for a refiner, which must not be done again.
-    settings = {spec: {key: one for key, one in spec.settings.items() if key != "final_scale"} for spec in set(specs)}
+    settings = {}
+    for spec in set(specs):
+        settings[spec] = {key: value for key, value in spec.settings.items() if key != "final_scale"}
     starts = [
-        _start(sample, spec, end, own)._replace(schedule=schedule, tail=(), settings=settings[spec])
-        for sample, spec, own in zip(samples, specs, latents.detach().cpu(), strict=True)
+        _start(sample, spec, end, final)._replace(schedule=schedule, tail=(), settings=settings[spec])
+        for sample, spec, final in zip(samples, specs, latents.detach().cpu(), strict=True)
     ]
-    reaching = [sample for sample, spec in zip(samples, specs, strict=True) if _reaches_further(sample, spec)]
-    return _request(starts, seed=0, window=(end, end), **_adapter(reaching))
+    reaching = [sample for sample, spec in zip(samples, specs, strict=True) if _may_adapt_vae(sample, spec)]
+    return _request(starts, seed=0, window=(end, end), **_adapter_fields(reaching))
 
 
-def _reaches_further(sample: Sample, spec: SamplingSpec) -> bool:
-    """Whether one of its adapters is on more than the denoisers, and so perhaps on the VAE."""
-    return any(one.digest in (spec.encoders or "") for one in sample.policy.adapters)
+def _may_adapt_vae(sample: Sample, spec: SamplingSpec) -> bool:
+    """Return whether one of a sample's adapters is on more than the denoisers, and so perhaps on the VAE."""
+    return any(adapter.digest in (spec.encoders or "") for adapter in sample.policy.adapters)
 
 
-def _specs(samples: Sequence[Sample], verb: str) -> list[SamplingSpec]:
+def _specs(samples: Sequence[Sample], action: str) -> list[SamplingSpec]:
     if not samples:
-        raise ValueError(f"there are no samples to {verb}")
+        raise ValueError(f"there are no samples to {action}")
     return [sample.spec for sample in samples if sample.spec]
 
 
 def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> Start:
-    """With a copy of the latents, as a view would take the whole rollout along to another process."""
+    """Return a `Start` with a copy of the latents, as a view would take the entire rollout to another process."""
     copy = latents.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     conditioning = sample.conditioning or {}
     return Start(
@@ -98,10 +101,10 @@ def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> St
     )
 
 
-def _adapter(samples: Sequence[Sample]) -> dict[str, Any]:
-    """The fields with which they were asked for."""
+def _adapter_fields(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Return the fields of `Request` that ask for the adapters that these samples asked for."""
     for sample in samples:
-        scales = sample.unserved or {one.name: one.scale for one in sample.policy.adapters}
+        scales = sample.unserved or {adapter.name: adapter.scale for adapter in sample.policy.adapters}
         if len(scales) > 1:
             return {"adapter": scales}
         for name, scale in scales.items():  # a file of format 1 has no name or scale

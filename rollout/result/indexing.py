@@ -18,16 +18,21 @@ from rollout.request import Request
 from rollout.runtime import limits
 from rollout.sampling.spec import Conditioning, Sample
 
+_WAYS = "by number, slice, list or mask"
+
 
 class Ticket(NamedTuple):
-    """What one call of `generate` stamps on its samples."""
+    """The ids that one call of `generate` puts on its samples."""
 
     call: str  # tells its batches from another call's
     origin: str  # tells its groups from another request's
 
     @classmethod
     def issue(cls, request: Request, samples: Sequence[int]) -> "Ticket":
-        """The parts of a request know each other by what it asks for, as any process may have fetched them."""
+        """Return the ticket of a call for these samples of `request`.
+
+        The parts of a request share an origin that is a hash of it, as any process may have fetched them.
+        """
         call = uuid.uuid4().hex
         if len(set(samples)) == request.size:
             return cls(call, call)
@@ -38,9 +43,10 @@ class Ticket(NamedTuple):
 
 
 def relabelled(samples: Sequence[Sample]) -> list[Sample]:
-    """Each request keeps its labels, unless an earlier one has any of them: then it goes on from the highest.
+    """Return the samples with group labels that tell their requests apart.
 
-    A request takes up a label for each of its prompts, present or not, so ranks that hold other parts of it agree.
+    Each request keeps its labels, unless an earlier one has any of them: then it goes on from the highest. A request
+    takes up a label for each of its prompts, present or not, so ranks that hold other parts of it agree.
     """
     offsets: dict[str, int] = {}
     counts: dict[str, int] = {}
@@ -65,7 +71,7 @@ def relabelled(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def frozen(value: Any) -> Any:
-    """A hashable value that is equal, and has the same repr, wherever `value` has the same contents."""
+    """Return a hashable value that is equal, and has the same repr, wherever `value` has the same contents."""
     if isinstance(value, Mapping):
         return tuple((name, frozen(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
@@ -80,11 +86,8 @@ def frozen(value: Any) -> Any:
     return value
 
 
-_WAYS = "by number, slice, list or mask"
-
-
 def check_samples(samples: Any, size: int) -> Sequence[int]:
-    """The numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
+    """Return the numbers that a caller gave as `samples=`, for a request of `size`. A range is never spelt out."""
     if samples is None:
         return range(size)
     if isinstance(samples, Sequence) or getattr(samples, "ndim", 0) > 0:
@@ -105,7 +108,7 @@ def check_samples(samples: Any, size: int) -> Sequence[int]:
 
 
 def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
-    """The numbers that `index` picks from `size`, in time that depends on the index alone."""
+    """Return the numbers that `index` picks from `size`, in time that depends on the index alone."""
     if isinstance(index, bool | np.bool_):  # as from comparing a list, such as `versions`, with a number
         raise OutOfRange(f"{what} must be picked {_WAYS}, not by a lone {index}; a mask has one value for each")
     if index is Ellipsis or isinstance(index, slice):
@@ -118,13 +121,14 @@ def rows_of(index: Any, size: int, what: str = "samples") -> list[int]:
             raise OutOfRange(f"{wanted}: this mask has the shape {list(picks.shape)}")
         return picks.nonzero().flatten().tolist()
     rows = picks.flatten().tolist()
-    if outside := [row for row in rows if not -size <= row < size]:
+    outside = [row for row in rows if not -size <= row < size]
+    if outside:
         raise OutOfRange(f"{wanted}: {outside[0]} is out of bounds")
     return [row % size for row in rows]
 
 
 def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
-    """The same number of the window's columns for each of `rows` samples."""
+    """Return the columns of the window that `steps` picks for each of `rows` samples, as many for each."""
     if steps is None or isinstance(steps, slice):
         return [rows_of(steps or slice(None), width, "steps")] * rows
     _refuse_long_range(steps, width, "steps")
@@ -136,13 +140,14 @@ def columns_of(steps: Any, rows: int, width: int) -> list[list[int]]:
             f"steps must pick columns {_WAYS}, or be numbers of the shape [{rows}, K] to give each sample its own; "
             f"this is {given.dtype} of {list(given.shape)}"
         )
-    if outside := [column for column in given.flatten().tolist() if not -width <= column < width]:
+    outside = [column for column in given.flatten().tolist() if not -width <= column < width]
+    if outside:
         raise OutOfRange(f"steps has the column {outside[0]}, and the rollout's window has {width}")
-    return [[column % width for column in own] for own in given.tolist()]
+    return [[column % width for column in columns] for columns in given.tolist()]
 
 
 def _refuse_long_range(index: Any, size: int, what: str) -> None:
-    """Before it is spelt out."""
+    """Refuse a range that is out of bounds, before it is spelt out."""
     if isinstance(index, range) and index and not (-size <= index[0] < size and -size <= index[-1] < size):
         raise OutOfRange(f"{what} must pick from the rollout's {size}, {_WAYS}: {quoted(index)} is out of bounds")
 

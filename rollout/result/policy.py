@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-POLICY = "policy"
+POLICY = "policy"  # the default name of the adapter that is trained
+VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
 
 
 class Scales(Mapping[str, float]):
@@ -32,9 +33,6 @@ class Scales(Mapping[str, float]):
         return repr(self._scales)
 
 
-VLLM_OMNI = "vllm-omni"  # as a `Base.platform`
-
-
 class Applied(NamedTuple):
     """An adapter as it was applied. Files of format 1 recorded neither its name nor its scale."""
 
@@ -54,6 +52,8 @@ class Loaded(NamedTuple):
 
 
 class Weight(NamedTuple):
+    """The dtype and the hash of one base tensor."""
+
     dtype: str
     digest: str | None  # None for a buffer that the model works out for itself, and that no checkpoint holds
 
@@ -71,47 +71,55 @@ class Base:
 
 @dataclass(frozen=True)
 class Policy:
+    """All the weights that made a sample: the base, and the adapters on it."""
+
     base: Base | None
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
     weights_version: int | None = None  # of the last update of weights that are not LoRA
-    others: str | None = (
-        None  # other components' changed weights, and IP-Adapter or FreeU strengths; None if unrecorded
-    )
+    # Other components' changed weights, and IP-Adapter or FreeU strengths. It is None if they were not recorded.
+    others: str | None = None
     # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
     held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
     time: float = field(default=0.0, compare=False)  # when it sampled, in seconds since the epoch
 
     @property
     def stack(self) -> tuple[Applied, ...]:
-        return (*(Applied(one.name, None, one.digest, one.scale) for one in self.loaded), *self.adapters)
+        """Every adapter, in the order applied: the pipeline's own, and then those that were pushed."""
+        return (
+            *(Applied(adapter.name, None, adapter.digest, adapter.scale) for adapter in self.loaded),
+            *self.adapters,
+        )
 
     @property
     def versions(self) -> tuple[tuple[int | None, str], ...]:
-        """Each adapter's, with its digest."""
-        return tuple((one.version, one.digest) for one in self.adapters)
+        """The version and the digest of each pushed adapter."""
+        return tuple((adapter.version, adapter.digest) for adapter in self.adapters)
 
     @property
     def trained(self) -> Applied | None:
-        """The one that a trainer is taken to be changing: "policy", or else the last."""
-        named = [one for one in self.adapters if one.name == POLICY]
+        """The adapter that a trainer is taken to be changing: "policy", or else the last."""
+        named = [adapter for adapter in self.adapters if adapter.name == POLICY]
         return next(reversed(named or self.adapters), None)
 
     @property
     def version(self) -> int | None:
+        """The version of the last pushed adapter."""
         return self.adapters[-1].version if self.adapters else None
 
     @property
     def digest(self) -> str | None:
+        """The digest of the last pushed adapter."""
         return self.adapters[-1].digest if self.adapters else None
 
     @classmethod
     def unrecorded(cls, version: int | None, digest: str | None) -> "Policy":
+        """Return a policy of which only a version and a digest are known."""
         return cls(None, () if digest is None else (Applied(None, version, digest, None),))
 
 
 def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None:
-    """What was not recorded conflicts with nothing."""
+    """Refuse policies that one `Rollout` cannot hold together. What was not recorded conflicts with nothing."""
     recorded = {policy for policy in policies if policy.base}
     bases = {(policy.weights_version, policy.base) for policy in recorded if policy.base}
     if not _of_one_model(bases):
@@ -119,28 +127,32 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
         raise ValueError(f"a Rollout has one base model, but these have the base weights {digests}")
     others = {(policy.weights_version, policy.others) for policy in recorded if policy.others is not None}
     if len(dict(others)) < len(others):
-        found = sorted({one or "the weights that were loaded" for _, one in others})
+        found = sorted({changes or "the weights that were loaded" for _, changes in others})
         raise ValueError(
             "a Rollout has one set of encoders and one VAE for each weights version, and one strength of IP-Adapters "
             f"and FreeU, but these had {found}"
         )
     loaded = {policy.loaded for policy in recorded}
     if len(loaded) > 1:
-        had = sorted([one[:3] for one in stack] for stack in loaded)
+        had = sorted([adapter[:3] for adapter in stack] for stack in loaded)
         raise ValueError(f"a Rollout has one base model, but these pipelines had the adapters {had} loaded")
-    stacks = {tuple((one.name, one.scale) for one in policy.adapters) for policy in recorded}
+    stacks = {tuple((adapter.name, adapter.scale) for adapter in policy.adapters) for policy in recorded}
     if versions_may_differ:  # before the first version an engine serves the rest of the stack, or the base model
-        whole = [stack for stack in stacks if POLICY in dict(stack)]
-        stacks -= {(), *(tuple(entry for entry in stack if entry[0] != POLICY) for stack in whole)}
+        with_policy = [stack for stack in stacks if POLICY in dict(stack)]
+        stacks.discard(())
+        for stack in with_policy:
+            stacks.discard(tuple(entry for entry in stack if entry[0] != POLICY))
     if len(stacks) > 1:
         mixed = sorted(map(list, stacks))
         raise ValueError(f"a Rollout has one adapter name and lora_scale, or one stack, but these have {mixed}")
 
 
 def _of_one_model(bases: Collection[tuple[int | None, Base]]) -> bool:
-    """Whether each weights version has one base, and they differ in nothing but what was pushed."""
+    """Return whether each weights version has one base, and they differ in nothing but what was pushed."""
     if len(bases) < 2:
         return True
     pushed = {name for _, base in bases for name in base.pushed}
-    rests = {frozenset(item for item in base.weights.items() if item[0] not in pushed) for _, base in bases}
-    return len(rests) == 1 and len({version for version, _ in bases}) == len(bases)
+    unpushed = set()
+    for _, base in bases:
+        unpushed.add(frozenset((name, weight) for name, weight in base.weights.items() if name not in pushed))
+    return len(unpushed) == 1 and len({version for version, _ in bases}) == len(bases)

@@ -23,7 +23,7 @@ from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 @brief_errors
 class Rollout:
-    """N samples. Made by `generate`, by slicing, by `concat` or by `load`, each of which gives tensors of its own.
+    """N samples, with their media and trajectories. `generate`, slicing, `concat` and `load` each give new tensors.
 
     `version` and `digest` are those of the last pushed adapter that made them: None if there was none, and None where
     `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
@@ -36,13 +36,13 @@ class Rollout:
         self._samples = tuple(samples)
         self._tensors = tensors
         # The arguments count only where there is no sample to say.
-        found = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
-        self.version, self.digest = (None, None) if len(found) > 1 else found.pop()
+        labels = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
+        self.version, self.digest = (None, None) if len(labels) > 1 else labels.pop()
         self._mixed = len({sample.policy.versions for sample in self._samples}) > 1
 
     @property
     def media(self) -> Tensor:
-        """uint8, [N, H, W, C] or [N, T, H, W, C]."""
+        """The images or videos: uint8, [N, H, W, C] or [N, T, H, W, C]."""
         if "media" not in self._tensors:
             raise ValueError(
                 "this rollout was made with decode=False, so it has no media; "
@@ -52,7 +52,7 @@ class Rollout:
 
     @property
     def audio(self) -> Tensor | None:
-        """float32, [N, channels, samples]. None where the model makes no sound, and with `decode=False`."""
+        """The sound: float32, [N, channels, samples]. None where the model makes none, and with `decode=False`."""
         return self._tensors.get("audio")
 
     @property
@@ -62,27 +62,27 @@ class Rollout:
 
     @property
     def latents(self) -> Tensor:
-        """float32, [N, S + 1, ...]: exactly the values that were scored."""
+        """The latents before and after each kept step, exactly as they were scored: float32, [N, S + 1, ...]."""
         return self._trajectory("latents")
 
     @property
     def log_probs(self) -> Tensor:
-        """float32, [N, S]: the mean over a sample's elements, and 0 for a step that is not `stochastic`."""
+        """Each kept step's log-prob, as a mean over a sample's elements: float32, [N, S]. 0 if not `stochastic`."""
         return self._trajectory("log_probs")
 
     @property
     def final_latents(self) -> Tensor:
-        """float32, [N, ...]: what was decoded into `media`."""
+        """The latents that were decoded into `media`: float32, [N, ...]."""
         return self._trajectory("final_latents")
 
     @property
     def prompts(self) -> list[str | None]:
-        """One for each sample."""
+        """Each sample's prompt."""
         return [sample.prompt for sample in self._samples]
 
     @property
     def group(self) -> Tensor:
-        """[N]: each sample's prompt index, or the label that `concat` gave its group. Slicing never changes it."""
+        """Each sample's prompt index, or the label that `concat` gave its group: [N]. Slicing never changes it."""
         return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64, device="cpu")
 
     @property
@@ -97,7 +97,7 @@ class Rollout:
 
     @property
     def weights_version(self) -> int | None:
-        """That of the last `update_weights` before it. None until the first, and where several have been joined."""
+        """The version of the last `update_weights`. None until the first, and where several have been joined."""
         versions = {sample.policy.weights_version for sample in self._samples}
         return versions.pop() if len(versions) == 1 else None
 
@@ -113,7 +113,7 @@ class Rollout:
 
     @property
     def adapters(self) -> tuple[Applied, ...]:
-        """(name, version, digest, scale) of each adapter, as applied: first any that were loaded into the pipeline.
+        """The (name, version, digest, scale) of each adapter, as applied: first any loaded into the pipeline.
 
         A file of format 1 has no name or scale.
         """
@@ -155,7 +155,7 @@ class Rollout:
 
     @property
     def sigmas(self) -> Tensor:
-        """[N, S + 1]: the noise level of each of `latents`."""
+        """The noise level of each of `latents`: [N, S + 1]."""
         rows = [list(spec.schedule.sigmas[spec.window[0] : spec.window[1] + 1]) for spec in self._specs()]
         width = self.latents.shape[1]
         padded = [row + row[-1:] * (width - len(row)) for row in rows]
@@ -163,37 +163,37 @@ class Rollout:
 
     @property
     def stds(self) -> Tensor:
-        """[N, S]: each step's standard deviation."""
+        """Each step's standard deviation: [N, S]."""
         width = self.log_probs.shape[1]
         rows = [spec.stds() + [0.0] * (width - spec.length) for spec in self._specs()]
         return torch.tensor(rows, dtype=torch.float32, device="cpu").view(len(self), width)
 
     @property
     def stochastic(self) -> Tensor:
-        """[N, S]: which steps have a density."""
+        """A mask of the steps that have a density: [N, S]."""
         return self.stds > 0
 
     @property
     def finite(self) -> Tensor:
-        """[N], bool: which samples have no NaN or Inf in their latents, log-probs, pixels or sound."""
+        """A mask of the samples that have no NaN or Inf in their latents, log-probs, pixels or sound: [N]."""
         return finite_among(self, None)
 
     @property
     def exact(self) -> bool:
-        """False if the engine was compiled, fused or vLLM-Omni, so that `replay` agrees only to rounding."""
+        """Whether `replay` can be exact. It agrees only to rounding if the engine was compiled, fused or vLLM-Omni."""
         return all(sample.spec is not None and sample.spec.exact for sample in self._samples)
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: Any) -> Self:
-        """The samples picked by a number, a slice, a list of numbers or a mask, as a Rollout of their own."""
+        """Return the samples picked by a number, a slice, a list of numbers or a mask, as a Rollout of their own."""
         rows = rows_of(index, len(self))
         tensors = {name: tensor[rows] for name, tensor in self._tensors.items()}
         return type(self)([self._samples[row] for row in rows], tensors, self.version, self.digest)
 
     def batches(self) -> list[Self]:
-        """Cut into the batches that the engine ran. Each replays exactly on its own."""
+        """Cut the rollout into the batches that the engine ran. Each replays exactly on its own."""
         return [self[rows] for rows in batch_rows(self)]
 
     def branch(
@@ -205,10 +205,11 @@ class Rollout:
         window: tuple[int, int] | None = None,
         eta: float | Sequence[float] | None = None,
     ) -> Request:
-        """A request in which each sample's `latents[:, column]` starts a group, on the same schedule and conditioning.
+        """Return a request in which each sample's `latents[:, column]` starts a group of `group_size`.
 
-        `window` counts that schedule's steps, and by default is what is left of this one's. `eta` defaults to this
-        one's too, as do the sampler, the tail, and the adapters' names and scales.
+        It has the same schedule and conditioning, and `seed` is as in `Request`. `window` counts that schedule's steps,
+        and by default is what is left of this rollout's. `eta` defaults to this rollout's too, as do the sampler, the
+        tail, and the adapters' names and scales.
         """
         return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
 
@@ -222,12 +223,14 @@ class Rollout:
         rollouts = list(rollouts)
         if not rollouts:
             raise ValueError("there are no rollouts to concatenate")
-        if strangers := [type(one).__name__ for one in rollouts if not isinstance(one, Rollout)]:
-            raise TypeError(f"only Rollouts concatenate, and one of these is a {strangers[0]}")
+        for rollout in rollouts:
+            if not isinstance(rollout, Rollout):
+                raise TypeError(f"only Rollouts concatenate, and one of these is a {type(rollout).__name__}")
         samples = [sample for rollout in rollouts for sample in rollout._samples]
         versions = {sample.policy.versions for sample in samples}
         if len(versions) > 1 and not mixed:
-            found = (one if len(one) > 1 else one[0] if one else (None, None) for one in versions)
+            stacks = (stack or ((None, None),) for stack in versions)
+            found = (stack if len(stack) > 1 else stack[0] for stack in stacks)
             raise ValueError(
                 f"a Rollout has one version and digest, but these have {sorted(found, key=str)[:8]}; "
                 "pass mixed=True to join them"
@@ -242,24 +245,24 @@ class Rollout:
             raise ValueError("a rollout with a trajectory and one without do not concatenate")
         if len({"media" in rollout._tensors for rollout in rollouts}) > 1:
             raise ValueError("a rollout with media and one made with decode=False do not concatenate")
-        forms = list(dict.fromkeys(rollout._form() for rollout in rollouts))
-        if len(forms) == 1 and "media" not in rollouts[0]._tensors:  # a grid of tokens hides its shape
+        shapes = list(dict.fromkeys(rollout._sizes() for rollout in rollouts))
+        if len(shapes) == 1 and "media" not in rollouts[0]._tensors:  # a grid of tokens hides its shape
             sizes = (sample.spec.settings for sample in samples if sample.spec)
-            forms = list(dict.fromkeys(f"{size.get('height')} × {size.get('width')}" for size in sizes))
-        if len(forms) > 1:
-            raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(forms[:8])}")
+            shapes = list(dict.fromkeys(f"{size.get('height')} × {size.get('width')}" for size in sizes))
+        if len(shapes) > 1:
+            raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(shapes[:8])}")
         refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
         first = rollouts[0]
-        tensors = {name: _stack(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
+        tensors = {name: _joined(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
         return cls(relabelled(samples), tensors, first.version, first.digest)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. A file that is already there is replaced only once the new one is whole."""
+        """Write the rollout to `path` as one safetensors file. A file that is already there is replaced atomically."""
         storage.write(path, self._samples, self._tensors, self.version, self.digest)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote, in this release or any earlier one."""
+        """Read the rollout that `save` wrote to `path`, in this release or any earlier one."""
         return cls(*storage.read(path))
 
     def __repr__(self) -> str:
@@ -271,8 +274,8 @@ class Rollout:
         size = f"of {tuple(self.media.shape[1:])}" if "media" in self._tensors else "as latents"
         return f"Rollout({len(self)} samples {size}, {made_by})"
 
-    def _form(self) -> str:
-        """The sizes of a sample."""
+    def _sizes(self) -> str:
+        """Describe the sizes of a sample."""
         names = [name for name in ("media", "final_latents", "audio") if name in self._tensors]
         return ", ".join(f"{name} of {tuple(self._tensors[name].shape[1:])}" for name in names)
 
@@ -291,7 +294,7 @@ class Rollout:
 
 
 class _Conditionings(Sequence[Conditioning]):
-    """Groups, slices and the engine's cache share conditioning, so a sample's is copied when it is first picked."""
+    """Each sample's conditioning, copied when first picked, as groups, slices and the engine's cache share it."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
@@ -314,12 +317,12 @@ class _Conditionings(Sequence[Conditioning]):
 
 
 def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
-    """How each sample was made, for the rest of the package."""
+    """Return how each sample was made, for the rest of the package."""
     return rollout._samples
 
 
 def finite_among(rollout: Rollout, rows: list[int] | None) -> Tensor:
-    """`rollout.finite[rows]`, reading no other row. None is all of them."""
+    """Return `rollout.finite[rows]`, reading no other row. None means all of them."""
     samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
     finite = torch.tensor([sample.finite_pixels for sample in samples], dtype=torch.bool, device="cpu")
     for name, tensor in rollout._tensors.items():
@@ -329,29 +332,31 @@ def finite_among(rollout: Rollout, rows: list[int] | None) -> Tensor:
 
 
 def decoding(rollout: Rollout, latents: Tensor) -> Request:
-    """The request whose media are `latents`, decoded as the rollout's own would be."""
+    """Return the request whose media are `latents`, decoded as the rollout's own would be."""
     if not isinstance(rollout, Rollout):
         raise TypeError(f"expected a rollout.Rollout and then latents, but the first is a {type(rollout).__name__}")
     return branching.decoding(rollout._samples, rollout.final_latents.shape, latents)
 
 
 def batch_rows(rollout: Rollout, rows: Sequence[int] | None = None) -> list[list[int]]:
-    """Positions within `rows` for each batch, in the engine's order. A sample that is here twice starts another."""
+    """Return the positions within `rows` of each batch, in the engine's order. A repeated sample starts another."""
     samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
-    found: dict[object, list[int]] = defaultdict(list)
+    batches: dict[object, list[int]] = defaultdict(list)
     seen: Counter[object] = Counter()
-    for at, sample in enumerate(samples):
+    for place, sample in enumerate(samples):
         identity = sample.call, sample.batch, sample.position
         seen[identity] += 1
-        found[sample.call, sample.batch, seen[identity]].append(at)
-    return [sorted(batch, key=lambda at: samples[at].position) for batch in found.values()]
+        batches[sample.call, sample.batch, seen[identity]].append(place)
+    return [sorted(batch, key=lambda place: samples[place].position) for batch in batches.values()]
 
 
-def _stack(name: str, tensors: list[Tensor]) -> Tensor:
+def _joined(name: str, tensors: list[Tensor]) -> Tensor:
+    """Concatenate the rollouts' tensors of one name, padding shorter windows with unscored steps."""
     if name in ("latents", "log_probs"):
         width = max(tensor.shape[1] for tensor in tensors)
-        for at, tensor in enumerate(tensors):
-            if missing := width - tensor.shape[1]:
+        for index, tensor in enumerate(tensors):
+            missing = width - tensor.shape[1]
+            if missing:
                 filler = tensor[:, -1:] if name == "latents" else tensor.new_zeros(len(tensor), 1)
-                tensors[at] = torch.cat([tensor, *[filler] * missing], dim=1)
+                tensors[index] = torch.cat([tensor, *[filler] * missing], dim=1)
     return torch.cat(tensors)

@@ -27,57 +27,8 @@ from weightsync.base import dtype_name
 FORMAT = 4
 Row = dict[str, Any]
 
-
-def upgraded(description: Row) -> Row:
-    """A description of any earlier format, as one of today's."""
-    for number in range(description["format"], FORMAT):
-        description = _UPGRADES[number](description)
-    return description
-
-
-def _from_first(description: Row) -> Row:
-    """Format 1 had no policies, switches or batch sizes, and numbered groups by the order of the samples."""
-    counts: dict[str, int] = {}
-    sizes: dict[tuple[str, int], int] = {}
-    for row in description["samples"]:
-        request, batch = row["request"], (row["request"], row["batch"])
-        counts[request] = max(counts.get(request, 0), row["group"] + 1)
-        sizes[batch] = max(sizes.get(batch, 0), row["position"] + 1)
-    offsets = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
-    for row in description["samples"]:
-        request = row.pop("request")
-        label, size = offsets[request] + row["group"], sizes[request, row["batch"]]
-        row |= {"call": request, "origin": request, "groups": counts[request], "label": label}
-        row |= {"batch_size": size, "policy": 0}
-    for row in description["recipes"]:
-        row |= {"batch_invariant": False, "wide_outputs": None}
-        row["precision"]["switches"] = {}
-    adapter = {"name": None, "version": description["version"], "digest": description["digest"], "scale": None}
-    return description | {"policies": [{"base": None, "adapters": [adapter] if adapter["digest"] else []}]}
-
-
-def _from_second(description: Row) -> Row:
-    for row in description["samples"]:
-        row |= {"own_seed": False, "audio_rate": None}
-    for row in description["recipes"]:
-        row["tail"] = []
-    return description | {
-        "tensors": ["media", "latents", "log_probs", "final_latents"] if description["recipes"] else ["media"]
-    }
-
-
-def _from_third(description: Row) -> Row:
-    """Format 3 repeated the base in each policy, and the schedule in each recipe."""
-    bases = [row["base"] for row in description["policies"] if row["base"]]
-    for number, row in enumerate(row for row in description["policies"] if row["base"]):
-        row["base"] = number
-    schedules = [row["schedule"] for row in description["recipes"]]
-    for number, row in enumerate(description["recipes"]):
-        row["schedule"] = number
-    return description | {"bases": bases, "schedules": schedules}
-
-
-_UPGRADES = {1: _from_first, 2: _from_second, 3: _from_third}
+_ENTRY = "lorasync.rollout"  # the key in the header's metadata
+_DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError)
 
 
 class _Table:
@@ -88,18 +39,100 @@ class _Table:
         self._numbers: dict[Hashable, int] = {}
 
     def add(self, row: Row) -> int:
+        """Return the number of `row`, adding it if it is new."""
         return self.number(json.dumps(row), lambda: row)
 
     def number(self, key: Hashable, encode: Callable[[], Row]) -> int:
-        """For rows that are too long to encode again for each request."""
+        """Return the number of the row known by `key`, encoding it only if it is new, as some rows are long."""
         if key not in self._numbers:
             self._numbers[key] = len(self.rows)
             self.rows.append(encode())
         return self._numbers[key]
 
 
-def encode_samples(samples: Sequence[Sample], conditionings: Mapping[int, int]) -> Row:
-    """The lists that describe them. `conditionings` has each conditioning's number, by its `id`."""
+def write(
+    path: str | os.PathLike[str],
+    samples: Sequence[Sample],
+    tensors: dict[str, Tensor],
+    version: int | None,
+    digest: str | None,
+) -> None:
+    """Write a rollout's samples, tensors and labels to `path`, atomically."""
+    conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
+    numbers = {identity: number for number, identity in enumerate(conditionings)}
+    flat, layout = _flattened(conditionings.values())
+    description = {"version": version, "digest": digest, "tensors": sorted(tensors)}
+    text = json.dumps(description | layout | _encode_samples(samples, numbers))
+    stored = {name: tensor.contiguous() for name, tensor in tensors.items()} | flat
+    stored["description"] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+    # Unflushed, a machine that goes down can leave an empty file in the place of the one that was there.
+    write_whole(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None]:
+    """Return the samples, tensors, version and digest in a rollout file of any format."""
+    what = "rollout file"
+    try:
+        with opened(path) as file:
+            description = json.loads((file.metadata() or {})[_ENTRY])
+            if description["format"] not in range(1, FORMAT + 1):
+                raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")
+            what += f" of format version {description['format']}"
+            names = file.keys()
+            mapped = {name: file.get_tensor(name) for name in names}
+        if description["format"] < 4:
+            conditionings = _named_conditionings(mapped)
+        else:
+            description |= json.loads(mapped["description"].numpy().tobytes())
+            conditionings = _unflattened(mapped, description)
+        description = _upgraded(description)
+        samples = _decode_samples(description, conditionings)
+        for name in description["tensors"]:
+            if len(mapped[name]) != len(samples):
+                raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
+        tensors = {name: mapped[name].clone() for name in description["tensors"]}
+        return samples, tensors, description["version"], description["digest"]
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is not a whole {what}: {error!r}") from None
+
+
+def _flattened(conditionings: Iterable[Conditioning]) -> tuple[dict[str, Tensor], Row]:
+    """Return the conditioning as flat tensors, and the lists that describe them. A shared tensor is stored once."""
+    places: dict[int, tuple[str, int]] = {}
+    pieces: dict[str, list[Tensor]] = defaultdict(list)
+    rows = []
+    for conditioning in conditionings:
+        for tensor in conditioning.values():
+            if id(tensor) not in places:
+                dtype = dtype_name(tensor.dtype)
+                places[id(tensor)] = dtype, len(pieces[dtype])
+                pieces[dtype].append(tensor)
+        rows.append({name: places[id(tensor)] for name, tensor in conditioning.items()})
+    flat, shapes = {}, {}
+    for dtype, tensors in pieces.items():
+        flat[f"conditioning.{dtype}"] = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        shapes[dtype] = [tensor.shape for tensor in tensors]
+    return flat, {"shapes": shapes, "conditionings": rows}
+
+
+def _unflattened(mapped: dict[str, Tensor], description: Row) -> dict[int, Conditioning]:
+    """Return the conditionings that `_flattened` stored, by number."""
+    pieces = {}
+    for dtype, shapes in description["shapes"].items():
+        try:
+            cut = mapped[f"conditioning.{dtype}"].split([math.prod(shape) for shape in shapes])
+            views = [piece.view(shape) for piece, shape in zip(cut, shapes, strict=True)]
+        except RuntimeError:
+            raise LookupError(f"conditioning.{dtype} does not have the shapes that are listed") from None
+        pieces[dtype] = [view.clone() for view in views]
+    conditionings = {}
+    for number, row in enumerate(description["conditionings"]):
+        conditionings[number] = {name: pieces[dtype][place] for name, (dtype, place) in row.items()}
+    return conditionings
+
+
+def _encode_samples(samples: Sequence[Sample], conditionings: Mapping[int, int]) -> Row:
+    """Return the lists that describe the samples. `conditionings` has each conditioning's number, by its `id`."""
     bases, policies, schedules, recipes = _Table(), _Table(), _Table(), _Table()
     numbers: dict[int, int] = {}  # by `id`, as a batch's samples share their policy and their spec
     rows = []
@@ -116,8 +149,8 @@ def encode_samples(samples: Sequence[Sample], conditionings: Mapping[int, int]) 
     return {name: table.rows for name, table in tables.items()} | {"samples": rows}
 
 
-def decode_samples(description: Row, conditionings: Mapping[int, Conditioning]) -> list[Sample]:
-    """From a description of today's format."""
+def _decode_samples(description: Row, conditionings: Mapping[int, Conditioning]) -> list[Sample]:
+    """Return the samples in a description of the current format."""
     bases = dict(enumerate(map(_decode_base, description["bases"])))
     schedules = dict(enumerate(map(_decode_schedule, description["schedules"])))
     policies = dict(enumerate(_decode_policy(row, bases) for row in description["policies"]))
@@ -265,7 +298,7 @@ def _decode_schedule(row: Row) -> Schedule:
 
 
 def encode_spec(spec: SamplingSpec) -> Row:
-    """A recipe with its schedule in it, which can go to another process alone."""
+    """Return a spec as a row with its schedule in it, which can go to another process alone. Files call it a recipe."""
     precision = spec.precision
     return {
         "family": spec.family,
@@ -293,7 +326,7 @@ def encode_spec(spec: SamplingSpec) -> Row:
 
 
 def decode_spec(row: Row) -> SamplingSpec:
-    """From what `encode_spec` gave."""
+    """Return the spec that `encode_spec` encoded."""
     return _decode_recipe(row, _decode_schedule(row["schedule"]))
 
 
@@ -325,91 +358,64 @@ def _decode_recipe(row: Row, schedule: Schedule) -> SamplingSpec:
     )
 
 
-_ENTRY = "lorasync.rollout"
-_DAMAGE = (SafetensorError, LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError)
-
-
-def write(
-    path: str | os.PathLike[str],
-    samples: Sequence[Sample],
-    tensors: dict[str, Tensor],
-    version: int | None,
-    digest: str | None,
-) -> None:
-    conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
-    numbers = {identity: number for number, identity in enumerate(conditionings)}
-    flat, layout = _flattened(conditionings.values())
-    description = {"version": version, "digest": digest, "tensors": sorted(tensors)}
-    text = json.dumps(description | layout | encode_samples(samples, numbers))
-    stored = {name: tensor.contiguous() for name, tensor in tensors.items()} | flat
-    stored["description"] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
-    # Unflushed, a machine that goes down can leave an empty file in the place of the one that was there.
-    write_whole(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
-
-
-def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None]:
-    what = "rollout file"
-    try:
-        with opened(path) as file:
-            description = json.loads((file.metadata() or {})[_ENTRY])
-            if description["format"] not in range(1, FORMAT + 1):
-                raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")
-            what += f" of format version {description['format']}"
-            names = file.keys()
-            mapped = {name: file.get_tensor(name) for name in names}
-        if description["format"] < 4:
-            conditionings = _named_conditionings(mapped)
-        else:
-            description |= json.loads(mapped["description"].numpy().tobytes())
-            conditionings = _unflattened(mapped, description)
-        description = upgraded(description)
-        samples = decode_samples(description, conditionings)
-        for name in description["tensors"]:
-            if len(mapped[name]) != len(samples):
-                raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
-        tensors = {name: mapped[name].clone() for name in description["tensors"]}
-        return samples, tensors, description["version"], description["digest"]
-    except _DAMAGE as error:
-        raise ValueError(f"{path} is not a whole {what}: {error!r}") from None
-
-
-def _flattened(conditionings: Iterable[Conditioning]) -> tuple[dict[str, Tensor], Row]:
-    """The flat tensors, and the lists that describe them. A tensor that groups share is stored once."""
-    places: dict[int, tuple[str, int]] = {}
-    pieces: dict[str, list[Tensor]] = defaultdict(list)
-    rows = []
-    for conditioning in conditionings:
-        for tensor in conditioning.values():
-            if id(tensor) not in places:
-                dtype = dtype_name(tensor.dtype)
-                places[id(tensor)] = dtype, len(pieces[dtype])
-                pieces[dtype].append(tensor)
-        rows.append({name: places[id(tensor)] for name, tensor in conditioning.items()})
-    flat = {f"conditioning.{dtype}": torch.cat([one.reshape(-1) for one in own]) for dtype, own in pieces.items()}
-    shapes = {dtype: [one.shape for one in own] for dtype, own in pieces.items()}
-    return flat, {"shapes": shapes, "conditionings": rows}
-
-
-def _unflattened(mapped: dict[str, Tensor], description: Row) -> dict[int, Conditioning]:
-    pieces = {}
-    for dtype, shapes in description["shapes"].items():
-        try:
-            cut = mapped[f"conditioning.{dtype}"].split([math.prod(shape) for shape in shapes])
-            views = [one.view(shape) for one, shape in zip(cut, shapes, strict=True)]
-        except RuntimeError:
-            raise LookupError(f"conditioning.{dtype} does not have the shapes that are listed") from None
-        pieces[dtype] = [view.clone() for view in views]
-    conditionings = {}
-    for number, row in enumerate(description["conditionings"]):
-        conditionings[number] = {name: pieces[dtype][place] for name, (dtype, place) in row.items()}
-    return conditionings
-
-
 def _named_conditionings(mapped: dict[str, Tensor]) -> dict[int, Conditioning]:
-    """Before format 4, each tensor was stored under a name of its own."""
+    """Return the conditionings of a file before format 4, in which each tensor had a name of its own."""
     conditionings: dict[int, Conditioning] = {}
     for name, tensor in mapped.items():
         if name.startswith("conditioning."):
             _, number, field = name.split(".", 2)
             conditionings.setdefault(int(number), {})[field] = tensor.clone()
     return conditionings
+
+
+def _upgraded(description: Row) -> Row:
+    """Return a description of any earlier format as one of the current format."""
+    for number in range(description["format"], FORMAT):
+        description = _UPGRADES[number](description)
+    return description
+
+
+def _from_format_1(description: Row) -> Row:
+    """Upgrade format 1, which had no policies, switches or batch sizes, and numbered groups in the samples' order."""
+    counts: dict[str, int] = {}
+    sizes: dict[tuple[str, int], int] = {}
+    for row in description["samples"]:
+        request, batch = row["request"], (row["request"], row["batch"])
+        counts[request] = max(counts.get(request, 0), row["group"] + 1)
+        sizes[batch] = max(sizes.get(batch, 0), row["position"] + 1)
+    offsets = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
+    for row in description["samples"]:
+        request = row.pop("request")
+        label, size = offsets[request] + row["group"], sizes[request, row["batch"]]
+        row |= {"call": request, "origin": request, "groups": counts[request], "label": label}
+        row |= {"batch_size": size, "policy": 0}
+    for row in description["recipes"]:
+        row |= {"batch_invariant": False, "wide_outputs": None}
+        row["precision"]["switches"] = {}
+    adapter = {"name": None, "version": description["version"], "digest": description["digest"], "scale": None}
+    return description | {"policies": [{"base": None, "adapters": [adapter] if adapter["digest"] else []}]}
+
+
+def _from_format_2(description: Row) -> Row:
+    """Upgrade format 2, which had no per-prompt seeds, sound, tails or list of tensors."""
+    for row in description["samples"]:
+        row |= {"own_seed": False, "audio_rate": None}
+    for row in description["recipes"]:
+        row["tail"] = []
+    return description | {
+        "tensors": ["media", "latents", "log_probs", "final_latents"] if description["recipes"] else ["media"]
+    }
+
+
+def _from_format_3(description: Row) -> Row:
+    """Upgrade format 3, which repeated the base in each policy, and the schedule in each recipe."""
+    bases = [row["base"] for row in description["policies"] if row["base"]]
+    for number, row in enumerate(row for row in description["policies"] if row["base"]):
+        row["base"] = number
+    schedules = [row["schedule"] for row in description["recipes"]]
+    for number, row in enumerate(description["recipes"]):
+        row["schedule"] = number
+    return description | {"bases": bases, "schedules": schedules}
+
+
+_UPGRADES = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
