@@ -95,7 +95,7 @@ def images_during(root, work):
     images = []
 
     def photograph(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("checkpoints.py", "checkpoint_dir.py", "pairings.py")):
+        if "weightsync/checkpoints/" not in frame.f_code.co_filename:
             return None
         if frame.f_code.co_name in ("publish", "write", "set_aside", "tidy") and (now := contents(root)) not in images:
             images.append(now)

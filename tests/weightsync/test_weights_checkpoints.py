@@ -185,7 +185,7 @@ def test_a_kill_before_any_line_of_a_write_leaves_the_old_or_the_new(version, tm
     tensors, images = values(9, ["large", "b"]), []
 
     def photograph(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("checkpoints.py", "files.py")):
+        if "weightsync/checkpoints/" not in frame.f_code.co_filename:
             return None
         if (image := contents(tmp_path / "live")) not in images:
             images.append(image)

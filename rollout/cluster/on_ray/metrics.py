@@ -23,7 +23,7 @@ class Metrics:
             return metric.set_default_tags({"group": group})
 
         self._phases = make(
-            Histogram, "phase_seconds", "Time in each verb, after its wait.", "phase", boundaries=_SECONDS
+            Histogram, "phase_seconds", "Time in each method, after its wait.", "phase", boundaries=_SECONDS
         )
         self._update_bytes = make(Counter, "update_bytes", "Bytes of accepted updates.", "adapter")
         self._version = make(Gauge, "adapter_version", "The version being served.", "adapter")

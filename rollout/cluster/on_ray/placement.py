@@ -103,7 +103,8 @@ class Placement:
         """
         bundles = range(count) if bundles is None else bundles
         bundle_count = count if placement_group is None else placement_group.bundle_count
-        if len(bundles) != count or not all(0 <= bundle < bundle_count for bundle in bundles):
+        overfull = placement_group is None and len(set(bundles)) < count  # our own bundles fit one replica each
+        if len(bundles) != count or overfull or not all(0 <= bundle < bundle_count for bundle in bundles):
             raise ValueError(
                 f"{count} replicas need one each of the group's {bundle_count} bundles, not {list(bundles)}"
             )
