@@ -50,7 +50,7 @@ class Adapter:
         name = "default" if adapter_name is None else adapter_name
         layers = snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None)
         adapter = cls._from_layers(layers, "peft")
-        marks.leave(model, adapter.digest, name, component, dtype)
+        marks.record_snapshot(model, adapter.digest, name, component, dtype)
         return adapter
 
     @classmethod

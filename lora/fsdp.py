@@ -91,7 +91,7 @@ def compute_device(model: nn.Module) -> torch.device | None:
     return devices[0] if devices else None
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def gather_full(tensor: Any) -> torch.Tensor:
     """Gather an FSDP2 shard on its mesh's device, as NCCL cannot gather one that is offloaded to the host."""
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 

@@ -18,7 +18,7 @@ from lora.hooks.hook_set import HookSet
 from lora.hooks.tree_changes import TreeWatcher
 from lora.names import components_of, joined
 from lora.packing import Packing
-from lora.placement import concrete, execution_device
+from lora.placement import execution_device, resolve_device
 from lora.validation import check_flags, check_int
 
 
@@ -49,7 +49,7 @@ class Manager:
         self._capacity = max_cached_adapters
         self._packing = tuple(packing)
         self._target_modules = target_modules
-        self._given_device = None if device is None else concrete(device)
+        self._given_device = None if device is None else resolve_device(device)
         self._devices: dict[str, torch.device] = {}
         self._find_devices()
         self._adapters: OrderedDict[str, LoadedAdapter] = OrderedDict()  # least recently used first

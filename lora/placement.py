@@ -11,7 +11,7 @@ from lora.names import modules_in
 from lora.quantised import dequantised
 
 
-def concrete(device: torch.device | str | int) -> torch.device:
+def resolve_device(device: torch.device | str | int) -> torch.device:
     """Return `device` as its tensors will report it, with its index.
 
     This makes no context, for which a card may be too full.
@@ -24,7 +24,7 @@ def concrete(device: torch.device | str | int) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def is_full(error: RuntimeError) -> bool:
+def is_out_of_memory(error: RuntimeError) -> bool:
     """Return whether a device ran out of memory. With no room even for a context, CUDA raises no `OutOfMemoryError`."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
@@ -43,10 +43,10 @@ def execution_device(model: nn.Module, modules: Sequence[nn.Module] = ()) -> tor
             if device is None:
                 device = getattr(getattr(hook, "config", None), "onload_device", None)
             if device is not None:
-                return concrete(device)
+                return resolve_device(device)
     device = fsdp.compute_device(model)
     if device and device.type != "cpu":
-        return concrete(device)
+        return resolve_device(device)
     tables: list[Any] = [module._parameters for module in modules] + [module._buffers for module in modules]
     tensors = (tensor for table in tables if table for tensor in table.values() if tensor is not None)
     return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), None)

@@ -14,7 +14,7 @@ from rollout.result.policy import POLICY, Scales
 from rollout.runtime import limits
 from rollout.sampling import noise
 from rollout.sampling.samplers import sampler_named
-from rollout.sampling.spec import Start
+from rollout.sampling.spec import BranchPoint
 
 # An input of None is as if it were left out, but for those where the stock pipelines read None as they do these.
 _NONE_MEANS: dict[str, Any] = {
@@ -61,7 +61,8 @@ class Request:
     inputs: Mapping[str, Any] | None = field(default=None, repr=False)
     decode: bool = True
     tail_steps: int | None = None
-    starts: tuple[Start, ...] = field(default=(), repr=False)  # internal: one for each group, from `Rollout.branch`
+    # Internal: one for each group, from `Rollout.branch`.
+    starts: tuple[BranchPoint, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -142,7 +143,7 @@ class Request:
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what is pickled, with tensors that are compact, detached and on the host."""
-        return vars(self) | {"inputs": for_travel(self.inputs or {})}
+        return vars(self) | {"inputs": picklable_inputs(self.inputs or {})}
 
     @property
     def scales(self) -> Scales:
@@ -188,7 +189,7 @@ def check_scales(adapter: Any, factor: float = 1.0) -> Scales:
     return Scales(entries)
 
 
-def for_travel(inputs: Mapping[str, Any]) -> dict[str, Any]:
+def picklable_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Return inputs that are fit to pickle: each tensor is detached, on the host and alone in its storage.
 
     A pickled tensor names its device, which the receiver may not have, and takes along all the storage that it views.

@@ -347,7 +347,7 @@ def runs(regions: Sequence[Region]) -> Iterator[list[Region]]:
 
 def fill_all(chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None], may_share: bool) -> None:
     """Call `fill(chunk, share)` on each. If another process takes the room meanwhile, what was taken is given back."""
-    share = may_share and bool(chunks) and fit(chunks)
+    share = may_share and bool(chunks) and fits_in_shared_memory(chunks)
     for number, chunk in enumerate(chunks):
         fill(chunk, share)
         if share and chunk.private:
@@ -357,7 +357,7 @@ def fill_all(chunks: Sequence[Chunk], fill: Callable[[Chunk, bool], None], may_s
                 earlier.unshare()
 
 
-def fit(chunks: Sequence[Chunk]) -> bool:
+def fits_in_shared_memory(chunks: Sequence[Chunk]) -> bool:
     """Tell whether shared memory has room for the chunks that are not there yet, and log a warning if not."""
     spare = max(room_in(SHARED_MEMORY).spare, 0)
     needed = sum(chunk.nbytes for chunk in chunks)

@@ -52,7 +52,7 @@ class Sleeper:
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0
         roots = tensors.components_of(model)
-        home = None if device is None else transfer.indexed(device)
+        home = None if device is None else transfer.with_device_index(device)
         self._home, self._keep_trainable = home, keep_trainable
         if keep_trainable:
             self._check_trainer(offload)
@@ -239,7 +239,7 @@ class Sleeper:
         PEFT puts an adapter that is added during sleep where the base weights then are.
         """
         if home := self._home or next(iter(self._weights.devices), None):
-            tensors.bring(self._trainable(), home)
+            tensors.move_to_device(self._trainable(), home)
 
 
 @contextlib.contextmanager

@@ -130,7 +130,7 @@ def trainable_in(roots: Mapping[str, nn.Module]) -> list[nn.Parameter]:
     return trainable
 
 
-def bring(parameters: list[nn.Parameter], device: torch.device) -> None:
+def move_to_device(parameters: list[nn.Parameter], device: torch.device) -> None:
     """Move the parameters that are on the host to the device, with their gradients. They stay the same objects."""
     for parameter in parameters:
         if parameter.is_cpu and device.type != "cpu":

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 
-def indexed(device: torch.device | str) -> torch.device:
+def with_device_index(device: torch.device | str) -> torch.device:
     """Return `device` as its tensors will report it. The accelerator is not touched, as that could make a context."""
     device = torch.device(device)
     accelerator = torch.accelerator.current_accelerator(check_available=True)

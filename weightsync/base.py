@@ -51,7 +51,7 @@ class BaseTensor(NamedTuple):
             return None
         tensor = self.stored.detach()
         if hasattr(tensor, "full_tensor"):
-            tensor = fsdp.whole(tensor)
+            tensor = fsdp.gather_full(tensor)
         return digest_of(tensor.to(self.dtype))
 
 
@@ -78,7 +78,7 @@ def base_name(path: str) -> str:
     return joined(*(part for part in parts if part not in _PEFT_WRAPPERS))
 
 
-def is_loras(module_name: str) -> bool:
+def is_lora_name(module_name: str) -> bool:
     """Tell whether the name is that of a LoRA's module or tensor."""
     return any(part.startswith("lora_") for part in module_name.split("."))
 
@@ -99,7 +99,7 @@ def base_tensors(components: Mapping[str, nn.Module], *, aliases: bool = False) 
             if path.rpartition(".")[0] in idle:
                 idle.add(path)
             name = base_name(path)
-            if not (is_loras(name) or path in idle):
+            if not (is_lora_name(name) or path in idle):
                 yield from _own_tensors(f"{component}.{name}" if name else component, module, sharded.get(module, {}))
 
 

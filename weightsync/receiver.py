@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lora import Adapter, Manager
 from lora.manager import plan_for
-from lora.placement import is_full
+from lora.placement import is_out_of_memory
 from weightsync.update import Update, unpack
 from weightsync.versions import Receipt
 
@@ -90,7 +90,7 @@ class Receiver:
         try:
             self._manager.add(key, staged.adapter, on_host=on_host)
         except RuntimeError as error:
-            if not is_full(error):
+            if not is_out_of_memory(error):
                 raise
             name, version = staged.receipt.name, staged.receipt.version
             logger.warning("the device is full, so version %s of %r waits on the host", version, name)

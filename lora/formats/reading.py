@@ -21,7 +21,7 @@ from lora.formats.config import Configs, Statement
 from lora.formats.header import alphas_in
 from lora.formats.keys import parse_key
 from lora.formats.state_dict import Layers
-from lora.formats.tensor_files import opened
+from lora.formats.tensor_files import open_safetensors
 from lora.formats.writing import (
     COMPONENT_ENTRY,
     CONFIG,
@@ -180,7 +180,7 @@ def _opened(path: Path) -> Iterator[Any]:
     _refuse_pickle(str(path))
     check_limits(str(path), 0, _size_of(path))
     try:
-        with opened(path) as file:
+        with open_safetensors(path) as file:
             yield file
     except SafetensorError as error:
         raise AdapterError(f"{path} is truncated, corrupt or not a safetensors file: {error}") from None

@@ -109,7 +109,7 @@ def plain_tensor(name: str, tensor: Any) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise AdapterError(f"{name} is a {type(tensor).__name__}, not a tensor")
     if type(tensor) is not torch.nn.Parameter and hasattr(tensor, "full_tensor"):  # a shard under FSDP2
-        tensor = fsdp.whole(tensor)
+        tensor = fsdp.gather_full(tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise AdapterError(f"{name} is a sparse or nested tensor; LoRA factors must be dense")
     if tensor.dtype in DTYPE_NAMES:

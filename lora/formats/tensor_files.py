@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 
-def opened(path: str | os.PathLike[str]) -> Any:
+def open_safetensors(path: str | os.PathLike[str]) -> Any:
     """Return a `safe_open` context. Called alone, that reports every file that it cannot open as missing."""
     open(path, "rb").close()
     return safe_open(path, framework="pt")
 
 
-def write_whole(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str], flush: bool = False) -> None:
+def write_atomically(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str], flush: bool = False) -> None:
     """Write a safetensors file atomically, with the umask's permissions. safetensors alone lets only the owner read."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")

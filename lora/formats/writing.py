@@ -15,7 +15,7 @@ import torch
 from lora.buffer.layout import SUFFIXES, Layer, Layout
 from lora.errors import AdapterError, listing
 from lora.formats.state_dict import Layers, assign_component, is_never_own
-from lora.formats.tensor_files import write_whole
+from lora.formats.tensor_files import write_atomically
 
 FORMAT = 2  # the newest; a file has the oldest that can hold it
 CONFIG = "adapter_config.json"
@@ -95,7 +95,7 @@ def _format_header(components: dict[str, Layers]) -> dict[str, str]:
 
 
 def _write(path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str]) -> None:
-    write_whole(path, tensors, {"format": "pt", **header})
+    write_atomically(path, tensors, {"format": "pt", **header})
 
 
 def _layers_in(layout: Layout, flat: torch.Tensor) -> Layers:

@@ -207,7 +207,7 @@ def settings_of(layer: Any) -> list[object]:
     return settings
 
 
-def adapters_modules(model: nn.Module) -> set[nn.Module]:
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """Return the modules that hold adapters' own tensors."""
     modules: set[nn.Module] = set()
     for _, _, layer in sites_in({"": model}):

@@ -71,7 +71,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadAdapter:
     """An adapter that this process read from a state dict or a file, which may have been a trainer's."""
 
     digest: str
@@ -91,7 +91,7 @@ class Reading:
 
 # By a model's first LoRA layer, which is the same object through any wrapper.
 _marks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Mark]]" = weakref.WeakKeyDictionary()
-_readings: deque[Reading] = deque(maxlen=_KEPT)
+_readings: deque[ReadAdapter] = deque(maxlen=_KEPT)
 
 
 def note_reading(digest: str, layout: Layout, buffer: Tensor) -> None:
@@ -104,15 +104,17 @@ def note_reading(digest: str, layout: Layout, buffer: Tensor) -> None:
             if extent.layer == number:
                 values = buffer[extent.start : extent.start + extent.nbytes].view(DTYPES[extent.part.dtype])
                 probe[extent.part.role] = values[:_PROBE].clone()
-        _readings.append(Reading(digest, layers, probe))
+        _readings.append(ReadAdapter(digest, layers, probe))
 
 
-def reading_of(digest: str) -> Reading | None:
+def reading_of(digest: str) -> ReadAdapter | None:
     """Return what `note_reading` has kept of that adapter, if it is among the last few."""
     return next((reading for reading in tuple(_readings) if reading.digest == digest), None)
 
 
-def leave(model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None) -> None:
+def record_snapshot(
+    model: Any, digest: str, adapter_name: str, component: str | None, dtype: torch.dtype | None
+) -> None:
     """Mark each component that a snapshot with these arguments has just read."""
     roots = chosen_components(model, component)
     roots = {name: root for name, root in roots.items() if next(lora_layers(root, adapter_name), None)}

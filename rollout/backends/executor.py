@@ -124,7 +124,7 @@ def check_identity(found: Mapping[str, str], pinned: Mapping[str, str]) -> None:
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, or keep the message if `collecting` is active."""
+    """Warn at the user's own line, or keep the message if `collect_warnings` is active."""
     collected = _collected.get(None)
     if collected is not None:
         collected.append(message)
@@ -133,7 +133,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[str]]:
+def collect_warnings() -> Iterator[list[str]]:
     """Collect what `warn` is given, to be passed on. An error takes the messages as notes, as they may explain it."""
     collected: list[str] = []
     token = _collected.set(collected)

@@ -122,7 +122,7 @@ def rollout_of(
     return Rollout(samples, tensors, policy.version, policy.digest)
 
 
-def quantised(pixels: torch.Tensor) -> torch.Tensor:
+def to_uint8(pixels: torch.Tensor) -> torch.Tensor:
     """Convert pixels from [B, C, ...] in −1 to 1, to uint8 [B, ..., C] on the same device."""
     return (
         (pixels.float() / 2 + 0.5)
@@ -136,7 +136,7 @@ def quantised(pixels: torch.Tensor) -> torch.Tensor:
     )
 
 
-def of_output(output: Any, count: int) -> torch.Tensor | None:
+def audio_of(output: Any, count: int) -> torch.Tensor | None:
     """Return the sound in a pipeline's output of `count` samples, if it has any."""
     return waveforms(getattr(output, "audio", getattr(output, "audios", None)), count)
 

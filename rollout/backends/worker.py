@@ -17,7 +17,7 @@ from torch import nn
 from lora import Manager
 from lora.manager import addresses_in
 from lora.names import components_of
-from lora.placement import is_full
+from lora.placement import is_out_of_memory
 from rollout.runtime.state import SleepDepth, State
 from rollout.runtime.work import Stack
 from sleepwake import Sleeper, SleepError
@@ -196,7 +196,7 @@ class Worker:
         try:
             self._manager.restore()
         except RuntimeError as error:  # another process has taken the memory, so they wait on the host until wake
-            if not is_full(error):
+            if not is_out_of_memory(error):
                 raise
         self._seated = self.lora_addresses
 
@@ -259,10 +259,12 @@ def stage(update: WeightsUpdate, components: Mapping[str, nn.Module], denoiser: 
             reader.verify(other)
 
     targets = [target.stored for _, target in bindings]
-    return StagedWeights(manifest.receipt, names, prepared(manifest, sleeper, targets, values, _THREADS), digests)
+    return StagedWeights(
+        manifest.receipt, names, build_replacement(manifest, sleeper, targets, values, _THREADS), digests
+    )
 
 
-def prepared(
+def build_replacement(
     manifest: WeightsManifest, sleeper: Sleeper, targets: Sequence[torch.Tensor], values: Values, threads: int
 ) -> Replacement:
     """Build the sleeper's replacement for `targets`. If the sleeper refuses, raise `UpdateError`."""
@@ -295,12 +297,12 @@ def usable_after(error: Exception, device: torch.device) -> bool:
 
     A library may report a sticky error in words of its own, so the device is asked too.
     """
-    if not isinstance(error, RuntimeError) or is_full(error):
+    if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return True
     if _STICKY.search(str(error)[:2000]):
         return False
     try:
         synchronize([device])
     except RuntimeError as failure:
-        return is_full(failure)
+        return is_out_of_memory(failure)
     return True

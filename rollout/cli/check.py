@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from lora.placement import concrete
+from lora.placement import resolve_device
 from rollout.backends.diffusers.loading import default_device, dtype_named
 from rollout.checks.machine import OF_THE_MACHINE, checks, hardware
 from rollout.checks.machine.result import Result, Verdict, attempt, write
@@ -81,7 +81,7 @@ def _check_writable(option: str, folder: Path) -> None:
 
 def _chosen_device(name: str | None) -> torch.device:
     try:
-        device = concrete(name or default_device())
+        device = resolve_device(name or default_device())
     except (RuntimeError, AssertionError) as error:  # the second is a torch without CUDA
         raise ValueError(f"torch {torch.__version__} cannot use the device {name!r}: {error}") from None
     if device.type == "meta":

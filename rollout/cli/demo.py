@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 import lora
 import rollout
 import weightsync
-from lora.formats.tensor_files import opened, write_whole
+from lora.formats.tensor_files import open_safetensors, write_atomically
 from rollout.backends.diffusers.loading import default_device, load_pipeline
 from rollout.cli import pictures
 
@@ -145,7 +145,9 @@ def save(path: Path, optimiser: torch.optim.Optimizer, model: str, rewards: list
         state = optimiser.state[weight]
         if state:
             tensors |= {f"{number}.{name}": state[name].cpu() for name in _ADAM}
-    write_whole(path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True)
+    write_atomically(
+        path, tensors, {_ENTRY: json.dumps({"format": FORMAT, "model": model, "rewards": rewards})}, flush=True
+    )
 
 
 def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[float]:
@@ -155,7 +157,7 @@ def restore(path: Path, optimiser: torch.optim.Optimizer, model: str) -> list[fl
     weights = optimiser.param_groups[0]["params"]
     state: dict[int, dict[str, torch.Tensor]] = {}
     try:
-        with opened(path) as file:
+        with open_safetensors(path) as file:
             header = json.loads((file.metadata() or {})[_ENTRY])
             if header["format"] != FORMAT:
                 raise ValueError(f"it has format version {header['format']}")

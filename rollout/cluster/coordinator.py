@@ -34,7 +34,7 @@ class GroupConfig:
     max_batch_size: int | None = None
     merges: bool = False  # requests may share batches
     asleep: bool = False
-    patience: Timeouts = field(default_factory=Timeouts)
+    timeouts: Timeouts = field(default_factory=Timeouts)
 
 
 class Coordinator:
@@ -49,7 +49,7 @@ class Coordinator:
     ) -> None:
         self._name = config.name
         self._metrics = metrics or Metrics(config.name)
-        self._roster = Roster(config.patience)
+        self._roster = Roster(config.timeouts)
         self._replicas = ReplicaSet(self._roster, store, config.asleep)
         self._dispatcher = Dispatcher(self._replicas, config.max_batch_size, config.merges)
         self._membership = Membership(self._replicas, self._dispatcher, factory, self._metrics)

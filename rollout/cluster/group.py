@@ -195,7 +195,7 @@ def launch(
         ray.put(ReplicaConfig(engine, families.registered(), samplers.registered(), precision)),
         Placement(gpus_per_replica, cpus_per_replica, strategy, placement_timeout, PlacementGroups(name, launch_id)),
     )
-    chosen_shortcuts = shortcuts.chosen(engine, offloaded=engine.offload != "none")
+    chosen_shortcuts = shortcuts.choose_shortcuts(engine, offloaded=engine.offload != "none")
     merges = engine.invariant or "merge" in chosen_shortcuts
     config = GroupConfig(name, engine.max_batch_size, merges, asleep, timeouts)
     store = RayStore(context.get_worker_id(), checkpoints, allow_other_base)

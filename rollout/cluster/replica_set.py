@@ -120,7 +120,7 @@ class Roster:
 
         for _ in range(attempts):
             processes = await self.until_some(loaded)
-            if results := _unless_refused(await asyncio.gather(*map(call, processes), return_exceptions=True)):
+            if results := _survivors_results(await asyncio.gather(*map(call, processes), return_exceptions=True)):
                 return results
         raise RuntimeError(
             f"every replica died during {what}, {attempts} times running, and nothing has changed; see their logs. "
@@ -361,12 +361,12 @@ class GroupTransaction:
         draft, self._draft = self._draft, None
         self._replicas.record(self._receipt, self._kept, in_use)
         tidying = [spawn(draft.tidy())] if draft else []
-        await self._while_there_is_time(self._on_each(lambda client: client.commit(self._number, in_use)) + tidying)
+        await self._wait_until_deadline(self._on_each(lambda client: client.commit(self._number, in_use)) + tidying)
 
     async def discard(self) -> None:
         if self._draft:
             await self._draft.withdraw()
-        await self._while_there_is_time(self._on_each(lambda client: client.discard(self._number)))
+        await self._wait_until_deadline(self._on_each(lambda client: client.discard(self._number)))
 
     async def _stage_on(self, process: ReplicaProcess) -> StagedUpdate:
         self._deadline.enter(UpdateStep.STAGING)
@@ -381,7 +381,7 @@ class GroupTransaction:
         changes = [(process.busy, process.change(call)) for process in self._processes]
         return [change for busy, change in changes if not busy]
 
-    async def _while_there_is_time(self, answers: list["asyncio.Future[Any]"]) -> None:
+    async def _wait_until_deadline(self, answers: list["asyncio.Future[Any]"]) -> None:
         if answers:
             await asyncio.wait(answers, timeout=self._deadline.left)
 
@@ -390,7 +390,7 @@ async def _change_each(processes: Sequence[ReplicaProcess], call: Call[None]) ->
     await asyncio.gather(*(process.change(call) for process in processes), return_exceptions=True)
 
 
-def _unless_refused(outcomes: list[Any]) -> list[Any]:
+def _survivors_results(outcomes: list[Any]) -> list[Any]:
     """Return the results of the replicas that survived, or raise the first error among them."""
     survived = [outcome for outcome in outcomes if not isinstance(outcome, ReplicaDied)]
     for outcome in survived:

@@ -31,7 +31,7 @@ class Denoisers:
         `device` is by default where the first one runs. With `compile`, each goes through `torch.compile`.
         """
         members = pipeline if isinstance(pipeline, Mapping) else {name: getattr(pipeline, name, None) for name in names}
-        found = {name: members[name] for name in names if isinstance(members.get(name), nn.Module)}
+        found: dict[str, Any] = {name: members[name] for name in names if isinstance(members.get(name), nn.Module)}
         if not found and isinstance(pipeline, nn.Module):
             found = {names[0]: pipeline}
         if not found:
@@ -98,7 +98,7 @@ class Denoisers:
             elif self._lockstep and name in self.modules:  # another rank may have rows for it
                 idle.append(run(name, [0]))
         joined = in_order(parts, [row for rows in routes.values() for row in rows])
-        return functools.reduce(tied, idle, joined)
+        return functools.reduce(with_zero_gradient, idle, joined)
 
     def needs_call(self, wanted: Tensor) -> bool:
         """Return whether to make a call that only the `wanted` rows need. Among ranks, always: another may need it."""
@@ -133,7 +133,7 @@ def in_order(parts: Sequence[Tensor], order: list[int]) -> Tensor:
     return joined.index_select(0, torch.tensor(order, device="cpu").argsort().to(joined.device, non_blocking=True))
 
 
-def tied(result: Tensor, unused: Tensor) -> Tensor:
+def with_zero_gradient(result: Tensor, unused: Tensor) -> Tensor:
     """Return `result`, with a backward pass that sends zeros through `unused` too, as DDP and FSDP wait for it to."""
     return result + unused[:0].sum().to(result.dtype)
 

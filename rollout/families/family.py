@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.families.denoisers import Denoisers
-from rollout.families.inputs import FIELDS, NOISE, UNUSED, check
+from rollout.families.inputs import FIELDS, NOISE, UNUSED, check_inputs
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning
@@ -51,7 +51,7 @@ class Family(ABC):
     def check_inputs(self, pipeline: Any, request: Request) -> None:
         """Refuse an input that is unknown, or that would change the stock pipeline's result and not the family's."""
         taken = (*self.inputs_of(pipeline), *NOISE, *self.unused)
-        check(request, self.name, taken, self.refused)
+        check_inputs(request, self.name, taken, self.refused)
 
     @abstractmethod
     def settings(self, pipeline: Any, request: Request) -> Settings:

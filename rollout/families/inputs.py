@@ -36,7 +36,7 @@ NOISE = ("latents", "generator")
 CALLBACKS = ("callback", "callback_on_step_end")
 
 
-def check(request: Request, family: str, taken: tuple[str, ...], refused: Mapping[str, str]) -> None:
+def check_inputs(request: Request, family: str, taken: tuple[str, ...], refused: Mapping[str, str]) -> None:
     """Raise a `ValueError` for an input that would change the stock pipeline's result and not ours, or is unknown."""
     for name, value in (request.inputs or {}).items():
         if name in refused:
@@ -58,7 +58,7 @@ def check(request: Request, family: str, taken: tuple[str, ...], refused: Mappin
 
 
 @functools.lru_cache(maxsize=256)
-def note(message: str) -> None:
+def warn_once(message: str) -> None:
     """Log, once, that an argument does not do what it seems to. The stock pipeline goes on too."""
     logger.warning(message)
 
@@ -82,7 +82,7 @@ def _check_attention(name: str, value: Any) -> None:
         raise NoTrajectory(f"a rollout cannot keep {others[0]!r} in {name} for the trainer. {MEDIA_ALONE}")
 
 
-def of_group(value: Any, group: int) -> Any:
+def entry_for_prompt(value: Any, group: int) -> Any:
     """Return one prompt's entry of a value that is given either for each prompt or once for all."""
     if value is None or isinstance(value, str):
         return value
@@ -114,13 +114,13 @@ def check_count(name: str, value: Any, groups: int) -> None:
         raise ValueError(f"{name} has {len(value)} entries for {groups} prompts")
 
 
-def of_prompt(request: Request, group: int, name: str = "image", *, several: bool = False) -> list[Picture]:
+def prompt_pictures(request: Request, group: int, name: str = "image", *, several: bool = False) -> list[Picture]:
     """Return a prompt's pictures. With `several`, a list is for all prompts, and a list of lists has one for each."""
     entries = _entries((request.inputs or {}).get(name))
     if several and not (len(entries) and isinstance(entries[0], list | tuple)):
         entries = [entries]
     check_count(name, entries, request.groups)
-    pictures = _entries(of_group(entries, group)) if several else [of_group(entries, group)]
+    pictures = _entries(entry_for_prompt(entries, group)) if several else [entry_for_prompt(entries, group)]
     if not len(pictures) or not all(isinstance(picture, Image.Image | np.ndarray | Tensor) for picture in pictures):
         form = "a list for all the prompts, or a list of lists" if several else "one for all the prompts, or a list"
         raise ValueError(

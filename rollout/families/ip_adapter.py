@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.families.family import Cached
 from rollout.families.guidance import NEGATIVE
-from rollout.families.inputs import check_count, of_group
+from rollout.families.inputs import check_count, entry_for_prompt
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
 
@@ -67,7 +67,7 @@ def of_prompt(embeddings: Conditioning, group: int, sides: tuple[str, ...]) -> C
     conditioning = {}
     for name, embeds in embeddings.items():
         for side, part in zip(sides, embeds.chunk(len(sides)), strict=True):
-            conditioning[side + name] = of_group(part, group).detach().to("cpu", copy=True)
+            conditioning[side + name] = entry_for_prompt(part, group).detach().to("cpu", copy=True)
     return conditioning
 
 

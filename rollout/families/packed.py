@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.families.family import Draw, Settings
-from rollout.families.inputs import note
+from rollout.families.inputs import warn_once
 from rollout.families.sizes import pair
 from rollout.families.text import TextFamily
 from rollout.request import Request
@@ -45,7 +45,7 @@ class PackedFamily(TextFamily):
         sigmas = settings["sigmas"] or np.linspace(1, 1 / steps, steps)
         if self.solvers_choose_sigmas and pipeline.scheduler.config.get("use_flow_sigmas"):
             if settings["sigmas"]:
-                note("sigmas do nothing: a scheduler with use_flow_sigmas chooses its own")
+                warn_once("sigmas do nothing: a scheduler with use_flow_sigmas chooses its own")
             sigmas = None
         mu = self.shift(pipeline, math.prod(settings["grid"]), steps)
         return Schedule.flow(pipeline.scheduler, steps, sigmas=sigmas, mu=mu)

@@ -7,7 +7,7 @@ from typing import Any
 from lora.errors import quoted
 from lora.validation import check_float, check_int
 from rollout.families.family import Settings
-from rollout.families.inputs import note
+from rollout.families.inputs import warn_once
 from rollout.request import Request
 
 
@@ -27,7 +27,7 @@ def image_size(
             continue
         if not rounded or not size[name]:
             raise ValueError(f"{name} must be a multiple of {unit} for this model, not {value}")
-        note(f"{name}={value} becomes {size[name]}, as this model needs a multiple of {unit}")
+        warn_once(f"{name}={value} becomes {size[name]}, as this model needs a multiple of {unit}")
     return size
 
 
@@ -41,7 +41,7 @@ def frame_count(request: Request, default: int, multiple: int, *, lead: int = 1)
     if (asked - 1) % multiple == 0:
         return asked
     frames = (asked - lead) // multiple * multiple + 1
-    note(f"num_frames={asked} becomes {frames}, as this model needs 1 more than a multiple of {multiple}")
+    warn_once(f"num_frames={asked} becomes {frames}, as this model needs 1 more than a multiple of {multiple}")
     return frames
 
 

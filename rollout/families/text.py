@@ -14,7 +14,7 @@ from lora.validation import check_float, check_int
 from rollout.families import guidance, sizes
 from rollout.families.family import Cached, Family, Settings
 from rollout.families.guidance import NEGATIVE
-from rollout.families.inputs import as_pil, check_embeddings, check_texts, note, of_group, of_prompt
+from rollout.families.inputs import as_pil, check_embeddings, check_texts, entry_for_prompt, prompt_pictures, warn_once
 from rollout.request import Request
 from rollout.sampling import invariance
 from rollout.sampling.spec import Conditioning
@@ -88,7 +88,7 @@ class TextFamily(Family):
         if request.prompts:
             inputs["prompt"] = request.prompts
         if not guided and any(name.startswith("negative_prompt") for name in inputs):
-            note(f"the negative prompt does nothing: it needs {needs}")
+            warn_once(f"the negative prompt does nothing: it needs {needs}")
         if "prompt" not in inputs and "prompt_embeds" not in inputs:
             raise ValueError(f"{self.name} needs prompts, or prompt_embeds in inputs")
         for side in ("", NEGATIVE) if guided else ("",):
@@ -97,7 +97,7 @@ class TextFamily(Family):
                 self._check_embeddings(pipeline, request, side)
                 unread = [name for name in texts if name != "prompt"]  # prompts still label the samples
                 if unread:
-                    note(f"{unread[0]} does nothing beside {side}prompt_embeds")
+                    warn_once(f"{unread[0]} does nothing beside {side}prompt_embeds")
             elif not self.can_encode(pipeline, side, inputs):
                 raise ValueError(f"this pipeline has no text encoder, so it needs {side}prompt_embeds in inputs")
             for name in texts:
@@ -142,12 +142,12 @@ class TextFamily(Family):
                 raise ValueError("this model is guidance-distilled, and needs a guidance_scale")
         else:
             if scale is not None and scale > 1:
-                note("guidance_scale does nothing in this model; put true_cfg_scale and negative_prompt in inputs")
+                warn_once("guidance_scale does nothing in this model; put true_cfg_scale and negative_prompt in inputs")
             scale = None
         true = check_float("true_cfg_scale", inputs.get("true_cfg_scale", true))
         negative = "negative_prompt" in inputs or "negative_prompt_embeds" in inputs
         if true > 1 and not negative and "true_cfg_scale" in inputs:
-            note('true_cfg_scale does nothing: it needs a negative_prompt, even if only " "')
+            warn_once('true_cfg_scale does nothing: it needs a negative_prompt, even if only " "')
         guided = true > 1 and negative
         texts = self.text_settings(pipeline, request, guided, "true_cfg_scale above 1 and a negative_prompt")
         return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
@@ -161,7 +161,7 @@ class TextFamily(Family):
 
     def prompt_images(self, request: Request, group: int, name: str = "image") -> list[Image]:
         """Return one prompt's entry of `images`. Arrays and tensors become PIL images."""
-        pictures = of_prompt(request, group, name, several=self.several_images)
+        pictures = prompt_pictures(request, group, name, several=self.several_images)
         return [as_pil(picture) for picture in pictures]
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
@@ -188,8 +188,8 @@ class TextFamily(Family):
         inputs = {**(request.inputs or {}), "prompt": request.prompts}
         given = self._given(side, request)
         if given:
-            return {name: of_group(inputs[name], group).detach().to("cpu", copy=True) for name in given}
-        texts = {name: of_group(inputs.get(side + name), group) for name in self.texts}
+            return {name: entry_for_prompt(inputs[name], group).detach().to("cpu", copy=True) for name in given}
+        texts = {name: entry_for_prompt(inputs.get(side + name), group) for name in self.texts}
         options = {name: settings[name] for name in self.encoding}
         if side and "clip_skip" in options:
             options["clip_skip"] = None  # as in the stock pipelines
@@ -230,8 +230,8 @@ class TextFamily(Family):
             texts = [side + name for name in self.texts if side + name in arguments]
             given = self._given(side, request)
             for name in texts:
-                arguments[name] = None if given else of_group(arguments[name], group)
-            arguments |= {name: of_group(arguments[name], group)[None] for name in given}
+                arguments[name] = None if given else entry_for_prompt(arguments[name], group)
+            arguments |= {name: entry_for_prompt(arguments[name], group)[None] for name in given}
         for name in arguments:
             if name.endswith("image") and "ip_adapter" not in name:
                 arguments[name] = self.stock_image(request, group, name)

@@ -17,7 +17,16 @@ from rollout.backends.outputs import GroupLabel
 from rollout.errors import NoTrajectory
 from rollout.families import Family, family_named
 from rollout.families.family import Settings
-from rollout.families.inputs import CALLBACKS, Picture, as_pil, as_rgb, check, check_count, of_group, of_prompt
+from rollout.families.inputs import (
+    CALLBACKS,
+    Picture,
+    as_pil,
+    as_rgb,
+    check_count,
+    check_inputs,
+    entry_for_prompt,
+    prompt_pictures,
+)
 from rollout.omni.models import MODELS, Outline, as_stock_pipeline, check_own_loop, shift_option
 from rollout.omni.recording import EMBEDDINGS, ORDER
 from rollout.omni.rpc import OmniOutput
@@ -189,7 +198,7 @@ def _calls_without_family(request: Request, share: Share, outline: Outline) -> d
     inputs = request.inputs or {}
     accepted = [name for name in outline["parameters"] if name not in _SET_BY_REQUEST and "trajectory" not in name]
     prompt_fields = [name for name in _PROMPT_FIELDS if "pooled" not in name]
-    check(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *accepted), {})
+    check_inputs(request, f"vLLM-Omni's {outline['name']}", (*prompt_fields, "image", *accepted), {})
     if request.prompts is None and "prompt_embeds" not in inputs:
         raise ValueError("the vllm-omni back end needs prompts, or prompt_embeds in inputs")
     if "latents" in inputs and len(inputs["latents"]) != request.size:
@@ -261,8 +270,8 @@ def _prompt(request: Request, group: int) -> dict[str, Any]:
     for name in names:
         if not isinstance(inputs[name], str):
             check_count(name, inputs[name], request.groups)
-    given = {name: of_group(inputs[name], group) for name in names}
-    return {"prompt": of_group(request.prompts, group) or "", **given}
+    given = {name: entry_for_prompt(inputs[name], group) for name in names}
+    return {"prompt": entry_for_prompt(request.prompts, group) or "", **given}
 
 
 def _family_prompt(request: Request, group: int, outline: Outline) -> dict[str, Any]:
@@ -277,7 +286,7 @@ def _images(request: Request, group: int, settings: Settings) -> dict[str, Pictu
     """Return one prompt's first and last frames, by their inputs' names. Wan's 5B model takes no last frame."""
     taken = _IMAGES[:1] if settings.get("timestep_patch") else _IMAGES
     names = [name for name in taken if name in (request.inputs or {})]
-    return {name: as_rgb(of_prompt(request, group, name)[0]) for name in names}
+    return {name: as_rgb(prompt_pictures(request, group, name)[0]) for name in names}
 
 
 def _resized(image: Picture, settings: Settings) -> Image.Image:

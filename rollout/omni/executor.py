@@ -79,7 +79,7 @@ class RanksExecutor:
         bucket_file = BucketFile()  # it must last until the ranks have read it
         return self._stage_buckets(bucket_file.hold(update))
 
-    @driver.held()
+    @driver.defer_interrupts()
     def commit(self, staged: _Staged, in_use: Collection[Receipt]) -> None:
         with self._changing():
             self._commit_on_ranks(staged, in_use)
@@ -98,7 +98,7 @@ class RanksExecutor:
                 self.call(OmniWorker.release, receipt)
             self._drop(receipt)
 
-    @driver.held()
+    @driver.defer_interrupts()
     def remove(self, name: str) -> None:
         self.state.named(name)
         with self._changing():
@@ -111,7 +111,7 @@ class RanksExecutor:
     def wake(self) -> None:
         self.set_depth(SleepDepth())
 
-    @driver.held()
+    @driver.defer_interrupts()
     def set_depth(self, depth: SleepDepth) -> None:
         self.call(OmniWorker.set_depth, depth)
         self._depth, self.state.level = depth, depth.level
@@ -204,7 +204,7 @@ class RanksExecutor:
     def _drop(self, receipt: Receipt) -> None:
         buffer = self._held.pop(receipt).buffer
         if buffer:
-            self._sender.take_back(buffer)
+            self._sender.recycle(buffer)
 
 
 class OmniExecutor(RanksExecutor):
@@ -268,7 +268,7 @@ class OmniExecutor(RanksExecutor):
         with self.lock:
             ranks = self._ranks or self._start()
             try:
-                with driver.held():
+                with driver.defer_interrupts():
                     yield ranks
             except Stopped:
                 self._stop()

@@ -119,7 +119,7 @@ class AdapterSender:
                 self._in_reach = False
         return call(shared.bytes.tobytes())
 
-    def take_back(self, shared: AdapterBuffer) -> None:
+    def recycle(self, shared: AdapterBuffer) -> None:
         """Keep a buffer for the next update. No rank may still hold its version."""
         self._spare = {len(shared.bytes): shared}
 

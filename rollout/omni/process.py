@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 
-from lora.placement import concrete
+from lora.placement import resolve_device
 from rollout.backends.diffusers.loading import default_device
 from rollout.omni.rpc import LocalRanks, OmniOutput, Ranks, Stopped, error_of, refusal_of
-from rollout.request import for_travel
+from rollout.request import picklable_inputs
 from rollout.sampling.precision import Precision
 from weightsync.environment import launcher_variables, visibility_variable
 
@@ -59,7 +59,7 @@ class OmniProcess(Ranks):
         return self._ask("send", method, *args)
 
     def generate(self, prompt: dict[str, Any], parameters: dict[str, Any]) -> OmniOutput:
-        return OmniOutput(**self._ask("generate", for_travel(prompt), for_travel(parameters)))
+        return OmniOutput(**self._ask("generate", picklable_inputs(prompt), picklable_inputs(parameters)))
 
     def close(self) -> None:
         self._end()
@@ -92,7 +92,7 @@ def environment_for(device: torch.device | str | None) -> dict[str, str]:
     if chosen.type == "cuda":
         name = visibility_variable()
         cards = os.environ[name].split(",") if name in os.environ else range(torch.cuda.device_count())
-        environment[name] = ",".join(map(str, cards[concrete(chosen).index :]))
+        environment[name] = ",".join(map(str, cards[resolve_device(chosen).index :]))
     elif chosen.index:
         raise ValueError(f"vLLM-Omni can be given a card only on CUDA or ROCm, not {chosen}")
     return environment
@@ -110,7 +110,7 @@ def serve(descriptor: int, caller: int) -> None:
             return None
         method, *args = message
         if method == "generate":
-            return for_travel(started[0].generate(*args)._asdict())
+            return picklable_inputs(started[0].generate(*args)._asdict())
         return started[0].send(*args)
 
     with contextlib.suppress(EOFError, ConnectionError):

@@ -88,7 +88,7 @@ class OmniWorker(Worker):
             base = self._base
             self._release_graphs_unless(None)
             self.commit(self._staged[number], in_use)
-            self._base = base_weights.following(base, self.changed.digests)
+            self._base = base_weights.with_digests(base, self.changed.digests)
             self._claims = plan.claims
         else:
             self.commit(self._staged[number], in_use)

@@ -31,7 +31,7 @@ def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
     return Base(digest_of(weights), weights, attention(denoisers), platform(device))
 
 
-def following(base: Base, digests: Mapping[str, str]) -> Base:
+def with_digests(base: Base, digests: Mapping[str, str]) -> Base:
     """Return what `describe` would give once these weights have these hashes. Other components' are ignored."""
     weights = {name: weight._replace(digest=digests.get(name, weight.digest)) for name, weight in base.weights.items()}
     pushed = frozenset(digests.keys() & weights.keys())

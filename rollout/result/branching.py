@@ -12,7 +12,7 @@ from lora.errors import quoted, warn_user
 from lora.validation import check_int
 from rollout.request import Request
 from rollout.sampling.samplers import Solver, sampler_named
-from rollout.sampling.spec import Sample, SamplingSpec, Start
+from rollout.sampling.spec import BranchPoint, Sample, SamplingSpec
 
 
 def branch(
@@ -92,11 +92,11 @@ def _specs(samples: Sequence[Sample], action: str) -> list[SamplingSpec]:
     return [sample.spec for sample in samples if sample.spec]
 
 
-def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> Start:
-    """Return a `Start` with a copy of the latents, as a view would take the entire rollout to another process."""
+def _start(sample: Sample, spec: SamplingSpec, step: int, latents: Tensor) -> BranchPoint:
+    """Return a `BranchPoint` with a copy of the latents, as a view would take the entire rollout to another process."""
     copy = latents.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     conditioning = sample.conditioning or {}
-    return Start(
+    return BranchPoint(
         sample.prompt, spec.family, spec.settings, spec.schedule, spec.tail, conditioning, spec.encoders, step, copy
     )
 
@@ -112,7 +112,7 @@ def _adapter_fields(samples: Sequence[Sample]) -> dict[str, Any]:
     return {"adapter": None}
 
 
-def _request(starts: Sequence[Start], **fields: Any) -> Request:
+def _request(starts: Sequence[BranchPoint], **fields: Any) -> Request:
     prompts = [start.prompt for start in starts if start.prompt is not None]
     return Request(
         prompts if len(prompts) == len(starts) else None,

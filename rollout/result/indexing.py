@@ -39,7 +39,7 @@ class Ticket(NamedTuple):
         asked = {name: value for name, value in vars(request).items() if name != "min_version"}
         if isinstance(request.adapter, Mapping):  # its order counts
             asked["adapter"] = tuple(request.adapter.items())
-        return cls(call, xxhash.xxh3_128_hexdigest(repr(frozen(asked)).encode()))
+        return cls(call, xxhash.xxh3_128_hexdigest(repr(hashable(asked)).encode()))
 
 
 def relabelled(samples: Sequence[Sample]) -> list[Sample]:
@@ -70,12 +70,12 @@ def relabelled(samples: Sequence[Sample]) -> list[Sample]:
     ]
 
 
-def frozen(value: Any) -> Any:
+def hashable(value: Any) -> Any:
     """Return a hashable value that is equal, and has the same repr, wherever `value` has the same contents."""
     if isinstance(value, Mapping):
-        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
+        return tuple((name, hashable(item)) for name, item in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
+        return tuple(map(hashable, value))
     if isinstance(value, Image):
         return value.mode, value.size, xxhash.xxh3_128_digest(value.tobytes() + bytes(value.getpalette() or ()))
     if isinstance(value, torch.Tensor):

@@ -17,7 +17,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from lora.formats.tensor_files import opened, write_whole
+from lora.formats.tensor_files import open_safetensors, write_atomically
 from rollout.result.policy import Applied, Base, Loaded, Policy, Scales, Weight
 from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
@@ -66,14 +66,14 @@ def write(
     stored = {name: tensor.contiguous() for name, tensor in tensors.items()} | flat
     stored["description"] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
     # Unflushed, a machine that goes down can leave an empty file in the place of the one that was there.
-    write_whole(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
+    write_atomically(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None]:
     """Return the samples, tensors, version and digest in a rollout file of any format."""
     what = "rollout file"
     try:
-        with opened(path) as file:
+        with open_safetensors(path) as file:
             description = json.loads((file.metadata() or {})[_ENTRY])
             if description["format"] not in range(1, FORMAT + 1):
                 raise ValueError(f"{path} has format version {description['format']}; upgrade lorasync to read it")

@@ -36,7 +36,7 @@ _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def defer_interrupts() -> Iterator[None]:
     """Hold back Ctrl-C until the block ends. Only the main thread ever gets one."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -101,7 +101,7 @@ class Driver:
 
     def submit(self, entry: Entry) -> None:
         """Queue a job or a barrier for the engine's thread, and return at once."""
-        with held(), self._lock:
+        with defer_interrupts(), self._lock:
             self._add(entry)
             if self._driving is None:
                 self._hand_over()
@@ -146,7 +146,7 @@ class Driver:
 
     def cancel(self, entry: Entry, reason: BaseException | None = None) -> bool:
         """Cancel a job or a barrier, and return whether that was in time."""
-        with held(), self._lock:
+        with defer_interrupts(), self._lock:
             return self._scheduler.cancel(entry, reason or Cancelled("the call was cancelled"))
 
     def abandon(self, job: Job) -> None:
@@ -178,7 +178,7 @@ class Driver:
         self._refuse_reentry()
         self.stop(lambda job: job in self._awaited and job.began is not None, None)
         self._end_thread()
-        with held(), self._monitor.changing():
+        with defer_interrupts(), self._monitor.changing():
             self.executor.close()
 
     def stop(self, spared: Callable[[Job], bool], timeout: float | None) -> None:
@@ -206,7 +206,7 @@ class Driver:
     @contextlib.contextmanager
     def _synced(self) -> Iterator[None]:
         """Take the lock, and tell the scheduler of abandoned jobs and of the running task's progress."""
-        with held(), self._lock:
+        with defer_interrupts(), self._lock:
             while self._abandoned:
                 with contextlib.suppress(IndexError):
                     self.cancel(self._abandoned.popleft())
@@ -237,7 +237,7 @@ class Driver:
 
     def _run_due_barrier(self) -> bool:
         """Run the next barrier, and return whether one was due. Between steps, only one that overtakes can be."""
-        with held():
+        with defer_interrupts():
             self._release_adapters()
             with self._synced():
                 barrier = self._scheduler.next_barrier()
@@ -268,7 +268,7 @@ class Driver:
         with self._lock:
             unneeded = self._scheduler.unneeded_adapters()
         for receipt in unneeded:
-            with held(), self._monitor.changing():
+            with defer_interrupts(), self._monitor.changing():
                 self.executor.release(receipt)
 
     def _run_task(self, task: Task) -> None:

@@ -236,7 +236,7 @@ class BatchTask(Task):
 
 
 class Pool:
-    """Jobs of one likeness under one stack, oldest first, with the samples that each has left to hand out."""
+    """Jobs of one merge key under one stack, oldest first, with the samples that each has left to hand out."""
 
     def __init__(self) -> None:
         self.jobs: OrderedDict[Job, int] = OrderedDict()
@@ -252,7 +252,7 @@ class Pools:
 
     def like(self, job: Job, stack: Stack) -> Pool:
         """Return the pool that a job is in, or would be in."""
-        return self._pool_of.get(job) or self._pools.setdefault((job.call.likeness, stack), Pool())
+        return self._pool_of.get(job) or self._pools.setdefault((job.call.merge_key, stack), Pool())
 
     def count(self, job: Job, stack: Stack) -> None:
         """Add a job to its pool, or bring its count of samples up to date."""

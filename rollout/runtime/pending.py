@@ -131,7 +131,7 @@ class Stream(Iterator[Rollout]):
 
     def __next__(self) -> Rollout:
         try:
-            return warned_of(next(self._parts))
+            return warn_if_non_finite(next(self._parts))
         except StopIteration:
             self._abandon.detach()
             raise
@@ -157,7 +157,7 @@ def as_is(value: Any) -> Any:
 
 def delivered(parts: Iterable[Rollout]) -> Rollout:
     """Join a request's batches into one rollout, and warn of any samples that are not finite."""
-    return warned_of(Rollout.concat(parts))
+    return warn_if_non_finite(Rollout.concat(parts))
 
 
 def delivered_media(parts: Iterable[Rollout]) -> Tensor:
@@ -170,7 +170,7 @@ def delivered_media(parts: Iterable[Rollout]) -> Tensor:
     return decoded.media
 
 
-def warned_of(rollout: Rollout) -> Rollout:
+def warn_if_non_finite(rollout: Rollout) -> Rollout:
     """Warn if any of a rollout's samples is not finite, and return the rollout."""
     rows = (~rollout.finite).nonzero().flatten().tolist()
     if rows:

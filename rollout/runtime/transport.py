@@ -177,7 +177,7 @@ def _local_call(call: GenerateCall, awaited: bool) -> GenerateCall:
     if not awaited:  # the caller may go on to write to its inputs
         inputs = map_nested(_copy, dict(request.inputs or {}))
         request = dataclasses.replace(request, inputs=inputs, starts=map_nested(_copy, request.starts))
-    return dataclasses.replace(call, request=request, likeness=(call.likeness, torch.get_num_threads()))
+    return dataclasses.replace(call, request=request, merge_key=(call.merge_key, torch.get_num_threads()))
 
 
 def _copy(value: Any) -> Any:

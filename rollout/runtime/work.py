@@ -63,7 +63,7 @@ class GenerateCall:
     steps: int
     scales: Scales
     min_version: int | None
-    likeness: Hashable  # calls that differ in this cannot share a batch; whether others can, only the model knows
+    merge_key: Hashable  # calls that differ in this cannot share a batch; whether others can, only the model knows
     wait: float = 0.0
 
     @classmethod
@@ -81,11 +81,11 @@ class GenerateCall:
             steps=request.steps,
             scales=request.scales,
             min_version=request.min_version,
-            likeness=_likeness(request),
+            merge_key=_merge_key(request),
         )
 
 
-def _likeness(request: Request) -> Hashable:
+def _merge_key(request: Request) -> Hashable:
     numbers = sorted((name, value) for name, value in (request.inputs or {}).items() if isinstance(value, int | float))
     sizes = request.steps, request.height, request.width
     return request.scales, request.guidance_scale, *sizes, *numbers

@@ -87,7 +87,7 @@ def read_switches() -> dict[str, Any]:
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
-def of_attention() -> tuple[Any, ...]:
+def attention_switches() -> tuple[Any, ...]:
     """Return the settings that `sdpa_kernel` changes, as a model may do in the middle of its forward pass."""
     kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     return *kernels, cuda.math_sdp_enabled(), *torch._C._get_sdp_priority_order()

@@ -42,7 +42,7 @@ class Predictor:
             stack.enter_context(_rowwise(spec, self.denoisers, self.surveys))
             return self.family.predict(self.denoisers, latents, timesteps, conditioning, spec.settings)
 
-    def once_each(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
+    def predict_distinct(self, latents: Tensor, timesteps: Tensor, keys: Sequence[Hashable]) -> Tensor:
         """Predict once for each distinct key. Rows with equal keys have equal inputs, and share the result."""
         distinct = list(dict.fromkeys(keys))
         if len(distinct) == len(keys):

@@ -241,7 +241,7 @@ def sampler_named(name: str) -> Sampler | Solver:
     )
 
 
-def choose(name: str | None, eta: Eta | None, schedule: Schedule) -> tuple[str, Eta]:
+def choose_sampler(name: str | None, eta: Eta | None, schedule: Schedule) -> tuple[str, Eta]:
     """Return a request's sampler name and eta, with defaults filled in. Refuse any that do not suit the schedule."""
     kind = "flow" if schedule.prediction == "flow" else "noise"
     suitable = [candidate for candidate, sampler in (BUILT_IN | _registered).items() if kind in sampler.suits]

@@ -113,7 +113,7 @@ class Sample:
         return NoiseKey.of(self.seed, self.own_seed, self.group, self.member)
 
 
-class Start(NamedTuple):
+class BranchPoint(NamedTuple):
     """A point on an earlier sample's trajectory, from which a new request continues."""
 
     prompt: str | None

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lora import fsdp
 from rollout.families import Denoisers, family_named
-from rollout.families.denoisers import in_order, tied
+from rollout.families.denoisers import in_order, with_zero_gradient
 from rollout.result.policy import Policy
 from rollout.result.rollout import Rollout, batch_rows, samples_of
 from rollout.sampling.invariance import by_row, trainers_surveys
@@ -103,7 +103,7 @@ class Scorer:
         order = [place for places in alike.values() for place in places]
 
         def joined(parts: list[Tensor]) -> Tensor:
-            return tied(in_order(parts, order), prediction) if self._lockstep else in_order(parts, order)
+            return with_zero_gradient(in_order(parts, order), prediction) if self._lockstep else in_order(parts, order)
 
         return joined(log_probs), joined(means) if moments else None
 
@@ -116,7 +116,7 @@ class Scorer:
         for place, (sample, spec, info) in enumerate(zip(self._samples, self._specs, infos, strict=True)):
             timesteps.append(spec.schedule.at_step(info.step if info else -1, 1))
             keys.append((sample.call, sample.group) if info and spec.shares_prediction(info.step) else place)
-        return self._predictor.once_each(latents, torch.cat(timesteps), keys)
+        return self._predictor.predict_distinct(latents, torch.cat(timesteps), keys)
 
 
 def spec_of(sample: Sample) -> SamplingSpec:

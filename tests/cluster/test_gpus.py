@@ -228,6 +228,11 @@ def placement(gpus, cpus=0, strategy="PACK", timeout=60):
     return Placement(gpus, cpus, strategy, timeout, PlacementGroups("test", "launch"))
 
 
+def test_two_replicas_cannot_share_a_bundle_that_was_made_for_one():
+    with pytest.raises(ValueError, match=r"2 replicas need one each of the group's 2 bundles, not \[0, 0\]"):
+        asyncio.run(placement(1).reserve(2, None, [0, 0]))
+
+
 @pytest.mark.parametrize(("cpus", "strategy"), [(0, "PACK"), (1, "SPREAD"), (0, "STRICT_PACK")])
 def test_halves_go_on_different_cards_and_leave_the_rest_of_each(ray, place, cpus, strategy):
     assert sorted(place(placement(0.5, cpus, strategy), 3)) == sorted(CARDS)

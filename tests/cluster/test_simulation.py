@@ -71,7 +71,7 @@ async def however_long(transaction, answers):
         await asyncio.wait(answers)
 
 
-def survivors_or_not(outcomes, real=replica_set._unless_refused):
+def survivors_or_not(outcomes, real=replica_set._survivors_results):
     return real(outcomes) or [None]
 
 
@@ -82,11 +82,11 @@ PLANTED = {
     "a refused sleep is not undone": (replica_set, "_change_each", nothing),
     "a refused update stays staged": (GroupTransaction, "discard", nothing),
     "a replica that failed to commit goes on serving": (ReplicaProcess, "change", ReplicaProcess.call),
-    "a wake that killed every replica succeeds": (replica_set, "_unless_refused", survivors_or_not),
+    "a wake that killed every replica succeeds": (replica_set, "_survivors_results", survivors_or_not),
     "a stopped replica is never noticed": (ReplicaProcess, "_watch", nothing),
     "a slow replica is killed": (ReplicaProcess, "_condition", stopped),
     "an update that timed out still stands": (Deadline, "enter", lambda *_: None),
-    "a timeout does not bound the commit": (GroupTransaction, "_while_there_is_time", however_long),
+    "a timeout does not bound the commit": (GroupTransaction, "_wait_until_deadline", however_long),
     "a running request loses its version": (Scheduler, "adapters_in_use", lambda _: set()),
     "calls take effect as they arrive": (Sequencer, "admit", nothing),
     "a late joiner gets only the last update of weights": (replica_set.ReplicaSet, "weights_after", the_last_alone),

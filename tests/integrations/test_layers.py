@@ -62,9 +62,9 @@ def test_a_blocks_state_dict_gives_that_blocks_part_of_the_adapter(monkeypatch):
 
     collector = types.SimpleNamespace(get_peft_model_state_dict=peft.get_peft_model_state_dict)
     monkeypatch.setitem(sys.modules, "verl_omni.utils.fsdp_utils", collector)
-    block_keys.mend_collector()
+    block_keys.patch_collector()
     select = collector.get_peft_model_state_dict
-    block_keys.mend_collector()
+    block_keys.patch_collector()
     assert collector.get_peft_model_state_dict is select
     for name in ("default", "old"):
         whole = peft.get_peft_model_state_dict(model, adapter_name=name)

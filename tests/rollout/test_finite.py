@@ -63,7 +63,7 @@ def test_log_probs_that_overflow_are_marked_though_the_latents_are_finite():
     batch = engines.engine("sd").generate(ASK)
     batch.log_probs[1, 1] = -torch.inf
     with pytest.warns(UserWarning, match="its log-probs, at step 2"):
-        assert rollout.runtime.pending.warned_of(batch).finite.tolist() == [True, False, True, True]
+        assert rollout.runtime.pending.warn_if_non_finite(batch).finite.tolist() == [True, False, True, True]
 
 
 def test_the_mark_on_pixels_survives_streams_indexing_joining_and_files(tmp_path):

@@ -125,7 +125,7 @@ def test_the_warning_names_only_what_was_widened_unasked(wan, tmp_path):
 
 def test_a_start_that_fails_after_widening_says_so(tmp_path):
     def start():
-        with executor.collecting():
+        with executor.collect_warnings():
             load_pipeline(saved(tmp_path, BF16), None)
             raise torch.OutOfMemoryError("no room on the device")
 

@@ -42,7 +42,7 @@ def test_a_rank_keeps_a_mapping_only_while_the_sender_keeps_the_parcel():
     post, mailbox = AdapterSender(), AdapterReader()
     parcel = post.pack(b"abc")
     name, first = parcel.address.name, mailbox.opened(parcel.address).ctypes.data
-    post.take_back(parcel)
+    post.recycle(parcel)
     again = mailbox.opened(post.pack(b"xyz").address)
     assert (again.tobytes(), again.ctypes.data) == (b"xyz", first)
     del parcel, again

@@ -58,7 +58,7 @@ def in_sorted_order(receiver, scales, real=Receiver.activate):
 
 ADAPTERS = ("policy", "ema", "style")
 PLANTED = {
-    "a stale base": (base_weights, "following", lambda base, digests: base),
+    "a stale base": (base_weights, "with_digests", lambda base, digests: base),
     "a stale prompt": (PromptCache, "for_request", ignores_the_encoders),
     "stale folded weights": (Shortcuts, "follow", lambda shortcuts, adapters: None),
     "copies taken from a running batch": (Shortcuts, "release_if_idle", Shortcuts.release),

@@ -74,14 +74,14 @@ def test_a_twin_needs_no_room_and_another_model_of_its_shape_takes_none(shm, tmp
 
 
 def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, monkeypatch, caplog):
-    shm.size, decide = 2 * SIZE, chunk.fit
+    shm.size, decide = 2 * SIZE, chunk.fits_in_shared_memory
 
     def then_ray_starts(chunks):
         answer = decide(chunks)
         shm.promise(3 * SIZE // 2)
         return answer
 
-    monkeypatch.setattr(chunk, "fit", then_ray_starts)
+    monkeypatch.setattr(chunk, "fits_in_shared_memory", then_ray_starts)
     sleeper = asleep()
     assert (shm.used(), sleeper.memory()["host"]) == (0, SIZE)
     assert "a host copy of its own" in caplog.text
@@ -89,7 +89,7 @@ def test_if_the_room_goes_after_the_decision_what_was_taken_is_given_back(shm, m
 
 def test_twins_that_sleep_at_once_share_a_model_that_fits_once(shm, monkeypatch):
     monkeypatch.setattr(chunk, "CHUNK_BYTES", SIZE)
-    monkeypatch.setattr(chunk, "fit", lambda _: True)  # both have decided before either has begun
+    monkeypatch.setattr(chunk, "fits_in_shared_memory", lambda _: True)  # both have decided before either has begun
     shm.size, read = int(1.1 * SIZE), chunk.Chunk._laid_out
     first, second = Sleeper(model()), Sleeper(model())
     with ThreadPoolExecutor(1) as pool:

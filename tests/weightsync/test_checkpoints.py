@@ -54,7 +54,10 @@ def test_a_kill_before_any_line_of_a_write_leaves_the_old_or_the_new(tmp_path, v
     pending, images = update(version, which), []
 
     def photograph(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("checkpoints/adapters.py", "writing.py")) or "<" in frame.f_code.co_name:
+        if (
+            not frame.f_code.co_filename.endswith(("checkpoints/adapters.py", "writing.py"))
+            or "<" in frame.f_code.co_name
+        ):
             return None
         images.append(shutil.copytree(store.root, tmp_path / str(len(images))))
         return photograph

@@ -90,11 +90,11 @@ class Checkpoints:
 
     def read(self, name: str) -> Checkpoint[Update]:
         """Return the adapter's newest undamaged checkpoint."""
-        return newest_whole(self.folder(name), lambda: self.each_whole(name))
+        return newest_undamaged(self.folder(name), lambda: self.each_undamaged(name))
 
-    def each_whole(self, name: str, among: Container[int] | None = None) -> Iterator[Checkpoint[Update]]:
+    def each_undamaged(self, name: str, among: Container[int] | None = None) -> Iterator[Checkpoint[Update]]:
         """Yield the adapter's undamaged checkpoints, newest first, of the versions `among` if given."""
-        return whole_versions(self.folder(name), lambda path, version: _read(path, name, version), among)
+        return undamaged_versions(self.folder(name), lambda path, version: _read(path, name, version), among)
 
     def remove(self, name: str) -> None:
         """Set all the adapter's versions aside. Its files stay, and none is read again."""
@@ -207,7 +207,7 @@ class _AdapterDraft(Draft):
         return needed
 
 
-def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Container[int] | None) -> Iterator[T]:
+def undamaged_versions(folder: Path, read: Callable[[Path, int], T], among: Container[int] | None) -> Iterator[T]:
     """Yield `read(manifest, version)` for each version that it does not find damaged, newest first.
 
     One that is only out of reach is not passed over, as a push would then displace it.
@@ -227,22 +227,22 @@ def whole_versions(folder: Path, read: Callable[[Path, int], T], among: Containe
             yield checkpoint
 
 
-def newest_whole(folder: Path, each_whole: Callable[[], Iterator[T]]) -> T:
-    """Return the first checkpoint that `each_whole` yields, or raise `UpdateError` if all are damaged."""
+def newest_undamaged(folder: Path, each_undamaged: Callable[[], Iterator[T]]) -> T:
+    """Return the first checkpoint that `each_undamaged` yields, or raise `UpdateError` if all are damaged."""
 
     def first() -> T:
-        for checkpoint in each_whole():
+        for checkpoint in each_undamaged():
             return checkpoint
         raise all_damaged(folder)
 
-    return beside_a_writer(first, lambda: files_in(folder))
+    return retry_if_files_vanish(first, lambda: files_in(folder))
 
 
 def all_damaged(folder: Path) -> UpdateError:
     return UpdateError(f"every checkpoint in {folder} is damaged; move the folder away to start afresh")
 
 
-def beside_a_writer(read: Callable[[], T], files: Callable[[], set[Path]]) -> T:
+def retry_if_files_vanish(read: Callable[[], T], files: Callable[[], set[Path]]) -> T:
     """Return `read()`, and try again if it fails while a writer has deleted some of the files."""
     for _ in range(_READ_ATTEMPTS):
         before = files()

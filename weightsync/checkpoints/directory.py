@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from lora.errors import brief, listing
 from weightsync.base import BaseRecord
 from weightsync.checkpoints import resuming
-from weightsync.checkpoints.adapters import Checkpoints, Draft, beside_a_writer, files_in, put_back, set_aside
+from weightsync.checkpoints.adapters import Checkpoints, Draft, files_in, put_back, retry_if_files_vanish, set_aside
 from weightsync.checkpoints.resuming import Pairings
 from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.errors import UpdateError
@@ -62,7 +62,7 @@ class CheckpointDir:
                 updates.append(update)
             return [take(update) for update in updates]  # the weights' files are read only now
 
-        return beside_a_writer(attempt, self._files)
+        return retry_if_files_vanish(attempt, self._files)
 
     def newest(self, receipt: Receipt) -> Update | WeightsUpdate:
         """Read the newest checkpoint of that adapter, or the sum of the weights that it has resumed and stored."""

@@ -99,7 +99,7 @@ def choose(checkpoints: Checkpoints, store: WeightsCheckpoints) -> ResumePoint:
     histories = read(checkpoints.root)  # after the listing, as a writer records a version before it shows it
     allowed = {name: _resumable(histories.get(name, ()), versions, own) for name, own in adapters.items()}
     paired = {version for version in versions if all(version in own for own in allowed.values())}
-    candidates: Iterable[Checkpoint[WeightsUpdate] | None] = store.each_whole(paired) if versions else [None]
+    candidates: Iterable[Checkpoint[WeightsUpdate] | None] = store.each_undamaged(paired) if versions else [None]
     lacking = store.folder
     for weights in candidates:
         stamp = _stamp(weights) if weights else None
@@ -268,7 +268,7 @@ def _adapter_for(
     for pairing in allowed:
         if not (pairing.weights and weights) or pairing.weights.describes(weights):
             stamps.setdefault(pairing.adapter.version, []).append(pairing.adapter)
-    for checkpoint in checkpoints.each_whole(name, stamps):
+    for checkpoint in checkpoints.each_undamaged(name, stamps):
         stored = _stamp(checkpoint)
         if any(stamp.describes(stored) for stamp in stamps[stored.version]):
             return checkpoint

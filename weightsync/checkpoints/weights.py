@@ -23,10 +23,10 @@ from weightsync.checkpoints.adapters import (
     has_versions,
     manifest_path,
     manifests_in,
-    newest_whole,
+    newest_undamaged,
     read_manifest,
     tensors_path,
-    whole_versions,
+    undamaged_versions,
 )
 from weightsync.checkpoints.tensor_files import Stored, bucketed, laid_out, offsets_in, write_at
 from weightsync.errors import UpdateError
@@ -92,13 +92,13 @@ class WeightsCheckpoints:
     def resume(self) -> Checkpoint[WeightsUpdate] | None:
         """Return the newest undamaged checkpoint, or None if there are no checkpoints."""
         self.current = None
-        checkpoint = newest_whole(self.folder, self.each_whole) if self.versions() else None
+        checkpoint = newest_undamaged(self.folder, self.each_undamaged) if self.versions() else None
         self._resumed = True
         return checkpoint
 
-    def each_whole(self, among: Container[int] | None = None) -> Iterator[Checkpoint[WeightsUpdate]]:
+    def each_undamaged(self, among: Container[int] | None = None) -> Iterator[Checkpoint[WeightsUpdate]]:
         """Yield the undamaged checkpoints, newest first, with every byte read. Later sums build on the last taken."""
-        for total, checkpoint in whole_versions(self.folder, _read, among):
+        for total, checkpoint in undamaged_versions(self.folder, _read, among):
             self.current, self._resumed = total, True
             yield checkpoint
 

@@ -9,7 +9,7 @@ from lora.errors import listing
 from lora.names import DENOISERS, joined
 from lora.packing import DIFFUSERS
 from lora.quantised import is_quantised
-from weightsync.base import BaseTensor, base_tensors, innermost, is_loras
+from weightsync.base import BaseTensor, base_tensors, innermost, is_lora_name
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import FLOATS, Entry, WeightsManifest
 
@@ -33,7 +33,7 @@ def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoise
     bindings, faults = [], []
     claimed: dict[str, Entry] = {}
     for entry in manifest.entries:
-        target = next((own[name] for name in spellings(entry, components, denoiser) if name in own), None)
+        target = next((own[name] for name in candidate_names(entry, components, denoiser) if name in own), None)
         if target is None:
             faults.append(f"{entry.full_name}: {why_unknown(entry, components, denoiser)}")
             continue
@@ -51,7 +51,7 @@ def bind(manifest: WeightsManifest, components: Mapping[str, nn.Module], denoise
     return bindings
 
 
-def spellings(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> list[str]:
+def candidate_names(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> list[str]:
     """Return the full names that the entry may have on the engine, likeliest first."""
     if not entry.component:
         return [f"{denoiser}.{entry.name}", entry.name]
@@ -76,7 +76,7 @@ def refuse_unplaced(manifest: WeightsManifest, components: Mapping[str, nn.Modul
 def why_unknown(entry: Entry, components: Mapping[str, nn.Module], denoiser: str) -> str:
     """Return the reason to give for an entry that names none of the engine's tensors."""
     component = entry.component or entry.name.partition(".")[0]
-    if is_loras(entry.name):
+    if is_lora_name(entry.name):
         return "it is a LoRA's, and goes to update_lora"
     if component in components:
         return f"the engine's {component} has no such weight"

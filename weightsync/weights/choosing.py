@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lora import fsdp, placement, quantised
 from lora.errors import listing, quoted
 from lora.names import COMPONENTS, components_of, joined
-from lora.peft.layers import active_copies, adapters_modules, idle_versions, merged_modules
-from weightsync.base import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_loras
+from lora.peft.layers import active_copies, adapter_modules, idle_versions, merged_modules
+from weightsync.base import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_lora_name
 from weightsync.errors import UpdateError
 from weightsync.weights.manifest import DTYPES
 
@@ -129,7 +129,7 @@ def _from_module(component: str, root: nn.Module) -> TensorChoice:
     fsdp.reshard(root)  # or the next replay could use what it gathered before the optimiser's step
     copies = active_copies(root)
     copied = {module for copy in copies for module in copy.modules()}
-    adapters, merged = adapters_modules(root), merged_modules(root)
+    adapters, merged = adapter_modules(root), merged_modules(root)
     stored = [tensor for tensor in base_tensors({component: root}, aliases=True) if tensor.stored is not None]
     wanted = {tensor.name for tensor in stored if tensor.trained or tensor.module in copied}
     if wanted:
@@ -180,7 +180,7 @@ def _passed_over(component: str, root: nn.Module, seen: set[tuple[nn.Module, str
             idle.update(wrapper.get_submodule(path).modules())
     for path, module in root.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if not parameter.requires_grad or (module, name) in seen or module in idle or is_loras(base_name(path)):
+            if not parameter.requires_grad or (module, name) in seen or module in idle or is_lora_name(base_name(path)):
                 continue
             label = joined(component, base_name(path), name)
             if module in inside:

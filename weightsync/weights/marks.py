@@ -62,7 +62,7 @@ def trained_in(components: Mapping[str, nn.Module]) -> list[Trained]:
     return trained
 
 
-def leave(source: Any, component: str | None, manifest: WeightsManifest) -> None:
+def record_push(source: Any, component: str | None, manifest: WeightsManifest) -> None:
     """Leave the mark of `manifest`, which has just been made from `source`. Only shards are read."""
     if not torch.distributed.is_initialized():
         return

@@ -77,7 +77,7 @@ def pack_weights(source: Any, *, version: int, component: str | None = None) -> 
     """
     version = checked_version(version)
     manifest, buckets = fill(source_of(source, component), version, lambda bucket: [one.copy() for one in bucket])
-    marks.leave(source, component, manifest)
+    marks.record_push(source, component, manifest)
     return WeightsUpdate(manifest.encode(), buckets)
 
 
@@ -92,7 +92,7 @@ def publish_weights(source: Any, *, version: int, component: str | None = None) 
     outgoing = source_of(source, component)
     if not outgoing.leads:
         manifest, _ = fill(outgoing, version, lambda bucket: None)
-        marks.leave(source, component, manifest)
+        marks.record_push(source, component, manifest)
         return WeightsRefs(manifest.encode(), ())
     failures: list[Exception] = []
 
@@ -107,7 +107,7 @@ def publish_weights(source: Any, *, version: int, component: str | None = None) 
     if failures:
         buckets.clear()  # or the traceback would keep the store full
         raise failures.pop()
-    marks.leave(source, component, manifest)
+    marks.record_push(source, component, manifest)
     return WeightsRefs.of(manifest, buckets)
 
 
@@ -258,7 +258,7 @@ def _from_whole(tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
         return
     if fsdp.is_distributed(tensor):
         replicated = all(placement.is_replicate() for placement in tensor.placements)
-        tensor = tensor.detach().to_local() if replicated else fsdp.whole(tensor)
+        tensor = tensor.detach().to_local() if replicated else fsdp.gather_full(tensor)
     for block in _blocks(tensor.detach(), max(buckets.BUCKET_BYTES // dtype.itemsize, 1)):
         on_host = block.to(dtype).cpu().resolve_neg().contiguous()
         yield on_host.as_strided([on_host.numel()], [1])  # `view` lets a lone value keep any stride

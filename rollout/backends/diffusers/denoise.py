@@ -215,7 +215,7 @@ class SharedSteps:
             conditionings = [group.conditioning for trajectory in active for group in trajectory.groups]
             spec = dataclasses.replace(active[0].spec, batch_invariant=call.invariant)
             self._predictors[call] = Predictor(self._family, call.denoisers, spec, conditionings, surveys={})
-        return self._predictors[call].once_each(latents, timesteps, keys)
+        return self._predictors[call].predict_distinct(latents, timesteps, keys)
 
 
 class _StepCache:

@@ -12,7 +12,7 @@ import torch
 
 from lora import AdapterError
 from lora.names import components_of, denoisers_of
-from lora.placement import concrete
+from lora.placement import resolve_device
 from lora.validation import check_int
 from rollout.backends import outputs, worker
 from rollout.backends.diffusers import refusals, shortcuts
@@ -63,10 +63,10 @@ class DiffusersExecutor(Worker):
         autocast = None if config.autocast is None else dtype_named(config.autocast)
         self._cache = PromptCache(check_int("prompt_cache_bytes", prompt_cache_bytes, 0))
         self._pipeline = pipeline = load_pipeline(config.model, config.dtype)
-        device = concrete(config.device or default_device())
+        device = resolve_device(config.device or default_device())
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
-        shortcut_names = shortcuts.chosen(config, offloaded=offloaded)
+        shortcut_names = shortcuts.choose_shortcuts(config, offloaded=offloaded)
         self._shortcuts = shortcuts.Shortcuts(shortcut_names, MemoryBudget(device))
         self._stock = PipelineCall(pipeline, device, autocast=autocast)
         self._runner: FamilyRunner | PipelineCall
@@ -145,7 +145,7 @@ class DiffusersExecutor(Worker):
     def commit_weights(self, staged: StagedWeights) -> None:
         encoders = self.changed.outside(self._denoisers)
         super().commit_weights(staged)
-        self._base = base_weights.following(self._base, self.changed.digests)
+        self._base = base_weights.with_digests(self._base, self.changed.digests)
         if self.changed.outside(self._denoisers) != encoders:
             self._cache.clear()
         if self._watcher:

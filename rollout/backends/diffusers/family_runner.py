@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lora.placement import is_full
+from lora.placement import is_out_of_memory
 from rollout.backends import outputs
 from rollout.backends.diffusers import refusals
 from rollout.backends.diffusers.denoise import GroupInputs, Position, SharedSteps, Trajectory
@@ -23,7 +23,7 @@ from rollout.backends.outputs import GroupLabel
 from rollout.families import Denoisers, Family
 from rollout.families.family import Cached, Settings
 from rollout.request import Request
-from rollout.result.indexing import frozen
+from rollout.result.indexing import hashable
 from rollout.result.policy import Policy
 from rollout.result.rollout import Rollout
 from rollout.runtime.work import BatchPlan, BatchRows, Control, Share, Work, batches
@@ -249,7 +249,7 @@ class FamilyRunner:
                 results += run(some, done)
                 done += len(some)
             except RuntimeError as error:
-                if not is_full(error) or len(some) == 1:
+                if not is_out_of_memory(error) or len(some) == 1:
                     raise
                 if not self.batch_invariant:
                     error.add_note(f"The batch had {len(some)} samples. Give the engine a smaller max_batch_size")
@@ -318,7 +318,7 @@ class _BatchKinds:
         for other, kind in reversed(self._known):
             if other == key:
                 return kind
-        kind = xxhash.xxh3_128_hexdigest(repr(frozen(key)).encode())
+        kind = xxhash.xxh3_128_hexdigest(repr(hashable(key)).encode())
         if any(kind == taken for _, taken in self._known):  # unequal keys that print alike
             kind = uuid.uuid4().hex
         self._known.append((key, kind))
@@ -336,7 +336,7 @@ def decode(family: Family, pipeline: Any, latents: Tensor, settings: Settings) -
     """Decode latents into pixels and any sound."""
     decoded = family.decode(pipeline, latents, settings)
     finite = finite_rows(decoded)
-    tensors = {"media": outputs.quantised(decoded).cpu()}
+    tensors = {"media": outputs.to_uint8(decoded).cpu()}
     rate = None
     del decoded
     if sound := family.decode_audio(pipeline, latents, settings):

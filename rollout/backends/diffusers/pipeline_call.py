@@ -122,7 +122,7 @@ class PipelineCall:
         if _EMBEDDINGS & arguments.keys() and "prompt" in refusals.call_defaults(self.pipeline):
             arguments["prompt"] = None  # it only labels the sample
         output = self._seeded(arguments, group, rows)
-        audio = outputs.of_output(output, 1)
+        audio = outputs.audio_of(output, 1)
         rate = None if audio is None else outputs.audio_rate_of(self.pipeline)
         scale = refusals.loaded_scale(self.pipeline, arguments)
         policy = replace(policy, loaded=tuple(loaded._replace(scale=loaded.scale * scale) for loaded in policy.loaded))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from rollout.families.family import Cached
-from rollout.result.indexing import frozen
+from rollout.result.indexing import hashable
 from rollout.sampling.spec import Conditioning
 
 
@@ -25,7 +25,7 @@ class PromptCache:
         own: dict[Hashable, Conditioning] = {}  # one request never encodes a prompt twice, however small the bound
 
         def cached(function: Callable[..., Conditioning], **arguments: Any) -> Conditioning:
-            key = (encoders, function.__qualname__, frozen(arguments))
+            key = (encoders, function.__qualname__, hashable(arguments))
             if key in self._entries:
                 self._entries.move_to_end(key)
                 own[key] = self._entries[key]

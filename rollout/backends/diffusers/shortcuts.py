@@ -13,7 +13,7 @@ from torch import nn
 
 from lora.errors import quoted
 from lora.hooks.folded_model import FoldedModel, runs_only_adapters
-from lora.placement import is_full
+from lora.placement import is_out_of_memory
 from rollout.config import EngineConfig
 from rollout.families import Denoisers
 
@@ -27,7 +27,7 @@ _RECOMPILE_LIMIT = 64  # for one class. Its kinds of block times a few shapes so
 _PICTURE_DECODER = "diffusers.models.autoencoders.vae"
 
 
-def chosen(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
+def choose_shortcuts(config: EngineConfig, *, offloaded: bool) -> frozenset[str]:
     """Return the shortcuts that an engine takes. `True` means all that suit it, and naming another is a ValueError."""
     asked = config.shortcuts
     option, suited = "", frozenset(NAMES)
@@ -61,7 +61,7 @@ class MemoryBudget:
         try:
             return work()
         except RuntimeError as error:
-            if not (self.allowed and is_full(error)):
+            if not (self.allowed and is_out_of_memory(error)):
                 raise
         self.allowed = False
         try:

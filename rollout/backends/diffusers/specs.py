@@ -16,7 +16,7 @@ from rollout.runtime import limits
 from rollout.sampling import noise, samplers
 from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
-from rollout.sampling.spec import SamplingSpec, Start, spread
+from rollout.sampling.spec import BranchPoint, SamplingSpec, spread
 
 
 def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> tuple[SamplingSpec, tuple[int, ...]]:
@@ -30,7 +30,7 @@ def spec_for(family: Family, pipeline: Any, request: Request, samples: int) -> t
     return _spec(family, request, settings, schedule), shape
 
 
-def branch_spec(family: Family, pipeline: Any, request: Request, start: Start, samples: int) -> SamplingSpec:
+def branch_spec(family: Family, pipeline: Any, request: Request, start: BranchPoint, samples: int) -> SamplingSpec:
     """Return how a branch is to be sampled from `start`.
 
     A tail of the parent's length has the parent's steps, even if the window ends sooner than that one did.
@@ -119,7 +119,7 @@ def _spec(family: Family, request: Request, settings: Settings, schedule: Schedu
     start, stop = request.window or (0, request.steps)
     if request.tail_steps and not family.takes_tail(settings):
         raise ValueError("tail_steps cannot skip the steps of a mean-flow model, which is told where each one ends")
-    sampler, eta = samplers.choose(request.sampler, cast(samplers.Eta | None, request.eta), schedule)
+    sampler, eta = samplers.choose_sampler(request.sampler, cast(samplers.Eta | None, request.eta), schedule)
     spec = SamplingSpec(
         family=family.name,
         settings=settings,

@@ -12,7 +12,7 @@ from rollout.checks.family import stock, training
 from rollout.checks.family.subject import FamilySubject
 from rollout.families import family_for
 from rollout.request import Request
-from rollout.result.indexing import frozen
+from rollout.result.indexing import hashable
 
 
 @brief_errors
@@ -34,14 +34,14 @@ def check_family(
     if not family:
         raise ValueError(f"no family names {type(pipeline).__name__} in its `pipelines`; call register_family first")
     subject = FamilySubject(pipeline, family)
-    state = frozen(vars(family))
+    state = hashable(vars(family))
     default = 1e-4 if subject.dtype.itemsize >= 4 else 5e-2
     tolerance = default if tolerance is None else check_float("tolerance", tolerance)
 
     inputs = {name: value for name, value in (request.inputs or {}).items() if name != "denoising_end"}
     request = dataclasses.replace(request, window=None, tail_steps=None, decode=True, inputs=inputs)  # the whole run
     gaps = [stock.check(subject, request, group, tolerance) for group in range(request.groups)]
-    changed = [name for name, value in frozen(vars(family)) if (name, value) not in state]
+    changed = [name for name, value in hashable(vars(family)) if (name, value) not in state]
     if changed:
         raise subject.parts(f"from a trainer's copy of it, which lacks what it kept in self.{changed[0]}; use settings")
 

@@ -98,7 +98,7 @@ def _run(
         if guider is not None:
             pipeline.guider = guider
     media = torch.from_numpy(np.array(output[0]))
-    return (media * 255).round(), outputs.of_output(output, 1)
+    return (media * 255).round(), outputs.audio_of(output, 1)
 
 
 def _first_order(scheduler: Any, spec: SamplingSpec, arguments: Mapping[str, Any]) -> Any:

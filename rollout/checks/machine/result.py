@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lora.errors import brief
-from lora.placement import is_full
+from lora.placement import is_out_of_memory
 
 FORMAT = 1  # of the report
 
@@ -50,7 +50,7 @@ def attempt(check: Callable[[], Result]) -> Result:
     except NotRun as reason:
         return Result(Verdict.NOT_RUN, str(reason))
     except Exception as error:
-        verdict = Verdict.NOT_RUN if isinstance(error, RuntimeError) and is_full(error) else Verdict.FAIL
+        verdict = Verdict.NOT_RUN if isinstance(error, RuntimeError) and is_out_of_memory(error) else Verdict.FAIL
         first_line = brief(str(error)).partition("\n")[0]
         return Result(verdict, f"{type(error).__name__}: {first_line}", traceback=traceback.format_exc())
 

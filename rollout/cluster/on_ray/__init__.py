@@ -1,1 +1,1 @@
-"""Everything of a group's that calls Ray. The rest of `cluster` runs on fakes too."""
+"""A group's parts that run on Ray. The coordinator sees them through `protocols`, so tests can give it fakes."""

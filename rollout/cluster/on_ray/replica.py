@@ -84,7 +84,7 @@ class Replica:
     @_actor_method
     def start(self, config: ReplicaConfig, asleep: bool, founder: bool, commit: str | None = None) -> ReplicaInfo:
         """Load the model. This is apart from `__init__` so that a failure keeps its type."""
-        with executor.collecting() as collected:
+        with executor.collect_warnings() as collected:
             engine = on_assigned_gpu(config.engine, self._gpus)  # first, as importing diffusers asks CUDA for its cards
             self._own_device = engine.device
             make_current(self._own_device)

@@ -15,7 +15,7 @@ from rollout.families import ip_adapter
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
 from rollout.families.guidance import NEGATIVE
-from rollout.families.inputs import Picture, as_rgb, of_prompt
+from rollout.families.inputs import Picture, as_rgb, prompt_pictures
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
@@ -120,7 +120,7 @@ class FluxKontext(Flux):
         return conditioning
 
     def stock_image(self, request: Request, group: int, name: str) -> Any:
-        return of_prompt(request, group, name)[0]
+        return prompt_pictures(request, group, name)[0]
 
     def _output_size(self, pipeline: Any, request: Request) -> tuple[int, int]:
         """Return the output's size. As in stock, `height` and `width` give only its shape, and the image has no say."""
@@ -147,7 +147,7 @@ def _encode_image_prompt(pipeline: Any, image: Any) -> Conditioning:
 
 def _image(pipeline: Any, request: Request, group: int) -> Picture:
     """Return that prompt's image in RGB, or its latents, which the stock pipeline takes in its place."""
-    (image,) = of_prompt(request, group)
+    (image,) = prompt_pictures(request, group)
     height, width = image.shape[2:] if isinstance(image, Tensor) else (image.height, image.width)
     if _is_latents(pipeline, image):
         if height % 2 or width % 2:

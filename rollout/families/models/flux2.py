@@ -15,7 +15,7 @@ from lora.errors import quoted
 from lora.validation import check_int
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Draw, Settings
-from rollout.families.inputs import note
+from rollout.families.inputs import warn_once
 from rollout.families.packed import PackedFamily
 from rollout.request import Request
 from rollout.sampling.spec import Conditioning
@@ -134,7 +134,7 @@ class Flux2Klein(Flux2Family):
         scale = _GUIDANCE if request.guidance_scale is None else request.guidance_scale
         if pipeline.config.is_distilled:
             if (request.guidance_scale or 1) > 1:
-                note("guidance_scale does nothing: this model is step-distilled, and is not guided")
+                warn_once("guidance_scale does nothing: this model is step-distilled, and is not guided")
             scale = 1.0
         texts = self.text_settings(pipeline, request, scale > 1, "guidance_scale above 1, on a base model")
         return _with_encoder_layers(pipeline, request, texts) | {"guidance_scale": None, "true_cfg_scale": scale}

@@ -17,7 +17,7 @@ from lora.validation import check_float, check_int
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Draw, Settings
 from rollout.families.guidance import NEGATIVE
-from rollout.families.inputs import note
+from rollout.families.inputs import warn_once
 from rollout.families.text import TextFamily
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
@@ -300,7 +300,7 @@ def _scales(inputs: Mapping[str, Any], name: str) -> list[float]:
         if scales[-1] < 0:
             raise ValueError(f"{key} must not be negative, but is {scales[-1]}")
     if scales[0] > _OFF.get(name, 0.0) and not scales[1]:
-        note(f"audio_{name} of 0 or None does not turn it off: the stock pipeline takes {name} for it")
+        warn_once(f"audio_{name} of 0 or None does not turn it off: the stock pipeline takes {name} for it")
     return [scales[0], scales[1] or scales[0]]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from lora.validation import check_float
 from rollout.families.denoisers import Denoisers
 from rollout.families.family import Cached, Settings
-from rollout.families.inputs import Picture, as_rgb, note, of_group, of_prompt
+from rollout.families.inputs import Picture, as_rgb, entry_for_prompt, prompt_pictures, warn_once
 from rollout.families.text import TextFamily
 from rollout.request import Request
 from rollout.sampling.schedule import Schedule
@@ -49,7 +49,7 @@ class Wan(TextFamily):
             raise ValueError("guidance_scale_2 would be ignored: it needs a transformer_2")
         second = check_float("guidance_scale_2", inputs.get("guidance_scale_2", settings["guidance_scale"]))
         if second > 1 and not settings["guided"]:
-            note("guidance_scale_2 does nothing: it needs guidance_scale above 1")
+            warn_once("guidance_scale_2 does nothing: it needs guidance_scale above 1")
         settings |= {
             "num_frames": self.frame_count(request, 81, pipeline.vae_scale_factor_temporal, lead=0),
             "sigmas": self.explicit_sigmas(request),
@@ -169,7 +169,7 @@ class WanImageToVideo(Wan):
             raise ImportError("Wan image to video cleans its prompts with ftfy; run `pip install ftfy`") from None
 
     def stock_image(self, request: Request, group: int, name: str) -> Any:
-        return of_prompt(request, group, name)[0]
+        return prompt_pictures(request, group, name)[0]
 
 
 def _token_timesteps(timesteps: Tensor, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
@@ -191,7 +191,7 @@ def _check_images(pipeline: Any, request: Request, settings: Settings) -> None:
     for group in range(request.groups):
         images = _images_of_prompt(pipeline, request, group)
     if "last_image" in inputs and len(images) == 1:
-        note("last_image does nothing: a model with expand_timesteps takes only a first frame")
+        warn_once("last_image does nothing: a model with expand_timesteps takes only a first frame")
     if settings["num_frames"] == 1 and (len(images) == 2 or pipeline.config.expand_timesteps):
         raise ValueError("num_frames must be above 1, or there is no frame to make but those that are given")
     if _has_clip(pipeline):
@@ -208,7 +208,7 @@ def _image_conditioning(
     conditioning = cached(_encode_with_vae, images=images, **size)
     given = (request.inputs or {}).get("image_embeds")
     if given is not None:
-        own = of_group(given.unflatten(0, (-1, len(images))), group)
+        own = entry_for_prompt(given.unflatten(0, (-1, len(images))), group)
         return conditioning | {"image_embeds": own.detach().to("cpu", copy=True)}
     return conditioning | cached(_encode_with_clip, images=images) if _has_clip(pipeline) else conditioning
 
@@ -217,7 +217,7 @@ def _images_of_prompt(pipeline: Any, request: Request, group: int) -> list[Pictu
     """Return a prompt's `image`, and any `last_image` that the model takes."""
     has_last = "last_image" in (request.inputs or {}) and not pipeline.config.expand_timesteps
     names = ("image", "last_image") if has_last else ("image",)
-    return [as_rgb(of_prompt(request, group, name)[0]) for name in names]
+    return [as_rgb(prompt_pictures(request, group, name)[0]) for name in names]
 
 
 def _has_clip(pipeline: Any) -> bool:

@@ -16,7 +16,7 @@ StateDict = Mapping[str, Tensor]
 _COLLECTOR = "verl_omni.utils.fsdp_utils"
 
 
-def mend_collector() -> None:
+def patch_collector() -> None:
     """Patch VeRL-Omni's collector, if this process has imported it. PEFT itself stays as it is."""
     collector: Any = sys.modules.get(_COLLECTOR)
     select = getattr(collector, "get_peft_model_state_dict", None)

@@ -44,7 +44,7 @@ class Client(BaseRollout):
         self.is_leader_rank = True
         self.zmq_handle = _new_address()
         self._latest: Receipt | None = None
-        block_keys.mend_collector()
+        block_keys.patch_collector()
 
     async def resume(self, tags: list[str]) -> None:
         await self._server().wake_up.remote()

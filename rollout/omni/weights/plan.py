@@ -13,13 +13,13 @@ from torch import nn
 
 from lora.errors import LISTED
 from lora.names import components_of, denoisers_of, joined
-from rollout.backends.worker import StagedWeights, prepared
+from rollout.backends.worker import StagedWeights, build_replacement
 from rollout.omni.weights.shadow import Shadow
 from rollout.omni.weights.tracing import TargetTensor, Trace, UnsupportedWrite, Write
 from sleepwake import Sleeper
 from weightsync.base import digest_of, dtype_name
 from weightsync.errors import UpdateError
-from weightsync.weights.binding import conflict, refuse, refuse_unplaced, spellings, why_unknown
+from weightsync.weights.binding import candidate_names, conflict, refuse, refuse_unplaced, why_unknown
 from weightsync.weights.buckets import Bucket, bytes_of
 from weightsync.weights.manifest import Entry, WeightsManifest
 from weightsync.weights.update import Reader
@@ -85,7 +85,7 @@ class LoadPlan:
 
     def _full_name(self, entry: Entry) -> str:
         if entry.component:
-            return spellings(entry, self._components, self._denoiser)[0]
+            return candidate_names(entry, self._components, self._denoiser)[0]
         head = entry.name.partition(".")[0]
         is_full = head in self._components and not hasattr(self._components[self._denoiser], head)
         return entry.name if is_full else joined(self._denoiser, entry.name)
@@ -185,7 +185,7 @@ def stage(plan: LoadPlan, buckets: Sequence[Bucket], sleeper: Sleeper) -> Staged
         digests[id(tensor)] = digest_of(new)
         yield bytes_of(new)
 
-    replacement = prepared(manifest, sleeper, [target.tensor for target in plan.writes], values, threads=1)
+    replacement = build_replacement(manifest, sleeper, [target.tensor for target in plan.writes], values, threads=1)
     return StagedWeights(manifest.receipt, plan.names, replacement, digests)
 
 

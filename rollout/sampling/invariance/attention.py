@@ -18,7 +18,7 @@ from rollout.sampling.invariance.trials import (
     route_for,
     whole,
 )
-from rollout.sampling.precision import of_attention
+from rollout.sampling.precision import attention_switches
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -36,7 +36,7 @@ class Attention(Rule):
     """
 
     any_strides = True  # the heads are joined and projected next
-    switches = staticmethod(of_attention)
+    switches = staticmethod(attention_switches)
 
     def choose(self, function: Function, args: Arguments, kwargs: Keywords) -> Route:
         paddings = self.lengths(args)

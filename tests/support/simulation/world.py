@@ -118,7 +118,7 @@ class World(FakeGroup):
             max_batch_size=dice.choice([None, 1, 2, 4]),
             merges=dice.random() < 0.5,
             asleep=dice.random() < 0.2,
-            patience=PATIENCE,
+            timeouts=PATIENCE,
         )
 
     def fault(self):
