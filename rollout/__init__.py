@@ -36,7 +36,10 @@ _MODULES = {
     "rollout.cluster.group": ("EngineGroup", "connect", "launch"),
     "rollout.engine": ("Engine",),
     "rollout.errors": ("Cancelled", "EngineAsleep", "NoTrajectory", "ReplayMismatch", "StaleVersion"),
-    "rollout.families": ("Denoisers", "Family", "TextFamily", "register_family"),
+    "rollout.families": ("register_family",),
+    "rollout.families.denoisers": ("Denoisers",),
+    "rollout.families.family": ("Family",),
+    "rollout.families.text": ("TextFamily",),
     "rollout.checks.family": ("check_family",),
     "rollout.request": ("Request",),
     "rollout.result.rollout": ("Rollout",),
@@ -52,7 +55,10 @@ if TYPE_CHECKING:
     from rollout.cluster.group import EngineGroup, connect, launch
     from rollout.engine import Engine
     from rollout.errors import Cancelled, EngineAsleep, NoTrajectory, ReplayMismatch, StaleVersion
-    from rollout.families import Denoisers, Family, TextFamily, register_family
+    from rollout.families import register_family
+    from rollout.families.denoisers import Denoisers
+    from rollout.families.family import Family
+    from rollout.families.text import TextFamily
     from rollout.request import Request
     from rollout.result.rollout import Rollout
     from rollout.runtime.pending import Pending

@@ -1,6 +1,6 @@
 """The order of an engine's or a group's calls, and which samples go into each batch.
 
-It has no tensor, thread or timer. Its driver asks for the next barrier or task, carries that out, and reports back.
+It reads no tensor, and has no thread or timer. Its driver asks for a barrier or task, runs it, and reports back.
 
     add -> queued -> begun, with its stack fixed -> its shares prepared -> its batches run -> ended
              ^  |

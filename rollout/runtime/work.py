@@ -1,4 +1,4 @@
-"""What a scheduler and an executor say to each other. None of it holds a tensor."""
+"""What a scheduler and an executor say to each other. It describes work, and has no tensors of that work."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -99,7 +99,7 @@ class Share:
     samples: Sequence[int]
     total: int  # how many the whole call has
     stack: Stack
-    encoders: str | None = None  # from its executor: those of the stack that reach more than the denoisers
+    encoders: str | None = None  # the executor's key for the encoders' present weights and adapters
 
     def members(self, group_size: int) -> dict[int, list[int]]:
         """Return the wanted members of each group, with the groups in the order of their first samples."""

@@ -1,7 +1,7 @@
 """The guided prediction for one batch. The engine and `replay` both go through it, so that they round alike.
 
-`linear` folds a strided input into a matrix only if its weight requires grad, and otherwise takes a batched kernel. A
-stack's lower adapters are frozen on an engine and on some trainers, so both sides fold for them. Base weights are
+`linear` flattens a strided input into a matrix only if its weight requires grad, and otherwise takes a batched kernel.
+A stack's lower adapters are frozen on an engine and on some trainers, so both sides flatten them. Base weights are
 always frozen on an engine, so a trainer that trains them takes its values from the batched kernel.
 """
 
@@ -87,17 +87,17 @@ def _is_trained(factor: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _folding(factors: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Iterator[None]:
+def _flattening_inputs(factors: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Iterator[None]:
     """Hook frozen factors and trained layers so that each takes the same kernel on an engine and a trainer."""
     with contextlib.ExitStack() as stack:
         for factor in factors:
-            stack.enter_context(factor.register_forward_pre_hook(_fold_input))
+            stack.enter_context(factor.register_forward_pre_hook(_flatten_input))
         for layer in layers:  # ahead of any hook that reads the output, or that shards the weight again
             stack.enter_context(layer.register_forward_hook(_as_frozen, prepend=True))
         yield
 
 
-def _fold_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def _flatten_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return foldable(*inputs)
 
 
@@ -118,8 +118,8 @@ def _rowwise(spec: SamplingSpec, denoisers: Denoisers, surveys: Surveys | None =
     # A row is a matrix already, and a hook would have compiled code compiled again.
     factors, layers = denoisers.frozen_factors, denoisers.trained_layers
     needs_hooks = (factors or layers) and not (spec.batch_invariant or denoisers.compiled)
-    folded = _folding(factors, layers) if needs_hooks else contextlib.nullcontext()
-    with stance, by_row(spec.batch_invariant, surveys), folded:
+    flattening = _flattening_inputs(factors, layers) if needs_hooks else contextlib.nullcontext()
+    with stance, by_row(spec.batch_invariant, surveys), flattening:
         yield
 
 

@@ -201,6 +201,7 @@ class Dpm2(Solver):
 
 
 BUILT_IN: dict[str, Sampler | Solver] = {"flow": Flow(), "dance": Dance(), "cps": Cps(), "ddim": Ddim(), "dpm2": Dpm2()}
+_DEFAULTS = {"flow": "flow", "noise": "ddim"}  # by the kind of model
 _registered: dict[str, Sampler] = {}
 
 
@@ -245,7 +246,7 @@ def choose_sampler(name: str | None, eta: Eta | None, schedule: Schedule) -> tup
     """Return a request's sampler name and eta, with defaults filled in. Refuse any that do not suit the schedule."""
     kind = "flow" if schedule.prediction == "flow" else "noise"
     suitable = [candidate for candidate, sampler in (BUILT_IN | _registered).items() if kind in sampler.suits]
-    name = name or suitable[0]
+    name = name or _DEFAULTS[kind]
     sampler = sampler_named(name)
     if name not in suitable:
         raise ValueError(f"the sampler {name!r} does not suit a {kind} model; choose from {suitable}")

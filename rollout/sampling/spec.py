@@ -96,7 +96,7 @@ class Sample:
     group: int  # within its request
     groups: int  # how many its request has
     member: int
-    label: int  # its group within the rollout
+    label: int  # its entry in `Rollout.group`, which numbers the groups of all the requests in a rollout
     batch: int  # the place, among its call's samples, of the batch's first
     position: int  # within the batch
     batch_size: int

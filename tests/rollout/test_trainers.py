@@ -141,7 +141,9 @@ def test_every_switch_is_the_engines_during_a_replay_of_a_saved_rollout(tmp_path
     assert (seen, precision.read_switches()) == ([other], usual)
 
 
-@pytest.mark.parametrize(("engines_word", "trainers_word"), itertools.permutations(["highest", "high", "medium"], 2))
+@pytest.mark.parametrize(
+    ("engines_word", "trainers_word"), list(itertools.permutations(["highest", "high", "medium"], 2))
+)
 def test_matmul_precision_is_the_engines_in_a_replay_and_the_trainers_after(engines_word, trainers_word):
     usual = Precision.current()
     try:

@@ -55,8 +55,10 @@ class GroupInputs:
     conditioning: Conditioning
     given: Mapping[int, Tensor] | None  # the caller's starting latents, by member; with shared noise only member 0's
     shared: Position | None = None  # with shared noise, where all its members are at the start of the window
-    first: int = 0  # the step that `given` is about to take
-    resumed: Tensor | None = None  # if `given` is a step early, for a solver to remember: the latents after that step
+    first: int = 0  # the number of the first step to take, which is above 0 for a branch
+    # A multistep solver needs the step before a branch point too. So `given` and `first` are then one step early, and
+    # after that step the trajectory goes on from these latents, which are the branch point's own.
+    resumed: Tensor | None = None
     decode: bool = True
 
 

@@ -45,12 +45,13 @@ def parameters(call):
     return {name: one.default for name, one in found.items() if name != "self" and one.kind != one.VAR_KEYWORD}
 
 
-@pytest.mark.parametrize("family", map(family_named, BUILT_IN), ids=BUILT_IN)
+@pytest.mark.parametrize("family", list(map(family_named, BUILT_IN)), ids=BUILT_IN)
 def test_every_stock_argument_is_followed_or_does_nothing_or_is_refused_with_a_reason(family):
     common = (*FIELDS, *ATTENTION, *UNUSED, *CALLBACKS)
     accounted = {*common, *family.inputs, *family.unused, *family.refused, *NOISE}
     for name in family.pipelines:
-        assert not parameters(getattr(diffusers, name).__call__).keys() - accounted
+        missing = parameters(getattr(diffusers, name).__call__).keys() - accounted
+        assert not missing, f"list {sorted(missing)} in the family's options, encoding, unused or refused"
 
 
 @pytest.mark.parametrize("name", [name for name in engines.FAMILIES if not name.startswith(("wan22", "qwen_edit_"))])
