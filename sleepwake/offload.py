@@ -141,7 +141,7 @@ class Offloader:
     def _note_caller(self) -> None:
         if not self._caller_is_away:
             self._unreached.clear()
-            self._has_callers_hooks = any(map(_has_callers_hook, self._owners))
+            self._has_callers_hooks = any(map(callers_hooks, self._owners))
 
     def _hook(self, module: nn.Module, hook: ModelHook) -> None:
         add_hook_to_module(module, hook)
@@ -169,12 +169,14 @@ def foreign_offload(root: nn.Module) -> Callable[[], object] | None:
     return None
 
 
-def _has_callers_hook(module: nn.Module) -> bool:
-    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+def callers_hooks(module: nn.Module) -> list[int]:
+    """Return the handle ids of a module's forward hooks and pre-hooks, apart from lorasync's own."""
+    numbers = []
+    for number, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
         function = getattr(hook, "func", hook)  # of a partial
         if not str(getattr(function, "__module__", "")).startswith(_OUR_PACKAGES):
-            return True
-    return False
+            numbers.append(number)
+    return numbers
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

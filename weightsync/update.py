@@ -6,7 +6,7 @@ The other kind, an update of weights, is in `weights/update.py`.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgpack
@@ -37,6 +37,12 @@ class AnyUpdate:
 
         @property
         def header(self) -> Header: ...
+
+    def __repr__(self) -> str:
+        try:
+            return f"<{type(self).__name__}: {self.header.title}>"
+        except UpdateError:
+            return f"<{type(self).__name__}: damaged>"
 
     @property
     def name(self) -> str:
@@ -113,15 +119,15 @@ def _checksummed(fields: dict[str, Any]) -> bytes:
 
 
 @brief_errors
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Update(AnyUpdate):
     """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte.
 
     `buffer` holds the tensors' bytes, and `manifest` describes them.
     """
 
-    manifest: bytes = field(repr=False)
-    buffer: np.ndarray = field(repr=False)  # uint8
+    manifest: bytes
+    buffer: np.ndarray  # uint8
 
     @functools.cached_property
     def header(self) -> Header:

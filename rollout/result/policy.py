@@ -77,7 +77,7 @@ class Policy:
     adapters: tuple[Applied, ...]  # those that were pushed, or came from `lora_path`
     loaded: tuple[Loaded, ...] = ()  # under them
     weights_version: int | None = None  # of the last update of weights that are not LoRA
-    # Other components' changed weights, and IP-Adapter or FreeU strengths. It is None if they were not recorded.
+    # Other components' changed weights, and the pipeline's changed settings. It is None if they were not recorded.
     others: str | None = None
     # These two are for `replay` to explain a policy that was asked for and not served. Files do not keep them.
     held: tuple[str, ...] | None = field(default=None, compare=False)  # the names of all the engine's pushed adapters
@@ -129,8 +129,8 @@ def refuse_mix(policies: Iterable[Policy], *, versions_may_differ: bool) -> None
     if len(dict(others)) < len(others):
         found = sorted({changes or "the weights that were loaded" for _, changes in others})
         raise ValueError(
-            "a Rollout has one set of encoders and one VAE for each weights version, and one strength of IP-Adapters "
-            f"and FreeU, but these had {found}"
+            "a Rollout has one set of encoders and one VAE for each weights version, and one state of the pipeline's "
+            f"settings and hooks, but these had {found}"
         )
     loaded = {policy.loaded for policy in recorded}
     if len(loaded) > 1:

@@ -106,8 +106,8 @@ class State:
             receipt = self.named(name)
             if scale and name in self.versions.abandoned:
                 raise StaleVersion(
-                    f"version {receipt.version} of {name!r} is from the run that was abandoned when {POLICY!r} was "
-                    f"rewound; push {name!r} again, with rewind=True"
+                    f"version {receipt.version} of {name!r} may be from the run that was abandoned when {POLICY!r} "
+                    f"was rewound; push {name!r} again, with rewind=True"
                 )
             if scale:
                 entries.append((receipt, scale))

@@ -7,6 +7,7 @@ import diffusers
 import peft
 import pytest
 import torch
+from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
 import lora
 import rollout
@@ -98,17 +99,78 @@ def test_a_look_downloads_a_thousandth_of_a_large_matrix_or_a_stack_of_experts(s
     assert 0 < devices.counted(watcher.look).to_host_bytes < model.weight.nbytes / 1000
 
 
+class Louder(AttnProcessor2_0):
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+        return self.gain * super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
+
+
+def with_value(holder, name, value):
+    original = getattr(holder, name)
+    setattr(holder, name, value)
+    return lambda: setattr(holder, name, original)
+
+
+def doubled(_, __, output):
+    return 2 * output
+
+
+def attention_of(pipeline):
+    return next(module for module in pipeline.unet.modules() if hasattr(module, "processor"))
+
+
+WEIGHTLESS = {  # each makes an edit, and returns what undoes it
+    "hook": lambda pipeline: pipeline.text_encoder.get_input_embeddings().register_forward_hook(doubled).remove,
+    "model_max_length": lambda pipeline: with_value(pipeline.tokenizer, "model_max_length", 4),
+    "config.scaling_factor": lambda pipeline: with_value(pipeline.vae.config, "scaling_factor", 2.0),
+    "padding_mode": lambda pipeline: with_value(pipeline.unet.conv_in, "padding_mode", "circular"),
+    "processor.gain": lambda pipeline: with_value(attention_of(pipeline).processor, "gain", 9.0),
+    "processor": lambda pipeline: with_value(attention_of(pipeline), "processor", AttnProcessor2_0()),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTLESS)
+def test_a_change_that_is_in_no_weight_is_served_and_told_apart_until_it_is_undone(name):
+    pipeline, twin = tiny.make("sd"), tiny.make("sd")
+    for one in (pipeline, twin):
+        attention_of(one).processor = Louder(3.0)
+    engine = rollout.Engine(pipeline, device="cpu")
+    before = engine.generate(ASK)
+    undo, _ = WEIGHTLESS[name](pipeline), WEIGHTLESS[name](twin)
+    after = engine.generate(ASK)
+    assert same(after, rollout.Engine(twin, device="cpu").generate(ASK))
+    assert not same(after, before)
+    with pytest.raises(ValueError, match=f"settings and hooks, but these had .*{name}"):
+        rollout.Rollout.concat([before, after], mixed=True)
+    undo()
+    again = engine.generate(ASK)
+    assert same(again, before)
+    assert len(rollout.Rollout.concat([before, again])) == 2
+
+
+def test_what_a_model_sets_on_itself_as_it_runs_changes_no_label():
+    pipeline = tiny.make("sd")
+    pipeline.unet.calls = 0
+    pipeline.unet.register_forward_pre_hook(lambda unet, _: setattr(unet, "calls", unet.calls + 1))
+    engine = rollout.Engine(pipeline, device="cpu")
+    assert len(rollout.Rollout.concat([engine.generate(ASK), engine.generate(ASK)])) == 2
+    assert pipeline.unet.calls == 4
+
+
 def test_freeu_and_the_choice_of_attention_are_in_the_label():
     engine = rollout.Engine(pipeline := tiny.make("sd"), device="cpu")
     before = engine.generate(ASK)
     pipeline.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4)
-    pipeline.unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())
+    pipeline.unet.set_attn_processor(AttnProcessor())
     after = engine.generate(ASK)
     assert same(after, fresh(pipeline))
     with pytest.raises(ValueError, match=r"FreeU at s1=0\.9 s2=0\.2"):
         rollout.Rollout.concat([before, after], mixed=True)
     assert "the engine had AttnProcessor, FreeU at s1=0.9" in str(rollout.diagnose(tiny.make("sd"), after))
     pipeline.disable_freeu()
+    pipeline.unet.set_attn_processor(AttnProcessor2_0())
     assert len(rollout.Rollout.concat([before, engine.generate(ASK)])) == 2
 
 

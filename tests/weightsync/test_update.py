@@ -48,6 +48,12 @@ def test_truncated_or_foreign_parts_are_refused(change):
         unpack(dataclasses.replace(UPDATE, **change))
 
 
+def test_an_update_prints_as_its_name_and_version():
+    assert repr(weightsync.pack(ADAPTER, version=7, name="ema")) == "<Update: version 7 of 'ema'>"
+    assert repr(weightsync.pack_weights({"w": torch.ones(2)}, version=3)) == "<WeightsUpdate: version 3 of the weights>"
+    assert repr(dataclasses.replace(UPDATE, manifest=b"?")) == "<Update: damaged>"
+
+
 def test_refs_cannot_claim_another_version_than_their_bytes_have(monkeypatch):
     monkeypatch.setattr("weightsync.on_ray.refs.get", lambda values, title, timeout: values)
     refs = weightsync.UpdateRefs(UPDATE.manifest, UPDATE.buffer, UPDATE.header)

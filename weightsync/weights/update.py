@@ -23,7 +23,7 @@ from weightsync.weights.buckets import Bucket, BucketWriter, Held, TensorHasher,
 from weightsync.weights.manifest import DTYPES, Entry, Piece, WeightsManifest
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class _AnyWeights(AnyUpdate):
     manifest: bytes = field(repr=False)
     is_weights = True
@@ -44,7 +44,7 @@ class _AnyWeights(AnyUpdate):
         return dataclasses.replace(self, manifest=WeightsManifest.decode(self.manifest).renamed(full_names).encode())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class WeightsUpdate(_AnyWeights):
     """One version of some of a model's weights, as `pack_weights` makes it. Whoever receives it verifies every byte."""
 

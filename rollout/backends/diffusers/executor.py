@@ -16,6 +16,7 @@ from lora.placement import resolve_device
 from lora.validation import check_int
 from rollout.backends import outputs, worker
 from rollout.backends.diffusers import refusals, shortcuts
+from rollout.backends.diffusers.attributes import AttributeWatcher
 from rollout.backends.diffusers.edits import Baseline, EditWatcher
 from rollout.backends.diffusers.family_runner import FamilyRunner
 from rollout.backends.diffusers.loaded_adapters import LoadedAdapters
@@ -104,6 +105,7 @@ class DiffusersExecutor(Worker):
         self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
         if not isinstance(config.model, str | os.PathLike):
             self._watcher = EditWatcher(pipeline)
+            self._attributes = AttributeWatcher(pipeline)
             self._baseline = Baseline(pipeline, self._denoisers, self._base, device)
         if config.asleep:
             self.sleep(1, False)
@@ -192,8 +194,10 @@ class DiffusersExecutor(Worker):
 
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack, look=True):
-            others = ", ".join([*self.weights_outside(self._denoisers), *self._settings.strengths])
-            policy = self.state.policy(self._base, work.stack, self._loaded.active, others)
+            others = [*self.weights_outside(self._denoisers), *self._settings.strengths]
+            if self._watcher and self._attributes.label:
+                others.append(self._attributes.label)
+            policy = self.state.policy(self._base, work.stack, self._loaded.active, ", ".join(others))
             runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
             return runner.run(work, inputs, control, policy)
 
@@ -276,6 +280,9 @@ class DiffusersExecutor(Worker):
             self._calls_at_look = calls
         if self._watcher:
             self._baseline.check()
+            if self._attributes.look():
+                self._cache.clear()
+                self._shortcuts.release()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:
@@ -294,3 +301,5 @@ class DiffusersExecutor(Worker):
             raise
         finally:
             torch.clear_autocast_cache()
+            if self._watcher:
+                self._attributes.accept()

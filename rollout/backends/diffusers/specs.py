@@ -85,11 +85,11 @@ def given_latents(
     if latents is None:
         return None
     wanted = (request.groups if request.shared_noise else request.size, *shape)
-    if not isinstance(latents, Tensor) or latents.shape != wanted:
+    if not isinstance(latents, Tensor):
+        raise ValueError(f"latents must be a torch tensor of the shape {wanted}, not a {type(latents).__name__}")
+    if latents.shape != wanted:
         each = "group, as the noise is shared" if request.shared_noise else "sample"
-        raise ValueError(
-            f"latents must have the shape {wanted}, one for each {each}, not {tuple(getattr(latents, 'shape', ()))}"
-        )
+        raise ValueError(f"latents must have the shape {wanted}, one for each {each}, not {tuple(latents.shape)}")
     return latents.detach().to("cpu", torch.float32).contiguous()
 
 
