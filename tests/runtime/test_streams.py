@@ -12,7 +12,7 @@ from tests.support.watched import Watched
 ASK = request("ddpm", group_size=6)  # three batches of four steps
 
 
-@pytest.mark.parametrize("name", ["ddpm", "sd35", "qwen"])
+@pytest.mark.parametrize("name", ["ddpm", pytest.param("sd35", marks=pytest.mark.soak), "qwen"])
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"offload": "model"}], ids=str)
 def test_a_streams_parts_are_what_generate_returns(name, options):
     engine = engines.engine(name, 3, max_batch_size=2, **options)

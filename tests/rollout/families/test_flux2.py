@@ -98,7 +98,14 @@ def test_precomputed_embeddings_need_no_text_encoder(name):
         engine.generate(ask(name))
 
 
-@pytest.mark.parametrize(("name", "offload"), [(DEV, "model"), (DEV, "layerwise"), (KLEIN, "layerwise")])
+@pytest.mark.parametrize(
+    ("name", "offload"),
+    [
+        (DEV, "layerwise"),
+        pytest.param(DEV, "model", marks=pytest.mark.soak),
+        pytest.param(KLEIN, "layerwise", marks=pytest.mark.soak),
+    ],
+)
 def test_on_a_device_with_offload_and_after_sleep(sim, name, offload, tmp_path):
     given = ask(name, prompts="a cat")
     engine, trainer = pair(name, device=sim, offload=offload, sleep_dir=tmp_path, prompt_cache_bytes=0)

@@ -112,7 +112,10 @@ def test_precomputed_embeddings_need_no_text_encoder():
         engine.generate(ask(inputs=unperturbed))
 
 
-@pytest.mark.parametrize("offload", ["none", "model", "layerwise"])
+@pytest.mark.parametrize(
+    "offload",
+    ["layerwise", pytest.param("none", marks=pytest.mark.soak), pytest.param("model", marks=pytest.mark.soak)],
+)
 def test_on_the_device_offloaded_and_after_a_sleep(sim, offload, tmp_path):
     request = ask(inputs=stock_latents(), prompts="a cat", window=(0, 1))
     engine, trainer = pair("ltx2", device=sim, offload=offload, sleep_dir=tmp_path)

@@ -153,7 +153,14 @@ def test_a_bad_request_is_refused_before_any_work(inputs, message):
         rollout.Engine(pipeline, device="cpu").generate(ask(inputs, prompts=None if "prompt_embeds" in inputs else "a"))
 
 
-@pytest.mark.parametrize(("offload", "level"), [("none", 1), ("model", 2), ("layerwise", 1)])
+@pytest.mark.parametrize(
+    ("offload", "level"),
+    [
+        ("model", 2),
+        pytest.param("none", 1, marks=pytest.mark.soak),
+        pytest.param("layerwise", 1, marks=pytest.mark.soak),
+    ],
+)
 def test_the_rotary_tables_leave_the_device_at_sleep_and_a_file_replays(device, offload, level, tmp_path):
     before = allocated()
     engine = engines.engine("z_image", 0, device=device, offload=offload, sleep_dir=tmp_path, prompt_cache_bytes=0)
