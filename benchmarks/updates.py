@@ -22,7 +22,7 @@ from lora.buffer import flat
 from weightsync.on_ray.connection import connected_ray
 from weightsync.update import unpack
 
-_PARTS = {"snapshot": "`from_peft`", "publish": "`publish`", "verify": "verifying", "verb": "a verb that does nothing"}
+_PARTS = {"snapshot": "`from_peft`", "publish": "`publish`", "verify": "verifying", "verb": "a call that does nothing"}
 
 
 def _engine_model(layout: str, device: str, layers: int | None = None) -> Any:
