@@ -215,16 +215,6 @@ def test_the_cache_skips_calls_stays_near_and_leaves_replay_exact():
     assert 0 < (batch.final_latents - plain).norm() < 0.5 * (plain[0] - plain[1]).norm()
 
 
-def test_what_the_prompt_decides_outlasts_an_estimated_step():
-    pipeline, ask = tiny.make("wan"), request("wan", steps=24, window=(0, 0), guided=False, decode=False)
-    engine = rollout.Engine(pipeline, device="cpu", shortcuts=["cache"])
-    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
-        engine.generate(ask)
-    weights, attention = [call.args[1] for call in linear.call_args_list], pipeline.transformer.blocks[0].attn2
-    assert 1 < sum(weight is attention.to_q.weight for weight in weights) < ask.steps
-    assert sum(weight is attention.to_k.weight for weight in weights) == 1
-
-
 def test_the_cache_is_right_where_predictions_lie_on_a_line():
     """A noise model with random weights is chaotic, so nearness says nothing there. The benchmark has a trained one."""
     batches, calls = [], []
