@@ -28,19 +28,53 @@ _NONE_MEANS: dict[str, Any] = {
 class Request:
     """A description of what to sample: `group_size` samples for each prompt.
 
-    - `prompts`: one or more strings. Leave it out for an unconditional model, or with `prompt_embeds` in `inputs`.
-    - `steps`: the number of denoising steps.
-    - `seed`: one number, or one for each prompt. A `generator` in `inputs` can stand in for it.
-    - `sampler`, `eta`: the sampler's name, and its noise level as one number or one for each step.
-    - `window`: `(start, stop)`, the steps that are stochastic and kept. The default is all of them.
-    - `shared_noise`: whether a prompt's samples start from the same latent.
-    - `guidance_scale`, `height`, `width`: as in the stock pipeline.
-    - `adapter`: a name, None for the base model, or a stack: names with their scales, which are added in that order.
-    - `lora_scale`: a factor on each of those scales.
-    - `min_version`: the oldest version that may serve it. An older one raises `StaleVersion`.
-    - `inputs`: further arguments, by the stock pipeline's names for them.
-    - `decode`: with `False` the VAE does not run, and the rollout has no media.
-    - `tail_steps`: finish in this many steps after the window.
+    Pass it to an engine's `generate` or `stream`. A request is immutable, so use `dataclasses.replace` to vary one.
+    Whatever can be checked without a model is checked when you make the request, and the engine checks the rest.
+
+    Args:
+        prompts: One string, or a list of up to 4,194,304 strings. Leave it out for an unconditional model, or if
+            `inputs` has `prompt_embeds`.
+        group_size: The number of samples for each prompt. The samples of one prompt are called a group.
+        steps: The number of denoising steps, up to 10,000.
+        seed: One integer, or a list with one for each prompt. It is required unless `inputs` has a `generator`. A
+            sample's noise depends only on the seed, its prompt's index and its place in the group, so it is the same in
+            any batch, replica or release. With a list, each prompt gets the noise that it would get in a request of its
+            own with that seed.
+        sampler: The name of the sampler. Flow models take `"flow"` (their default), `"dance"` and `"cps"`, and noise
+            models take `"ddim"` (their default). Both take `"dpm2"`, which is deterministic. You can also give a name
+            from `register_sampler`.
+        eta: How much noise the steps in the window add. The default is 0.7 for `"flow"`, 0.3 for `"dance"`, 0.8 for
+            `"cps"` and 1 for `"ddim"`. It can be at most 1 for `"cps"` and `"ddim"`, and must be 0 for `"dpm2"`. Give
+            one number, or a list with an entry for each of `steps`, in which the entries outside the window have no
+            effect. A step whose `eta` is 0 is deterministic. With `"dance"`, a single number leaves the schedule's last
+            step deterministic so that no noise stays in the picture, but a list is followed as given.
+        window: The steps that add noise and are kept in the rollout, as `(start, stop)` with `stop` excluded. The other
+            steps are deterministic. The default is every step. Pass `(0, 0)` if you need no log-probs.
+        shared_noise: Whether the samples of a group start from the same latent. The denoiser then runs only once for
+            each group, up to and including the first step of the window.
+        guidance_scale: The strength of guidance, as in the stock diffusers pipeline.
+        height: The height in pixels, as in the stock pipeline. It is rounded only if that pipeline rounds it.
+        width: The width in pixels, which follows the same rule as `height`.
+        adapter: The name of a pushed adapter, `None` for the base model, or a stack of names and scales such as
+            `{"turbo": 1.0, "policy": 1.0}`. A stack's adapters are added in the order given, bit for bit as PEFT adds
+            them. An adapter at scale 0 is left out. The default, `"policy"`, is also left out until the engine has an
+            adapter of that name, but any other unknown name makes `generate` raise `AdapterError`. PEFT adapters that
+            were loaded into the engine's own pipeline still apply, even with `None`.
+        lora_scale: A factor that multiplies the scale of each adapter in `adapter`.
+        min_version: The oldest version of the adapter that may serve this request. If the engine's version is older,
+            `generate` raises `StaleVersion`. For a stack, it applies to the last adapter. With `adapter=None`, or while
+            the engine has no `"policy"` to serve, it applies to the version from `update_weights`.
+        inputs: Further arguments, under the stock pipeline's names for them, such as `negative_prompt`. The engine
+            refuses an argument that it does not know or cannot follow. Tensors may be on any device, be views or
+            require grad. When the request is pickled, as for an engine group, they travel as detached CPU copies of
+            just their own values, including from inside lists, tuples and dicts.
+        decode: Whether to decode the final latents. With `False` the VAE does not run, and reading `Rollout.media`
+            raises `ValueError`.
+        tail_steps: Take only this many of the steps after the window, to finish sooner. It cannot exceed the number of
+            steps that are left. The steps are evenly spread, and use a second-order method (Adams–Bashforth) that costs
+            no extra calls of the denoiser. The window's latents and log-probs do not change. The final picture does,
+            even if you ask for all the steps that are left.
+        starts: Only `Rollout.branch` sets this.
     """
 
     prompts: Sequence[str] | str | None = None
@@ -61,8 +95,7 @@ class Request:
     inputs: Mapping[str, Any] | None = field(default=None, repr=False)
     decode: bool = True
     tail_steps: int | None = None
-    # Internal: one for each group, from `Rollout.branch`.
-    starts: tuple[BranchPoint, ...] = field(default=(), repr=False)
+    starts: tuple[BranchPoint, ...] = field(default=(), repr=False)  # one for each group
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -147,12 +180,15 @@ class Request:
 
     @property
     def scales(self) -> Scales:
-        """The adapters that it names, each with its scale times `lora_scale` and any `scale` in attention kwargs."""
+        """The final scale of each adapter that the request names.
+
+        This is its scale in `adapter`, times `lora_scale`, times any `scale` in the attention kwargs in `inputs`.
+        """
         return check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
 
     @property
     def groups(self) -> int:
-        """The number of prompts, or 1 for a model that takes none."""
+        """The number of groups: one for each prompt or each parent of a branch, or 1 for an unconditional model."""
         if self.starts:
             return len(self.starts)
         if self.prompts is not None:
@@ -161,7 +197,7 @@ class Request:
 
     @property
     def size(self) -> int:
-        """The number of samples that it asks for."""
+        """The number of samples that the request asks for, which is `groups * group_size`."""
         return self.groups * self.group_size
 
 

@@ -23,11 +23,25 @@ from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 
 @brief_errors
 class Rollout:
-    """N samples, with their media and trajectories. `generate`, slicing, `concat` and `load` each give new tensors.
+    """The samples that an engine made, with their media and everything that `replay` needs to score them again.
 
-    `version` and `digest` are those of the last pushed adapter that made them: None if there was none, and None where
-    `concat(mixed=True)` has joined several, for which see `versions` and `digests`.
-    Where samples have windows of different lengths, S is the longest, and the others are padded with unscored steps.
+    You get a rollout from an engine's `generate` or `stream`, or from `Rollout.concat` or `Rollout.load`. Its tensors
+    are on the CPU. In their shapes, N is the number of samples, `len(rollout)`, and S is the number of steps in the
+    window. `generate` returns the samples of each prompt next to each other.
+
+    Index a rollout with a number, a slice, a list or a mask to get a `Rollout` of those samples, as in
+    `batch[batch.finite]`. Indexing, `concat` and `load` copy the tensors, so writing to one rollout never changes
+    another.
+
+    A rollout that came from a pipeline's own loop has media but no trajectory. Reading its `latents`, its `log_probs`
+    or anything else about its steps raises `NoTrajectory`.
+
+    Attributes:
+        version: The version of the pushed adapter that made the samples, or of the last adapter in a stack. It is
+            `None` if no pushed adapter was applied. It is also `None` if `concat` has joined several versions, and you
+            should then read `versions`.
+        digest: The hash of that adapter's values. It is `None` if there was no such adapter, or if `concat` has joined
+            several versions, and you should then read `digests`.
     """
 
     def __init__(
@@ -42,7 +56,11 @@ class Rollout:
 
     @property
     def media(self) -> Tensor:
-        """The images or videos: uint8, [N, H, W, C] or [N, T, H, W, C]."""
+        """The images, as uint8 of shape `[N, H, W, C]`, or the videos, as `[N, T, H, W, C]`.
+
+        Raises:
+            ValueError: The request had `decode=False`. Call `engine.decode(rollout, rollout.final_latents)` instead.
+        """
         if "media" not in self._tensors:
             raise ValueError(
                 "this rollout was made with decode=False, so it has no media; "
@@ -52,44 +70,60 @@ class Rollout:
 
     @property
     def audio(self) -> Tensor | None:
-        """The sound: float32, [N, channels, samples]. None where the model makes none, and with `decode=False`."""
+        """The sound, as float32 of shape `[N, channels, samples]`.
+
+        It is `None` if the model makes no sound, or if the request had `decode=False`.
+        """
         return self._tensors.get("audio")
 
     @property
     def audio_rate(self) -> int | None:
-        """How many of `audio`'s samples make a second."""
+        """The sample rate of `audio` in hertz, or `None` if there is no sound."""
         return self._samples[0].audio_rate if self._samples else None
 
     @property
     def latents(self) -> Tensor:
-        """The latents before and after each kept step, exactly as they were scored: float32, [N, S + 1, ...]."""
+        """The latents before each step of the window and after the last, as float32 of shape `[N, S + 1, ...]`.
+
+        These are exactly the values that were scored. Column `i` of `log_probs` is for the step from `latents[:, i]` to
+        `latents[:, i + 1]`.
+        """
         return self._trajectory("latents")
 
     @property
     def log_probs(self) -> Tensor:
-        """Each kept step's log-prob, as a mean over a sample's elements: float32, [N, S]. 0 if not `stochastic`."""
+        """The log-prob of each step in the window, as float32 of shape `[N, S]`.
+
+        Each is a Gaussian log-density, averaged over the elements of the sample's latent. It is 0 for a step that is
+        not `stochastic`.
+        """
         return self._trajectory("log_probs")
 
     @property
     def final_latents(self) -> Tensor:
-        """The latents that were decoded into `media`: float32, [N, ...]."""
+        """The latents at the end of denoising, which `media` is decoded from, as float32 of shape `[N, ...]`."""
         return self._trajectory("final_latents")
 
     @property
     def prompts(self) -> list[str | None]:
-        """Each sample's prompt."""
+        """Each sample's prompt, or `None` for a sample whose request had no `prompts`."""
         return [sample.prompt for sample in self._samples]
 
     @property
     def group(self) -> Tensor:
-        """Each sample's prompt index, or the label that `concat` gave its group: [N]. Slicing never changes it."""
+        """The label of each sample's group, as int64 of shape `[N]`.
+
+        The label is the index of the sample's prompt in its request. Indexing never changes it, but `concat` may, to
+        keep the groups of different requests apart.
+        """
         return torch.tensor([sample.label for sample in self._samples], dtype=torch.int64, device="cpu")
 
     @property
     def base(self) -> str | None:
-        """A hash of every byte of the denoisers' base weights, with any that were pushed.
+        """A hash of every byte of the denoisers' base weights, as they were when the samples were made.
 
-        None where samples come from a file of format 1, and where several have been joined.
+        It includes any weights from `update_weights`. It is `None` if `concat` has joined samples with different
+        weights, or if the samples come from a file of format 1.
         """
         bases = {sample.policy.base for sample in self._samples}
         base = bases.pop() if len(bases) == 1 else None
@@ -97,25 +131,36 @@ class Rollout:
 
     @property
     def weights_version(self) -> int | None:
-        """The version of the last `update_weights`. None until the first, and where several have been joined."""
+        """The version of the last `update_weights` before the samples were made.
+
+        It is `None` if there had been no such update, or if `concat` has joined several versions. To take one version
+        out of a joined rollout, use `joined[[one.weights_version == 3 for one in joined]]`.
+        """
         versions = {sample.policy.weights_version for sample in self._samples}
         return versions.pop() if len(versions) == 1 else None
 
     @property
     def versions(self) -> list[int | None]:
-        """Each sample's adapter version."""
+        """Each sample's adapter version, as `version` defines it.
+
+        To take one version out of a mixed rollout, use `batch[[v == 3 for v in batch.versions]]`.
+        """
         return [sample.policy.version for sample in self._samples]
 
     @property
     def digests(self) -> list[str | None]:
-        """Each sample's adapter digest."""
+        """Each sample's adapter digest, as `digest` defines it."""
         return [sample.policy.digest for sample in self._samples]
 
     @property
     def adapters(self) -> tuple[Applied, ...]:
-        """The (name, version, digest, scale) of each adapter, as applied: first any loaded into the pipeline.
+        """The `(name, version, digest, scale)` of each adapter, in the order in which they were applied.
 
-        A file of format 1 has no name or scale.
+        Adapters that were loaded into the engine's pipeline come first. The tuple is empty for the base model. For
+        samples from a file of format 1, the name and the scale are `None`.
+
+        Raises:
+            ValueError: The rollout mixes several versions of an adapter. Index it to take one version first.
         """
         if self._mixed:
             raise ValueError(
@@ -127,35 +172,38 @@ class Rollout:
 
     @property
     def seeds(self) -> list[tuple[int, int, int]]:
-        """What each sample's noise was made from: (seed, prompt index, member of the group).
+        """The `(seed, prompt index, place in the group)` from which each sample's noise was made.
 
-        A prompt with a seed of its own has the index 0.
+        If the request had a seed for each prompt, the prompt index is 0.
         """
         return [sample.noise[:] for sample in self._samples]
 
     @property
     def samplers(self) -> list[tuple[str, Eta]]:
-        """Each sample's (sampler, eta)."""
+        """Each sample's `(sampler, eta)`, with the defaults filled in."""
         return [(spec.sampler, spec.eta) for spec in self._specs()]
 
     @property
     def schedules(self) -> list[Schedule]:
-        """Each sample's timesteps and noise levels."""
+        """Each sample's `Schedule`, which has the timesteps and noise levels of all its steps."""
         return [spec.schedule for spec in self._specs()]
 
     @property
     def windows(self) -> list[tuple[int, int]]:
-        """Each sample's (start, stop): the steps that were kept."""
+        """Each sample's window as `(start, stop)`, counted in the steps of its schedule."""
         return [spec.window for spec in self._specs()]
 
     @property
     def conditioning(self) -> Sequence[Conditioning]:
-        """A copy of each sample's encoded prompt and images, by name. Writing to it changes no rollout."""
+        """Each sample's encoded prompt and input images, as a dict of tensors by name.
+
+        The tensors are copies, so writing to them changes no rollout.
+        """
         return _Conditionings(self._samples)
 
     @property
     def sigmas(self) -> Tensor:
-        """The noise level of each of `latents`: [N, S + 1]."""
+        """The noise level of each of `latents`, as float32 of shape `[N, S + 1]`."""
         rows = [list(spec.schedule.sigmas[spec.window[0] : spec.window[1] + 1]) for spec in self._specs()]
         width = self.latents.shape[1]
         padded = [row + row[-1:] * (width - len(row)) for row in rows]
@@ -163,24 +211,31 @@ class Rollout:
 
     @property
     def stds(self) -> Tensor:
-        """Each step's standard deviation: [N, S]."""
+        """The standard deviation of the noise that each step added, as float32 of shape `[N, S]`."""
         width = self.log_probs.shape[1]
         rows = [spec.stds() + [0.0] * (width - spec.length) for spec in self._specs()]
         return torch.tensor(rows, dtype=torch.float32, device="cpu").view(len(self), width)
 
     @property
     def stochastic(self) -> Tensor:
-        """A mask of the steps that have a density: [N, S]."""
+        """A mask of shape `[N, S]` that is true for the steps that added noise, and so have a log-prob."""
         return self.stds > 0
 
     @property
     def finite(self) -> Tensor:
-        """A mask of the samples that have no NaN or Inf in their latents, log-probs, pixels or sound: [N]."""
+        """A mask of shape `[N]` that is false for a sample with NaN or Inf in its latents, log-probs, pixels or sound.
+
+        `replay` and `predict` refuse such samples, so drop them with `batch[batch.finite]` before you compute rewards.
+        """
         return finite_among(self, None)
 
     @property
     def exact(self) -> bool:
-        """Whether `replay` can be exact. It agrees only to rounding if the engine was compiled, fused or vLLM-Omni."""
+        """Whether `replay` can reproduce `log_probs` bit for bit.
+
+        It is `False` if the engine had `compile=True`, `fused_lora=True` or the vLLM-Omni back end, and `replay` then
+        agrees only to rounding. It is also `False` if there is no trajectory. `shortcuts` do not affect it.
+        """
         return all(sample.spec is not None and sample.spec.exact for sample in self._samples)
 
     def __len__(self) -> int:
@@ -193,7 +248,11 @@ class Rollout:
         return type(self)([self._samples[row] for row in rows], tensors, self.version, self.digest)
 
     def batches(self) -> list[Self]:
-        """Cut the rollout into the batches that the engine ran. Each replays exactly on its own."""
+        """Split the rollout into the batches that the engine ran.
+
+        Replay one batch at a time to limit the trainer's memory. If the engine had `batch_invariant=False`, `replay` is
+        exact only for whole batches.
+        """
         return [self[rows] for rows in batch_rows(self)]
 
     def branch(
@@ -205,19 +264,60 @@ class Rollout:
         window: tuple[int, int] | None = None,
         eta: float | Sequence[float] | None = None,
     ) -> Request:
-        """Return a request in which each sample's `latents[:, column]` starts a group of `group_size`.
+        """Return a request that continues each sample from `latents[:, column]`, for tree search or per-step credit.
 
-        It has the same schedule and conditioning, and `seed` is as in `Request`. `window` counts that schedule's steps,
-        and by default is what is left of this rollout's. `eta` defaults to this rollout's too, as do the sampler, the
-        tail, and the adapters' names and scales.
+        Each sample of this rollout becomes the parent of one group, so a child's `group` is its parent's row. Nothing
+        is encoded again. You can replay the children, or branch from them, as with any rollout.
+
+        The children keep their parents' schedule, conditioning, guidance and sampler. By default they also keep `eta`,
+        `tail_steps`, `adapter` and `lora_scale`. Use `dataclasses.replace` on the request to change those four, or to
+        set `min_version` or `decode`. The engine uses the weights and adapter versions that it is serving when the
+        request runs. Weights and adapters on the text encoders must still be the ones that the parents had.
+
+        A branch that adds no noise ends where its parent did, provided that the parent added none after `column` and
+        that the branch's window does not reach into the parent's `tail_steps`. The match is bit for bit by default. It
+        holds only to rounding in other batches with `batch_invariant=False`, and only approximately with `shortcuts`.
+
+        Args:
+            column: The column of `latents` to continue from. A negative number counts from the end. The sampler
+                `"dpm2"` also needs the column before, unless you branch at step 0 of the schedule.
+            seed: One integer, or a list with one for each parent. Use a new seed, because with the parents' own seed
+                the first group repeats their noise.
+            group_size: The number of children for each parent.
+            window: The children's window as `(start, stop)`, counted in the schedule's steps and not in columns. The
+                default is the rest of the parents' window. Steps before the window are deterministic, and run once for
+                each group. You get a warning if no step adds noise to tell a group's samples apart.
+            eta: The children's `eta`, as in `Request`. Pass 0 to finish without more noise.
+
+        Raises:
+            ValueError: The samples differ in their settings, such as size, schedule, sampler or window. Branch from
+                each kind separately.
         """
         return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
 
     @classmethod
     def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
-        """Join rollouts of one policy and size. Parts of one request share their groups; others get new ones.
+        """Join rollouts into one, keeping their samples in order.
 
-        With `mixed` they may be of several versions, of the same adapters or of the weights.
+        The rollouts must have the same size of sample, base model and stack of adapters. They must also come from the
+        same state of the engine's pipeline, with no edit to an encoder, the VAE, a hook or a setting in between. A
+        rollout from a file of format 1 records no base or stack, so it joins any rollout of its version. Shorter
+        windows are padded to the longest with steps that are not `stochastic` and have a log-prob of 0.
+
+        Groups from different requests get different labels in `group`. If a request's labels are already taken, they
+        continue from the highest label so far. A request takes one label for each of its prompts, even if some are
+        absent. Parts of equal requests that were fetched with `samples=`, by any process, count as one request and
+        share their groups. Each `generate` of a whole request counts as a separate request.
+
+        Args:
+            rollouts: The rollouts to join. There must be at least one.
+            mixed: Whether the rollouts may have different versions of the same adapters, or of the weights from
+                `update_weights`. Where the samples disagree, the result's `version`, `digest` and `weights_version` are
+                `None`, and reading `adapters` raises if any adapter's version differs. Use `versions` and `digests`
+                instead. Base weights that were not pushed must still be the same.
+
+        Raises:
+            ValueError: The rollouts differ in a way that these rules do not allow.
         """
         check_flags(mixed=mixed)
         rollouts = list(rollouts)
@@ -257,12 +357,23 @@ class Rollout:
         return cls(relabelled(samples), tensors, first.version, first.digest)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rollout to `path` as one safetensors file. A file that is already there is replaced atomically."""
+        """Write the rollout to one safetensors file, which `Rollout.load` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced atomically.
+        """
         storage.write(path, self._samples, self._tensors, self.version, self.digest)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read the rollout that `save` wrote to `path`, in this release or any earlier one."""
+        """Read a rollout that `save` wrote, in this release or any earlier one.
+
+        Args:
+            path: The file to read.
+
+        Raises:
+            ValueError: The file is damaged, is not a rollout, or has a newer format than this release can read.
+        """
         return cls(*storage.read(path))
 
     def __repr__(self) -> str:

@@ -21,12 +21,14 @@ from rollout.trainer.scoring import Scorer, most_among_ranks, newest
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` found. Print it for a report.
+    """The result of `diagnose`. Print it for a readable report.
 
     Attributes:
-        gap: The largest difference between the trainer's log-probs and the rollout's.
-        causes: A sentence or two for each cause that was found. It is empty when the gap is 0.
-        skipped: How many samples of a mixed rollout were left out as older than its newest version.
+        gap: The largest absolute difference between the trainer's log-probs and the rollout's. It is 0 if replay is
+            exact.
+        causes: A sentence or two for each cause that was found, or for where to look if none was. The list is empty
+            when the gap is 0.
+        skipped: The number of samples that were left out because they are older than the rollout's newest version.
     """
 
     gap: float
@@ -43,10 +45,21 @@ class Diagnosis:
 @brief_errors
 @torch.no_grad()
 def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
-    """Replay every step of `rollout`, and compare the trainer's weights, adapter and settings with the engine's.
+    """Measure how far the trainer's log-probs are from a rollout's, and find out why.
 
-    `model` is what `replay` takes. Under DDP or FSDP every rank must call it, each with any samples of its own. Of a
-    rollout with mixed versions, it takes the newest.
+    Call it after a `ReplayMismatch`, before the optimiser changes the weights. It replays every step without gradients.
+    If there is a gap, it then compares the trainer's settings, adapters and every base weight with the engine's. It
+    cannot detect a different model of GPU or CPU.
+
+    Under DDP or FSDP, call it on every rank. The ranks may pass different samples.
+
+    Args:
+        model: The trainer's pipeline or denoiser, as in `replay`.
+        rollout: The samples to compare. To diagnose one minibatch, pass `rollout[rows]`. If the rollout mixes versions,
+            only the samples of the newest version are used.
+
+    Returns:
+        A `Diagnosis` with the gap and its causes.
     """
     check_call(rollout)
     if not rollout.log_probs.shape[1]:

@@ -20,11 +20,19 @@ Guidance = Literal["full", "detached", "off"]
 
 
 class Replayed(NamedTuple):
-    """What `replay` returns with `moments=True`: each step's log-prob, mean and standard deviation."""
+    """The named tuple that `replay` returns with `moments=True`, for computing a KL term.
 
-    log_probs: Tensor  # [N, S]
-    means: Tensor  # [N, S, ...]
-    stds: Tensor  # [N, S]; 0 where a step is not stochastic
+    In the shapes, N is the number of samples that were scored, and K is the number of steps for each.
+
+    Attributes:
+        log_probs: Each step's log-prob, of shape `[N, K]`.
+        means: The mean of each step's Gaussian under the trainer's model, of shape `[N, K, ...]`.
+        stds: The standard deviation of each step's Gaussian, of shape `[N, K]`. It is 0 for a deterministic step.
+    """
+
+    log_probs: Tensor
+    means: Tensor
+    stds: Tensor
 
 
 @overload
@@ -63,21 +71,64 @@ def replay(
     guidance: Guidance = "full",
     on_mismatch: OnMismatch = "raise",
 ) -> Tensor | Replayed:
-    """Return the rollout's log-probs under the trainer's model, [N, S], on that model's device.
+    """Compute a rollout's log-probs again on the trainer's model, with gradients.
 
-    The samples go through the denoiser as one batch. Those of an engine with `batch_invariant=False` go in its own
-    batches.
+    While the trainer holds the adapter and weights that made the rollout, the result equals `rollout.log_probs` bit for
+    bit. The chosen samples go through the denoiser together, one step at a time, so use `samples` and `steps` to limit
+    memory. Samples that differ in size, guidance or the shape of their conditioning go in separate batches. The rollout
+    stores its encoded prompts, so no gradient reaches a text encoder.
+
+    During the call, `replay` switches to the engine's settings for autocast, TF32, CPU threads, attention kernels,
+    reduced-precision reductions, determinism, cuDNN and oneDNN. Most of these apply to the whole process, so do not run
+    other models in other threads meanwhile. If you use an attention back end from another library, or set one on the
+    model, match it to the engine's yourself.
+
+    **The check.** The first time that you replay a rollout on-policy at a given batch size, `replay` compares its
+    result with `rollout.log_probs`, and raises `ReplayMismatch` if they differ. Until the check has passed, a call can
+    cost one wait for the device. It needs no communication between ranks.
+
+    - *On-policy* means that the trained adapter is switched on, and that it and any trained weights still have the
+      values that were pushed for this rollout. Later epochs, EMA swaps and reference passes therefore do not raise.
+    - A stale rollout looks like a later epoch, so it is not detected. Set `min_version` on the request to rule it out.
+    - Push version 0 before the first request. Otherwise the engine samples the base model, and `replay` raises if the
+      trainer has moved away from it. To sample the base model on purpose, give the request `adapter=None`.
+    - If you train a LoRA and base weights together, push both after each optimiser step. Otherwise `replay` raises and
+      names the weights that you left out.
+    - Under FSDP, push adapters with `Adapter.from_peft`, so that each rank can tell when it is on-policy.
+    - In a stack, the trained adapter is `"policy"`, or else the last one. The others count as frozen, so a difference
+      in them raises.
+    - A gap with no known cause only warns if it is as small as rounding: up to 1e-5 in float32, 1e-3 in float16 or
+      TF32, and 7.8e-3 in bfloat16. Run `lorasync check` if you see that warning.
+    - A gap is expected with `rebatch=True`, with `guidance="off"`, and when `rollout.exact` is false. These replays
+      raise only if the engine did not serve the trainer's adapter, or got it with missing layers or at another scale.
 
     Args:
-        pipeline: The trainer's pipeline. Only its denoiser is needed, and it may be just that.
-        rollout: The samples to score. One with NaN or Inf is a `ValueError`.
-        steps: The columns of the window to score, by number, slice, list or mask. The shape [N, K] gives each sample
-            its own K columns.
-        samples: The rows to score, by number, slice, list or mask.
-        moments: Return a `Replayed`, which has each step's mean and deviation too.
-        rebatch: Run the samples of an engine with `batch_invariant=False` as one batch, which agrees to rounding.
-        guidance: "detached" sends no gradient through the unconditional branch, and "off" leaves that branch out.
-        on_mismatch: Whether an on-policy replay that is not exact raises `ReplayMismatch`, or warns with it.
+        pipeline: The trainer's pipeline, or just its denoiser, which may be wrapped by DDP, FSDP, accelerate or
+            `torch.compile`. For a model with two denoisers, such as Wan 2.2, you can pass any object or dict that has
+            `transformer` and `transformer_2`.
+        rollout: The samples to score.
+        steps: The columns of `rollout.log_probs` to score, as a number, a slice, a list or a mask. The default is all
+            of them. A flat list applies to every sample. An array of shape `[N, K]` gives each of the N chosen samples
+            its own K columns, so pass `steps[:, None]` to score one step for each sample.
+        samples: The rows to score, as a number, a slice, a list or a mask. The default is all of them.
+        moments: Whether to return a `Replayed`, which also has each step's mean and standard deviation.
+        rebatch: Whether to run samples from an engine with `batch_invariant=False` as one batch, which agrees only to
+            rounding. By default such samples run in the batches that the engine used.
+        guidance: How to treat the unconditional branch of guidance. `"full"` sends gradients through both branches.
+            `"detached"` gives the same values, but sends no gradient through the unconditional branch. `"off"` skips
+            that branch, and so scores a different distribution from the one that was sampled.
+        on_mismatch: What a failed check does. `"raise"` raises `ReplayMismatch`, and `"warn"` gives it once as a
+            warning and carries on.
+
+    Returns:
+        The log-probs on the model's device, with a row for each chosen sample and a column for each chosen step. With
+            `moments=True`, the result is a `Replayed` instead.
+
+    Raises:
+        ReplayMismatch: The check failed. The message lists the causes that this rank can see, and `diagnose` finds
+            the rest.
+        ValueError: A chosen sample has NaN or Inf, which would spoil every gradient. Drop such samples first with
+            `batch[batch.finite]`.
     """
     check_flags(moments=moments, rebatch=rebatch)
     check_call(rollout, guidance)
@@ -135,10 +186,25 @@ def predict(
     rebatch: bool = False,
     guidance: Guidance = "full",
 ) -> Tensor:
-    """Return the guided prediction for `latents`, one for each sample, under the rollout's conditioning, in float32.
+    """Return the model's guided prediction for any latents and noise level, under a rollout's conditioning.
 
-    `latents` has the shape of `rollout.final_latents`. `sigma` is the weight of the noise in them, from 0 to 1: one
-    number, or one for each sample. `pipeline`, `rebatch` and `guidance` are as in `replay`.
+    Use it for losses that need the prediction itself rather than log-probs. Like `replay`, it keeps gradients and uses
+    the engine's numerical settings, and no gradient reaches a text encoder. It does not check for a mismatch.
+
+    Args:
+        pipeline: The trainer's pipeline or denoiser, as in `replay`.
+        rollout: The samples whose conditioning and guidance to use.
+        latents: One latent for each sample, in the shape of `rollout.final_latents`.
+        sigma: The weight of the noise in `latents`, from 0 to 1. Give one number, or a tensor with one for each sample.
+            For a noise model, this is √(1 − ᾱ).
+        rebatch: Whether to run samples from an engine with `batch_invariant=False` as one batch, as in `replay`.
+        guidance: `"full"`, `"detached"` or `"off"`, as in `replay`.
+
+    Returns:
+        A float32 tensor in the shape of `latents`, on the model's device. For a flow model, it is the velocity.
+
+    Raises:
+        ValueError: A sample of the rollout has NaN or Inf. Drop such samples first with `batch[batch.finite]`.
     """
     check_flags(rebatch=rebatch)
     check_call(rollout, guidance)
