@@ -21,7 +21,12 @@ from lora.peft.snapshot import snapshot
 
 @brief_errors
 class Adapter:
-    """LoRA tensors with their names and scales, held in one buffer on the host. Make one with a class method."""
+    """An immutable LoRA adapter: its tensors with their names and scales, held in one buffer on the host.
+
+    Get one from `Adapter.from_peft`, `Adapter.from_state_dict` or `Adapter.load`, and do not call the constructor. An
+    adapter is not tied to a model. Pass it to `weightsync.pack` to send it to an engine, or to `Manager.add` to apply
+    it to a model in this process.
+    """
 
     def __init__(self, layout: Layout, buffer: torch.Tensor, dialect: str, *, _digest: str | None = None) -> None:
         self._layout = layout
@@ -38,14 +43,27 @@ class Adapter:
         component: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
-        """Snapshot a live PEFT model, or every component of a pipeline that has the adapter.
+        """Copy an adapter out of a live PEFT model. Later training does not change the copy.
 
-        `model` is the module or the pipeline. With no `adapter_name` it takes "default", which must be switched on; one
-        that is named need not be. `component` picks one part of a pipeline, or says which part a lone module is.
-        `dtype` casts the factors: give the trainer's mixed-precision dtype, where it has one.
+        - Under FSDP2, call this on every rank, because it gathers the shards.
+        - Under FSDP1, call it inside `summon_full_params`.
+        - Under DeepSpeed's ZeRO-3, call it on every rank inside `deepspeed.zero.GatheredParameters`.
+        - If the adapter has `modules_to_save`, first pass the model to `weightsync.pack_weights` or
+          `weightsync.publish_weights`, which sends those modules as weights. This method then takes the LoRA.
 
-        Under FSDP2 this gathers shards, so every rank must call it. A model with `modules_to_save` is refused until
-        `weightsync.pack_weights` or `publish_weights` has taken those from it.
+        Args:
+            model: A module, a pipeline, or a `dict` or `ModuleDict` of components. Every component that has the adapter
+                is included.
+            adapter_name: The adapter's name in PEFT. If you leave it out, the adapter named `"default"` is taken, and
+                it must be switched on. An adapter that you name may be switched off.
+            component: For a pipeline, the only component to take. For a single module, the pipeline component that it
+                stands for, such as `"transformer_2"`.
+            dtype: The dtype to cast the tensors to. If the trainer uses FSDP2's mixed precision, pass its
+                `param_dtype`, so that the engine computes as the trainer does. By default the tensors keep their dtype.
+
+        Raises:
+            AdapterError: The model has no such adapter, the adapter uses an unsupported PEFT feature, or it contains
+                NaN or Inf.
         """
         name = "default" if adapter_name is None else adapter_name
         layers = snapshot(model, name, component, dtype, to_push=True, must_be_on=adapter_name is None)
@@ -62,10 +80,22 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Copy `tensors`, a state dict in any known dialect, or raise `AdapterError`.
+        """Make an adapter from a copy of the tensors in a state dict.
 
-        `config` is the dict in PEFT's adapter_config.json. `adapter_name` picks one adapter of several, and `component`
-        says which part of a pipeline it is for. 16-bit tensors compute in the dtype of the layer that they adapt.
+        16-bit tensors will compute in the dtype of the layer that they adapt, as they do in diffusers. If your trainer
+        has 16-bit LoRA tensors, use `from_peft` instead, which makes them compute as they do on the trainer.
+
+        Args:
+            tensors: The tensors by name. The keys may follow any supported convention, such as PEFT's, diffusers',
+                kohya's or ComfyUI's.
+            config: The contents of PEFT's `adapter_config.json`, or a `peft.LoraConfig`. It supplies alpha. If neither
+                the config nor the tensors state an alpha, the scale is 1.
+            adapter_name: The adapter to take if the keys hold several, as in `lora_A.NAME.weight`.
+            component: The pipeline component that the adapter is for. It is needed if the adapter fits two components,
+                as with Wan 2.2's experts. If every key begins with this name, that prefix is removed.
+
+        Raises:
+            AdapterError: The tensors or the config are malformed or unsupported, or a tensor contains NaN or Inf.
         """
         adapter = cls._from_layers(*state_dict.parse(tensors, config, adapter_name, component))
         marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
@@ -80,10 +110,22 @@ class Adapter:
         adapter_name: str | None = None,
         component: str | None = None,
     ) -> Self:
-        """Read `source`, which is a folder, a .safetensors file or a hub id, or raise `AdapterError`.
+        """Read an adapter from a folder, a `.safetensors` file or the Hugging Face Hub.
 
-        `weight_name` picks one file of several, and `adapter_name` the subfolder in which PEFT keeps that adapter.
-        `component` says which part of a pipeline it is for. A pickle is never loaded.
+        Pickled files, such as `.bin` and `.pt`, are never loaded, because they can run code.
+
+        Args:
+            source: The path of a folder or a `.safetensors` file, or a hub id.
+            weight_name: The file to read, if the folder or the hub repository has several.
+            adapter_name: The adapter to take if the source has several. PEFT saves every adapter except `"default"` in
+                a subfolder with the adapter's name, and this selects that subfolder. It also selects among keys such as
+                `lora_A.NAME.weight`. If you name a file too, the file is read from the subfolder beside it. If you name
+                a file and there is no such subfolder and no adapter name in the keys, `adapter_name` is ignored.
+            component: The pipeline component that the adapter is for. It is needed if the adapter fits two components,
+                as with Wan 2.2's experts. If every key begins with this name, that prefix is removed.
+
+        Raises:
+            AdapterError: The adapter cannot be found or read, is unsupported or too large, or contains NaN or Inf.
         """
         adapter = cls._from_layers(*reading.read(source, weight_name, adapter_name, component))
         marks.note_reading(adapter.digest, adapter._layout, adapter._buffer)
@@ -95,21 +137,45 @@ class Adapter:
         return cls(layout, buffer, dialect, _digest=digest)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the adapter to `folder` as PEFT loads it. Several components get one subfolder each.
+        """Write the adapter in PEFT's format: `adapter_model.safetensors` and `adapter_config.json`.
 
-        Raises `AdapterError`, before it writes anything, for what PEFT could not load, and where another adapter's
-        files would be left in the folder and be taken for this one's.
+        An adapter that PEFT would not load to the same effect is refused before anything is written. That applies to
+        LoKr, to dense changes such as `.diff`, and to layer names that are flattened (as kohya's are), fused, or from a
+        model's original code base.
+
+        Existing files with the same names are overwritten, but no other file is deleted. The folder is therefore
+        refused if another adapter's files would remain in it and be mistaken for this adapter.
+
+        Args:
+            folder: The folder to write to. If the adapter covers several components, each gets its own subfolder.
+
+        Raises:
+            AdapterError: PEFT could not load this adapter, or another adapter's files would remain in the folder.
         """
         components = {layer.component for layer in self._layout.layers}
         self._refuse_other_adapters(reading.left_by_save(Path(folder), components))
         writing.write_peft(self._layout, self._buffer, folder)
 
     def save_diffusers(self, path: str | os.PathLike[str], *, component: str | None = None) -> None:
-        """Write what a pipeline's `load_lora_weights` loads to `path`, a .safetensors file or a folder.
+        """Write the adapter as one file for a diffusers pipeline's `load_lora_weights`.
 
-        Of an adapter for both of Wan 2.2's experts, `component` picks one's part.
-        Raises `AdapterError`, before it writes anything, for what that would drop or could not load, and for a folder
-        in which `save` has left another adapter that `load` would prefer.
+        An adapter that diffusers would not load to the same effect is refused before anything is written. That applies
+        to the same kinds of adapter as in `save`, and also to text encoders other than CLIP and to components that no
+        diffusers loader looks for.
+
+        diffusers loads each of Wan 2.2's two experts from its own file. Call this method once with
+        `component="transformer"` and once with `component="transformer_2"`, using different paths. Load the second file
+        with `load_into_transformer_2=True`.
+
+        Args:
+            path: The `.safetensors` file to write, or a folder in which to write `pytorch_lora_weights.safetensors`.
+            component: The component to write the layers for, such as `"transformer"` or `"unet"`. It is needed if the
+                adapter does not name its component, as when it was taken from a single module. If the adapter covers
+                both of Wan 2.2's experts, this selects the expert to write.
+
+        Raises:
+            AdapterError: diffusers could not load this adapter, or the folder holds a different adapter in PEFT's
+                format, which `load` would read instead.
         """
         if os.path.isfile(preferred := Path(path, writing.PEFT_FILE)):
             self._refuse_other_adapters([preferred])
@@ -124,27 +190,33 @@ class Adapter:
 
     @property
     def digest(self) -> str:
-        """A hash of names, values and scales. It detects accidents; it is not a signature."""
+        """A hash of the adapter's names, values and scales. It detects accidental changes, but is not a signature."""
         return self._digest
 
     @property
     def dialect(self) -> str:
-        """The key convention that it was read from, such as "peft" or "kohya". The digest does not depend on it."""
+        """The key convention that the adapter was read from, such as `"peft"` or `"kohya"`.
+
+        The digest does not depend on the dialect.
+        """
         return self._dialect
 
     @property
     def nbytes(self) -> int:
-        """The size of its buffer, padding included."""
+        """The size of the adapter's buffer in bytes, including padding."""
         return self._layout.nbytes
 
     @property
     def ranks(self) -> dict[str, int]:
-        """Each layer's rank, by its path; for LoKr the most that it can be, and 0 where there are no factors."""
+        """The rank of each layer, by the layer's path.
+
+        A LoKr layer reports the highest rank that its shapes allow. A layer with only a dense change reports 0.
+        """
         return {layer.path: layer.rank for layer in self._layout.layers}
 
     @property
     def scales(self) -> dict[str, float]:
-        """The factor on each layer's B(A(x)), by its path: alpha / rank in plain LoRA."""
+        """The factor that multiplies each layer's `B(A(x))`, by the layer's path. In plain LoRA it is alpha / rank."""
         return {layer.path: layer.scale for layer in self._layout.layers}
 
     def __repr__(self) -> str:

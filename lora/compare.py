@@ -17,10 +17,16 @@ from lora.placement import execution_device
 
 @dataclass(frozen=True)
 class Difference:
-    """What `first_difference` found: the layer's name, and the largest gap between its two outputs."""
+    """The first layer at which two models disagree, as returned by `first_difference`.
 
-    layer: str  # "" for the model's own output
-    largest: float  # absolute; infinite where shapes differ or only one side has a NaN
+    Attributes:
+        layer: The layer's name, or `""` if only the models' final outputs differ.
+        largest: The largest absolute difference between the two outputs. It is infinite if their shapes differ, or if
+            only one of them has a NaN at some position.
+    """
+
+    layer: str
+    largest: float
 
     def __str__(self) -> str:
         return f"the outputs first differ at {self.layer or 'the end of the model'}, by up to {self.largest:.3g}"
@@ -30,10 +36,21 @@ class Difference:
 def first_difference(
     trainer: nn.Module, engine: nn.Module, /, *args: Any, atol: float = 0.0, **kwargs: Any
 ) -> Difference | None:
-    """Run two models on one input, and return the first layer that they share whose outputs differ by over `atol`.
+    """Run two models on the same input, and return the first layer whose outputs differ.
 
-    `trainer` and `engine` are each called without gradients, on `args` and `kwargs` moved to that model's device.
-    Returns None if they agree.
+    Use it to find out why a trainer and an engine disagree. Layers are matched by name, ignoring wrappers such as
+    PEFT's and DDP's, and a layer that only one model has is skipped. Each model runs once, without gradients or
+    compilation. Every layer's output is copied to the host, so use a small input.
+
+    Args:
+        trainer: The first model. Layers are compared in the order in which they finish in this model.
+        engine: The second model, such as a pipeline's `transformer`. It is a module, not a `rollout.Engine`.
+        *args: The positional arguments for both models. Tensors are moved to each model's device.
+        atol: The largest absolute difference that still counts as agreement.
+        **kwargs: The keyword arguments for both models. Tensors are moved to each model's device.
+
+    Returns:
+        The first difference, or `None` if the models agree.
     """
     trainer_layers, engine_layers = _layers(trainer), _layers(engine)
     shared = trainer_layers.keys() & engine_layers.keys()

@@ -23,7 +23,10 @@ _LIBRARIES = ("lora", "rollout", "sleepwake", "weightsync", "contextlib", "torch
 
 
 class AdapterError(ValueError):
-    """An adapter is unreadable, unsupported or non-finite, or it does not bind to the model."""
+    """Raised when an adapter cannot be read, found, exported or applied to the model.
+
+    The message names the cause, such as an unsupported feature, NaN or Inf values, or layers that the model lacks.
+    """
 
 
 def listing(items: Sequence[str], most: int = LISTED) -> str:

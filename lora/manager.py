@@ -24,13 +24,33 @@ from lora.validation import check_flags, check_int
 
 @brief_errors
 class Manager:
-    """Named adapters on a module, or on a pipeline of them, with their buffers on the execution device.
+    """A cache of named adapters for one model, which controls which of them the model computes with.
 
-    `model` is that module or pipeline. `device` fixes where the buffers go; by default they follow the model.
-    `max_cached_adapters` is how many it holds before it evicts one.
+    Call `add` to load an adapter and `activate` to use it. New values, a new alpha or a new scale at the same ranks do
+    not make `torch.compile` recompile. Adapting a new layer that has another library's hook does reset
+    `torch.compile`'s caches, because it would not notice the change otherwise.
 
-    `fused=True` trades PEFT's exact arithmetic for fewer kernels. `packing` describes fused layers that the model does
-    not declare itself. `target_modules`, a list of name endings or a regex, limits the layers that adapters may touch.
+    Adapters that PEFT has put on the model stay there, and you still control them through PEFT. The manager's adapters
+    are added after them, and the sum matches PEFT's bit for bit. The exception is a float32 adapter on a 16-bit layer
+    that is DoRA or follows a 16-bit adapter: it matches only to within rounding.
+
+    You may wrap, move or drop the model's blocks, and they keep their adapters. If you replace an adapted layer, the
+    adapter is bound again before the next forward pass, which raises `AdapterError` if the adapter no longer fits. If
+    you replace a whole component of a pipeline, the manager notices at the next `add` or `activate`.
+
+    Args:
+        model: A module, a pipeline, or a `dict` of components. Each component should compute on a single device.
+        device: The device on which to keep the adapters. The model must then run there. By default adapters go to the
+            device of the model's offload hook, or else of its weights, and they follow the model if it later runs on
+            another device.
+        max_cached_adapters: The number of adapters to hold. Adding another evicts the least recently used adapter that
+            is neither pinned nor active.
+        fused: Whether to apply plain LoRA with fewer kernels, in the dtype of the layer's output. The results then no
+            longer match PEFT's bit for bit.
+        packing: Descriptions of the model's fused layers, other than those that diffusers' `fuse_qkv_projections()`
+            makes or that the model declares itself.
+        target_modules: The layers that adapters may change, as a list of name endings or as a regex that matches the
+            whole name. An adapter that changes any other layer is refused. By default all layers are allowed.
     """
 
     def __init__(
@@ -60,17 +80,25 @@ class Manager:
 
     @property
     def active(self) -> str | None:
-        """The name of the adapter that the model computes with, the last of a stack, or None for the base model."""
+        """The name of the active adapter, or `None` if no adapter is active. For a stack, it is the last name."""
         return next(reversed(self._stack), None)
 
     def names(self) -> list[str]:
-        """Return the loaded adapters, least recently used first."""
+        """Return the names of the loaded adapters, least recently used first."""
         return list(self._adapters)
 
     def plan(self, adapter: Adapter) -> dict[str, list[str]]:
-        """Return the modules that each layer of `adapter` would bind to. It raises as `add` would, and changes nothing.
+        """Return the modules that each layer of an adapter would bind to, without changing anything.
 
-        An expert that another rank holds has none, and nor has a layer that is passed over.
+        Args:
+            adapter: The adapter to check against the model.
+
+        Returns:
+            A dict from the path of each of the adapter's layers to a list of module paths. The list is empty for an
+            expert that another rank holds, and for a layer that is skipped because it would have no effect.
+
+        Raises:
+            AdapterError: The adapter does not fit the model, so `add` would refuse it too.
         """
         plan = self._plan(adapter)
         modules: dict[str, list[str]] = {layer.path: [] for layer in plan.layout.layers}
@@ -80,13 +108,25 @@ class Manager:
         return modules
 
     def add(self, name: str, adapter: Adapter, *, on_host: bool = False) -> None:
-        """Copy `adapter` in under `name`, replacing any of that name.
+        """Load a copy of an adapter under a name. Call `activate` to use it.
 
-        If the cache is full, the least recently used adapter that is neither pinned nor active makes room. With
-        `on_host` the new one waits on the host, inactive, until `restore` or its activation.
+        Every layer of the adapter must bind to the model, except for layers whose tensors are all zero. An adapter that
+        reaches the same layer twice is refused, for example through both a fused and a separate name, or through two
+        names of a shared module. If the adapter fits two components, as with Wan 2.2's experts, pass `component` when
+        you make the `Adapter`.
 
-        On any error nothing has changed, with one exception: if the device fails as the new values are written over the
-        old, the name is dropped rather than left half written.
+        If this method raises, nothing has changed, with one exception. If the device fails while new values are being
+        written over old ones, the name is removed, so that a half-written adapter is never used.
+
+        Args:
+            name: The name to load it under. An adapter that already has this name is replaced. If that adapter was
+                active, the new one is active in its place, unless you pass `on_host=True`.
+            adapter: The adapter to copy.
+            on_host: Whether to keep the adapter on the host, inactive, until you call `restore` or activate it.
+
+        Raises:
+            AdapterError: The adapter does not fit the model, or the cache is full and every adapter in it is pinned or
+                active.
         """
         check_flags(on_host=on_host)
         plan = self._plan(adapter)
@@ -108,7 +148,14 @@ class Manager:
         self._reattach_hooks()
 
     def remove(self, name: str) -> None:
-        """Drop an adapter, even a pinned or active one. An unknown name is an `AdapterError`."""
+        """Remove an adapter, even if it is pinned or active.
+
+        Args:
+            name: The name of a loaded adapter.
+
+        Raises:
+            AdapterError: No adapter has this name.
+        """
         self._get(name)
         self._leave_stack(name)
         del self._adapters[name]
@@ -116,21 +163,44 @@ class Manager:
         self._reattach_hooks()
 
     def pin(self, name: str) -> None:
-        """Never evict this adapter. An unknown name is an `AdapterError`."""
+        """Protect an adapter from being evicted when the cache is full.
+
+        Args:
+            name: The name of a loaded adapter.
+
+        Raises:
+            AdapterError: No adapter has this name.
+        """
         self._get(name)
         self._pinned.add(name)
 
     def unpin(self, name: str) -> None:
-        """Let this adapter be evicted again. An unknown name is an `AdapterError`."""
+        """Allow a pinned adapter to be evicted again.
+
+        Args:
+            name: The name of a loaded adapter.
+
+        Raises:
+            AdapterError: No adapter has this name.
+        """
         self._get(name)
         self._pinned.discard(name)
 
     def activate(self, name: str | Mapping[str, float], scale: float = 1.0) -> None:
-        """Compute with the adapter `name` alone, its effect multiplied by `scale`; 0 deactivates.
+        """Make the model compute with one adapter or a stack of adapters, and deactivate the others.
 
-        Given names with their scales, compute with that stack, added in that order; `scale` multiplies them all.
-        An adapter comes back from the host if it waits there. While any is active, the base weights of the components
-        that hold adapters do not require grad. An unknown name or a non-finite scale is an `AdapterError`.
+        An adapter that is waiting on the host moves to the device first. While any adapter is active, the base weights
+        of the components that hold adapters have `requires_grad=False`. PEFT does the same, and it matters because
+        torch chooses the kernel for `linear` by that flag.
+
+        Args:
+            name: The name of a loaded adapter, or a stack of names and scales such as `{"turbo": 1.0, "policy": 0.5}`.
+                A stack's adapters are added in the order given, bit for bit as with PEFT's `set_adapters`.
+            scale: A factor that multiplies the effect of the adapter, or of every adapter in the stack. An adapter
+                whose scale comes to 0 is left inactive.
+
+        Raises:
+            AdapterError: A name is unknown, or a scale is not a finite number.
         """
         stack = {}
         requested = name.items() if isinstance(name, Mapping) else [(name, 1.0)]
@@ -147,30 +217,35 @@ class Manager:
         self._switch(stack)
 
     def deactivate(self) -> None:
-        """Compute as the base model, with `requires_grad` as it was. The adapters stay where they are."""
+        """Switch off the manager's adapters and restore the base weights' `requires_grad`. The adapters stay loaded."""
         self._switch({})
 
     def release(self) -> None:
-        """Deactivate, and move every adapter's buffers to the host."""
+        """Deactivate all adapters and move them to the host, to free their device memory."""
         self.deactivate()
         for loaded in self._adapters.values():
             loaded.offload()
 
     def restore(self) -> None:
-        """Bring back every adapter that waits on the host."""
+        """Move every adapter that is waiting on the host to the device. This does not activate any of them."""
         for loaded in self._adapters.values():
             if loaded.offloaded:
                 loaded.place(self._devices)
 
     def memory(self) -> dict[str, int]:
-        """Return the bytes of the adapters on the execution "device", and of those waiting on the "host"."""
+        """Return the memory that the loaded adapters use, in bytes.
+
+        Returns:
+            A dict with the keys `"device"`, for adapters on the device where the model computes (even if that is the
+            CPU), and `"host"`, for adapters that are waiting on the host.
+        """
         memory = {"device": 0, "host": 0}
         for loaded in self._adapters.values():
             memory["host" if loaded.offloaded else "device"] += loaded.nbytes
         return memory
 
     def detach(self) -> Any:
-        """Drop every adapter, and return the model as it was given."""
+        """Remove every adapter and the manager's hooks, and return the model that the manager was given."""
         self.deactivate()
         self._adapters.clear()
         self._pinned.clear()

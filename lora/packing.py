@@ -12,10 +12,30 @@ from lora.errors import brief_errors
 @brief_errors
 @dataclass(frozen=True)
 class Packing:
-    """A fused layer's name, `fused`, and the names that its `members` have beside it in an unfused model.
+    """A description of a fused layer, such as a QKV projection, and of the separate layers that it replaces.
 
-    `sizes` are the members' output sizes; leave them out only where the members exist as modules. With `groups=n` the
-    rows are interleaved: the first n-th of every member, then the second, as in a QKV laid out head by head.
+    With it, an adapter for the separate layers can be applied to a model with the fused layer, and the reverse. Pass it
+    in `Manager(packing=...)`, or list it in a `lora_packing` attribute on the fused layer's parent. Layers made by
+    diffusers' `fuse_qkv_projections()` need no `Packing`, whether you fuse before or after `Manager.add`.
+
+    ```python
+    import torch
+    import lora
+
+    attention = torch.nn.ModuleDict({"qkv": torch.nn.Linear(8, 16)})
+    attention.lora_packing = [lora.Packing("qkv", ["q", "k", "v"], sizes=[8, 4, 4])]
+    tensors = {"v.lora_A.weight": torch.ones(2, 8), "v.lora_B.weight": torch.ones(4, 2)}
+    adapter = lora.Adapter.from_state_dict(tensors)
+    assert lora.Manager(attention).plan(adapter) == {"v": ["qkv"]}
+    ```
+
+    Args:
+        fused: The fused layer's name within its parent module.
+        members: The separate layers' names within the same parent, in the order of their rows in the fused layer.
+        sizes: The output size of each member. You may leave it out only if the members exist as modules in the model.
+        groups: The number of groups in which the members' rows are interleaved. With 1, each member's rows are
+            contiguous. With `n`, the fused layer holds the first `n`-th of every member, then the second, and so on, as
+            in a QKV projection that is laid out head by head. Every size must be a multiple of `groups`.
     """
 
     fused: str

@@ -2,7 +2,10 @@
 
 
 class SleepError(RuntimeError):
-    """An error raised where going on would lose or corrupt weights. The model is as it was before the call."""
+    """Raised when moving the weights would lose or corrupt them. The model is left as it was before the call.
+
+    The usual causes are a frozen weight that has changed, a full disk, and a damaged file from sleep level 2.
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(_clipped(arg) if isinstance(arg, str) else arg for arg in args))

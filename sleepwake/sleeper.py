@@ -22,17 +22,47 @@ logger = logging.getLogger(__name__)
 
 
 class Sleeper:
-    """A model's weights, which it can put to sleep on the host or on disk, and wake again.
+    """A controller that moves a model's weights to the host or to disk to free the device, and brings them back.
 
-    `model` is a module, or a pipeline or a mapping of them. Wake returns each tensor to where it was. If `device` is
-    given, parameters and buffers that were on the host go there instead.
+    An engine has its own `sleep` and `wake`. Use this class for any other model, such as a trainer's frozen base model
+    that shares a GPU with the engine. The GPU then needs room for the larger of the two models with its activations,
+    plus both adapters and both CUDA contexts. The host needs room for both models.
 
-    `offload` says how much is on the device while awake: everything ("none"), one component at a time ("model"), or of
-    that component's blocks only the running one and the next ("layerwise"). Level 2 writes under `directory`, by
-    default the temporary one.
+    The weights are copied to the host once, at the first sleep, or immediately if you set `offload`. From then on the
+    parameters count as frozen. If you replace or write to one, asleep or awake, the next sleep, wake or offload move
+    raises `SleepError` and leaves your values in place. This includes writes through `.data` or NumPy, as in an EMA
+    copy or a PEFT merge. Call `accept_changes` to keep the new values. Changed buffers and new layers need no such
+    call, and are copied automatically.
 
-    `keep_trainable` is for a trainer's model: PEFT's adapters and whatever requires grad stay on the device, and are
-    free to change. If the model is still on the host, they go to `device` now, and the rest starts asleep.
+    Tensors stay the same objects, so compiled graphs survive, and it is safe to read a weight while it sleeps. But
+    their memory is replaced, as with `.to()`. A `state_dict()` or a NumPy view that you took before sleeping keeps the
+    old memory alive and no longer refers to the model.
+
+    Args:
+        model: A module, a pipeline, or a mapping of names to modules.
+        device: The device to which `wake` or offloading moves parameters and buffers that started on the host. By
+            default, `wake` returns each tensor to where it was, and offloading uses the device that the model is
+            already on.
+        offload: How much of the model is on the device while it is awake. The outputs are identical in every mode.
+
+            - `"none"` keeps everything there.
+            - `"model"` keeps one component there at a time.
+            - `"layerwise"` keeps only part of that component there: the running block, the next block, and whatever is
+              outside its module lists.
+
+            A model that already has accelerate's or diffusers' offload hooks needs `"none"`, and can sleep only at
+            level 1. A pipeline that takes its device from its weights, such as `LDMPipeline`, also needs `"none"`.
+        directory: The folder for the files of sleep level 2. It should be on a real disk, not in memory. The default is
+            the system's temporary folder.
+        keep_trainable: Set it for a trainer's model. All of PEFT's adapters and every parameter that requires grad then
+            stay on the device, with their gradients and optimiser state, and may change at any time.
+
+            If you pass `device` and the model is still on the host, the trainable parameters move there immediately,
+            and the rest starts asleep until you call `wake`. Load the optimiser's state after you make the `Sleeper`,
+            so that the state goes to the device too.
+
+            This option needs `offload="none"`. It refuses a model under FSDP, which holds its own shards; use FSDP's
+            CPU offload instead.
     """
 
     def __init__(
@@ -80,7 +110,7 @@ class Sleeper:
 
     @property
     def asleep(self) -> bool:
-        """Whether the weights are asleep: from when `sleep` moves them until a successful `wake`."""
+        """Whether the weights are asleep. After `sleep`, it stays `True` until `wake` succeeds."""
         return self._level > 0
 
     @property
@@ -89,10 +119,22 @@ class Sleeper:
         return self._level
 
     def sleep(self, level: int = 1) -> dict[str, int]:
-        """Free the weights' device memory, and at `level` 2 their host memory. Asleep at level 1, it can go deeper.
+        """Move the weights off the device, and empty torch's cache of device memory.
 
-        Returns the bytes freed on the "device" and on the "host". Raises `SleepError` if a base weight has changed
-        since it was copied to the host, or if level 2 cannot write the weights.
+        In a trainer, call this after the backward pass, because a live autograd graph keeps the weights' memory in use.
+        You can go from level 1 to level 2 without waking. The call does nothing if the weights are already at the given
+        level or a deeper one.
+
+        Args:
+            level: 1 keeps the weights on the host, which frees nothing if the model runs on the CPU. 2 writes them to
+                files under `directory`, and frees their host memory too.
+
+        Returns:
+            A dict of the bytes that this call freed, with the keys `"device"` and `"host"`.
+
+        Raises:
+            SleepError: A frozen parameter has changed since it was copied to the host. Level 2 also raises it if the
+                files cannot be written, or if the model has accelerate's or diffusers' offload hooks.
         """
         if level not in (1, 2):
             raise ValueError(f"the sleep level must be 1 or 2, not {level!r:.200}")
@@ -124,7 +166,14 @@ class Sleeper:
         return freed
 
     def wake(self) -> None:
-        """Bring the weights back, or raise and stay asleep."""
+        """Bring the weights back so that the model can run. This does nothing if they are already awake.
+
+        With `offload`, the weights stay on the host and go to the device as the model needs them. If waking fails, for
+        example because the device is out of memory, the weights stay asleep and you can try again.
+
+        Raises:
+            SleepError: A frozen parameter has changed, or a file from sleep level 2 is damaged.
+        """
         if not self._level:
             return
         if self._weights.disturbed(set(self._weights.regions())):
@@ -132,14 +181,23 @@ class Sleeper:
         self._come_up(0)
 
     def evict(self) -> None:
-        """Take whatever an offload strategy has on the device off it now. With no strategy, do nothing."""
+        """Move the weights that offloading has left on the device back to the host.
+
+        The model stays awake, and its next forward pass loads what it needs. With `offload="none"` this does nothing.
+
+        Raises:
+            SleepError: A frozen parameter has changed since it was copied to the host.
+        """
         if self._offloader is not None:
             if self._offloader.eviction_would_lose(self._weights):
                 self._update()
             self._weights.keep_only(())
 
     def accept_changes(self) -> None:
-        """Take base weights that were changed on purpose as the new frozen ones."""
+        """Keep the changes that you made to frozen parameters, by copying the new values to the host.
+
+        Call it after a deliberate change, such as merging an adapter, or after a `SleepError` has reported one.
+        """
         if not self._weights.chunks:  # none has been copied yet
             return
         self._weights.update(self._tensors(), accept_changes=True)
@@ -147,7 +205,12 @@ class Sleeper:
             self._weights.evict_all()
 
     def memory(self) -> dict[str, int]:
-        """Return the bytes of weights on the "device" (never the CPU), on the "host" and on "disk"."""
+        """Return the bytes that the model's weights take up in each place.
+
+        Returns:
+            A dict with the keys `"device"`, `"host"` and `"disk"`. Tensors on the CPU always count as `"host"`. A
+            weight can count in several places, because its copies on the host and on disk are kept after waking.
+        """
         chunks = self._weights.chunks
         memory = {
             "device": 0,
@@ -169,7 +232,11 @@ class Sleeper:
         return memory
 
     def close(self) -> None:
-        """Delete the files and remove the offload hooks. The weights stay valid, where they are."""
+        """Release the sleeper's files and remove its offload hooks.
+
+        The weights stay valid, but sleeping weights are not moved back, so call `wake` first if you want them on the
+        device. With `offload`, the weights are left on the host.
+        """
         if self._offloader is not None:
             if self._offloader.eviction_would_lose(self._weights):
                 self.accept_changes()

@@ -2,4 +2,7 @@
 
 
 class UpdateError(RuntimeError):
-    """An error raised for an update that is stale, corrupt or lost. Whatever was serving still is."""
+    """Raised when an update cannot be made or applied, for example because it is stale, corrupt or lost.
+
+    An engine that refuses an update goes on serving the version that it had before.
+    """

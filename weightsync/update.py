@@ -31,7 +31,10 @@ class AnyUpdate:
     """An update of an adapter or of weights, whose bytes are in this process or in Ray's object store."""
 
     is_weights = False
-    owner: str | None = None  # the Ray worker id of the process that published it
+    """Whether this is an update of weights rather than of an adapter."""
+
+    owner: str | None = None
+    """The Ray worker id of the process that published the update, or `None` if it is not in Ray's object store."""
 
     if TYPE_CHECKING:  # refs to an adapter have it as a field, which a real property here would hide
 
@@ -46,29 +49,37 @@ class AnyUpdate:
 
     @property
     def name(self) -> str:
-        """The name under which the adapter is served, or "weights"."""
+        """The name by which requests select the adapter, or `"weights"` for an update of weights."""
         return self.header.name
 
     @property
     def version(self) -> int:
-        """The number that orders the updates of this adapter, or of the weights."""
+        """The version number that the update was packed with."""
         return self.header.version
 
     @property
     def digest(self) -> str:
-        """The hash of the adapter, or of the tensors' names, dtypes, shapes and values, as the manifest states it."""
+        """The hash of the update's contents. For an adapter, it equals `Adapter.digest`."""
         return self.header.digest
 
     def fetched(self, timeout: float) -> "Update | WeightsUpdate":
-        """Return the update in a form that this process can read. Bytes that take over `timeout` seconds are lost."""
+        """Return the update in a form that this process can read.
+
+        Args:
+            timeout: The number of seconds to wait for the bytes before treating them as lost.
+        """
         raise NotImplementedError
 
     def published(self) -> "AnyUpdate":
-        """Return refs to the update in Ray's object store, putting it there if need be."""
+        """Return references to the update in Ray's object store, and put it there first if necessary."""
         return self
 
     def renamed(self, full_names: Sequence[str]) -> Self:
-        """Return the update under the name that each of its tensors has on an engine. An adapter keeps its own."""
+        """Return the update with its tensors named as an engine names them. An adapter's update is returned as it is.
+
+        Args:
+            full_names: The engine's name for each tensor, in the update's order.
+        """
         return self
 
 
@@ -121,31 +132,39 @@ def _checksummed(fields: dict[str, Any]) -> bytes:
 @brief_errors
 @dataclass(frozen=True, eq=False, repr=False)
 class Update(AnyUpdate):
-    """One version of one named adapter, as `pack` makes it. Whoever receives it verifies every byte.
+    """One version of a named adapter, held in this process's memory, as returned by `pack`.
 
-    `buffer` holds the tensors' bytes, and `manifest` describes them.
+    Pass it to an engine's `update_lora`, which verifies every byte before using it.
+
+    Attributes:
+        manifest: The encoded name, version and digest, and the layout of the tensors in `buffer`.
+        buffer: The tensors' bytes, as a read-only `uint8` array.
     """
 
     manifest: bytes
-    buffer: np.ndarray  # uint8
+    buffer: np.ndarray
 
     @functools.cached_property
     def header(self) -> Header:
-        """The name, version and digest in the manifest."""
+        """The name, version and digest, decoded from the manifest."""
         manifest = Manifest.decode(self.manifest)
         return Header(manifest.name, manifest.version, manifest.digest)
 
     @property
     def nbytes(self) -> int:
-        """The size of the adapter's tensors."""
+        """The size of the adapter's buffer in bytes."""
         return self.buffer.nbytes
 
     def fetched(self, timeout: float) -> Self:
-        """Return the update itself."""
+        """Return the update itself, because its bytes are already in this process.
+
+        Args:
+            timeout: Ignored, because there is nothing to wait for.
+        """
         return self
 
     def published(self) -> "UpdateRefs":
-        """Put the update in Ray's object store."""
+        """Put the update in Ray's object store, and return references to it."""
         header = self.header
         return UpdateRefs(refs.put(self.manifest), refs.put(self.buffer), header, refs.worker_id())
 
@@ -153,19 +172,32 @@ class Update(AnyUpdate):
 @brief_errors
 @dataclass(frozen=True)
 class UpdateRefs(AnyUpdate):
-    """An update in Ray's object store, as `publish` makes it, and small enough to pass anywhere.
+    """References to one version of a named adapter in Ray's object store, as returned by `publish`.
 
-    `manifest` and `buffer` are refs to those of an `Update`, and `header` has its name, version and digest. The bytes
-    live while this object does, and while the process that published it does, whose Ray worker id is `owner`.
+    Pass it to an engine's `update_lora`. It holds no tensors, so it is cheap to send to another process of the cluster.
+    The bytes stay in the store as long as you keep this object and the process that published it is alive.
+
+    Attributes:
+        manifest: A `ray.ObjectRef` to the update's manifest.
+        buffer: A `ray.ObjectRef` to the tensors' bytes.
+        header: The update's name, version and digest.
+        owner: The Ray worker id of the process that published the update.
     """
 
-    manifest: Any  # ray.ObjectRef
-    buffer: Any  # ray.ObjectRef
+    manifest: Any
+    buffer: Any
     header: Header
     owner: str | None = None
 
     def fetched(self, timeout: float) -> Update:
-        """Fetch the bytes within `timeout` seconds, or raise `UpdateError`."""
+        """Fetch the bytes from Ray's object store, and return them as an `Update`.
+
+        Args:
+            timeout: The number of seconds to wait for the bytes.
+
+        Raises:
+            UpdateError: The bytes did not arrive in time, are lost, or belong to a different update.
+        """
         update = Update(*refs.get([self.manifest, self.buffer], self.header.title, timeout))
         if update.header != self.header:  # the version is checked before the fetch, by the header
             raise UpdateError(f"{self.header.title} is corrupt: its refs lead to {update.header.title}")
@@ -174,10 +206,27 @@ class UpdateRefs(AnyUpdate):
 
 @brief_errors
 def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
-    """Make an update that shares the buffer of `adapter`, read-only.
+    """Give an adapter a name and a version, ready for an engine's `update_lora`.
 
-    An engine serves the adapter under `name`. `version` is an integer from 0, and should rise with each update of the
-    same `name`.
+    This does not copy the adapter's tensors, and does not need Ray. For a group of engines, use `publish`.
+
+    An engine holds one version of each name, and a request selects adapters by these names. A request uses `"policy"`
+    unless you set its `adapter`, so keep the default name for the adapter that you train. To serve several adapters,
+    either separately or as a stack, push each under its own name:
+
+    ```python
+    engine.update_lora(weightsync.pack(turbo, version=0, name="turbo"))
+    engine.update_lora(weightsync.pack(trained, version=step))
+    request = rollout.Request(["a cat"], steps=4, seed=0, adapter={"turbo": 1.0, "policy": 1.0})
+    ```
+
+    Args:
+        adapter: The adapter to send, such as the result of `lora.Adapter.from_peft(model)`.
+        version: A whole number from 0, usually the training step. Each name has its own sequence of versions. Unless
+            you pass `rewind=True` to `update_lora`, an engine refuses a version that is older than its latest for that
+            name, or that reuses the latest number for different values.
+        name: The name by which requests select this adapter. Pushing it replaces the engine's adapter of the same name
+            and leaves the others in place. It need not match the adapter's name in PEFT.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"expected a lora.Adapter, got {type(adapter).__name__}; see Adapter.from_peft")
@@ -190,9 +239,21 @@ def pack(adapter: Adapter, *, version: int, name: str = "policy") -> Update:
 
 @brief_errors
 def publish(adapter: Adapter, *, version: int, name: str = "policy") -> UpdateRefs:
-    """Pack `adapter` and put it in Ray's object store, where any process of the cluster can fetch it.
+    """Pack an adapter and put it in Ray's object store, where every replica of a group can fetch it.
 
-    `version` and `name` are as for `pack`.
+    Pass the result to `update_lora`, and keep this process alive until that call returns.
+
+    If this process is not connected to Ray, it joins the cluster at `RAY_ADDRESS`, or starts a private Ray if that is
+    not set. So call `rollout.launch` or `rollout.connect` first, to publish to the group's cluster.
+
+    Args:
+        adapter: The adapter to send, such as the result of `lora.Adapter.from_peft(model)`.
+        version: A whole number from 0 that rises with each update. Each name has its own sequence, as in `pack`.
+        name: The name by which requests select this adapter. They use `"policy"` by default. To serve several adapters,
+            either separately or as a stack, give each its own name, as in `pack`.
+
+    Raises:
+        UpdateError: Ray's object store is full and cannot spill to disk.
     """
     return pack(adapter, version=version, name=name).published()
 

@@ -14,10 +14,13 @@ WEIGHTS = "weights"
 
 @dataclass(frozen=True)
 class Receipt:
-    """The record of an adapter that an engine holds, or of the last update of its other weights.
+    """An engine's confirmation that it holds an update, as returned by `update_lora` and `update_weights`.
 
-    `name`, `version` and `digest` are the update's. `version` is None for the adapter that an engine was started with.
-    `layers` counts the layers that were bound, which is all of them, or for weights the tensors.
+    Attributes:
+        name: The adapter's name, or `"weights"` for an update of weights.
+        version: The update's version. It is `None` for the adapter that an engine was started with.
+        digest: The hash of the update's contents.
+        layers: The number of layers in the adapter, or the number of tensors in an update of weights.
     """
 
     name: str
@@ -25,6 +28,7 @@ class Receipt:
     digest: str
     layers: int
     is_weights: ClassVar[bool] = False
+    """Whether the receipt is for an update of weights rather than of an adapter."""
 
 
 @dataclass(frozen=True)

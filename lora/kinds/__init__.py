@@ -13,7 +13,14 @@ _kinds: list[LayerKind] = [Linear(), Convolution()]
 
 @brief_errors
 def register_kind(kind: LayerKind) -> None:
-    """Teach every Manager in this process another `kind` of layer. Later registrations are asked first."""
+    """Let every `Manager` in this process apply adapters to another kind of layer.
+
+    Call it before you add an adapter for such layers. If several kinds match a module, the kind that was registered
+    last is used, so you can also override a built-in kind.
+
+    Args:
+        kind: An instance of your `LayerKind` subclass.
+    """
     if not isinstance(kind, LayerKind):
         raise TypeError(f"expected an instance of a LayerKind subclass, got {quoted(kind)}")
     _kinds.insert(0, kind)

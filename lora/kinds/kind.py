@@ -14,28 +14,50 @@ from lora.packing import Span
 
 
 class LayerKind(ABC):
-    """A kind of layer that takes LoRA. Subclass it with `matches` and `shape`, and pass one to `register_kind`.
+    """The base class for adding LoRA support to a new kind of layer.
 
-    The defaults suit a layer that is linear in its input's last dimension.
+    Linear layers and 1-D to 3-D convolutions are already supported, including DoRA and `lora_B.bias`. So are vLLM's
+    layers, and mixture-of-experts layers whose experts are modules or PEFT's `target_parameters`.
+
+    For any other layer, write a subclass that implements `matches` and `shape`, and pass an instance to
+    `register_kind`. Also override `delta` unless the layer is linear in the last dimension of its input.
     """
 
-    #: True keeps the buffers on the execution device. False keeps them wherever the layer's own weights are.
     manages_placement = False
+    """Whether an adapter's tensors stay on the device where the model computes, even if the layer is offloaded.
+
+    By default they are kept wherever the layer's own weights are.
+    """
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:
-        """Return whether `module` is a layer of this kind. It may be asked about any module of a model."""
+        """Return whether a module is a layer of this kind.
+
+        Args:
+            module: Any module of the model, so do not assume its type.
+        """
 
     @abstractmethod
     def shape(self, module: Any) -> tuple[int, ...]:
-        """Return the shape of a matching module's weight: (outputs, inputs), and then any kernel dimensions."""
+        """Return the shape of a layer's weight: `(outputs, inputs)`, followed by any kernel dimensions.
+
+        Args:
+            module: A module for which `matches` returned `True`.
+        """
 
     def delta(
         self, module: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """Return B(A(x)) for the input `x` of `module`, as a new tensor and before scaling.
+        """Return the LoRA's output `B(A(x))` before scaling. The default applies two linear maps.
 
-        `down` is A, `up` is B, and `bias` is B's, if it has one.
+        Return a new tensor, because the caller scales it in place.
+
+        Args:
+            module: The layer that is being called.
+            x: The layer's input.
+            down: The LoRA's A matrix.
+            up: The LoRA's B matrix.
+            bias: The bias of B, or `None` if it has none.
         """
         return functional.linear(functional.linear(foldable(x), down), up, bias)
 

@@ -68,12 +68,43 @@ class _Cut(NamedTuple):
 
 @brief_errors
 def pack_weights(source: Any, *, version: int, component: str | None = None) -> WeightsUpdate:
-    """Make an update for `update_weights` from a copy, on the host, of some weights.
+    """Copy a model's trained weights to the host, ready for an engine's `update_weights`.
 
-    `source` is a module or a pipeline, whose parameters that require grad are taken, LoRA's aside, with the stored
-    buffers of each component that has any; or a mapping of names to tensors. `component` says which of the engine's it
-    is, where that is not the denoiser, or picks one of a pipeline's. `version` is an integer from 0, and should rise.
-    Under FSDP2 every rank must call this.
+    Use it for weights that are not LoRA, such as a whole denoiser, or norms that you train beside a LoRA. The update
+    changes only the weights that it contains. For a group of engines, use `publish_weights`.
+
+    From a model, this takes every parameter that requires grad, except LoRA's. Each component that has such a parameter
+    also sends the buffers in its `state_dict`, such as a batch norm's statistics. In a freshly loaded pipeline every
+    parameter requires grad, so freeze what you do not train, or pass `component`. The prefixes that DDP,
+    `torch.compile` and PEFT add to names are removed.
+
+    - Under FSDP2, call this on every rank. A model's weights are cast to the mixed-precision `param_dtype` and gathered
+      64 MiB at a time, but a tensor that is not sharded by rows is gathered in one piece. If the ranks' buffers differ,
+      the engine gets the buffers of the rank that pushes the update.
+    - Under FSDP1, call it inside `summon_full_params`.
+    - Under DeepSpeed's ZeRO-3, call it on every rank inside `deepspeed.zero.GatheredParameters`.
+    - PEFT's `modules_to_save` are sent under the names of the modules that they replace. Pack them before you call
+      `lora.Adapter.from_peft` for the LoRA. On the engine they become base weights, so they also apply to requests that
+      use no adapter.
+
+    Args:
+        source: A module, a pipeline, a dict of modules, or a mapping of names to tensors. Every tensor in a mapping is
+            sent, whether or not it requires grad.
+        version: A whole number from 0 that rises with each update. The weights have one sequence of versions, separate
+            from any adapter's, so put all the weights that a step changed into one update.
+        component: For a pipeline or a dict of modules, the only component to send. For a single module or a mapping of
+            tensors, the engine's component that the weights belong to. Without it, the engine looks for each name in
+            its denoiser, and then reads the name as `COMPONENT.NAME`. If the engine has two denoisers, as Wan 2.2 does,
+            you must say which one you mean.
+
+    Returns:
+        An update to pass to `update_weights`. It holds its own copy of the values, so training can continue. Its
+        attributes are `name` (always `"weights"`), `version`, `digest` (a hash of the tensors) and `nbytes`.
+
+    Raises:
+        UpdateError: There is nothing to send, or a tensor cannot be sent. The message names each tensor that is
+            refused. This covers NaN or Inf, meta, sparse or quantised tensors, other PEFT tuners' parameters, layers
+            with a merged adapter, and parameters that your own wrapper trains outside the diffusers model.
     """
     version = checked_version(version)
     manifest, buckets = fill(source_of(source, component), version, lambda bucket: [one.copy() for one in bucket])
@@ -83,10 +114,26 @@ def pack_weights(source: Any, *, version: int, component: str | None = None) -> 
 
 @brief_errors
 def publish_weights(source: Any, *, version: int, component: str | None = None) -> WeightsRefs:
-    """Pack weights, and put each bucket in Ray's object store as soon as it is full.
+    """Put a model's trained weights in Ray's object store, ready for a group's `update_weights`.
 
-    `source`, `version` and `component` are as for `pack_weights`. Under FSDP2 every rank must call this. The first
-    alone uses Ray, and only its refs can be pushed.
+    It selects the same weights as `pack_weights`, and the same rules apply. The weights go to the store in buckets of
+    64 MiB, so this process never holds a full copy of them. It connects to Ray as `publish` does.
+
+    Under FSDP2, call this on every rank, but push only the first rank's result. The other ranks help to gather the
+    weights and do not use Ray, so their results hold no bytes.
+
+    Args:
+        source: A module, a pipeline, a dict of modules, or a mapping of names to tensors, as in `pack_weights`.
+        version: A whole number from 0 that rises with each update of the weights.
+        component: The component to send, or the component that the weights belong to, as in `pack_weights`.
+
+    Returns:
+        References to pass to `update_weights`, which are cheap to send to another process of the cluster. Their
+        attributes are `name` (always `"weights"`), `version`, `digest` (a hash of the tensors) and `nbytes`. The bytes
+        stay in the store as long as you keep the references and this process is alive.
+
+    Raises:
+        UpdateError: `pack_weights` would refuse the source, or Ray's object store is full and cannot spill to disk.
     """
     version = checked_version(version)
     outgoing = source_of(source, component)
