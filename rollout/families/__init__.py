@@ -46,7 +46,17 @@ _families: dict[str, Family] = {cls.name: cls() for cls in _BUILT_IN}
 
 @brief_errors
 def register_family(family: Family) -> None:
-    """Add `family`, or replace the one of its name. Call it on the trainer; `launch` carries it to the replicas."""
+    """Register a model family, so that engines can sample its pipelines and trainers can replay its rollouts.
+
+    Call this before you create an `Engine` or call `launch`, which sends the family to the replicas. Call it also in
+    every other process that replays the family's rollouts.
+
+    The family replaces any family with the same `name`, including a built-in one. If several families list the same
+    pipeline class, engines use the family that was registered last.
+
+    Args:
+        family: An instance of a `Family` subclass that sets `name` and `pipelines`.
+    """
     if not isinstance(family, Family):
         raise TypeError(f"expected an instance of a Family subclass, got {quoted(family)}")
     if not isinstance(getattr(family, "name", None), str) or not hasattr(family, "pipelines"):

@@ -17,10 +17,15 @@ from weightsync.base import innermost
 
 
 class Denoisers:
-    """A pipeline's denoisers, as a family's `predict` receives them.
+    """The models that a family's `predict` method calls.
 
-    Calls go through whatever wraps a model: DDP, FSDP, PEFT, accelerate or torch.compile. Families use `device`,
-    `dtype`, `upload`, `outputs`, `routed`, `needs_call` and the call itself.
+    The engine and the trainer each create this object and pass it to `predict`. Call it with a component's name to run
+    that model, as in `denoisers("transformer", latents, timestep=timestep)`. The call goes through any wrapper around
+    the model, such as DDP, FSDP, PEFT, accelerate or `torch.compile`.
+
+    Attributes:
+        device: The device on which the models run.
+        modules: The models, by component name. Do not call them directly: call this object or `outputs`.
     """
 
     def __init__(
@@ -51,10 +56,15 @@ class Denoisers:
         self._lockstep = False
 
     def replaying(self, *, wide_outputs: bool | None, lockstep: bool) -> Self:
-        """Return a view for a trainer. With `lockstep`, which denoisers are called does not depend on the samples.
+        """Return a copy of this object that is set up for replay on a trainer. Families do not call this method.
 
-        accelerate widens a model's output, and guidance would then be combined in float32. Unless the engine had
-        `wide_outputs` too, the view narrows it again, which loses nothing. Files of format 1 do not say.
+        accelerate casts a model's output to float32, so guidance would be combined in float32. Unless the engine's
+        outputs were float32 too, the copy casts them back, which loses nothing.
+
+        Args:
+            wide_outputs: Whether the engine's models returned float32 from narrower arithmetic. It is `None` for
+                rollout files of format 1, which do not record this.
+            lockstep: Whether to make the same denoiser calls whichever samples the batch has.
         """
         view = copy.copy(self)
         view._narrow = self._holds("_original_forward") if wide_outputs is None else not wide_outputs
@@ -62,15 +72,36 @@ class Denoisers:
         return view
 
     def dtype(self, name: str) -> torch.dtype:
-        """Return the dtype in which the denoiser `name` takes its inputs."""
+        """Return the dtype in which a denoiser takes its inputs.
+
+        Use this instead of the model's own `dtype`, which is not the dtype that it computes in under FSDP's mixed
+        precision.
+
+        Args:
+            name: The denoiser's component name, from `Family.denoisers`.
+        """
         return self._dtypes[self._present(name)]
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Call the denoiser `name` with the other arguments, and return its first output."""
+        """Call a denoiser, and return its first output.
+
+        Args:
+            name: The denoiser's component name, from `Family.denoisers`.
+            *args: Positional arguments for the model.
+            **kwargs: Keyword arguments for the model. `return_dict=False` is added for you.
+        """
         return self._as_computed(name, self._run(name, args, kwargs)[0])
 
     def outputs(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call the denoiser `name` likewise, and return all its outputs, for a model with several kinds of latent."""
+        """Call a denoiser, and return all its outputs as a tuple.
+
+        Use this for a model that predicts several kinds of latent, as the LTX-2 family does for video and sound.
+
+        Args:
+            name: The denoiser's component name, from `Family.denoisers`.
+            *args: Positional arguments for the model.
+            **kwargs: Keyword arguments for the model. `return_dict=False` is added for you.
+        """
         return self._as_computed(name, self._run(name, args, kwargs))
 
     def _run(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -90,7 +121,20 @@ class Denoisers:
         return output
 
     def routed(self, routes: Mapping[str, list[int]], run: Callable[[str, list[int]], Tensor]) -> Tensor:
-        """Call `run(name, rows)` for each denoiser's rows in `routes`, and return one float32 batch in row order."""
+        """Send each row of a batch to its own denoiser, and join the predictions.
+
+        Use this for a pipeline that chooses a denoiser by timestep, as the Wan family does. On a distributed trainer,
+        every rank must make the same calls. A denoiser that has no rows may therefore be run on row 0, with its result
+        discarded.
+
+        Args:
+            routes: A map from each denoiser's name to the indices of its rows. Every row must appear exactly once.
+                Always list every denoiser, in the same order, with an empty list if it has no rows.
+            run: A function `run(name, rows)` that returns the named denoiser's prediction for those rows.
+
+        Returns:
+            A float32 batch with the rows in their original order.
+        """
         parts, idle = [], []
         for name, rows in routes.items():
             if rows:
@@ -101,16 +145,28 @@ class Denoisers:
         return functools.reduce(with_zero_gradient, idle, joined)
 
     def needs_call(self, wanted: Tensor) -> bool:
-        """Return whether to make a call that only the `wanted` rows need. Among ranks, always: another may need it."""
+        """Return whether to make a denoiser call that only some rows need.
+
+        The result is `True` if any row needs the call. It is also `True` when the ranks of a distributed trainer must
+        make the same calls, because another rank may need it. In that case, make the call and keep its result in the
+        autograd graph without changing any row, as the SD3 family does with `torch.where`.
+
+        Args:
+            wanted: A boolean tensor on the host that is `True` for each row that needs the call.
+        """
         return self._lockstep or bool(wanted.any())
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Return a host `tensor` on the device, without waiting for the device."""
+        """Return a tensor on the models' device, without waiting for the copy to finish.
+
+        Args:
+            tensor: A tensor on the host, such as the timesteps.
+        """
         return tensor.to(self.device, non_blocking=True)
 
     @functools.cached_property
     def compiled(self) -> bool:
-        """Whether torch.compile has any of them, or any of their blocks."""
+        """Whether any of the models, or any of their blocks, is compiled with `torch.compile`."""
         return any(map(_is_compiled, self.layers))
 
     def _holds(self, attribute: str) -> bool:

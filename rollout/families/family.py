@@ -19,58 +19,152 @@ Draw = Callable[[Sequence[int]], Tensor]  # from one sample's shape to noise for
 
 
 class Family(ABC):
-    """How the sampling loop calls one kind of model. Subclass it, and give an instance to `register_family`.
+    """The base class that tells the sampling loop how to call one kind of model.
 
-    `predict` and `collate` also run on the trainer, which has only the denoisers. The methods share these arguments:
+    A pipeline that has a family gets trajectories, exact replay, batch invariance and a choice of samplers. If the
+    model takes prompts, subclass `TextFamily`. Otherwise subclass `Family`, as the DDPM family does.
 
-    - `pipeline` is the diffusers pipeline, and `request` the `Request` that is being served.
-    - `group` is the index of one of the request's prompts.
-    - `settings` is what the method `settings` returned for the request.
-    - `conditioning` is what `condition` returned for a prompt. In `predict` it is a batch, from `collate`.
+    Set `name` and `pipelines`, and write `settings`, `latent_shape`, `schedule`, `predict` and `decode`. The other
+    members are optional. Each method should repeat what the stock pipeline does, which means the `__call__` method of
+    the diffusers pipeline. Then pass an instance to `register_family`, and test it with `check_family`.
+
+    `predict`, `collate`, `batch_key` and `with_guidance` also run on the trainer, which has its own copy of the family
+    and no pipeline. So keep no state on `self`, and put what those methods need in the dict that `settings` returns.
     """
 
-    name: ClassVar[str]  # stored in rollouts
-    pipelines: ClassVar[tuple[str, ...]]  # class names
+    name: ClassVar[str]
+    """The family's name. Rollouts store it, and the trainer uses it to find the family."""
+
+    pipelines: ClassVar[tuple[str, ...]]
+    """The class names of the pipelines that the family samples, such as `("AuraFlowPipeline",)`.
+
+    Your own subclasses of these pipelines match too. A subclass that is part of diffusers must be listed by name,
+    because it samples differently.
+    """
+
     denoisers: ClassVar[tuple[str, ...]] = ("transformer",)
-    inputs: ClassVar[tuple[str, ...]] = ()  # the names that `Request.inputs` may have, besides latents and generator
-    unused: ClassVar[tuple[str, ...]] = ()  # stock arguments that change none of its samples
-    refused: ClassVar[dict[str, str]] = {}  # stock arguments that it cannot follow unless they are off, and why
-    # Settings that `predict` never reads. Samples that differ only in these can be replayed as one batch.
+    """The names of the pipeline components that `predict` calls and that are trained."""
+
+    inputs: ClassVar[tuple[str, ...]] = ()
+    """The names that the family accepts in `Request.inputs`, besides `latents` and `generator`.
+
+    `TextFamily` computes this attribute for its subclasses. There, list further inputs in `options` instead.
+    """
+
+    unused: ClassVar[tuple[str, ...]] = ()
+    """The stock pipeline's arguments that have no effect on the samples. The family accepts and ignores them."""
+
+    refused: ClassVar[dict[str, str]] = {}
+    """The stock pipeline's arguments that the family does not support, each mapped to the reason.
+
+    A request that has such an argument raises `ValueError` with the reason, unless the value is `False`, `0` or `""`.
+    """
+
     request_settings: ClassVar[tuple[str, ...]] = ()
-    # Whether `decode` takes several samples. Their size is read from the settings `height`, `width` and `num_frames`.
+    """The keys of the settings that `predict` never reads. Samples in one batch may differ in these settings."""
+
     decodes_batches: ClassVar[bool] = False
-    noise_dtype: ClassVar[torch.dtype | None] = None  # in which the stock pipeline draws; by default the denoiser's
+    """Whether `decode` may receive several small samples in one call.
+
+    The engine then decodes up to 1024 × 1024 pixels at once, counted over all samples and frames. It reads the size
+    from the settings `height` and `width`, and for video `num_frames`, so `settings` must return those keys.
+    """
+
+    noise_dtype: ClassVar[torch.dtype | None] = None
+    """The dtype in which the stock pipeline draws noise from a `generator`. `None` means the denoiser's dtype."""
 
     def prepare(self, pipeline: Any) -> None:  # noqa: B027
-        """Adjust the pipeline once, before its weights are frozen."""
+        """Adjust the pipeline once, after it is loaded and before it serves any request.
+
+        The default does nothing. The SDXL family uses this method to move a float16 VAE to float32.
+
+        Args:
+            pipeline: The diffusers pipeline.
+        """
 
     def inputs_of(self, pipeline: Any) -> tuple[str, ...]:
-        """Return the `inputs` that the family follows on this pipeline."""
+        """Return the input names that the family accepts for this pipeline.
+
+        The default returns `inputs`. Override it if the names depend on the pipeline's config, as the Wan family does.
+
+        Args:
+            pipeline: The diffusers pipeline.
+        """
         return self.inputs
 
     def check_inputs(self, pipeline: Any, request: Request) -> None:
-        """Refuse an input that is unknown, or that would change the stock pipeline's result and not the family's."""
+        """Check the names in `request.inputs`. The engine calls this before `settings`.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+
+        Raises:
+            ValueError: An input is unknown, is listed in `refused`, or contradicts a field of the request.
+            NoTrajectory: An input cannot be replayed on a trainer, such as a step callback.
+        """
         taken = (*self.inputs_of(pipeline), *NOISE, *self.unused)
         check_inputs(request, self.name, taken, self.refused)
 
     @abstractmethod
     def settings(self, pipeline: Any, request: Request) -> Settings:
-        """Check the request, and return what holds for all its samples, as JSON values."""
+        """Check the request, and return the values that apply to all its samples.
+
+        Raise `ValueError` here for a request that the model cannot serve. Include everything that `predict` needs from
+        the pipeline, because the trainer has no pipeline.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+
+        Returns:
+            A dict of JSON values, such as the size and the guidance scale. The rollout stores it, and the other methods
+            receive it as `settings`. Tuples become lists when a rollout is saved and loaded.
+        """
 
     @abstractmethod
     def latent_shape(self, pipeline: Any, settings: Settings) -> tuple[int, ...]:
-        """Return the shape of one sample's latents."""
+        """Return the shape of one sample's latents, without a batch dimension.
+
+        Use the layout that the stock pipeline's `latents` argument takes. If you use another layout, also override
+        `given_latents`, `stock_noise` and `stock_arguments`.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            settings: The dict that the `settings` method returned for the request.
+        """
 
     @abstractmethod
     def schedule(self, pipeline: Any, steps: int, settings: Settings) -> Schedule:
-        """Return the noise levels and timesteps for that many `steps`."""
+        """Return the timesteps and noise levels for a request.
+
+        Use `Schedule.flow` for a flow model, and `Schedule.ddim` for a model that predicts noise.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            steps: The number of steps that the request asks for.
+            settings: The dict that the `settings` method returned for the request.
+        """
 
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        """Return one prompt's tensors, without a batch dimension. Names that start with "host_" stay on the host.
+        """Return the tensors that `predict` needs for one prompt, such as its embeddings.
 
-        `cached(function, **arguments)` is `function(pipeline, **arguments)`, remembered and moved to the host.
+        The default returns an empty dict, which suits an unconditional model.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+            group: The index of the prompt in the request.
+            settings: The dict that the `settings` method returned for the request.
+            cached: A function for running encoders through the engine's cache. `cached(function, **arguments)` calls
+                `function(pipeline, **arguments)`, which must return a dict of tensors, and returns that dict on the
+                host. The cache is keyed by the function's qualified name and the arguments. Do not modify the result.
+
+        Returns:
+            A dict of tensors without a batch dimension, which the rollout stores for the trainer. `predict` receives
+            them on the device, except for those whose names start with `host_`.
         """
         return {}
 
@@ -78,36 +172,116 @@ class Family(ABC):
     def predict(
         self, denoisers: Denoisers, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, settings: Settings
     ) -> Tensor:
-        """Return the guided prediction of `denoisers` for a batch.
+        """Call the denoiser on a batch, and return its prediction with guidance applied.
 
-        `latents` is float32 on the device. `timesteps` has one entry for each sample, and is on the host.
+        The engine and the trainer both run this method. For replay to be exact, follow these rules:
+
+        - Depend only on the arguments, and do not modify them. Draw no random numbers and keep no state.
+        - Treat each row separately. The rows of a batch may have different prompts and different timesteps.
+        - Keep the gradient, because the trainer backpropagates through the result.
+        - Make the same denoiser calls whichever rows the batch has, or DDP will hang. To choose a denoiser by timestep,
+          use `denoisers.routed`, as the Wan family does. For a pass that only some steps need, ask
+          `denoisers.needs_call`, as the SD3 family does.
+
+        Args:
+            denoisers: The models to call.
+            latents: A float32 batch of latents, on the device.
+            timesteps: One timestep for each row, on the host.
+            conditioning: The tensors from `condition`, joined into a batch by `collate`. They are on the device, except
+                for those whose names start with `host_`.
+            settings: The dict that the `settings` method returned for the request.
+
+        Returns:
+            A tensor with the shape and layout of `latents`. With `Schedule.flow`, it is the velocity v in the step x′ =
+            x + (σ′ − σ)·v. With `Schedule.ddim`, it is the quantity that the scheduler's `prediction_type` names.
         """
 
     def final_latents(self, latents: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
-        """Return what is kept and decoded of one sample's last `latents`, which are on the host with no batch."""
+        """Return the latents to store and decode for a finished sample.
+
+        The default returns `latents` unchanged. Override it if part of the result is given rather than sampled, as the
+        Wan family does for the first frame of a video. Keep the shape the same.
+
+        Args:
+            latents: One sample's latents after the last step, on the host and without a batch dimension.
+            conditioning: The tensors that `condition` returned for the sample's prompt.
+            settings: The dict that the `settings` method returned for the request.
+        """
         return latents
 
     @abstractmethod
     def decode(self, pipeline: Any, latents: Tensor, settings: Settings) -> Tensor:
-        """Decode a batch of `latents` to pixels from −1 to 1, as [B, C, H, W] or [B, C, T, H, W]."""
+        """Decode a batch of latents to pixels.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            latents: The final latents, on the device. The batch has one sample unless `decodes_batches` is set.
+            settings: The dict that the `settings` method returned for the request.
+
+        Returns:
+            Pixels from −1 to 1, with the shape `[B, C, H, W]` for images or `[B, C, T, H, W]` for video.
+        """
 
     def decode_audio(self, pipeline: Any, latents: Tensor, settings: Settings) -> tuple[Tensor, int] | None:
-        """Decode `latents` to waveforms, [B, channels, samples], and their sample rate. A silent model gives None."""
+        """Decode a batch of latents to sound, for a model that generates it.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            latents: The same latents that `decode` receives.
+            settings: The dict that the `settings` method returned for the request.
+
+        Returns:
+            A pair `(waveforms, sample_rate)`, where `waveforms` has the shape `[B, channels, samples]`. The default
+            returns `None`, which means that the model has no sound.
+        """
         return None
 
     def given_latents(self, pipeline: Any, request: Request, settings: Settings) -> Tensor | None:
-        """Return the request's own starting latents, if it has any, with rows of `latent_shape`."""
+        """Return the starting latents that the request supplies, or `None` if it supplies none.
+
+        The default returns the input `latents`. Override it to convert latents that the stock pipeline takes in another
+        form than `latent_shape`, as the LTX-2 family does.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+            settings: The dict that the `settings` method returned for the request.
+
+        Returns:
+            A batch whose rows have the shape `latent_shape`, or `None`. The batch needs one row for each sample, or one
+            for each prompt if the request has `shared_noise`.
+        """
         return (request.inputs or {}).get("latents")
 
     def stock_noise(self, pipeline: Any, settings: Settings, draw: Draw) -> Tensor:
-        """Draw the starting latents from a request's generator, in the layout and order of the stock pipeline.
+        """Draw the starting latents from a request's `generator`, exactly as the stock pipeline would.
 
-        `draw(shape)` takes one sample's shape, and returns noise for all the samples.
+        The default draws once, in `latent_shape`. Override it if the stock pipeline draws in another shape or draws
+        several times. If only the dtype differs, set `noise_dtype`.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            settings: The dict that the `settings` method returned for the request.
+            draw: A function that takes the shape of one sample, and returns a batch of noise for all the samples.
+
+        Returns:
+            A batch whose rows have the shape `latent_shape`.
         """
         return draw(self.latent_shape(pipeline, settings))
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        """Return the stock call's arguments for one sample, from `latents`, [1, ...]. `check_family` uses them."""
+        """Return the keyword arguments with which `check_family` calls the stock pipeline for one sample.
+
+        The default passes `prompt`, `num_inference_steps`, `guidance_scale`, `height` and `width` where the request
+        sets them, along with the request's model-specific inputs and `latents`. Override it if the stock pipeline takes
+        different arguments.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being checked.
+            group: The index of the prompt in the request.
+            latents: The sample's starting latents, as a batch of one.
+        """
         fields = {
             "prompt": request.prompts and request.prompts[group],
             "num_inference_steps": request.steps,
@@ -121,17 +295,45 @@ class Family(ABC):
         return {**given, **inputs, "latents": latents}
 
     def takes_tail(self, settings: Settings) -> bool:
-        """Return whether `tail_steps` may skip steps. It may not for a model that is told where each step ends."""
+        """Return whether steps may be skipped. The default is `True`.
+
+        Return `False` for a model that is told where each step ends, such as a mean-flow model. The engine then refuses
+        a request with `tail_steps`, and does not apply the `"cache"` shortcut.
+
+        Args:
+            settings: The dict that the `settings` method returned for the request.
+        """
         return True
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
-        """Return settings for `guidance`, which has the unconditional branch "detached" from the gradient, or "off"."""
+        """Return the settings with which `predict` follows the `guidance` option of `replay`.
+
+        The default raises `ValueError`, so a family that does not override it supports only `guidance="full"`.
+
+        Args:
+            settings: The settings that the rollout stores. Do not modify them.
+            guidance: Either `"detached"`, to run the unconditional pass without a gradient, or `"off"`, to apply no
+                guidance.
+        """
         raise ValueError(f"the family {self.name!r} cannot do guidance={guidance!r}; it needs a `with_guidance` method")
 
     def batch_key(self, conditioning: Conditioning) -> object:
-        """Return a value that must be equal for samples to share a batch."""
+        """Return a value that must be equal for samples to share a batch.
+
+        By default, samples share a batch if their tensors have equal shapes and their `host_` tensors have equal
+        values.
+
+        Args:
+            conditioning: The tensors that `condition` returned for one prompt.
+        """
         return [tensor.tolist() if name.startswith("host_") else tensor.shape for name, tensor in conditioning.items()]
 
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
-        """Join the `conditionings` of several samples, which have the same `batch_key`, into one batch."""
+        """Join the conditioning of several samples into the batch that `predict` receives.
+
+        The default stacks each tensor along a new first dimension.
+
+        Args:
+            conditionings: The result of `condition` for each row of the batch. All have the same `batch_key`.
+        """
         return {name: torch.stack([one[name] for one in conditionings]) for name in conditionings[0]}

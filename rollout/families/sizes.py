@@ -14,9 +14,14 @@ from rollout.request import Request
 def image_size(
     request: Request, default: int | Sequence[int], multiple: int | Sequence[int], *, rounded: bool = False
 ) -> Settings:
-    """Return the request's "height" and "width". `default` and `multiple` are each one number, or (height, width).
+    """Check the request's size, and return it as a dict with the keys `height` and `width`.
 
-    A size that is no multiple is refused, or `rounded` down where the stock pipeline does that.
+    Args:
+        request: The request that is being served.
+        default: The size to use where the request gives none, as one number or `(height, width)`.
+        multiple: The number that the size must be a multiple of, or a pair of numbers for the height and the width.
+        rounded: Whether to round any other size down and log a warning, instead of raising `ValueError`. Set this if
+            the stock pipeline rounds.
     """
     height, width = pair(default)
     asked = {"height": request.height or height, "width": request.width or width}
@@ -32,10 +37,17 @@ def image_size(
 
 
 def frame_count(request: Request, default: int, multiple: int, *, lead: int = 1) -> int:
-    """Return the request's `num_frames`, or `default`, as a count that a causal VAE can make.
+    """Return the request's `num_frames`, rounded to a count that a causal video VAE can produce.
 
-    That is a first frame, and then `multiple` for each further latent frame. Another count is rounded as in the stock
-    pipeline, which takes `lead` frames off it before it divides.
+    A valid count is one more than a multiple of `multiple`. Any other count is rounded, and a warning is logged. List
+    `"num_frames"` in the family's `options`.
+
+    Args:
+        request: The request that is being served.
+        default: The count to use if the request gives none.
+        multiple: The number of frames that each latent frame after the first decodes to.
+        lead: The number of frames that the stock pipeline subtracts before it divides. An invalid count becomes
+            `(num_frames - lead) // multiple * multiple + 1`.
     """
     asked = check_int("num_frames", (request.inputs or {}).get("num_frames", default), 1)
     if (asked - 1) % multiple == 0:
@@ -64,7 +76,14 @@ def numbers(request: Request, name: str) -> list[Any] | None:
 
 
 def explicit_sigmas(request: Request) -> list[float] | None:
-    """Return the request's `sigmas`, checked, or None if it has none."""
+    """Return the request's `sigmas` input as a list of floats, or `None` if it has none.
+
+    There must be one value for each step, and the values must decrease strictly within (0, 1]. List `"sigmas"` in the
+    family's `options`.
+
+    Args:
+        request: The request that is being served.
+    """
     given = numbers(request, "sigmas")
     if given is None:
         return None
@@ -87,9 +106,15 @@ def explicit_timesteps(request: Request) -> Settings:
 
 
 def resolution_shift(scheduler: Any, tokens: int, **defaults: float) -> float:
-    """Return the `mu` by which larger images spend longer at high noise. It is linear in the number of `tokens`.
+    """Return the `mu` for a flow scheduler, which makes larger images spend more steps at high noise.
 
-    `defaults` are the stock pipeline's for what the scheduler's config lacks, where they are not Flux's.
+    This is Flux's formula, which is linear in the number of tokens. Pass the result to `Schedule.flow` as `mu`.
+
+    Args:
+        scheduler: The pipeline's scheduler, whose config holds the formula's constants.
+        tokens: The number of latent tokens in one sample.
+        **defaults: The stock pipeline's values for constants that the config lacks. Without them, Flux's values apply:
+            `base_shift=0.5`, `max_shift=1.15`, `base_image_seq_len=256` and `max_image_seq_len=4096`.
     """
     config = {**defaults, **scheduler.config}
     base_shift, max_shift = config.get("base_shift", 0.5), config.get("max_shift", 1.15)

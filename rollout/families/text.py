@@ -23,13 +23,24 @@ _RAGGED = ("prompt_embeds", "negative_prompt_embeds")  # padded in a batch, with
 
 
 def decode_scaled(vae: Any, latents: Tensor) -> Tensor:
-    """Decode `latents` with a `vae` that has one scale, and perhaps one shift."""
+    """Undo a VAE's latent scaling, and decode the latents to pixels.
+
+    Args:
+        vae: A VAE whose config has a `scaling_factor`, and optionally a `shift_factor`.
+        latents: A batch of latents.
+    """
     latents = latents / vae.config.scaling_factor + (vae.config.get("shift_factor") or 0.0)
     return vae.decode(latents.to(vae.dtype), return_dict=False)[0]
 
 
 def decode_per_channel(vae: Any, latents: Tensor, scaling: float = 1.0) -> Tensor:
-    """Decode `latents`, divided by `scaling`, with a `vae` that has a mean and deviation for each channel."""
+    """Undo a VAE's per-channel normalisation, and decode the latents to pixels.
+
+    Args:
+        vae: A VAE whose config has `latents_mean` and `latents_std`, with one value for each channel.
+        latents: A batch of latents, with the channels in the second dimension.
+        scaling: A further factor by which the latents are divided, before the mean is added.
+    """
     mean, deviation = (
         torch.tensor(values).view(-1, *[1] * (latents.dim() - 2)).to(latents.device)
         for values in (vae.config.latents_mean, vae.config.latents_std)
@@ -42,21 +53,66 @@ def decode_per_channel(vae: Any, latents: Tensor, scaling: float = 1.0) -> Tenso
 
 
 class TextFamily(Family):
-    """A family whose model takes prompts. docs/new-family.md is its guide.
+    """The base class for a family whose model takes prompts.
 
-    A subclass writes `settings`, `latent_shape`, `schedule`, `encode`, `predict` and `decode`. Its settings include
-    those of `scale_guidance`, `true_guidance` or `text_settings`. A "side" is "" or "negative_".
+    It checks prompts and embeddings, caches encoded prompts, and handles negative prompts. A subclass sets `name` and
+    `pipelines`, and writes six methods with these helpers:
+
+    - `settings` checks the request. It must include the result of `scale_guidance`, `true_guidance` or `text_settings`.
+      Use `image_size`, `frame_count` and `explicit_sigmas` to read the other values.
+    - `latent_shape` returns the shape of one sample's latents. `denoiser_config` gives the model's config.
+    - `schedule` returns `Schedule.flow(...)` or `Schedule.ddim(...)`. `resolution_shift` computes a scheduler's `mu`.
+    - `encode` encodes one prompt. The attributes `texts`, `encoding` and `embeddings` name its arguments and results.
+    - `predict` calls the denoiser. Use `guide` for classifier-free guidance, `both_sides` to run guidance in a single
+      pass, and `padded_text` for prompts of different lengths.
+    - `decode` turns latents into pixels, usually with `decode_scaled` or `decode_per_channel`.
+
+    For a model that also takes images, extend `condition` and read the images with `prompt_images`.
+
+    Several methods take a `side`, which selects one half of classifier-free guidance. It is the prefix of that half's
+    input and tensor names: `""` for the prompt, and `"negative_"` for the negative prompt.
     """
 
     texts: ClassVar[tuple[str, ...]] = ("prompt",)
-    embeddings: ClassVar[tuple[str, ...]] = ("prompt_embeds",)  # what `encode` gives, and a request may give instead
+    """The names of the stock pipeline's text arguments, starting with `"prompt"`.
+
+    The family also accepts each name with the prefix `negative_`.
+    """
+
+    embeddings: ClassVar[tuple[str, ...]] = ("prompt_embeds",)
+    """The names of the tensors that `encode` returns, as the stock pipeline's arguments name them.
+
+    A request may supply these tensors instead of text, and must then supply all of them. The family also accepts each
+    name with the prefix `negative_`.
+    """
+
     optional_embeddings: ClassVar[tuple[str, ...]] = ()
-    widths: ClassVar[dict[str, str]] = {}  # for each embedding, the entry of the denoiser's config that has its width
-    encoding: ClassVar[dict[str, Any]] = {}  # inputs that go to `encode`, with their defaults
-    options: ClassVar[tuple[str, ...]] = ()  # its other inputs
-    unequal_prompts: ClassVar[bool] = False  # `prompt_embeds` differ in length, and are padded in a batch
-    several_images: ClassVar[bool] = False  # a prompt may have more than one
+    """The names of further tensors that a request may supply along with `embeddings`, such as a mask."""
+
+    widths: ClassVar[dict[str, str]] = {}
+    """A map from an embedding's name to the entry of the denoiser's config that holds its last dimension.
+
+    It is used to check the embeddings that a request supplies. An example is `{"prompt_embeds": "text_dim"}`.
+    """
+
+    encoding: ClassVar[dict[str, Any]] = {}
+    """The inputs that are passed to `encode`, each mapped to the stock pipeline's default."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """The names of the other inputs that the family accepts, such as `"sigmas"`, `"num_frames"` or `"image"`."""
+
+    unequal_prompts: ClassVar[bool] = False
+    """Whether prompts whose `prompt_embeds` differ in length may share a batch.
+
+    By default they go in separate batches. If you set this, `collate` pads them, and `predict` must call the denoiser
+    inside `padded_text`, as the Qwen-Image family does.
+    """
+
+    several_images: ClassVar[bool] = False
+    """Whether one prompt may have more than one input image. `images` describes the forms that the input takes."""
+
     request_settings: ClassVar[tuple[str, ...]] = ("sigmas", "mu", "clip_skip", "max_sequence_length")
+    """The keys of the settings that `predict` never reads. Samples in one batch may differ in these settings."""
 
     image_size = staticmethod(sizes.image_size)
     frame_count = staticmethod(sizes.frame_count)
@@ -76,13 +132,34 @@ class TextFamily(Family):
 
     @abstractmethod
     def encode(self, pipeline: Any, **arguments: Any) -> Conditioning:
-        """Return one prompt's embeddings, as a batch of one. `arguments` are its `texts` and the `encoding` inputs."""
+        """Encode one prompt or one negative prompt. The engine caches the result.
+
+        This method is not told which side it encodes, and a negative prompt also arrives as `prompt`. To treat the two
+        sides differently, override `side`.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            **arguments: One value for each name in `texts` and `encoding`, and any extra arguments given to `side`. A
+                text that the request omits is `None`, except for `prompt`, which is then `""`.
+
+        Returns:
+            A dict with a tensor for each name in `embeddings`. Each tensor is a batch of one.
+        """
 
     def text_settings(self, pipeline: Any, request: Request, guided: bool, needs: str) -> Settings:
-        """Check the prompts and embeddings, and return "guided" and the `encoding` inputs as settings.
+        """Check the request's prompts and embeddings, and return the settings that `condition` and `guide` need.
 
-        `guided` says if there is a negative pass. `needs` names what turns that on, for the warning about a negative
-        prompt that does nothing.
+        Call this from `settings` if neither `scale_guidance` nor `true_guidance` fits the model.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+            guided: Whether the request needs a pass with the negative prompt.
+            needs: A phrase that says what turns guidance on, such as `"guidance_scale above 1"`. It completes the
+                warning about a negative prompt that has no effect.
+
+        Returns:
+            A dict with the key `guided` and a key for each name in `encoding`.
         """
         inputs = dict(request.inputs or {})
         if request.prompts:
@@ -113,26 +190,59 @@ class TextFamily(Family):
         return {"guided": guided, **settings}
 
     def embedding_widths(self, pipeline: Any) -> dict[str, int | None]:
-        """Return the last dimension that each embedding must have, where it is known."""
+        """Return the last dimension that each embedding must have, by name.
+
+        The default looks up `widths` in the denoiser's config. Override it if a width has to be computed, as the SDXL
+        family does. An embedding whose width is missing or `None` may have any width.
+
+        Args:
+            pipeline: The diffusers pipeline.
+        """
         if not self.widths:
             return {}
         config = self.denoiser_config(pipeline)
         return {name: getattr(config, entry, None) for name, entry in self.widths.items()}
 
     def denoiser_config(self, pipeline: Any) -> Any:
-        """Return the config of the first denoiser that the pipeline has."""
+        """Return the config of the first component in `denoisers` that the pipeline has.
+
+        Args:
+            pipeline: The diffusers pipeline.
+        """
         models = (getattr(pipeline, name, None) for name in self.denoisers)
         return next(model.config for model in models if model is not None)
 
     def scale_guidance(self, pipeline: Any, request: Request, default: float) -> Settings:
-        """Return `text_settings` where a `guidance_scale` above 1 is classifier-free. `default` is the stock scale."""
+        """Return the text settings for a model where a `guidance_scale` above 1 turns on classifier-free guidance.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+            default: The stock pipeline's default `guidance_scale`.
+
+        Returns:
+            The result of `text_settings`, with the further key `guidance_scale`.
+        """
         scale = default if request.guidance_scale is None else request.guidance_scale
         return {"guidance_scale": scale, **self.text_settings(pipeline, request, scale > 1, "guidance_scale above 1")}
 
     def true_guidance(self, pipeline: Any, request: Request, embedded: float | None, true: float) -> Settings:
-        """Return `text_settings` where the model takes `guidance_scale` as an input.
+        """Return the text settings for a model that can take `guidance_scale` as an input, as Flux does.
 
-        `true_cfg_scale` is then classifier-free guidance. `embedded` and `true` are the defaults of the two scales.
+        Classifier-free guidance is then on if the request has a negative prompt and the input `true_cfg_scale` is above
+        1. List `"true_cfg_scale"` in `options`.
+
+        Args:
+            pipeline: The diffusers pipeline. Its `transformer.config.guidance_embeds` says whether the model takes
+                `guidance_scale`.
+            request: The request that is being served.
+            embedded: The stock pipeline's default `guidance_scale`. With `None`, a request must set the scale if the
+                model takes it.
+            true: The stock pipeline's default `true_cfg_scale`.
+
+        Returns:
+            The result of `text_settings`, with the further keys `guidance_scale` and `true_cfg_scale`. `guidance_scale`
+            is `None` if the model does not take it.
         """
         inputs = request.inputs or {}
         scale = request.guidance_scale
@@ -153,29 +263,75 @@ class TextFamily(Family):
         return {"guidance_scale": scale, "true_cfg_scale": true, **texts}
 
     def images(self, request: Request, name: str = "image") -> list[list[Image]]:
-        """Return each prompt's PIL images from the input `name`: one image for all, or a list with one for each.
+        """Return the input images of every prompt, as one list of PIL images for each prompt.
 
-        With `several_images`, a list is for all the prompts, and a list of lists has one list for each.
+        The input is either one image for all the prompts, or a list with one image for each prompt. If `several_images`
+        is set, every prompt gets all the images of a flat list, and a list of lists has one list for each prompt.
+
+        Args:
+            request: The request that is being served.
+            name: The key of the images in `request.inputs`. List it in `options`.
         """
         return [self.prompt_images(request, group, name) for group in range(request.groups)]
 
     def prompt_images(self, request: Request, group: int, name: str = "image") -> list[Image]:
-        """Return one prompt's entry of `images`. Arrays and tensors become PIL images."""
+        """Return one prompt's input images, as a list of PIL images.
+
+        Arrays and tensors are converted to PIL images. `images` describes the forms that the input takes.
+
+        Args:
+            request: The request that is being served.
+            group: The index of the prompt in the request.
+            name: The key of the images in `request.inputs`. List it in `options`.
+        """
         pictures = prompt_pictures(request, group, name, several=self.several_images)
         return [as_pil(picture) for picture in pictures]
 
     def with_guidance(self, settings: Settings, guidance: str) -> Settings:
-        """Return settings with which `guide` has the negative side "detached" or "off", as `guidance` says."""
+        """Return the settings with which `guide` follows the `guidance` option of `replay`.
+
+        You do not need to override this method if `predict` uses `guide`.
+
+        Args:
+            settings: The settings that the rollout stores.
+            guidance: Either `"detached"`, to run the negative side without a gradient, or `"off"`, to apply no
+                guidance.
+        """
         return settings | ({"guided": False, "guidance_rescale": 0.0} if guidance == "off" else {"detached": True})
 
     def can_encode(self, pipeline: Any, side: str, inputs: dict[str, Any]) -> bool:
-        """Return whether a request with these `inputs` may leave out the embeddings of `side`."""
+        """Return whether the family can produce one side's embeddings when the request does not supply them.
+
+        By default, it can if the pipeline has a `text_encoder` or a `text_encoder_2`.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            side: Either `""` or `"negative_"`.
+            inputs: The request's inputs, with its prompts under `prompt` if it has any.
+        """
         return any(getattr(pipeline, name, None) is not None for name in ("text_encoder", "text_encoder_2"))
 
     def condition(
         self, pipeline: Any, request: Request, group: int, settings: Settings, cached: Cached
     ) -> Conditioning:
-        """Return the embeddings of both sides. Extend it to add a prompt's images."""
+        """Return the embeddings of one prompt, and of its negative prompt if guidance is on.
+
+        For a model that takes images, extend this method to encode the result of `prompt_images` through `cached`, as
+        the Qwen-Image-Edit family does.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being served.
+            group: The index of the prompt in the request.
+            settings: The dict that the `settings` method returned for the request.
+            cached: A function for running encoders through the engine's cache. `cached(function, **arguments)` calls
+                `function(pipeline, **arguments)`, which must return a dict of tensors, and returns that dict on the
+                host. Do not modify the result.
+
+        Returns:
+            A dict of tensors without a batch dimension. The names of the negative prompt's tensors start with
+            `negative_`.
+        """
         conditioning = self.side("", request, group, settings, cached)
         if settings["guided"]:
             conditioning |= self.side(NEGATIVE, request, group, settings, cached)
@@ -184,7 +340,22 @@ class TextFamily(Family):
     def side(
         self, side: str, request: Request, group: int, settings: Settings, cached: Cached, **more: Any
     ) -> Conditioning:
-        """Return the embeddings of one `side`, as given or as encoded. `more` goes to `encode`."""
+        """Return one side's embeddings for a prompt, from the request if it supplies them and otherwise from `encode`.
+
+        Override this method to encode the two sides differently. The override can add to `more`, or pass on changed
+        settings as the Sana family does. As in the stock pipelines, `clip_skip` does not apply to the negative side.
+
+        Args:
+            side: Either `""` or `"negative_"`.
+            request: The request that is being served.
+            group: The index of the prompt in the request.
+            settings: The request's settings. The values that `encoding` names are passed to `encode`.
+            cached: The function that `condition` received.
+            **more: Extra arguments for `encode`.
+
+        Returns:
+            A dict of tensors on the host, without a batch dimension. Each name starts with `side`.
+        """
         inputs = {**(request.inputs or {}), "prompt": request.prompts}
         given = self._given(side, request)
         if given:
@@ -197,11 +368,25 @@ class TextFamily(Family):
         return {side + name: tensor[0] for name, tensor in encoded.items()}
 
     def batch_key(self, conditioning: Conditioning) -> object:
-        """Return the key of `Family`, in which prompts' lengths do not count if `unequal_prompts` is set."""
+        """Return a value that must be equal for samples to share a batch.
+
+        Samples share a batch if their tensors have equal shapes and their `host_` tensors have equal values. If
+        `unequal_prompts` is set, the prompt embeddings and their masks are left out of the comparison.
+
+        Args:
+            conditioning: The tensors that `condition` returned for one prompt.
+        """
         return super().batch_key(self._unpadded(conditioning))
 
     def collate(self, conditionings: Sequence[Conditioning]) -> Conditioning:
-        """Join `conditionings` into a batch. `unequal_prompts` are padded to the longest, for `padded_text`."""
+        """Join the conditioning of several samples into the batch that `predict` receives.
+
+        If `unequal_prompts` is set, each side's `prompt_embeds` are padded at the end to the longest in the batch. Use
+        `padded_text` to read them with their mask.
+
+        Args:
+            conditionings: The result of `condition` for each row of the batch. All have the same `batch_key`.
+        """
         batch = super().collate([self._unpadded(sample) for sample in conditionings])
         for name in (conditionings[0].keys() - batch.keys()).intersection(_RAGGED):
             batch[name] = pad_sequence([sample[name] for sample in conditionings], batch_first=True)
@@ -215,16 +400,39 @@ class TextFamily(Family):
     def padded_text(
         conditioning: Conditioning, side: str, dtype: torch.dtype, others: int
     ) -> contextlib.AbstractContextManager[tuple[Tensor, Tensor | None]]:
-        """Return a context that gives the embeddings of `side`, in `dtype`, and their mask. Call the denoiser in it.
+        """Return a context manager that gives one side's padded embeddings and their mask.
 
-        Padding then changes no bit of a batch-invariant sample. The mask is None if there is no padding. The text is
-        attended to by itself, or followed by `others` tokens in joint attention.
+        If you set `unequal_prompts`, call the denoiser inside this context. The padding then has no effect on a
+        batch-invariant sample, down to the last bit.
+
+        The model's attention sequence must be the text, then its padding, and then any other tokens. A model that moves
+        the padding, such as Lumina 2, fails `check_family`. Leave `unequal_prompts` off for such a model.
+
+        Args:
+            conditioning: The batch that `predict` received.
+            side: Either `""` or `"negative_"`.
+            dtype: The dtype to cast the embeddings to.
+            others: The number of tokens that follow the text in joint attention, such as the image's tokens.
+
+        Returns:
+            A context manager that yields `(embeddings, mask)` on the device. The mask is `True` for real tokens, and is
+            `None` if the batch has no padding.
         """
         name = f"{side}prompt_embeds"
         return invariance.padded_text(conditioning[name].to(dtype), conditioning.get(f"host_{name}_mask"), others)
 
     def stock_arguments(self, pipeline: Any, request: Request, group: int, latents: Tensor) -> dict[str, Any]:
-        """Return the stock call's arguments, with that prompt's own texts, embeddings and images."""
+        """Return the keyword arguments with which `check_family` calls the stock pipeline for one sample.
+
+        They are the arguments from `Family.stock_arguments`, with the texts, embeddings and images reduced to those of
+        one prompt. Override this method if the stock pipeline takes different arguments.
+
+        Args:
+            pipeline: The diffusers pipeline.
+            request: The request that is being checked.
+            group: The index of the prompt in the request.
+            latents: The sample's starting latents, as a batch of one.
+        """
         arguments = super().stock_arguments(pipeline, request, group, latents)
         for side in ("", NEGATIVE):
             texts = [side + name for name in self.texts if side + name in arguments]
@@ -238,7 +446,15 @@ class TextFamily(Family):
         return arguments
 
     def stock_image(self, request: Request, group: int, name: str) -> Any:
-        """Return one prompt's images from the input `name` as the stock pipeline takes them, for `check_family`."""
+        """Return one prompt's input images in the form that the stock pipeline takes, for `stock_arguments`.
+
+        The default returns one PIL image, or a list of them if `several_images` is set.
+
+        Args:
+            request: The request that is being checked.
+            group: The index of the prompt in the request.
+            name: The key of the images in `request.inputs`.
+        """
         own = self.prompt_images(request, group, name)
         return own if self.several_images else own[0]
 

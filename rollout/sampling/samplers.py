@@ -16,42 +16,81 @@ Eta = float | tuple[float, ...]  # one for all the steps, or one for each
 
 
 class StepInfo(NamedTuple):
-    """One step's place in its schedule, and its `eta`."""
+    """The description of one step, which a `Sampler`'s methods receive as `info`.
+
+    Its numbers are plain Python numbers, not tensors.
+
+    Attributes:
+        schedule: The whole `Schedule` that the step belongs to.
+        step: The index of the step in the schedule, from 0.
+        eta: The request's `eta` for this step. It is 0 outside the request's window.
+    """
 
     schedule: Schedule
     step: int
-    eta: float  # 0 outside the window
+    eta: float
 
     @property
     def sigma(self) -> float:
+        """The noise level σ at the start of the step."""
         return self.schedule.sigmas[self.step]
 
     @property
     def next_sigma(self) -> float:
+        """The noise level σ′ at the end of the step."""
         return self.schedule.sigmas[self.step + 1]
 
 
 class Sampler(ABC):
-    """A Gaussian step x′ = μ + s·ε. Subclass it, and give an instance to `register_sampler`.
+    """The base class for a sampler, which defines a Gaussian step x′ = μ + s·ε, where ε is standard normal noise.
 
-    Its methods run on the engine and on the trainer, and must depend on their arguments alone. Their `info` has the
-    step's `sigma`, `next_sigma` and `eta`, its number as `step`, and the whole `schedule`.
+    Write `mean` for μ and `std` for s, and pass an instance to `register_sampler`. The engine draws each step with
+    these two methods, and `replay` scores the step with the same two. They must therefore depend only on their
+    arguments: draw no random numbers and keep no state between calls.
+
+    Both methods receive a `StepInfo`, which has the step's `sigma`, `next_sigma` and `eta`, its index as `step`, and
+    the whole `schedule`.
     """
 
-    suits: ClassVar[tuple[str, ...]] = ("flow",)  # "flow" models, "noise" models, or both
+    suits: ClassVar[tuple[str, ...]] = ("flow",)
+    """The kinds of model that the sampler supports: `("flow",)`, `("noise",)` or `("flow", "noise")`."""
+
     default_eta: ClassVar[float] = 1.0
+    """The `eta` for a request that sets none. It must be between 0 and `max_eta`."""
+
     max_eta: ClassVar[float] = math.inf
-    quiet_last_step: ClassVar[bool] = False  # whether one eta for all the steps leaves the last deterministic
+    """The largest `eta` that a request may set."""
+
+    quiet_last_step: ClassVar[bool] = False
+    """Whether the schedule's last step gets `eta=0` when a request has a single `eta` for all its steps.
+
+    Set this if the sampler's noise does not shrink with σ, because no later step would remove that noise.
+    """
 
     @abstractmethod
     def std(self, info: StepInfo) -> float:
-        """Return the standard deviation s of the step `info`. It must be 0 where `info.eta` is."""
+        """Return the standard deviation s of a step, as a Python float.
+
+        It must be finite and not negative. It must be 0 when `info.eta` is 0, as it is outside the request's window. A
+        step with s = 0 is deterministic, and its log-prob is 0.
+
+        Args:
+            info: The step's noise levels, `eta`, index and schedule.
+        """
 
     @abstractmethod
     def mean(self, info: StepInfo, latents: Tensor, prediction: Tensor) -> Tensor:
-        """Return the mean μ of the step `info`, from a float32 batch of `latents` and the model's `prediction`.
+        """Return the mean μ of a step, as a float32 tensor with the shape of `latents`.
 
-        A flow model's `prediction` is the velocity. For other models, see `info.schedule.prediction`.
+        This method also takes the deterministic steps, where `info.eta` is 0. Use differentiable torch operations,
+        because the trainer backpropagates through the result.
+
+        Args:
+            info: The step's noise levels, `eta`, index and schedule.
+            latents: A float32 batch of latents at the start of the step.
+            prediction: The model's guided prediction, in float32. For a flow model it is the velocity. For a noise
+                model, `info.schedule.prediction` says what it is, and `info.schedule.alphas[info.step]` holds ᾱ before
+                and after the step.
         """
 
 
@@ -207,10 +246,18 @@ _registered: dict[str, Sampler] = {}
 
 @brief_errors
 def register_sampler(name: str, sampler: Sampler) -> None:
-    """Add `sampler` under `name`, or replace yours of that name. Requests then choose it by `sampler=name`.
+    """Register your own sampler, so that a request can choose it with `sampler=name`.
 
-    Call it on the trainer before `launch`, which carries it to the replicas. They keep the one that they were launched
-    with.
+    Call this before `launch`, which sends the sampler to the replicas. Call it also in every other process that makes
+    requests with the sampler or replays their rollouts.
+
+    Replicas keep the sampler that they were launched with, so launch again after you change it. `replay` raises
+    `ValueError` if the sampler's standard deviations differ from those that the rollout was drawn with.
+
+    Args:
+        name: The sampler's name, which rollouts store. Using a name again replaces your earlier sampler. The built-in
+            names `"flow"`, `"dance"`, `"cps"`, `"ddim"` and `"dpm2"` cannot be used.
+        sampler: An instance of a `Sampler` subclass.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected a name and then a sampler, but the first is {name!r}")

@@ -53,25 +53,52 @@ MEDIA_ALONE = "For media alone, from the stock pipeline, ask for window=(0, 0)"
 @brief_errors
 @dataclass(frozen=True)
 class Schedule:
-    """The timesteps and noise levels of a trajectory. Make one with `Schedule.flow` or `Schedule.ddim`.
+    """The timesteps and noise levels that a trajectory passes through.
 
-    `sigmas` has one more entry than `timesteps`. σ is the noise's weight in a latent, √(1 − ᾱ) for noise models.
+    A family's `schedule` method creates one with `Schedule.flow` or `Schedule.ddim`, and a sampler reads it as
+    `info.schedule`. It is a frozen dataclass, so use `dataclasses.replace` to change a field.
+
+    The noise level σ is the weight of the noise in a latent. A flow model's latent is (1 − σ)·x₀ + σ·ε. A noise model's
+    latent is √ᾱ·x₀ + σ·ε, where σ = √(1 − ᾱ).
+
+    Attributes:
+        timesteps: The timestep that the denoiser is given at each step. They are integers if the scheduler's are.
+        sigmas: The noise level at the start of each step, followed by the level after the last step.
+        prediction: What the model predicts. It is `"flow"` for a flow model, and `"epsilon"`, `"v_prediction"` or
+            `"sample"` for a noise model.
+        train_steps: The number of timesteps that the model was trained with.
+        alphas: For each step, the pair of ᾱ before and after it. It is empty for a flow model.
+        all_alphas: The value of ᾱ at every training timestep. It is empty for a flow model.
+        clip: The bound on the absolute value of a noise model's predicted clean sample, or `None` for no clipping.
+        start_scale: The factor by which the stock pipeline multiplies its starting noise. A saved rollout does not
+            store it, because the rollout's latents are already scaled.
     """
 
-    timesteps: tuple[float, ...]  # what the denoiser is told; whole numbers where its scheduler's are
+    timesteps: tuple[float, ...]
     sigmas: tuple[float, ...]
-    prediction: str = "flow"  # or diffusers' "epsilon", "v_prediction" or "sample"
+    prediction: str = "flow"
     train_steps: int = 1000
-    # Noise models only: each step's ᾱ and ᾱ′, ᾱ at every training timestep, and the bound on x̂₀.
     alphas: tuple[tuple[float, float], ...] = ()
     all_alphas: tuple[float, ...] = ()
     clip: float | None = None
-    # What a stock call's starting noise is multiplied by. It is not stored, as a rollout has the product.
     start_scale: float = field(default=1.0, compare=False)
 
     @classmethod
     def flow(cls, scheduler: Any, steps: int, **options: Any) -> Self:
-        """Read a flow scheduler's `set_timesteps(steps, **options)`, or refuse a scheduler that we cannot follow."""
+        """Return the schedule of a flow model, read from its diffusers scheduler.
+
+        Args:
+            scheduler: A `FlowMatchEulerDiscreteScheduler`, or a UniPC or DPM-Solver scheduler with
+                `use_flow_sigmas=True`. It is not modified.
+            steps: The number of steps.
+            **options: Arguments for the scheduler's `set_timesteps`, such as `mu`, `sigmas` or `timesteps`. Options
+                that are `None` are left out.
+
+        Raises:
+            NoTrajectory: The engine does not support the scheduler's class or an option in its config.
+            ValueError: The scheduler cannot use one of the `options`, or its sigmas do not decrease strictly within [0,
+                1].
+        """
         options = {name: value for name, value in options.items() if value is not None}
         _check_flow_scheduler(scheduler, options)
         scheduler = copy.deepcopy(scheduler)
@@ -88,9 +115,21 @@ class Schedule:
 
     @classmethod
     def ddim(cls, scheduler: Any, steps: int, **options: Any) -> Self:
-        """Read `steps` timesteps from a noise model's scheduler, and the levels at which each step begins and ends.
+        """Return the schedule of a noise model, read from its diffusers scheduler.
 
-        `options` may be the `timesteps` or `sigmas` of its `set_timesteps`. One that we cannot follow is refused.
+        The scheduler supplies the timesteps and noise levels, but the request's sampler takes the steps.
+
+        Args:
+            scheduler: A DDIM, DDPM, PNDM, Euler, Heun, LMS, KDPM2, DEIS, SA-Solver, UniPC or DPM-Solver scheduler. It
+                is not modified.
+            steps: The number of steps.
+            **options: Either `timesteps`, with `steps` decreasing values, or `sigmas`, with `steps + 1`, for the
+                scheduler's `set_timesteps`. Options that are `None` are left out.
+
+        Raises:
+            NoTrajectory: The engine does not support the scheduler's class or an option in its config, such as
+                `use_karras_sigmas`.
+            ValueError: The `options` are invalid for this scheduler, or the model has too few timesteps for `steps`.
         """
         options = {name: value for name, value in options.items() if value is not None}
         _check_noise_scheduler(scheduler, steps, options)
@@ -112,17 +151,37 @@ class Schedule:
         )
 
     def signal(self, sigma: float) -> float:
-        """Return the clean sample's weight in a latent whose noise has the weight `sigma`."""
+        """Return the weight of the clean sample in a latent: 1 − σ for a flow model, and √(1 − σ²) otherwise.
+
+        Args:
+            sigma: The latent's noise level σ.
+        """
         return 1 - sigma if self.prediction == "flow" else math.sqrt(1 - sigma * sigma)
 
     def at_step(self, step: int, size: int) -> torch.Tensor:
-        """Return the timestep of `step` for each of `size` rows, on the host."""
+        """Return one step's timestep, repeated for each row of a batch.
+
+        Args:
+            step: The index of the step.
+            size: The number of rows.
+
+        Returns:
+            A tensor of shape `[size]` on the host. It is int64 if the timestep is an integer, and otherwise float32.
+        """
         timestep = self.timesteps[step]
         dtype = torch.int64 if isinstance(timestep, int) else torch.float32
         return torch.full((size,), timestep, dtype=dtype, device="cpu")
 
     def at_sigmas(self, sigmas: torch.Tensor) -> torch.Tensor:
-        """Return timesteps for any `sigmas`. One of the schedule's own gets the very timestep that the engine used."""
+        """Return the timestep for each of the given noise levels.
+
+        A level at which one of the schedule's steps starts gets exactly the timestep that the engine used. Any other
+        level is multiplied by `train_steps` for a flow model, and interpolated between the training timesteps for a
+        noise model.
+
+        Args:
+            sigmas: A float32 tensor of noise levels, on the host.
+        """
         if self.prediction == "flow":
             timesteps = sigmas * self.train_steps
         else:
