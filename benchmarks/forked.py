@@ -12,6 +12,8 @@ import rollout
 
 GROUP, STEPS, WINDOW, ETA, TOKENS = 8, 10, (4, 6), 0.7, 16
 TAIL = (6, 8)  # the steps that tail_steps=2 takes
+# Settings under which a group shares no step, so an engine does all of the loop's arithmetic.
+UNSHARED: dict[str, Any] = {"window": (1, 3), "shared_noise": False}
 
 
 def request(prompts: str | list[str], **options: Any) -> rollout.Request:
@@ -29,19 +31,29 @@ class Group:
     embeds: Tensor
     pooled: Tensor
     sigmas: list[float]
+    window: tuple[int, int]
     latents: list[Tensor]
     log_probs: list[Tensor] = dataclasses.field(default_factory=list)
 
     @classmethod
     @torch.no_grad()
-    def sample(cls, pipeline: Any, prompt: str, tail: Sequence[int] = range(WINDOW[1], STEPS)) -> "Group":
+    def sample(
+        cls,
+        pipeline: Any,
+        prompt: str,
+        tail: Sequence[int] | None = None,
+        *,
+        window: tuple[int, int] = WINDOW,
+        shared_noise: bool = True,
+    ) -> "Group":
         options = {"do_classifier_free_guidance": False, "max_sequence_length": TOKENS, "num_images_per_prompt": GROUP}
         embeds, _, pooled, _ = pipeline.encode_prompt(prompt, None, None, **options)
         pipeline.scheduler.set_timesteps(STEPS)
-        sigmas = pipeline.scheduler.sigmas[[*range(WINDOW[1]), *tail, STEPS]].tolist()
+        steps = range(STEPS) if tail is None else [*range(window[1]), *tail]
+        sigmas = pipeline.scheduler.sigmas[[*steps, STEPS]].tolist()
         size = pipeline.transformer.config.sample_size
-        start = torch.randn(1, 16, size, size, device=embeds.device).repeat(GROUP, 1, 1, 1)
-        group = cls(pipeline, embeds, pooled, sigmas, [start])
+        start = torch.randn(1 if shared_noise else GROUP, 16, size, size, device=embeds.device)
+        group = cls(pipeline, embeds, pooled, sigmas, window, [start.repeat(GROUP // len(start), 1, 1, 1)])
         for step in range(len(sigmas) - 1):
             mean, deviation = group._moments(step)
             group.latents.append(mean + deviation * torch.randn_like(mean) if deviation else mean)
@@ -61,7 +73,7 @@ class Group:
         x, sigma, delta = self.latents[step], self.sigmas[step], self.sigmas[step + 1] - self.sigmas[step]
         timestep = torch.full((GROUP,), 1000 * sigma, device=x.device)
         v = self.pipeline.transformer(x.to(self.embeds.dtype), self.embeds, self.pooled, timestep).sample.float()
-        g = ETA * math.sqrt(sigma / (1 - min(sigma, self.sigmas[1]))) if step in range(*WINDOW) else 0
+        g = ETA * math.sqrt(sigma / (1 - min(sigma, self.sigmas[1]))) if step in range(*self.window) else 0
         return x + (v + g * g * (x + (1 - sigma) * v) / (2 * sigma)) * delta, g * math.sqrt(-delta)
 
 

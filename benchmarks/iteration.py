@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import lora
 import rollout
 import weightsync
 from benchmarks import models
-from benchmarks.forked import STEPS, TAIL, WINDOW, Group, request
+from benchmarks.forked import TAIL, UNSHARED, Group, request
 from benchmarks.timing import Row, interleave, keeping_shortcuts
 
 
@@ -23,10 +23,11 @@ class Trainer:
         model = models.with_peft(self._pipeline.transformer, 32, models.ATTENTION)
         self._optimiser = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=1e-5)
 
-    def alone(self, tail: Sequence[int] = range(WINDOW[1], STEPS)) -> None:
+    def alone(self, **options: Any) -> None:
         """The model that samples is the one that trains, so there is nothing to push."""
-        group = Group.sample(self._pipeline, next(self._prompts), tail)
-        self._train(group.pictures(), torch.stack(group.log_probs, 1), lambda column: group.replay(WINDOW[0] + column))
+        group = Group.sample(self._pipeline, next(self._prompts), **options)
+        first = group.window[0]
+        self._train(group.pictures(), torch.stack(group.log_probs, 1), lambda column: group.replay(first + column))
 
     def with_engine(self, engine: Any, **options: Any) -> None:
         engine.update_lora(weightsync.publish(lora.Adapter.from_peft(self._pipeline), version=next(self._versions)))
@@ -50,11 +51,16 @@ class Trainer:
 
 def run(device: torch.device) -> Iterator[Row]:
     trainer = Trainer(device)
-    contenders: dict[str, Callable[[], None]] = {"alone": trainer.alone, "their tail": lambda: trainer.alone(TAIL)}
+    contenders: dict[str, Callable[[], None]] = {
+        "alone": trainer.alone,
+        "their tail": lambda: trainer.alone(tail=TAIL),
+        "their unshared": lambda: trainer.alone(**UNSHARED),
+    }
     with contextlib.ExitStack() as stack:
         make = functools.partial(models.sd3, device)
         plain, quick = (stack.enter_context(rollout.launch(make, shortcuts=on)) for on in (False, True))
         contenders["plain"] = lambda: trainer.with_engine(plain)
+        contenders["unshared"] = lambda: trainer.with_engine(plain, **UNSHARED)
         contenders["quick"] = lambda: trainer.with_engine(quick, tail_steps=len(TAIL))
         with keeping_shortcuts(quick):
             times = interleave(contenders, 7)
@@ -62,3 +68,4 @@ def run(device: torch.device) -> Iterator[Row]:
     yield Row("A whole iteration, on a Ray actor", loop, times["plain"], times["alone"], 1.5)
     yield Row(both, loop, times["quick"], times["alone"])
     yield Row(both, "that loop with the same tail", times["quick"], times["their tail"])
+    yield Row("An iteration with unshared noise and a window at step 1", loop, times["unshared"], times["their unshared"])

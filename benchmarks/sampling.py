@@ -10,7 +10,7 @@ import lora
 import rollout
 import weightsync
 from benchmarks import models
-from benchmarks.forked import GROUP, STEPS, TAIL, TOKENS, WINDOW, Group, request
+from benchmarks.forked import GROUP, STEPS, TAIL, TOKENS, UNSHARED, WINDOW, Group, request
 from benchmarks.timing import Row, interleave, keeping_shortcuts
 
 LOOP, STOCK = "a diffusers and PEFT loop that keeps log-probs", "the stock pipeline, with no log-probs"
@@ -51,6 +51,8 @@ def sd3(device: torch.device) -> Iterator[Row]:
         "tail": ours(plain, tail_steps=len(TAIL)),
         "quick tail": ours(quick, tail_steps=len(TAIL)),
         "their tail": lambda: Group.sample(stock, next(prompts), TAIL).pictures(),
+        "unshared": ours(plain, **UNSHARED),
+        "their unshared": lambda: Group.sample(stock, next(prompts), **UNSHARED).pictures(),
         "all": ours(plain, window=None, shared_noise=False),
         "stock": lambda: stock(next(prompts), num_images_per_prompt=GROUP, **call),
     }
@@ -63,6 +65,7 @@ def sd3(device: torch.device) -> Iterator[Row]:
     yield Row("... with `tail_steps=2`", LOOP, times["tail"], times["keeps"])
     yield Row(both, LOOP, times["quick tail"], times["keeps"], 2.5)
     yield Row(both, "that loop with the same tail", times["quick tail"], times["their tail"], 1.9)
+    yield Row("Unshared noise and a window at step 1", LOOP, times["unshared"], times["their unshared"])
     several = {
         "ours": lambda: plain.generate(request(list(itertools.islice(prompts, 4)))),
         "loop": lambda: [Group.sample(stock, next(prompts)).pictures() for _ in range(4)],
