@@ -1,4 +1,4 @@
-"""An engine's options, as its parts take them. `Engine` and docs/interface.md say what each means."""
+"""An engine's options, as its parts take them. The docstring of `Engine` says what each means."""
 
 import dataclasses
 import os

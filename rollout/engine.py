@@ -22,24 +22,74 @@ from weightsync.checkpoints.directory import CheckpointDir
 class Engine(EngineMethods):
     """An engine that runs one model in this process.
 
-    It is safe to call from several threads, and calls take effect in the order that they were made.
-    `submit` has the same methods, returning at once.
+    It is safe to call from several threads, and calls take effect in the order that they were made. Use it in a `with`
+    block, or call `close` when you have finished. Do not change torch's precision settings, such as TF32, while it is
+    sampling, because they apply to the whole process.
 
-    - `model`: a hub id, a folder, a pipeline, or a function that makes one. The engine takes the pipeline over.
-    - `device`: where it computes. The default is the accelerator, or else the CPU.
-    - `dtype`: one dtype, "auto" for the stored one, or a dict of those by component, with "default" for the rest.
-    - `autocast`: a dtype for the denoiser's autocast, which is off by default.
-    - `offload`: "none", or "model" or "layerwise" to bring weights to the device only as they are used.
-    - `max_batch_size`: the most samples in one batch.
-    - `batch_invariant`: whether a sample's bits are independent of its batch, so that queued requests share batches and
-        `replay` takes any samples together. By default they are wherever they can be. `True` refuses an engine where
-        they cannot, and `False` turns it off.
-    - `shortcuts`: `True` or a list of names. Decoding, and the steps outside the window, may then be approximate.
-    - `lora_path`: an adapter to serve as "policy", with no version, until a push replaces it.
-    - `asleep`, `sleep_dir`: whether it starts asleep, and the folder in which level 2 sleep stores the weights.
-    - `checkpoint_dir`, `keep_checkpoints`: where pushes are stored and resumed from, and how many versions are kept.
-    - `allow_other_base`: resume even from checkpoints that were made on other base weights.
-    - `backend`, `options`: "diffusers" or "vllm-omni", and that back end's own options; see docs/interface.md.
+    If you pass a pipeline, the engine freezes it and moves it, so do not pass the pipeline that you train. You may
+    still change that pipeline between requests, for example by loading weights, replacing a text encoder, adding a hook
+    or calling `enable_freeu`. The engine notices, renews its prompt cache and labels later rollouts differently, so
+    `Rollout.concat` refuses to join them with earlier ones. A write through `.data` that changes no whole row or column
+    of a matrix may go unnoticed until the next sleep.
+
+    Some changes make later calls raise an error: replacing or casting a denoiser, replacing a component that a pushed
+    adapter applies to, and overwriting weights that `update_weights` set. With `checkpoint_dir`, any change that you
+    make to a denoiser's weights makes later pushes fail, so use `update_weights` for that.
+
+    Args:
+        model: A Hugging Face hub id, a folder, a diffusers pipeline, or a function that returns a pipeline.
+        device: The device to compute on. The default is the accelerator if there is one, or else the CPU.
+        dtype: The dtype of the weights, as a `torch.dtype` or a name such as `"bf16"`. `"auto"` loads each component in
+            the dtype of most of its stored weights, and leaves a pipeline that is already loaded as it is. A dict sets
+            the dtype by component name, with the key `"default"` for the rest. Modules that diffusers or transformers
+            keep in float32 stay in float32.
+
+            A component with no stated dtype may load in float32, which doubles the size of a bf16 model. The engine
+            warns when that happens, unless you pass `"float32"`. For exact replay, load the trainer's denoiser in the
+            same dtype as the engine's.
+        autocast: The dtype in which to autocast the denoiser. By default autocast is off.
+        offload: How much of the model is on the device while the engine is awake. `"none"` keeps all of it there.
+            `"model"` keeps one component at a time. `"layerwise"` keeps only that component's running block, its next
+            block and its layers outside the blocks. The samples are the same in each case.
+        max_batch_size: The most samples in one batch. By default a request's batch has no limit, and a batch that
+            several requests share is filled to 64. With batch invariance, a batch that runs out of device memory is
+            halved until it fits.
+        batch_invariant: Whether each sample is the same, bit for bit, whichever batch it is in. This lets queued
+            requests share batches, and makes `replay` exact for any minibatch. It needs a model family and the
+            diffusers back end, without `compile` or `fused_lora`. `None` turns it on wherever it is possible, `True`
+            raises `ValueError` where it is not, and `False` turns it off.
+        shortcuts: Faster, approximate ways to decode and to take the steps outside a request's `window`. They change
+            the samples slightly, but replay stays exact. Pass a list of `"fold"`, `"compile"`, `"cache"` and `"merge"`,
+            or `True` for all that suit the engine's other options. They need a model family and the diffusers back end.
+        lora_path: The path of an adapter to serve as `"policy"` until a push replaces it. Its version is `None`.
+        asleep: Whether to start at sleep level 1, without using any device memory.
+        sleep_dir: The folder in which level 2 sleep stores the weights. It should be on a real disk. The default is the
+            system's temporary folder.
+        checkpoint_dir: A folder in which each push is stored before it is acknowledged. A push that cannot be stored is
+            refused. A new engine resumes the newest complete versions that it finds there. Several engines may resume
+            from one folder, but only one can write to it.
+        keep_checkpoints: How many versions of each adapter, and of the weights, to keep in `checkpoint_dir`.
+        allow_other_base: Whether to resume from checkpoints that were made on different base weights.
+        backend: `"diffusers"` or `"vllm-omni"`. vLLM-Omni needs a hub id or a folder as `model`, and one `dtype` for
+            all components, which is bfloat16 by default. It does not support `"auto"` or `autocast`.
+        **options: Options for the back end. The diffusers back end has three:
+
+            - `prompt_cache_bytes` limits the host memory that caches encoded prompts and images. The default is 1 GiB.
+            - `compile=True` runs the denoiser under `torch.compile`. It needs a model family.
+            - `fused_lora=True` computes each LoRA layer with two kernels, which round differently from PEFT's.
+
+            With `compile` or `fused_lora`, replay is no longer bit for bit, and `Rollout.exact` is `False`. The
+            vLLM-Omni back end takes `fused_lora` too, and passes other options, such as `tensor_parallel_size`, to
+            `Omni`.
+
+    Attributes:
+        submit: The engine's methods in a form that does not block. For example, `engine.submit.generate(request)`
+            returns a `Pending` at once. It has every method except `stream` and `close`, with the same arguments. A
+            request's inputs are copied, so you may change them after the call.
+
+    Raises:
+        UpdateError: The checkpoints in `checkpoint_dir` cannot be resumed, for example because they were made on
+            different base weights.
     """
 
     def __init__(

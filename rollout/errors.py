@@ -4,19 +4,32 @@ import traceback
 
 
 class EngineAsleep(RuntimeError):
-    """The engine's weights are off the device."""
+    """A request reached an engine that is asleep.
+
+    Call `wake` first. If another process wakes the group, pass `wait` to `generate` instead.
+    """
 
 
 class StaleVersion(RuntimeError):
-    """The engine's version is older than the request's `min_version`, or is of a run that a rewind has abandoned."""
+    """The engine does not have a recent enough version to serve a request.
+
+    Either its version is older than the request's `min_version`, or the request names an adapter that was abandoned
+    when `"policy"` was rewound. Push the version that is needed. If another process pushes to the group, pass `wait` to
+    `generate` instead.
+    """
 
 
 class Cancelled(RuntimeError):
-    """The call was cancelled, or its engine was closed, before it finished."""
+    """A call was cancelled, or its engine was closed, before the call finished."""
 
 
 class NoTrajectory(ValueError):
-    """This pipeline or back end gives media only: no latents and no log-probs."""
+    """Latents or log-probs were needed, but only media is available.
+
+    It is raised for a request that needs a trajectory when the pipeline, its scheduler, one of the inputs or the back
+    end does not allow one to be recorded. It is also raised when you read latents or log-probs from a rollout that has
+    only media.
+    """
 
 
 class OutOfRange(IndexError, ValueError):
@@ -24,7 +37,11 @@ class OutOfRange(IndexError, ValueError):
 
 
 class ReplayMismatch(UserWarning):
-    """An on-policy trainer does not get the rollout's log-probs. `replay` raises it, or warns with it if asked to."""
+    """The trainer's log-probs differ from the rollout's, although the trainer should hold the same policy.
+
+    `replay` raises it, or issues it as a warning if you pass `on_mismatch="warn"`. The message names the likely causes,
+    and `diagnose` gives the full list.
+    """
 
 
 def traceback_to_note(error: BaseException) -> None:

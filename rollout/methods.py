@@ -58,80 +58,240 @@ class EngineMethods:
     def update_lora(
         self, update: Update | UpdateRefs, *, rewind: bool = False, timeout: float | None = None, overtake: bool = False
     ) -> Receipt:
-        """Verify an adapter and serve a copy of it, asleep or awake.
+        """Verify an adapter and start serving a copy of it, whether the engine is asleep or awake.
 
-        If it is refused, on any replica, what was serving still is.
-        `update` is what `weightsync.pack` or `publish` returns. `rewind` lets its version go back, as after a restart.
-        With `overtake` it goes ahead of the requests that have not begun. Those that have keep their own version.
-        `timeout` bounds the whole call. Without one it waits its turn, and up to 30 s for the update's bytes.
+        The push is atomic. If it is refused, on any replica of a group, the previous version goes on serving. An
+        adapter stays until you replace it or call `remove_lora`.
+
+        Each adapter name has its own version number, which must rise with each push, even after `remove_lora`. Pushing
+        the same update twice is harmless, but reusing its version for different values is an error. A new version
+        with the same values as the last one gives a warning.
+
+        Rewinding `"policy"` also abandons each adapter that may have been made from the undone steps, such as a moving
+        average of the policy. An adapter is abandoned if its version is among the undone steps, or if it was pushed or
+        resumed after the last step that still stands. Requests for it raise `StaleVersion` until you push it again with
+        `rewind=True`, just before or after you rewind the policy. An adapter that has only ever had version 0 is never
+        abandoned.
+
+        Args:
+            update: The result of `weightsync.pack` or `weightsync.publish`.
+            rewind: Whether to accept a version that is not newer than the last one. Use it when the trainer has resumed
+                from an earlier checkpoint.
+            timeout: The most seconds for the whole call, including its wait in the queue. With `None`, the push waits
+                for its turn without a limit, and then up to 30 seconds for the update's bytes. A push that times out
+                is never served or stored. The exception is a group whose coordinator has stopped answering: the call
+                then gives up 10 seconds late, and its error says that the update may yet be taken.
+            overtake: Whether to go ahead of queued requests. By default a push waits for every request before it. With
+                `True`, requests that have not begun get the new version. Running requests finish on the old version,
+                which stays on the device until they do. A push never overtakes an earlier push or removal.
+
+        Returns:
+            A `Receipt` with the adapter's `name`, `version`, `digest` and number of `layers`.
+
+        Raises:
+            UpdateError: The update is stale or damaged, could not be stored, or timed out.
+            AdapterError: The adapter does not fit the model.
         """
         return blocking(self._awaited.update_lora(update, rewind=rewind, timeout=timeout, overtake=overtake))
 
     def update_weights(
         self, update: WeightsUpdate | WeightsRefs, *, rewind: bool = False, timeout: float | None = None
     ) -> Receipt:
-        """Change the weights that the update names, asleep or awake. The others stay, and so do the adapters.
+        """Replace the base weights that an update names, whether the engine is asleep or awake.
 
-        If it is refused, on any replica, what was serving still is.
-        `update` is what `weightsync.pack_weights` or `publish_weights` returns. `rewind` lets its version go back.
-        It waits for the requests before it, as two versions of the weights do not fit on a device.
-        `timeout` bounds the whole call. Without one, each bucket has 30 s to come.
+        Other weights stay as they are, and adapters apply on top of the new weights. Each tensor is cast to the dtype
+        in which the engine holds it. Tied weights can be sent under either name, and stay tied. Later rollouts have
+        the update's version as their `weights_version`. Changing a component other than a denoiser empties the prompt
+        cache, and earlier rollouts can then no longer be branched from.
+
+        As with `update_lora`, every byte is verified, the push is atomic, and versions must rise. All the weights share
+        one version number, separate from any adapter's, so put everything that a training step changed in one update.
+        The push always waits for the requests before it, because the device holds only one version of the weights.
+
+        If a step changes both weights and an adapter, push the weights first, so that a request that waits for the
+        adapter's `min_version` gets both. The exception is the first push of `"policy"`, which should come before any
+        weights: until the engine has that adapter, `min_version` refers to the version of the weights.
+
+        Args:
+            update: The result of `weightsync.pack_weights` or `weightsync.publish_weights`.
+            rewind: Whether to accept a version that is not newer than the last one. It does not restore weights that
+                the update leaves out.
+            timeout: The most seconds for the whole call, as in `update_lora`. With `None`, the push waits for its turn
+                without a limit, and then up to 30 seconds for each bucket of the update.
+
+        Returns:
+            A `Receipt` whose `name` is `"weights"` and whose `layers` is the number of tensors.
+
+        Raises:
+            UpdateError: The update is stale or damaged, could not be stored, or timed out. It is also raised for a
+                tensor that the engine cannot take, such as a quantised weight or a tensor with NaN or Inf.
         """
         return blocking(self._awaited.update_weights(update, rewind=rewind, timeout=timeout))
 
     def remove_lora(self, name: str) -> None:
-        """Drop the adapter called `name`. Its checkpoints stay on disk, and are not resumed."""
+        """Stop serving an adapter, and free its memory.
+
+        Its checkpoints stay on disk, but a new engine does not resume them.
+
+        Args:
+            name: The name under which the adapter was pushed.
+
+        Raises:
+            AdapterError: The engine has no pushed adapter of that name.
+        """
         blocking(self._awaited.remove_lora(name))
 
     def sleep(self, level: int = 1, *, release_lora: bool = False) -> None:
-        """Free the weights' device memory, and at level 2 their host memory too.
+        """Free the device memory that the weights use, once earlier requests have finished.
 
-        `release_lora` also frees the adapters' device memory. In a group, all the replicas sleep or none does.
+        A sleeping engine accepts pushes, but cannot sample until you call `wake`. Calling `sleep` again can deepen the
+        sleep, but never makes it lighter. In a group, either all the replicas sleep or none does.
+
+        Args:
+            level: At level 1 the weights stay in host memory, so on a CPU nothing is freed. At level 2 they are stored
+                in the engine's `sleep_dir`, and their host memory is freed too.
+            release_lora: Whether to move the adapters to the host as well. By default they stay on the device, and a
+                push during sleep goes straight there. If they are released, or the device is full, a pushed adapter
+                waits on the host until `wake`.
+
+        Raises:
+            SleepError: The weights could not be stored, for example because the disk is full. The engine stays as it
+                was.
         """
         blocking(self._awaited.sleep(level, release_lora=release_lora))
 
     def wake(self) -> None:
-        """Bring the weights and adapters back to the device. If they do not fit, on any replica, all stay asleep."""
+        """Bring the weights and adapters back to the device.
+
+        If it fails, the engine stays asleep and you can try again. In a group, either all the replicas wake or none
+        does. Waking an engine that is already awake is harmless.
+
+        Raises:
+            torch.OutOfMemoryError: The weights and adapters do not fit on the device.
+            SleepError: A file that level 2 sleep stored has been changed.
+        """
         blocking(self._awaited.wake())
 
     def generate(
         self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
     ) -> Rollout:
-        """Sample a request. In a group, each batch goes to whichever replica is free.
+        """Sample a request, and return its `Rollout`.
 
-        `samples` picks some of the request's samples, with the noise that they have in the full request.
-        `wait` is for a group: the request waits up to that many seconds for wake and `min_version`, rather than fail.
-        `progress` shows a bar. Ctrl-C cancels the request.
+        The whole request uses the version of each adapter that was being served when it began. In a group, each batch
+        goes to whichever replica is free. Ctrl-C cancels the request. If a sample has NaN or Inf, you get a warning,
+        and `Rollout.finite` marks that sample.
+
+        Args:
+            request: What to sample.
+            samples: A range or list of the samples to make, such as one rank's share. Samples are numbered from 0,
+                prompt by prompt, and each gets the noise that it has in the full request. The default is all of them.
+            wait: The most seconds to wait for a group to wake and to reach the request's `min_version`. An `Engine`
+                does not wait, and accepts only 0.
+            progress: Whether to show a progress bar, which counts each sample's denoising steps.
+
+        Raises:
+            EngineAsleep: The engine is asleep.
+            StaleVersion: The engine has not reached the request's `min_version`, or a rewind abandoned its adapter.
+            AdapterError: The request names an adapter, other than `"policy"`, that the engine does not have.
+            NoTrajectory: The request needs a trajectory, and this pipeline or back end cannot record one.
+            torch.OutOfMemoryError: The device ran out of memory. The engine stays awake, and you can try again.
         """
         return blocking(self._awaited.generate(request, samples=samples, wait=wait, progress=progress))
 
     def stream(
         self, request: Request, *, samples: Sequence[int] | None = None, wait: float = 0.0, progress: bool = False
     ) -> Stream:
-        """Yield what `generate` would return, a batch at a time and in order.
+        """Start a request, and return an iterator over its batches, in sample order.
 
-        The arguments are those of `generate`. Closing or dropping the stream cancels the rest.
+        Use it to score one batch while the next is being sampled. `Rollout.concat` of the batches is what `generate`
+        would return, and iterating raises the errors that `generate` would. The engine does not wait for a slow reader,
+        so unread batches build up in host memory. With `offload`, an engine denoises all of a request's batches before
+        it decodes any, so they arrive together.
+
+        Iterating blocks the thread. In asyncio code, call `submit.generate` with `samples` for each part instead, and
+        await the results.
+
+        Args:
+            request: What to sample.
+            samples: A range or list of the samples to make, as in `generate`.
+            wait: The most seconds to wait for a group to wake and to reach the request's `min_version`. An `Engine`
+                accepts only 0.
+            progress: Whether to show a progress bar, which advances as you read each batch.
+
+        Returns:
+            A `Stream` that yields a `Rollout` for each batch. Closing or dropping it cancels the remaining batches.
         """
         call = _checked_call(request, samples, wait, progress)
         parts, abandon = self._transport.stream(call)
         return Stream(parts, abandon, call, progress)
 
     def decode(self, rollout: Rollout, latents: Tensor, *, wait: float = 0.0) -> Tensor:
-        """Return the pixels of any latents of the shape of `rollout.final_latents`, laid out as `rollout.media`.
+        """Decode latents into pixels, in the same way as a rollout's own final latents.
 
-        `wait` is for a group: the call waits up to that many seconds for wake.
+        Use it to preview an intermediate step, or to get the pixels of a request that had `decode=False`. It queues
+        like a request, and needs the diffusers back end.
+
+        Args:
+            rollout: The rollout that the latents belong to.
+            latents: One latent for each of the rollout's samples, in the shape of `rollout.final_latents`. They can
+                come from any step, or be your own.
+            wait: The most seconds to wait for a group to wake. An `Engine` accepts only 0.
+
+        Returns:
+            The `uint8` pixels, laid out like `rollout.media`.
+
+        Raises:
+            EngineAsleep: The engine is asleep.
+            NoTrajectory: The rollout has no latents, or the back end cannot decode them.
         """
         return blocking(self._awaited.decode(rollout, latents, wait=wait))
 
     def status(self) -> dict[str, Any]:
-        """Return the sleep level, adapters, memory, queue depth and running requests. It waits for no other call.
+        """Return a dict that describes the sleep state, adapters, requests and memory. It does not wait in the queue.
 
-        A group sums the bytes over its replicas, and has each one's own status under "replicas".
+        Both an engine and a group have these keys:
+
+        - `state`: `"awake"` or `"asleep"`.
+        - `level`: The sleep level, which is 0 when awake.
+        - `adapters`: The `version`, `digest` and `layers` of each pushed adapter, by name.
+        - `loaded_adapters`: The names of the PEFT adapters that came loaded in the pipeline. It is absent if there are
+            none.
+        - `weights`: The `version` and `digest` of the last `update_weights`. It is absent until the first.
+        - `queue_depth`: The number of requests that have not begun.
+        - `running`: A dict for each running request, with its `id`, its last adapter's `version`, its number of
+            `samples`, how many of them have `finished`, and its `progress` from 0 to 1. A pipeline with no model family
+            reports progress only after each batch.
+        - `device_bytes`, `host_bytes`, `disk_bytes`: The size of the weights and adapters in each place. A CPU counts
+            as the host. A busy engine reports the last sizes that it measured.
+        - `lora_device_bytes`: The adapters' part of `device_bytes`.
+        - `freed_device_bytes`, `freed_host_bytes`: The memory that the current sleep has freed, or 0 when awake.
+
+        An `Engine` also has `device`, the name of its device. The diffusers back end adds `prompt_cache_bytes` (the
+        current size of the prompt cache), `shortcuts` (the names of the shortcuts in use) and `folded_bytes` (the
+        memory that the `"fold"` shortcut holds). On vLLM-Omni, an `Engine` adds `ranks`, a list of each rank's status.
+
+        A group sums each `_bytes` key over the replicas that are serving, and omits those keys if none is. It always
+        has `shortcuts`, its `name`, and `replicas`, which is a list with a dict for each replica. That dict has the
+        replica's `index`, its number of `restarts`, its Ray `node` id, its `host` name, its `adapters` and its `state`:
+
+        - `"awake"` or `"asleep"`: The replica is serving, with the group's weights, adapters and sleep level. Its dict
+            also has its `pid`, the hub commit that it loaded as `revision` (or `None`), and the keys of an `Engine`
+            other than `queue_depth` and `running`.
+        - `"unresponsive"`: It has been silent for a third of `stall_timeout`, and gets no new batches. `error` says for
+            how long.
+        - `"restarting"`: Its replacement is loading or catching up. It has an `error` if the new process has not
+            answered within `stall_timeout`.
+        - `"failed"`: It could not be replaced or could not catch up, and `error` says why. The other replicas carry on,
+            and the group tries it again from time to time.
         """
         return self._awaited.status().result()
 
     def close(self) -> None:
-        """Drop the adapters and delete what sleep has stored. All but a blocking call that has begun is cancelled."""
+        """Close the engine, drop its adapters and delete the files that sleep has stored.
+
+        A blocking call that has already begun on another thread finishes first. Every other request, and every call
+        that is still queued, raises `Cancelled`. Leaving the engine's `with` block closes it too.
+        """
         self._transport.close()
 
     def __enter__(self) -> Self:

@@ -43,9 +43,19 @@ _PROBE_SECONDS = 10.0
 
 @brief_errors
 class EngineGroup(EngineMethods):
-    """A handle on a group of replicas, with an engine's methods. `launch` and `connect` return one.
+    """A handle on a group of engine replicas that run on Ray. Get one from `launch` or `connect`.
 
-    Pass it to any Ray task or actor, or find it with `connect`. `submit` has the same methods, returning at once.
+    It has the methods of an `Engine`, and the calls made through one handle take effect in order. A push, a removal, a
+    sleep or a wake happens on every replica or on none. If a replica dies, the group replaces it and runs its batch
+    again. You can pass the handle to any Ray task or actor.
+
+    The group's coordinator is not restarted. If it dies, or the group has ended, calls raise `RuntimeError`.
+
+    Attributes:
+        name: The name by which `connect` finds the group.
+        submit: The group's methods in a form that does not block. For example, `group.submit.generate(request)` returns
+            a `Pending` at once. It has every method except `stream`, `close` and `shutdown`, with the same arguments.
+            A request's inputs are copied, so you may change them after the call.
     """
 
     def __init__(self, name: str, coordinator: Any, launcher: str | None = None) -> None:
@@ -58,31 +68,49 @@ class EngineGroup(EngineMethods):
 
     @property
     def address(self) -> str:
-        """The address of its Ray cluster, for `connect` in another process."""
+        """The address of the group's Ray cluster, which another process can pass to `connect`."""
         return connected_ray().get_runtime_context().gcs_address
 
     @property
     def actors(self) -> list[Any]:
-        """The replicas' present actors. A replica that has died has a new one."""
+        """The current Ray actor of each replica. A replica gets a new actor when it is replaced."""
         return fetch(self._coordinator.actors.remote())
 
     def add_replicas(
         self, count: int = 1, *, placement_group: Any = None, bundles: Sequence[int] | None = None
     ) -> None:
-        """Start `count` more replicas, and return once they have the group's weights, adapters and sleep state.
+        """Start more replicas, and return once they have the group's weights, adapters and sleep level.
 
-        `placement_group` and `bundles` are as in `launch`.
+        The existing replicas go on serving meanwhile. If any new replica fails to start, none is added.
+
+        Args:
+            count: How many replicas to add.
+            placement_group: A Ray placement group to run them in. By default the group reserves its own.
+            bundles: The index of each new replica's bundle in `placement_group`. By default the new replicas take
+                bundles 0, 1, 2 and so on.
+
+        Raises:
+            TimeoutError: The cluster had no room within the group's `placement_timeout`, or a replica did not load
+                within its `start_timeout`.
+            RuntimeError: A new replica loaded a different model from the group's, or died as it started.
         """
         self.submit.add_replicas(count, placement_group=placement_group, bundles=bundles).result()
 
     def close(self) -> None:
-        """End the group if this is the handle that `launch` returned. Any other handle, or copy, only detaches."""
+        """Close this handle, and end the group if this is the handle that `launch` returned.
+
+        Closing any other handle, whether it came from `connect` or is a pickled copy, only detaches that handle. The
+        group and the calls that were already sent carry on. Leaving a handle's `with` block closes it too.
+        """
         if self._owns_group:
             self.shutdown()
         super().close()
 
     def shutdown(self) -> None:
-        """End the group, for every holder of a handle."""
+        """End the group for every process that uses it. You can call this on any handle.
+
+        Queued and running requests are cancelled, including blocking calls.
+        """
         import ray
 
         atexit.unregister(self.close)
@@ -137,30 +165,56 @@ def launch(
     asleep: bool = False,
     **engine_options: Any,
 ) -> EngineGroup:
-    """Start engines as Ray actors: on the cluster already joined, the one in RAY_ADDRESS, or a private one.
+    """Start a group of engine replicas as Ray actors, and return a handle once they have all loaded.
 
-    The group lives until the returned handle is closed or this process ends. See docs/clusters.md.
+    It uses the Ray cluster that this process has joined, or else the cluster at `RAY_ADDRESS`. With neither, it starts
+    a private cluster that only this machine can reach. The group runs until you close the returned handle, any handle
+    calls `shutdown`, or this process ends.
+
+    Every replica must load the same model, including replicas that are added or replaced later. So do not write to the
+    model's folder during a run, and seed any function that makes random weights. A hub id is pinned to the commit that
+    the first replica loaded. Replicas take this process's TF32 settings, and the families and samplers that it has
+    registered.
+
+    Leave `device` out, or pass `"cuda"`, and each replica computes on the GPU that Ray assigned to it. If Ray assigned
+    none, the replica takes the first GPU that it can see, and warns unless you passed `"cuda"` and it sees only one.
+    If it sees no GPU, it uses the CPU, or fails if you passed `"cuda"`. An index, as in `"cuda:1"`, counts the GPUs
+    that the replica can see, and Ray usually shows it only its own. `"cpu"` always means the CPU.
 
     Args:
-        model: What `Engine` takes.
+        model: A hub id, a folder, a pipeline, or a function that returns a pipeline, as for `Engine`.
         replicas: How many engines to start.
         name: The name by which `connect` finds the group. By default it is random.
-        gpus_per_replica: The GPUs to reserve for each, which may be a fraction. The default is 1, or
-            `tensor_parallel_size`; it is 0 if the cluster has no GPU or `device` is not CUDA.
-        cpus_per_replica: The CPUs to reserve for each.
-        placement_group: A Ray placement group to run in, such as the trainer's. By default the group makes its own.
-        bundles: Each replica's bundle in the placement group. By default replica i goes in bundle i.
-        strategy: Ray's strategy for the group's own placement group.
-        threads: Torch's CPU threads in each replica. The default is this process's number.
-        placement_timeout: The seconds to wait for the group's own placement group.
-        start_timeout: The seconds that a replica has to load, or to come back.
-        stall_timeout: The seconds after which a silent replica is replaced, unless it is computing.
-        step_timeout: The seconds that a replica has for one denoising step, or any other one call.
-        checkpoint_dir: A directory in which each update is stored, and from which the group resumes.
-        keep_checkpoints: How many versions to keep there.
-        allow_other_base: Whether to resume from checkpoints that were made on other base weights.
-        asleep: Whether the group starts asleep.
-        **engine_options: The other options of `Engine`, for every replica.
+        gpus_per_replica: The GPUs to reserve for each replica. The default is 1, or `tensor_parallel_size` if you give
+            that, or 0 if the cluster has no GPU or `device` is not CUDA. With a fraction, the group's own placement
+            spreads the replicas over the cards, so a trainer that needs a whole card must reserve it first.
+        cpus_per_replica: The CPUs to reserve for each replica.
+        placement_group: A Ray placement group to run in, such as the trainer's. On GPUs, you must then give
+            `gpus_per_replica` too. By default the group reserves its own.
+        bundles: The index of each replica's bundle in `placement_group`. By default replica `i` goes in bundle `i`.
+        strategy: Ray's placement strategy, for the placement group that the group reserves itself.
+        threads: The number of torch CPU threads in each replica. The default is the number in this process.
+        placement_timeout: The most seconds to wait for Ray to find room for the group's own placement group.
+        start_timeout: The most seconds that a replica may take to load. If no replica is left, calls wait this long for
+            a replacement.
+        stall_timeout: The seconds after which a replica that does not answer is replaced. A replica that is still
+            computing or reading from disk is left alone.
+        step_timeout: The seconds after which a replica that is stuck in one denoising step, or in any other single
+            call, is replaced. This is what ends a hung kernel or collective, so lower it if your steps are short. It
+            also limits how long a push may take to write its checkpoint.
+        checkpoint_dir: A folder in which each push is stored, and from which the group resumes, as for `Engine`. Only
+            this process's node needs access to it.
+        keep_checkpoints: How many versions of each adapter, and of the weights, to keep in `checkpoint_dir`.
+        allow_other_base: Whether to resume from checkpoints that were made on different base weights.
+        asleep: Whether the group starts at sleep level 1, without using any device memory.
+        **engine_options: Any other options of `Engine`, such as `dtype` or `max_batch_size`. Every replica gets them.
+
+    Raises:
+        ValueError: A group with this name is already running.
+        TimeoutError: The cluster had no room within `placement_timeout`, or a replica did not load within
+            `start_timeout`.
+        RuntimeError: A replica cannot use its GPU, loaded a different model from the others, or died as it started.
+        UpdateError: The checkpoints in `checkpoint_dir` cannot be resumed.
     """
     check_flags(allow_other_base=allow_other_base, asleep=asleep)
     check_int("replicas", replicas, 1)
@@ -217,11 +271,26 @@ def launch(
 
 @brief_errors
 def connect(name: str, *, address: str | None = None, wait: float = 0.0) -> EngineGroup:
-    """Return the running group that was launched with this name.
+    """Return a handle on the running group that was launched with this name.
 
-    It waits up to `wait` seconds for the group, and starts no Ray.
-    A process that has joined no cluster joins the one at `address`, else the one in RAY_ADDRESS, else the one on which
-    another rank of its torch.distributed job launched the group.
+    It never starts Ray. It looks for the group on the first of these clusters that applies:
+
+    1. The cluster that this process has already joined.
+    2. The cluster at `address`.
+    3. The cluster at `RAY_ADDRESS`.
+    4. The cluster on which another rank of this `torch.distributed` job launched the group.
+
+    Call it before `weightsync.publish`, which starts a private cluster if the process has not joined one. Closing the
+    handle that `connect` returns does not end the group.
+
+    Args:
+        name: The name that was given to `launch`.
+        address: The address of the Ray cluster, such as the launcher's `EngineGroup.address`, or `"auto"`.
+        wait: The most seconds to wait for the group to be launched and for its replicas to load. With 0, it looks only
+            once, and may return a group whose replicas are still loading.
+
+    Raises:
+        LookupError: It found no cluster, or no running group of that name, within `wait` seconds.
     """
     deadline = time.monotonic() + check_float("wait", wait)
     ray = _joined_ray(name, address, deadline)

@@ -61,10 +61,10 @@ class FinishedOutcome:
 
 
 class Pending(Generic[T]):
-    """A call that has been made and may not have finished.
+    """A call that has been made and may not have finished. The methods of an engine's or a group's `submit` return one.
 
-    Get the outcome with `result()`, or with `await`, which holds no thread.
-    The call goes on whether or not anyone does, until it is cancelled.
+    Get the call's value with `result()`, or with `await pending`, which does not block a thread. The call runs whether
+    or not you wait for it. Only `cancel` stops it: cancelling an asyncio task that awaits it does not.
     """
 
     def __init__(self, outcome: Outcome, finish: Callable[[Any], T], bar_steps: int | None = None) -> None:
@@ -73,14 +73,21 @@ class Pending(Generic[T]):
         self._bar_steps = bar_steps
 
     def done(self) -> bool:
-        """Return whether `result` would return or raise at once."""
+        """Return whether the call has ended, with either a value or an error."""
         outcome = self._outcome
         return outcome is None or outcome.wait(0)
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the call, and return its value or raise its error.
 
-        After `timeout` seconds it raises `TimeoutError`. That and Ctrl-C leave the call running.
+        Neither a timeout nor Ctrl-C stops the call, so you can wait for it again.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: The call has not ended after `timeout` seconds.
+            Cancelled: The call was cancelled, or its engine was closed.
         """
         timeout = None if timeout in (None, math.inf) else check_float("timeout", timeout)
         if outcome := self._outcome:
@@ -90,9 +97,13 @@ class Pending(Generic[T]):
         return self._value
 
     def cancel(self) -> bool:
-        """Stop a request within one denoising step, or another call if it has not begun.
+        """Try to cancel the call, and return whether it was cancelled in time.
 
-        Return whether that was in time. If so, `result` raises `Cancelled` as soon as the work has stopped.
+        A request stops within one denoising step, and its memory is freed. Some parallel layouts of vLLM-Omni stop only
+        between batches. A push, a removal, a sleep or a wake can be cancelled only until it begins, and after that it
+        runs to its end.
+
+        If this returns `True`, `result` raises `Cancelled` as soon as the work has stopped.
         """
         outcome = self._outcome
         return outcome is not None and outcome.cancel()
@@ -118,14 +129,15 @@ def blocking(pending: Pending[T]) -> T:
 
 
 class Stream(Iterator[Rollout]):
-    """A request's batches as they come.
+    """An iterator that yields a `Rollout` for each of a request's batches. The `stream` method returns it.
 
-    Closing it, dropping it, or interrupting the wait for a batch cancels what is left.
-    The garbage collector may call `abandon` on any thread, so that must take no lock.
+    The remaining batches are cancelled if you call `close`, leave the stream's `with` block, drop the stream, or press
+    Ctrl-C while waiting for a batch.
     """
 
     def __init__(self, parts: Iterator[Rollout], abandon: Callable[[], None], call: GenerateCall, bar: bool) -> None:
         self._parts = _with_bar(parts, call.steps, len(call.samples)) if bar else parts
+        # The garbage collector may call `abandon` on any thread, so that must take no lock.
         self._abandon = weakref.finalize(self, abandon)
         self._abandon.atexit = False
 
@@ -140,7 +152,7 @@ class Stream(Iterator[Rollout]):
             raise
 
     def close(self) -> None:
-        """Cancel the batches that are left."""
+        """Cancel the remaining batches, and end the iteration."""
         self._parts = iter(())
         self._abandon()
 
