@@ -19,7 +19,7 @@ endif
 TORCH_FLOOR := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch.__version__ < "$(TORCH_FLOOR)")'
 
-.PHONY: demo setup setup-vllm check-gpu test test-cluster test-slow test-quantised test-vllm test-vllm-0.32 soak lint bench
+.PHONY: demo setup setup-vllm check-gpu test test-cluster test-slow test-quantised test-vllm test-vllm-0.32 soak lint docs bench
 .PHONY: $(if $(NEW_TORCH),.venv/installed)
 
 demo: check-gpu
@@ -56,6 +56,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site, in site/. A broken link or a docstring that does not fit its function fails it.
+docs: .venv/dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build
 
 # After `make setup-vllm` there is vLLM-Omni's LoRA manager to compare with too.
 bench: setup
@@ -94,9 +98,10 @@ $(QUANTISERS)/installed: .venv/installed tests/lora/requirements-quantisers.txt
 	$(BIN)/python $(INSTALL) --no-deps --target $(QUANTISERS) -r tests/lora/requirements-quantisers.txt
 	touch $@
 
-# Tests have no network, so the one real model is fetched first.
+# Tests have no network, so the real diffusion model and the tutorial's reward model are fetched first.
 .venv/model: .venv/installed
 	$(BIN)/python -c "from huggingface_hub import snapshot_download; snapshot_download('google/ddpm-cifar10-32')"
+	$(BIN)/python -c "import transformers; transformers.AutoModelForImageClassification.from_pretrained('microsoft/resnet-50')"
 	touch $@
 
 # vLLM's own dependency lists pull in packages that need a GPU, and verl's an older transformers; hence --no-deps and

@@ -30,8 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="lorasync", description="Diffusion engines for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_arguments in (_check, _demo, _generate, _inspect, _status):
-        name = add_arguments.__name__.removeprefix("_")
+    for name, add_arguments in COMMANDS.items():
         summary = add_arguments.__doc__  # so those docstrings are help text
         command = commands.add_parser(name, help=summary, description=summary)
         add_arguments(command.add_argument)
@@ -63,12 +62,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _check(add: AddArgument) -> None:
-    """Run lorasync's promises on this machine, and write the results for a bug report."""
+    """Check the promises that depend on this machine's hardware, and write the results for a bug report."""
     add("model", nargs="?", help="a pipeline's folder or hub id (default: a random one, sized to the device)")
     add("--device", help="(default: the accelerator, else the CPU)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: %(default)s)")
-    add("--height", type=_positive)
-    add("--width", type=_positive)
+    add("--height", type=_positive, help="in pixels")
+    add("--width", type=_positive, help="in pixels")
     add("--input", **_SETTINGS, help="such as num_frames=5")
     add("--sleep-dir", type=Path, metavar="DIR", help="for level 2 (default: the temporary folder)")
     add("--output", type=Path, default="lorasync-check.json", metavar="FILE", help="(default: %(default)s)")
@@ -97,23 +96,23 @@ def _generate(add: AddArgument) -> None:
     add("--image-column", action="append", default=[], metavar="NAME", help="its input images; may be repeated")
     add("--ignore-column", action="append", default=[], metavar="NAME", help="one to leave out; may be repeated")
     add("--image-folder", type=Path, metavar="DIR", help="where its images are (default: beside it)")
-    add("--negative-prompt")
+    add("--negative-prompt", help="for each prompt that has none of its own")
     add("--image", type=Path, action="append", default=[], help="an input image, for editing; may be repeated")
     add("--adapter", help="a folder, a .safetensors file or a hub id")
     add("--component", help="the component that the adapter is for, where several would fit")
     add("--scale", type=float, default=1.0, help="of the adapter (default: %(default)s)")
     add("--compare", action="store_true", help="also write the base model's output, and a sheet of both")
     add("--seed", type=int, default=0, help="of the first sample; each further one has the next (default: %(default)s)")
-    add("--steps", type=_positive, default=28, help="(default: %(default)s)")
+    add("--steps", type=_positive, default=28, help="of denoising (default: %(default)s)")
     add("--guidance", type=float, help="the pipeline's guidance_scale")
-    add("--height", type=_positive)
-    add("--width", type=_positive)
+    add("--height", type=_positive, help="in pixels")
+    add("--width", type=_positive, help="in pixels")
     add("--samples", type=_positive, default=1, help="for each prompt (default: %(default)s)")
-    add("--batch-size", type=_positive, default=1, help="(default: %(default)s)")
-    add("--offload", choices=("none", "model", "layerwise"), default="none")
-    add("--device")
+    add("--batch-size", type=_positive, default=1, help="the most samples that run together (default: %(default)s)")
+    add("--offload", choices=("none", "model", "layerwise"), default="none", help="for a model that does not fit")
+    add("--device", help="(default: the accelerator, else the CPU)")
     add("--dtype", help="such as bfloat16, or auto for each component as it is stored")
-    add("--backend", choices=("diffusers", "vllm-omni"), default="diffusers")
+    add("--backend", choices=("diffusers", "vllm-omni"), default="diffusers", help="(default: %(default)s)")
     add("--input", **_SETTINGS, help="such as num_frames=33")
     add(
         "--option",
@@ -160,6 +159,7 @@ def _setting(text: str) -> tuple[str, Any]:
         return name, value
 
 
+COMMANDS = {"check": _check, "demo": _demo, "generate": _generate, "inspect": _inspect, "status": _status}
 _SETTINGS = {"type": _setting, "action": "append", "default": [], "metavar": "NAME=VALUE"}
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from sleepwake import SleepError
 from weightsync import UpdateError
 
 WORKER_EXTENSION = "rollout.omni.extension.Extension"
+"""The import path of lorasync's worker extension. Pass it to `Omni` as `worker_extension_cls`, for `Workers` to use."""
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -144,7 +144,7 @@ def _cut_batch(rollout: Rollout, rows: Sequence[int]) -> list[str]:
 def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: Base | None) -> list[str]:
     if _by_vllm_omni(base):
         return [
-            "the engine was vLLM-Omni, whose model code rounds in its own way; docs/backends.md has the usual gaps. "
+            "the engine was vLLM-Omni, whose model code rounds in its own way; see docs/guides/vllm-omni.md. "
             "Its base weights cannot be compared with the trainer's, so for a larger gap check those and their dtype"
         ]
     causes = []

@@ -59,7 +59,7 @@ def fsdp1(model, **policy):
 
 def documented(model):
     """The manual's own recipe."""
-    (code,) = (code for code in blocks(ROOT / "docs/replay.md", "python") if "fully_shard" in code)
+    (code,) = (code for code in blocks(ROOT / "docs/guides/training.md", "python") if "fully_shard" in code)
     exec(code, names := {})
     names["shard"](model, blocks_of(model), mesh=distributed.init_device_mesh("cpu", (2,)))
     return model

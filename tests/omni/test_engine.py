@@ -23,14 +23,15 @@ from tests.support.adapters import adapter_for, net, trainer_for
 from tests.support.cluster import eventually, private_ray, require_loopback
 from tests.support.omni import failing_denoiser, in_this_process
 from tests.support.omni_weights import check_weights, shifted
-from tests.support.pages import ROOT, blocks
+from tests.support.pages import ON_THE_CPU, ROOT, blocks, substituted
 from tests.support.trajectories import check_trajectories
 
 LATENTS = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
 ASK = engines.request("qwen", inputs={"latents": LATENTS}, eta=0, lora_scale=3)
 OPTIONS = {"dtype": "float32", "enforce_eager": True}
 NO_WARM_UP = {"engine_backend": "tests.support.omni_spy.NoWarmUp"}
-LAUNCH_EXAMPLE, *OTHER_EXAMPLES = blocks(ROOT / "docs/backends.md", "python")
+TINY = {'"Qwen/Qwen-Image"': "MODEL", '"my-adapter"': "ADAPTER", "bfloat16": "float32", **ON_THE_CPU}
+LAUNCH_EXAMPLE, *OTHER_EXAMPLES = (substituted(code, TINY) for code in blocks(ROOT / "docs/guides/vllm-omni.md", "python"))
 
 
 @pytest.fixture(scope="module")
@@ -119,10 +120,13 @@ def test_generate_sleep_push_wake_on_the_real_engine(folder, ranks, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("code", OTHER_EXAMPLES, ids=["own-engine", "replay"])
+@pytest.mark.parametrize("code", OTHER_EXAMPLES, ids=["replay", "own-engine"])
 def test_the_docs_examples_run(code, folder, here, tmp_path):
     engines.adapter("qwen").save(tmp_path)
-    exec(code, {"MODEL": str(folder), "ADAPTER": str(tmp_path)})
+    names = {"MODEL": str(folder), "ADAPTER": str(tmp_path)}
+    exec(code, names)
+    if "old_log_probs" in code:
+        assert (names["old_log_probs"] - names["batch"].log_probs).abs().max() < 1e-5
 
 
 def test_a_users_own_engine_serves_what_is_selected(folder, here):

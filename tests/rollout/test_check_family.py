@@ -10,7 +10,7 @@ import rollout
 from tests.support import engines, tiny
 from tests.support.pages import ROOT, blocks
 
-GUIDE = blocks(ROOT / "docs/new-family.md", "python")[0].partition("request = ")[0]
+GUIDE = blocks(ROOT / "docs/guides/extending.md", "python")[0]
 ASK = rollout.Request(engines.PROMPTS, steps=3, seed=0, height=16, width=16, inputs={"max_sequence_length": 24})
 GUIDED = 'self.guide(run, settings, settings["guidance_scale"])'
 

@@ -3,12 +3,31 @@
 import re
 from pathlib import Path
 
+from tests.support import tiny
+
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+# The pages name real models. A folder of the same name hides the hub's, so the tests put a tiny pipeline there.
+TINY_MODELS = {"stabilityai/stable-diffusion-3.5-medium": "sd35", "fal/AuraFlow-v0.3": "aura_flow"}
+ON_THE_CPU = {'"cuda"': '"cpu"', """f"cuda:{os.environ['LOCAL_RANK']}\"""": '"cpu"', "512": "32"}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def substituted(code, replacements):
+    for old, new in replacements.items():
+        code = code.replace(old, new)
+    return code
+
+
+def save_tiny_models(code):
+    """Save, under the current folder, a tiny pipeline for each model that the code names."""
+    for model_id, name in TINY_MODELS.items():
+        if model_id in code:
+            tiny.make(name).save_pretrained(model_id)
 
 
 def with_negated_reward(example, folder):

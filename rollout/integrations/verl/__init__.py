@@ -1,4 +1,4 @@
-"""lorasync as VeRL-Omni's rollout engine; see docs/verl.md.
+"""lorasync as VeRL-Omni's rollout engine; see docs/guides/verl.md.
 
 verl loads `plugin`, and makes a `replica` in its controller and a `client` in each rank. A replica starts one `server`
 on its rank's card. Only `plugin`, `replica` and `client` import verl, and nothing imports VeRL-Omni.

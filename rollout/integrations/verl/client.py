@@ -97,7 +97,7 @@ class Client(BaseRollout):
         if not tensors:
             raise UpdateError(
                 "the trainer pushed no tensors. Check that model.target_modules names layers under "
-                "model.fsdp_layer_prefixes; see docs/verl.md"
+                "model.fsdp_layer_prefixes; see docs/guides/verl.md"
             )
         if not peft_config:
             raise UpdateError(f"the push has no PEFT config: {NAME} takes adapters, not whole weights")
