@@ -68,4 +68,6 @@ def run(device: torch.device) -> Iterator[Row]:
     yield Row("A whole iteration, on a Ray actor", loop, times["plain"], times["alone"], 1.5)
     yield Row(both, loop, times["quick"], times["alone"])
     yield Row(both, "that loop with the same tail", times["quick"], times["their tail"])
-    yield Row("An iteration with unshared noise and a window at step 1", loop, times["unshared"], times["their unshared"])
+    yield Row(
+        "An iteration with unshared noise and a window at step 1", loop, times["unshared"], times["their unshared"]
+    )

@@ -1,13 +1,8 @@
 """Sleep and wake. Without a GPU, the simulated device gives bytes moved, and no times."""
 
-import contextlib
 import copy
 import itertools
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,60 +11,23 @@ from torch import nn
 import lora
 import rollout
 import weightsync
-from benchmarks import models
-from benchmarks.releases import ROOT, checked_out
+from benchmarks import models, sleep_cost
 from benchmarks.timing import Row, interleave
 from sleepwake import Sleeper
 
-_RELEASE = "1b82998"
-
 
 def run(device: torch.device) -> Iterator[Row]:
-    yield from _against_the_release()
+    yield from sleep_cost.rows()
     pipeline = models.sd3(device)
     peer, model = (copy.deepcopy(pipeline.transformer) for _ in range(2))
     yield from _wake_after_push(pipeline, device)
     yield from _on_gpu(model, peer) if device.type == "cuda" else _bytes_moved(model, peer)
 
 
-def _against_the_release() -> Iterator[Row]:
-    with checked_out(_RELEASE) as release:
-        if release is None:
-            return
-        ours, peer = _costs([ROOT, release], 7)
-    for column, work in enumerate(("First sleep", "Wake from level 2")):
-        mine, theirs = ([one[column] for one in side] for side in (ours, peer))
-        yield Row(f"{work}, and a first touch", "the release", mine, theirs, target=2, unit="CPU-s a GiB")
-    first, floor = ([one[column] for one in ours] for column in (0, 2))
-    yield Row("First sleep, and a first touch", "a bare write to shared memory", first, floor, unit="CPU-s a GiB")
-
-
-def _costs(folders: list[Path], rounds: int) -> list[list[list[float]]]:
-    """For the `sleepwake` in each folder, each round's costs. They take turns, after one round to warm up."""
-    command = [sys.executable, "-P", str(ROOT / "benchmarks" / "sleep_cost.py")]
-    readings: dict[subprocess.Popen[str], list[list[float]]] = {}
-    with contextlib.ExitStack() as stack:
-        for folder in folders:
-            # One thread, or torch's idle ones would spin and be counted.
-            environment = {**os.environ, "PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1"}
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
-            )
-            readings[stack.enter_context(process)] = []
-        for _ in range(1 + rounds):
-            for process, costs in readings.items():
-                assert process.stdout
-                print(file=process.stdin, flush=True)
-                costs.append([float(cost) for cost in process.stdout.readline().split()])
-    return [costs[1:] for costs in readings.values()]
-
-
 def _wake_after_push(pipeline: Any, device: torch.device) -> Iterator[Row]:
     adapters = itertools.cycle([lora.Adapter.from_peft(models.adapted_copy(pipeline.transformer)) for _ in range(2)])
-    versions, level = (
-        itertools.count(),
-        1 if device.type == "cuda" else 2,
-    )  # on a CPU, level 1 has nothing to bring back
+    versions = itertools.count()
+    level = 1 if device.type == "cuda" else 2  # on a CPU, level 1 has nothing to bring back
     with rollout.Engine(pipeline, device=device) as engine:
 
         def sleep_and_push() -> None:

@@ -1,16 +1,13 @@
-"""A program that prints what a sleep, a wake and a bare write cost, in CPU-seconds a GiB.
+"""What a sleep and a wake cost the host, in CPU-seconds a GiB."""
 
-It imports nothing else of ours, so it runs with whichever `sleepwake` it finds, a released one too.
-"""
-
-import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
+from benchmarks.timing import Row
 from sleepwake import Sleeper
 
 _PAGE = 4096
@@ -51,7 +48,7 @@ def _per_gib(model: nn.Module, start: float) -> float:
     return (time.process_time() - start) * 2**30 / sum(weight.nbytes for weight in model.parameters())
 
 
-def measure() -> tuple[float, ...]:
+def _measure() -> tuple[float, ...]:
     model = _model()
     expected = _touch(model)
     _floor(model)  # a virtual machine's host takes back idle pages, and the first write to them can cost triple
@@ -65,6 +62,11 @@ def measure() -> tuple[float, ...]:
     return first, wake, floor
 
 
-if __name__ == "__main__":
-    for _ in sys.stdin:
-        print(*measure(), flush=True)
+def rows() -> Iterator[Row]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or torch's idle ones would spin and be counted
+    _measure()  # to warm up
+    first, wake, floor = (list(costs) for costs in zip(*(_measure() for _ in range(7)), strict=True))
+    torch.set_num_threads(threads)
+    for work, costs in (("First sleep", first), ("Wake from level 2", wake)):
+        yield Row(f"{work}, and a first touch", "a bare write to shared memory", costs, floor, unit="CPU-s a GiB")

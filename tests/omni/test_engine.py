@@ -31,7 +31,9 @@ ASK = engines.request("qwen", inputs={"latents": LATENTS}, eta=0, lora_scale=3)
 OPTIONS = {"dtype": "float32", "enforce_eager": True}
 NO_WARM_UP = {"engine_backend": "tests.support.omni_spy.NoWarmUp"}
 TINY = {'"Qwen/Qwen-Image"': "MODEL", '"my-adapter"': "ADAPTER", "bfloat16": "float32", **ON_THE_CPU}
-LAUNCH_EXAMPLE, *OTHER_EXAMPLES = (substituted(code, TINY) for code in blocks(ROOT / "docs/guides/vllm-omni.md", "python"))
+LAUNCH_EXAMPLE, *OTHER_EXAMPLES = (
+    substituted(code, TINY) for code in blocks(ROOT / "docs/guides/vllm-omni.md", "python")
+)
 
 
 @pytest.fixture(scope="module")
