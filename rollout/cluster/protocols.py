@@ -115,7 +115,7 @@ class ReplicaFactory(Protocol):
 
 
 class StoredDraft(Protocol):
-    """The steps of `weightsync.checkpoints.adapters.Draft`."""
+    """The steps of `weightsync.checkpoints.folder.Draft`."""
 
     async def publish(self) -> None: ...
 

@@ -19,7 +19,8 @@ from lora.buffer.loaded import LoadedAdapter
 from tests.support import engines, tiny
 from tests.support.engines import adapter, request, same
 from tests.support.watched import Watched
-from weightsync.checkpoints.adapters import Checkpoints, Draft
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.folder import Draft
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*same digest")
 ASK = request("ddpm", group_size=1, steps=1)

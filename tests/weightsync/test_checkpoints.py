@@ -55,7 +55,7 @@ def test_a_kill_before_any_line_of_a_write_leaves_the_old_or_the_new(tmp_path, v
 
     def photograph(frame, event, _):
         if (
-            not frame.f_code.co_filename.endswith(("checkpoints/adapters.py", "writing.py"))
+            not frame.f_code.co_filename.endswith(("checkpoints/adapters.py", "checkpoints/folder.py", "writing.py"))
             or "<" in frame.f_code.co_name
         ):
             return None

@@ -19,8 +19,9 @@ from weightsync import UpdateError
 from weightsync.base import BaseRecord
 from weightsync.checkpoints import resuming
 from weightsync.checkpoints import weights as weights_checkpoints
-from weightsync.checkpoints.adapters import Checkpoints, Draft
+from weightsync.checkpoints.adapters import Checkpoints
 from weightsync.checkpoints.directory import CheckpointDir
+from weightsync.checkpoints.folder import Draft
 from weightsync.checkpoints.resuming import Pairings
 from weightsync.versions import VersionId
 from weightsync.weights.manifest import WeightsManifest

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from lora.errors import brief, listing
 from weightsync.base import BaseRecord
 from weightsync.checkpoints import resuming
-from weightsync.checkpoints.adapters import Checkpoints, Draft, files_in, put_back, retry_if_files_vanish, set_aside
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.folder import Draft, files_in, put_back, retry_if_files_vanish, set_aside
 from weightsync.checkpoints.resuming import Pairings
 from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.errors import UpdateError

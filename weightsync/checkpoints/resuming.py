@@ -6,15 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from lora.errors import warn_user
-from weightsync.checkpoints.adapters import (
-    DAMAGE,
-    Checkpoint,
-    Checkpoints,
-    all_damaged,
-    flush,
-    manifests_in,
-    read_manifest,
-)
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.folder import DAMAGE, Checkpoint, all_damaged, flush, manifests_in, read_manifest
 from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.errors import UpdateError
 from weightsync.update import Update

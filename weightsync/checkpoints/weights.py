@@ -13,7 +13,7 @@ import xxhash
 
 from lora.errors import listing
 from weightsync.base import BaseRecord
-from weightsync.checkpoints.adapters import (
+from weightsync.checkpoints.folder import (
     DAMAGE,
     TENSORS,
     Checkpoint,
