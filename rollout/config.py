@@ -1,6 +1,7 @@
 """An engine's options, as its parts take them. The docstring of `Engine` says what each means."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Collection, Mapping
 from typing import Any, Self
@@ -11,6 +12,16 @@ from lora.validation import check_flags, check_int
 
 DType = torch.dtype | str
 AUTO = "auto"  # as a `dtype`: that in which the weights are stored
+# vLLM-Omni starts as many ranks as the product of these.
+_PARALLEL_SIZES = (
+    "tensor_parallel_size",
+    "cfg_parallel_size",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+    "ulysses_degree",
+    "ring_degree",
+    "allgather_degree",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +57,23 @@ class EngineConfig:
             return self.batch_invariant
         own_kernels = self.backend_options.get("compile") or self.backend_options.get("fused_lora")
         return self.backend == "diffusers" and not own_kernels
+
+    @property
+    def ranks(self) -> int:
+        """How many processes the back end runs the model on, each with a GPU of its own."""
+        if self.backend != "vllm-omni":
+            return 1
+        parallel = self.backend_options.get("parallel_config") or self.backend_options
+        sizes = parallel if isinstance(parallel, Mapping) else vars(parallel)
+
+        def product(*names: str) -> int:
+            return math.prod(check_int(name, sizes[name], 1) for name in names if sizes.get(name) is not None)
+
+        ranks = product(*_PARALLEL_SIZES)
+        if ranks == 1 and sizes.get("use_hsdp"):  # beside other parallelism, HSDP shards across the same ranks
+            ranks = product("hsdp_shard_size", "hsdp_replicate_size")
+        total = self.backend_options.get("num_gpus")  # vLLM-Omni fills these up with data parallelism
+        return ranks if total is None else check_int("num_gpus", total, 1)
 
     @classmethod
     def of(cls, model: Any, /, **options: Any) -> Self:

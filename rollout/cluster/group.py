@@ -155,10 +155,10 @@ def launch(
     bundles: Sequence[int] | None = None,
     strategy: str = "PACK",
     threads: int | None = None,
-    placement_timeout: float = 120.0,
-    start_timeout: float = 1800.0,
-    stall_timeout: float = 30.0,
-    step_timeout: float = 1800.0,
+    placement_timeout: float | None = 120.0,
+    start_timeout: float | None = 1800.0,
+    stall_timeout: float | None = 30.0,
+    step_timeout: float | None = 1800.0,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     keep_checkpoints: int = 3,
     allow_other_base: bool = False,
@@ -185,8 +185,8 @@ def launch(
         model: A hub id, a folder, a pipeline, or a function that returns a pipeline, as for `Engine`.
         replicas: How many engines to start.
         name: The name by which `connect` finds the group. By default it is random.
-        gpus_per_replica: The GPUs to reserve for each replica. The default is 1, or `tensor_parallel_size` if you give
-            that, or 0 if the cluster has no GPU or `device` is not CUDA. With a fraction, the group's own placement
+        gpus_per_replica: The GPUs to reserve for each replica. The default is 1, or one for each of vLLM-Omni's
+            ranks, or 0 if the cluster has no GPU or `device` is not CUDA. With a fraction, the group's own placement
             spreads the replicas over the cards, so a trainer that needs a whole card must reserve it first.
         cpus_per_replica: The CPUs to reserve for each replica.
         placement_group: A Ray placement group to run in, such as the trainer's. On GPUs, you must then give
@@ -201,7 +201,8 @@ def launch(
             computing or reading from disk is left alone.
         step_timeout: The seconds after which a replica that is stuck in one denoising step, or in any other single
             call, is replaced. This is what ends a hung kernel or collective, so lower it if your steps are short. It
-            also limits how long a push may take to write its checkpoint.
+            also limits how long a push may take to write its checkpoint. For any of these four timeouts, `None` means
+            no limit.
         checkpoint_dir: A folder in which each push is stored, and from which the group resumes, as for `Engine`. Only
             this process's node needs access to it.
         keep_checkpoints: How many versions of each adapter, and of the weights, to keep in `checkpoint_dir`.
@@ -228,21 +229,20 @@ def launch(
     precision = dataclasses.replace(Precision.current(), switches={})  # a replica keeps its own, and records them
     if threads is not None:
         precision = dataclasses.replace(precision, threads=check_int("threads", threads, 1))
-    ray = connected_ray()
-    if gpus_per_replica is None:
-        device = str(engine_options.get("device") or "cuda")
-        wants_gpu = device.startswith("cuda") and ray.cluster_resources().get("GPU")
-        if wants_gpu and placement_group is not None:
-            raise ValueError("say with gpus_per_replica how much of each bundle's GPU the trainer leaves, such as 0.1")
-        gpus_per_replica = engine_options.get("tensor_parallel_size", 1) if wants_gpu else 0
-    name = name or f"engine-{uuid.uuid4().hex[:8]}"
-    if _coordinator_named(name):
-        raise ValueError(f"an engine group named {name!r} is already running; connect to it, or use another name")
     options = {
         key: _absolute_if_path(value) if key in ("lora_path", "sleep_dir") else value
         for key, value in engine_options.items()
     }
     engine = EngineConfig.of(_absolute_if_path(model), **options)
+    ray = connected_ray()
+    if gpus_per_replica is None:
+        wants_gpu = str(engine.device or "cuda").startswith("cuda") and ray.cluster_resources().get("GPU")
+        if wants_gpu and placement_group is not None:
+            raise ValueError("say with gpus_per_replica how much of each bundle's GPU the trainer leaves, such as 0.1")
+        gpus_per_replica = engine.ranks if wants_gpu else 0
+    name = name or f"engine-{uuid.uuid4().hex[:8]}"
+    if _coordinator_named(name):
+        raise ValueError(f"an engine group named {name!r} is already running; connect to it, or use another name")
     context = ray.get_runtime_context()
     launch_id = uuid.uuid4().hex
     factory = RayReplicas(

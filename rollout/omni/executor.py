@@ -218,6 +218,7 @@ class OmniExecutor(RanksExecutor):
     def __init__(self, config: EngineConfig, *, fused_lora: bool = False, **options: Any) -> None:
         super().__init__(None, config.max_batch_size)
         self._options = _omni_options(config, **options)
+        self._wanted_ranks = config.ranks
         self._environment = environment_for(config.device)  # a later start must take the same cards
         self._device_type = None if config.device is None else torch.device(config.device).type
         self._sleep_dir = os.fspath(config.sleep_dir) if config.sleep_dir else None
@@ -316,11 +317,11 @@ class OmniExecutor(RanksExecutor):
     def _check_model(self) -> None:
         """Raise unless the new ranks are as many as were asked for, and have the model that the first ones had."""
         ranks = self.call(OmniWorker.identity)
-        wanted = getattr(self._options.get("parallel_config"), "world_size", 1)
-        if len(ranks) < wanted:
+        if len(ranks) < self._wanted_ranks:
             raise ValueError(
-                f"parallel_config asks for {wanted} ranks, but vLLM-Omni's own settings for this model overrode it "
-                f"and started {len(ranks)}. Give its fields as options of their own, such as cfg_parallel_size=2"
+                f"the engine asks for {self._wanted_ranks} ranks, but vLLM-Omni's own settings for this model "
+                f"overrode that and started {len(ranks)}. Give each parallel size as an option of its own, such as "
+                "cfg_parallel_size=2, and not in a parallel_config"
             )
         identity = {name: "".join(rank.get(name, "") for rank in ranks) for name in ranks[0]}
         self._identity = self._identity or identity

@@ -135,7 +135,7 @@ def test_vllm_omni_sees_only_the_assigned_cards(node, visible, assigned, shown):
     assert device_for(assigned, backend="vllm-omni", tensor_parallel_size=2) is None
     assert os.environ["CUDA_VISIBLE_DEVICES"] == shown
     with pytest.raises(ValueError, match="pass gpus_per_replica=4"):
-        device_for(assigned, backend="vllm-omni", tensor_parallel_size=4)
+        device_for(assigned, backend="vllm-omni", tensor_parallel_size=2, cfg_parallel_size=2)
 
 
 def test_a_replica_has_its_device_on_every_thread_and_makes_no_context_until_it_wakes(sim):
@@ -275,6 +275,11 @@ def test_a_reservation_that_fails_or_is_cancelled_leaves_nothing(ray):
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancelled_half_way())
     assert not reserved(ray)
+
+
+def test_launch_asks_for_a_gpu_for_each_of_vllm_omnis_ranks(ray):
+    with pytest.raises(TimeoutError, match=r"no room for 1 replicas of .*'GPU': 4"):  # the cluster has three
+        rollout.launch("model", backend="vllm-omni", cfg_parallel_size=2, ulysses_degree=2, placement_timeout=1)
 
 
 def test_a_real_replica_from_its_launch_to_its_coordinators_death(ray, tmp_path):

@@ -230,6 +230,28 @@ def test_edited_configs_and_tokenizers_change_the_identity_and_a_revision_is_wha
     assert differing == {"the checkpoint's config", "the denoiser's config", "the tokenizer", "the vae's config"}
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {},
+        {"tensor_parallel_size": 2, "cfg_parallel_size": 2, "data_parallel_size": 3, "pipeline_parallel_size": 5},
+        {"ulysses_degree": 2, "ring_degree": 3, "sequence_parallel_size": 6, "vae_patch_parallel_size": 2},
+        {"allgather_degree": 2, "data_parallel_size": None},
+        {"use_hsdp": True, "hsdp_shard_size": 2, "hsdp_replicate_size": 3},
+        {"use_hsdp": True, "ulysses_degree": 4},
+        {"hsdp_shard_size": 2},
+    ],
+)
+def test_ranks_are_counted_as_vllm_omni_counts_them(sizes):
+    from vllm_omni.diffusion.data import DiffusionParallelConfig
+
+    theirs = DiffusionParallelConfig(**sizes)
+    for options in (sizes, {"parallel_config": sizes}, {"parallel_config": theirs}):
+        assert EngineConfig.of("model", backend="vllm-omni", **options).ranks == theirs.world_size
+    twice = EngineConfig.of("model", backend="vllm-omni", num_gpus=2 * theirs.world_size, **sizes)
+    assert twice.ranks == 2 * theirs.world_size
+
+
 def test_a_parallel_config_that_is_overridden_is_refused(saved):
     from vllm_omni.diffusion.data import DiffusionParallelConfig
 

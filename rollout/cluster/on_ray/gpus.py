@@ -23,7 +23,7 @@ def on_assigned_gpu(config: EngineConfig, assigned: GpuIds) -> EngineConfig:
         return config
     by_visibility = config.backend == "vllm-omni"
     if by_visibility and assigned:
-        _show_only(assigned, config.backend_options.get("tensor_parallel_size", 1))
+        _show_only(assigned, config.ranks)
     if not torch.cuda.is_available():
         if kind or (assigned and not torch.accelerator.is_available()):  # Ray calls Intel's and Apple's GPUs too
             raise RuntimeError(_why_unusable(config, assigned))
@@ -66,11 +66,11 @@ def torch_indices(assigned: GpuIds, visible: str | None) -> list[int]:
     return sorted(map(shown.index, ids))
 
 
-def _show_only(assigned: GpuIds, ranks: object) -> None:
+def _show_only(assigned: GpuIds, ranks: int) -> None:
     """Hide all but the assigned GPUs, as vLLM-Omni's workers take the first cards that they see."""
-    if isinstance(ranks, int) and ranks > len(assigned):
+    if ranks > len(assigned):
         raise ValueError(
-            f"tensor_parallel_size={ranks} needs {ranks} GPUs, but Ray gave this replica {len(assigned)}; "
+            f"the parallel sizes need {ranks} GPUs, but Ray gave this replica {len(assigned)}; "
             f"pass gpus_per_replica={ranks}"
         )
     visible = os.environ.get(visibility_variable())
