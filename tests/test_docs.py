@@ -60,11 +60,11 @@ def test_python_examples_run(code, request):
 
 @pytest.mark.usefixtures("_as_a_reader_has_it")
 def test_command_line_examples_run():
-    commands = "".join(blocks(ROOT / "docs/guides/command-line.md", "sh"))
+    commands = "".join(blocks(ROOT / "docs/guides/command-line.md", "sh")).replace("\\\n", "")
     save_tiny_models(commands)
     engines.adapter("sd35").save("my-adapter")
     assert [main(shlex.split(line)[1:]) for line in commands.splitlines()] == [0, 0, 0]
-    assert Path("pictures/compare.png").exists()
+    assert Path("lorasync-output/compare.png").exists()
     first, again = ({file.read_bytes() for file in Path(run).glob("*.png")} for run in ("pictures", "lorasync-output"))
     assert first & again
 
