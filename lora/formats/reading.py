@@ -136,7 +136,10 @@ def _only_weights_file(where: str, candidates: list[str]) -> str:
         candidates = list(filter(preferred, candidates)) or candidates
     _refuse_pickle(candidates[0])
     if len(candidates) > 1:
-        raise AdapterError(f"{where} has several .safetensors files, {candidates[:8]}; say which with weight_name=")
+        raise AdapterError(
+            f"{where} has several .safetensors files, {candidates[:8]}; "
+            "say which with weight_name=, or with --weight-name in `lorasync inspect`"
+        )
     return candidates[0]
 
 

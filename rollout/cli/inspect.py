@@ -11,6 +11,8 @@ from typing import Any
 
 from lora import Adapter, Manager
 from lora.adapter import layout_in
+from weightsync.checkpoints.adapters import Checkpoints
+from weightsync.checkpoints.folder import version_in
 from weightsync.checkpoints.weights import WeightsCheckpoints
 from weightsync.weights.manifest import WeightsManifest
 
@@ -25,25 +27,40 @@ _LABELS = {
 
 
 def run(arguments: argparse.Namespace) -> None:
-    weights = _stored_weights(Path(os.path.abspath(arguments.adapter)))
+    path = Path(os.path.abspath(arguments.adapter))
+    folders = {file.parent.name for folder in ("weights", "adapter-*") for file in path.glob(f"{folder}/v*.json")}
+    if folders:
+        raise ValueError(f"{arguments.adapter} is a checkpoint_dir; name one of its folders, {sorted(folders)}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "passing over the damaged checkpoint")
+        try:
+            weights = _stored_weights(path)
+            stored = None if arguments.weight_name else _stored_adapter(path)
+        except UserWarning as damage:
+            raise ValueError(f"an engine would resume an older version, {damage}") from None
     if weights:
         _show_weights(weights, arguments)
-    elif any(Path(arguments.adapter).glob("weights/v*.json")):
-        raise ValueError(f"{arguments.adapter} is a checkpoint_dir; name its folder weights, or an adapter's file")
+    elif stored:
+        print(f"version  {version_in(stored)}")
+        _show_adapter(stored, arguments)
     else:
-        _show_adapter(arguments)
+        _show_adapter(arguments.adapter, arguments)
 
 
 def _stored_weights(path: Path) -> WeightsManifest | None:
     """Return the manifest of the newest checkpoint of weights, if `path` is a folder of them."""
     store = WeightsCheckpoints(path.parent, keep=1)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "passing over the damaged checkpoint")
-        try:
-            update = store.newest() if store.folder == path else None
-        except UserWarning as damage:
-            raise ValueError(f"an engine would resume an older version, {damage}") from None
+    update = store.newest() if store.folder == path else None
     return WeightsManifest.decode(update.manifest) if update else None
+
+
+def _stored_adapter(path: Path) -> Path | None:
+    """Return the tensor file of an adapter's newest checkpoint, if `path` is a folder of them."""
+    if not any(path.glob("v*.json")):
+        return None
+    store = Checkpoints(path.parent)
+    name = next((name for name in store.names() if store.folder(name) == path), None)
+    return None if name is None else store.files_for(store.newest(name))[1]
 
 
 def _show_weights(manifest: WeightsManifest, arguments: argparse.Namespace) -> None:
@@ -56,9 +73,9 @@ def _show_weights(manifest: WeightsManifest, arguments: argparse.Namespace) -> N
         print(f"{entry.full_name:<{width}}  {entry.dtype:<8}  {list(entry.shape)}")
 
 
-def _show_adapter(arguments: argparse.Namespace) -> None:
+def _show_adapter(source: str | Path, arguments: argparse.Namespace) -> None:
     adapter = Adapter.load(
-        arguments.adapter,
+        source,
         component=arguments.component,
         weight_name=arguments.weight_name,
         adapter_name=arguments.adapter_name,

@@ -128,7 +128,10 @@ def _generate(add: AddArgument) -> None:
 
 def _inspect(add: AddArgument) -> None:
     """Show what an adapter holds and where each layer would bind in a model, or what a checkpoint of weights holds."""
-    add("adapter", help="a folder, a .safetensors file or a hub id; or CHECKPOINT_DIR/weights")
+    add(
+        "adapter",
+        help="a folder, a .safetensors file or a hub id; or a folder in a checkpoint_dir, such as adapter-policy",
+    )
     add("--model", help="a pipeline's folder or hub id; only its configs are read")
     add("--component", help="the component that it is for, where several would fit")
     add("--weight-name", help="the file to read, where there are several")

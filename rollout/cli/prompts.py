@@ -76,6 +76,8 @@ def read(path: Path, columns: Columns = _USUAL) -> tuple[list[Row], list[str]]:
             unused |= dict.fromkeys(name for name, _ in others if name)
             try:
                 rows.append(_row(record, columns, columns.image_folder or path.parent))
+                if (rows[-1].prompt is None) != (rows[0].prompt is None):
+                    raise ValueError(f"{'it' if rows[0].prompt else 'the first row'} has no prompt, though others do")
                 if not rows[-1].images:
                     _refuse_lost_image(others)
             except ValueError as error:
@@ -239,14 +241,15 @@ def _row(record: Record, columns: Columns, folder: Path) -> Row:
             raise ValueError(f"{name} gives the {field} a second time; pass one of them to --ignore-column")
         fields[field] = value
     prompt = fields.get("prompt")
-    if prompt is None:
+    unprompted = "seed" in fields and ("prompt", None) in record  # as in the index of a model that takes no prompt
+    if prompt is None and not unprompted:
         raise ValueError(f"it has no {columns.prompt or 'prompt'}; if that has another name, pass --prompt-column")
-    if not isinstance(prompt, str) or not prompt.strip():
+    if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
         raise ValueError(f"the prompt must be some text, not {prompt!r}")
     negative = fields.get("negative_prompt")
     if not isinstance(negative, str | None):
         raise ValueError(f"negative_prompt must be text, not {negative!r}")
-    check_text(prompt)
+    check_text(prompt or "")
     check_text(negative or "")
     try:
         seed = int(str(fields["seed"]).removesuffix(".0")) if "seed" in fields else None

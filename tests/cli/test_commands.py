@@ -94,6 +94,8 @@ def test_samples_with_no_prompt_share_batches_and_have_seeds_of_their_own(in_mem
     assert max(sizes) == 3
     assert generate("--seed=5", "--output=one") == 0
     assert pictures_in("one")[1] == pictures_in("out")[1][5:6]
+    assert generate("--prompts-file=out/index.jsonl", "--output=again") == 0
+    assert pictures_in("again")[1] == pictures_in("out")[1]
 
 
 def test_an_input_whose_name_ends_in_image_is_a_file(monkeypatch):
@@ -280,6 +282,8 @@ def test_a_table_gives_every_row_under_its_header(tmp_path, name, text, expected
         ("p.csv", b"a cat\na fox\nprompt\na dog\n", "line 3: this may be the header or a prompt"),
         ("p.csv", b"prompt,prompt\na cat,a dog\n", "line 2: prompt gives the prompt a second time"),
         ("p.jsonl", b'{"prompt": "a"}\n{"promt": "b"}\n', "line 2: it has no prompt"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"prompt": null, "seed": 1}\n', "line 2: it has no prompt"),
+        ("p.jsonl", b'{"prompt": null, "seed": 1}\n{"prompt": "a"}\n', "line 2: the first row has no prompt"),
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: not one JSON object"),
         ("p.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("p.txt", b"\n \n", "has no prompts"),

@@ -299,6 +299,17 @@ def test_a_users_own_weights_are_not_taken_for_a_checkpoint(name, tmp_path):
     assert (resumed(tmp_path), (tmp_path / name).read_text()) == (1, "mine")
 
 
+def test_the_command_line_shows_the_adapter_that_would_be_resumed(tmp_path, capsys):
+    with engines.engine("ddpm", 1, checkpoint_dir=tmp_path) as engine:
+        engine.update_lora(update(3))
+        engine.update_lora(update(2), rewind=True)
+    assert main(["inspect", f"{tmp_path}/adapter-policy"]) == 0
+    assert {"version  2", f"digest   {update(2).digest}"} <= set(capsys.readouterr().out.splitlines())
+    (tmp_path / "adapter-policy/v00000002.json").write_text("{")
+    assert main(["inspect", f"{tmp_path}/adapter-policy"]) == 1
+    assert "would resume an older version" in capsys.readouterr().err
+
+
 def test_the_command_line_shows_weights(tmp_path, capsys):
     with engines.engine("ddpm", 1, checkpoint_dir=tmp_path) as engine:
         digest = engine.update_weights(new_bias(4)).digest
@@ -311,7 +322,7 @@ def test_the_command_line_shows_weights(tmp_path, capsys):
     assert main(["inspect", f"{tmp_path}/weights", "--model=model"]) == 1
     assert "the options are for adapters" in capsys.readouterr().err
     assert main(["inspect", str(tmp_path)]) == 1
-    assert "name its folder weights" in capsys.readouterr().err
+    assert "one of its folders, ['adapter-policy', 'weights']" in capsys.readouterr().err
     (tmp_path / "weights/v00000005.json").write_text("{")
     assert main(["inspect", f"{tmp_path}/weights"]) == 1
     assert "would resume an older version" in capsys.readouterr().err
