@@ -64,8 +64,8 @@ class EngineMethods:
         adapter stays until you replace it or call `remove_lora`.
 
         Each adapter name has its own version number, which must rise with each push, even after `remove_lora`. Pushing
-        the same update twice is harmless, but reusing its version for different values is an error. A new version
-        with the same values as the last one gives a warning.
+        the newest update again is harmless, and restores it if it was removed. Reusing its version for different
+        values is an error. A new version with the same values as the last one gives a warning.
 
         Rewinding `"policy"` also abandons each adapter that may have been made from the undone steps, such as a moving
         average of the policy. An adapter is abandoned if its version is among the undone steps, or if it was pushed or

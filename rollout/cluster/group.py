@@ -344,13 +344,13 @@ def _joined_ray(name: str, address: str | None, deadline: float) -> ModuleType:
     named = (given for given in (address, os.environ.get("RAY_ADDRESS")) if given not in (None, "", "local"))
     address = next(named, None) or _poll(deadline, lambda: _announced_address(name))
     if address is None:
-        others = (
-            "no rank of this job has launched it" if _distributed_store() else "torch.distributed is not initialised"
-        )
+        in_job = _distributed_store() is not None
+        others = "no rank of this job has launched it" if in_job else "torch.distributed is not initialised"
         raise LookupError(
             f"cannot find the engine group {name!r}: this process has joined no Ray cluster, "
             f"RAY_ADDRESS is not set, and {others}. "
-            "Pass address= (the launcher's engine.address, or 'auto'), or wait= if it is still to come"
+            "Pass address= (the launcher's engine.address, or 'auto')"
+            + (", or a longer wait= if it is still to come" if in_job else "")
         )
     join_ray(address)
     return ray

@@ -156,8 +156,8 @@ class Rollout:
     def adapters(self) -> tuple[Applied, ...]:
         """The `(name, version, digest, scale)` of each adapter, in the order in which they were applied.
 
-        Adapters that were loaded into the engine's pipeline come first. The tuple is empty for the base model. For
-        samples from a file of format 1, the name and the scale are `None`.
+        Each entry is a named tuple. Adapters that were loaded into the engine's pipeline come first, and the base model
+        has no entries. For samples from a file of format 1, the name and the scale are `None`.
 
         Raises:
             ValueError: The rollout mixes several versions of an adapter. Index it to take one version first.

@@ -13,6 +13,8 @@ from rollout.result.policy import Applied
 from rollout.sampling.spec import Sample
 from rollout.trainer.scoring import spec_of
 
+_SWITCH = "Use set_adapters, or base_model.set_adapter on a PeftModel"
+
 
 @dataclass
 class Differences:
@@ -62,14 +64,14 @@ def differences(model: Any, denoisers: Denoisers, sample: Sample, *, hashing: bo
     for entry in missing:
         if active or entry.applied != trained:
             elsewhere = entry.applied.digest in (spec_of(sample).encoders or "")  # perhaps on no denoiser at all
-            cause = f"a missing adapter: {stacks}, none of which seems to be {entry.applied.name!r}. Use set_adapters"
+            cause = f"a missing adapter: {stacks}, none of which seems to be {entry.applied.name!r}. {_SWITCH}"
             (result.doubts if elsewhere else result.causes).append(cause)
     extra = [own for own in active if own not in pairs.values()]
     if extra and entries:
         kind = "a second" if len(entries) == 1 else "an extra"
-        result.causes.append(f"{kind} active adapter, {_names(extra)}: {stacks}. Use set_adapters")
+        result.causes.append(f"{kind} active adapter, {_names(extra)}: {stacks}. {_SWITCH}")
     if _reordered([pairs[entry] for entry in entries if entry in pairs], active):
-        result.causes.append(f"another order of adapters, whose sum rounds otherwise: {stacks}. Use set_adapters")
+        result.causes.append(f"another order of adapters, whose sum rounds otherwise: {stacks}. {_SWITCH}")
     for entry, own in pairs.items():
         if entry.applied != trained:
             _compare(entry, own, result)
@@ -165,7 +167,7 @@ def _compare(entry: _EngineAdapter, own: _TrainerAdapter, result: Differences) -
     elif weight != applied.scale:
         (result.doubts if scale is None else result.causes).append(
             f"another scale of a lower adapter: the engine applied {applied.name!r} at {applied.scale}, and the "
-            f"trainer has {name!r} at {weight}. Use set_adapters"
+            f"trainer has {name!r} at {weight}. Use set_adapters, or set_scale on each LoRA layer of a PeftModel"
         )
 
 
