@@ -102,7 +102,7 @@ MODELS = {
 
 def outline_of(pipeline: Any, config: Any) -> Outline:
     """Describe a rank's pipeline. Its "model" is None if no family says how it should sample."""
-    from diffusers import AutoModel, DiffusionPipeline, FlowMatchEulerDiscreteScheduler
+    from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, Transformer2DModel
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
     name = type(pipeline).__name__
@@ -119,7 +119,10 @@ def outline_of(pipeline: Any, config: Any) -> Outline:
     index: Any = DiffusionPipeline.load_config(config.model)
     outline["scheduler_class"] = index["scheduler"][1]
     outline["scheduler"] = FlowMatchEulerDiscreteScheduler.load_config(config.model, subfolder="scheduler")
-    outline["denoisers"] = {key: AutoModel.load_config(config.model, subfolder=key) for key in denoisers_of(pipeline)}
+    # Any model's class will do but AutoModel, whose `from_pretrained` changes which file it reads from then on.
+    outline["denoisers"] = {
+        key: Transformer2DModel.load_config(config.model, subfolder=key) for key in denoisers_of(pipeline)
+    }
     return outline | MODELS[name].outline(pipeline, index)
 
 

@@ -175,6 +175,7 @@ def test_wan_from_an_image_is_the_stock_pipelines(two_stage, saved):
     first, last = tiny.image(0, 40, 24), tiny.image(1, 20, 28)
     index = Path(saved("wan", pipeline), "model_index.json")  # as published, it names no part that is missing
     index.write_text(json.dumps({key: one for key, one in json.loads(index.read_text()).items() if one != [None] * 2}))
+    diffusers.AutoModel.from_pretrained(str(index.parent), subfolder="transformer")  # as a trainer here would
     with rollout.Engine(index.parent, backend="vllm-omni", **OPTIONS) as engine:
         assert_as_stock(engine, pipeline, **sizes, image=first)
         if two_stage:
