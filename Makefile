@@ -9,6 +9,7 @@ PYTEST := $(THREADS) $(LOOPBACK) $(BIN)/python -m pytest -n $(WORKERS) --dist lo
 OMNI_PYTEST := VLLM_TARGET_DEVICE=cpu $(THREADS) $(LOOPBACK) $(OMNI)/python -m pytest
 NEWER := .venv-vllm/0.32
 QUANTISERS := .venv/quantisers
+DEEPSPEED := .venv/deepspeed
 INSTALL := -m pip install --quiet
 
 # pip's arguments for a build of torch, such as TORCH=torch==2.11.0 or TORCH="--index-url URL"; see docs/install.md.
@@ -25,7 +26,7 @@ TORCH_FITS := $(BIN)/python -W ignore -c 'import torch; raise SystemExit(torch._
 demo: check-gpu
 	$(BIN)/lorasync demo $(ARGS)
 
-setup: check-gpu .venv/dev .venv/model $(QUANTISERS)/installed
+setup: check-gpu .venv/dev .venv/model $(QUANTISERS)/installed $(DEEPSPEED)/installed
 
 setup-vllm: .venv-vllm/installed $(NEWER)/installed
 
@@ -96,6 +97,12 @@ endif
 $(QUANTISERS)/installed: .venv/installed tests/lora/requirements-quantisers.txt
 	rm -rf $(QUANTISERS)
 	$(BIN)/python $(INSTALL) --no-deps --target $(QUANTISERS) -r tests/lora/requirements-quantisers.txt
+	touch $@
+
+$(DEEPSPEED)/installed: .venv/dev tests/distributed/requirements-deepspeed.txt
+	rm -rf $(DEEPSPEED)
+	DS_ACCELERATOR=cpu $(BIN)/python $(INSTALL) --no-deps --no-build-isolation --target $(DEEPSPEED) \
+	  -r tests/distributed/requirements-deepspeed.txt
 	touch $@
 
 # Tests have no network, so the real diffusion model and the tutorial's reward model are fetched first.

@@ -45,9 +45,8 @@ class Adapter:
     ) -> Self:
         """Copy an adapter out of a live PEFT model. Later training does not change the copy.
 
-        - Under FSDP2, call this on every rank, because it gathers the shards.
+        - Under FSDP2 or DeepSpeed's ZeRO-3, call this on every rank, because it gathers the shards.
         - Under FSDP1, call it inside `summon_full_params`.
-        - Under DeepSpeed's ZeRO-3, call it on every rank inside `deepspeed.zero.GatheredParameters`.
         - If the adapter has `modules_to_save`, first pass the model to `weightsync.pack_weights` or
           `weightsync.publish_weights`, which sends those modules as weights. This method then takes the LoRA.
 
@@ -58,8 +57,8 @@ class Adapter:
                 it must be switched on. An adapter that you name may be switched off.
             component: For a pipeline, the only component to take. For a single module, the pipeline component that it
                 stands for, such as `"transformer_2"`.
-            dtype: The dtype to cast the tensors to. If the trainer uses FSDP2's mixed precision, pass its
-                `param_dtype`, so that the engine computes as the trainer does. By default the tensors keep their dtype.
+            dtype: The dtype to cast the tensors to. By default they keep their dtype. Under FSDP's mixed precision, an
+                engine that was made with `like` casts them itself. For any other engine, pass the `param_dtype`.
 
         Raises:
             AdapterError: The model has no such adapter, the adapter uses an unsupported PEFT feature, or it contains

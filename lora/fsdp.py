@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from lora.casts import NO_CASTS, Casts, installed_on
 from lora.names import modules_in
 
 
@@ -15,7 +16,7 @@ class ShardedParameter(NamedTuple):
     """One parameter of a sharded model, whether or not it is gathered just now."""
 
     local: torch.Tensor  # this rank's part, perhaps empty
-    distributed: Any  # FSDP2's DTensor; None under FSDP1
+    distributed: Any  # FSDP2's DTensor; None under FSDP1 and ZeRO-3
     dtype: torch.dtype  # the one that a forward pass sees
     trained: bool
 
@@ -54,6 +55,9 @@ def shards_of(model: nn.Module) -> Shards:
             )
         for tied in flat._shared_param_infos:
             shards[tied.module, tied.param_name] = shards[tied.prim_module, tied.prim_param_name]
+    for module, name, parameter in _zero3_parameters(model):
+        local = parameter.ds_tensor.detach()
+        shards[module, name] = ShardedParameter(local, None, parameter.dtype, parameter.requires_grad)
     return shards
 
 
@@ -71,6 +75,42 @@ def is_partitioned(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_shape") and parameter.shape != parameter.ds_shape
 
 
+def full_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return a tensor's shape, even while ZeRO-3 has partitioned it."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+@contextlib.contextmanager
+def unpartitioned(tensors: Iterable[torch.Tensor]) -> Iterator[bool]:
+    """Gather those that ZeRO-3 has partitioned, for the length of a block, and yield whether there were any.
+
+    Every rank must enter. Their memory is freed as the block ends, so copy what must last.
+    """
+    partitioned = [tensor for tensor in tensors if is_partitioned(tensor)]
+    with sys.modules["deepspeed"].zero.GatheredParameters(partitioned) if partitioned else contextlib.nullcontext():
+        yield bool(partitioned)
+
+
+def first_zero3_rank(tensor: Any) -> int:
+    """Return the lowest of the ranks that ZeRO-3 has partitioned a tensor among."""
+    return min(torch.distributed.get_process_group_ranks(_zero3_group(tensor)))
+
+
+def is_deepspeed_engine(module: nn.Module) -> bool:
+    """Return whether a module is the wrapper that `deepspeed.initialize` returns."""
+    return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+
+
+def deepspeed_autocast(engine: Any) -> torch.dtype | None:
+    """Return the autocast that a DeepSpeed engine sets for its forward pass, whatever its caller has set."""
+    return engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
+
+
+def halves_inputs(engine: Any) -> bool:
+    """Return whether a DeepSpeed engine casts its positional inputs to float16."""
+    return bool(engine.fp16_auto_cast())
+
+
 def is_distributed(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is a DTensor, without importing that class, which is slow."""
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "full_tensor")
@@ -80,7 +120,29 @@ def param_dtype(model: Any) -> torch.dtype | None:
     """Return the dtype to which the model's own mixed-precision policy casts its parameters, if it has one."""
     if hasattr(model, "_get_fsdp_state"):
         return model._get_fsdp_state()._mp_policy.param_dtype
-    return model.mixed_precision.param_dtype if hasattr(model, "_fsdp_wrapped_module") else None
+    if hasattr(model, "_fsdp_wrapped_module"):
+        return model.mixed_precision.param_dtype
+    return installed_on(model).parameters
+
+
+def buffer_dtype(model: nn.Module) -> torch.dtype | None:
+    """Return the dtype to which FSDP1 casts the model's buffers at its first forward pass, if it does."""
+    return next((unit.mixed_precision.buffer_dtype for unit in _units(model).fsdp1), None)
+
+
+def policies_of(model: nn.Module) -> dict[nn.Module, Casts]:
+    """Return what each sharded module's mixed-precision policy casts, outermost first, if it casts anything."""
+    policies = {}
+    units = _units(model)
+    for unit in units.fsdp2:
+        policy = unit._get_fsdp_state()._mp_policy
+        inputs = policy.param_dtype if policy.cast_forward_inputs else None
+        policies[unit] = Casts(policy.param_dtype, inputs, policy.output_dtype)
+    for number, unit in enumerate(units.fsdp1):
+        policy = unit.mixed_precision
+        casts_inputs = policy.cast_forward_inputs or (number == 0 and policy.cast_root_forward_inputs)
+        policies[unit] = Casts(policy.param_dtype, policy.param_dtype if casts_inputs else None)
+    return {unit: casts for unit, casts in policies.items() if casts != NO_CASTS}
 
 
 def compute_device(model: nn.Module) -> torch.device | None:
@@ -117,6 +179,8 @@ def process_groups(model: nn.Module) -> list[Any]:
     for unit in units.fsdp2:
         for parameter in _parameters_of(unit):
             return parameter.sharded_param.device_mesh.get_all_groups()
+    for _, _, parameter in _zero3_parameters(model):
+        return [_zero3_group(parameter)]
     return [unit.process_group for unit in units.fsdp1[:1]]
 
 
@@ -148,6 +212,18 @@ def _units(model: nn.Module) -> _Units:
             elif isinstance(module, fsdp.FSDPModule):
                 units.fsdp2.append(module)
     return units
+
+
+def _zero3_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Yield each parameter that ZeRO-3 manages, with the module that owns it and its name there."""
+    for module in modules_in(model) if "deepspeed" in sys.modules else ():
+        for name, parameter in module._parameters.items():
+            if hasattr(parameter, "ds_tensor"):
+                yield module, name, parameter
+
+
+def _zero3_group(parameter: Any) -> Any:
+    return parameter.ds_process_group or torch.distributed.group.WORLD
 
 
 def _parameters_of(unit: Any) -> list[Any]:

@@ -3,15 +3,18 @@
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch import nn
 
+from lora.casts import Casts
 from lora.validation import check_flags, check_int
 
 DType = torch.dtype | str
 AUTO = "auto"  # as a `dtype`: that in which the weights are stored
+_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # vLLM-Omni starts as many ranks as the product of these.
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
@@ -24,6 +27,51 @@ _PARALLEL_SIZES = (
 )
 
 
+def dtype_named(dtype: DType) -> torch.dtype:
+    """Return the floating-point dtype that a name such as "bf16" stands for, or raise `ValueError`."""
+    if isinstance(dtype, str):
+        name = dtype.removeprefix("torch.")
+        resolved = getattr(torch, _ALIASES.get(name, name), None)
+    else:
+        resolved = dtype
+    if not isinstance(resolved, torch.dtype) or not resolved.is_floating_point:
+        raise ValueError(f"{dtype!r} is not a floating-point dtype; try 'float32', 'bfloat16' or 'float16'")
+    return resolved
+
+
+class TensorFormat(NamedTuple):
+    """How a trainer's forward pass reads one parameter or buffer."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...] | None = None  # None if it is not known, as under FSDP1
+    quantised: bool = False
+    strides: tuple[int, ...] | None = None  # None if it is contiguous
+    values: torch.Tensor | None = None  # only of a buffer that no checkpoint holds
+
+
+class DenoiserFormat(NamedTuple):
+    """How one of a trainer's denoisers computes. Its tensors and modules have the names that they have on an engine."""
+
+    dtype: torch.dtype  # in which it takes its inputs
+    tensors: Mapping[str, TensorFormat]
+    casts: Mapping[str, Casts]
+    kept_wide: frozenset[str]  # the modules that `from_pretrained` keeps in float32
+    attention: str
+
+
+class Like(NamedTuple):
+    """What an engine takes from its trainer. A lone denoiser has the name ""."""
+
+    formats: Mapping[str, DenoiserFormat]
+    autocast: torch.dtype | None
+    denoisers: Mapping[str, nn.Module]  # the trainer's own, if it is in the engine's process
+    modules: Sequence[nn.Module]  # likewise, with its other components
+
+    def for_another_process(self) -> "Like":
+        """Return this description without the trainer's modules."""
+        return self._replace(denoisers={}, modules=())
+
+
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
     """The options with which an executor is made. `backend_options` holds those that only its back end knows."""
@@ -32,6 +80,7 @@ class EngineConfig:
     device: torch.device | str | None = None
     dtype: DType | Mapping[str, DType] | None = None
     autocast: DType | None = None
+    like: Like | None = None
     offload: str = "none"
     max_batch_size: int | None = None
     batch_invariant: bool | None = None

@@ -1,5 +1,6 @@
 """An engine that runs one model in this process."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from rollout.config import DType, EngineConfig
 from rollout.methods import EngineMethods, Submit
 from rollout.runtime.driver import Driver
 from rollout.runtime.transport import LocalTransport
+from rollout.trainer.like import read_trainer
 from weightsync.checkpoints.adapters import Checkpoints
 from weightsync.checkpoints.directory import CheckpointDir
 
@@ -38,16 +40,25 @@ class Engine(EngineMethods):
 
     Args:
         model: A Hugging Face hub id, a folder, a diffusers pipeline, or a function that returns a pipeline.
-        device: The device to compute on. The default is the accelerator if there is one, or else the CPU.
+        like: Your trainer, in the form that you pass to `replay`, after it has been moved, wrapped and sharded. The
+            engine takes the dtype in which the trainer's forward pass reads each weight, its autocast, and any casts of
+            FSDP's mixed precision, so replay is exact. Other components load in the dtype that the denoiser computes
+            in, unless `dtype` says otherwise. It needs the diffusers back end, and no other rank.
+
+            The engine also shares the trainer's memory for each frozen, unsharded and unquantised weight that is the
+            same on both sides and is on the engine's device. It never moves those weights or writes to them, and
+            `sleep` does not free them. If you write to one, through either model, later rollouts have the new values
+            and a new `base`. While the trainer has an adapter merged into them, requests raise `AdapterError`.
+        device: The device to compute on. The default is the accelerator that `like` is on. Failing that, it is the
+            current accelerator, or else the CPU.
         dtype: The dtype of the weights, as a `torch.dtype` or a name such as `"bf16"`. `"auto"` loads each component in
             the dtype of most of its stored weights, and leaves a pipeline that is already loaded as it is. A dict sets
             the dtype by component name, with the key `"default"` for the rest. Modules that diffusers or transformers
             keep in float32 stay in float32.
 
             A component with no stated dtype may load in float32, which doubles the size of a bf16 model. The engine
-            warns when that happens, unless you pass `"float32"`. For exact replay, load the trainer's denoiser in the
-            same dtype as the engine's.
-        autocast: The dtype in which to autocast the denoiser. By default autocast is off.
+            warns when that happens, unless you pass `"float32"`. A denoiser's dtype must agree with `like`.
+        autocast: The dtype in which to autocast the denoiser. The default is that of `like`, or else off.
         offload: How much of the model is on the device while the engine is awake. `"none"` keeps all of it there.
             `"model"` keeps one component at a time. `"layerwise"` keeps only that component's running block, its next
             block and its layers outside the blocks. The samples are the same in each case.
@@ -88,6 +99,8 @@ class Engine(EngineMethods):
             request's inputs are copied, so you may change them after the call.
 
     Raises:
+        ValueError: Replay could not be exact for `like`, or `dtype` or `autocast` disagrees with it. The message names
+            the setting to change.
         UpdateError: The checkpoints in `checkpoint_dir` cannot be resumed, for example because they were made on
             different base weights.
     """
@@ -96,6 +109,7 @@ class Engine(EngineMethods):
         self,
         model: Any,
         *,
+        like: Any = None,
         device: torch.device | str | None = None,
         dtype: DType | Mapping[str, DType] | None = None,
         autocast: DType | None = None,
@@ -127,6 +141,8 @@ class Engine(EngineMethods):
             backend=backend,
             backend_options=options,
         )
+        if like is not None:
+            config = dataclasses.replace(config, like=read_trainer(like, config))
         check_flags(allow_other_base=allow_other_base)
         checkpoints = None
         if checkpoint_dir is not None:

@@ -267,8 +267,9 @@ class EngineMethods:
         - `freed_device_bytes`, `freed_host_bytes`: The memory that the current sleep has freed, or 0 when awake.
 
         An `Engine` also has `device`, the name of its device. The diffusers back end adds `prompt_cache_bytes` (the
-        current size of the prompt cache), `shortcuts` (the names of the shortcuts in use) and `folded_bytes` (the
-        memory that the `"fold"` shortcut holds). On vLLM-Omni, an `Engine` adds `ranks`, a list of each rank's status.
+        current size of the prompt cache), `shortcuts` (the names of the shortcuts in use), `folded_bytes` (the memory
+        that the `"fold"` shortcut holds) and `shared_bytes` (the weights that it shares with `like`, which no other
+        size includes). On vLLM-Omni, an `Engine` adds `ranks`, a list of each rank's status.
 
         A group sums each `_bytes` key over the replicas that are serving, and omits those keys if none is. It always
         has `shortcuts`, its `name`, and `replicas`, which is a list with a dict for each replica. That dict has the

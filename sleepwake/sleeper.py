@@ -63,6 +63,8 @@ class Sleeper:
 
             This option needs `offload="none"`. It refuses a model under FSDP, which holds its own shards; use FSDP's
             CPU offload instead.
+        shared: A function that tells whether a tensor's memory is another model's too. Such a tensor is never moved,
+            and `memory` does not count it.
     """
 
     def __init__(
@@ -73,12 +75,13 @@ class Sleeper:
         offload: str = "none",
         directory: str | os.PathLike[str] | None = None,
         keep_trainable: bool = False,
+        shared: Callable[[torch.Tensor], bool] = lambda tensor: False,
     ) -> None:
         if offload not in STRATEGIES:
             raise ValueError(f"offload must be one of {STRATEGIES}, not {offload!r:.200}")
         if not isinstance(keep_trainable, bool):
             raise ValueError(f"keep_trainable must be True or False, not {keep_trainable!r:.200}")
-        self._model = model
+        self._model, self._shared = model, shared
         self._directory = Path(directory or tempfile.gettempdir())
         self._level = 0
         roots = tensors.components_of(model)
@@ -222,7 +225,7 @@ class Sleeper:
         for name, root in tensors.components_of(self._model).items():
             for ref in tensors.tensors_in(name, root):
                 tensor = ref.tensor
-                if tensor._base is not None or tensor.data_ptr() in counted:
+                if tensor._base is not None or tensor.data_ptr() in counted or self._shared(tensor):
                     continue
                 counted.add(tensor.data_ptr())
                 if not tensor.is_cpu:
@@ -283,13 +286,13 @@ class Sleeper:
         self._weights.update(self._tensors())
 
     def _tensors(self) -> list[tensors.TensorRef]:
-        """Return the tensors of every component that no other library offloads, less what is being trained."""
+        """Return the tensors of every component that no other library offloads, less what is trained or shared."""
         kept = set(map(id, self._trainable()))
         refs: list[tensors.TensorRef] = []
         for name, root in tensors.components_of(self._model).items():
             if not foreign_offload(root):
                 refs += [ref for ref in tensors.tensors_in(name, root) if not {id(ref.outer), id(ref.tensor)} & kept]
-        return refs
+        return [ref for ref in refs if not self._shared(ref.tensor)]
 
     def _trainable(self) -> list[torch.nn.Parameter]:
         return tensors.trainable_in(tensors.components_of(self._model)) if self._keep_trainable else []

@@ -81,7 +81,7 @@ def pytest_ignore_collect(collection_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"ray", "cluster", "ranks"} & set(item.fixturenames):
+        if {"ray", "cluster", "ranks", "like_ranks"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
 
 

@@ -46,13 +46,14 @@ class BaseTensor(NamedTuple):
         return self.attribute in self.module._buffers
 
     def digest(self) -> str | None:
-        """Return the tensor's hash, or None if it is not stored. It reads every byte, and under FSDP2 gathers them."""
+        """Return the tensor's hash, or None if it is not stored. It reads every byte, and gathers any shards."""
         if self.stored is None:
             return None
-        tensor = self.stored.detach()
-        if hasattr(tensor, "full_tensor"):
-            tensor = fsdp.gather_full(tensor)
-        return digest_of(tensor.to(self.dtype))
+        with fsdp.unpartitioned([self.stored]):
+            tensor = self.stored.detach()
+            if hasattr(tensor, "full_tensor"):
+                tensor = fsdp.gather_full(tensor)
+            return digest_of(tensor.to(self.dtype))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

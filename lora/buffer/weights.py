@@ -80,9 +80,11 @@ class LoraWeights:
 
     def following(self, dtype: torch.dtype) -> "LoraWeights":
         """Return these weights as they compute on a module of this dtype."""
-        if not self.follows or dtype == self.dtype:
-            return self
-        return self._mapped(lambda tensor: tensor.to(dtype), dtype=dtype)
+        return self.cast(dtype) if self.follows else self
+
+    def cast(self, dtype: torch.dtype) -> "LoraWeights":
+        """Return these weights in that dtype."""
+        return self if dtype == self.dtype else self._mapped(lambda tensor: tensor.to(dtype), dtype=dtype)
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor], **fields: Any) -> "LoraWeights":
         for name in _VALUES:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from lora.casts import Casts
 from lora.hooks import reads
 from lora.hooks.hook import LoraHook
 from lora.hooks.hook_set import PassCheck
@@ -101,7 +102,7 @@ def runs_only_adapters(module: nn.Module) -> bool:
     """Return whether a call of the module runs only its class's `forward` and our hooks."""
     if module._compiled_call_impl is not None or _global_forward_hooks or _global_forward_pre_hooks:
         return False
-    return all(isinstance(owner, LoraHook | PassCheck | _FoldedCall) for owner in _interceptors(module))
+    return all(isinstance(owner, LoraHook | PassCheck | Casts | _FoldedCall) for owner in _interceptors(module))
 
 
 def _interceptors(module: nn.Module) -> list[object]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from lora import quantised
+from lora import casts, quantised
 from lora.buffer.layout import DTYPE_NAMES
 from lora.buffer.weights import LoraWeights
 from lora.hooks.hook import ForwardContext, HookSite, LoraHook
@@ -30,6 +30,7 @@ class LayerHook(LoraHook):
         self._has_default_delta = type(self.kind).delta is LayerKind.delta
         self._features_from_end = 1 if self._traits.features_last else len(self.kind.shape(self.module)) - 1
         self._rounds_each = quantised.rounds_each_adapter(self.module)
+        self._factor_dtype = casts.installed_on(self.called).parameters
         self._weight_names = self._traits.weight_names(self.module)
         self._sums: tuple[tuple[LoraWeights, ...], ...] = ()  # one for each member of a fused layer
         self.is_never_called = isinstance(self.module, NonDynamicallyQuantizableLinear)  # nn.MultiheadAttention's
@@ -136,8 +137,10 @@ class LayerHook(LoraHook):
         for number, lora in enumerate(loras, 1):
             if not self.kind.manages_placement:  # for this call, if the weights have moved without the buffers
                 lora = lora.to(output.device)
-            if lora.follows:
-                lora = lora.following(quantised.factor_dtype(self.module, lora.dtype) or self._dtype(output))
+            if self._factor_dtype:
+                lora = lora.cast(self._factor_dtype)
+            elif lora.follows:
+                lora = lora.cast(quantised.factor_dtype(self.module, lora.dtype) or self._dtype(output))
             if self.context.fused and self._can_fuse(lora, output):
                 self._add_fused(lora, x, output)
                 continue

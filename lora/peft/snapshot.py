@@ -31,7 +31,7 @@ def snapshot(
     to_push: bool = False,
     must_be_on: bool = False,
 ) -> Layers:
-    """Return the adapter's layers with their tensors, which may be the model's own. Under FSDP2 this gathers.
+    """Return the adapter's layers with their tensors, which may be the model's own. Sharded ones are gathered.
 
     Any `modules_to_save` are left out. `to_push` refuses them unless they have been packed as weights.
     `must_be_on` refuses an adapter that the model does not compute with.
@@ -111,17 +111,15 @@ def _read(
     up = children["lora_B"]._modules[adapter]
     down = children["lora_A"]._modules[adapter]
     parts = {"down": _parameter(down, "weight", shards), "up": _parameter(up, "weight", shards)}
-    if fsdp.is_partitioned(parts["down"]) or fsdp.is_partitioned(parts["up"]):
-        raise AdapterError(
-            f"{name} is partitioned by DeepSpeed's ZeRO-3; call from_peft on every rank inside "
-            "deepspeed.zero.GatheredParameters(the adapter's parameters), or use ZeRO-2"
-        )
-    if parts["down"].dim() < 2:
+    if len(fsdp.full_shape(parts["down"])) < 2:
         raise AdapterError(f"{name} is flattened by FSDP; call from_peft inside summon_full_params, or use FSDP2")
     if up._parameters.get("bias") is not None:
         parts["bias"] = _parameter(up, "bias", shards)
     if module.use_dora.get(adapter):
         parts["magnitude"] = _parameter(module.lora_magnitude_vector[adapter], "weight", shards)
+    with fsdp.unpartitioned(parts.values()) as gathered:
+        if gathered:
+            parts = {role: tensor.detach().clone() for role, tensor in parts.items()}
     forms = []
     for role, tensor in parts.items():
         tensor = plain_tensor(name, tensor)

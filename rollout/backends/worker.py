@@ -30,7 +30,7 @@ from weightsync import Receipt, Update, UpdateError
 from weightsync.base import base_tensors
 from weightsync.receiver import Receiver, Staged
 from weightsync.versions import WeightsReceipt
-from weightsync.weights.binding import bind, refuse
+from weightsync.weights.binding import WeightsBinding, refuse
 from weightsync.weights.manifest import Entry, WeightsManifest
 from weightsync.weights.update import Reader, WeightsUpdate
 
@@ -235,13 +235,14 @@ class _ChangedWeights:
         return [f"the weights {digest} in {name}" for name, digest in self._components.items() if name not in denoisers]
 
 
-def stage(update: WeightsUpdate, components: Mapping[str, nn.Module], denoiser: str, sleeper: Sleeper) -> StagedWeights:
-    """Verify an update of weights, and build their new host copy. Nothing that serves is touched.
-
-    `denoiser` is the component of any weight whose name gives none.
-    """
-    manifest = WeightsManifest.decode(update.manifest)
-    bindings = bind(manifest, components, denoiser)
+def stage(
+    update: WeightsUpdate,
+    manifest: WeightsManifest,
+    bindings: Sequence[WeightsBinding],
+    components: Mapping[str, nn.Module],
+    sleeper: Sleeper,
+) -> StagedWeights:
+    """Verify an update of weights, and build their new host copy. Nothing that serves is touched."""
     names = [target.name for _, target in bindings]
     _refuse_offloaded(manifest, names, components)
     entries: dict[int, list[Entry]] = defaultdict(list)

@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 
 from lora.placement import resolve_device
-from rollout.backends.diffusers.loading import default_device, dtype_named
+from rollout.backends.diffusers.loading import default_device
 from rollout.checks.machine import OF_THE_MACHINE, checks, hardware
 from rollout.checks.machine.result import Result, Verdict, attempt, write
 from rollout.checks.machine.subject import Subject
 from rollout.cli.outputs import numbered
+from rollout.config import dtype_named
 
 
 def run(arguments: argparse.Namespace) -> int:

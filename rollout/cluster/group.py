@@ -32,6 +32,7 @@ from rollout.methods import EngineMethods, Submit
 from rollout.runtime.pending import Pending
 from rollout.sampling import samplers
 from rollout.sampling.precision import Precision
+from rollout.trainer.like import read_trainer
 from weightsync.checkpoints.adapters import Checkpoints
 from weightsync.on_ray.connection import connected_ray, imported_ray, join_ray
 
@@ -147,6 +148,7 @@ class GroupSubmit(Submit):
 def launch(
     model: Any,
     *,
+    like: Any = None,
     replicas: int = 1,
     name: str | None = None,
     gpus_per_replica: float | None = None,
@@ -183,6 +185,8 @@ def launch(
 
     Args:
         model: A hub id, a folder, a pipeline, or a function that returns a pipeline, as for `Engine`.
+        like: Your trainer, whose dtypes and autocast the replicas take, as for `Engine`. Only a description of it is
+            sent, so each replica has weights of its own. Other ranks need not take part.
         replicas: How many engines to start.
         name: The name by which `connect` finds the group. By default it is random.
         gpus_per_replica: The GPUs to reserve for each replica. The default is 1, or one for each of vLLM-Omni's
@@ -211,7 +215,7 @@ def launch(
         **engine_options: Any other options of `Engine`, such as `dtype` or `max_batch_size`. Every replica gets them.
 
     Raises:
-        ValueError: A group with this name is already running.
+        ValueError: A group with this name is already running, or replay could not be exact for `like`.
         TimeoutError: The cluster had no room within `placement_timeout`, or a replica did not load within
             `start_timeout`.
         RuntimeError: A replica cannot use its GPU, loaded a different model from the others, or died as it started.
@@ -234,6 +238,8 @@ def launch(
         for key, value in engine_options.items()
     }
     engine = EngineConfig.of(_absolute_if_path(model), **options)
+    if like is not None:
+        engine = dataclasses.replace(engine, like=read_trainer(like, engine).for_another_process())
     ray = connected_ray()
     if gpus_per_replica is None:
         wants_gpu = str(engine.device or "cuda").startswith("cuda") and ray.cluster_resources().get("GPU")

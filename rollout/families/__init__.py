@@ -70,6 +70,11 @@ def registered() -> list[Family]:
     return [family for family in _families.values() if type(family) not in _BUILT_IN]
 
 
+def denoiser_names() -> list[str]:
+    """Return the name of each component that some family takes for a denoiser."""
+    return [name for family in _families.values() for name in family.denoisers]
+
+
 def family_for(pipeline: Any) -> Family | None:
     """Return the latest family that names the pipeline's class or, for a user's subclass, one of its bases."""
     for cls in type(pipeline).__mro__:

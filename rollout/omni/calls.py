@@ -11,9 +11,9 @@ from PIL import Image
 from lora.errors import quoted
 from rollout.backends import outputs
 from rollout.backends.diffusers.call_inputs import PromptInputs
-from rollout.backends.diffusers.loading import dtype_named
 from rollout.backends.diffusers.specs import drawn_latents, given_latents, latents_of_group, settings_for, spec_for
 from rollout.backends.outputs import GroupLabel
+from rollout.config import dtype_named
 from rollout.errors import NoTrajectory
 from rollout.families import Family, family_named
 from rollout.families.family import Settings

@@ -15,9 +15,8 @@ import torch
 import xxhash
 
 from lora.validation import check_choice, check_int
-from rollout.backends.diffusers.loading import dtype_named
 from rollout.backends.executor import Inputs, Prepared, check_identity
-from rollout.config import AUTO, EngineConfig
+from rollout.config import AUTO, EngineConfig, dtype_named
 from rollout.omni import stopping
 from rollout.omni.calls import calls_for
 from rollout.omni.mapped_files import AdapterBuffer, AdapterSender, Address, BucketFile

@@ -9,9 +9,12 @@ import torch
 import xxhash
 from torch import nn
 
+from lora.casts import NO_CASTS, installed_on
 from lora.names import modules_in
 from rollout.result.policy import Base, Weight
 from weightsync.base import BaseRecord, Sketch, base_tensors
+
+_CASTS = "the casts of a mixed-precision policy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +23,16 @@ class ModuleSettings:
 
     processors: tuple[str, ...]  # of attention, each with any back end that was set on it
     strengths: tuple[str, ...]  # of IP-Adapters and of FreeU, which change the result by more than rounding
+    casts: bool  # it repeats what FSDP casts on its trainer
 
     def __str__(self) -> str:
-        return ", ".join([*self.processors, *self.strengths])
+        return ", ".join([*self.processors, *self.strengths, *([_CASTS] if self.casts else [])])
 
 
 def describe(denoisers: Mapping[str, nn.Module], device: torch.device) -> Base:
     """Return the `Base` of these denoisers. This hashes every weight."""
     weights = {tensor.name: Weight(tensor.dtype_name, tensor.digest()) for tensor in base_tensors(denoisers)}
-    return Base(digest_of(weights), weights, attention(denoisers), platform(device))
+    return Base(digest_of(weights), weights, str(module_settings(denoisers)), platform(device))
 
 
 def with_digests(base: Base, digests: Mapping[str, str]) -> Base:
@@ -81,13 +85,14 @@ def record(denoisers: Mapping[str, nn.Module], base: Base, layout: str) -> BaseR
 
 def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
     """Read the denoisers' present settings."""
-    processors, scales, freeu = set(), [], []
+    processors, scales, freeu, casts = set(), [], [], False
     for denoiser in denoisers.values():
         for module in modules_in(denoiser):
             processor = module.__dict__.get("processor") or module._modules.get("processor")
             if processor is not None:
                 backend = getattr(getattr(processor, "_attention_backend", None), "value", "native")
                 processors.add(type(processor).__name__ + ("" if backend == "native" else f" on {backend}"))
+            casts = casts or installed_on(module) != NO_CASTS
             if "to_k_ip" in module._modules:
                 scales.append(str(module.scale))
             if module.__dict__.get("s1"):
@@ -96,12 +101,18 @@ def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
     for name, by_layer in (("IP-Adapters", scales), ("FreeU", freeu)):
         if by_layer:
             strengths.append(f"{name} at {by_layer[0] if len(set(by_layer)) == 1 else ' '.join(by_layer)}")
-    return ModuleSettings(tuple(sorted(processors)), tuple(strengths))
+    return ModuleSettings(tuple(sorted(processors)), tuple(strengths), casts)
 
 
-def attention(denoisers: Mapping[str, nn.Module]) -> str:
-    """Return the denoisers' module settings, as `Base.attention` records them."""
-    return str(module_settings(denoisers))
+def attention_code(denoiser: nn.Module) -> str:
+    """Describe the code that a denoiser's attention runs."""
+    fused = any(module.__dict__.get("fused_projections") for module in modules_in(denoiser))
+    return ", ".join([*module_settings({"": denoiser}).processors, *(["fused projections"] if fused else [])])
+
+
+def repeats_casts(base: Base | None) -> bool:
+    """Return whether the engine that had this base made the casts of its trainer's mixed-precision policy."""
+    return base is not None and _CASTS in base.attention
 
 
 def platform(device: torch.device) -> str:

@@ -23,11 +23,13 @@ from lora.formats.state_dict import Layers
 from lora.names import DENOISERS, components_of, joined, unwrapped
 from lora.peft import layers, marks
 from rollout.families import Denoisers
-from rollout.result.policy import Applied
+from rollout.result.base_weights import repeats_casts
+from rollout.result.policy import Applied, Policy
 from rollout.trainer.causes import some_of
 from rollout.trainer.scoring import is_sharded
 from weightsync.base import dtype_name
 
+_OTHER_DTYPE = "another dtype"
 _GUESSED_SCALE = (
     "a guessed scale: the engine has the trainer's tensors with alpha equal to rank, as a state dict or a file with no "
     "config is read. Push Adapter.from_peft(model), or give from_state_dict the LoraConfig"
@@ -66,20 +68,27 @@ def marks_of(denoisers: Denoisers, trained: Applied) -> dict[nn.Module, marks.Ma
 
 
 def match(
-    model: Any, denoisers: Denoisers, trained: Applied, snapshots: Mapping[str, Snapshot], *, exact: bool
+    model: Any, denoisers: Denoisers, policy: Policy, snapshots: Mapping[str, Snapshot], *, exact: bool
 ) -> Match | None:
     """Find the engine's adapter in the trainer, or return None if the trainer has another one.
 
     `snapshots` may be empty. Without `exact`, a misreading that only rounds is passed over.
     """
+    trained = policy.trained
+    assert trained is not None
+
+    def remaining(causes: list[str]) -> list[str]:
+        """Leave out a dtype that the engine has cast as the trainer does."""
+        return [cause for cause in causes if not (repeats_casts(policy.base) and cause.startswith(_OTHER_DTYPE))]
+
     marked = marks_of(denoisers, trained)
     causes = _by_marks(model, denoisers, trained, marked) if marked else None
     if causes is None:
         causes = _by_digest(denoisers, trained, snapshots)
     if causes is not None:
-        return Match(left_out(denoisers, trained) + causes)
+        return Match(left_out(denoisers, trained) + remaining(causes))
     if not marked:
-        causes = _by_reading(denoisers, trained, exact)
+        causes = remaining(_by_reading(denoisers, trained, exact))
         if causes:
             return Match(causes, misread=True)
     if any(trained.digest in marks.digests_of(snapshot.computed, None) for snapshot in snapshots.values()):
@@ -217,7 +226,7 @@ def _other_dtype(denoiser: nn.Module, adapter_name: str, pushed: torch.dtype | N
     if trainer_dtype == engine_dtype:
         return []
     return [
-        f"another dtype: the trainer computes the adapter in {dtype_name(trainer_dtype)}, and the engine was given "
+        f"{_OTHER_DTYPE}: the trainer computes the adapter in {dtype_name(trainer_dtype)}, and the engine was given "
         f"it in {dtype_name(engine_dtype)}. Push Adapter.from_peft(model, dtype={trainer_dtype})"
     ]
 

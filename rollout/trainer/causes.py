@@ -4,6 +4,7 @@ None here needs a collective.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from rollout.sampling import precision
 from rollout.trainer.scoring import spec_of
 from weightsync.base import base_tensors, dtype_name
 from weightsync.weights.marks import Trained, trained_in
+
+_MAKE_IT_LIKE = "make the engine with like=trainer, once the trainer is wrapped"
 
 
 class AutocastWatch:
@@ -54,8 +57,8 @@ def in_settings(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], wat
     return [
         *_dtypes(denoisers, base),
         *_autocast(rollout, rows, watch),
-        *_fsdp_inputs(denoisers),
-        *_merged(denoisers),
+        *_fsdp_inputs(denoisers, base),
+        *merged(denoisers),
         *dropout(denoisers),
         *_compilation(denoisers, rollout, rows),
         *_cut_batch(rollout, rows),
@@ -86,7 +89,7 @@ def _dtypes(denoisers: Denoisers, base: Base | None) -> list[str]:
     cause = (
         f"the base weights have another dtype: {own} on the trainer and {theirs} on the engine, in "
         f"{some_of([tensor.name for tensor in differing])}. Load both with from_pretrained(dtype=...), as .to() and "
-        "mixed-precision policies also narrow what it keeps in float32"
+        f"mixed-precision policies also narrow what it keeps in float32; or {_MAKE_IT_LIKE}"
     )
     if any(tensor.trained for tensor in differing) and own == "float32" and theirs in ("bfloat16", "float16"):
         cause += f". For float32 master weights, give the engine its denoiser in float32, and autocast={theirs!r}"
@@ -97,22 +100,23 @@ def _autocast(rollout: Rollout, rows: Sequence[int], watch: AutocastWatch) -> li
     engines = {spec_of(samples_of(rollout)[row]).precision.autocast for row in rows}
     return [
         f"the trainer's forward turns on autocast to {name}, as accelerate's mixed precision does, and the engine's "
-        f"did not. Give the engine autocast={name!r}"
+        f"did not. Give the engine autocast={name!r}, or {_MAKE_IT_LIKE}"
         for name in sorted(filter(None, watch.seen - engines))
     ]
 
 
-def _fsdp_inputs(denoisers: Denoisers) -> list[str]:
+def _fsdp_inputs(denoisers: Denoisers, base: Base | None) -> list[str]:
     settings = sorted(set().union(*map(fsdp.input_casts, denoisers.modules.values())))
-    if not settings:
+    if not settings or base_weights.repeats_casts(base):
         return []
     return [
         "FSDP's mixed-precision policy rounds inputs, such as timesteps and rotary tables. "
-        f"Set {' and '.join(f'{name}=False' for name in settings)}"
+        f"Set {' and '.join(f'{name}=False' for name in settings)}, or {_MAKE_IT_LIKE}"
     ]
 
 
-def _merged(denoisers: Denoisers) -> list[str]:
+def merged(denoisers: Denoisers) -> list[str]:
+    """Return the cause that the trainer has merged an adapter, if it has."""
     if any(layer.merged for model in denoisers.modules.values() for layer in lora_layers(model)):
         return ["the trainer has merged an adapter into its weights, which rounds it. Unmerge it"]
     return []
@@ -149,7 +153,8 @@ def _kernels(denoisers: Denoisers, rollout: Rollout, rows: Sequence[int], base: 
         ]
     causes = []
     if base:
-        attention = base_weights.attention(denoisers.modules)
+        casts = base_weights.repeats_casts(base) and any(map(fsdp.policies_of, denoisers.modules.values()))
+        attention = str(dataclasses.replace(base_weights.module_settings(denoisers.modules), casts=casts))
         if attention != base.attention:
             causes.append(f"other attention code: the trainer has {attention}, and the engine had {base.attention}")
         platform = base_weights.platform(denoisers.device)

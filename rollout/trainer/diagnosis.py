@@ -112,7 +112,7 @@ def _adapter_differences(model: Any, denoisers: Denoisers, policy: Policy) -> li
         if not snapshots or policy.loaded:
             return []
         return [f"another adapter digest: the engine had none, and the trainer has {list(snapshots)} on"]
-    if match := adapter_causes.match(model, denoisers, trained, snapshots, exact=True):
+    if match := adapter_causes.match(model, denoisers, policy, snapshots, exact=True):
         return match.causes
     if left_out := adapter_causes.left_out(denoisers, trained):
         return left_out

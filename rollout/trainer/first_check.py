@@ -154,7 +154,7 @@ class FirstCheck:
         if self._marks:
             return self._exact and all(mark.adapter_name in self._active for mark in self._marks.values())
         if is_sharded(self._denoisers):  # its shards cannot be compared with an adapter that was read elsewhere
-            return self._adapter_causes(trained) is not None
+            return self._adapter_causes() is not None
         return bool(self._active)
 
     def _trained_adapter_causes(self) -> list[str] | None:
@@ -166,11 +166,11 @@ class FirstCheck:
             has_effect = self._extra and any(map(layers.has_learned, self._denoisers.modules.values()))
             return [f"an adapter that was not served: the trainer has {self._active} on"] if has_effect else []
         if causes.are_unchanged(self._pushed, policy):
-            return self._adapter_causes(self._trained) if self._trained else []
+            return self._adapter_causes() if self._trained else []
         if self._has_passed():  # so this is a later epoch
             return None
         # A step moves both, so a trained adapter that has not moved was pushed after it, and without the weights.
-        in_adapter = self._adapter_causes(self._trained) if self._trained and self._trains_lora() else None
+        in_adapter = self._adapter_causes() if self._trained and self._trains_lora() else None
         if in_adapter is not None:
             moved = list(causes.moved_names(self._pushed, policy))
             self._left_behind = causes.moved_cause(moved, policy.weights_version)
@@ -183,12 +183,12 @@ class FirstCheck:
                 return True
         return False
 
-    def _adapter_causes(self, trained: Applied) -> list[str] | None:
+    def _adapter_causes(self) -> list[str] | None:
         """Return what is wrong though the trainer has the engine's adapter, or None if it has another."""
         pipeline, denoisers = self._pipeline, self._denoisers
         # Marks make snapshots needless, and a sharded model's would need the other ranks.
         snapshots = {} if self._marks or is_sharded(denoisers) else adapter_causes.take_snapshots(pipeline, denoisers)
-        match = adapter_causes.match(pipeline, denoisers, trained, snapshots, exact=self._exact)
+        match = adapter_causes.match(pipeline, denoisers, self._sample.policy, snapshots, exact=self._exact)
         if match is None:
             return None
         self._misread = match.causes if match.misread else []

@@ -106,15 +106,3 @@ def test_an_adapter_that_is_off_is_taken_only_by_name():
     with pytest.raises(lora.AdapterError, match=r"it has \['trained'\] on"):
         lora.Adapter.from_peft(trainer)
     assert lora.Adapter.from_peft(trainer, "default").digest == digest
-
-
-def test_deepspeeds_partitions_are_named_until_they_are_gathered():
-    trainer = with_peft(net(), ["first"])
-    digest = lora.Adapter.from_peft(trainer).digest
-    for weight in trainer.parameters():
-        weight.ds_shape = weight.shape
-    assert lora.Adapter.from_peft(trainer).digest == digest
-    for weight in trainer.parameters():
-        weight.data = torch.empty(0)
-    with pytest.raises(lora.AdapterError, match=r"ZeRO-3.*GatheredParameters"):
-        lora.Adapter.from_peft(trainer)

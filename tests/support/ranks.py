@@ -7,12 +7,12 @@ import sys
 from tests.support.cluster import require_loopback
 
 
-def torchrun(*arguments, timeout=800):
+def torchrun(*arguments, timeout=800, **variables):
     """Its output. A deadlock is a failure, by the process group's own timeout or by this one."""
     require_loopback()
     port = 29517 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))  # one for each test process
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, *launcher, *map(str, arguments)], env=environment, **pipes) as process:
         try:

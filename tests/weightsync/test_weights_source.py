@@ -151,13 +151,6 @@ def merged():
     return model
 
 
-def partitioned():
-    model = net()
-    weight = model.first.weight
-    weight.ds_shape, weight.data = weight.shape, torch.empty(0)
-    return model
-
-
 def tuned(config):
     return peft.get_peft_model(net(), config)
 
@@ -180,8 +173,6 @@ REFUSED = {
     "a: it is sparse": lambda: {"a": ONES.to_sparse()},
     "a: it is quantised": lambda: {"a": torch.quantize_per_tensor(ONES, 1, 0, torch.qint8)},
     "first.weight: it is quantised": scaled,
-    "first.weight: DeepSpeed's ZeRO-3": partitioned,
-    "conv.weight: DeepSpeed's ZeRO-3": lambda: {"conv.weight": partitioned().first.weight},
     "a: it is complex64, which is none of": lambda: {"a": ONES.cfloat()},
     "first.weight: an adapter is merged into it": merged,
     "first.ia3_l.default: it is a PEFT adapter's": lambda: tuned(

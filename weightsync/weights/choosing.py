@@ -15,10 +15,6 @@ from weightsync.errors import UpdateError
 from weightsync.weights.manifest import DTYPES
 
 _QUANTISED = "it is quantised, and only plain values can be sent"
-_PARTITIONED = (
-    "DeepSpeed's ZeRO-3 has partitioned it; make this call on every rank inside deepspeed.zero.GatheredParameters, "
-    "or use ZeRO-2"
-)
 
 
 class ChosenTensor(NamedTuple):
@@ -193,8 +189,6 @@ def _fault(chosen: ChosenTensor) -> str | None:
     tensor: Any = chosen.tensor
     if not chosen.name:
         return "it has no name"
-    if fsdp.is_partitioned(tensor):
-        return _PARTITIONED
     if hasattr(tensor, "local_shards"):
         return "it is a ShardedTensor; take a full state dict, or one of DTensors"
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:

@@ -1,6 +1,6 @@
 """From a trainer's model or a mapping of tensors, on any device and any number of ranks, to a manifest and buckets."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ def pack_weights(source: Any, *, version: int, component: str | None = None) -> 
       64 MiB at a time, but a tensor that is not sharded by rows is gathered in one piece. If the ranks' buffers differ,
       the engine gets the buffers of the rank that pushes the update.
     - Under FSDP1, call it inside `summon_full_params`.
-    - Under DeepSpeed's ZeRO-3, call it on every rank inside `deepspeed.zero.GatheredParameters`.
+    - Under DeepSpeed's ZeRO-3, call it on every rank. It gathers one tensor at a time.
     - PEFT's `modules_to_save` are sent under the names of the modules that they replace. Pack them before you call
       `lora.Adapter.from_peft` for the LoRA. On the engine they become base weights, so they also apply to requests that
       use no adapter.
@@ -119,8 +119,8 @@ def publish_weights(source: Any, *, version: int, component: str | None = None) 
     It selects the same weights as `pack_weights`, and the same rules apply. The weights go to the store in buckets of
     64 MiB, so this process never holds a full copy of them. It connects to Ray as `publish` does.
 
-    Under FSDP2, call this on every rank, but push only the first rank's result. The other ranks help to gather the
-    weights and do not use Ray, so their results hold no bytes.
+    Under FSDP2 or ZeRO-3, call this on every rank, but push only the first rank's result. The other ranks help to
+    gather the weights and do not use Ray, so their results hold no bytes.
 
     Args:
         source: A module, a pipeline, a dict of modules, or a mapping of names to tensors, as in `pack_weights`.
@@ -195,20 +195,22 @@ def fill(source: Source, version: int, put: Callable[[Bucket], Held]) -> tuple[W
 def source_of(source: Any, component: str | None) -> Source:
     """Choose the tensors to send. Whatever cannot be sent is refused here, before any collective."""
     choice = choose(source, component)
-    return Source(_outgoing(choice), _leads(chosen.tensor for chosen in choice.tensors))
+    return Source(_outgoing(choice), _leads([chosen.tensor for chosen in choice.tensors]))
 
 
 def _outgoing(choice: TensorChoice) -> Iterator[Outgoing]:
     streams = _pieces_of([(chosen.tensor, chosen.dtype) for chosen in choice.tensors])
     for chosen, pieces in zip(choice.tensors, streams, strict=True):
-        yield Outgoing(chosen.component, chosen.name, chosen.dtype, tuple(chosen.tensor.shape), pieces)
+        yield Outgoing(chosen.component, chosen.name, chosen.dtype, fsdp.full_shape(chosen.tensor), pieces)
     note_packed(choice.copies)
 
 
-def _leads(tensors: Iterable[Any]) -> bool:
+def _leads(tensors: Sequence[Any]) -> bool:
     """Tell whether this is the lowest of the ranks that share the tensors."""
     meshes = {tensor.device_mesh for tensor in tensors if fsdp.is_distributed(tensor)}
-    return not meshes or distributed.get_rank() == min(int(mesh.mesh.min()) for mesh in meshes)
+    firsts = [int(mesh.mesh.min()) for mesh in meshes]
+    firsts += [fsdp.first_zero3_rank(tensor) for tensor in tensors if fsdp.is_partitioned(tensor)]
+    return not firsts or distributed.get_rank() == min(firsts)
 
 
 def _pieces_of(tensors: Sequence[tuple[Any, torch.dtype]]) -> list[Iterator[Tensor]]:
@@ -301,6 +303,9 @@ def _gather(cuts: Sequence[_Cut], group: Any, device: str) -> Tensor:
 
 
 def _from_whole(tensor: Any, dtype: torch.dtype) -> Iterator[Tensor]:
+    with fsdp.unpartitioned([tensor]) as gathered:
+        if gathered:
+            tensor = tensor.detach().to("cpu", dtype, copy=True)
     if not tensor.numel():
         return
     if fsdp.is_distributed(tensor):

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import traceback
+import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,21 +13,23 @@ import torch
 
 from lora import AdapterError
 from lora.names import components_of, denoisers_of
-from lora.placement import resolve_device
+from lora.placement import execution_device, resolve_device
 from lora.validation import check_int
 from rollout.backends import outputs, worker
 from rollout.backends.diffusers import refusals, shortcuts
 from rollout.backends.diffusers.attributes import AttributeWatcher
 from rollout.backends.diffusers.edits import Baseline, EditWatcher
 from rollout.backends.diffusers.family_runner import FamilyRunner
+from rollout.backends.diffusers.like import engine_names, load_like
 from rollout.backends.diffusers.loaded_adapters import LoadedAdapters
-from rollout.backends.diffusers.loading import default_device, dtype_named, load_pipeline
+from rollout.backends.diffusers.loading import default_device, load_pipeline
 from rollout.backends.diffusers.pipeline_call import PipelineCall
 from rollout.backends.diffusers.prompt_cache import PromptCache
+from rollout.backends.diffusers.shared_base import SharedBase
 from rollout.backends.diffusers.shortcuts import MemoryBudget
 from rollout.backends.executor import Inputs, Prepared
 from rollout.backends.worker import StagedWeights, Worker
-from rollout.config import EngineConfig
+from rollout.config import EngineConfig, dtype_named
 from rollout.errors import NoTrajectory
 from rollout.families import Denoisers, family_for
 from rollout.request import Request
@@ -42,6 +45,8 @@ from sleepwake.sleeper import computing
 from weightsync import Receipt, Update
 from weightsync.base import BaseRecord
 from weightsync.receiver import Staged
+from weightsync.weights.binding import bind
+from weightsync.weights.manifest import WeightsManifest
 from weightsync.weights.update import WeightsUpdate
 
 Result = TypeVar("Result")
@@ -63,8 +68,16 @@ class DiffusersExecutor(Worker):
             raise ValueError(f"batch_invariant=True cannot go with {option}=True, whose kernels take the whole batch")
         autocast = None if config.autocast is None else dtype_named(config.autocast)
         self._cache = PromptCache(check_int("prompt_cache_bytes", prompt_cache_bytes, 0))
-        self._pipeline = pipeline = load_pipeline(config.model, config.dtype)
-        device = resolve_device(config.device or default_device())
+        trainers: dict[str, torch.nn.Module] = {}  # the trainer's denoisers, if they are in this process
+        if config.like is None:
+            pipeline = load_pipeline(config.model, config.dtype)
+        else:
+            pipeline, autocast = load_like(config.model, config.dtype, config.like), config.like.autocast
+            names = engine_names(pipeline, config.like)
+            trainers = {names[key]: model for key, model in config.like.denoisers.items()}
+        self._pipeline = pipeline
+        trainers_device = next(map(execution_device, trainers.values()), None)
+        device = resolve_device(config.device or trainers_device or default_device())
         components = components_of(pipeline).values()
         offloaded = config.offload != "none" or any(map(foreign_offload, components))
         shortcut_names = shortcuts.choose_shortcuts(config, offloaded=offloaded)
@@ -98,15 +111,24 @@ class DiffusersExecutor(Worker):
         self._settings = base_weights.module_settings(denoisers)
         self._components = components_of(pipeline)
         self._loaded = LoadedAdapters(pipeline, self._has_its_base)
-        sleeper = Sleeper(pipeline, device=device, offload=config.offload, directory=config.sleep_dir)
+        self._shared = SharedBase(denoisers, trainers, self._base, device)
+        self._share_again: Callable[[], None] | None = None  # what a staged update has taken out of it
+        self._offloaded = offloaded
+        sleeper = Sleeper(
+            pipeline, device=device, offload=config.offload, directory=config.sleep_dir, shared=self._shared.holds
+        )
         super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
         self._calls_at_look = -1
-        self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
+        self._watcher: EditWatcher | None = None
+        self._attributes: AttributeWatcher | None = None
+        # Of a pipeline that was loaded here, others can reach only the weights that it shares.
+        reachable = types.SimpleNamespace(**denoisers) if self._shared else None
         if not isinstance(config.model, str | os.PathLike):
-            self._watcher = EditWatcher(pipeline)
-            self._attributes = AttributeWatcher(pipeline)
-            self._baseline = Baseline(pipeline, self._denoisers, self._base, device)
+            reachable, self._attributes = pipeline, AttributeWatcher(pipeline)
+        if reachable is not None:
+            self._watcher = EditWatcher(reachable)
+            self._baseline = Baseline(reachable, self._denoisers, self._base, device)
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -132,6 +154,7 @@ class DiffusersExecutor(Worker):
     def set_depth(self, depth: SleepDepth) -> None:
         if depth.level:
             self._shortcuts.release()
+        self._follow_trainer(thorough=bool(depth.level and not self.sleeper.level))
         self._retry_after_edits(functools.partial(super().set_depth, depth))
         self._settle_watcher()
 
@@ -142,9 +165,17 @@ class DiffusersExecutor(Worker):
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)
         denoiser = next(iter(self._denoisers))
-        return self._retry_after_edits(lambda: worker.stage(update, self._components, denoiser, self.sleeper))
+        self._follow_trainer()
+        return self._retry_after_edits(lambda: self._stage_weights(update, denoiser))
+
+    def discard(self, staged: Staged | StagedWeights) -> None:
+        super().discard(staged)
+        if isinstance(staged, StagedWeights) and self._share_again:
+            self._share_again()
+            self._share_again = None
 
     def commit_weights(self, staged: StagedWeights) -> None:
+        self._share_again = None
         encoders = self.changed.outside(self._denoisers)
         super().commit_weights(staged)
         self._base = base_weights.with_digests(self._base, self.changed.digests)
@@ -176,7 +207,22 @@ class DiffusersExecutor(Worker):
 
     def measure(self) -> dict[str, Any]:
         of_shortcuts = {"shortcuts": sorted(self._shortcuts.names), "folded_bytes": self._shortcuts.nbytes}
-        return super().measure() | {"prompt_cache_bytes": self._cache.nbytes} | of_shortcuts
+        sizes = {"prompt_cache_bytes": self._cache.nbytes, "shared_bytes": self._shared.nbytes}
+        return super().measure() | sizes | of_shortcuts
+
+    def _stage_weights(self, update: WeightsUpdate, denoiser: str) -> StagedWeights:
+        """Stage an update. Any weight in it that is shared first gets memory of its own, to spare the trainer's."""
+        manifest = WeightsManifest.decode(update.manifest)
+        bindings = bind(manifest, self._components, denoiser)
+        home = "cpu" if self.sleeper.asleep or self._offloaded else self.device
+        share_again = self._shared.take_copies([target.stored for _, target in bindings], home)
+        try:
+            staged = worker.stage(update, manifest, bindings, self._components, self.sleeper)
+        except BaseException:
+            share_again()
+            raise
+        self._share_again = share_again
+        return staged
 
     def _prepare(self, request: Request, share: Share, control: Control) -> Prepared:
         # Requests that were queued together need one look for edits, and each batch has another.
@@ -195,7 +241,7 @@ class DiffusersExecutor(Worker):
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack, look=True):
             others = [*self.weights_outside(self._denoisers), *self._settings.strengths]
-            if self._watcher and self._attributes.label:
+            if self._attributes and self._attributes.label:
                 others.append(self._attributes.label)
             policy = self.state.policy(self._base, work.stack, self._loaded.active, ", ".join(others))
             runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
@@ -229,6 +275,13 @@ class DiffusersExecutor(Worker):
             self._base = dataclasses.replace(self._base, attention=str(settings))
             self._settings = settings
             self._shortcuts.release()
+
+    def _follow_trainer(self, *, thorough: bool = False) -> None:
+        """Take over the weights that the trainer no longer shares, and have the next look find any that it wrote to."""
+        if self._watcher and self._shared.was_written(thorough=thorough):
+            self._watcher.suspect_all()
+        if self._shared.let_go():
+            self.sleeper.accept_changes()
 
     def _retry_after_edits(self, work: Callable[[], Result]) -> Result:
         """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""
@@ -276,13 +329,15 @@ class DiffusersExecutor(Worker):
             self._note_loaded()
         if look:
             calls = self.state.calls
+            self._shared.refuse_merged()
+            self._follow_trainer()
             self._follow_edits()
             self._calls_at_look = calls
         if self._watcher:
             self._baseline.check()
-            if self._attributes.look():
-                self._cache.clear()
-                self._shortcuts.release()
+        if self._attributes and self._attributes.look():
+            self._cache.clear()
+            self._shortcuts.release()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:
@@ -301,5 +356,5 @@ class DiffusersExecutor(Worker):
             raise
         finally:
             torch.clear_autocast_cache()
-            if self._watcher:
+            if self._attributes:
                 self._attributes.accept()

@@ -20,7 +20,7 @@ from torch import nn
 
 from lora.names import components_of
 from rollout.backends import executor
-from rollout.config import AUTO, DType
+from rollout.config import AUTO, DType, dtype_named
 
 # In the order that the libraries look for them. Files of a variant, such as `.fp16.safetensors`, are not loaded.
 _WEIGHTS = (
@@ -35,7 +35,6 @@ _WEIGHTS = (
 )
 
 _FIRST_RANK_ONLY = "FSDP_CPU_RAM_EFFICIENT_LOADING"
-_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
 class _StoredWeights(NamedTuple):
@@ -43,29 +42,30 @@ class _StoredWeights(NamedTuple):
     nbytes: int
 
 
-def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
+def load_pipeline(
+    model: Any, dtype: DType | Mapping[str, DType] | None, *, overrides: Mapping[str, DType] | None = None
+) -> Any:
     """Return a frozen pipeline from a hub id, a folder, a pipeline, or a function that makes one.
 
     `dtype` is one for all, or a mapping from component names, in which "default" stands for the rest.
-    "auto" is the dtype that a component is stored in, or already has.
+    "auto" is the dtype that a component is stored in, or already has. `overrides` come before `dtype`, and may name
+    components that the pipeline lacks.
     """
     wanted: Mapping[str, DType] = {}
     if dtype is not None:
         wanted = dtype if isinstance(dtype, Mapping) else {"default": dtype}
-    dtypes = {name: None if value == AUTO else dtype_named(value) for name, value in wanted.items()}
+    chosen = {**wanted, **(overrides or {})}
+    dtypes = {name: None if value == AUTO else dtype_named(value) for name, value in chosen.items()}
     from_disk = isinstance(model, str | os.PathLike)
-    is_factory = callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
-    with _unsharded_loading():
-        if from_disk:
+    if from_disk:
+        with _unsharded_loading():
             pipeline = _from_disk(os.fspath(model), dtypes)
-        elif is_factory:
-            pipeline = model()
-        else:
-            pipeline = model
+    else:
+        pipeline = made_pipeline(model)
     if isinstance(pipeline, nn.Module) and not hasattr(pipeline, "scheduler"):
         raise TypeError(f"an engine needs a whole pipeline, with its scheduler, not a lone {type(pipeline).__name__}")
     components = components_of(pipeline)
-    if unknown := dtypes.keys() - components.keys() - {"default"}:
+    if unknown := wanted.keys() - components.keys() - {"default"}:
         raise ValueError(f"dtype names {sorted(unknown)}, but the pipeline's components are {list(components)}")
     for name, module in components.items():
         target = dtypes.get(name, dtypes.get("default"))
@@ -77,16 +77,12 @@ def load_pipeline(model: Any, dtype: DType | Mapping[str, DType] | None) -> Any:
     return pipeline
 
 
-def dtype_named(dtype: DType) -> torch.dtype:
-    """Return the floating-point dtype that a name such as "bf16" stands for, or raise `ValueError`."""
-    if isinstance(dtype, str):
-        name = dtype.removeprefix("torch.")
-        resolved = getattr(torch, _ALIASES.get(name, name), None)
-    else:
-        resolved = dtype
-    if not isinstance(resolved, torch.dtype) or not resolved.is_floating_point:
-        raise ValueError(f"{dtype!r} is not a floating-point dtype; try 'float32', 'bfloat16' or 'float16'")
-    return resolved
+def made_pipeline(model: Any) -> Any:
+    """Return the pipeline that a function makes, or `model` itself if it is not a function."""
+    if not callable(model) or hasattr(model, "components") or isinstance(model, nn.Module):
+        return model
+    with _unsharded_loading():
+        return model()
 
 
 def default_device() -> torch.device:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from rollout.backends.diffusers.loading import dtype_named
+from rollout.config import dtype_named
 from rollout.integrations.verl import NAME
 from rollout.integrations.verl.sampling import Params, request_for
 from rollout.integrations.verl.token_ids import FAMILIES, SD3_TOKENIZERS
