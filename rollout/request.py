@@ -74,6 +74,9 @@ class Request:
             steps that are left. The steps are evenly spread, and use a second-order method (Adams–Bashforth) that costs
             no extra calls of the denoiser. The window's latents and log-probs do not change. The final picture does,
             even if you ask for all the steps that are left.
+        keep_predictions: Whether to keep the model's guided prediction at each step of the window, as
+            `Rollout.predictions`. It works with any sampler and `eta`, and changes no sample. The predictions take
+            about as much memory as the window's latents.
         starts: Only `Rollout.branch` sets this.
     """
 
@@ -95,6 +98,7 @@ class Request:
     inputs: Mapping[str, Any] | None = field(default=None, repr=False)
     decode: bool = True
     tail_steps: int | None = None
+    keep_predictions: bool = False
     starts: tuple[BranchPoint, ...] = field(default=(), repr=False)  # one for each group
 
     def __post_init__(self) -> None:
@@ -114,7 +118,7 @@ class Request:
         if isinstance(self.adapter, Mapping):
             self._set("adapter", check_scales(self.adapter))
         check_scales(self.adapter, self.lora_scale * attention_scale(self.inputs))
-        check_flags(shared_noise=self.shared_noise, decode=self.decode)
+        check_flags(shared_noise=self.shared_noise, decode=self.decode, keep_predictions=self.keep_predictions)
         self._check_tail()
         if self.starts:
             self._check_branch()

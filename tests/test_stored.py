@@ -264,6 +264,21 @@ def test_a_rollout_of_format_4_has_what_it_was_made_from_and_is_written_as_it_wa
     assert_same_file(tmp_path / "again.safetensors", path)
 
 
+def test_a_rollout_of_format_5_has_its_predictions_and_columns_and_is_written_as_it_was(tmp_path):
+    batch = rollout.Rollout.load(path := STORED / "5/rollout.safetensors")
+    assert json.loads(header(path)["lorasync.rollout"]) == {"format": 5}
+    assert list(batch.columns) == ["reward", "task", "latents"]
+    torch.testing.assert_close(batch.columns["reward"], torch.tensor([0.25, -1.5]), rtol=0, atol=0)
+    torch.testing.assert_close(batch.columns["latents"], torch.tensor([[0, 1], [2, 3]]), rtol=0, atol=0)
+    assert batch.columns["task"] == ["counting", "côlour"]
+    assert torch.equal(batch.predictions, load_file(path)["predictions"])
+    serving(pipeline := sd_as_stored(), lora.Adapter.load(FIRST / "adapter"))
+    replayed = rollout.replay(pipeline, batch, moments=True)
+    torch.testing.assert_close(replayed.predictions, batch.predictions, rtol=0, atol=1e-4)
+    batch.save(tmp_path / "again.safetensors")
+    assert_same_file(tmp_path / "again.safetensors", path)
+
+
 def test_the_demos_trainer(tmp_path):
     optimiser = torch.optim.Adam([weight := torch.nn.Parameter(torch.zeros(2))])
     assert demo.restore(FIRST / "trainer.safetensors", optimiser, "model") == [0.25]

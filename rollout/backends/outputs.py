@@ -167,6 +167,7 @@ def trajectory_fields(request: Request) -> list[str]:
         "window": request.window is not None and request.window[0] < request.window[1],
         "shared_noise": request.shared_noise and not request.starts,
         "tail_steps": request.tail_steps is not None,
+        "keep_predictions": request.keep_predictions,
         "decode=False": not request.decode,
         "a rollout's latents to branch from or decode": bool(request.starts),
     }

@@ -94,7 +94,7 @@ class GroupCall(NamedTuple):
             "media": plain.media,
             "latents": output.latents,
             "log_probs": output.log_probs,
-            "final_latents": recorded["final_latents"],
+            **recorded["tensors"],
         }
         return Rollout(samples, tensors, policy.version, policy.digest)
 
@@ -149,7 +149,11 @@ def _trajectory_calls(request: Request, share: Share, outline: Outline) -> dict[
     if given is None:
         given = drawn_latents(family, pipeline, request, settings, _HOST, dtype_named(outline["dtype"]))
     parameters = _parameters(request, settings, outline)
-    order = {"spec": json.dumps(storage.encode_spec(spec)), "shape": list(shape)}
+    order = {
+        "spec": json.dumps(storage.encode_spec(spec)),
+        "shape": list(shape),
+        "keep_predictions": request.keep_predictions,
+    }
     calls = {}
     for group, members in share.members(request.group_size).items():
         label = GroupLabel.of(request, share.ticket, group)

@@ -58,6 +58,7 @@ class Recording:
             conditioning=conditioning,
             given=dict(zip(members, starts, strict=False)),
             shared=Position(starts[0]) if spec.shared_noise else None,
+            keep_predictions=order["keep_predictions"],
         )
         self._trajectory = Trajectory([inputs] * len(members), members, 0)
         self._trajectory.upload(self._denoisers)
@@ -79,10 +80,10 @@ class Recording:
         if self._index < len(self._spec.schedule.timesteps):
             raise RuntimeError(f"the pipeline took {self._index} of its {len(self._spec.schedule.timesteps)} steps")
         results = _for_autograd(self._trajectory.results())
-        output.trajectory_latents, output.trajectory_log_probs = results["latents"], results["log_probs"]
+        output.trajectory_latents, output.trajectory_log_probs = results.pop("latents"), results.pop("log_probs")
         output.trajectory_timesteps = {
             "spec": json.dumps(storage.encode_spec(self._spec)),
-            "final_latents": results["final_latents"],
+            "tensors": results,
             "conditioning": _for_autograd(self._conditioning),
         }
 

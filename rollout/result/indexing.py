@@ -36,7 +36,9 @@ class Ticket(NamedTuple):
         call = uuid.uuid4().hex
         if len(set(samples)) == request.size:
             return cls(call, call)
-        asked = {name: value for name, value in vars(request).items() if name != "min_version"}
+        asked = {
+            name: value for name, value in vars(request).items() if name not in ("min_version", "keep_predictions")
+        }
         if isinstance(request.adapter, Mapping):  # its order counts
             asked["adapter"] = tuple(request.adapter.items())
         return cls(call, xxhash.xxh3_128_hexdigest(repr(hashable(asked)).encode()))

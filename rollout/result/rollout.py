@@ -1,18 +1,21 @@
 """A batch of samples with all that a trainer needs to score them again. It lives on the host."""
 
+import dataclasses
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lora.errors import brief_errors
+from lora.errors import brief_errors, quoted
 from lora.validation import check_flags
 from rollout.errors import NoTrajectory
 from rollout.request import Request
 from rollout.result import branching, storage
+from rollout.result.columns import Column, as_column, joined, picked
 from rollout.result.indexing import relabelled, rows_of
 from rollout.result.policy import Applied, Policy, refuse_mix
 from rollout.sampling.finite import finite_rows
@@ -31,7 +34,7 @@ class Rollout:
 
     Index a rollout with a number, a slice, a list or a mask to get a `Rollout` of those samples, as in
     `batch[batch.finite]`. Indexing, `concat` and `load` copy the tensors, so writing to one rollout never changes
-    another.
+    another. Use `with_columns` to attach values of your own, such as rewards, which then follow their samples.
 
     A rollout that came from a pipeline's own loop has media but no trajectory. Reading its `latents`, its `log_probs`
     or anything else about its steps raises `NoTrajectory`.
@@ -45,10 +48,16 @@ class Rollout:
     """
 
     def __init__(
-        self, samples: Sequence[Sample], tensors: dict[str, Tensor], version: int | None, digest: str | None
+        self,
+        samples: Sequence[Sample],
+        tensors: dict[str, Tensor],
+        version: int | None,
+        digest: str | None,
+        columns: Mapping[str, Column] | None = None,
     ) -> None:
         self._samples = tuple(samples)
         self._tensors = tensors
+        self._columns = dict(columns or {})
         # The arguments count only where there is no sample to say.
         labels = set(zip(self.versions, self.digests, strict=True)) or {(version, digest)}
         self.version, self.digest = (None, None) if len(labels) > 1 else labels.pop()
@@ -98,6 +107,29 @@ class Rollout:
         not `stochastic`.
         """
         return self._trajectory("log_probs")
+
+    @property
+    def predictions(self) -> Tensor:
+        """The model's guided prediction at each step of the window, as float32 of shape `[N, S, ...]`.
+
+        Column `i` is the prediction for `latents[:, i]`, from which the sampler took that step. For a flow model it is
+        the velocity, and for a noise model `Schedule.prediction` says what it is. Wherever `replay` is exact, the
+        `predictions` that it returns with `moments=True` equal these bit for bit.
+
+        Raises:
+            ValueError: The request did not have `keep_predictions=True`.
+        """
+        if "latents" in self._tensors and not has_predictions(self):
+            raise ValueError("this rollout has no predictions; ask for them with Request(..., keep_predictions=True)")
+        return self._trajectory("predictions")
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The values from `with_columns`, by name. Each is a tensor of shape `[N, ...]` or a list of N strings.
+
+        The mapping is read-only, so use `with_columns` to add or replace a column.
+        """
+        return MappingProxyType(self._columns)
 
     @property
     def final_latents(self) -> Tensor:
@@ -226,6 +258,7 @@ class Rollout:
         """A mask of shape `[N]` that is false for a sample with NaN or Inf in its latents, log-probs, pixels or sound.
 
         `replay` and `predict` refuse such samples, so drop them with `batch[batch.finite]` before you compute rewards.
+        The mask also covers any `predictions`, but not your own `columns`.
         """
         return finite_among(self, None)
 
@@ -245,7 +278,28 @@ class Rollout:
         """Return the samples picked by a number, a slice, a list of numbers or a mask, as a Rollout of their own."""
         rows = rows_of(index, len(self))
         tensors = {name: tensor[rows] for name, tensor in self._tensors.items()}
-        return type(self)([self._samples[row] for row in rows], tensors, self.version, self.digest)
+        samples = [self._samples[row] for row in rows]
+        return type(self)(samples, tensors, self.version, self.digest, picked(self._columns, rows))
+
+    def with_columns(self, /, **columns: Any) -> Self:
+        """Return a new rollout that also has your own values for each sample, such as rewards.
+
+        Read them back from `columns`. They follow their samples through indexing, `batches`, `concat`, pickling, `save`
+        and `load`. This rollout does not change. The new one shares its media and trajectory, so the call is cheap
+        however large those are.
+
+        Args:
+            **columns: Each column's name and values, with one entry for each sample along the first dimension. Give a
+                tensor, a NumPy array, or a list of numbers, tensors or strings. Numbers become a detached copy on the
+                CPU, in the dtype that they had, or torch's default for Python's own. A name that the rollout already
+                has replaces that column.
+
+        Raises:
+            ValueError: A column has the wrong length, or holds something other than real numbers or strings.
+        """
+        given = {name: as_column(name, values, len(self)) for name, values in columns.items()}
+        kept = picked(self._columns, list(range(len(self))))
+        return type(self)(self._samples, self._tensors, self.version, self.digest, kept | given)
 
     def batches(self) -> list[Self]:
         """Split the rollout into the batches that the engine ran.
@@ -270,9 +324,10 @@ class Rollout:
         is encoded again. You can replay the children, or branch from them, as with any rollout.
 
         The children keep their parents' schedule, conditioning, guidance and sampler. By default they also keep `eta`,
-        `tail_steps`, `adapter` and `lora_scale`. Use `dataclasses.replace` on the request to change those four, or to
-        set `min_version` or `decode`. The engine uses the weights and adapter versions that it is serving when the
-        request runs. Weights and adapters on the text encoders must still be the ones that the parents had.
+        `tail_steps`, `adapter`, `lora_scale` and `keep_predictions`. Use `dataclasses.replace` on the request to change
+        those five, or to set `min_version` or `decode`. The engine uses the weights and adapter versions that it is
+        serving when the request runs. Weights and adapters on the text encoders must still be the ones that the parents
+        had. The children have no `columns`; `parents[children.group].columns` has each one's parent's.
 
         A branch that adds no noise ends where its parent did, provided that the parent added none after `column` and
         that the branch's window does not reach into the parent's `tail_steps`. The match is bit for bit by default. It
@@ -293,7 +348,8 @@ class Rollout:
             ValueError: The samples differ in their settings, such as size, schedule, sampler or window. Branch from
                 each kind separately.
         """
-        return branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
+        request = branching.branch(self._samples, self.latents, column, seed, group_size, window, eta)
+        return dataclasses.replace(request, keep_predictions=has_predictions(self))
 
     @classmethod
     def concat(cls, rollouts: Iterable[Self], *, mixed: bool = False) -> Self:
@@ -303,6 +359,9 @@ class Rollout:
         same state of the engine's pipeline, with no edit to an encoder, the VAE, a hook or a setting in between. A
         rollout from a file of format 1 records no base or stack, so it joins any rollout of its version. Shorter
         windows are padded to the longest with steps that are not `stochastic` and have a log-prob of 0.
+
+        Either all of the rollouts have `predictions`, which are 0 at padded steps, or none does. They must all have the
+        same `columns`, with entries of one shape. A column whose dtypes differ takes one that holds all its values.
 
         Groups from different requests get different labels in `group`. If a request's labels are already taken, they
         continue from the highest label so far. A request takes one label for each of its prompts, even if some are
@@ -345,6 +404,8 @@ class Rollout:
             raise ValueError("a rollout with a trajectory and one without do not concatenate")
         if len({"media" in rollout._tensors for rollout in rollouts}) > 1:
             raise ValueError("a rollout with media and one made with decode=False do not concatenate")
+        if len(set(map(has_predictions, rollouts))) > 1:
+            raise ValueError("a rollout made with keep_predictions=True and one without do not concatenate")
         shapes = list(dict.fromkeys(rollout._sizes() for rollout in rollouts))
         if len(shapes) == 1 and "media" not in rollouts[0]._tensors:  # a grid of tokens hides its shape
             sizes = (sample.spec.settings for sample in samples if sample.spec)
@@ -352,9 +413,10 @@ class Rollout:
         if len(shapes) > 1:
             raise ValueError(f"rollouts of different sizes do not concatenate: {'; '.join(shapes[:8])}")
         refuse_mix((sample.policy for sample in samples), versions_may_differ=mixed)
+        columns = joined([rollout._columns for rollout in rollouts])
         first = rollouts[0]
         tensors = {name: _joined(name, [rollout._tensors[name] for rollout in rollouts]) for name in first._tensors}
-        return cls(relabelled(samples), tensors, first.version, first.digest)
+        return cls(relabelled(samples), tensors, first.version, first.digest, columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rollout to one safetensors file, which `Rollout.load` reads.
@@ -362,7 +424,7 @@ class Rollout:
         Args:
             path: The file to write. An existing file is replaced atomically.
         """
-        storage.write(path, self._samples, self._tensors, self.version, self.digest)
+        storage.write(path, self._samples, self._tensors, self.version, self.digest, self._columns)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -383,7 +445,8 @@ class Rollout:
         elif self.weights_version is not None:
             made_by += f", weights version {self.weights_version}"
         size = f"of {tuple(self.media.shape[1:])}" if "media" in self._tensors else "as latents"
-        return f"Rollout({len(self)} samples {size}, {made_by})"
+        columns = f", columns {quoted(list(self._columns))}" if self._columns else ""
+        return f"Rollout({len(self)} samples {size}, {made_by}{columns})"
 
     def _sizes(self) -> str:
         """Describe the sizes of a sample."""
@@ -432,6 +495,11 @@ def samples_of(rollout: Rollout) -> tuple[Sample, ...]:
     return rollout._samples
 
 
+def has_predictions(rollout: Rollout) -> bool:
+    """Return whether a rollout's request had `keep_predictions=True`."""
+    return "predictions" in rollout._tensors
+
+
 def finite_among(rollout: Rollout, rows: list[int] | None) -> Tensor:
     """Return `rollout.finite[rows]`, reading no other row. None means all of them."""
     samples = rollout._samples if rows is None else [rollout._samples[row] for row in rows]
@@ -463,11 +531,11 @@ def batch_rows(rollout: Rollout, rows: Sequence[int] | None = None) -> list[list
 
 def _joined(name: str, tensors: list[Tensor]) -> Tensor:
     """Concatenate the rollouts' tensors of one name, padding shorter windows with unscored steps."""
-    if name in ("latents", "log_probs"):
+    if name in ("latents", "log_probs", "predictions"):
         width = max(tensor.shape[1] for tensor in tensors)
         for index, tensor in enumerate(tensors):
             missing = width - tensor.shape[1]
             if missing:
-                filler = tensor[:, -1:] if name == "latents" else tensor.new_zeros(len(tensor), 1)
+                filler = tensor[:, -1:] if name == "latents" else tensor.new_zeros(len(tensor), 1, *tensor.shape[2:])
                 tensors[index] = torch.cat([tensor, *[filler] * missing], dim=1)
     return torch.cat(tensors)

@@ -18,13 +18,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lora.formats.tensor_files import open_safetensors, write_atomically
+from rollout.result.columns import Column
 from rollout.result.policy import Applied, Base, Loaded, Policy, Scales, Weight
 from rollout.sampling.precision import Precision
 from rollout.sampling.schedule import Schedule
 from rollout.sampling.spec import Conditioning, Sample, SamplingSpec
 from weightsync.base import dtype_name
 
-FORMAT = 4
+FORMAT = 5
 Row = dict[str, Any]
 
 _ENTRY = "lorasync.rollout"  # the key in the header's metadata
@@ -56,21 +57,28 @@ def write(
     tensors: dict[str, Tensor],
     version: int | None,
     digest: str | None,
+    columns: Mapping[str, Column],
 ) -> None:
-    """Write a rollout's samples, tensors and labels to `path`, atomically."""
+    """Write a rollout's samples, tensors, labels and columns to `path`, atomically."""
     conditionings = {id(sample.conditioning): sample.conditioning for sample in samples if sample.conditioning}
     numbers = {identity: number for number, identity in enumerate(conditionings)}
     flat, layout = _flattened(conditionings.values())
-    description = {"version": version, "digest": digest, "tensors": sorted(tensors)}
+    description: Row = {"version": version, "digest": digest, "tensors": sorted(tensors)}
+    needed = 5 if columns or "predictions" in tensors else 4  # so that more releases can read it
+    if needed >= 5:
+        column_tensors, description["columns"] = _encode_columns(columns)
+        flat |= column_tensors
     text = json.dumps(description | layout | _encode_samples(samples, numbers))
     stored = {name: tensor.contiguous() for name, tensor in tensors.items()} | flat
     stored["description"] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
     # Unflushed, a machine that goes down can leave an empty file in the place of the one that was there.
-    write_atomically(Path(path), stored, {_ENTRY: json.dumps({"format": FORMAT})}, flush=True)
+    write_atomically(Path(path), stored, {_ENTRY: json.dumps({"format": needed})}, flush=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None]:
-    """Return the samples, tensors, version and digest in a rollout file of any format."""
+def read(
+    path: str | os.PathLike[str],
+) -> tuple[list[Sample], dict[str, Tensor], int | None, str | None, dict[str, Column]]:
+    """Return the samples, tensors, version, digest and columns in a rollout file of any format."""
     what = "rollout file"
     try:
         with open_safetensors(path) as file:
@@ -87,13 +95,34 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Sample], dict[str, Tensor],
             conditionings = _unflattened(mapped, description)
         description = _upgraded(description)
         samples = _decode_samples(description, conditionings)
-        for name in description["tensors"]:
-            if len(mapped[name]) != len(samples):
-                raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
         tensors = {name: mapped[name].clone() for name in description["tensors"]}
-        return samples, tensors, description["version"], description["digest"]
+        columns = _decode_columns(mapped, description["columns"])
+        for name, values in (*tensors.items(), *columns.items()):
+            if len(values) != len(samples):
+                raise ValueError(f"{path} is not a whole {what}: {name} lacks a row for each sample")
+        return samples, tensors, description["version"], description["digest"], columns
     except _DAMAGE as error:
         raise ValueError(f"{path} is not a whole {what}: {error!r}") from None
+
+
+def _encode_columns(columns: Mapping[str, Column]) -> tuple[dict[str, Tensor], list[Row]]:
+    """Return the columns' tensors, and the list that describes them. They go by number, as a name can be anything."""
+    tensors = {}
+    rows: list[Row] = []
+    for number, (name, column) in enumerate(columns.items()):
+        if isinstance(column, Tensor):
+            tensors[f"column.{number}"] = column.contiguous()
+            rows.append({"name": name})
+        else:
+            rows.append({"name": name, "strings": column})
+    return tensors, rows
+
+
+def _decode_columns(mapped: dict[str, Tensor], rows: list[Row]) -> dict[str, Column]:
+    return {
+        row["name"]: row["strings"] if "strings" in row else mapped[f"column.{number}"].clone()
+        for number, row in enumerate(rows)
+    }
 
 
 def _flattened(conditionings: Iterable[Conditioning]) -> tuple[dict[str, Tensor], Row]:
@@ -418,4 +447,9 @@ def _from_format_3(description: Row) -> Row:
     return description | {"bases": bases, "schedules": schedules}
 
 
-_UPGRADES = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
+def _from_format_4(description: Row) -> Row:
+    """Upgrade format 4, which had no predictions or columns."""
+    return description | {"columns": []}
+
+
+_UPGRADES = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3, 4: _from_format_4}

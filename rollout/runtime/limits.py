@@ -16,7 +16,7 @@ SEED_BITS = 1024
 TOKENS = 1 << 14  # max_sequence_length
 QUEUE = 1 << 15  # requests that have not begun
 SAMPLE_BYTES = 8 << 30  # one sample's pixels, or one of its latents
-CALL_BYTES = 1 << 40  # the pixels, or the latents, that one call returns
+CALL_BYTES = 1 << 40  # the pixels, or the latents and any predictions, that one call returns
 
 
 def length(values: Sized) -> int:

@@ -220,7 +220,7 @@ def _first_non_finite(rollout: Rollout) -> str:
         return f"its final latents, from denoising at step {stop} or later"
     if not finite_rows(rollout.log_probs):
         return f"its log-probs, at step {start + rollout.log_probs[0].isfinite().tolist().index(False)}"
-    return "its pixels, from decoding in the VAE"
+    return "its predictions" if sample.finite_pixels else "its pixels, from decoding in the VAE"
 
 
 def _progress_bar(steps: int) -> tqdm:

@@ -95,7 +95,7 @@ class Sampler(ABC):
 
 
 class Solver(ABC):
-    """A deterministic step that remembers the last one. It has no density, so nothing has to replay it."""
+    """A deterministic step that remembers the last one. It has no density, and so no log-prob."""
 
     suits: ClassVar[tuple[str, ...]] = ("flow", "noise")
     default_eta = max_eta = 0.0
@@ -107,6 +107,14 @@ class Solver(ABC):
     @abstractmethod
     def solve(self, info: StepInfo, x: Tensor, prediction: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the next latents, and what the next step is to get as `earlier`."""
+
+    def shift(self, info: StepInfo, x: Tensor, recorded: Tensor, prediction: Tensor) -> Tensor:
+        """Return how far a step's end moves if it has `prediction` in place of `recorded`, after the same history.
+
+        A step only adds a multiple of `earlier`, which cancels here. So any tensor can stand in for it.
+        """
+        earlier = x if info.step else None
+        return self.solve(info, x, prediction, earlier)[0] - self.solve(info, x, recorded, earlier)[0]
 
 
 class Step(NamedTuple):

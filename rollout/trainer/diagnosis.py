@@ -12,7 +12,7 @@ from lora.errors import brief_errors
 from lora.peft import marks
 from rollout.families import Denoisers
 from rollout.result.policy import Base, Policy
-from rollout.result.rollout import Rollout, batch_rows, samples_of
+from rollout.result.rollout import Rollout, batch_rows, has_predictions, samples_of
 from rollout.sampling.samplers import BUILT_IN
 from rollout.trainer import adapter_causes, causes, stack_causes
 from rollout.trainer.replaying import check_call, denoisers_for
@@ -25,7 +25,7 @@ class Diagnosis:
 
     Attributes:
         gap: The largest absolute difference between the trainer's log-probs and the rollout's. It is 0 if replay is
-            exact.
+            exact. At deterministic steps, any `Rollout.predictions` are compared instead.
         causes: A sentence or two for each cause that was found, or for where to look if none was. The list is empty
             when the gap is 0.
         skipped: The number of samples that were left out because they are older than the rollout's newest version.
@@ -96,11 +96,14 @@ def diagnose(model: Any, rollout: Rollout) -> Diagnosis:
 def _measure_gap(denoisers: Denoisers, rollout: Rollout) -> float:
     """Measure the gap a batch and a step at a time, to bound the memory. A rank with fewer goes round again."""
     work = [(rows, column) for rows in batch_rows(rollout) for column in range(rollout.log_probs.shape[1])]
-    gaps = []
+    gaps, stochastic = [], rollout.stochastic
     for number in range(most_among_ranks(denoisers, len(work))):
         rows, column = work[number % len(work)]
-        log_probs, _ = Scorer(denoisers, rollout, rows, "full", lockstep=True).score([column] * len(rows), False)
-        gaps.append(largest_gap(log_probs.cpu(), rollout.log_probs[rows, column]).item())
+        by_predictions = has_predictions(rollout) and not stochastic[rows, column].all()
+        scored = Scorer(denoisers, rollout, rows, "full", lockstep=True).score([column] * len(rows), by_predictions)
+        gaps.append(largest_gap(scored.log_probs.cpu(), rollout.log_probs[rows, column]).item())
+        if scored.predictions is not None:
+            gaps.append(largest_gap(scored.predictions.cpu(), rollout.predictions[rows, column]).item())
     return max(gaps)
 
 

@@ -99,25 +99,33 @@ class FirstCheck:
         with self._watch.watching() if self._due else contextlib.nullcontext():
             yield
 
-    def compare(self, log_probs: Tensor, columns: Tensor) -> None:
-        """Raise or warn if an on-policy replay is not exact. `columns` has the column of each of `log_probs`."""
+    def compare(self, log_probs: Tensor, columns: Tensor, predictions: Tensor | None = None) -> None:
+        """Raise or warn if an on-policy replay is not exact. `columns` has the column of each of `log_probs`.
+
+        Any `predictions` are compared with the rollout's if none of the steps has a log-prob.
+        """
         if not self._due:
             return
-        if len(self._places) < len(columns):
-            log_probs = log_probs.index_select(0, self._denoisers.upload(torch.tensor(self._places, device="cpu")))
-            columns = columns[self._places]
-        if not self._rollout.stochastic[self._rows].gather(1, columns).any():
+        cells = torch.tensor(self._rows, device="cpu")[:, None], columns[self._places]
+        if self._rollout.stochastic[cells].any():
+            what, replayed, recorded, size = "log-probs", log_probs, self._rollout.log_probs[cells], 1.0
+        elif predictions is not None and self._rollout.predictions[cells].any():  # padding would pass on any model
+            what, replayed, recorded = "predictions", predictions, self._rollout.predictions[cells]
+            size = recorded.abs().max().item()
+        else:
             return
-        recorded = self._denoisers.upload(self._rollout.log_probs[self._rows].gather(1, columns))
+        if len(self._places) < len(columns):
+            replayed = replayed.index_select(0, self._denoisers.upload(torch.tensor(self._places, device="cpu")))
+        recorded = self._denoisers.upload(recorded)
         probes = [mark.may_hold(model) for model, mark in self._marks.items()]
-        readings = [largest_gap(log_probs.detach(), recorded), *(probe for probe in probes if probe is not None)]
+        readings = [largest_gap(replayed.detach(), recorded), *(probe for probe in probes if probe is not None)]
         gap, *unmoved = torch.stack([reading.to(log_probs.device, torch.float32) for reading in readings]).tolist()
         if not gap:
             self._settle(_Outcome.PASSED)
         elif all(unmoved):
             in_adapter = self._trained_adapter_causes()
             if in_adapter is not None:
-                self._report(gap, in_adapter)
+                self._report(what, gap, size, in_adapter)
 
     def _is_due(self) -> bool:
         """Return whether to check this replay, and note what the trainer holds for `compare`."""
@@ -194,15 +202,18 @@ class FirstCheck:
         self._misread = match.causes if match.misread else []
         return match.causes
 
-    def _report(self, gap: float, in_adapter: list[str]) -> None:
-        """Raise or warn of a gap. A replay that cannot be exact always has one, so there only its adapter counts."""
+    def _report(self, what: str, gap: float, size: float, in_adapter: list[str]) -> None:
+        """Raise or warn of a gap in `what`, whose rounding is relative to `size`.
+
+        A replay that cannot be exact always has a gap, so there only its adapter counts.
+        """
         if not self._exact and not (in_adapter and (self._unserved or self._misread)):
             self._settle(_Outcome.PASSED)
             return
         certain, doubts = self._causes(in_adapter) if self._exact else (in_adapter, [])
-        lines = [f"{self._heading()} its log-probs differ by up to {gap:.2g}."]
+        lines = [f"{self._heading()} its {what} differ by up to {gap:.2g}."]
         lines += [f"- {cause}" for cause in certain or doubts]
-        if not certain and gap <= self._rounding():
+        if not certain and gap <= size * self._rounding():
             lines.append("That is the size of rounding, and no cause is known. Run `lorasync check` on this machine")
             self._settle(_Outcome.PASSED)
         else:

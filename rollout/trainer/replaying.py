@@ -10,29 +10,38 @@ from lora.errors import brief_errors, quoted, warn_user
 from lora.validation import check_choice, check_flags
 from rollout.families import Denoisers, family_named
 from rollout.result.indexing import columns_of, rows_of
-from rollout.result.rollout import Rollout, finite_among, samples_of
+from rollout.result.rollout import Rollout, finite_among, has_predictions, samples_of
 from rollout.sampling.samplers import Solver, sampler_named
 from rollout.trainer import causes
 from rollout.trainer.first_check import FirstCheck, OnMismatch
-from rollout.trainer.scoring import Scorer, batches_of, spec_of
+from rollout.trainer.scoring import Scored, Scorer, batches_of, spec_of
 
 Guidance = Literal["full", "detached", "off"]
 
 
-class Replayed(NamedTuple):
-    """The named tuple that `replay` returns with `moments=True`, for computing a KL term.
+class _Moments(NamedTuple):
+    log_probs: Tensor
+    means: Tensor
+    stds: Tensor
+
+
+class Replayed(_Moments):
+    """What `replay` returns with `moments=True`, for a KL term or a loss on the model's predictions.
+
+    It is a named tuple that unpacks into `log_probs, means, stds`. Read `predictions` by name.
 
     In the shapes, N is the number of samples that were scored, and K is the number of steps for each.
 
     Attributes:
         log_probs: Each step's log-prob, of shape `[N, K]`.
-        means: The mean of each step's Gaussian under the trainer's model, of shape `[N, K, ...]`.
+        means: The mean of each step's Gaussian under the trainer's model, of shape `[N, K, ...]`. For a deterministic
+            step it is where the step ends. For `"dpm2"`, that is after the earlier steps as the engine took them.
         stds: The standard deviation of each step's Gaussian, of shape `[N, K]`. It is 0 for a deterministic step.
+        predictions: The trainer's guided prediction at each step, as float32 of shape `[N, K, ...]`, with gradients. It
+            corresponds to `Rollout.predictions`, and is 0 at the steps with which `concat` padded a shorter window.
     """
 
-    log_probs: Tensor
-    means: Tensor
-    stds: Tensor
+    predictions: Tensor
 
 
 @overload
@@ -85,7 +94,8 @@ def replay(
 
     **The check.** The first time that you replay a rollout on-policy at a given batch size, `replay` compares its
     result with `rollout.log_probs`, and raises `ReplayMismatch` if they differ. Until the check has passed, a call can
-    cost one wait for the device. It needs no communication between ranks.
+    cost one wait for the device. It needs no communication between ranks. Deterministic steps have no log-probs to
+    compare, so if you choose only those, with `moments=True`, it compares any `rollout.predictions` instead.
 
     - *On-policy* means that the trained adapter is switched on, and that it and any trained weights still have the
       values that were pushed for this rollout. Later epochs, EMA swaps and reference passes therefore do not raise.
@@ -111,7 +121,8 @@ def replay(
             of them. A flat list applies to every sample. An array of shape `[N, K]` gives each of the N chosen samples
             its own K columns, so pass `steps[:, None]` to score one step for each sample.
         samples: The rows to score, as a number, a slice, a list or a mask. The default is all of them.
-        moments: Whether to return a `Replayed`, which also has each step's mean and standard deviation.
+        moments: Whether to return a `Replayed`, which also has each step's mean, standard deviation and prediction.
+            For the sampler `"dpm2"`, the request must have had `keep_predictions=True`.
         rebatch: Whether to run samples from an engine with `batch_invariant=False` as one batch, which agrees only to
             rounding. By default such samples run in the batches that the engine used.
         guidance: How to treat the unconditional branch of guidance. `"full"` sends gradients through both branches.
@@ -137,15 +148,18 @@ def replay(
     rows = rows_of(slice(None) if samples is None else samples, len(rollout))
     denoisers = denoisers_for(pipeline, rollout, rows)
     columns = columns_of(steps, len(rows), width)
-    for row in rows if moments else ():
+    for row in rows if moments and not has_predictions(rollout) else ():
         name = spec_of(samples_of(rollout)[row]).sampler
         if isinstance(sampler_named(name), Solver):
-            raise ValueError(f"the sampler {name!r} has no density, and so no moments; see rollout.predict")
+            raise ValueError(
+                f"the sampler {name!r} has no density, and its moments need the engine's own predictions; "
+                "give the request keep_predictions=True, or see rollout.predict"
+            )
     _refuse_non_finite(rollout, rows)
     batches, together = batches_of(denoisers, rollout, rows, rebatch)
     _warn_of_dropout(denoisers)
 
-    scored: list[tuple[Tensor, Tensor | None]] = []
+    scored: list[Scored] = []
     scored_rows: dict[tuple[int, int], int] = {}  # for each place in `rows` and column, its row among all those scored
     as_sampled = not rebatch and guidance != "off"
     check = FirstCheck(pipeline, denoisers, rollout, rows, batches, on_mismatch, as_sampled=as_sampled)
@@ -167,13 +181,17 @@ def replay(
         index = denoisers.upload(torch.tensor(sources, device="cpu"))
         return torch.cat(parts).index_select(0, index).view(len(rows), -1, *shape)
 
-    log_probs = gathered([log_prob for log_prob, _ in scored], ())
+    log_probs = gathered([part.log_probs for part in scored], ())
     cells = torch.tensor(columns, dtype=torch.int64, device="cpu").view(len(rows), len(columns[0]))
-    check.compare(log_probs, cells)
     if not moments:
+        check.compare(log_probs, cells)
         return log_probs
-    means = gathered([mean for _, mean in scored], tuple(rollout.latents.shape[2:]))
-    return Replayed(log_probs, means, denoisers.upload(rollout.stds[rows].gather(1, cells)))
+    shape = tuple(rollout.latents.shape[2:])
+    means = gathered([part.means for part in scored], shape)
+    replayed = Replayed(log_probs, means, denoisers.upload(rollout.stds[rows].gather(1, cells)))
+    replayed.predictions = gathered([part.predictions for part in scored], shape)
+    check.compare(log_probs, cells, replayed.predictions if has_predictions(rollout) else None)
+    return replayed
 
 
 @brief_errors
@@ -190,6 +208,9 @@ def predict(
 
     Use it for losses that need the prediction itself rather than log-probs. Like `replay`, it keeps gradients and uses
     the engine's numerical settings, and no gradient reaches a text encoder. It does not check for a mismatch.
+
+    On-policy, `predict(model, batch, batch.latents[:, k], batch.sigmas[:, k])` equals `batch.predictions[:, k]` bit for
+    bit, if the engine was batch-invariant, as it is by default.
 
     Args:
         pipeline: The trainer's pipeline or denoiser, as in `replay`.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -16,10 +16,18 @@ from rollout.result.policy import Policy
 from rollout.result.rollout import Rollout, batch_rows, samples_of
 from rollout.sampling.invariance import by_row, trainers_surveys
 from rollout.sampling.predictor import Predictor, frozen_factors, trained_layers
-from rollout.sampling.samplers import StepInfo, sampler_named, take_step
+from rollout.sampling.samplers import Solver, StepInfo, sampler_named, take_step
 from rollout.sampling.spec import Sample, SamplingSpec
 
 _SHAPES = "the shapes of their prompts or images"
+
+
+class Scored(NamedTuple):
+    """One step of each sample of a batch, under the trainer's model. The last two are there only with `moments`."""
+
+    log_probs: Tensor
+    means: Tensor | None = None
+    predictions: Tensor | None = None
 
 
 class Scorer:
@@ -72,8 +80,8 @@ class Scorer:
         with self._common.precision.applied(self._denoisers.device):
             return self._predictor(latents, torch.cat(timesteps)).float()
 
-    def score(self, columns: Sequence[int], moments: bool) -> tuple[Tensor, Tensor | None]:
-        """Return each sample's log-prob at its own column of the window, and with `moments` its mean."""
+    def score(self, columns: Sequence[int], moments: bool) -> Scored:
+        """Score each sample at its own column of the window."""
         infos = [
             spec.step_info(spec.window[0] + column) if column < spec.length else None  # past a shorter window
             for spec, column in zip(self._specs, columns, strict=True)
@@ -84,28 +92,36 @@ class Scorer:
         landed = self._latents([column + 1 for column in columns])
         needed = any(info and (moments or sampler_named(sampler).std(info)) for sampler, info in alike)
         if not needed and not self._lockstep:
-            return landed.new_zeros(len(landed)), landed if moments else None
+            unscored = _padding(landed)
+            return unscored if moments else Scored(unscored.log_probs)
 
         latents = self._latents(columns)
-        log_probs, means = [], []
+        parts = []
         with self._common.precision.applied(self._denoisers.device):
             prediction = self._prediction(latents, infos)
-            for (sampler, info), places in alike.items():
+            for (name, info), places in alike.items():
                 start, predicted, end = (_picked(batch, places) for batch in (latents, prediction, landed))
                 if info is None:
-                    log_probs.append(end.new_zeros(len(end)))
-                    means.append(end)
+                    parts.append(_padding(end))
+                    continue
+                sampler, predicted = sampler_named(name), predicted.float()
+                if moments and isinstance(sampler, Solver):
+                    cells = [self._rows[place] for place in places], [columns[place] for place in places]
+                    recorded = self._denoisers.upload(self._rollout.predictions[cells])
+                    mean = end + sampler.shift(info, start, recorded, predicted)
+                    parts.append(Scored(end.new_zeros(len(end)), mean, predicted))
                     continue
                 with by_row(self._common.batch_invariant):
-                    taken = take_step(sampler_named(sampler), info, start, predicted, lambda *_: end)  # noqa: B023
-                log_probs.append(taken.log_prob)
-                means.append(taken.mean)
+                    taken = take_step(sampler, info, start, predicted, lambda *_: end)  # noqa: B023
+                parts.append(Scored(taken.log_prob, taken.mean, predicted))
         order = [place for places in alike.values() for place in places]
 
-        def joined(parts: list[Tensor]) -> Tensor:
-            return with_zero_gradient(in_order(parts, order), prediction) if self._lockstep else in_order(parts, order)
+        def joined(tensors: Sequence[Tensor]) -> Tensor:
+            ordered = in_order(tensors, order)
+            return with_zero_gradient(ordered, prediction) if self._lockstep else ordered
 
-        return joined(log_probs), joined(means) if moments else None
+        log_probs, means, predictions = zip(*parts, strict=True)
+        return Scored(joined(log_probs), joined(means), joined(predictions)) if moments else Scored(joined(log_probs))
 
     def _latents(self, columns: Sequence[int]) -> Tensor:
         return self._denoisers.upload(self._rollout.latents[self._rows, list(columns)])
@@ -215,6 +231,11 @@ def _needs(sample: Sample, rebatch: bool) -> dict[str, Any]:
         settings = {**precision.switches, **vars(precision), "switches": None}
         needs |= {f"the engine's {name}": value for name, value in settings.items()}
     return needs
+
+
+def _padding(latents: Tensor) -> Scored:
+    """Return the scores of a step past the end of a shorter window, in which the latents stay as they are."""
+    return Scored(latents.new_zeros(len(latents)), latents, torch.zeros_like(latents))
 
 
 def _picked(batch: Tensor, places: list[int]) -> Tensor:

@@ -97,6 +97,13 @@ def test_a_group_branches_and_decodes_as_one_engine_does(group):
     assert torch.equal(group.decode(children, children.final_latents), children.media)
 
 
+def test_predictions_and_columns_travel_through_ray(group, ray):
+    ask = request("ddpm", group_size=5, window=(1, 3), keep_predictions=True)
+    batch = ray.get(ray.put(group.generate(ask).with_columns(reward=range(5))))
+    assert torch.equal(batch.predictions, expected(ask=ask).predictions)
+    assert batch[[4, 1]].columns["reward"].tolist() == [4, 1]
+
+
 def test_a_group_serves_a_stack(group):
     trainer = tiny.make("ddpm")
     trainer_for(trainer, seed=1)

@@ -107,7 +107,12 @@ def test_its_sound_comes_back_and_each_prompt_may_have_its_own_seed():
 
 @pytest.mark.parametrize(
     ("fields", "name"),
-    [({"eta": [0, 0.5]}, "eta"), ({"decode": False}, "decode=False"), ({"window": (0, 0), "tail_steps": 1}, "tail")],
+    [
+        ({"window": (0, 0), "keep_predictions": True}, "keep_predictions"),
+        ({"eta": [0, 0.5]}, "eta"),
+        ({"decode": False}, "decode=False"),
+        ({"window": (0, 0), "tail_steps": 1}, "tail"),
+    ],
 )
 def test_what_needs_our_own_loop_is_refused(fields, name):
     with pytest.raises(rollout.NoTrajectory, match=f"cannot have {name}"):

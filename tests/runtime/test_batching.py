@@ -40,6 +40,17 @@ def test_thirty_two_requests_of_one_sample_take_the_calls_of_one_request_of_thir
     assert all(same(batch, watched.engine.generate(ask)) for ask, batch in zip(asks, made, strict=True))
 
 
+def test_in_a_shared_batch_only_the_requests_that_ask_get_predictions():
+    watched = Watched(max_batch_size=8)
+    asks = [request("ddpm", seed=seed, window=(seed, 4), keep_predictions=seed != 1) for seed in range(3)]
+    first, plain, last = (pending.result() for pending in queued_together(watched, asks))
+    assert watched.calls[2:] == [6] * 4
+    for ask, batch in ((asks[0], first), (asks[2], last)):
+        assert torch.equal(batch.predictions, watched.engine.generate(ask).predictions)
+    with pytest.raises(ValueError, match="has no predictions"):
+        plain.predictions  # noqa: B018
+
+
 @pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:diffusers.schedulers")
 @pytest.mark.parametrize("name", ["sdxl", "sd35", "flux", "qwen", "wan22"])
 def test_requests_with_their_own_prompts_samplers_and_windows_keep_their_bits_and_replay(name):

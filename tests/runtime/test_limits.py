@@ -14,6 +14,11 @@ from tests.support.engines import request
         ("sd35", {"height": 2**20, "width": 2**20}, "one sample's pixels"),
         ("sd35", {"height": 4096, "width": 4096, "group_size": 2**16}, "this call's pixels"),
         ("sd35", {"height": 1024, "width": 1024, "group_size": 2**10, "steps": 5000}, "this call's latents"),
+        (
+            "sd35",
+            {"height": 1024, "width": 1024, "group_size": 2**10, "steps": 100, "keep_predictions": True},
+            "and predictions",
+        ),
         ("sd35", {"inputs": {"max_sequence_length": 51200}}, "at most 16,384"),
         ("wan", {"inputs": {"num_frames": 4 * 10**9 + 1}}, "one sample's pixels"),
     ],

@@ -28,11 +28,12 @@ def check_trajectories(engine, name, version=0):
     shape = ours.generate(engines.request(name, prompts="a", group_size=1)).final_latents.shape[1:]
     given = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
     for options in (
-        {"sampler": "flow"},
-        {"sampler": "cps", "window": (1, 3), "shared_noise": True},
+        {"sampler": "flow", "keep_predictions": True},
+        {"sampler": "cps", "window": (1, 3), "shared_noise": True, "keep_predictions": True},
         {"sampler": "dance", "eta": 0.5, "window": (2, 4), "guided": False, "inputs": {"latents": given}},
         {"window": (2, 3), "shared_noise": True, "inputs": {"latents": given[:2]}},
         {"sampler": "dpm2"},
+        {"eta": 0, "keep_predictions": True, "group_size": 1},
         {"seed": [7, 3], "eta": [0.3, 0, 0.9, 0.5], "group_size": 1},
     ):
         request = engines.request(name, **options)
@@ -41,14 +42,20 @@ def check_trajectories(engine, name, version=0):
         assert (batch.seeds, batch.windows, batch.samplers) == (expected.seeds, expected.windows, expected.samplers)
         assert batch.finite.all()
         torch.testing.assert_close(batch.sigmas, expected.sigmas)
-        for field in ("latents", "final_latents", "log_probs"):
+        for field in ("latents", "final_latents", "log_probs", *["predictions"] * request.keep_predictions):
             torch.testing.assert_close(getattr(batch, field), getattr(expected, field), rtol=0, atol=1e-4)
         assert (batch.media.int() - expected.media.int()).abs().max() <= 1
         assert gap(trainer, batch) < ROUNDING
         if options.get("shared_noise"):
             assert batch.latents[0, 0].equal(batch.latents[1, 0])
         if options.get("sampler") == "flow":
-            tensors = batch.latents, batch.log_probs, batch.final_latents, *batch.conditioning[0].values()
+            tensors = (
+                batch.latents,
+                batch.log_probs,
+                batch.final_latents,
+                batch.predictions,
+                *batch.conditioning[0].values(),
+            )
             assert not any(tensor.is_inference() for tensor in tensors)
             assert gap(tiny.make(name), batch) > ROUNDING
             kernels, other_adapter = rollout.diagnose(trained(name, seed=5)[0], batch).causes

@@ -60,6 +60,7 @@ class GroupInputs:
     # after that step the trajectory goes on from these latents, which are the branch point's own.
     resumed: Tensor | None = None
     decode: bool = True
+    keep_predictions: bool = False
 
 
 class Trajectory:
@@ -75,7 +76,7 @@ class Trajectory:
         self.call = groups[0].label.ticket.call
         self._identities = [(group.label.group, member) for group, member in zip(groups, members, strict=True)]
         self._position = self._start()
-        self._kept: tuple[Tensor, Tensor] | None = None  # the window's latents and log-probs
+        self._kept: dict[str, Tensor] = {}  # the window's tensors, by their names in a rollout
 
     @property
     def latents(self) -> Tensor:
@@ -85,13 +86,13 @@ class Trajectory:
         self._position = self._position.map(denoisers.upload)
 
     def keep_window(self) -> None:
-        """Make room beside the latents for those of the window, and for its log-probs."""
-        rows, length = len(self.groups), self.spec.length
-        self._kept = (
-            self.latents.new_empty(rows, length + 1, *self.groups[0].shape),
-            self.latents.new_empty(rows, length),
-        )
-        self._keep(self._first, None)
+        """Make room beside the latents for those of the window, its log-probs and any predictions."""
+        rows, length, shape = len(self.groups), self.spec.length, self.groups[0].shape
+        self._kept["latents"] = self.latents.new_empty(rows, length + 1, *shape)
+        self._kept["log_probs"] = self.latents.new_empty(rows, length)
+        if self.groups[0].keep_predictions:
+            self._kept["predictions"] = self.latents.new_empty(rows, length, *shape)
+        self._keep("latents", self._first, self.latents)
 
     def prediction_keys(self, index: int) -> list[Hashable]:
         """Return a key for each row. Rows with equal keys have the same prediction at this step."""
@@ -114,7 +115,9 @@ class Trajectory:
             resumed = [group.resumed for group in self.groups if group.resumed is not None]
             if resumed:
                 self._position = Position(denoisers.upload(torch.stack(resumed)), taken.solver_state)
-        self._keep(index + 1, taken.log_prob)
+        self._keep("latents", index + 1, self.latents)
+        self._keep("log_probs", index, taken.log_prob)
+        self._keep("predictions", index, prediction)
 
     def position(self) -> Position:
         """Return the samples' position, on the host."""
@@ -122,18 +125,13 @@ class Trajectory:
 
     def results(self) -> dict[str, Tensor]:
         """Return a rollout's tensors but for the media, on the host."""
-        assert self._kept is not None
-        latents, log_probs = self._kept
-        return {"latents": latents.cpu(), "log_probs": log_probs.cpu(), "final_latents": self.latents.cpu()}
+        return {name: tensor.cpu() for name, tensor in self._kept.items()} | {"final_latents": self.latents.cpu()}
 
-    def _keep(self, steps_taken: int, log_prob: Tensor | None) -> None:
-        column = steps_taken - self.spec.window[0]
-        if self._kept is None or not 0 <= column <= self.spec.length:
-            return
-        latents, log_probs = self._kept
-        latents[:, column] = self.latents
-        if column and log_prob is not None:
-            log_probs[:, column - 1] = log_prob
+    def _keep(self, name: str, step: int, values: Tensor) -> None:
+        """Record a step's values, if the window keeps those of that name and has a column for the step."""
+        kept, column = self._kept.get(name), step - self.spec.window[0]
+        if kept is not None and 0 <= column < kept.shape[1]:
+            kept[:, column] = values
 
     def _start(self) -> Position:
         shared = [group.shared for group in self.groups if group.shared]

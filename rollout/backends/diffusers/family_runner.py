@@ -113,7 +113,16 @@ class FamilyRunner:
             label = GroupLabel.of(request, share.ticket, group)
             kind = kinds.of(spec, shape, conditioning)
             latents = None if given is None else latents_of_group(given, request, group, members)
-            groups[group] = GroupInputs(label, spec, shape, kind, conditioning, latents, decode=request.decode)
+            groups[group] = GroupInputs(
+                label,
+                spec,
+                shape,
+                kind,
+                conditioning,
+                latents,
+                decode=request.decode,
+                keep_predictions=request.keep_predictions,
+            )
         return groups
 
     def _starting_latents(self, request: Request, spec: SamplingSpec, shape: tuple[int, ...]) -> Tensor | None:
@@ -151,6 +160,7 @@ class FamilyRunner:
                 {0: start.latents},
                 first=start.step,
                 decode=request.decode,
+                keep_predictions=request.keep_predictions,
             )
             if start.earlier is not None:
                 inputs = dataclasses.replace(

@@ -112,7 +112,10 @@ def _ending_early(request: Request, steps: int) -> Request:
 
 def _check_size(request: Request, shape: tuple[int, ...], samples: int) -> None:
     start, stop = request.window or (0, request.steps)
-    limits.check_bytes("latents", 4 * math.prod(shape), samples * (stop - start + 2))
+    each, steps = 4 * math.prod(shape), stop - start
+    limits.check_bytes("latents", each, samples * (steps + 2))
+    if request.keep_predictions:
+        limits.check_bytes("latents and predictions", each, samples * (2 * steps + 2))
 
 
 def _spec(family: Family, request: Request, settings: Settings, schedule: Schedule) -> SamplingSpec:
