@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lora.averaging import interpolated
 from lora.buffer import flat
 from lora.buffer.layout import Layout, decode_layout
 from lora.errors import AdapterError, brief_errors
@@ -221,6 +222,25 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"Adapter({len(self._layout.layers)} layers, {self.nbytes:,} bytes, digest {self.digest[:12]})"
+
+    def lerp(self, other: "Adapter", weight: float) -> Self:
+        """Return the adapter whose tensors are `(1 - weight) * self + weight * other`, as `torch.lerp` computes them.
+
+        Use it for a moving average, as in `ema = ema.lerp(Adapter.from_peft(model), 1 - decay)`. It averages A and B
+        separately, as an EMA of a trainer's parameters does, so it does not merge two unrelated LoRAs. 16-bit tensors
+        become float32, because small steps would otherwise be rounded away.
+
+        Args:
+            other: An adapter with the same layers, ranks and scales. Its dtypes may differ.
+            weight: How far to move towards `other`, from 0 to 1.
+
+        Raises:
+            AdapterError: The adapters differ in their layers, ranks or scales.
+        """
+        if not isinstance(other, Adapter):
+            raise TypeError(f"expected a lora.Adapter, not a {type(other).__name__}; see Adapter.from_peft")
+        layers = interpolated(self._layout, self._buffer, other._layout, other._buffer, weight)
+        return self._from_layers(layers, self._dialect)
 
 
 class Zeros:

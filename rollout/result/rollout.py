@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lora.errors import brief_errors, quoted
-from lora.validation import check_flags
+from lora.validation import check_choice, check_flags
 from rollout.errors import NoTrajectory
 from rollout.request import Request
 from rollout.result import branching, storage
+from rollout.result.advantages import Spread, group_relative
 from rollout.result.columns import Column, as_column, joined, picked
 from rollout.result.indexing import relabelled, rows_of
 from rollout.result.policy import Applied, Policy, refuse_mix
@@ -300,6 +301,39 @@ class Rollout:
         given = {name: as_column(name, values, len(self)) for name, values in columns.items()}
         kept = picked(self._columns, list(range(len(self))))
         return type(self)(self._samples, self._tensors, self.version, self.digest, kept | given)
+
+    def advantages(self, rewards: Any = "reward", *, std: Spread = "group") -> Tensor:
+        """Return each sample's reward relative to the others of its `group`, as GRPO uses it.
+
+        The advantage is (reward − the group's mean) / (standard deviation + 1e-6), where the standard deviation is the
+        one that `torch.std` gives. The samples may be in any order, and groups may differ in size. A sample that is
+        alone in its group gets 0.
+
+        Only the samples in this rollout count. So call this before you cut the rollout into minibatches, and keep the
+        result with `with_columns`. If a group lies across ranks, gather its parts and `concat` them first.
+
+        Args:
+            rewards: The name of one of `columns`, or the rewards themselves, in any form that `with_columns` takes.
+                With a shape of `[N, K]`, each of the K rewards is treated separately.
+            std: Which standard deviation to divide by. `"group"` takes that of the group's rewards, `"batch"` that of
+                all the rollout's rewards, and `"none"` does not divide.
+
+        Returns:
+            A float32 tensor on the CPU, in the shape of the rewards.
+
+        Raises:
+            ValueError: There is no such column, or a reward is NaN or Inf.
+        """
+        check_choice("std", std, ("group", "batch", "none"))
+        if isinstance(rewards, str) and rewards not in self._columns:
+            raise ValueError(
+                f"this rollout has no column {quoted(rewards)}, only {quoted(list(self._columns))}; "
+                "add it with with_columns, or pass the rewards themselves"
+            )
+        values = self._columns[rewards] if isinstance(rewards, str) else as_column("rewards", rewards, len(self))
+        if not isinstance(values, Tensor):
+            raise ValueError("rewards must be numbers, not strings")
+        return group_relative(values, self.group, std)
 
     def batches(self) -> list[Self]:
         """Split the rollout into the batches that the engine ran.

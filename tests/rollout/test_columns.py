@@ -125,3 +125,40 @@ def test_concat_goes_by_name_and_widens_a_dtype(batch):
     parts = batch[:2].with_columns(a=[1, 0], b=["x", "y"]), batch[2].with_columns(b=["z"], a=[0.5])
     columns = Rollout.concat([batch[:0].with_columns(a=[], b=[]), *parts]).columns
     assert (columns["a"].tolist(), columns["b"]) == ([1, 0, 0.5], ["x", "y", "z"])
+
+
+@pytest.mark.parametrize("std", ["group", "batch", "none"])
+def test_advantages_follow_the_groups_through_concat_shuffling_and_filtering(std):
+    engine = engines.engine("sd35")
+    parts = [engine.generate(request("sd35", group_size=3, steps=1, seed=seed, decode=False)) for seed in (0, 1)]
+    rewards = 100 + torch.randn(12, 2, generator=torch.Generator().manual_seed(0))
+    rows = [7, 0, 11, 3, 2, 9, 5, 1, 10]  # three of the first and last groups, two of the second and one of the third
+    pool = Rollout.concat(parts).with_columns(reward=rewards)[rows]
+    expected = []
+    for row in rows:
+        peers = rewards[[other for other in rows if other // 3 == row // 3]].double()
+        spreads = {"group": peers.std(0) if len(peers) > 1 else 0, "batch": rewards[rows].double().std(0)}
+        expected.append((rewards[row] - peers.mean(0)) / (spreads[std] + 1e-6 if std in spreads else 1))
+    torch.testing.assert_close(pool.advantages(std=std), torch.stack(expected).float())
+    assert torch.equal(pool.advantages(rewards[rows, 1].tolist(), std=std), pool.advantages(std=std)[:, 1])
+
+
+def test_equal_rewards_have_no_advantage_and_verdicts_count_as_numbers(batch):
+    assert batch.advantages([1000.1] * 4).tolist() == [0] * 4
+    assert batch.advantages([True, False, False, False], std="none").tolist() == [0.75, -0.25, -0.25, -0.25]
+    assert batch[:0].advantages([]).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, r"no column 'reward', only \['corner', 'name'\]"),
+        ({"rewards": "name"}, "numbers, not strings"),
+        ({"rewards": [0, 1, torch.nan, 2]}, r"samples \[2\] have a reward of NaN"),
+        ({"rewards": [0, 1]}, "4 samples, but has 2"),
+        ({"rewards": "corner", "std": "global"}, "std must be"),
+    ],
+)
+def test_advantages_refuse_what_is_not_a_reward(batch, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        labelled(batch).advantages(**arguments)
