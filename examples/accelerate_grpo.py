@@ -54,7 +54,6 @@ class Trainer:
         # Log-probs are means over thousands of elements, so their gradients would drown in the usual epsilon.
         optimiser = torch.optim.Adam(self.weights, lr=options.rate, betas=(0.5, 0.99), eps=1e-12)
         self.model, self.optimiser = self.accelerator.prepare(model, optimiser)
-        self.base = sleepwake.Sleeper(denoiser, keep_trainable=True)
         self.ema = torch.nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
         # A checkpoint holds the adapter and its average, and leaves the base model out.
         self.accelerator.register_for_checkpointing(self.weights, self.ema)
@@ -116,15 +115,12 @@ class Trainer:
 class Sampler:
     """The engine as one rank sees it. A shared one takes its pushes, wakes and sleeps from the first rank alone."""
 
-    def __init__(self, options: argparse.Namespace, accelerator: Accelerator, base: sleepwake.Sleeper) -> None:
+    def __init__(self, options: argparse.Namespace, accelerator: Accelerator, model: torch.nn.Module) -> None:
         self.accelerator = accelerator
-        self.base = base  # the trainer's frozen weights, which leave the card while the engine has it
+        # An engine in this process shares the trainer's frozen weights. For a group, they leave the card.
+        self.base = sleepwake.Sleeper(model, keep_trainable=True) if options.shared else None
         self.leads = accelerator.is_main_process or not options.shared
-        settings = {
-            "dtype": options.dtype,
-            "autocast": {"no": None}.get(options.mixed_precision, options.mixed_precision),  # as the trainer's
-            "asleep": True,
-        }
+        settings = {"like": model, "asleep": True}
         if not options.shared:
             self.engine = rollout.Engine(options.model, device=accelerator.device, **settings)
         elif self.leads:
@@ -134,7 +130,8 @@ class Sampler:
 
     def sample(self, adapter: lora.Adapter, version: int, request: rollout.Request) -> rollout.Rollout:
         """This rank's share. Every rank asks with the same seed, and so each gets other samples."""
-        self.base.sleep()
+        if self.base:
+            self.base.sleep()
         self.accelerator.wait_for_everyone()
         if self.leads:
             self.engine.update_lora(weightsync.pack(adapter, version=version, name=request.adapter))
@@ -147,7 +144,8 @@ class Sampler:
         if self.leads:
             self.engine.sleep()
         self.accelerator.wait_for_everyone()
-        self.base.wake()
+        if self.base:
+            self.base.wake()
         return batch
 
 
@@ -167,7 +165,7 @@ def main(options: argparse.Namespace) -> None:
     unseen = rollout.Request(options.prompts, **fields | {"shared_noise": False}, seed=-1, adapter="ema")
     if unseen.size % accelerator.num_processes or unseen.group_size < 2:
         raise SystemExit(f"{unseen.size} samples must go evenly into the ranks, in groups of two or more")
-    start, sampler = trainer.resume(), Sampler(options, accelerator, trainer.base)
+    start, sampler = trainer.resume(), Sampler(options, accelerator, trainer.model)
 
     def evaluate(version: int) -> None:
         mean, _ = scored(sampler.sample(trainer.averaged(), version, unseen))

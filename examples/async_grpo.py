@@ -31,16 +31,13 @@ class RolloutWorker:
     def __init__(self, engine: rollout.EngineGroup) -> None:
         self.engine = engine
 
-    def collect(self, seed: int, min_version: int) -> tuple[rollout.Rollout, torch.Tensor]:
+    def collect(self, seed: int, min_version: int) -> rollout.Rollout:
         """One group and its scores. Each batch is scored while the engine samples the next."""
         request = rollout.Request(
             group_size=GROUP, steps=4, window=(0, 2), shared_noise=True, seed=seed, min_version=min_version
         )
-        parts, scores = [], []
-        for part in self.engine.stream(request, wait=600):
-            parts.append(part)
-            scores.append(reward(part.media))
-        return rollout.Rollout.concat(parts), torch.cat(scores)
+        parts = self.engine.stream(request, wait=600)
+        return rollout.Rollout.concat([part.with_columns(reward=reward(part.media)) for part in parts])
 
 
 def main(model: str, iterations: int, replicas: int, workers: int, output: str) -> None:
@@ -51,7 +48,7 @@ def main(model: str, iterations: int, replicas: int, workers: int, output: str) 
     # Log-probs are means over thousands of elements, so gradients are small beside Adam's usual epsilon.
     optimiser = torch.optim.Adam([weight for weight in unet.parameters() if weight.requires_grad], lr=5e-3, eps=1e-12)
 
-    with rollout.launch(model, replicas=replicas, max_batch_size=BATCH) as engine:
+    with rollout.launch(model, like=unet, replicas=replicas, max_batch_size=BATCH) as engine:
         actors = [ray.remote(num_cpus=0)(RolloutWorker).remote(engine) for _ in range(workers)]
 
         def order(iteration: int) -> list[ray.ObjectRef]:
@@ -62,14 +59,13 @@ def main(model: str, iterations: int, replicas: int, workers: int, output: str) 
         engine.update_lora(weightsync.publish(lora.Adapter.from_peft(unet), version=0))
         ordered = order(0)
         for version in range(iterations):
-            groups, scores = zip(*ray.get(ordered), strict=True)
+            groups = ray.get(ordered)
             if version + 1 < iterations:
                 ordered = order(version + 1)  # sampled while this iteration trains
 
             # Each group has one version, but the last push may have fallen between two groups.
-            batch, rewards = rollout.Rollout.concat(groups, mixed=True), torch.stack(scores)
-            advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-            advantages = advantages.view(-1, 1)
+            batch = rollout.Rollout.concat(groups, mixed=True)
+            rewards, advantages = batch.columns["reward"], batch.advantages()[:, None]
             ratios = (rollout.replay(unet, batch).cpu() - batch.log_probs).exp()  # exactly 1 for this version's samples
             surrogate = torch.minimum(advantages * ratios, advantages * ratios.clamp(1 - CLIP, 1 + CLIP))
             (-surrogate.mean()).backward()

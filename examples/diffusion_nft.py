@@ -1,7 +1,7 @@
 """DiffusionNFT on SD3, Flux, Qwen-Image or Wan: sample clean images from an `old` adapter, and learn by flow matching.
 
 It needs no log-probs, so it uses the deterministic second-order sampler and keeps no trajectory.
-The trainer and the engine take turns on one card, which needs room for the larger of the two.
+The trainer and an engine on Ray take turns on one card, which needs room for the larger of the two.
 """
 
 import argparse
@@ -49,7 +49,7 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     optimiser = torch.optim.Adam([weight for weight, _ in pairs], lr=rate)
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=GROUP, asleep=True) as engine:
+    with rollout.launch(model, like=trainer, max_batch_size=GROUP, asleep=True) as engine:
         for version in range(iterations):
             base.sleep()
             for weight, old in pairs:
@@ -63,11 +63,11 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
             engine.sleep()
             base.wake()
 
-            scores = reward(batch.media, batch.prompts).view(-1, GROUP)
-            goodness = 0.5 + 0.5 * ((scores - scores.mean(1, keepdim=True)) / (scores.std() + 1e-6)).clamp(-1, 1)
-            for part, good in zip(batch.batches(), goodness.to(device), strict=True):
+            scores = reward(batch.media, batch.prompts)
+            goodness = 0.5 + 0.5 * batch.advantages(scores, std="batch").clamp(-1, 1)
+            for part in batch.with_columns(goodness=goodness).batches():
                 for _ in range(LEVELS):
-                    loss(trainer, denoisers, part, good).backward()
+                    loss(trainer, denoisers, part, part.columns["goodness"].to(device)).backward()
             optimiser.step()
             optimiser.zero_grad()
             history.append(scores.mean().item())

@@ -1,13 +1,12 @@
 """Flow-GRPO, with clipping and a KL term against the base model, on SD3, Flux, Qwen-Image or Wan.
 
-The trainer and the engine take turns on one card, which needs room for the larger of the two.
-With --full the whole denoiser is trained instead of a LoRA, and stays on the card with its optimiser.
+The trainer and the engine share one card, which holds the frozen denoiser once for both.
+With --full the whole denoiser is trained instead of a LoRA, and the engine's copy takes turns with a frozen reference.
 """
 
 import argparse
 import copy
 import json
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,48 +36,45 @@ def main(
 ) -> list[float]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     torch.manual_seed(0)
-    # bf16 weights would round small steps away, so with --full both sides hold float32 and compute under autocast.
-    dtypes = {"default": getattr(torch, dtype)}
+    # bf16 weights would round small steps away, so with --full the denoiser is in float32 and computes under autocast.
     masters = dict.fromkeys(["transformer", "transformer_2"] if full else [], torch.float32)
-    trainer = DiffusionPipeline.from_pretrained(model, dtype=dtypes | masters)
+    trainer = DiffusionPipeline.from_pretrained(model, dtype={"default": getattr(torch, dtype), **masters})
     # Only the denoisers go to the device: replay needs no text encoder or VAE.
     parts = {name: module for name, module in trainer.components.items() if module and name.startswith("transformer")}
-    for module in parts.values():
-        module.enable_gradient_checkpointing()
     if full:
-        frozen, adapted = {name: copy.deepcopy(module).requires_grad_(False) for name, module in parts.items()}, []
-        dtypes |= dict.fromkeys(parts, torch.float32)
+        reference, adapted = {name: copy.deepcopy(module).requires_grad_(False) for name, module in parts.items()}, []
+        sleeper = sleepwake.Sleeper(reference, device=device)
+        sleeper.sleep()
     else:
         config = LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"])
-        frozen, adapted = parts, [get_peft_model(module, config) for module in parts.values()]
-    reference = SimpleNamespace(**frozen)
-    modules = torch.nn.ModuleList([*parts.values(), *frozen.values()])
-    base = sleepwake.Sleeper(modules, device=device, keep_trainable=True)  # what is trained stays on the device
-    weights = [weight for weight in modules.parameters() if weight.requires_grad]
+        reference, adapted = parts, [get_peft_model(module, config) for module in parts.values()]
+    for module in parts.values():
+        module.to(device).enable_gradient_checkpointing()
+    weights = [weight for module in parts.values() for weight in module.parameters() if weight.requires_grad]
     optimiser = torch.optim.Adam(weights, lr=rate, eps=1e-12)
     history = []
 
     autocast = dtype if full and dtype != "float32" else None
-    with rollout.launch(model, dtype=dtypes, autocast=autocast, max_batch_size=GROUP, asleep=True) as engine:
+    with rollout.Engine(model, like=trainer, autocast=autocast, max_batch_size=GROUP, asleep=True) as engine:
         for version in range(iterations):
-            base.sleep()
             if full:
-                engine.update_weights(weightsync.publish_weights(parts, version=version))
+                sleeper.sleep()
+                engine.update_weights(weightsync.pack_weights(parts, version=version))
             else:
-                engine.update_lora(weightsync.publish(lora.Adapter.from_peft(trainer), version=version))
+                engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=version))
             engine.wake()
-            asked = {"steps": 10, "window": (1, 3), "shared_noise": True, "min_version": version, **request}
+            asked = {"steps": 10, "window": (1, 3), "shared_noise": True, **request}
             batch = engine.generate(rollout.Request(PROMPTS, group_size=GROUP, seed=version, **asked))
             engine.sleep()
-            base.wake()
+            if full:
+                sleeper.wake()
 
-            scores = reward(batch.media, batch.prompts).view(-1, GROUP)
-            advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)).to(device)
+            scores = reward(batch.media, batch.prompts)
+            batch = batch.with_columns(advantage=batch.advantages(scores))
             for _ in range(EPOCHS):
-                # One of the engine's batches and one step at a time: exact, in bounded memory.
-                for part, advantage in zip(batch.batches(), advantages, strict=True):
+                for part in batch.batches():  # one of the engine's batches and one step at a time bound the memory
                     for step in part.stochastic.all(0).nonzero().flatten().tolist():
-                        loss(trainer, reference, adapted, part, step, advantage[:, None]).backward()
+                        loss(trainer, reference, adapted, part, step).backward()
                 optimiser.step()
                 optimiser.zero_grad()
             history.append(scores.mean().item())
@@ -90,9 +86,7 @@ def main(
     return history
 
 
-def loss(
-    trainer: Any, reference: Any, adapted: list[Any], part: rollout.Rollout, step: int, advantage: torch.Tensor
-) -> torch.Tensor:
+def loss(trainer: Any, reference: Any, adapted: list[Any], part: rollout.Rollout, step: int) -> torch.Tensor:
     for denoiser in adapted:  # with a LoRA, the reference is the trainer's own denoiser without it
         denoiser.disable_adapter_layers()
     with torch.no_grad():
@@ -100,6 +94,7 @@ def loss(
     for denoiser in adapted:
         denoiser.enable_adapter_layers()
     policy = rollout.replay(trainer, part, steps=step, moments=True)
+    advantage = part.columns["advantage"][:, None].to(policy.log_probs.device)
     ratio = (policy.log_probs - part.log_probs[:, [step]].to(advantage.device)).exp()
     surrogate = torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - CLIP, 1 + CLIP))
     divergence = (policy.means - base.means).square().flatten(2).mean(2) / (2 * policy.stds**2)

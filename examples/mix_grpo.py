@@ -13,7 +13,6 @@ from peft import LoraConfig
 
 import lora
 import rollout
-import sleepwake
 import weightsync
 
 PROMPTS = ["a lighthouse at dusk", "a bowl of fruit"]
@@ -41,30 +40,27 @@ def window_at(version: int, iterations: int, steps: int, tail: int) -> tuple[int
 def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str, Any], output: str) -> list[float]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     torch.manual_seed(0)
-    denoiser = DiffusionPipeline.from_pretrained(model, dtype=getattr(torch, dtype)).transformer
+    denoiser = DiffusionPipeline.from_pretrained(model, dtype=getattr(torch, dtype)).transformer.to(device)
     denoiser.add_adapter(LoraConfig(r=8, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     denoiser.enable_gradient_checkpointing()
     weights = [weight for weight in denoiser.parameters() if weight.requires_grad]
     for weight in weights:
         weight.data = weight.data.float()  # or small steps would be rounded away
-    base = sleepwake.Sleeper(denoiser, device=device, keep_trainable=True)
     optimiser = torch.optim.Adam(weights, lr=rate, eps=1e-12)
     fields = {"group_size": GROUP, "steps": 16, "shared_noise": True, "tail_steps": TAIL, **request}
     history = []
 
-    with rollout.launch(model, dtype=dtype, max_batch_size=fields["group_size"], asleep=True) as engine:
+    with rollout.Engine(model, like=denoiser, max_batch_size=fields["group_size"], asleep=True) as engine:
         for version in range(iterations):
             window = window_at(version, iterations, fields["steps"], fields["tail_steps"] or 0)
-            base.sleep()
-            engine.update_lora(weightsync.publish(lora.Adapter.from_peft(denoiser), version=version))
+            engine.update_lora(weightsync.pack(lora.Adapter.from_peft(denoiser), version=version))
             engine.wake()
             batch = engine.generate(rollout.Request(PROMPTS, seed=version, window=window, **fields))
             engine.sleep()
-            base.wake()
 
             scores = reward(batch.media, batch.prompts)
-            for part, own in zip(batch.batches(), scores.view(len(PROMPTS), -1), strict=True):  # a batch is a group
-                advantage = ((own - own.mean()) / (own.std() + 1e-6)).to(device)
+            for part in batch.with_columns(reward=scores).batches():  # a batch is a group
+                advantage = part.advantages().to(device)
                 for column in range(WINDOW):
                     change = rollout.replay(denoiser, part, steps=column)[:, 0] - part.log_probs[:, column].to(device)
                     ratio = change.exp()

@@ -25,7 +25,7 @@ def main(model: str, iterations: int, replicas: int, output: str) -> None:
     # Log-probs are means over thousands of elements, so gradients are small beside Adam's usual epsilon.
     optimiser = torch.optim.Adam([weight for weight in unet.parameters() if weight.requires_grad], lr=5e-3, eps=1e-12)
 
-    with rollout.launch(model, replicas=replicas) as engine:
+    with rollout.launch(model, like=unet, replicas=replicas) as engine:
         for version in range(iterations):
             engine.update_lora(weightsync.publish(lora.Adapter.from_peft(unet), version=version))
             if device != "cpu":
@@ -39,7 +39,7 @@ def main(model: str, iterations: int, replicas: int, output: str) -> None:
             engine.sleep()
 
             scores = reward(batch.media)
-            advantages = (scores - scores.mean()) / (scores.std() + 1e-6)
+            advantages = batch.advantages(scores)
             ratios = (rollout.replay(unet, batch).cpu() - batch.log_probs).exp()  # exactly 1, but with gradients
             (-advantages[:, None] * ratios).mean().backward()
             optimiser.step()

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     if rewards:
         print(f"Resuming {output} after iteration {len(rewards)}", flush=True)
 
-    with rollout.launch(arguments.model) as engine:
+    with rollout.launch(arguments.model, like=unet) as engine:
         before = engine.generate(UNSEEN)
         engine.update_lora(weightsync.publish(lora.Adapter.from_peft(unet), version=len(rewards)))
         gaps = []

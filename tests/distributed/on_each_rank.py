@@ -24,7 +24,6 @@ from tests.distributed import gathers
 from tests.support import engines, tiny
 from tests.support.adapters import ATTENTION, trainer_for, with_peft
 from tests.support.engines import request
-from tests.support.pages import ROOT, blocks
 from tests.support.trainers import MODES, denoisers, distance, pair, trained
 
 BF16 = torch.bfloat16
@@ -57,11 +56,15 @@ def fsdp1(model, **policy):
     )
 
 
-def documented(model):
-    """The manual's own recipe."""
-    (code,) = (code for code in blocks(ROOT / "docs/guides/training.md", "python") if "fully_shard" in code)
-    exec(code, names := {})
-    names["shard"](model, blocks_of(model), mesh=distributed.init_device_mesh("cpu", (2,)))
+def by_hand(model):
+    """A policy under which an engine with a plain `dtype` is exact too."""
+    mesh, policy = (
+        distributed.init_device_mesh("cpu", (2,)),
+        fsdp.MixedPrecisionPolicy(**NARROW, cast_forward_inputs=False),
+    )
+    kept = {weight for weight in model.parameters() if weight.dtype == torch.float32 and not weight.requires_grad}
+    for module in (*blocks_of(model), model):
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=kept)
     return model
 
 
@@ -298,9 +301,7 @@ SCENARIOS = {
     **RETRAINED,
     **gathers.SCENARIOS,
     "second rank's refs": second_ranks_refs,
-    **{
-        f"recipe {name}": functools.partial(mixed, name, documented, BF16) for name in ("sd35", "flux", "qwen", "wan22")
-    },
+    **{f"recipe {name}": functools.partial(mixed, name, by_hand, BF16) for name in ("sd35", "flux", "qwen", "wan22")},
     "fsdp2 default": lambda: mixed("flux", functools.partial(fsdp2, **NARROW)),
     "fsdp2 norms": lambda: mixed("wan", RIGHT),
     "fsdp2 masters pushed": lambda: mixed("flux", RIGHT, pushed=None),

@@ -24,7 +24,7 @@ def test_ranks_that_draw_other_samples_keep_step_and_get_one_processs_gradient(r
 
 
 @pytest.mark.parametrize("scenario", ["recipe sd35", "recipe flux", "recipe qwen", "recipe wan22", "fsdp1 uncast"])
-def test_mixed_precision_is_exact_as_documented(ranks, scenario):
+def test_mixed_precision_can_be_matched_by_hand(ranks, scenario):
     for found in (rank[scenario] for rank in ranks):
         assert (found["gaps"], found["causes"], found["warnings"]) == ([0, 0], [], [[]] * 4)
         assert [cause.partition(":")[0] for cause in found["later"]] == ["another adapter digest"]

@@ -18,7 +18,7 @@ def prepared(tmp_path, monkeypatch, request):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
 
     def prepare(example, name):
-        if name == "sd35":
+        if (example, name) == ("diffusion_nft", "sd35"):
             request.getfixturevalue("ray")
         else:  # an engine in process has the same verbs, and starts far sooner
             monkeypatch.setattr(rollout, "launch", rollout.Engine)

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import rollout
-import weightsync
 from examples import flow_grpo
 from tests.support import engines, tiny
 
@@ -17,8 +16,6 @@ FIELDS = {"steps": 4, "height": 16, "width": 8, "guidance_scale": 1.0, "inputs":
 def train(tmp_path, monkeypatch):
     """Runs it, and gives the folder that it saved."""
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
-    monkeypatch.setattr(rollout, "launch", rollout.Engine)
-    monkeypatch.setattr(weightsync, "publish_weights", weightsync.pack_weights)
     pipeline = tiny.make("sd35")
     for key, weight in pipeline.vae.named_parameters():
         if key.endswith("bias"):
