@@ -87,7 +87,7 @@ def main(model: str, reward_model: str, iterations: int, actors: int, output: Pa
     start, ema = resume(output, trainer, lora.Adapter.from_peft(unet))
 
     share = 0.5 if torch.cuda.is_available() else 0  # of a card for the engine, and as much for all the actors
-    with rollout.launch(model, gpus_per_replica=share, max_batch_size=8, asleep=True) as engine:
+    with rollout.launch(model, like=unet, gpus_per_replica=share, max_batch_size=8, asleep=True) as engine:
         actor = ray.remote(num_cpus=0, num_gpus=share / actors)(Scorer)
         scorers = [actor.remote(reward_model) for _ in range(actors)]
         for version in range(start, iterations + 1):

@@ -16,11 +16,9 @@ class Casts(NamedTuple):
 
     def install(self, module: nn.Module) -> None:
         """Make every later call of the module cast in this way."""
-        vars(module)["_lorasync_casts"] = self
-        if self.inputs:
-            module.register_forward_pre_hook(self._cast_inputs, with_kwargs=True)
-        if self.outputs:
-            module.register_forward_hook(self._cast_outputs)
+        hooks = [module.register_forward_pre_hook(self._cast_inputs, with_kwargs=True)] if self.inputs else []
+        hooks += [module.register_forward_hook(self._cast_outputs)] if self.outputs else []
+        vars(module).update(_lorasync_casts=self, _lorasync_cast_hooks=hooks)
 
     def _cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return _cast((args, kwargs), self.inputs)
@@ -35,6 +33,14 @@ NO_CASTS = Casts()
 def installed_on(module: nn.Module) -> Casts:
     """Return the casts that `install` has put on this module."""
     return vars(module).get("_lorasync_casts", NO_CASTS)
+
+
+def uninstall(model: nn.Module) -> None:
+    """Undo `install` on all of a model's modules."""
+    for module in model.modules():
+        vars(module).pop("_lorasync_casts", None)
+        for hook in vars(module).pop("_lorasync_cast_hooks", ()):
+            hook.remove()
 
 
 def _cast(values: Any, dtype: torch.dtype | None) -> Any:

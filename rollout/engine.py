@@ -42,8 +42,8 @@ class Engine(EngineMethods):
         model: A Hugging Face hub id, a folder, a diffusers pipeline, or a function that returns a pipeline.
         like: Your trainer, in the form that you pass to `replay`, after it has been moved, wrapped and sharded. The
             engine takes the dtype in which the trainer's forward pass reads each weight, its autocast, and any casts of
-            FSDP's mixed precision, so replay is exact. Other components load in the dtype that the denoiser computes
-            in, unless `dtype` says otherwise. It needs the diffusers back end, and no other rank.
+            FSDP's mixed precision, so replay is exact. Unless `dtype` says otherwise, other components load in the
+            denoiser's dtype, or in bf16 if it autocasts to that. It needs the diffusers back end, and no other rank.
 
             The engine also shares the trainer's memory for each frozen, unsharded and unquantised weight that is the
             same on both sides and is on the engine's device. It never moves those weights or writes to them, and

@@ -162,6 +162,17 @@ def gathered():
     return {"digests": digests, "leads": weightsync.weights.packing.source_of(model, None).leads}
 
 
+def closed():
+    """A pipeline that outlives its engine no longer rounds its inputs."""
+    pipeline, stock = tiny.make("sd35"), tiny.make("sd35")
+    model, _ = sharded()(loaded("sd35", BF16, False))
+    found = []
+    for given, options in ((pipeline, {"like": model}), (pipeline, {}), (stock, {"dtype": {"transformer": BF16}})):
+        with rollout.Engine(given, **options) as engine:
+            found.append(own_samples(engine, "sd35").final_latents.sum().item())
+    return found
+
+
 def refusal(prepare, **options):
     model, _ = prepare(loaded("flux", FLOAT, False))
     try:
@@ -191,6 +202,7 @@ SCENARIOS = {
     **EXACT,
     "fsdp2 drifted": lambda: drifted(sharded()),
     "zero3 drifted": lambda: drifted(zero(3)),
+    "fsdp2 closed": closed,
     "zero3 gathered": gathered,
     "zero2 halved inputs": lambda: refusal(halving),
     "zero2 other autocast": lambda: refusal(zero(2), autocast="bfloat16"),

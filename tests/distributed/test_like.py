@@ -50,6 +50,11 @@ def test_a_rank_that_drifts_is_told_alone_and_no_cast_is_blamed(like_ranks, scen
     assert [rank[scenario] for rank in like_ranks] == [None, []]
 
 
+def test_the_casts_go_when_the_engine_closes(like_ranks):
+    with_casts, afterwards, never = like_ranks[0]["fsdp2 closed"]
+    assert with_casts != afterwards == never
+
+
 def test_zero3_is_gathered_and_partitioned_again(like_ranks):
     for rank in like_ranks:
         assert [before == after for before, after in rank["zero3 gathered"]["digests"]] == [True, True]

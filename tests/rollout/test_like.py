@@ -63,11 +63,14 @@ CASES = [(name, kind) for name in engines.FAMILIES for kind in TRAINERS]
 @pytest.mark.parametrize(("name", "kind"), soak_unless(CASES, lambda name, _: name in ("sd35", "wan22")))
 def test_replay_is_exact_with_no_other_option(saved, name, kind):
     dtype, prepare = TRAINERS[kind]
-    trainer = diffusers.DiffusionPipeline.from_pretrained(saved(name), dtype=dtype)
+    if name.startswith(("qwen_edit", "hunyuan15")):  # at their tiny sizes, these cannot be loaded from a folder
+        model, trainer = engines.factory(name), denoisers(name, dtype)
+    else:
+        model, trainer = saved(name), diffusers.DiffusionPipeline.from_pretrained(saved(name), dtype=dtype)
     for key in DENOISERS:
         if getattr(trainer, key, None):
             vars(trainer)[key] = prepare(with_peft(getattr(trainer, key)))
-    with rollout.Engine(saved(name), like=trainer, device="cpu") as engine:
+    with rollout.Engine(model, like=trainer, device="cpu") as engine:
         assert_exact(engine, trainer, name)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lora import AdapterError
+from lora import AdapterError, casts
 from lora.names import components_of, denoisers_of
 from lora.placement import execution_device, resolve_device
 from lora.validation import check_int
@@ -161,6 +161,8 @@ class DiffusersExecutor(Worker):
     def close(self) -> None:
         self._shortcuts.release()
         super().close()
+        for denoiser in self._denoisers.values():
+            casts.uninstall(denoiser)
 
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)

@@ -29,7 +29,9 @@ def load_like(model: Any, dtype: DType | Mapping[str, DType] | None, like: Like)
         model = made_pipeline(model)
         _refuse_trainers_own(model, like)
     elif dtype is None or isinstance(dtype, Mapping):
-        dtype = {"default": like.autocast or next(iter(like.formats.values())).dtype, **(dtype or {})}
+        # Autocast to float16 is no reason to narrow the rest, as some VAEs overflow in it.
+        rest = torch.bfloat16 if like.autocast == torch.bfloat16 else next(iter(like.formats.values())).dtype
+        dtype = {"default": rest, **(dtype or {})}
     pipeline = load_pipeline(model, dtype, overrides=reading)
     pairs = [(name, getattr(pipeline, name), like.formats[key]) for key, name in engine_names(pipeline, like).items()]
     for name, denoiser, format in pairs:
