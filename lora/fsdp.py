@@ -106,9 +106,15 @@ def deepspeed_autocast(engine: Any) -> torch.dtype | None:
     return engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
 
 
-def halves_inputs(engine: Any) -> bool:
-    """Return whether a DeepSpeed engine casts its positional inputs to float16."""
-    return bool(engine.fp16_auto_cast())
+def deepspeed_roundings(engine: Any) -> list[str]:
+    """Say what a DeepSpeed engine rounds that its weights' dtypes do not show, and how to stop it."""
+    found = []
+    if engine.fp16_auto_cast():
+        found.append("DeepSpeed rounds some of the model's inputs. Set fp16.auto_cast to false in its config")
+    is_narrow = engine.bfloat16_enabled() or engine.fp16_enabled()
+    if engine.zero_optimization_partition_weights() and engine.torch_autocast_enabled() and not is_narrow:
+        found.append("ZeRO-3 with torch_autocast rounds weights as it gathers them. Set bf16.enabled, or use ZeRO-2")
+    return found
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:

@@ -56,7 +56,7 @@ class DenoiserFormat(NamedTuple):
     tensors: Mapping[str, TensorFormat]
     casts: Mapping[str, Casts]
     kept_wide: frozenset[str]  # the modules that `from_pretrained` keeps in float32
-    attention: str
+    settings: Mapping[str, str]  # see `model_settings`
 
 
 class Like(NamedTuple):
@@ -67,8 +67,8 @@ class Like(NamedTuple):
     denoisers: Mapping[str, nn.Module]  # the trainer's own, if it is in the engine's process
     modules: Sequence[nn.Module]  # likewise, with its other components
 
-    def for_another_process(self) -> "Like":
-        """Return this description without the trainer's modules."""
+    def without_modules(self) -> "Like":
+        """Return this description alone, which can be pickled and does not keep the trainer alive."""
         return self._replace(denoisers={}, modules=())
 
 

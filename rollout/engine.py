@@ -47,8 +47,11 @@ class Engine(EngineMethods):
 
             The engine also shares the trainer's memory for each frozen, unsharded and unquantised weight that is the
             same on both sides and is on the engine's device. It never moves those weights or writes to them, and
-            `sleep` does not free them. If you write to one, through either model, later rollouts have the new values
-            and a new `base`. While the trainer has an adapter merged into them, requests raise `AdapterError`.
+            `sleep` does not free them. If the trainer moves one, the engine takes a copy at its next sleep or request,
+            and shares it again at the first wake after it is back. If the trainer writes to one, as a merge does, the
+            engine loads the original again, so its samples and labels do not change. A request that is running then
+            raises `AdapterError`, and so do later ones if `model` is a pipeline, which cannot be loaded again. Such a
+            pipeline keeps the shared memory, so do not write to its denoiser.
         device: The device to compute on. The default is the accelerator that `like` is on. Failing that, it is the
             current accelerator, or else the CPU.
         dtype: The dtype of the weights, as a `torch.dtype` or a name such as `"bf16"`. `"auto"` loads each component in

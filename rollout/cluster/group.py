@@ -239,7 +239,7 @@ def launch(
     }
     engine = EngineConfig.of(_absolute_if_path(model), **options)
     if like is not None:
-        engine = dataclasses.replace(engine, like=read_trainer(like, engine).for_another_process())
+        engine = dataclasses.replace(engine, like=read_trainer(like, engine).without_modules())
     ray = connected_ray()
     if gpus_per_replica is None:
         wants_gpu = str(engine.device or "cuda").startswith("cuda") and ray.cluster_resources().get("GPU")

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lora.errors import quoted
+from lora.errors import quoted, warn_user
 from rollout.sampling.finite import finite_rows
 
 Spread = Literal["group", "batch", "none"]
@@ -19,6 +19,11 @@ def group_relative(rewards: Tensor, labels: Tensor, std: Spread) -> Tensor:
         raise ValueError(
             f"the samples {quoted(bad)} have a reward of NaN or Inf, which would spoil their groups' advantages; "
             "drop them first, or give them a reward"
+        )
+    if len(labels.unique()) == len(labels) > 1:
+        warn_user(
+            "every sample is alone in its group, so every advantage is 0. Give the request a group_size, rather than "
+            "repeating its prompts, and compute advantages before you cut a rollout into minibatches"
         )
     centred, spread = _centred_and_spread(rewards.double(), labels)
     if std == "batch":

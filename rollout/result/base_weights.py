@@ -12,7 +12,7 @@ from torch import nn
 from lora.casts import NO_CASTS, installed_on
 from lora.names import modules_in
 from rollout.result.policy import Base, Weight
-from weightsync.base import BaseRecord, Sketch, base_tensors
+from weightsync.base import BaseRecord, Sketch, base_tensors, innermost
 
 _CASTS = "the casts of a mixed-precision policy"
 
@@ -104,10 +104,15 @@ def module_settings(denoisers: Mapping[str, nn.Module]) -> ModuleSettings:
     return ModuleSettings(tuple(sorted(processors)), tuple(strengths), casts)
 
 
-def attention_code(denoiser: nn.Module) -> str:
-    """Describe the code that a denoiser's attention runs."""
+def model_settings(denoiser: nn.Module) -> dict[str, str]:
+    """Describe each thing but weights and casts that decides what a denoiser computes."""
+    settings, config = module_settings({"": denoiser}), getattr(innermost(denoiser), "config", {})
     fused = any(module.__dict__.get("fused_projections") for module in modules_in(denoiser))
-    return ", ".join([*module_settings({"": denoiser}).processors, *(["fused projections"] if fused else [])])
+    found = {"its attention code": settings.processors, "its strengths": settings.strengths, "fused projections": fused}
+    for key, value in config.items() if isinstance(config, Mapping) else ():
+        if not key.startswith("_"):
+            found[f"its config's {key}"] = value
+    return {key: json.dumps(value, sort_keys=True, default=_plain) for key, value in found.items()}
 
 
 def repeats_casts(base: Base | None) -> bool:

@@ -15,7 +15,7 @@ from lora.peft.layers import adapter_modules, lora_factors, lora_names, named_lo
 from rollout import families
 from rollout.config import AUTO, DenoiserFormat, EngineConfig, Like, TensorFormat, dtype_named
 from rollout.families import Denoisers
-from rollout.result.base_weights import attention_code
+from rollout.result.base_weights import model_settings
 from rollout.trainer import causes
 from weightsync.base import BaseTensor, base_name, base_tensors, dtype_name, innermost, is_lora_name
 
@@ -26,7 +26,12 @@ def read_trainer(trainer: Any, config: EngineConfig) -> Like:
         raise ValueError("like= needs the diffusers back end: vllm-omni runs model code of its own. Give it a dtype")
     denoisers = _denoisers_of(trainer)
     formats = {name: _format_of(model, denoisers.dtype(name)) for name, model in denoisers.modules.items()}
-    obstacles = [*causes.dropout(denoisers), *causes.merged(denoisers), *_deepspeed_casts(denoisers)]
+    obstacles = [
+        *causes.dropout(denoisers),
+        *causes.merged(denoisers),
+    ]
+    for engine in filter(fsdp.is_deepspeed_engine, denoisers.layers):
+        obstacles += fsdp.deepspeed_roundings(engine)
     if denoisers.compiled and config.batch_invariant is False:
         obstacles.append("the trainer goes through torch.compile. Leave batch_invariant=False out, or do not compile")
     if obstacles:
@@ -56,7 +61,7 @@ def _format_of(model: nn.Module, dtype: torch.dtype) -> DenoiserFormat:
         if tensor.module not in adapters:
             tensors[tensor.name.removeprefix(".")] = _tensor_format(tensor, flattened, buffer_dtype)
     kept_wide = frozenset(getattr(inner, "_keep_in_fp32_modules", None) or ())
-    return DenoiserFormat(dtype, tensors, _casts(model, inner), kept_wide, attention_code(model))
+    return DenoiserFormat(dtype, tensors, _casts(model, inner), kept_wide, model_settings(model))
 
 
 def _tensor_format(tensor: BaseTensor, flattened: bool, buffer_dtype: torch.dtype | None) -> TensorFormat:
@@ -95,13 +100,6 @@ def _casts(model: nn.Module, inner: nn.Module) -> dict[str, Casts]:
             if shard and shard.dtype != shard.local.dtype:
                 casts[base_name(path)] = casts.get(base_name(path), NO_CASTS)._replace(parameters=shard.dtype)
     return casts
-
-
-def _deepspeed_casts(denoisers: Denoisers) -> list[str]:
-    engines = filter(fsdp.is_deepspeed_engine, denoisers.layers)
-    if any(map(fsdp.halves_inputs, engines)):
-        return ["DeepSpeed rounds some of the model's inputs. Set fp16.auto_cast to false in its config"]
-    return []
 
 
 def _check_dtype(config: EngineConfig, name: str, dtype: torch.dtype) -> None:

@@ -205,6 +205,7 @@ SCENARIOS = {
     "fsdp2 closed": closed,
     "zero3 gathered": gathered,
     "zero2 halved inputs": lambda: refusal(halving),
+    "zero3 autocast": lambda: refusal(zero(3, torch_autocast={"enabled": True, "dtype": "bfloat16"})),
     "zero2 other autocast": lambda: refusal(zero(2), autocast="bfloat16"),
     "fsdp2 other dtype": lambda: refusal(sharded(), dtype="float32"),
 }

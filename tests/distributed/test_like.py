@@ -65,6 +65,7 @@ def test_zero3_is_gathered_and_partitioned_again(like_ranks):
     ("scenario", "advice"),
     [
         ("zero2 halved inputs", "Set fp16.auto_cast to false"),
+        ("zero3 autocast", "Set bf16.enabled, or use ZeRO-2"),
         ("zero2 other autocast", "sets its own to off. Leave autocast out"),
         ("fsdp2 other dtype", "reads the weights of its denoiser in bfloat16"),
     ],

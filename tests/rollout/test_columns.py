@@ -149,6 +149,12 @@ def test_equal_rewards_have_no_advantage_and_verdicts_count_as_numbers(batch):
     assert batch[:0].advantages([]).shape == (0,)
 
 
+def test_repeated_prompts_are_not_a_group_and_that_is_said():
+    repeated = engines.engine("sd35").generate(request("sd35", prompts=["a cat"] * 2, group_size=1, steps=1))
+    with pytest.warns(UserWarning, match="every sample is alone in its group"):
+        assert repeated.advantages([0, 1]).tolist() == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -130,6 +130,12 @@ def test_a_group_takes_a_description_and_not_the_trainer(ray, saved):
         assert group.status()["shared_bytes"] == 0
 
 
+def test_a_group_can_be_given_the_pipeline_itself(ray):
+    model = with_peft(denoisers("sd35").transformer)
+    with rollout.launch(tiny.make("sd35"), like=model, device="cpu") as group:  # whose CLIP must give hidden states
+        assert_exact(group, model, "sd35")
+
+
 def done(change):
     return lambda model: (change(model), model)[1]
 
@@ -151,10 +157,11 @@ REFUSED = {
     "autocast asks for float16, .* to bfloat16": (prepared, {"autocast": "fp16"}),
     "sets its own to off": (disabled_autocast, {"autocast": "bf16"}),
     "needs the diffusers back end": (lambda model: model, {"backend": "vllm-omni"}),
-    "fuse_qkv_projections": (
+    "differs from the engine's in its attention code": (
         lambda _: done(lambda model: model.fuse_qkv_projections())(denoisers("sd35").transformer),
         {},
     ),
+    "its config's sample_size: 3 and": (done(lambda model: model.register_to_config(sample_size=3)), {}),
     "the trainer lacks it": (lambda _: denoisers("flux").transformer, {}),
     r"bias: its shape is \[1\] on the trainer": (done(lambda model: model.proj_out.bias.resize_(1)), {}),
     "has a unet, but this model has transformer": (lambda _: denoisers("ddpm"), {}),

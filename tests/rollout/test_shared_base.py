@@ -155,35 +155,108 @@ def test_a_weight_that_is_thawed_reaches_the_engine_only_by_a_push(device, folde
         assert_replays(model, engine.generate(ASK))
 
 
+def fused(model, engine):
+    model.merge_and_unload()
+
+
+def merged_and_moved(model, engine):
+    device = model.device
+    model.merge_adapter()
+    model.cpu().unmerge_adapter()
+    model.to(device)
+
+
 WRITES = {
-    "in place": lambda weight, engine: weight[3, 1].add_(1),
-    "through data": lambda weight, engine: weight.data.mul_(1.5),
-    "one value through data": lambda weight, engine: (weight.data[3, 1].add_(1), engine.sleep(), engine.wake()),
+    "in place": lambda model, engine: model.proj_out.weight[3, 1].add_(1),
+    "through data": lambda model, engine: model.proj_out.weight.data.mul_(1.5),
+    "one value": lambda model, engine: (model.proj_out.weight.data[3, 1].add_(1), engine.sleep(), engine.wake()),
+    "thawed and stepped": lambda model, engine: model.proj_out.weight.requires_grad_(True).data.add_(1),
+    "merged": lambda model, engine: model.merge_adapter(),
+    "merged and unloaded": fused,
+    "merged and moved": merged_and_moved,
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_to_a_shared_weight_changes_the_label(device, folder, write):
+def test_the_trainers_writes_reach_no_sample_label_or_checkpoint(device, folder, tmp_path, write):
+    model = trainer_on(device)
+    with serving(folder, model, checkpoint_dir=tmp_path) as engine:
+        before, adapter = engine.generate(ASK), lora.Adapter.from_peft(model)
+        WRITES[write](model, engine)
+        written = state_of(model)
+        after = engine.generate(ASK)
+        engine.update_lora(weightsync.pack(adapter, version=0, name="other"))
+        engine.sleep()
+        engine.wake()
+        assert engines.same(engine.generate(ASK), before)
+    assert engines.same(after, before)
+    assert after.base == before.base
+    assert state_of(model) == written
+
+
+def test_a_pipeline_cannot_be_loaded_again_so_its_engine_refuses_until_the_write_is_undone():
+    model = trainer_on("cpu")
+    with serving(tiny.make("sd35"), model) as engine:
+        before = engine.generate(ASK)
+        model.proj_out.weight.mul_(2)
+        with pytest.raises(lora.AdapterError, match=r"transformer\.proj_out\.weight, which the engine shares"):
+            engine.generate(ASK)
+        model.proj_out.weight.div_(2)
+        after = engine.generate(ASK)
+    assert engines.same(after, before)
+    assert after.base == before.base
+
+
+def test_a_write_that_is_undone_within_a_request_fails_that_request():
+    model, pipeline = trainer_on("cpu"), tiny.make("sd35")
+    factors = [0.5, 2]
+
+    @pipeline.transformer.register_forward_pre_hook
+    def write(*_):
+        if factors:
+            model.proj_out.weight.mul_(factors.pop())
+
+    with serving(pipeline, model) as engine:
+        with pytest.raises(lora.AdapterError, match="while a request was running"):
+            engine.generate(ASK)
+        assert_replays(model, engine.generate(ASK))
+
+
+def reassigned(model, engine):
+    model.load_state_dict(model.state_dict(), assign=True)
+
+
+def swapped(model, engine):
+    weight = model.proj_out.weight
+    kept, weight.data = weight.data, weight.data + 1
+    engine.generate(ASK)
+    weight.data = kept
+
+
+@pytest.mark.parametrize("change", [reassigned, swapped])
+def test_a_push_spares_memory_that_the_trainer_holds_in_another_way(device, folder, change):
     model = trainer_on(device)
     with serving(folder, model) as engine:
-        before = engine.generate(ASK)
-        WRITES[write](model.proj_out.weight, engine)
-        after = engine.generate(ASK)
-    edited = tiny.make("sd35")
-    edited.transformer.proj_out.weight.copy_(model.proj_out.weight)
-    with serving(edited, model, like=None) as fresh:
-        assert after.base == fresh.generate(ASK).base != before.base
-    assert_replays(model, after)
+        change(model, engine)
+        engine.generate(ASK)
+        before = state_of(model)
+        engine.update_weights(weightsync.pack_weights({"proj_out.weight": model.proj_out.weight + 1}, version=0))
+    assert state_of(model) == before
 
 
-def test_a_merged_adapter_is_not_applied_twice(folder):
-    model = trainer_on("cpu")
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_trainer_that_leaves_the_device_frees_it_and_is_shared_again_once_it_is_back(sim, folder, level):
+    model = trainer_on(sim)
     with serving(folder, model) as engine:
-        model.merge_adapter()
-        with pytest.raises(lora.AdapterError, match="unmerge it"):
-            engine.generate(ASK)
-        model.unmerge_adapter()
-        assert_replays(model, engine.generate(ASK))
+        before, awake = engine.generate(ASK), devices.allocated()
+        model.cpu()
+        engine.sleep(level, release_lora=True)
+        assert engine.status()["shared_bytes"] == engine.status()["device_bytes"] == 0
+        model.to(sim)
+        engine.wake()
+        assert engine.status()["shared_bytes"] == frozen_bytes(model)
+        assert devices.allocated() - awake < frozen_bytes(model) / 10
+        assert engines.same(engine.generate(ASK), before)
 
 
 def test_weights_that_the_trainer_moves_become_the_engines_to_free(sim, folder):

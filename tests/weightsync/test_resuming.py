@@ -12,7 +12,7 @@ import torch
 
 import lora
 import weightsync
-from rollout.backends import worker
+from rollout.backends.diffusers import executor
 from tests.support import engines
 from tests.support.adapters import adapter_for, net
 from weightsync import UpdateError
@@ -329,14 +329,14 @@ def test_a_reader_starts_again_if_the_weights_go_between_choosing_and_loading_th
         return weightsync.pack_weights({"conv_out.bias": torch.full((3,), version / 10)}, version=version)
 
     def bind_after_a_push(*arguments):
-        monkeypatch.setattr(worker, "bind", real)
+        monkeypatch.setattr(executor, "bind", real)
         writer.update_weights(bias(2))
         return real(*arguments)
 
     with engines.engine("ddpm", checkpoint_dir=tmp_path, keep_checkpoints=1) as writer:
         writer.update_weights(bias(1))
-        real = worker.bind
-        monkeypatch.setattr(worker, "bind", bind_after_a_push)
+        real = executor.bind
+        monkeypatch.setattr(executor, "bind", bind_after_a_push)
         with engines.engine("ddpm", checkpoint_dir=tmp_path) as reader:
             assert reader.status()["weights"] == {"version": 2, "digest": bias(2).digest}
 

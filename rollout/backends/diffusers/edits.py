@@ -98,7 +98,7 @@ class EditWatcher:
                 readable[sources[place].device, tensor.dtype].append(place)
         values: dict[_Place, int] = {}
         for places in readable.values():
-            values.update(zip(places, _sample_hashes([sources[place] for place in places]), strict=True))
+            values.update(zip(places, sample_hashes([sources[place] for place in places]), strict=True))
         return {
             place: (tensor.shape, tensor.dtype, 0 if tensor.is_inference() else tensor._version, values.get(place))
             for place, tensor in tensors.items()
@@ -180,7 +180,7 @@ def _digest_without(weights: Mapping[str, Weight], left_out: Collection[str]) ->
 
 
 @torch.no_grad()
-def _sample_hashes(tensors: Sequence[Tensor]) -> Iterator[int]:
+def sample_hashes(tensors: Sequence[Tensor]) -> Iterator[int]:
     """Hash each tensor's sampled values, which are fetched from their device in one copy."""
     samples = [tensor.as_strided(*_sampling_stride(tensor.shape, tensor.stride())) for tensor in tensors]
     data = torch.cat(samples).cpu().view(torch.uint8).numpy().data

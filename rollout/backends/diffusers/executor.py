@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import traceback
-import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ from rollout.backends.diffusers import refusals, shortcuts
 from rollout.backends.diffusers.attributes import AttributeWatcher
 from rollout.backends.diffusers.edits import Baseline, EditWatcher
 from rollout.backends.diffusers.family_runner import FamilyRunner
-from rollout.backends.diffusers.like import engine_names, load_like
+from rollout.backends.diffusers.like import engine_names, load_like, loader
 from rollout.backends.diffusers.loaded_adapters import LoadedAdapters
 from rollout.backends.diffusers.loading import default_device, load_pipeline
 from rollout.backends.diffusers.pipeline_call import PipelineCall
@@ -111,7 +110,8 @@ class DiffusersExecutor(Worker):
         self._settings = base_weights.module_settings(denoisers)
         self._components = components_of(pipeline)
         self._loaded = LoadedAdapters(pipeline, self._has_its_base)
-        self._shared = SharedBase(denoisers, trainers, self._base, device)
+        self._shared = SharedBase(denoisers, trainers, device, loader(config))
+        self._shared.share(self._base, is_current=True)
         self._share_again: Callable[[], None] | None = None  # what a staged update has taken out of it
         self._offloaded = offloaded
         sleeper = Sleeper(
@@ -120,15 +120,11 @@ class DiffusersExecutor(Worker):
         super().__init__(self._components, device, sleeper, fused_lora)
         self._note_loaded()
         self._calls_at_look = -1
-        self._watcher: EditWatcher | None = None
-        self._attributes: AttributeWatcher | None = None
-        # Of a pipeline that was loaded here, others can reach only the weights that it shares.
-        reachable = types.SimpleNamespace(**denoisers) if self._shared else None
+        self._watcher: EditWatcher | None = None  # nobody else can reach a pipeline that was loaded here
         if not isinstance(config.model, str | os.PathLike):
-            reachable, self._attributes = pipeline, AttributeWatcher(pipeline)
-        if reachable is not None:
-            self._watcher = EditWatcher(reachable)
-            self._baseline = Baseline(reachable, self._denoisers, self._base, device)
+            self._watcher = EditWatcher(pipeline)
+            self._attributes = AttributeWatcher(pipeline)
+            self._baseline = Baseline(pipeline, self._denoisers, self._base, device)
         if config.asleep:
             self.sleep(1, False)
         elif config.offload == "none":
@@ -137,10 +133,15 @@ class DiffusersExecutor(Worker):
                     torch.nn.Module.to(module, device)
 
     def prepare(self, request: Request, share: Share, control: Control) -> Prepared:
-        return self._retry_after_edits(lambda: self._prepare(request, share, control))
+        prepared = self._retry_after_edits(lambda: self._prepare(request, share, control))
+        if request.shared_noise:  # a group's shared steps have been taken
+            self._shared.refuse_written()
+        return prepared
 
     def run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
-        return self._retry_after_edits(lambda: self._run(work, inputs, control))
+        results = self._retry_after_edits(lambda: self._run(work, inputs, control))
+        self._shared.refuse_written()
+        return results
 
     def stage(self, update: Update, *, versioned: bool = True) -> Staged:
         staged = super().stage(update, versioned=versioned)
@@ -154,7 +155,9 @@ class DiffusersExecutor(Worker):
     def set_depth(self, depth: SleepDepth) -> None:
         if depth.level:
             self._shortcuts.release()
-        self._follow_trainer(thorough=bool(depth.level and not self.sleeper.level))
+            self._follow_trainer(reloading=False)
+        elif self.sleeper.asleep and self._shared.share(self._base):
+            self.sleeper.accept_changes()
         self._retry_after_edits(functools.partial(super().set_depth, depth))
         self._settle_watcher()
 
@@ -167,7 +170,6 @@ class DiffusersExecutor(Worker):
     def stage_weights(self, update: WeightsUpdate) -> StagedWeights:
         self._refuse_replaced(self._components)
         denoiser = next(iter(self._denoisers))
-        self._follow_trainer()
         return self._retry_after_edits(lambda: self._stage_weights(update, denoiser))
 
     def discard(self, staged: Staged | StagedWeights) -> None:
@@ -216,8 +218,7 @@ class DiffusersExecutor(Worker):
         """Stage an update. Any weight in it that is shared first gets memory of its own, to spare the trainer's."""
         manifest = WeightsManifest.decode(update.manifest)
         bindings = bind(manifest, self._components, denoiser)
-        home = "cpu" if self.sleeper.asleep or self._offloaded else self.device
-        share_again = self._shared.take_copies([target.stored for _, target in bindings], home)
+        share_again = self._shared.take_copies([target.stored for _, target in bindings], self._home)
         try:
             staged = worker.stage(update, manifest, bindings, self._components, self.sleeper)
         except BaseException:
@@ -243,7 +244,7 @@ class DiffusersExecutor(Worker):
     def _run(self, work: Work, inputs: Inputs, control: Control) -> list[Rollout | None]:
         with self._computing(work.stack, look=True):
             others = [*self.weights_outside(self._denoisers), *self._settings.strengths]
-            if self._attributes and self._attributes.label:
+            if self._watcher and self._attributes.label:
                 others.append(self._attributes.label)
             policy = self.state.policy(self._base, work.stack, self._loaded.active, ", ".join(others))
             runner = self._stock if self._stock.has_prepared(work, inputs) else self._runner
@@ -278,12 +279,17 @@ class DiffusersExecutor(Worker):
             self._settings = settings
             self._shortcuts.release()
 
-    def _follow_trainer(self, *, thorough: bool = False) -> None:
-        """Take over the weights that the trainer no longer shares, and have the next look find any that it wrote to."""
-        if self._watcher and self._shared.was_written(thorough=thorough):
-            self._watcher.suspect_all()
-        if self._shared.let_go():
+    def _follow_trainer(self, *, reloading: bool) -> None:
+        """Take over the weights that can no longer be shared. A sleep reads them all, but reloads none."""
+        self._shared.look(thorough=not reloading)
+        if self._shared.mend(self._home, reloading=reloading):
+            self._shortcuts.release()
             self.sleeper.accept_changes()
+
+    @property
+    def _home(self) -> torch.device | str:
+        """Where a weight that has ceased to be shared goes for now."""
+        return "cpu" if self.sleeper.asleep or self._offloaded else self.device
 
     def _retry_after_edits(self, work: Callable[[], Result]) -> Result:
         """Do `work`. The sleeper refuses to move a weight that was written to, until the engine has followed that."""
@@ -331,15 +337,14 @@ class DiffusersExecutor(Worker):
             self._note_loaded()
         if look:
             calls = self.state.calls
-            self._shared.refuse_merged()
-            self._follow_trainer()
+            self._follow_trainer(reloading=True)
             self._follow_edits()
             self._calls_at_look = calls
         if self._watcher:
             self._baseline.check()
-        if self._attributes and self._attributes.look():
-            self._cache.clear()
-            self._shortcuts.release()
+            if self._attributes.look():
+                self._cache.clear()
+                self._shortcuts.release()
         self._loaded.check_restated(stack.restated)
         torch.clear_autocast_cache()
         try:
@@ -358,5 +363,5 @@ class DiffusersExecutor(Worker):
             raise
         finally:
             torch.clear_autocast_cache()
-            if self._attributes:
+            if self._watcher:
                 self._attributes.accept()

@@ -1,7 +1,7 @@
 """Loading a pipeline whose denoisers compute as a trainer's do."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch import nn
 from lora import quantised
 from lora.errors import listing
 from lora.names import DENOISERS, components_of, denoisers_of
-from rollout.backends.diffusers.loading import load_pipeline, made_pipeline
-from rollout.config import AUTO, DenoiserFormat, DType, Like, TensorFormat
+from rollout.backends.diffusers.loading import is_factory, load_pipeline, made_pipeline
+from rollout.config import AUTO, DenoiserFormat, DType, EngineConfig, Like, TensorFormat
 from rollout.families import family_for
-from rollout.result.base_weights import attention_code
+from rollout.result.base_weights import model_settings
 from weightsync.base import BaseTensor, base_name, base_tensors, dtype_name, innermost
 
 _CASTABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -39,6 +39,14 @@ def load_like(model: Any, dtype: DType | Mapping[str, DType] | None, like: Like)
     for _, denoiser, format in pairs:
         _convert(denoiser, format)
     return pipeline
+
+
+def loader(config: EngineConfig) -> Callable[[], dict[str, nn.Module]] | None:
+    """Return a call that loads an engine's components again, or None if it has no `like` or was given a pipeline."""
+    if config.like is None or not (isinstance(config.model, str | os.PathLike) or is_factory(config.model)):
+        return None
+    model, dtype, like = config.model, config.dtype, config.like.without_modules()
+    return lambda: components_of(load_like(model, dtype, like))
 
 
 def engine_names(pipeline: Any, like: Like) -> dict[str, str]:
@@ -80,13 +88,14 @@ def _refuse_other_model(name: str, denoiser: nn.Module, format: DenoiserFormat) 
             f"the trainer given as like= is not the engine's {name}:{listing(faults)}\nLoad both from the same "
             "model. If the trainer is quantised or casts layerwise, give the engine a pipeline that does so too"
         )
-    attention = attention_code(denoiser)
-    if attention != format.attention:
-        raise ValueError(
-            f"the trainer's {name} has {format.attention}, and the engine's has {attention}. Leave out the trainer's "
-            "set_attention_backend, set_attn_processor or fuse_qkv_projections, or give the engine a pipeline on "
-            "which you have made the same call"
-        )
+    own = model_settings(denoiser)
+    for key, theirs in format.settings.items():
+        if own.get(key, theirs) != theirs:
+            raise ValueError(
+                f"the trainer's {name} differs from the engine's in {key}: {theirs} and {own[key]}. Leave out what "
+                "changed it, such as an argument of from_pretrained, set_attention_backend, fuse_qkv_projections or "
+                "enable_freeu, or give the engine a pipeline that you have changed in the same way"
+            )
 
 
 def _misfit(own: BaseTensor, theirs: TensorFormat | None) -> str | None:

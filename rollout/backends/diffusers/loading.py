@@ -6,6 +6,7 @@ which may not match the weights.
 
 import collections
 import contextlib
+import copy
 import importlib
 import json
 import os
@@ -77,12 +78,34 @@ def load_pipeline(
     return pipeline
 
 
+def is_factory(model: Any) -> bool:
+    """Return whether a model is given as a function that makes a pipeline."""
+    return callable(model) and not hasattr(model, "components") and not isinstance(model, nn.Module)
+
+
 def made_pipeline(model: Any) -> Any:
     """Return the pipeline that a function makes, or `model` itself if it is not a function."""
-    if not callable(model) or hasattr(model, "components") or isinstance(model, nn.Module):
+    if not is_factory(model):
         return model
     with _unsharded_loading():
         return model()
+
+
+def revive(model: Any) -> None:
+    """Make a pipeline work that was pickled in another process. Anything else is left alone.
+
+    transformers gives no hidden states for a class until it has made one in this process, so make an empty one of each.
+    """
+    if isinstance(model, str | os.PathLike) or is_factory(model):
+        return
+    from transformers import PreTrainedModel
+
+    modules = chain.from_iterable(component.modules() for component in components_of(model).values())
+    configs = {type(module): module.config for module in modules if isinstance(module, PreTrainedModel)}
+    with torch.device("meta"):
+        for cls, config in configs.items():
+            if cls.__module__.startswith("transformers."):
+                cls(copy.deepcopy(config))
 
 
 def default_device() -> torch.device:

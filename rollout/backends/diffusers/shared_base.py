@@ -1,7 +1,8 @@
-"""Holding a trainer's frozen weights once, by pointing the engine's parameters at their memory.
+"""Holding a trainer's frozen weights once, by pointing the engine's tensors at their memory.
 
-The engine's parameters stay objects of its own, so nothing that it does to them reaches the trainer. It never moves or
-writes to that memory. A weight becomes the engine's own again as soon as the trainer moves it, drops it or trains it.
+Sharing must not show in a rollout. So the engine never moves or writes to that memory. It takes a copy of its own
+before a push, or once the trainer has moved a weight or begun to train it. If the trainer writes to a weight, the
+engine loads the original again.
 """
 
 import weakref
@@ -12,48 +13,55 @@ import torch
 from torch import Tensor, nn
 
 from lora import AdapterError, fsdp
-from lora.peft.layers import merged_modules
+from rollout.backends.diffusers.edits import sample_hashes
 from rollout.result.policy import Base
 from sleepwake.offload import foreign_offload
 from sleepwake.regions import checksums
 from sleepwake.tensors import is_recast
-from weightsync.base import BaseTensor, base_tensors
+from weightsync.base import BaseTensor, base_tensors, digest_of
+
+Modules = Mapping[str, nn.Module]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pair:
-    """One of the engine's tensors, and the trainer's whose memory it uses."""
+    """One of the engine's tensors, and the trainer's module whose memory it uses."""
 
+    name: str
     own: Tensor
-    trainers: "weakref.ref[Tensor]"
-    version: int  # torch's count of writes to the trainer's
+    digest: str | None  # of the values that it must have
+    module: "weakref.ref[nn.Module]"
+    # What was last read of it. A write through `.data`, as in PEFT's merge, shows only in the values.
+    version: int | None = None
+    sample: int | None = None
+    checksum: int | None = None
+    suspect: bool = False
+
+    @property
+    def trainers(self) -> Tensor | None:
+        """The trainer's tensor of this name, if it is still in the shared memory."""
+        tensor = getattr(self.module(), self.name.rpartition(".")[2], None)
+        return tensor if tensor is not None and tensor.data_ptr() == self.own.data_ptr() else None
+
+    def note(self, reading: str, value: int) -> None:
+        """Record a reading. If it has changed, the weight may have too."""
+        self.suspect |= getattr(self, reading) not in (None, value)
+        setattr(self, reading, value)
 
 
 class SharedBase:
-    """The tensors that an engine's denoisers share with a trainer's, which are those with the same bits."""
+    """The tensors that an engine's denoisers share with a trainer's, which are those with the same bits.
+
+    `load_again` returns new denoisers like the engine's first ones. It is None if the engine was given a pipeline.
+    """
 
     def __init__(
-        self, denoisers: Mapping[str, nn.Module], trainers: Mapping[str, nn.Module], base: Base, device: torch.device
+        self, denoisers: Modules, trainers: Modules, device: torch.device, load_again: Callable[[], Modules] | None
     ) -> None:
+        self._denoisers, self._device, self._load_again = dict(denoisers), device, load_again
+        self._trainers = weakref.WeakValueDictionary(trainers)
         self._pairs: dict[int, _Pair] = {}  # by the id of the engine's tensor
-        self._trainers = [weakref.ref(model) for model in trainers.values()]
-        for name, model in trainers.items():
-            if foreign_offload(model) or foreign_offload(denoisers[name]):
-                continue
-            own = {tensor.name: tensor for tensor in base_tensors({name: denoisers[name]}) if _is_plain(tensor)}
-            shards = fsdp.shards_of(model)
-            for theirs in base_tensors({name: model}):
-                if theirs.name not in own or theirs.trained or (theirs.module, theirs.attribute) in shards:
-                    continue
-                ours, weight = own[theirs.name].stored, base.weights[theirs.name]
-                if not _is_plain(theirs) or (theirs.stored.device, theirs.stored.stride()) != (device, ours.stride()):
-                    continue
-                if (weight.dtype, weight.digest) == (theirs.dtype_name, theirs.digest()):
-                    self._share(ours, theirs.stored)
-        self._sums = self._checksums()
-
-    def __bool__(self) -> bool:
-        return bool(self._pairs)
+        self._unequal: dict[str, tuple[int, int]] = {}  # the address and version at which the trainer's differed
 
     def holds(self, tensor: Tensor) -> bool:
         """Return whether one of the engine's tensors is in the trainer's memory."""
@@ -63,64 +71,124 @@ class SharedBase:
     def nbytes(self) -> int:
         return sum(pair.own.nbytes for pair in self._pairs.values())
 
-    def refuse_merged(self) -> None:
-        """Refuse to sample while the shared weights have the trainer's adapter in them, as it would count twice."""
-        models = (reference() for reference in self._trainers)
-        if self._pairs and any(merged_modules(model) for model in models if model is not None):
+    def share(self, base: Base, *, is_current: bool = False) -> bool:
+        """Share all that can be shared, and return whether there was any more.
+
+        `is_current` says that nobody can have written to the engine's weights since `base` was made.
+        """
+        count = len(self._pairs)
+        for component, trainer in list(self._trainers.items()):
+            for own, theirs in self._candidates(component, trainer):
+                digest, state = base.weights[own.name].digest, (theirs.stored.data_ptr(), theirs.stored._version)
+                if own.name in base.pushed or self._unequal.get(own.name) == state:
+                    continue
+                if theirs.digest() == digest and (is_current or own.digest() == digest):
+                    own.stored.data = theirs.stored.data
+                    self._pairs[id(own.stored)] = _Pair(own.name, own.stored, digest, weakref.ref(theirs.module))
+                else:
+                    self._unequal[own.name] = state
+        if len(self._pairs) > count:
+            self.look(thorough=True)
+        return len(self._pairs) > count
+
+    def look(self, *, thorough: bool = False) -> bool:
+        """Return whether the trainer may have written to a shared weight since `mend`. `thorough` reads every value."""
+        pairs = list(self._pairs.values())
+        for pair in pairs:
+            if (theirs := pair.trainers) is not None:
+                pair.note("version", theirs._version)
+        for dtype in {pair.own.dtype for pair in pairs}:
+            alike = [pair for pair in pairs if pair.own.dtype == dtype]
+            for pair, sample in zip(alike, sample_hashes([pair.own for pair in alike]), strict=True):
+                pair.note("sample", sample)
+        if thorough:
+            flat = [pair.own.as_strided([pair.own.numel()], [1]).view(torch.uint8) for pair in pairs]
+            for pair, checksum in zip(pairs, checksums(flat), strict=True):
+                pair.note("checksum", checksum)
+        return any(pair.suspect for pair in pairs)
+
+    def refuse_written(self) -> None:
+        """Raise if the work that has just been done may have met a write."""
+        if self.look():
             raise AdapterError(
-                "the trainer has merged an adapter into the base weights that it shares with this engine; unmerge it"
+                "the trainer wrote to weights that it shares with this engine while a request was running. Ask again, "
+                "and load, swap or merge base weights only between requests"
             )
 
-    def let_go(self) -> bool:
-        """Stop sharing what the trainer no longer has, or has begun to train. Return whether there was any."""
-        count = len(self._pairs)
-        for key, pair in list(self._pairs.items()):
-            theirs = pair.trainers()
-            if theirs is None or theirs.data_ptr() != pair.own.data_ptr():
-                del self._pairs[key]
-            elif theirs.requires_grad:
-                pair.own.data = pair.own.clone()
-                del self._pairs[key]
+    def mend(self, home: torch.device | str, *, reloading: bool) -> bool:
+        """Copy to `home` each weight that can no longer be shared, and return whether there was any.
+
+        Without `reloading`, those that the trainer has written to are left for a later call.
+        """
+        count, written = len(self._pairs), []
+        for pair in list(self._pairs.values()):
+            theirs = pair.trainers
+            leaves = theirs is None or theirs.requires_grad
+            pair.suspect = (pair.suspect or leaves) and digest_of(pair.own) != pair.digest
+            if pair.suspect:
+                written.append(pair)
+            elif leaves:  # a state dict or an optimiser may still have the memory
+                self._take(pair, pair.own, home)
+        if written and reloading:
+            originals = self._originals(written)
+            for pair in written:
+                self._take(pair, originals[pair.name], home)
         return len(self._pairs) < count
 
-    def was_written(self, *, thorough: bool) -> bool:
-        """Return whether the trainer has written to any since the last call. `thorough` reads them on their device."""
-        written = False
-        for pair in self._pairs.values():
-            theirs = pair.trainers()
-            if theirs is not None and theirs._version != pair.version:
-                pair.version, written = theirs._version, True
-        if thorough:
-            before, self._sums = self._sums, self._checksums()
-            written |= any(before.get(key, now) != now for key, now in self._sums.items())
-        return written
-
-    def take_copies(self, tensors: Iterable[Tensor], device: torch.device | str) -> Callable[[], None]:
-        """Give those tensors memory of their own on `device`, for new values. Return the call that undoes that."""
-        taken: dict[int, tuple[_Pair, Tensor]] = {}
+    def take_copies(self, tensors: Iterable[Tensor], home: torch.device | str) -> Callable[[], None]:
+        """Give those tensors memory of their own on `home`, for new values. Return the call that undoes that."""
+        taken: list[tuple[_Pair, Tensor]] = []
 
         def undo() -> None:
-            for key, (pair, memory) in taken.items():
+            for pair, memory in taken:
                 pair.own.data = memory
-                self._pairs[key] = pair
+                self._pairs[id(pair.own)] = pair
 
         try:
             for key in self._pairs.keys() & map(id, tensors):
-                pair = self._pairs.pop(key)
-                taken[key] = pair, pair.own.data
-                pair.own.data = pair.own.to(device, copy=True)
+                pair = self._pairs[key]
+                taken.append((pair, pair.own.data))
+                self._take(pair, pair.own, home)
         except BaseException:
             undo()
             raise
         return undo
 
-    def _share(self, own: Tensor, theirs: Tensor) -> None:
-        own.data = theirs.data
-        self._pairs[id(own)] = _Pair(own, weakref.ref(theirs), theirs._version)
+    def _take(self, pair: _Pair, values: Tensor, home: torch.device | str) -> None:
+        pair.own.data = values.to(home, copy=True)
+        del self._pairs[id(pair.own)]
 
-    def _checksums(self) -> dict[int, int]:
-        flat = [pair.own.as_strided([pair.own.numel()], [1]).view(torch.uint8) for pair in self._pairs.values()]
-        return dict(zip(self._pairs, checksums(flat), strict=True))
+    def _candidates(self, component: str, trainer: nn.Module) -> Iterable[tuple[BaseTensor, BaseTensor]]:
+        """Yield each of the engine's tensors that is not yet shared and could be, with the trainer's."""
+        denoiser = self._denoisers[component]
+        unshared = {
+            tensor.name: tensor
+            for tensor in base_tensors({component: denoiser})
+            if _is_plain(tensor) and not self.holds(tensor.stored)
+        }
+        if not unshared or foreign_offload(trainer) or foreign_offload(denoiser):
+            return
+        shards = fsdp.shards_of(trainer)
+        for theirs in base_tensors({component: trainer}):
+            own = unshared.get(theirs.name)
+            if own is None or theirs.trained or (theirs.module, theirs.attribute) in shards or not _is_plain(theirs):
+                continue
+            is_alike = theirs.dtype == own.dtype and theirs.stored.stride() == own.stored.stride()
+            if is_alike and theirs.stored.device == self._device:
+                yield own, theirs
+
+    def _originals(self, written: list[_Pair]) -> dict[str, Tensor]:
+        """Return the values that those weights had, or raise if they cannot be had again."""
+        loaded = base_tensors(self._load_again()) if self._load_again else ()
+        originals = {tensor.name: tensor.stored for tensor in loaded}
+        for pair in written:
+            if pair.name not in originals or digest_of(originals[pair.name]) != pair.digest:
+                raise AdapterError(
+                    f"{pair.name}, which the engine shares with its trainer, has been written to, as by merging an "
+                    "adapter, and the engine cannot load the original again. Undo that, or make a new engine. One "
+                    "that is given the model's id or folder goes on after such a write, if the files have not changed"
+                )
+        return originals
 
 
 def _is_plain(tensor: BaseTensor) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from rollout.backends import executor
+from rollout.backends.diffusers.loading import revive
 from rollout.backends.executor import Monitor
 from rollout.backends.start import start_executor, starting_adapter
 from rollout.cluster.on_ray.gpus import make_current, on_assigned_gpu
@@ -97,6 +98,7 @@ class Replica:
                 self._starting = starting_adapter(engine.lora_path)
             if commit is not None:
                 engine = _at_commit(engine, commit)
+            revive(engine.model)
             self._executor = start_executor(dataclasses.replace(engine, asleep=asleep, lora_path=None))
         self._monitor = Monitor(self._executor)
         where: dict[str, Any] = {"node": self._node, "host": socket.gethostname(), "pid": os.getpid()}
