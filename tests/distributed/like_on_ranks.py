@@ -1,11 +1,7 @@
 """Engines made `like` wrapped and sharded trainers, on two ranks. test_like.py runs this once."""
 
-import datetime
 import functools
-import gc
-import json
 import sys
-import warnings
 from pathlib import Path
 
 import accelerate
@@ -16,7 +12,7 @@ from torch import distributed
 import lora
 import rollout
 import weightsync
-from tests.distributed.on_each_rank import BF16, NARROW, blocks_of, fsdp1, fsdp2
+from tests.distributed.on_each_rank import BF16, NARROW, blocks_of, fsdp1, fsdp2, run
 from tests.support import tiny
 from tests.support.adapters import ATTENTION, with_peft
 from tests.support.engines import request
@@ -212,9 +208,4 @@ SCENARIOS = {
 
 
 if __name__ == "__main__":
-    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    warnings.simplefilter("error", rollout.ReplayMismatch)
-    results = {name: SCENARIOS[name]() for name in SCENARIOS}
-    Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
-    gc.collect()  # DDP can deadlock if it outlives its gloo group
-    distributed.destroy_process_group()
+    run(SCENARIOS)

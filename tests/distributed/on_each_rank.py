@@ -317,10 +317,15 @@ SCENARIOS = {
 }
 
 
-if __name__ == "__main__":
+def run(scenarios):
+    """Write what each scenario finds on this rank, in the folder that the command line names."""
     distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     warnings.simplefilter("error", rollout.ReplayMismatch)
-    results = {name: SCENARIOS[name]() for name in SCENARIOS}
+    results = {name: scenarios[name]() for name in scenarios}
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
     gc.collect()  # DDP can deadlock if it outlives its gloo group
     distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run(SCENARIOS)
