@@ -96,11 +96,10 @@ def revive(model: Any) -> None:
 
     transformers gives no hidden states for a class until it has made one in this process, so make an empty one of each.
     """
-    if isinstance(model, str | os.PathLike) or is_factory(model):
-        return
     from transformers import PreTrainedModel
 
-    modules = chain.from_iterable(component.modules() for component in components_of(model).values())
+    components = [member for member in getattr(model, "__dict__", {}).values() if isinstance(member, nn.Module)]
+    modules = chain.from_iterable(component.modules() for component in components)
     configs = {type(module): module.config for module in modules if isinstance(module, PreTrainedModel)}
     with torch.device("meta"):
         for cls, config in configs.items():
