@@ -26,6 +26,7 @@ from rollout.cli import demo
 SIDES = {"grpo": "A flow_grpo-style loop", "plain": "Our recipe in diffusers", "engine": "Our recipe on an `Engine`"}
 SEEDS, UNSEEN = (1, 2, 3), -1
 SEARCH_SEED, SEARCH_UNSEEN = 101, -2
+RATES = (1e-3, 3e-3, 1e-2)  # those that --search tries on each side
 EVALUATED = 24  # pictures
 SPACING = 1.3  # a run is evaluated each time that its clock has grown by this factor
 TARGET = 2.0
@@ -53,9 +54,9 @@ class Task:
     make_reward: Callable[[], Reward]
     threshold: float
     sampling: Sampling
+    recipe: recipes.Recipe
     first_evaluation: float
     cap: float
-    searched: tuple[float, ...]  # the learning rates that --search tries on each side
     grpo_rate: float
     recipe_rate: float
 
@@ -65,9 +66,9 @@ TASKS = {
         cars,
         threshold=-5.5,
         sampling=Sampling(group=16, steps=8, window=(2, 4)),
+        recipe=recipes.guided_branches,
         first_evaluation=20,
         cap=360,
-        searched=(1e-3, 3e-3, 1e-2),
         grpo_rate=3e-3,
         recipe_rate=3e-3,
     ),
@@ -75,9 +76,9 @@ TASKS = {
         lambda: demo.reward,
         threshold=0.9,
         sampling=Sampling(demo.GROUP, demo.STEPS, demo.WINDOW),
+        recipe=recipes.best_so_far,
         first_evaluation=8,
         cap=120,
-        searched=(1e-3, 3e-3, 1e-2),
         grpo_rate=1e-3,
         recipe_rate=3e-3,
     ),
@@ -121,21 +122,22 @@ class Result:
         run, last = self.run, self.curve[-1]
         outcome = f"{'reached in' if self.reached else 'CAPPED at'} {self.seconds:.0f} s"
         curve = ", ".join(f"{one.reward:.3f} at {one.seconds:.0f} s ({one.iterations})" for one in self.curve)
-        return f"{run.task}, {run.side}, rate {run.rate:g}, seed {run.seed}: {outcome}, variety {last.variety:.0f}; {curve}"
+        name = f"{run.task}, {run.side}, rate {run.rate:g}, seed {run.seed}"
+        return f"{name}: {outcome}, variety {last.variety:.0f}; {curve}"
 
 
 @contextlib.contextmanager
 def training(run: Run, trainer: Trainer, reward: Reward) -> Iterator[Iterator[None]]:
     """Give a side's iterations. Each `next` takes one."""
-    sampling, seeds = TASKS[run.task].sampling, itertools.count(1_000_000 * run.seed)
+    task, seeds = TASKS[run.task], itertools.count(1_000_000 * run.seed)
     if run.side == "grpo":
-        yield recipes.flow_grpo(trainer, reward, sampling, seeds)
+        yield recipes.flow_grpo(trainer, reward, task.sampling, seeds)
     elif run.side == "plain":
-        yield recipes.best_so_far(trainer, recipes.Plain(trainer), reward, sampling, seeds)
+        yield task.recipe(trainer, recipes.Plain(trainer, task.sampling), reward, task.sampling, seeds)
     else:
         with rollout.Engine(recipes.MODEL, device="cpu", dtype=recipes.DTYPE) as engine:
-            sampler = recipes.OnEngine(trainer, engine, sampling.group)
-            yield recipes.best_so_far(trainer, sampler, reward, sampling, seeds)
+            sampler = recipes.OnEngine(trainer, task.sampling, engine)
+            yield task.recipe(trainer, sampler, reward, task.sampling, seeds)
 
 
 def measure(run: Run, unseen: int, clock: Callable[[], float]) -> Result:
@@ -151,7 +153,7 @@ def measure(run: Run, unseen: int, clock: Callable[[], float]) -> Result:
             spent += clock() - start
             if spent < min(due, run.cap):
                 continue
-            pictures = recipes.pictures(trainer.sample(unseen, range(EVALUATED), task.sampling.steps))
+            pictures = recipes.pictures(trainer.sample(unseen, EVALUATED, task.sampling.steps))
             variety = pictures.float().std(0).mean().item()
             result.curve.append(Evaluation(spent, count, reward(pictures).mean().item(), variety))
             if result.reached or spent >= run.cap:
@@ -205,9 +207,7 @@ def planned(arguments: argparse.Namespace) -> Iterator[Run]:
             for seed, side in itertools.product(SEEDS, arguments.sides or SIDES):
                 yield Run(name, side, task.grpo_rate if side == "grpo" else task.recipe_rate, seed, cap)
         else:  # the recipe has one rate, with or without an engine
-            for rate, side in itertools.product(
-                arguments.search or task.searched, arguments.sides or ("grpo", "plain")
-            ):
+            for rate, side in itertools.product(arguments.search or RATES, arguments.sides or ("grpo", "plain")):
                 yield Run(name, side, rate, SEARCH_SEED, cap)
 
 
