@@ -68,7 +68,7 @@ TASKS = {
         sampling=Sampling(group=16, steps=8, window=(2, 4)),
         recipe=recipes.guided_branches,
         first_evaluation=20,
-        cap=360,
+        cap=300,
         grpo_rate=3e-3,
         recipe_rate=3e-3,
     ),
