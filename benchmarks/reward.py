@@ -70,7 +70,7 @@ TASKS = {
         first_evaluation=20,
         cap=300,
         grpo_rate=3e-3,
-        recipe_rate=3e-3,
+        recipe_rate=1e-2,
     ),
     "red": Task(
         lambda: demo.reward,
