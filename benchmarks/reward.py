@@ -135,7 +135,7 @@ def training(run: Run, trainer: Trainer, reward: Reward) -> Iterator[Iterator[No
     elif run.side == "plain":
         yield task.recipe(trainer, recipes.Plain(trainer, task.sampling), reward, task.sampling, seeds)
     else:
-        with rollout.Engine(recipes.MODEL, device="cpu", dtype=recipes.DTYPE) as engine:
+        with rollout.Engine(recipes.MODEL, like=trainer.model, device="cpu") as engine:
             sampler = recipes.OnEngine(trainer, task.sampling, engine)
             yield task.recipe(trainer, sampler, reward, task.sampling, seeds)
 

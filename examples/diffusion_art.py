@@ -39,12 +39,14 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     optimiser = torch.optim.Adam([weight for weight in trainer.parameters() if weight.requires_grad], lr=rate)
     asked = {"prompts": PROMPTS if hasattr(pipeline, "encode_prompt") else None, "steps": 10, **request}
 
-    with rollout.Engine(model, dtype=dtype, max_batch_size=GROUP) as engine:
+    with rollout.Engine(model, like=trainer, max_batch_size=GROUP) as engine:
         for version in range(iterations):
             engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=version))
+            engine.wake()
             batch = engine.generate(
                 rollout.Request(group_size=GROUP, eta=0, keep_predictions=True, seed=version, **asked)
             )
+            engine.sleep()
             scores = reward(batch.media, batch.prompts)
             batch = batch.with_columns(guidance=guidance(scores, batch.final_latents))
             for half in (batch[0::2], batch[1::2]):  # each update gets half of every group

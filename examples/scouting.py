@@ -48,12 +48,14 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
     optimiser = torch.optim.Adam([weight for weight in trainer.parameters() if weight.requires_grad], lr=rate)
     asked = {"prompts": PROMPTS if hasattr(pipeline, "encode_prompt") else None, "steps": 10, **request}
 
-    with rollout.Engine(model, dtype=dtype, max_batch_size=8) as engine:
+    with rollout.Engine(model, like=trainer, max_batch_size=8) as engine:
         for version in range(iterations):
             engine.update_lora(weightsync.pack(lora.Adapter.from_peft(trainer), version=version))
+            engine.wake()
             batch = extremes(
                 engine, rollout.Request(group_size=SCOUTS, eta=0, keep_predictions=True, seed=version, **asked)
             )
+            engine.sleep()
             batch = batch.with_columns(reward=reward(batch.media, batch.prompts))  # the scouts' scores only ranked
             for label in batch.group.unique():
                 group = batch[batch.group == label]
