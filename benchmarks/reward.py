@@ -69,7 +69,7 @@ TASKS = {
         recipe=recipes.guided_branches,
         first_evaluation=20,
         cap=300,
-        grpo_rate=3e-3,
+        grpo_rate=1e-2,
         recipe_rate=1e-2,
     ),
     "red": Task(
@@ -79,7 +79,7 @@ TASKS = {
         recipe=recipes.best_so_far,
         first_evaluation=8,
         cap=120,
-        grpo_rate=1e-3,
+        grpo_rate=3e-3,
         recipe_rate=3e-3,
     ),
 }
