@@ -59,8 +59,8 @@ def main(model: str, iterations: int, rate: float, dtype: str, request: dict[str
             engine.sleep()
 
             scores = reward(batch.media, batch.prompts)
-            for part in batch.with_columns(reward=scores).batches():  # a batch is a group
-                advantage = part.advantages().to(device)
+            for part, own in zip(batch.batches(), scores.view(len(PROMPTS), -1), strict=True):  # a batch is a group
+                advantage = ((own - own.mean()) / (own.std() + 1e-6)).to(device)
                 for column in range(WINDOW):
                     change = rollout.replay(denoiser, part, steps=column)[:, 0] - part.log_probs[:, column].to(device)
                     ratio = change.exp()
