@@ -58,7 +58,7 @@ class SharedBase:
     def __init__(
         self, denoisers: Modules, trainers: Modules, device: torch.device, load_again: Callable[[], Modules] | None
     ) -> None:
-        self._denoisers, self._device, self._load_again = dict(denoisers), device, load_again
+        self._denoisers, self.device, self._load_again = dict(denoisers), device, load_again
         self._trainers = weakref.WeakValueDictionary(trainers)
         self._pairs: dict[int, _Pair] = {}  # by the id of the engine's tensor
         self._unequal: dict[str, tuple[int, int]] = {}  # the address and version at which the trainer's differed
@@ -174,7 +174,7 @@ class SharedBase:
             if own is None or theirs.trained or (theirs.module, theirs.attribute) in shards or not _is_plain(theirs):
                 continue
             is_alike = theirs.dtype == own.dtype and theirs.stored.stride() == own.stored.stride()
-            if is_alike and theirs.stored.device == self._device:
+            if is_alike and theirs.stored.device == self.device:
                 yield own, theirs
 
     def _originals(self, written: list[_Pair]) -> dict[str, Tensor]:
